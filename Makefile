@@ -1,0 +1,27 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test test-slow lint benchmark
+
+demo: .venv/with-examples
+	$(BIN)/python examples/quickstart.py
+
+test: .venv/with-test
+	$(BIN)/pytest -n 2 -m "not slow"
+
+test-slow: .venv/with-test
+	$(BIN)/pytest -n 2 -m slow
+
+lint: .venv/with-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+benchmark: .venv/with-benchmark
+	$(BIN)/python benchmarks/speed.py
+
+# One stamp for each extra of pyproject.toml.
+.venv/with-%: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable ".[$*]"
+	touch $@

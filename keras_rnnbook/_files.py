@@ -1,0 +1,73 @@
+"""Files that appear whole or not at all, and the archive in which streams and learners rest."""
+
+import json
+import os
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+PathLike = str | os.PathLike[str]
+FORMAT_VERSION = 1
+_HEADER = "header"
+
+
+@contextmanager
+def replacing(path: PathLike) -> Iterator[Path]:
+    """Yields a draft to write, a file or a folder, which then takes the place of `path`."""
+    target = Path(path).expanduser().resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    scratch = Path(tempfile.mkdtemp(prefix=".rnnbook-", dir=target.parent))
+    draft, old = scratch / f"draft{target.suffix}", scratch / "old"
+    try:
+        yield draft
+        for file in filter(Path.is_file, [draft, *draft.rglob("*")]):
+            with file.open("rb+") as written:
+                os.fsync(written.fileno())
+        if draft.is_dir() and target.is_dir():
+            target.rename(old)  # A rename cannot replace a folder that has contents.
+        draft.replace(target)
+    finally:
+        if old.exists() and not target.exists():
+            old.rename(target)
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def save_archive(
+    path: PathLike, kind: str, arrays: Mapping[str, Any], settings: Mapping[str, Any]
+) -> None:
+    """Writes an `.npz` file of plain arrays, with a JSON header that says what it is."""
+    header = {"kind": f"keras-rnnbook {kind}", "version": FORMAT_VERSION, **settings}
+    with replacing(path) as draft, draft.open("wb") as file:
+        np.savez(file, **{_HEADER: json.dumps(header), **arrays})
+
+
+def load_archive(path: PathLike, kind: str) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    expected = f"Expected '{path}' to be a saved keras-rnnbook {kind}"
+    with Path(path).expanduser().open("rb") as file:
+        try:
+            with np.load(file, allow_pickle=False) as archive:
+                arrays = dict(archive)
+            header = json.loads(str(arrays.pop(_HEADER)))
+            found, version = header["kind"], int(header["version"])
+        except (zipfile.BadZipFile, EOFError, KeyError, OSError, TypeError, ValueError) as error:
+            raise ValueError(f"{expected}, but it is damaged or of another kind.") from error
+    if found != f"keras-rnnbook {kind}":
+        raise ValueError(f"{expected}. Received a {found}.")
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"{expected} in format {FORMAT_VERSION} or older. Received format {version}. "
+            "Upgrade keras-rnnbook to open it."
+        )
+    return arrays, header
+
+
+def section(arrays: Mapping[str, np.ndarray], prefix: str) -> dict[str, np.ndarray]:
+    """The arrays stored as `<prefix>/<name>`, by name."""
+    start = f"{prefix}/"
+    return {key.removeprefix(start): x for key, x in arrays.items() if key.startswith(start)}

@@ -1,0 +1,39 @@
+"""The simple recurrent network."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from keras_rnnbook.cells.base import register
+from keras_rnnbook.cells.gated import GatedCell
+from keras_rnnbook.ops.tensors import Tensors
+from keras_rnnbook.ops.weights import Weights
+
+
+@register
+class SRNCell(GatedCell):
+    """Elman's cell: `h' = activation(W x + U h + b)`.
+
+    It takes the arguments of `keras.layers.SimpleRNNCell`, and `layer_norm`. The weights are
+    `kernel (features, units)`, `recurrent_kernel (units, units)` and `bias (units,)`.
+
+    >>> rb.layers.RNN(rb.cells.SRNCell(4))(np.ones((2, 5, 3))).shape
+    TensorShape([2, 4])
+    """
+
+    gates = 1
+    state_names = ("h",)
+
+    def __init__(
+        self,
+        units: int,
+        activation: Any = "tanh",
+        use_bias: bool = True,
+        *,
+        layer_norm: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(units, activation, use_bias, layer_norm, **kwargs)
+
+    def step(self, weights: Weights, projected: tf.Tensor, state: Tensors) -> Tensors:
+        return [self.activation(self._preactivation(weights, projected, state[0]))]

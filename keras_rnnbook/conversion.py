@@ -1,0 +1,98 @@
+"""A stock model, rebuilt on this library's layers."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from keras_rnnbook import _checks, _keras
+from keras_rnnbook.layers.stock import counterpart, is_stock_recurrent
+from keras_rnnbook.training.model import Model, Sequential
+
+
+def convert(model: keras.Model) -> keras.Model:
+    """Rebuilds a stock Sequential or Functional model as an `rb.Sequential` or `rb.Model`.
+
+    SimpleRNN, LSTM, GRU and Bidirectional layers, nested ones too, become this library's. The
+    weights are copied, so the original is left as it is. Compile the result before training it.
+
+    >>> stock = keras.Sequential([keras.Input((None, 3)), keras.layers.LSTM(4)])
+    >>> x = np.ones((2, 5, 3))
+    >>> np.allclose(rb.convert(stock)(x), stock(x), atol=1e-6)
+    True
+    """
+    if _keras.graph_of(model) is None:
+        raise ValueError(
+            "Expected a built Sequential or Functional model. In a subclassed one, replace the "
+            f"layers yourself and call `set_weights`. Received: {model!r}"
+        )
+    if lost := lost_masks(model):
+        warnings.warn(
+            f"This Keras drops the mask after {lost}, so padding was changing the model's results. "
+            "The converted model keeps the mask, and so differs on padded input.",
+            stacklevel=2,
+        )
+
+    def replace(layer: keras.layers.Layer) -> keras.layers.Layer:
+        own = counterpart(layer)
+        if own is None and is_stock_recurrent(layer):
+            warnings.warn(f"{_checks.describe(layer)} has no counterpart, and stays.", stacklevel=2)
+        # Safe mode forbids copying a Lambda, which has no weights anyway.
+        shared = isinstance(layer, keras.layers.Lambda)
+        return own or (layer if shared else _keras.fresh_copy(layer))
+
+    return rebuild(model, replace, Sequential, Model)
+
+
+def rebuild(
+    model: keras.Model,
+    replace: Callable[[keras.layers.Layer], keras.layers.Layer],
+    sequential: Any,
+    functional: Any,
+) -> keras.Model:
+    """The same graph and weights, with each layer passed through `replace`."""
+    pairs: dict[int, tuple[Any, Any]] = {}
+
+    def visit(layer: Any) -> Any:
+        if id(layer) not in pairs and isinstance(layer, keras.layers.Layer):
+            pairs[id(layer)] = layer, (clone if _keras.graph_of(layer) else replace)(layer)
+        return pairs[id(layer)][1] if id(layer) in pairs else layer
+
+    def clone(model: keras.Model) -> keras.Model:
+        graph = _keras.graph_of(model)
+        inputs = [
+            keras.Input(batch_shape=x.shape, dtype=x.dtype, name=x.name) for x in graph.inputs
+        ]
+        if isinstance(model, keras.Sequential):
+            return sequential([*inputs, *map(visit, model.layers)], name=model.name)
+        known = dict(zip(map(id, graph.inputs), inputs, strict=True))
+        for node in _keras.nodes(graph):
+            args, kwargs = keras.tree.map_structure(
+                lambda x: known.get(id(x), x), (tuple(node.args), dict(node.kwargs))
+            )
+            outputs = keras.tree.flatten(visit(node.operation)(*args, **kwargs))
+            known.update(zip(map(id, node.outputs), outputs, strict=True))
+        ends = _keras.input_structure(graph), _keras.output_structure(graph)
+        return functional(*keras.tree.map_structure(lambda x: known[id(x)], ends), name=model.name)
+
+    result = clone(model)
+    for old, new in pairs.values():
+        if new is not old and not _keras.graph_of(old):
+            new.set_weights(old.get_weights())
+    return result
+
+
+def lost_masks(model: keras.Model) -> list[str]:
+    """The stock layers that are given a mask and return a sequence without it."""
+    lost = []
+    for graph in filter(None, map(_keras.graph_of, _keras.sublayers(model, include_self=True))):
+        for layer, args, kwargs, outputs in _keras.nodes(graph):
+            sequential = is_stock_recurrent(layer) or isinstance(
+                layer, keras.layers.TimeDistributed
+            )
+            given = [kwargs.get("mask"), *map(_keras.get_mask, keras.tree.flatten(args))]
+            masked = any(mask is not None for mask in given)
+            if sequential and masked and not layer.supports_masking and len(outputs[0].shape) > 2:
+                lost.append(layer.name)
+    return list(dict.fromkeys(lost))

@@ -1,0 +1,206 @@
+"""From one sequence to another of a different length."""
+
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_rnnbook import _checks, _keras
+from keras_rnnbook._holders import Cache, Untracked
+from keras_rnnbook.cells.base import register
+from keras_rnnbook.layers.bidirectional import Bidirectional
+from keras_rnnbook.layers.recurrent import Recurrent, Run
+from keras_rnnbook.models import decoding, parts
+from keras_rnnbook.ops import masks, modes
+from keras_rnnbook.ops.tensors import Tensors
+from keras_rnnbook.streaming import chunks
+from keras_rnnbook.streaming.graph import Graph
+
+
+@register
+class EncoderDecoder(parts.TaskModel):
+    """The decoder starts from the encoder's last state, and reads its own previous output.
+
+    `fit(source, target)` trains by teacher forcing. Each side is ids `(batch, time)` or vectors
+    `(batch, time, features)`, padded as by `rb.pad`. A target of ids ends with `end_token`.
+    Called on `[source, previous]`, where `previous` is the target delayed by one step, the model
+    gives probabilities `(batch, time, ids)` or values `(batch, time, features)`.
+
+    Args:
+        encoder: Any recurrent layer. If its state differs in shape from the decoder's, a linear
+            map is learned between them.
+        decoder: Any recurrent layer that runs forward only.
+        source_vocabulary_size, source_features: Give one: the number of ids, or a vector's width.
+        target_vocabulary_size, target_features: Likewise.
+        start_token: What the decoder reads first. For vectors it reads zeros.
+        dropout: The share dropped after the embeddings and before the head.
+
+    >>> model = rb.models.EncoderDecoder(
+    ...     rb.layers.GRU(8), rb.layers.GRU(8), source_vocabulary_size=9, target_features=2
+    ... )
+    >>> model.generate(rb.pad([[4, 3, 7], [5]]), max_length=6).shape
+    (2, 6, 2)
+    """
+
+    def __init__(
+        self,
+        encoder: Recurrent,
+        decoder: Recurrent,
+        *,
+        source_vocabulary_size: int | None = None,
+        source_features: int | None = None,
+        target_vocabulary_size: int | None = None,
+        target_features: int | None = None,
+        embedding_dim: int = 64,
+        start_token: int = 1,
+        end_token: int = 2,
+        dropout: float = 0.0,
+        **kwargs: Any,
+    ) -> None:
+        encoder = parts.recurrent("encoder", encoder, return_sequences=False, return_state=True)
+        decoder = parts.recurrent("decoder", decoder, return_sequences=True, return_state=False)
+        if any(isinstance(part, Bidirectional) for part in _keras.sublayers(decoder, True)):
+            raise ValueError("Expected a decoder that runs forward only. Received a Bidirectional.")
+        ids, dtype = target_vocabulary_size, decoder.dtype_policy
+        source, read = parts.entrance(
+            "source", "source_", source_vocabulary_size, source_features, embedding_dim, dtype
+        )
+        previous, reread = parts.entrance(
+            "previous", "target_", ids, target_features, embedding_dim, dtype
+        )
+        for name, token in {"start_token": start_token, "end_token": end_token}.items():
+            if ids and _checks.integer(name, token) >= ids:
+                raise ValueError(f"Expected `{name}` to lie in [1, {ids}). Received: {token}")
+
+        x = parts.dropped(read(source), dropout if source_vocabulary_size else 0, "source")
+        y = parts.dropped(reread(previous), dropout if ids else 0, "target")
+        _, *state = encoder(x)
+        if not decoder.built:
+            decoder.build(y.shape)
+        sizes = decoder._state_sizes()
+        if [piece.shape[-1] for piece in state] != list(sizes.values()):
+            joined = keras.layers.Concatenate(dtype=dtype, name="encoded")(state)
+            state = [
+                keras.layers.Dense(size, dtype=dtype, name=f"bridge_{name}")(joined)
+                for name, size in sizes.items()
+            ]
+        head = parts.head("next", ids or target_features or 0, "softmax" if ids else None, dtype)
+        outputs = head(parts.dropped(decoder(y, initial_state=state), dropout, "head"))
+        arguments = {
+            "encoder": encoder,
+            "decoder": decoder,
+            "source_vocabulary_size": source_vocabulary_size,
+            "source_features": source_features,
+            "target_vocabulary_size": ids,
+            "target_features": target_features,
+            "embedding_dim": embedding_dim,
+            "start_token": start_token,
+            "end_token": end_token,
+            "dropout": dropout,
+        }
+        super().__init__([source, previous], outputs, arguments, **kwargs)
+        self.start_token, self.end_token, self._ids = start_token, end_token, ids
+        self._encoder = Untracked(_keras.Functional(source, state))
+        self._decoder = Untracked((reread, decoder, head))
+        self._searches = Cache()
+
+    def generate(
+        self,
+        source: Any,
+        max_length: int,
+        *,
+        beam_width: int = 1,
+        length_penalty: float = 1.0,
+        temperature: float | None = None,
+        seed: int | None = None,
+    ) -> np.ndarray:
+        """Decodes a batch, greedily by default, in one call of the graph.
+
+        Returns ids `(batch, at most max_length)`, with 0 after each row's `end_token`, or values
+        `(batch, max_length, features)`.
+
+        Args:
+            beam_width: Above 1, search with this many hypotheses.
+            length_penalty: Hypotheses are ranked by log-probability over `length ** penalty`.
+            temperature: Sample from the distribution with its logarithm divided by this.
+            seed: Seeds the sampling.
+        """
+        width, sampled = _checks.integer("beam_width", beam_width), temperature is not None
+        if (width > 1) + sampled > bool(self._ids) or (
+            temperature is not None and temperature <= 0
+        ):
+            raise ValueError(
+                "Expected a beam or a positive temperature, not both, and only for token targets. "
+                f"Received: beam_width={beam_width}, temperature={temperature}"
+            )
+        source = chunks.read_input(Graph(self, "Decoding").inputs[0], source, ("batch", "time"))
+        key = np.random.default_rng(seed).integers(2**31, size=2)
+        specs = [
+            tf.TensorSpec(self.inputs[0].shape, self.inputs[0].dtype),
+            tf.TensorSpec((), "int32"),
+        ]
+        specs += [tf.TensorSpec((), self.outputs[0].dtype), tf.TensorSpec((2,), "int64")]
+
+        def search(source: tf.Tensor, length: tf.Tensor, setting: tf.Tensor, key: tf.Tensor) -> Any:
+            def sample(logs: tf.Tensor, i: tf.Tensor) -> tf.Tensor:
+                own = tf.random.fold_in(key, i)
+                return tf.random.stateless_categorical(logs / setting, 1, own, tf.int32)[:, 0]
+
+            with modes.compiling():
+                if width == 1:
+                    return self._generate(source, length, sample if sampled else None)
+                start = self._start(tf.shape(source)[0]), self._encode(source)
+                return decoding.beam_search(
+                    self._step, *start, length, self.end_token, width, setting
+                )
+
+        run = self._searches.get(
+            (width, sampled), lambda: modes.function(search, input_signature=specs)
+        )
+        length = _checks.integer("max_length", max_length)
+        return run(source, length, temperature or length_penalty, key).numpy()
+
+    def _generate(self, source: tf.Tensor, length: tf.Tensor, choose: Any = None) -> tf.Tensor:
+        def greedy(scores: tf.Tensor, _: tf.Tensor) -> tf.Tensor:
+            return tf.argmax(scores, axis=1, output_type=tf.int32) if self._ids else scores
+
+        start = self._start(tf.shape(source)[0]), self._encode(source)
+        end = self.end_token if self._ids else None
+        return decoding.unfold(self._step, *start, length, choose or greedy, end)
+
+    def _encode(self, source: tf.Tensor) -> Tensors:
+        return keras.tree.flatten(self._encoder.value(source, training=False))
+
+    def _step(self, previous: tf.Tensor, state: Tensors) -> tuple[tf.Tensor, Tensors]:
+        """The next values, or the next token's log-probabilities, which rule out padding."""
+        read, decoder, head = self._decoder.value
+        x = tf.identity(read(tf.expand_dims(previous, 1)))
+        result = decoder._advance(x, state, Run(None, {}, training=False, every_step=False))
+        y = head(result.last)
+        if self._ids:
+            y = tf.math.log(y) + tf.constant([-1e30] + [0] * (self._ids - 1), y.dtype)
+        return y, result.state
+
+    def _start(self, batch: tf.Tensor) -> tf.Tensor:
+        if self._ids:
+            return tf.fill([batch], self.start_token)
+        return tf.zeros([batch, self.inputs[1].shape[-1]], self.inputs[1].dtype)
+
+    def _example(self, data: Any) -> Any:
+        """Teacher forcing: given only a source, the decoder reads the target one valid step late."""
+        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
+        if len(keras.tree.flatten(x)) != 1:
+            return data
+        if y is None:
+            raise ValueError("Expected `[source, previous]`. For a source alone, call `generate`.")
+        target = tf.cast(y, self.inputs[1].dtype)
+        target = target if target.shape.rank == 3 else target[..., None]
+        mask = tf.not_equal(target, 0) if self._ids else ~tf.math.is_nan(target)
+        mask = tf.reduce_all(mask, axis=2)
+        first = tf.reshape(self._start(tf.shape(target)[0]), [-1, target.shape[-1]])
+        seen = masks.counts(mask) - tf.cast(mask, tf.int32)
+        previous = masks.select(mask, masks.recall(masks.pack(target, mask), first, seen), target)
+        previous.set_shape(target.shape)
+        x = [keras.tree.flatten(x)[0], previous[..., 0] if self._ids else previous]
+        return keras.utils.pack_x_y_sample_weight(x, y, sample_weight)

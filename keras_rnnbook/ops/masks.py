@@ -1,0 +1,78 @@
+"""The one rule for masks: a masked step is as if it were not there.
+
+Sequences are `(batch, time, ...)`, masks are boolean `(batch, time)`, and None means all valid.
+"""
+
+import tensorflow as tf
+
+
+def select(mask: tf.Tensor | None, x: tf.Tensor, other: tf.Tensor | None = None) -> tf.Tensor:
+    """`x` where the mask holds, else `other` or zero. Unlike a product, this hides NaN."""
+    if mask is None:
+        return x
+    for _ in range(x.shape.rank - mask.shape.rank):
+        mask = tf.expand_dims(mask, -1)
+    return tf.where(mask, x, tf.zeros((), x.dtype) if other is None else other)
+
+
+def select_state(
+    rows: tf.Tensor | None, after: list[tf.Tensor], before: list[tf.Tensor]
+) -> list[tf.Tensor]:
+    """Advances the chosen rows of a state, and leaves the others as they were."""
+    return [select(rows, new, old) for new, old in zip(after, before, strict=True)]
+
+
+def both(a: tf.Tensor | None, b: tf.Tensor | None) -> tf.Tensor | None:
+    if a is None or b is None:
+        return b if a is None else a
+    return tf.logical_and(a, b)
+
+
+def full(mask: tf.Tensor | None, x: tf.Tensor) -> tf.Tensor:
+    """The mask of the sequences `x`, spelled out even when all steps are valid."""
+    return tf.ones(tf.shape(x)[:2], tf.bool) if mask is None else mask
+
+
+def counts(mask: tf.Tensor) -> tf.Tensor:
+    """The number of valid steps up to and including each step."""
+    return tf.cumsum(tf.cast(mask, tf.int32), axis=1)
+
+
+def lengths(mask: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_sum(tf.cast(mask, tf.int32), axis=1)
+
+
+def ends(mask: tf.Tensor) -> tf.Tensor:
+    """One past each row's last valid step."""
+    positions = tf.range(tf.shape(mask)[1]) + 1
+    return tf.maximum(tf.reduce_max(tf.where(mask, positions, 0), axis=1), 0)
+
+
+def reverse(x: tf.Tensor | None) -> tf.Tensor | None:
+    return None if x is None else tf.reverse(x, [1])
+
+
+def take(x: tf.Tensor, positions: tf.Tensor) -> tf.Tensor:
+    """`x[b, positions[b, i]]`, as one flat gather: that is what every runtime does fastest."""
+    batch, steps = tf.shape(x)[0], tf.shape(x)[1]
+    rows = tf.reshape(x, [batch * steps, x.shape[-1]])
+    return tf.gather(rows, positions + tf.range(batch)[:, None] * steps)
+
+
+def first(x: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
+    """Each row's first valid step."""
+    if mask is None or x.shape[1] == 1:
+        return x[:, 0]
+    return tf.gather(x, tf.argmax(tf.cast(mask, tf.int32), axis=1), batch_dims=1)
+
+
+def pack(x: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
+    """Moves each row's valid steps to its front, in order."""
+    steps = tf.shape(mask)[1]
+    urgency = tf.cast(mask, tf.int32) * steps - tf.range(steps)
+    return take(x, tf.math.top_k(urgency, steps).indices)
+
+
+def recall(packed: tf.Tensor, before: tf.Tensor, seen: tf.Tensor) -> tf.Tensor:
+    """The output after `seen[b, i]` valid steps, which for none is `before[b]`."""
+    return take(tf.concat([before[:, None], packed], axis=1), seen)

@@ -1,0 +1,54 @@
+"""How the code that is being traced will run: under XLA, plainly, or in an exported file."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+import tensorflow as tf
+
+# (weights, packed sequences, state, lengths) -> (outputs, state); see `Cell.sweep`.
+Sweep = Callable[..., tuple[tf.Tensor, list[tf.Tensor]]]
+# An exporter's offer to run a recurrent layer by an operator of its own.
+Lowering = Callable[[Any], Sweep | None]
+
+_compiling: ContextVar[bool] = ContextVar("compiling", default=False)
+_lowering: ContextVar[Lowering | None] = ContextVar("lowering", default=None)
+
+
+@contextmanager
+def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+def compiling() -> Any:
+    """Context of this library's own entry points, whose graphs never leave the process."""
+    return _setting(_compiling, True)
+
+
+def exporting(lowering: Lowering = lambda layer: None) -> Any:
+    """Context of an export: no XLA call and no gradient may enter the graph."""
+    return _setting(_lowering, lowering)
+
+
+def lowering() -> Lowering | None:
+    """The running export's hook, or None outside an export."""
+    return _lowering.get()
+
+
+def function(python_function: Callable[..., Any], **options: Any) -> Any:
+    """`tf.function`, counting its own traces.
+
+    TensorFlow counts them by code object, so it would take five layers for one that retraces.
+    """
+    return tf.function(partial(python_function), autograph=False, **options)
+
+
+def wants_xla(training: bool) -> bool:
+    """Any other trace may be Keras's `model.export()`, whose file must hold no XLA call."""
+    return training or _compiling.get() or tf.executing_eagerly()

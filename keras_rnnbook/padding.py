@@ -1,0 +1,140 @@
+"""From lists of unequal sequences to arrays and batches."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_rnnbook import _checks
+
+
+def pad(sequences: Any, *, side: str = "right", value: float | None = None) -> np.ndarray:
+    """Stacks sequences of unequal lengths as `(count, longest, ...)`.
+
+    Token ids and labels (one integer a step) are padded with 0, for `Embedding(mask_zero=True)`.
+    Anything else becomes floating point and is padded with NaN, for `rb.layers.MaskNaN`.
+
+    Args:
+        sequences: A list of `(time, ...)` arrays or lists, or a ragged tensor.
+        side: Where the padding goes, "right" or "left".
+        value: Another value to pad with.
+
+    >>> rb.pad([[5, 6, 7], [8]])
+    array([[5, 6, 7],
+           [8, 0, 0]])
+    >>> rb.pad([np.ones((3, 2)), np.ones((1, 2))])[1, :, 0]
+    array([ 1., nan, nan], dtype=float32)
+    """
+    _checks.choice("side", side, ("right", "left"))
+    return _stack(_arrays(sequences, "sequences", least_rank=1), side, value)
+
+
+def batches(
+    sequences: Any,
+    targets: Any = None,
+    batch_size: int = 32,
+    *,
+    shuffle: bool | None = None,
+    seed: int | None = None,
+) -> tf.data.Dataset:
+    """A dataset for `fit` of batches padded as by `rb.pad`, each of similar lengths.
+
+    Args:
+        sequences: A list of sequences; for several inputs, a tuple or dictionary of such lists.
+        targets: One label, vector or sequence for each, nested likewise for several outputs.
+        shuffle: Group by length and draw a new order in each epoch. It is the default when there
+            are targets. Otherwise the order is kept, so that predictions line up.
+
+    >>> data = rb.batches([[1, 2, 3], [4], [5, 6]], [0, 1, 0], batch_size=2, shuffle=False)
+    >>> [tuple(x.shape) for x, y in data]
+    [(2, 3), (1, 2)]
+    """
+    batch_size = _checks.integer("batch_size", batch_size)
+    columns: list[list[np.ndarray]] = []
+
+    def collect(part: Any, name: str) -> Any:
+        if isinstance(part, dict):
+            return {key: collect(value, name) for key, value in part.items()}
+        if isinstance(part, tuple):
+            return tuple(collect(value, name) for value in part)
+        columns.append(_arrays(part, name, least_rank=0))
+        return len(columns) - 1
+
+    layout = collect(sequences, "sequences")
+    if targets is not None:
+        layout = (layout, collect(targets, "targets"))
+    elif isinstance(layout, tuple):
+        layout = (layout,)  # Keras would read a bare tuple as inputs and targets.
+    if len({len(column) for column in columns}) != 1:
+        raise ValueError(
+            "Expected as many targets as sequences, in every list. Received lists of lengths "
+            f"{[len(column) for column in columns]}."
+        )
+    lengths = np.array([len(x) if x.ndim else 0 for x in columns[0]])
+    starts = range(0, len(lengths), batch_size)
+    random = np.random.default_rng(np.random.randint(2**31) if seed is None else seed)
+    shuffle = targets is not None if shuffle is None else shuffle
+
+    def epoch() -> Iterator[Any]:
+        order = np.arange(len(lengths))
+        if shuffle:
+            order = np.lexsort((random.random(len(lengths)), lengths))
+        for start in random.permutation(starts) if shuffle else starts:
+            rows = order[start : start + batch_size]
+            stacks = [_stack([column[row] for row in rows]) for column in columns]
+            yield tf.nest.map_structure(stacks.__getitem__, layout)
+
+    def spec(index: int) -> tf.TensorSpec:
+        shapes = {x.shape for x in columns[index]}
+        first = columns[index][0]
+        shape = first.shape if len(shapes) == 1 else (None, *first.shape[1:])
+        return tf.TensorSpec((None, *shape), first.dtype)
+
+    signature = tf.nest.map_structure(spec, layout)
+    dataset = tf.data.Dataset.from_generator(epoch, output_signature=signature)
+    return dataset.apply(tf.data.experimental.assert_cardinality(len(starts))).prefetch(2)
+
+
+def _arrays(items: Any, name: str, least_rank: int) -> list[np.ndarray]:
+    """Checks the items, and gives them one dtype and one shape after their first axis."""
+    items = items.numpy() if isinstance(items, tf.RaggedTensor | tf.Tensor) else items
+    try:
+        arrays = [np.asarray(x.tolist() if _is_object(x) else x) for x in items]
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"Expected `{name}` to be a list of arrays. {error}") from error
+    if not arrays:
+        raise ValueError(f"Expected `{name}` to hold at least one item. Received none.")
+    # An empty list has no dtype or width of its own.
+    model = next((x for x in arrays if x.size), arrays[0])
+    arrays = [x if x.size else np.zeros((0, *model.shape[1:]), model.dtype) for x in arrays]
+    for i, x in enumerate(arrays):
+        if x.dtype.kind not in "biuf":
+            raise ValueError(f"Expected numbers in `{name}`. Item {i} has dtype {x.dtype}.")
+        if x.ndim < least_rank or x.ndim != model.ndim or x.shape[1:] != model.shape[1:]:
+            raise ValueError(
+                f"Expected every item of `{name}` to have shape {('time', *model.shape[1:])}. "
+                f"Item {i} has shape {x.shape}."
+            )
+    ids = model.ndim <= 1 and all(x.dtype.kind != "f" for x in arrays)
+    return [x.astype(np.int64 if ids else keras.config.floatx()) for x in arrays]
+
+
+def _is_object(x: Any) -> bool:
+    return isinstance(x, np.ndarray) and x.dtype == object
+
+
+def _stack(arrays: list[np.ndarray], side: str = "right", value: float | None = None) -> np.ndarray:
+    first = arrays[0]
+    if not first.ndim:
+        return np.stack(arrays)
+    if value is None:
+        value = np.nan if first.dtype.kind == "f" else 0
+    longest = max(map(len, arrays))
+    shape = (len(arrays), longest, *first.shape[1:])
+    stack = np.full(shape, value, np.result_type(first.dtype, value))
+    for row, x in zip(stack, arrays, strict=True):
+        start = 0 if side == "right" else longest - len(x)
+        row[start : start + len(x)] = x
+    return stack

@@ -1,0 +1,1 @@
+"""Gradient methods, the models that train by them, and the online learner."""

@@ -1,0 +1,81 @@
+"""Keras's models, with a choice of gradient method."""
+
+from typing import Any
+
+import keras
+
+from keras_rnnbook import _keras
+from keras_rnnbook.cells.base import register
+from keras_rnnbook.training.trainer import Trainer
+
+
+@register
+class Sequential(Trainer, keras.Sequential):
+    """`keras.Sequential`, whose `compile` also takes `gradient=`.
+
+    >>> model = rb.Sequential([keras.Input((None, 3)), rb.layers.GRU(4), keras.layers.Dense(1)])
+    >>> model.compile("adam", "mse", gradient="rtrl")
+    >>> history = model.fit(np.ones((8, 5, 3)), np.ones((8, 1)), verbose=0)
+    """
+
+    def add(self, layer: Any, rebuild: bool = True) -> None:
+        if isinstance(layer, keras.layers.Layer):
+            _keep_masks(layer)
+        super().add(layer, rebuild)
+
+
+class Model(Trainer, keras.Model):
+    """`keras.Model`, whose `compile` also takes `gradient=`.
+
+    Build it as `Model(inputs, outputs)`. A subclass with its own `call` has no graph, so it
+    trains by untruncated BPTT only.
+
+    >>> x = keras.Input((None, 3))
+    >>> model = rb.Model(x, keras.layers.Dense(1)(rb.layers.GRU(4)(x)))
+    >>> model.compile("adam", "mse", gradient="rtrl")
+    """
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return super().__new__(Functional if cls is Model and _is_graph(args, kwargs) else cls)
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        if _is_graph(args, kwargs) and not isinstance(self, Functional):
+            # Keras would rewrite the bases of this very class, and so of all its subclasses.
+            _rebase(type(self))
+            Functional.__init__(self, *args, **kwargs)  # type: ignore[arg-type]
+        else:
+            super().__init__(*args, **kwargs)
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
+        if cls is Model:
+            return Functional.from_config(config, custom_objects)
+        return super().from_config(config, custom_objects)
+
+
+@register
+class Functional(Model, _keras.Functional):
+    """What `Model(inputs, outputs)` makes."""
+
+    def __init__(self, inputs: Any, outputs: Any, name: str | None = None, **kwargs: Any) -> None:
+        super().__init__(inputs, outputs, name=name, **kwargs)
+        _keep_masks(self)
+
+
+def _is_graph(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return len(args) == 2 or ("outputs" in kwargs and (len(args) == 1 or "inputs" in kwargs))
+
+
+def _rebase(cls: type) -> type:
+    if cls is Model:
+        return Functional
+    if issubclass(cls, Model):
+        cls.__bases__ = tuple(map(_rebase, cls.__bases__))
+    return cls
+
+
+def _keep_masks(layer: keras.layers.Layer) -> None:
+    """Keras 3.16.0 drops the mask at `TimeDistributed`, which would count padding in the loss."""
+    for part in _keras.sublayers(layer, include_self=True):
+        if type(part) is keras.layers.TimeDistributed:
+            part.supports_masking = True

@@ -1,0 +1,80 @@
+"""Control flow and sums that hold across the replicas of a distribution strategy."""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+
+def count() -> int:
+    context = tf.distribute.get_replica_context()
+    return 1 if context is None else context.num_replicas_in_sync
+
+
+def total(x: Any) -> Any:
+    return x if count() == 1 else tf.distribute.get_replica_context().all_reduce("SUM", x)
+
+
+def largest(x: tf.Tensor) -> tf.Tensor:
+    if count() == 1:
+        return x
+    own = tf.distribute.get_replica_context().replica_id_in_sync_group
+    return tf.cast(tf.reduce_max(total(tf.one_hot(own, count()) * tf.cast(x, "float32"))), x.dtype)
+
+
+class _Share:
+    """One replica's part in a loop. A plain class, so that TensorFlow passes it on unopened."""
+
+    def __init__(self, turns: tf.Tensor, body: Callable[[tf.Tensor, Any], Any], carry: Any):
+        self.turns, self.body, self.carry = turns, body, carry
+
+    def advance(self, i: tf.Tensor) -> None:
+        self.carry = self.body(i, self.carry)
+
+
+def repeat(turns: tf.Tensor, body: Callable[[tf.Tensor, Any], Any], carry: Any) -> Any:
+    """Runs `carry = body(i, carry)` for `turns`, which all replicas must agree on.
+
+    The body may update weights. Replicas cannot meet inside their own loops, so they share one.
+    """
+
+    def loop(step: Callable[[tf.Tensor, Any], Any], turns: tf.Tensor, start: Any) -> Any:
+        return tf.while_loop(
+            lambda i, _: i < turns,
+            lambda i, carry: (i + 1, step(i, carry)),
+            (tf.constant(0), start),
+            parallel_iterations=1,
+        )[1]
+
+    def together(strategy: tf.distribute.Strategy, all_shares: Any) -> None:
+        shares = strategy.experimental_local_results(all_shares)
+
+        def hand_out(carries: list[Any]) -> None:
+            for share, carry in zip(shares, carries, strict=True):
+                share.carry = carry
+
+        def step(i: tf.Tensor, carries: list[Any]) -> list[Any]:
+            hand_out(carries)
+            strategy.run(_Share.advance, (all_shares, i))
+            return [share.carry for share in shares]
+
+        hand_out(loop(step, shares[0].turns, [share.carry for share in shares]))
+
+    if count() == 1:
+        return loop(body, turns, carry)
+    share = _Share(turns, body, carry)
+    tf.distribute.get_replica_context().merge_call(together, (share,))
+    return share.carry
+
+
+def when(condition: tf.Tensor, action: Callable[[], Any]) -> None:
+    """Runs `action`, which may update weights, if the condition that all replicas share holds."""
+
+    def act(*_: Any) -> tuple[()]:
+        action()
+        return ()
+
+    if count() == 1:
+        tf.cond(condition, act, tuple)
+    else:
+        repeat(tf.cast(condition, tf.int32), act, ())

@@ -1,0 +1,184 @@
+"""The one train step, which keeps Keras's books and asks the gradient method for the rest."""
+
+import warnings
+from typing import TYPE_CHECKING, Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_rnnbook import _checks, _keras
+from keras_rnnbook.ops import modes
+from keras_rnnbook.streaming.chunks import vocabulary
+from keras_rnnbook.streaming.graph import Graph
+from keras_rnnbook.training import methods, objective, replicas
+from keras_rnnbook.training.fitting import Batch
+from keras_rnnbook.training.methods import BPTT, Method
+from keras_rnnbook.training.pure import PureForm
+
+_Base: Any = keras.Model if TYPE_CHECKING else object
+
+
+class Trainer(_keras.TrainerHooks, _Base):
+    """What `rb.Sequential` and `rb.Model` add to a Keras model."""
+
+    _gradient: Method = BPTT()
+
+    @property
+    def gradient(self) -> Method:
+        """The compiled gradient method."""
+        return self._gradient
+
+    def compile(self, *args: Any, gradient: str | Method = "bptt", **kwargs: Any) -> None:
+        """As in Keras, with `gradient`: "bptt", "rtrl", "snap1", or a method with options.
+
+        By default XLA compiles the time loops; `jit_compile=True` compiles the whole step.
+        """
+        method, graph = methods.resolve(gradient), _keras.graph_of(self)
+        if method != BPTT() and (graph or not isinstance(self, keras.Sequential)):
+            method.influence(PureForm(self, method.name)).check_memory(1)
+        # Under a compiled step every new length would compile again.
+        if graph and any(None in x.shape[1:] for x in graph.inputs) and len(args) < 8:
+            kwargs["jit_compile"] = kwargs.get("jit_compile", False) not in ("auto", False, None)
+        super().compile(*args, **kwargs)
+        self._gradient = method
+
+    def get_compile_config(self) -> dict[str, Any]:
+        config = super().get_compile_config()
+        return config and config | {"gradient": keras.saving.serialize_keras_object(self._gradient)}
+
+    def compile_from_config(self, config: dict[str, Any]) -> None:
+        self.compile(**keras.saving.deserialize_keras_object(config))
+        if self.optimizer is not None and self.built:
+            self.optimizer.build(self.trainable_variables)
+
+    def fit(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(x, tf.data.Dataset) and len(args) < 7:
+            kwargs.setdefault("shuffle", False)  # A dataset orders itself; Keras would warn.
+        return super().fit(self._dense(x), *args, **kwargs)
+
+    def evaluate(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
+        return super().evaluate(self._dense(x), *args, **kwargs)
+
+    def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        return super().predict(self._dense(x), *args, **kwargs)
+
+    def export(self, *args: Any, **kwargs: Any) -> Any:
+        for layer in _keras.sublayers(self):
+            if getattr(layer, "stateful", False):
+                raise ValueError(
+                    f"{_checks.describe(layer)} is stateful, and `export` would hide its state in "
+                    "the file. Use `rb.export.to_onnx(..., streaming=True)` or "
+                    "`rb.export.to_saved_model`."
+                )
+        return super().export(*args, **kwargs)
+
+    def train_step(self, data: Any) -> dict[str, Any]:
+        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(self._example(data))
+        if not self.trainable_weights:
+            warnings.warn("The model does not have any trainable weights.", stacklevel=1)
+            return self.test_step(data)
+        with modes.compiling():
+            if self._gradient == BPTT():
+                loss, y_pred = self._backpropagate(x, y, sample_weight)
+            else:
+                if not self.built:
+                    self.build((None, None, *x.shape[2:]))
+                loss, y_pred = Batch(self, self._gradient, x, y, sample_weight).train()
+        return self._report(loss, x, y, y_pred, sample_weight)
+
+    def test_step(self, data: Any) -> dict[str, Any]:
+        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(self._example(data))
+        with modes.compiling():
+            y_pred = self(x, training=False)
+        loss = _keras.compute_loss(self, x, y, y_pred, sample_weight, training=False)
+        return self._report(loss, x, y, y_pred, sample_weight)
+
+    def predict_step(self, data: Any) -> Any:
+        with modes.compiling():
+            return super().predict_step(data if self.jit_compile else self._checked_batch(data))
+
+    def make_predict_function(self, force: bool = False) -> None:
+        if self.predict_function is None or force:
+            super().make_predict_function(force)
+            if self.jit_compile:
+                run = self.predict_function
+                self.predict_function = lambda data: run(list(map(self._checked_batch, data)))
+
+    def compute_loss(
+        self,
+        x: Any = None,
+        y: Any = None,
+        y_pred: Any = None,
+        sample_weight: Any = None,
+        training: bool = True,
+    ) -> tf.Tensor:
+        """As in Keras, but a masked step or a NaN target gives no loss, whatever it holds."""
+        goal = objective.objective(self, y, y_pred, sample_weight)
+        if goal is None or not goal.terms:
+            return super().compute_loss(x, y, y_pred, sample_weight, training)
+        penalties = [penalty / replicas.count() for penalty in self.losses]
+        return objective.add(objective.compiled_loss(goal, y_pred) + penalties)
+
+    def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:
+        if _keras.has_metrics(self):
+            goal = objective.objective(self, y, y_pred, sample_weight)
+            if goal is None:
+                return super().compute_metrics(x, y, y_pred, sample_weight)
+            objective.update_metrics(self, goal, y_pred)
+        return self.get_metrics_result()
+
+    def _backpropagate(self, x: Any, y: Any, sample_weight: Any) -> tuple[tf.Tensor, Any]:
+        with tf.GradientTape() as tape:
+            y_pred = self(x, training=True)
+            loss = _keras.compute_loss(self, x, y, y_pred, sample_weight, training=True)
+            scaled = self.optimizer.scale_loss(loss)
+        weights = self.trainable_weights
+        self.optimizer.apply(tape.gradient(scaled, weights), weights)
+        return loss, y_pred
+
+    def _report(self, loss: tf.Tensor, x: Any, y: Any, y_pred: Any, sample_weight: Any) -> Any:
+        tracker = next(metric for metric in self.metrics if metric.name == "loss")
+        batch = tf.shape(next(part for part in keras.tree.flatten(x) if part is not None))[0]
+        objective.track(tracker, loss, batch)
+        return self.compute_metrics(x, y, y_pred, sample_weight)
+
+    def _has_own_loss(self) -> bool:
+        return type(self).compute_loss is not Trainer.compute_loss
+
+    def _example(self, data: Any) -> Any:
+        return data
+
+    def _checked_batch(self, data: Any) -> Any:
+        """XLA clamps a token id that is out of range, and Keras wraps a negative one."""
+        if _keras.graph_of(self) is None:
+            return data
+        graph = Graph(self, "Training")
+        sizes = list(map(vocabulary, graph.inputs))
+        if not any(sizes):
+            return data
+        x = keras.utils.unpack_x_y_sample_weight(self._example(data))[0]
+        checks = []
+        for name, size, ids in zip(graph.input_names, sizes, graph.flatten_inputs(x), strict=True):
+            if size and isinstance(ids, tf.Tensor):
+                wrong = (ids < 0) | (ids >= size)
+                message = f"Expected the ids in input '{name}' to lie in [0, {size}). Received:"
+                checks.append(tf.debugging.Assert(~tf.reduce_any(wrong), [message, ids[wrong]]))
+        with tf.control_dependencies(checks):
+            return keras.tree.map_structure(
+                lambda x: tf.identity(x) if isinstance(x, tf.Tensor) else x, data
+            )
+
+    def _dense(self, x: Any) -> Any:
+        """Keras takes a list of sequences for a list of inputs, and fails far from the cause."""
+        graph = _keras.graph_of(self)
+        single = len(graph.inputs) == 1 if graph else isinstance(self, keras.Sequential)
+        listed = single and isinstance(x, list | tuple) and len(x) > 1
+        objects = isinstance(x, np.ndarray) and x.dtype == object
+        if (listed or objects) and len({np.shape(item)[:1] for item in x}) > 1:
+            raise ValueError(
+                "Expected sequences of one length. Received a list of unequal ones. Pass "
+                "`rb.batches(x, y)` or `rb.pad(x)`, and mask with `rb.layers.MaskNaN()` or "
+                "`Embedding(mask_zero=True)`."
+            )
+        return np.asarray(x) if listed else x
