@@ -32,13 +32,16 @@ def sublayers(layer: keras.layers.Layer, include_self: bool = False) -> list[ker
     return list(layer._flatten_layers(include_self=include_self))
 
 
-def fresh_copy(layer: keras.layers.Layer, **changes: Any) -> keras.layers.Layer:
-    """The same layer with new weights. A user's classes need not be registered for this."""
+def custom_objects(layer: keras.layers.Layer) -> dict[str, type]:
+    """The user's own classes in a layer, which need not have been registered."""
     classes = {type(part) for part in sublayers(layer, include_self=True)}
-    own = {
-        c.__name__: c for c in classes if not c.__module__.startswith(("keras.", "keras_rnnbook"))
-    }
-    with keras.saving.custom_object_scope(own):
+    ours = ("keras.", "keras_rnnbook.")
+    return {c.__name__: c for c in classes if not c.__module__.startswith(ours)}
+
+
+def fresh_copy(layer: keras.layers.Layer, **changes: Any) -> keras.layers.Layer:
+    """The same layer with new weights."""
+    with keras.saving.custom_object_scope(custom_objects(layer)):
         return type(layer).from_config(layer.get_config() | changes)
 
 

@@ -1,11 +1,11 @@
-"""A loop over the leading axis of some tensors."""
+"""Loops over the leading axis of some tensors."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from keras_rnnbook.ops.tensors import flatten, unflatten
+from keras_rnnbook.ops.tensors import apply, flatten, unflatten
 
 Body = Callable[[Any, Any], tuple[Any, Sequence[tf.Tensor]]]
 
@@ -50,3 +50,10 @@ def scan(
         lambda i, *_: i < count, iterate, (start, carry, read(start), buffers)
     )
     return carry, [b.stack() for b in buffers]
+
+
+def map_rows(function: Callable[[Any], Any], rows: Any) -> Any:
+    """Applies `function` to all rows at once, vectorised."""
+    if flatten(rows)[0].shape[0] == 1:  # Vectorising is slow to trace.
+        return apply(lambda y: y[None], function(apply(lambda x: x[0], rows)))
+    return tf.vectorized_map(function, rows, warn=False)

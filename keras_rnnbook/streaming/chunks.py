@@ -32,7 +32,8 @@ def masks_nan(signal: Signal) -> bool:
     return bool(others) and all(isinstance(call.operation, MaskNaN) for call in others)
 
 
-def as_numbers(x: Any, what: str) -> np.ndarray:
+def as_array(x: Any, what: str, shape: tuple[Any, ...], dtype: Any) -> np.ndarray:
+    """`x` with the given dtype and shape, in which text stands for any size."""
     try:
         array = np.asarray(x)
     except ValueError:
@@ -42,13 +43,7 @@ def as_numbers(x: Any, what: str) -> np.ndarray:
             f"Expected {what} to be an array of numbers; `rb.pad` makes one from unequal "
             f"sequences. Received {type(x).__name__} of dtype {array.dtype}."
         )
-    return array
-
-
-def as_array(x: Any, what: str, shape: tuple[Any, ...], dtype: Any) -> np.ndarray:
-    """`x` with the given dtype and shape, in which text stands for any size."""
-    array = as_numbers(x, what)
-    if array.ndim == len(shape) - 1 >= 2 and shape[-1] == 1:
+    if array.ndim == len(shape) - 1 and shape[-1] == 1:
         array = array[..., None]
     if array.ndim != len(shape) or any(
         isinstance(n, int) and n != m for n, m in zip(shape, array.shape, strict=True)
@@ -92,6 +87,26 @@ def read_chunk(form: Form, chunk: Any, mask: Any, batch: int | None) -> Arrays:
             skipped = np.isnan(steps).any(-1) & masks_nan(signal)
             faults |= ~np.isfinite(steps).all(-1) & ~skipped
     return Arrays(inputs, mask, faults & mask)
+
+
+def read_finite_chunk(
+    form: Form, chunk: Any, mask: Any, batch: int | None
+) -> tuple[list[np.ndarray], np.ndarray]:
+    inputs, mask, faults = read_chunk(form, chunk, mask, batch)
+    if faults.any():
+        raise ValueError(
+            f"Expected finite inputs. Received {describe_faults(faults)}. Mask those steps, as "
+            "`rb.layers.MaskNaN()` at the model's start does. Nothing has changed."
+        )
+    return inputs, mask
+
+
+def along_time(form: Form, inputs: list[np.ndarray], steps: int) -> list[np.ndarray]:
+    """Repeats the inputs that have no time axis along one."""
+    return [
+        x if signal in form.clocks else np.repeat(x[:, None], steps, axis=1)
+        for signal, x in zip(form.graph.inputs, inputs, strict=True)
+    ]
 
 
 def describe_faults(faults: np.ndarray) -> str:

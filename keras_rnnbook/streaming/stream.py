@@ -44,14 +44,9 @@ class Stream:
 
         `mask`, `(batch, time)`, is False at steps to skip. On an error the state stays as it was.
         """
-        arrays = chunks.read_chunk(self._form, chunk, mask, self._batch)
-        if arrays.faults.any():
-            raise ValueError(
-                f"Expected finite inputs. Received {chunks.describe_faults(arrays.faults)}. Pass "
-                "`mask=`, or start the model with `rb.layers.MaskNaN()`. The state is unchanged."
-            )
-        outputs, self._state = self._run(arrays.inputs, arrays.mask)
-        self._batch = len(arrays.mask)
+        inputs, mask = chunks.read_finite_chunk(self._form, chunk, mask, self._batch)
+        outputs, self._state = self._run(inputs, mask)
+        self._batch = len(mask)
         return self._form.graph.pack_outputs(outputs)
 
     @property

@@ -6,7 +6,8 @@ from typing import Any
 import tensorflow as tf
 
 from keras_rnnbook import _keras
-from keras_rnnbook.ops import masks, modes
+from keras_rnnbook._holders import Cache
+from keras_rnnbook.ops import masks
 from keras_rnnbook.ops.buckets import bucket, pad_to
 from keras_rnnbook.ops.tensors import Tensors
 from keras_rnnbook.streaming.form import Feed
@@ -26,12 +27,16 @@ _SPAN = 1024
 class Batch:
     """Trains on one batch, inside a trace of `train_step`."""
 
-    def __init__(self, model: Any, method: Method, x: Any, y: Any, sample_weight: Any) -> None:
+    def __init__(
+        self, model: Any, method: Method, cache: Cache, x: Any, y: Any, sample_weight: Any
+    ) -> None:
         self.model, self.period = model, method.period
-        pure = PureForm(model, method.name)
+        # Keras traces a step more than once, and this is the slow part to trace.
+        key = tuple(map(id, model.trainable_weights))
+        pure = cache.get(("form", key), lambda: PureForm(model, method.name))
         self.form = form = pure.form
-        self.goal = split_objective(model, form, y, sample_weight, method.name)
-        self.windows = windows = Windows(pure, method, self.goal.terms)
+        self.goal = goal = split_objective(model, form, y, sample_weight, method.name)
+        self.windows = cache.get(("windows", key), lambda: Windows(pure, method, goal.terms))
         self.inputs = dict(zip(form.graph.inputs, _conformed(form, x), strict=True))
         first = next(iter(self.inputs.values()))
         self.rows = tf.shape(first)[0] if first.shape[0] is None else first.shape[0]
@@ -40,8 +45,6 @@ class Batch:
             noise.draw(self.rows, 1) if rule.training(True) and not noise.per_step else None
             for rule, noise in form.noises
         ]
-        xla = all(layer.supports_jit for layer in _keras.sublayers(model))
-        self.run = modes.function(windows.run, jit_compile=xla, reduce_retracing=True)
         self.predictions: dict[int, tf.Tensor] = {}
 
     def train(self) -> tuple[tf.Tensor, Any]:
@@ -70,12 +73,11 @@ class Batch:
     def _read(self, phase: int, carry: Carry, sums: Sums) -> tuple[Carry, Sums]:
         """Works through the inputs of one phase."""
         windows, form = self.windows, self.form
-        read = [self.inputs[x] for x in form.phases if form.phases[x] == phase]
-        steps = replicas.largest(reduce(tf.maximum, [tf.shape(x)[1] for x in read]))
-        known = None if any(x.shape[1] is None for x in read) else max(x.shape[1] for x in read)
-        longest = min(self.period or _SPAN, known or 2**31)
-        span = longest if known or self.period else tf.minimum(bucket(steps), _SPAN)
-        block = windows.influence.block(longest)
+        lengths = {x: tf.shape(self.inputs[x])[1] for x in form.phases}
+        steps = reduce(tf.maximum, [n for x, n in lengths.items() if form.phases[x] == phase])
+        steps = replicas.largest(steps)
+        span = self._span()
+        block = windows.influence.block(span if isinstance(span, int) else _SPAN)
         turns = (steps + span - 1) // span
         ends = self._ends(phase, steps)
         wanted = _keras.has_metrics(self.model)
@@ -88,7 +90,7 @@ class Batch:
             length = tf.minimum(steps - i * span, span)
             start = before if self.period is None else windows.nothing()
             values, scale = windows.pure.values(), self._scales()[0]
-            after, sums, (outputs, valid) = self.run(
+            after, sums, (outputs, valid) = windows.compiled(
                 values, carry, start, window, length, scale, block
             )
             if self.period is not None:
@@ -115,6 +117,16 @@ class Batch:
                 y = tf.gather(y, ends, batch_dims=1)
             self.predictions[j] = y
         return carry, sums
+
+    def _span(self) -> Any:
+        """The steps in one call of XLA. Phases share it, and so share the compiled program."""
+        if self.period:
+            return self.period
+        lengths = [self.inputs[x].shape[1] for x in self.form.phases]
+        if None not in lengths:
+            return min(bucket(max(lengths)), _SPAN)
+        longest = reduce(tf.maximum, [self._steps({x}) for x in self.form.phases])
+        return tf.minimum(bucket(replicas.largest(longest)), _SPAN)
 
     def _window(self, phase: int, start: tf.Tensor, span: Any, ends: tf.Tensor) -> Window:
         form, positions = self.form, start + tf.range(span)

@@ -64,7 +64,7 @@ class OnlineLearner:
         self._carry: Tensors = []
         self._waiting: list[np.ndarray] = []
         self._programs: dict[int, Program] = {}
-        self._targets = Targets(model, self._form)
+        self._targets = Targets(model, self._form, self._pure.purpose)
         self._windows = Windows(self._pure, model.gradient, self._targets.terms)
         self._windows.influence.check_memory(1)
         if not model.optimizer.built:
@@ -88,11 +88,7 @@ class OnlineLearner:
         inputs, valid, _ = self._read(chunk, mask)
         form, steps = self._form, valid.shape[1]
         goals, closes = self._targets.read(targets, valid.shape)
-        timed = [
-            x if signal in form.clocks else np.repeat(x[:, None], steps, axis=1)
-            for signal, x in zip(form.graph.inputs, inputs, strict=True)
-        ]
-        arrays = _extend(self._waiting, [*timed, *goals, valid])
+        arrays = _extend(self._waiting, [*chunks.along_time(form, inputs, steps), *goals, valid])
         total = arrays[-1].shape[1]
         done = total if closes else total - total % self.update_every
         pieces = []

@@ -6,7 +6,6 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_rnnbook import _keras
 from keras_rnnbook.ops import masks, modes
 from keras_rnnbook.ops.scan import scan
 from keras_rnnbook.ops.tensors import Tensors, flatten
@@ -39,9 +38,10 @@ class Program:
             tf.TensorSpec((), tf.int32),
             *map(tf.TensorSpec.from_tensor, flatten(self._blank)),
         ]
-        xla = all(layer.supports_jit for layer in _keras.sublayers(model))
         self._count = len(arrays)
-        self.run = modes.function(self._run, jit_compile=xla).get_concrete_function(*specs)
+        self.run = modes.function(self._run, jit_compile=windows.pure.xla).get_concrete_function(
+            *specs
+        )
 
     def pad(self, x: np.ndarray) -> tf.Tensor:
         """Pads to the capacity, with steps that are masked and have no target."""

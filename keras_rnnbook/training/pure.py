@@ -31,6 +31,7 @@ class PureForm:
         self.dtype = tf.float64 if any(v.dtype == "float64" for v in self.variables) else tf.float32
         self.penalties: list[tuple[Signal, Callable[[tf.Tensor], tf.Tensor]]] = []
         self._own_penalties = 0
+        self.xla = all(layer.supports_jit for layer in _keras.sublayers(model))
         called = {id(rule.operation) for rule in self.form.rules}
         for layer in _keras.sublayers(model, include_self=True):
             penalty = layer.activity_regularizer

@@ -11,7 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_rnnbook.ops.scan import scan
+from keras_rnnbook.ops.scan import map_rows, scan
 from keras_rnnbook.ops.tensors import Tensors, apply, dense, flatten, swap, unflatten
 from keras_rnnbook.streaming.form import Chunk, Feed
 from keras_rnnbook.training.influence import Influence, Pull
@@ -50,7 +50,7 @@ class ExactInfluence(Influence):
         (matrix,) = influence
 
         def pull(d_state: Tensors) -> dict[int, tf.Tensor]:
-            flat = tf.reduce_sum(self._join(d_state)[:, :, None] * matrix, axis=[0, 1])
+            flat = tf.reduce_sum(self.join(d_state)[:, :, None] * matrix, axis=[0, 1])
             variables = self._pure.trainable
             return {
                 i: tf.cast(tf.reshape(part, variables[i].shape), variables[i].dtype)
@@ -59,7 +59,7 @@ class ExactInfluence(Influence):
 
         if flatten(feed)[0].shape[1] == 1:
             return [self.step(matrix, values, state, feed, lambda chunk: chunk.state)], state, pull
-        states, cotangents, by_state = self._sweep(values, self._join(state), feed)
+        states, cotangents, by_state = self._sweep(values, self.join(state), feed)
         _, by_weights = self._jacobians(values, states, feed, cotangents, lambda c: c.state)
         return [by_state @ matrix + by_weights], state, pull
 
@@ -67,9 +67,9 @@ class ExactInfluence(Influence):
         self, matrix: tf.Tensor, values: Tensors, state: Tensors, feed: Feed, read: Read
     ) -> tf.Tensor:
         """The derivative by the weights of whatever `read` takes from one step."""
-        rows = self._join(read(self._pure(values, feed, state))).shape[1]
+        rows = self.join(read(self._pure(values, feed, state))).shape[1]
         identity = tf.eye(rows, batch_shape=tf.shape(matrix)[:1], dtype=self.dtype)
-        states = self._join(state, tf.shape(matrix)[0])[:, None]
+        states = self.join(state, tf.shape(matrix)[0])[:, None]
         by_state, by_weights = self._jacobians(values, states, feed, identity[:, :, None], read)
         return by_state @ matrix + by_weights
 
@@ -87,7 +87,7 @@ class ExactInfluence(Influence):
             with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
                 tape.watch(at[0])
                 after, _ = forward(*at)
-            before = _map(lambda d: dense(tape.gradient(after, at[0], d), at[0]), cotangents)
+            before = map_rows(lambda d: dense(tape.gradient(after, at[0], d), at[0]), cotangents)
             return before, [cotangents]
 
         rows = apply(swap, feed)
@@ -118,22 +118,18 @@ class ExactInfluence(Influence):
                 flat = [tf.reshape(tf.cast(g, self.dtype), [-1]) for g in d_weights]
                 return d_states[0], tf.concat(flat, axis=0)
 
-            return _map(row, cotangents)
+            return map_rows(row, cotangents)
 
-        return _map(example, flatten((states, feed, cotangents)))
+        return map_rows(example, flatten((states, feed, cotangents)))
 
     def _transition(self, values: Tensors, state: tf.Tensor, row: Feed, read: Read) -> tf.Tensor:
         specs = self._pure.form.state.values()
         pieces = tf.split(state, self._widths, axis=1) if self._widths else []
         pieces = [tf.cast(x, spec.dtype) for x, spec in zip(pieces, specs, strict=True)]
         feed = apply(lambda x: tf.expand_dims(x, 1), row)
-        return self._join(read(self._pure(values, feed, pieces)))
+        return self.join(read(self._pure(values, feed, pieces)))
 
-    def _join(self, pieces: Tensors, batch: Any = None) -> tf.Tensor:
+    def join(self, pieces: Tensors, batch: Any = None) -> tf.Tensor:
         flat = [tf.reshape(x, [tf.shape(x)[0], x.shape[1:].num_elements()]) for x in pieces]
         flat = [tf.cast(x, self.dtype) for x in flat]
         return tf.concat(flat, axis=1) if flat else tf.zeros((batch, 0), self.dtype)
-
-
-def _map(function: Callable[[Any], Any], rows: Any) -> Any:
-    return tf.vectorized_map(function, rows, warn=False)

@@ -13,6 +13,7 @@ from keras_rnnbook.layers.recurrent import Recurrent
 from keras_rnnbook.layers.rnn import RNN, Transition
 from keras_rnnbook.layers.stacked import Stacked
 from keras_rnnbook.ops import masks
+from keras_rnnbook.ops.scan import map_rows
 from keras_rnnbook.ops.tensors import Tensors, dense, partition
 from keras_rnnbook.ops.weights import Matrix, Weights, affine
 from keras_rnnbook.streaming.form import Feed
@@ -121,7 +122,7 @@ def _unitwise_jacobians(step: Transition, learned: list[int]) -> Any:
         return [[d[0] for d in d_before] for d_before, _ in both], [d for _, d in both]
 
     rows = [step.x, step.valid, *step.before, *weights.draws.values()]
-    return tf.vectorized_map(example, rows, warn=False)
+    return map_rows(example, rows)
 
 
 def _diagonal_product(

@@ -22,7 +22,7 @@ def split_objective(
             "that maps each step's target and output to one value, or train by untruncated BPTT."
         )
 
-    if model._has_own_loss():
+    if overrides_loss(model):
         raise refuse("this model overrides `compute_loss`")
     outputs = form.graph.pack_outputs(_keras.graph_of(model).outputs)
     goal = objective.objective(model, y, outputs, sample_weight)
@@ -40,6 +40,10 @@ def split_objective(
             if not _splits(term.loss, leading, target.shape[leading:], signal.shape[leading:]):
                 raise refuse(f"the loss '{term.loss.name}' mixes steps or rows")
     return goal
+
+
+def overrides_loss(model: keras.Model) -> bool:
+    return not model.compute_loss.__module__.startswith(("keras.", "keras_rnnbook."))
 
 
 def _splits(loss: keras.losses.Loss, leading: int, target: Any, output: Any) -> bool:

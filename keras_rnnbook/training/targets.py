@@ -15,7 +15,9 @@ from keras_rnnbook.training.splitting import split_objective
 
 
 class Targets:
-    def __init__(self, model: keras.Model, form: Form) -> None:
+    def __init__(self, model: keras.Model, form: Form, purpose: str) -> None:
+        if not model.compiled:
+            raise ValueError(f"{purpose} needs a loss. Call `compile` on the model first.")
         self._form = form
         outputs = form.graph.pack_outputs(_keras.graph_of(model).outputs)
         terms = _keras.compiled_losses(model, outputs, outputs) or []
@@ -25,7 +27,7 @@ class Targets:
             for i, y in enumerate(form.graph.outputs)
         ]
         y = form.graph.pack_outputs(like)
-        self.terms = split_objective(model, form, y, None, "Online learning").terms
+        self.terms = split_objective(model, form, y, None, purpose).terms
 
     def read(self, targets: Any, leading: tuple[int, ...]) -> tuple[list[np.ndarray], bool]:
         """For each loss, a target or NaN at every step; and whether one of them ends a window.
@@ -40,8 +42,7 @@ class Targets:
             timed = signal in self._form.clocks
             shape: Any = (*leading[: 1 + timed], *signal.shape[1 + timed :])
             shape = (*shape[:-1], 1) if i in self._sparse else shape
-            y = np.full(shape, np.nan) if given[i] is None else chunks.as_numbers(given[i], what)
-            y = y[..., None] if y.ndim == len(shape) - 1 and shape[-1] == 1 else y
+            y = np.full(shape, np.nan) if given[i] is None else given[i]
             y = chunks.as_array(y, what, shape, wide(signal.dtype).as_numpy_dtype)
             if not timed:
                 closes |= not np.isnan(y).all()

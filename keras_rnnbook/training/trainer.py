@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_rnnbook import _checks, _keras
+from keras_rnnbook._holders import Cache
 from keras_rnnbook.ops import modes
 from keras_rnnbook.streaming.chunks import vocabulary
 from keras_rnnbook.streaming.graph import Graph
@@ -41,7 +42,7 @@ class Trainer(_keras.TrainerHooks, _Base):
         if graph and any(None in x.shape[1:] for x in graph.inputs) and len(args) < 8:
             kwargs["jit_compile"] = kwargs.get("jit_compile", False) not in ("auto", False, None)
         super().compile(*args, **kwargs)
-        self._gradient = method
+        self._gradient, self._traces = method, Cache()
 
     def get_compile_config(self) -> dict[str, Any]:
         config = super().get_compile_config()
@@ -84,7 +85,9 @@ class Trainer(_keras.TrainerHooks, _Base):
             else:
                 if not self.built:
                     self.build((None, None, *x.shape[2:]))
-                loss, y_pred = Batch(self, self._gradient, x, y, sample_weight).train()
+                loss, y_pred = Batch(
+                    self, self._gradient, self._traces, x, y, sample_weight
+                ).train()
         return self._report(loss, x, y, y_pred, sample_weight)
 
     def test_step(self, data: Any) -> dict[str, Any]:
@@ -142,9 +145,6 @@ class Trainer(_keras.TrainerHooks, _Base):
         batch = tf.shape(next(part for part in keras.tree.flatten(x) if part is not None))[0]
         objective.track(tracker, loss, batch)
         return self.compute_metrics(x, y, y_pred, sample_weight)
-
-    def _has_own_loss(self) -> bool:
-        return type(self).compute_loss is not Trainer.compute_loss
 
     def _example(self, data: Any) -> Any:
         return data

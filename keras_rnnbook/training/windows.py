@@ -70,6 +70,7 @@ class Windows:
         self.parts = [Part(form.graph.outputs[term.output], term) for term in terms]
         self.parts += [Part(signal, None, penalty) for signal, penalty in pure.penalties]
         self.dtype = pure.dtype
+        self.compiled = modes.function(self.run, jit_compile=pure.xla, reduce_retracing=True)
 
     def start(self, batch: Any) -> Carry:
         return Carry(self.form.zeros(batch), self.influence.zeros(batch))
