@@ -1,6 +1,6 @@
 """Recurrent networks for Keras that train fast, keep learning on a stream, and deploy safely."""
 
-from keras_rnnbook import _backend, cells, layers, models, testing  # noqa: F401 (_backend must come first)
+from keras_rnnbook import _backend, cells, export, layers, models, testing  # noqa: F401 (_backend must come first)
 from keras_rnnbook.conversion import convert
 from keras_rnnbook.padding import batches, pad
 from keras_rnnbook.streaming.stream import Stream
@@ -21,6 +21,7 @@ __all__ = [
     "batches",
     "cells",
     "convert",
+    "export",
     "gradient_flow",
     "layers",
     "levenberg_marquardt",

@@ -1,8 +1,10 @@
 """Files that appear whole or not at all, and the archive in which streams and learners rest."""
 
+import ctypes
 import json
 import os
 import shutil
+import sys
 import tempfile
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -29,13 +31,23 @@ def replacing(path: PathLike) -> Iterator[Path]:
         for file in filter(Path.is_file, [draft, *draft.rglob("*")]):
             with file.open("rb+") as written:
                 os.fsync(written.fileno())
+        # A rename cannot replace a folder that has contents.
         if draft.is_dir() and target.is_dir():
-            target.rename(old)  # A rename cannot replace a folder that has contents.
+            if _exchange(draft, target):
+                return
+            target.rename(old)
         draft.replace(target)
     finally:
         if old.exists() and not target.exists():
             old.rename(target)
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _exchange(a: Path, b: Path) -> bool:
+    """Swaps two paths in one step, where the system can."""
+    rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+    here, exchange = -100, 2  # AT_FDCWD, RENAME_EXCHANGE
+    return rename is not None and rename(here, bytes(a), here, bytes(b), exchange) == 0
 
 
 def save_archive(

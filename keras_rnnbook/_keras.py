@@ -32,6 +32,10 @@ def sublayers(layer: keras.layers.Layer, include_self: bool = False) -> list[ker
     return list(layer._flatten_layers(include_self=include_self))
 
 
+def children(layer: keras.layers.Layer) -> list[keras.layers.Layer]:
+    return list(layer._flatten_layers(include_self=False, recursive=False))
+
+
 def custom_objects(layer: keras.layers.Layer) -> dict[str, type]:
     """The user's own classes in a layer, which need not have been registered."""
     classes = {type(part) for part in sublayers(layer, include_self=True)}
@@ -45,8 +49,8 @@ def fresh_copy(layer: keras.layers.Layer, **changes: Any) -> keras.layers.Layer:
         return type(layer).from_config(layer.get_config() | changes)
 
 
-def graph_of(layer: Any) -> Functional | None:
-    """The Functional model behind a model, if there is one."""
+def graph_of(layer: Any) -> Any:
+    """The Functional model behind a model, or None."""
     return layer if isinstance(layer, Functional) else getattr(layer, "_functional", None)
 
 
@@ -76,9 +80,9 @@ def nodes(graph: Functional) -> list[Node]:
     ]
 
 
-def built_shapes(model: keras.Model) -> list[Any]:
-    """The shapes on which a subclassed model was built."""
-    return list((model._build_shapes_dict or {}).values())
+def built_shapes(layer: keras.layers.Layer) -> list[Any]:
+    """The shapes on which a layer or a subclassed model was built."""
+    return list((layer._build_shapes_dict or {}).values())
 
 
 class Term(NamedTuple):

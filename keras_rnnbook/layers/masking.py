@@ -30,7 +30,9 @@ class MaskNaN(keras.layers.Layer):
     def call(self, inputs: tf.Tensor, mask: tf.Tensor | None = None) -> tf.Tensor:
         inputs = tf.cast(inputs, self.compute_dtype)
         mask = self.compute_mask(inputs, mask)
-        return _keras.set_mask(masks.select(mask, inputs), mask)
+        # tf2onnx turns any other selection into a product, through which NaN would pass.
+        finite = tf.where(tf.math.is_nan(inputs), tf.zeros((), inputs.dtype), inputs)
+        return _keras.set_mask(masks.select(mask, finite), mask)
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
         mask = keras.ops.logical_not(keras.ops.any(keras.ops.isnan(inputs), axis=-1))

@@ -100,8 +100,8 @@ class RNN(Recurrent):
         x = masks.select(run.mask, tf.cast(x, cell.compute_dtype))
         state = [tf.cast(piece, cell.compute_dtype) for piece in state]
         lowering = modes.lowering()
-        sweep = lowering(self) if lowering else None
-        if x.shape[1] == 1 and not sweep:
+        sweep = lowering(self, x) if lowering else None
+        if x.shape[1] == 1:
             outputs, state = self._single_step(weights, x, state, run)
         elif sweep := sweep or cell._sweep(x.shape[-1]):
             outputs, state = self._sweep(sweep, weights, x, state, run)

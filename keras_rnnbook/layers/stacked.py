@@ -82,7 +82,8 @@ class Stacked(Recurrent):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Stacked":
-        return cls(**config | {"layers": [keras.layers.deserialize(c) for c in config["layers"]]})
+        config = config | {"layers": [keras.layers.deserialize(c) for c in config["layers"]]}
+        return cls(**config)
 
     def _with_widths(self, first: int) -> list[tuple[Recurrent, int]]:
         widths = [first, *(layer._output_widths()[0] for layer in self.layers)]

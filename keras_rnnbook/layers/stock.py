@@ -10,8 +10,8 @@ from keras_rnnbook.layers.named import GRU, LSTM, SRN
 from keras_rnnbook.layers.recurrent import Recurrent
 from keras_rnnbook.layers.rnn import RNN
 
-_LAYERS = {keras.layers.SimpleRNN: SRN, keras.layers.LSTM: LSTM, keras.layers.GRU: GRU}
-_CELLS = {
+_LAYERS: dict[type, Any] = {keras.layers.SimpleRNN: SRN, keras.layers.LSTM: LSTM, keras.layers.GRU: GRU}
+_CELLS: dict[type, Any] = {
     keras.layers.SimpleRNNCell: cells.SRNCell,
     keras.layers.LSTMCell: cells.LSTMCell,
     keras.layers.GRUCell: cells.GRUCell,

@@ -169,6 +169,9 @@ class EncoderDecoder(parts.TaskModel):
         end = self.end_token if self._ids else None
         return decoding.unfold(self._step, *start, length, choose or greedy, end)
 
+    def _state_sizes(self) -> dict[str, int]:
+        return self._decoder.value[1]._state_sizes()
+
     def _encode(self, source: tf.Tensor) -> Tensors:
         return keras.tree.flatten(self._encoder.value(source, training=False))
 
@@ -179,7 +182,7 @@ class EncoderDecoder(parts.TaskModel):
         result = decoder._advance(x, state, Run(None, {}, training=False, every_step=False))
         y = head(result.last)
         if self._ids:
-            y = tf.math.log(y) + tf.constant([-1e30] + [0] * (self._ids - 1), y.dtype)
+            y = tf.math.log(y) + tf.constant([-np.inf] + [0] * (self._ids - 1), y.dtype)
         return y, result.state
 
     def _start(self, batch: tf.Tensor) -> tf.Tensor:
@@ -188,7 +191,7 @@ class EncoderDecoder(parts.TaskModel):
         return tf.zeros([batch, self.inputs[1].shape[-1]], self.inputs[1].dtype)
 
     def _example(self, data: Any) -> Any:
-        """Teacher forcing: given only a source, the decoder reads the target one valid step late."""
+        """Teacher forcing: given just a source, the decoder reads the target a valid step late."""
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
         if len(keras.tree.flatten(x)) != 1:
             return data

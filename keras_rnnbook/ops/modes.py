@@ -10,8 +10,8 @@ import tensorflow as tf
 
 # (weights, packed sequences, state, lengths) -> (outputs, state); see `Cell.sweep`.
 Sweep = Callable[..., tuple[tf.Tensor, list[tf.Tensor]]]
-# An exporter's offer to run a recurrent layer by an operator of its own.
-Lowering = Callable[[Any], Sweep | None]
+# An exporter's offer to run a recurrent layer on some sequences by an operator of its own.
+Lowering = Callable[[Any, tf.Tensor], Sweep | None]
 
 _compiling: ContextVar[bool] = ContextVar("compiling", default=False)
 _lowering: ContextVar[Lowering | None] = ContextVar("lowering", default=None)
@@ -31,7 +31,7 @@ def compiling() -> Any:
     return _setting(_compiling, True)
 
 
-def exporting(lowering: Lowering = lambda layer: None) -> Any:
+def exporting(lowering: Lowering) -> Any:
     """Context of an export: no XLA call and no gradient may enter the graph."""
     return _setting(_lowering, lowering)
 

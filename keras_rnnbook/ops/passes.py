@@ -74,7 +74,8 @@ class Passes:
                 products.append(affine(x, matrices[matrix], plus))
                 return products[-1]
 
-            after = self._masked_step(primals.values, context, *row, state, product)
+            x, valid = row
+            after = self._masked_step(primals.values, context, x, valid, state, product)
             return after, [after[self.output]] * every_step + (state + products) * keep
 
         pieces = len(primals.state)
@@ -92,7 +93,7 @@ class Passes:
         transposes = {matrix: tf.transpose(matrix.of(values)) for matrix in self.matrices}
         d_state, d_outputs = list(d.state), swap(d.outputs)
         if d_outputs is not None and context.length is not None:
-            held = masks.select(~_visited(d_outputs, context), d_outputs)
+            held = masks.select(tf.logical_not(_visited(d_outputs, context)), d_outputs)
             d_state[self.output] += tf.reduce_sum(held, axis=0)
         # Results often coincide with each other or with the trace. Noting that while the body is
         # traced leaves their buffers unread, and XLA removes them.

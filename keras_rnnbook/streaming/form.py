@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
+from keras_rnnbook import _keras
 from keras_rnnbook.layers.recurrent import Run
 from keras_rnnbook.ops import masks
 from keras_rnnbook.ops.noise import Noise
 from keras_rnnbook.ops.tensors import Tensors, partition, wide
-from keras_rnnbook.streaming.graph import Graph, Signal, unique
+from keras_rnnbook.streaming.graph import Graph, Signal, has_time, unique
 from keras_rnnbook.streaming.rules import NotCausalError, RecurrentRule, Rule, rule_for
 
 
@@ -41,9 +42,9 @@ class Form:
             its layers take their initial state, as a decoder's does.
     """
 
-    def __init__(self, model: keras.Model, purpose: str) -> None:
-        self.graph = graph = Graph(model, purpose)
-        timed = [x for x in graph.inputs if _has_time(x)]
+    def __init__(self, model: keras.Model, purpose: str, stand_ins: Any = None) -> None:
+        self.graph = graph = Graph(model, purpose, stand_ins)
+        timed = [x for x in graph.inputs if has_time(x)]
         # Beside a longer sequence, an axis of one step is only there to broadcast.
         self.clocks = {x: {x} for x in [x for x in timed if x.shape[1] != 1] or timed}
         self.phases = dict.fromkeys(self.clocks, 0)
@@ -77,6 +78,15 @@ class Form:
 
     def clock_of(self, rule: Rule) -> set[Signal]:
         return {x for signal in rule.sequences for x in self.clocks.get(signal, ())}
+
+    def phase_of(self, signal: Signal) -> int:
+        return max((self.phases[x] for x in self.sources[signal]), default=0)
+
+    def valid_steps(self, chunk: Chunk, phase: int = 0) -> Tensors:
+        """The model's own mask on each sequence that moves the state in this phase."""
+        read = [x for rule in self.rules if rule.sizes for x in rule.sequences]
+        tensors = [chunk.tensors[x] for x in read if self.phase_of(x) == phase]
+        return [masks.full(_keras.get_mask(x), x) for x in tensors]
 
     def by_rule(self, state: Tensors) -> list[Tensors]:
         return partition(state, [len(rule.sizes) for rule in self.rules])
@@ -149,12 +159,3 @@ class Form:
             spec = tf.TensorSpec((None, size), wide(call.outputs[0].dtype))
             self.state[unique(f"{call.name}_{piece}", self.state)] = spec
         self.rules.append(rule)
-
-
-def _has_time(x: Signal) -> bool:
-    """Axis 1 is time, unless the input is a plain vector or a single id."""
-    if len(x.shape) != 2 or x.shape[1] is None:
-        return len(x.shape) >= 2
-    return x.shape[1] > 1 and any(
-        type(call.operation).__name__ in ("Embedding", "OneHot") for call in x.readers
-    )

@@ -52,7 +52,9 @@ class Graph:
         inputs, outputs: Flat, in the order of `keras.tree.flatten`.
     """
 
-    def __init__(self, model: keras.Model, purpose: str) -> None:
+    def __init__(self, model: keras.Model, purpose: str, stand_ins: Any = None) -> None:
+        """`stand_ins` maps the ids of some layers to others that take their place."""
+        self._stand_ins = stand_ins or {}
         graph = _keras.graph_of(model)
         if graph is None and isinstance(model, keras.Model) and not model.built:
             raise ValueError(
@@ -68,8 +70,8 @@ class Graph:
         self.calls: list[Call] = []
         self.input_structure = _keras.input_structure(graph)
         self.output_structure = _keras.output_structure(graph)
-        self.input_names = _names(self.input_structure, [x.name for x in graph.inputs])
-        self.output_names = _names(self.output_structure, graph.output_names)
+        self.input_names = names_of(self.input_structure, [x.name for x in graph.inputs])
+        self.output_names = names_of(self.output_structure, graph.output_names)
         self.inputs = list(map(_signal, self.input_names, graph.inputs))
         self.outputs = self._inline(graph, self.inputs, "", None)
 
@@ -100,7 +102,8 @@ class Graph:
                         (fed[i],) = self._add(AttachMask(), name, (fed[i], mask), {}, [fed[i]])
                 outputs = self._inline(nested, fed, f"{name}_", kwargs.get("training", training))
             else:
-                outputs = self._add(node.operation, name, args, kwargs, node.outputs)
+                operation = self._stand_ins.get(id(node.operation), node.operation)
+                outputs = self._add(operation, name, args, kwargs, node.outputs)
             known.update(zip(map(id, node.outputs), outputs, strict=True))
         return [known[id(x)] for x in graph.outputs]
 
@@ -111,6 +114,15 @@ class Graph:
             signal.readers.append(call)
         self.calls.append(call)
         return call.outputs
+
+
+def has_time(x: Signal) -> bool:
+    """Axis 1 is time, unless the input is a plain vector or a single id."""
+    if len(x.shape) != 2 or x.shape[1] is None:
+        return len(x.shape) >= 2
+    return x.shape[1] > 1 and any(
+        type(call.operation).__name__ in ("Embedding", "OneHot") for call in x.readers
+    )
 
 
 def signals(structure: Any) -> list[Signal]:
@@ -138,7 +150,7 @@ def arrange(given: Any, names: list[str], what: str) -> list[Any]:
     return list(given)
 
 
-def _names(structure: Any, defaults: list[str]) -> list[str]:
+def names_of(structure: Any, defaults: list[str]) -> list[str]:
     if isinstance(structure, dict) and len(structure) == len(defaults):
         defaults = [str(path[0]) for path, _ in keras.tree.flatten_with_path(structure)]
     names: list[str] = []

@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from keras_rnnbook import _checks, _keras
-from keras_rnnbook.layers import masking
+from keras_rnnbook.layers import masking, time_distributed
 from keras_rnnbook.layers.bidirectional import Bidirectional
 from keras_rnnbook.layers.recurrent import Recurrent, Run
 from keras_rnnbook.layers.stock import is_stock_recurrent
@@ -56,6 +56,12 @@ class Rule:
             kwargs = {key: value for key, value in kwargs.items() if key != "training"}
             if "training" in inspect.signature(self.operation.call).parameters:
                 kwargs["training"] = run.training
+        if time_distributed.is_time_distributed(self.operation):
+            mask = kwargs.setdefault("mask", _keras.get_mask(args[0]))
+            y = time_distributed.call(
+                self.operation, tf.cast(args[0], self.operation.input_dtype), **kwargs
+            )
+            return _keras.set_mask(y, mask if self.operation.supports_masking else None), state
         return self.operation(*args, **kwargs), state
 
 
@@ -66,7 +72,7 @@ class NoiseRule(Rule):
         super().__init__(call)
         layer, (x,) = _unwrap(call.operation), call.outputs
         self.additive = isinstance(layer, keras.layers.GaussianNoise)
-        shared = getattr(layer, "noise_shape", None) or ()
+        shared: Any = getattr(layer, "noise_shape", None) or ()
         per_step = timed and not (len(shared) == len(x.shape) and shared[1] == 1)
 
         def sample(ones: tf.Tensor) -> tf.Tensor:
@@ -199,4 +205,4 @@ def rule_for(call: Call, timed: bool) -> Rule:
 
 
 def _unwrap(operation: Any) -> Any:
-    return operation.layer if type(operation) is keras.layers.TimeDistributed else operation
+    return operation.layer if time_distributed.is_time_distributed(operation) else operation

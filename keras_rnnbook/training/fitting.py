@@ -1,6 +1,6 @@
 """One batch of `fit` by a method that works through its sequences piece by piece."""
 
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
@@ -8,19 +8,18 @@ import tensorflow as tf
 from keras_rnnbook import _keras
 from keras_rnnbook._holders import Cache
 from keras_rnnbook.ops import masks
-from keras_rnnbook.ops.buckets import bucket, pad_to
+from keras_rnnbook.ops.buckets import bucket
 from keras_rnnbook.ops.tensors import Tensors
-from keras_rnnbook.streaming.form import Feed
-from keras_rnnbook.streaming.graph import Signal
 from keras_rnnbook.streaming.rules import RecurrentRule
 from keras_rnnbook.training import objective, replicas
 from keras_rnnbook.training.methods import Method
 from keras_rnnbook.training.pure import PureForm
+from keras_rnnbook.training.slicing import Slicer
 from keras_rnnbook.training.splitting import split_objective
-from keras_rnnbook.training.windows import Carry, Sums, Window, Windows, join
+from keras_rnnbook.training.windows import Carry, Sums, Windows, join
 
-# Without updates inside a sequence, XLA is handed this many steps at a time, so neither memory
-# nor the number of compilations depends on the length.
+# Without updates inside a sequence, XLA is handed at most this many steps at a time, so neither
+# memory nor the number of compilations grows with the length.
 _SPAN = 1024
 
 
@@ -34,17 +33,10 @@ class Batch:
         # Keras traces a step more than once, and this is the slow part to trace.
         key = tuple(map(id, model.trainable_weights))
         pure = cache.get(("form", key), lambda: PureForm(model, method.name))
-        self.form = form = pure.form
-        self.goal = goal = split_objective(model, form, y, sample_weight, method.name)
+        self.form = pure.form
+        goal = split_objective(model, self.form, y, sample_weight, method.name)
         self.windows = cache.get(("windows", key), lambda: Windows(pure, method, goal.terms))
-        self.inputs = dict(zip(form.graph.inputs, _conformed(form, x), strict=True))
-        first = next(iter(self.inputs.values()))
-        self.rows = tf.shape(first)[0] if first.shape[0] is None else first.shape[0]
-        # Noise that holds for a whole sequence is drawn once.
-        self.held = [
-            noise.draw(self.rows, 1) if rule.training(True) and not noise.per_step else None
-            for rule, noise in form.noises
-        ]
+        self.data = Slicer(self.form, self.windows.parts, goal, x)
         self.predictions: dict[int, tf.Tensor] = {}
 
     def train(self) -> tuple[tf.Tensor, Any]:
@@ -54,7 +46,7 @@ class Batch:
             with tf.init_scope():
                 optimizer.build(windows.pure.trainable)
         penalty = windows.weight_penalty()
-        carry = windows.start(self.rows)
+        carry = windows.start(self.data.height)
         carry = carry._replace(state=self._resumed(carry.state))
         sums = windows.nothing()
         for phase in sorted(set(self.form.phases.values())):
@@ -63,56 +55,58 @@ class Batch:
             self._update(sums)
         self._suspend(carry.state)
 
-        losses = windows.losses(sums.scores)
-        for part, loss in zip(windows.parts, losses, strict=True):
-            objective.track(part.term and part.term.tracker, loss, self.rows)
-        weighted = [loss * part.weight for part, loss in zip(windows.parts, losses, strict=True)]
+        losses = [penalty]
+        for part, loss in zip(windows.parts, windows.losses(sums.scores), strict=True):
+            objective.track(part.term and part.term.tracker, loss, self.data.rows)
+            losses.append(loss * part.weight)
         outputs = [y for _, y in sorted(self.predictions.items())]
-        return tf.add_n([penalty, *weighted]), outputs and self.form.graph.pack_outputs(outputs)
+        return tf.add_n(losses), outputs and self.form.graph.pack_outputs(outputs)
 
     def _read(self, phase: int, carry: Carry, sums: Sums) -> tuple[Carry, Sums]:
         """Works through the inputs of one phase."""
-        windows, form = self.windows, self.form
-        lengths = {x: tf.shape(self.inputs[x])[1] for x in form.phases}
-        steps = reduce(tf.maximum, [n for x, n in lengths.items() if form.phases[x] == phase])
-        steps = replicas.largest(steps)
+        windows, form, data = self.windows, self.form, self.data
+        steps = replicas.largest(data.steps([x for x, p in form.phases.items() if p == phase]))
         span = self._span()
         block = windows.influence.block(span if isinstance(span, int) else _SPAN)
-        turns = (steps + span - 1) // span
-        ends = self._ends(phase, steps)
+        ends = tf.fill([data.rows], steps - 1)
+        if self.period and any(part.signal not in form.clocks for part in windows.parts):
+            # From past a row's last valid step, a truncated gradient would reach none of its steps.
+            ends = data.last_valid(phase)
         wanted = _keras.has_metrics(self.model)
-        own = [i for i, y in enumerate(form.graph.outputs) if wanted and self._phase(y) == phase]
-        shown: list[Any] = []
+        own = [i for i, y in enumerate(form.graph.outputs) if wanted and form.phase_of(y) == phase]
+        masked: list[bool] = []
 
         def turn(i: tf.Tensor, loop: Any) -> Any:
             carry, before, stores = loop
-            window = self._window(phase, i * span, span, ends)
-            length = tf.minimum(steps - i * span, span)
-            start = before if self.period is None else windows.nothing()
-            values, scale = windows.pure.values(), self._scales()[0]
             after, sums, (outputs, valid) = windows.compiled(
-                values, carry, start, window, length, scale, block
+                windows.pure.values(),
+                carry,
+                windows.nothing() if self.period else before,
+                data.window(phase, i * span, span, ends),
+                tf.minimum(steps - i * span, span),
+                self._scales()[0],
+                block,
             )
-            if self.period is not None:
+            if self.period:
                 replicas.when(windows.has_targets(sums), partial(self._update, sums))
                 sums = Sums([], tf.nest.map_structure(tf.add, before.scores, sums.scores))
-            shown[:] = [(outputs[j], valid[j]) for j in own]
-            filled = [masks.full(mask, y) for y, mask in shown]
-            kept = [y for y, _ in shown] + filled
+            masked[:] = [valid[j] is not None for j in own]
+            kept = [outputs[j] for j in own] + [masks.full(valid[j], outputs[j]) for j in own]
             stores = [store.write(i, x) for store, x in zip(stores, kept, strict=True)]
             after = tf.nest.map_structure(lambda a, b: tf.ensure_shape(a, b.shape), after, carry)
             return after, sums, stores
 
+        turns = (steps + span - 1) // span
         dtypes = [form.graph.outputs[j].dtype for j in own] + ["bool"] * len(own)
-        stores = [tf.TensorArray(dtype, turns) for dtype in dtypes]
-        sums = sums if self.period is None else Sums([], sums.scores)
-        carry, sums, stores = replicas.repeat(turns, turn, (carry, sums, stores))
-        whole = [join(store.stack()) for store in stores]
-        for j, (_, masked), y, mask in zip(own, shown, whole, whole[len(own) :], strict=False):
-            signal = form.graph.outputs[j]
-            if signal in form.clocks:
-                size = self._steps(form.clocks[signal])
-                y = _keras.set_mask(y[:, :size], None if masked is None else mask[:, :size])
+        start = carry, Sums([], sums.scores) if self.period else sums
+        carry, sums, stores = replicas.repeat(
+            turns, turn, (*start, [tf.TensorArray(dtype, turns) for dtype in dtypes])
+        )
+        whole = [join(store.stack())[: data.rows] for store in stores]
+        for j, has_mask, y, mask in zip(own, masked, whole, whole[len(own) :], strict=False):
+            if clock := form.clocks.get(form.graph.outputs[j]):
+                size = data.steps(clock)
+                y = _keras.set_mask(y[:, :size], mask[:, :size] if has_mask else None)
             else:
                 y = tf.gather(y, ends, batch_dims=1)
             self.predictions[j] = y
@@ -120,94 +114,15 @@ class Batch:
 
     def _span(self) -> Any:
         """The steps in one call of XLA. Phases share it, and so share the compiled program."""
-        if self.period:
-            return self.period
-        lengths = [self.inputs[x].shape[1] for x in self.form.phases]
+        lengths = [self.data.inputs[x].shape[1] for x in self.form.phases]
         if None not in lengths:
-            return min(bucket(max(lengths)), _SPAN)
-        longest = reduce(tf.maximum, [self._steps({x}) for x in self.form.phases])
-        return tf.minimum(bucket(replicas.largest(longest)), _SPAN)
-
-    def _window(self, phase: int, start: tf.Tensor, span: Any, ends: tf.Tensor) -> Window:
-        form, positions = self.form, start + tf.range(span)
-
-        def sized(x: tf.Tensor) -> tf.Tensor:
-            return tf.ensure_shape(x, [None, span if isinstance(span, int) else None, *x.shape[2:]])
-
-        def cut(x: tf.Tensor, timed: bool) -> tf.Tensor:
-            x = x if timed else tf.expand_dims(x, 1)
-            return sized(tf.gather(x, tf.minimum(positions, tf.shape(x)[1] - 1), axis=1))
-
-        def within(clock: set[Signal]) -> tf.Tensor:
-            current = all(form.phases[x] == phase for x in clock)
-            valid = positions < (self._steps(clock) if current else 0)
-            return sized(tf.broadcast_to(valid, [self.rows, span]))
-
-        draws = []
-        for (rule, noise), held in zip(form.noises, self.held, strict=True):
-            clock = form.clock_of(rule)
-            if noise.per_step and rule.training(True):
-                # A sequence that fits in one span gets the very draw that BPTT would make.
-                steps = tf.minimum(self._steps(clock), span)
-                current = all(form.phases[x] == phase for x in clock)
-                blank = tf.zeros([self.rows, 0, *noise.shape], noise.dtype)
-                draws.append(
-                    sized(pad_to(noise.draw(self.rows, steps) if current else blank, span))
-                )
-            else:
-                draws.append(None if held is None else cut(held, False))
-        feed = Feed(
-            [cut(x, signal in form.clocks) for signal, x in self.inputs.items()],
-            [within({x}) if x in form.clocks else None for x in self.inputs],
-            draws,
-        )
-        window = Window(feed, [], [], [])
-        for part in self.windows.parts:
-            timed = part.signal in form.clocks
-            y = part.term and self.goal.targets[part.term.output]
-            weight = part.term and self.goal.weights[part.term.output]
-            window.targets.append(None if y is None else cut(self._matched(y, part.signal), timed))
-            per_step = timed and weight is not None and len(weight.shape) > 1
-            weight = self._matched(weight, part.signal) if per_step else weight
-            window.weights.append(None if weight is None else cut(weight, per_step))
-            last = (positions == ends[:, None]) & (self._phase(part.signal) == phase)
-            window.due.append(within(form.clocks[part.signal]) if timed else sized(last))
-        return window
-
-    def _matched(self, y: tf.Tensor, signal: Signal) -> tf.Tensor:
-        """Targets or weights, once they are known to be as long as the output."""
-        if signal not in self.form.clocks:
-            return y
-        steps = self._steps(self.form.clocks[signal])
-        message = "Expected one target, and one weight if they vary in time, for each input step."
-        with tf.control_dependencies([tf.debugging.assert_equal(tf.shape(y)[1], steps, message)]):
-            return tf.identity(y)
-
-    def _ends(self, phase: int, steps: tf.Tensor) -> tf.Tensor:
-        """The step at which each row's outputs without a time axis are scored."""
-        form, ends = self.form, tf.fill([self.rows], steps)
-        if self.period is not None and any(x not in form.clocks for x in form.graph.outputs):
-            # Past a row's last valid step, a truncated gradient would reach none of its steps.
-            # Only masks are taken from this pass, so the graph drops the rest of it.
-            seen = form(form.feed(self.inputs.values(), None), form.zeros(self.rows)).tensors
-            read = [x for rule in form.rules if rule.sizes for x in rule.sequences]
-            valid = [
-                masks.full(_keras.get_mask(seen[x]), seen[x])
-                for x in read
-                if self._phase(x) == phase
-            ]
-            ends = reduce(tf.maximum, map(masks.ends, valid), tf.ones_like(ends))
-        return ends - 1
-
-    def _phase(self, signal: Signal) -> int:
-        return max((self.form.phases[x] for x in self.form.sources[signal]), default=0)
-
-    def _steps(self, clock: set[Signal]) -> tf.Tensor:
-        return tf.shape(next(x for signal, x in self.inputs.items() if signal in clock))[1]
+            return min(bucket(max(lengths)), self.period or _SPAN)
+        longest = replicas.largest(self.data.steps(self.form.phases))
+        return self.period or tf.minimum(bucket(longest), _SPAN)
 
     def _scales(self) -> tuple[tf.Tensor, tf.Tensor]:
-        steps = self.period or self._steps(set(self.form.clocks))
-        return self.windows.scales(self.model.optimizer, self.rows * steps)
+        steps = self.period or self.data.steps(self.form.phases)
+        return self.windows.scales(self.model.optimizer, self.data.rows * steps)
 
     def _update(self, sums: Sums) -> None:
         gradients = self.windows.gradients(sums, *self._scales())
@@ -229,20 +144,3 @@ class Batch:
         for variable, piece in zip(self._stateful(), state, strict=True):
             if variable is not None:
                 variable.assign(piece)
-
-
-def _conformed(form: Any, x: Any) -> Tensors:
-    """The inputs as the model's own call would take them."""
-    inputs = []
-    for signal, given in zip(form.graph.inputs, form.graph.flatten_inputs(x), strict=True):
-        given = tf.cast(given, signal.dtype)
-        if given.shape.rank == len(signal.shape) - 1 and signal.shape[-1] == 1:
-            given = given[..., None]
-        expected = tf.TensorShape([None, *signal.shape[1:]])
-        if not expected.is_compatible_with(given.shape):
-            raise ValueError(
-                f"Expected input '{signal.name}' of shape {signal.shape}. "
-                f"Received shape {tuple(given.shape)}."
-            )
-        inputs.append(tf.ensure_shape(given, expected))
-    return inputs

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_rnnbook import _checks, _keras, _plotting
+from keras_rnnbook import _checks, _plotting
 from keras_rnnbook.ops import masks, modes
 from keras_rnnbook.ops.scan import scan
 from keras_rnnbook.ops.tensors import Tensors, apply, dense, swap, wide
@@ -63,9 +63,7 @@ def gradient_flow(model: keras.Model, x: Any, y: Any, max_lag: int | None = None
 
     def measure(inputs: Tensors, mask: tf.Tensor, targets: Tensors) -> Any:
         values, zeros = pure.values(), form.zeros(mask.shape[0])
-        seen = pure(values, form.feed(inputs, mask), zeros).tensors
-        read = [x for rule in form.rules if rule.sizes for x in rule.sequences]
-        valid = tf.reduce_any([masks.full(_keras.get_mask(seen[x]), seen[x]) for x in read], 0)
+        valid = tf.reduce_any(form.valid_steps(pure(values, form.feed(inputs, mask), zeros)), 0)
         lags = masks.lengths(valid)[:, None] - masks.counts(valid)
 
         def run(state: Tensors, row: Tensors) -> Any:

@@ -6,6 +6,7 @@ import keras
 
 from keras_rnnbook import _keras
 from keras_rnnbook.cells.base import register
+from keras_rnnbook.layers import time_distributed
 from keras_rnnbook.training.trainer import Trainer
 
 
@@ -20,7 +21,7 @@ class Sequential(Trainer, keras.Sequential):
 
     def add(self, layer: Any, rebuild: bool = True) -> None:
         if isinstance(layer, keras.layers.Layer):
-            _keep_masks(layer)
+            time_distributed.mend(layer)
         super().add(layer, rebuild)
 
 
@@ -42,7 +43,7 @@ class Model(Trainer, keras.Model):
         if _is_graph(args, kwargs) and not isinstance(self, Functional):
             # Keras would rewrite the bases of this very class, and so of all its subclasses.
             _rebase(type(self))
-            Functional.__init__(self, *args, **kwargs)  # type: ignore[arg-type]
+            Functional.__init__(self, *args, **kwargs)
         else:
             super().__init__(*args, **kwargs)
 
@@ -59,7 +60,7 @@ class Functional(Model, _keras.Functional):
 
     def __init__(self, inputs: Any, outputs: Any, name: str | None = None, **kwargs: Any) -> None:
         super().__init__(inputs, outputs, name=name, **kwargs)
-        _keep_masks(self)
+        time_distributed.mend(self)
 
 
 def _is_graph(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -72,10 +73,3 @@ def _rebase(cls: type) -> type:
     if issubclass(cls, Model):
         cls.__bases__ = tuple(map(_rebase, cls.__bases__))
     return cls
-
-
-def _keep_masks(layer: keras.layers.Layer) -> None:
-    """Keras 3.16.0 drops the mask at `TimeDistributed`, which would count padding in the loss."""
-    for part in _keras.sublayers(layer, include_self=True):
-        if type(part) is keras.layers.TimeDistributed:
-            part.supports_masking = True

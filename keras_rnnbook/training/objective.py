@@ -107,7 +107,8 @@ def score(
     # Select on both sides of the loss: a product with zero would let NaN through.
     y_pred = _keras.map_prediction(lambda x: masks.select(valid, x, tf.stop_gradient(x)), y_pred)
     values = _values(loss, masks.select(valid, y), y_pred)
-    valid = masks.both(valid, _keras.get_mask(values))  # from `ignore_class`
+    if (counted := _keras.get_mask(values)) is not None:  # by `ignore_class`
+        valid &= counted
     if values.shape.rank > valid.shape.rank:
         valid = masks.select(valid, tf.ones_like(values, tf.bool))
     weights = _weights(valid, sample_weight, values.dtype)

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_rnnbook import _checks, _keras
+from keras_rnnbook import _checks, _files, _keras
 from keras_rnnbook._holders import Cache
 from keras_rnnbook.ops import modes
 from keras_rnnbook.streaming.chunks import vocabulary
@@ -24,6 +24,7 @@ class Trainer(_keras.TrainerHooks, _Base):
     """What `rb.Sequential` and `rb.Model` add to a Keras model."""
 
     _gradient: Method = BPTT()
+    predict_function: Any
 
     @property
     def gradient(self) -> Method:
@@ -63,6 +64,13 @@ class Trainer(_keras.TrainerHooks, _Base):
 
     def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
         return super().predict(self._dense(x), *args, **kwargs)
+
+    def save(self, filepath: Any, overwrite: bool = True, *args: Any, **kwargs: Any) -> Any:
+        """As in Keras, but a local file is replaced only once the new one is whole."""
+        if not overwrite or "://" in str(filepath) or not str(filepath).endswith(".keras"):
+            return super().save(filepath, overwrite, *args, **kwargs)
+        with _files.replacing(filepath) as draft:
+            return super().save(draft, overwrite, *args, **kwargs)
 
     def export(self, *args: Any, **kwargs: Any) -> Any:
         for layer in _keras.sublayers(self):

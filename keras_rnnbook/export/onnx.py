@@ -1,0 +1,99 @@
+"""Export to one ONNX file."""
+
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_rnnbook import _checks, _files
+from keras_rnnbook.export import converter, endpoints, generation, verification
+from keras_rnnbook.export.endpoints import Arrays, Endpoint
+from keras_rnnbook.export.native import NativeNodes
+from keras_rnnbook.export.report import Report, describe, failing_as
+from keras_rnnbook.export.source import Source
+from keras_rnnbook.models.encoder_decoder import EncoderDecoder
+
+_OPSETS = range(13, 19)  # tf2onnx goes no higher
+
+
+def to_onnx(
+    model: keras.Model,
+    path: _files.PathLike,
+    *,
+    streaming: bool = False,
+    part: str | None = None,
+    opset: int = 17,
+    samples: Any = None,
+    tolerance: float | None = None,
+    verify: bool = True,
+) -> Report:
+    """Writes a model, with native RNN, LSTM and GRU nodes and a dynamic batch and time.
+
+    The layers may be this library's or stock ones. The file takes the place of `path` only once
+    ONNX Runtime has loaded it and agreed with Keras.
+
+    Args:
+        streaming: Add an input `state_<name>` and an output `next_state_<name>`, each
+            `(batch, size)`, for every piece of a causal model's state. Zeros start a stream.
+        part: For an EncoderDecoder: "generate" (the default), "encoder" or "decoder".
+        opset: The ONNX operator set, 13 to 18.
+        samples: A batch of inputs to compare on, instead of made-up ones.
+        tolerance: The largest error allowed. The default is 1e-4, or more for half precision.
+        verify: False skips the comparison.
+
+    >>> model = rb.Sequential([keras.Input((None, 3), name="x"), rb.layers.GRU(4, name="gru")])
+    >>> list(rb.export.to_onnx(model, "model.onnx", streaming=True).inputs)
+    ['x', 'state_gru_h']
+    """
+    import onnx
+    import onnxruntime
+
+    _checks.choice("opset", opset, _OPSETS)
+    if Path(path).is_dir():
+        raise ValueError(f"Expected `path` to name a file. Received the folder '{path}'.")
+    source = Source(model, samples)
+    tolerance = verification.checked_tolerance(tolerance, source.tolerance)
+    endpoint, nodes = _endpoint(source, streaming, part), NativeNodes()
+    with failing_as("Converting the model failed"), source.tracing(nodes.lower):
+        proto, outputs = converter.convert(endpoint, nodes, opset)
+
+    with _files.replacing(path) as draft:
+        with failing_as("The converted model is not valid ONNX"):
+            draft.write_bytes(proto.SerializeToString())
+            onnx.checker.check_model(draft)
+            options = onnxruntime.SessionOptions()
+            options.log_severity_level = 4
+            session = onnxruntime.InferenceSession(draft, options, ["CPUExecutionProvider"])
+
+        def run(inputs: Arrays) -> Arrays:
+            feed = dict(zip(endpoint.inputs, map(np.asarray, inputs), strict=True))
+            return session.run(endpoint.outputs, feed)
+
+        error = verification.largest_error(endpoint, run, tolerance) if verify else None
+
+    layers = {
+        name: nodes.outcomes.get(id(layer), "Loop: a stock layer with no counterpart")
+        for name, layer in source.leaves().items()
+        if id(layer) in nodes.outcomes or part is None
+    }
+    results = describe(dict(zip(endpoint.outputs, outputs, strict=True)))
+    return Report(Path(path), layers, describe(endpoint.inputs), results, (), error)
+
+
+def _endpoint(source: Source, streaming: bool, part: str | None) -> Endpoint:
+    if isinstance(source.model, EncoderDecoder):
+        if streaming:
+            raise ValueError('An EncoderDecoder steps by `part="encoder"` and `part="decoder"`.')
+        parts = generation.endpoints(source)
+        return parts[_checks.choice("part", part or "generate", parts)]
+    if part is not None:
+        raise ValueError(f"Expected `part` only for an EncoderDecoder. Received: part={part!r}")
+    if streaming:
+        return endpoints.step(source, endpoints.causal_form(source))
+    if source.stateful:
+        raise ValueError(
+            f"{_checks.describe(source.stateful[0])} is stateful, and an ONNX file keeps nothing "
+            "between calls. Pass `streaming=True`, which makes the state an input and an output."
+        )
+    return endpoints.whole(source)

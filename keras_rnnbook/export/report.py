@@ -1,0 +1,69 @@
+"""What an export tells its caller."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import tensorflow as tf
+
+
+class ExportError(RuntimeError):
+    """The model could not be converted, or the result disagreed with Keras. Nothing was written.
+
+    >>> issubclass(rb.export.ExportError, RuntimeError)
+    True
+    """
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """What was written. It prints as a table.
+
+    Attributes:
+        layers: What each recurrent layer became, by its name.
+        inputs, outputs: The dtype and shape of each tensor, by name. For a SavedModel they are
+            those of `serving_default`.
+        signatures: A SavedModel's signatures.
+        error: The largest difference from Keras, relative to the largest output where that is
+            above 1. None if the check was skipped.
+
+    >>> model = rb.Sequential([keras.Input((None, 3)), rb.layers.GRU(4, name="gru")])
+    >>> rb.export.to_onnx(model, "model.onnx").layers
+    {'gru': 'GRU node'}
+    """
+
+    path: Path
+    layers: dict[str, str]
+    inputs: dict[str, str]
+    outputs: dict[str, str]
+    signatures: tuple[str, ...]
+    error: float | None
+
+    def __repr__(self) -> str:
+        groups = {"layer": self.layers, "input": self.inputs, "output": self.outputs}
+        rows = [(kind, *item) for kind, group in groups.items() for item in group.items()]
+        width = max(len(name) for _, name, _ in rows)
+        lines = [f"{kind:<7} {name:<{width}}  {text}" for kind, name, text in rows]
+        if self.signatures:
+            lines.append(f"signatures: {', '.join(self.signatures)}")
+        error = "not checked" if self.error is None else f"{self.error:.1e}"
+        return "\n  ".join([str(self.path), *lines, f"largest error against Keras: {error}"])
+
+
+def describe(specs: dict[str, tf.TensorSpec]) -> dict[str, str]:
+    def sizes(shape: tf.TensorShape) -> str:
+        return "…" if shape.rank is None else ", ".join(str(n or "?") for n in shape)
+
+    return {name: f"{spec.dtype.name} ({sizes(spec.shape)})" for name, spec in specs.items()}
+
+
+@contextmanager
+def failing_as(stage: str) -> Iterator[None]:
+    """Other libraries' errors, as an `ExportError` that names the stage."""
+    try:
+        yield
+    except (ExportError, OSError):
+        raise
+    except Exception as error:
+        raise ExportError(f"{stage}: {str(error).strip() or type(error).__name__}") from error

@@ -1,0 +1,40 @@
+"""`keras.layers.TimeDistributed`, which in Keras 3.16.0 drops the mask, and takes the batch size
+for the length when the length is not known in advance."""
+
+import inspect
+from functools import partial
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_rnnbook import _keras
+from keras_rnnbook.ops.tensors import fold
+
+
+def is_time_distributed(layer: Any) -> bool:
+    return type(layer) is keras.layers.TimeDistributed
+
+
+def call(wrapper: Any, inputs: tf.Tensor, training: Any = None, mask: Any = None) -> tf.Tensor:
+    """Runs the wrapped layer on all steps as one batch."""
+    inner = wrapper.layer
+    batch_norm = keras.layers.BatchNormalization
+    if (
+        training
+        and inputs.shape[1]
+        and any(isinstance(x, batch_norm) for x in _keras.sublayers(wrapper))
+    ):
+        return type(wrapper).call(wrapper, inputs, training, mask)  # statistics for each step
+    offered = {"training": training, "mask": None if mask is None else fold(mask)}
+    taken = inspect.signature(inner.call).parameters
+    rows = inner.call(fold(inputs), **{key: x for key, x in offered.items() if key in taken})
+    outputs = tf.reshape(rows, tf.concat([tf.shape(inputs)[:2], tf.shape(rows)[1:]], axis=0))
+    return tf.ensure_shape(outputs, [*inputs.shape[:2], *rows.shape[1:]])
+
+
+def mend(layer: keras.layers.Layer) -> None:
+    """Repairs each such wrapper within `layer`, in place."""
+    for part in filter(is_time_distributed, _keras.sublayers(layer, include_self=True)):
+        part.supports_masking = True
+        part.call = partial(call, part)
