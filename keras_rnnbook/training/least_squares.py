@@ -18,8 +18,8 @@ from keras_rnnbook.training.methods import MEMORY_LIMIT
 from keras_rnnbook.training.pure import PureForm
 from keras_rnnbook.training.rtrl import ExactInfluence
 
-# The Jacobian is formed for this many rows and steps at a time, whatever the data's size.
-_ROWS, _STEPS = 32, 128
+# The Jacobian is formed for this many samples, in so many rows, at a time.
+_SAMPLES, _ROWS = 256, 4
 
 
 class Data(NamedTuple):
@@ -46,7 +46,8 @@ class LeastSquares:
         pure.form.require_one_phase(pure.purpose)
         self.size = sum(math.prod(variable.shape) for variable in pure.trainable)
         self._influence = ExactInfluence(pure, 1, MEMORY_LIMIT, every_weight=True)
-        self._piece = modes.function(self._run, jit_compile=pure.xla, reduce_retracing=True)
+        self._piece = modes.function(self._run, jit_compile=pure.xla)
+        self._many_rows = False
 
     def weights(self) -> np.ndarray:
         return np.concatenate([v.numpy().ravel() for v in self.pure.trainable]).astype(np.float64)
@@ -80,12 +81,16 @@ class LeastSquares:
             chunks.along_time(form, inputs, steps), mask, targets, list(map(np.array, start))
         )
 
-    def squares(self, weights: np.ndarray, data: Data) -> float:
-        return sum(float(sums[0]) for sums in self._pieces(weights, data, False))
+    def residuals(self, weights: np.ndarray, data: Data) -> np.ndarray:
+        """`output - target` in the shape of the targets, and zero where there is none."""
+        result = np.empty(data.targets.shape)
+        for place, (piece,) in self._pieces(weights, data, False):
+            result[place] = piece.numpy()[tuple(map(slice, result[place].shape))]
+        return result
 
     def equations(self, weights: np.ndarray, data: Data) -> Equations:
         total: Any = [0.0] * 4
-        for sums in self._pieces(weights, data, True):
+        for _, sums in self._pieces(weights, data, True):
             total = [a + b.numpy() for a, b in zip(total, sums, strict=True)]
         return Equations(float(total[0]), int(total[1]), *total[2:])
 
@@ -94,12 +99,15 @@ class LeastSquares:
         parts = np.split(weights, np.cumsum([math.prod(v.shape) for v in variables])[:-1])
         return [tf.cast(x.reshape(v.shape), v.dtype) for x, v in zip(parts, variables, strict=True)]
 
-    def _pieces(self, weights: np.ndarray, data: Data, jacobian: bool) -> Iterator[Tensors]:
+    def _pieces(self, weights: np.ndarray, data: Data, jacobian: bool) -> Iterator[Any]:
         trial = dict(zip(map(id, self.pure.trainable), self._unpack(weights), strict=True))
         pairs = zip(self.pure.variables, self.pure.values(), strict=True)
         values = [trial.get(id(variable), value) for variable, value in pairs]
         batch, steps = data.mask.shape
-        rows = min(1 << (batch - 1).bit_length(), _ROWS)
+        # XLA compiles each shape anew, so there are only a few.
+        self._many_rows |= batch > 1 and steps > 1
+        rows = _SAMPLES if steps == 1 else _ROWS if self._many_rows else 1
+        span = _SAMPLES // rows
 
         def cut(x: np.ndarray, blank: float, *at: tuple[int, int]) -> tf.Tensor:
             part = x[tuple(slice(start, start + size) for start, size in at)]
@@ -110,13 +118,13 @@ class LeastSquares:
         for row in range(0, batch, rows):
             state = [cut(piece, 0, (row, rows)) for piece in data.state]
             influence = self._influence.zeros(rows) if jacobian else []
-            for step in range(0, steps, _STEPS):
-                at = (row, rows), (step, _STEPS)
+            for step in range(0, steps, span):
+                at = (row, rows), (step, span)
                 inputs = [cut(x, 0, *at) for x in data.inputs]
                 piece = inputs, cut(data.mask, False, *at), cut(data.targets, np.nan, *at)
-                length = tf.constant(min(steps - step, _STEPS))
+                length = tf.constant(min(steps - step, span))
                 state, influence, sums = self._piece(values, state, influence, piece, length)
-                yield sums
+                yield np.s_[row : row + rows, step : step + span], sums
 
     def _run(
         self, values: Tensors, state: Tensors, influence: Tensors, piece: Any, length: tf.Tensor
@@ -147,8 +155,8 @@ class LeastSquares:
         carry, (r, due, *rows) = scan(
             step, (state, influence), apply(swap, piece), dtypes, length=length
         )
-        r = tf.reshape(r, [-1])
-        sums = [tf.reduce_sum(r * r), tf.reduce_sum(due)]
-        for j in (tf.reshape(x, [-1, self.size]) for x in rows):
-            sums += [tf.linalg.matvec(j, r, transpose_a=True), tf.matmul(j, j, transpose_a=True)]
-        return *carry, sums
+        if not rows:
+            return *carry, [swap(r)]
+        r, j = tf.reshape(r, [-1]), tf.reshape(rows[0], [-1, self.size])
+        products = [tf.linalg.matvec(j, r, transpose_a=True), tf.matmul(j, j, transpose_a=True)]
+        return *carry, [tf.reduce_sum(r * r), tf.reduce_sum(due), *products]

@@ -1,14 +1,17 @@
 """Levenberg–Marquardt: Gauss–Newton steps, damped towards gradient descent until they pay."""
 
+import math
 from collections.abc import Iterator, Mapping
 from itertools import islice
+from numbers import Real
 from typing import Any, NamedTuple
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from keras_rnnbook import _checks
-from keras_rnnbook.training.least_squares import Data, Equations, LeastSquares
+from keras_rnnbook.training.least_squares import Data, LeastSquares
 
 MAX_WEIGHTS = 2000
 _MAX_DAMPING = 1e10
@@ -18,6 +21,7 @@ class Iterate(NamedTuple):
     weights: np.ndarray
     loss: float  # the mean squared error
     weight_decay: float
+    freedom: float  # the weights that the data determine, over its independent targets
 
 
 def levenberg_marquardt(
@@ -49,11 +53,7 @@ def levenberg_marquardt(
     True
     """
     iterations = _checks.integer("iterations", iterations)
-    if weight_decay != "evidence" and (isinstance(weight_decay, str) or not weight_decay >= 0):
-        raise ValueError(
-            'Expected `weight_decay` to be at least 0, or "evidence". '
-            f"Received: weight_decay={weight_decay!r}"
-        )
+    weight_decay = checked_decay(weight_decay)
     problem = checked_problem(model)
     data = problem.read(x, y, initial_state)
     history: dict[str, list[float]] = {"loss": [], "weight_decay": []}
@@ -66,6 +66,15 @@ def levenberg_marquardt(
     if len(history["loss"]) < iterations:
         bar.update(len(history["loss"]), finalize=True)
     return history
+
+
+def checked_decay(value: Any) -> float | str:
+    if value != "evidence" and not (isinstance(value, Real) and 0 <= float(value) < math.inf):
+        raise ValueError(
+            'Expected `weight_decay` to be at least 0, or "evidence". '
+            f"Received: weight_decay={value!r}"
+        )
+    return value
 
 
 def checked_problem(model: keras.Model) -> LeastSquares:
@@ -88,9 +97,9 @@ def descend(
 ) -> Iterator[Iterate]:
     """Yields the weights after each accepted step, until none helps. It yields at least once."""
     damping, decay = 1e-3, 0.0 if weight_decay == "evidence" else float(weight_decay)
-    first = True
+    residuals = None
     while True:
-        equations = problem.equations(weights, data)
+        first, equations = residuals is None, problem.equations(weights, data)
         if not all(np.isfinite(part).all() for part in equations):
             if first:
                 raise FloatingPointError(
@@ -98,30 +107,59 @@ def descend(
                     "Scale the data, or start from a stable model."
                 )
             return
+        if not equations.count:
+            raise ValueError("Expected some target at a step that the model does not mask.")
         # One decomposition serves every trial damping, and the evidence.
-        values, vectors = np.linalg.eigh(equations.curvature)
+        values, vectors = _eigh(equations.curvature)
         values = np.maximum(values, 0)
-        unit = max(values.mean(), np.finfo(float).tiny)
+        unit = values.sum() / max(np.count_nonzero(np.diag(equations.curvature)), 1) or 1.0
+        independent = equations.count / (1.0 if residuals is None else _redundancy(residuals))
+        determined = float(np.sum(values / (values + max(decay, 1e-12 * unit))))
         if weight_decay == "evidence" and not first:
-            decay = _evidence(equations, values, weights, max(decay, 1e-12 * unit))
-        cost = equations.squares + decay * weights @ weights
+            # MacKay's (1992) estimate: the noise variance over the variance of the weights.
+            noise = equations.squares / max(independent - determined, independent / 2)
+            decay = noise * determined / max(float(weights @ weights), 1e-12)
+        freedom = min(determined / independent, 1)
+        # The two passes round differently, and only like can be compared with like.
+        squares = sum_of_squares(
+            problem.residuals(weights, data) if residuals is None else residuals
+        )
+        cost = squares + decay * weights @ weights
         slope = vectors.T @ (equations.gradient + decay * weights)
         while damping < _MAX_DAMPING:
             trial = weights - vectors @ (slope / (values + decay + damping * unit))
-            squares = problem.squares(trial, data)
-            if squares + decay * trial @ trial < cost:
+            residuals = problem.residuals(trial, data)
+            if sum_of_squares(residuals) + decay * trial @ trial < cost:
                 break
             damping *= 4
         else:
             if first:
-                yield Iterate(weights, equations.squares / max(equations.count, 1), decay)
+                yield Iterate(weights, squares / equations.count, decay, freedom)
             return
-        weights, damping, first = trial, max(damping / 5, 1e-15), False
-        yield Iterate(weights, squares / equations.count, decay)
+        weights, damping = trial, max(damping / 5, 1e-15)
+        yield Iterate(weights, sum_of_squares(residuals) / equations.count, decay, freedom)
 
 
-def _evidence(equations: Equations, values: np.ndarray, weights: np.ndarray, decay: float) -> float:
-    """MacKay's (1992) estimate: the noise variance over the variance of the weights."""
-    determined = float(np.sum(values / (values + decay)))
-    noise = equations.squares / max(equations.count - determined, 1)
-    return noise * determined / max(float(weights @ weights), 1e-12)
+def sum_of_squares(residuals: np.ndarray) -> float:
+    with np.errstate(over="ignore"):
+        return float(np.sum(residuals**2))
+
+
+def _eigh(matrix: np.ndarray) -> list[np.ndarray]:
+    # On a small matrix NumPy's threads mostly wait for each other, for long if the host is busy.
+    eigh = tf.linalg.eigh if len(matrix) <= 512 else np.linalg.eigh
+    return list(map(np.asarray, eigh(matrix)))
+
+
+def _redundancy(residuals: np.ndarray) -> float:
+    """How many successive residuals are worth one independent one.
+
+    A free run errs in slow swings. To count each step as fresh evidence would be to overfit.
+    """
+    series = residuals.reshape(-1, residuals.shape[-1])
+    power = np.sum(abs(np.fft.rfft(series, 2 * len(series), axis=0)) ** 2, axis=1)
+    covariance = np.fft.irfft(power)[: len(series)]
+    if not covariance[0] > 0:
+        return 1.0
+    positive = np.logical_and.accumulate(covariance > 0)
+    return float(2 * covariance[positive].sum() / covariance[0] - 1)

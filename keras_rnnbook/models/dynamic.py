@@ -1,0 +1,330 @@
+"""What AR and NARX share: a Keras model that is built from records, and predicts on them."""
+
+import warnings
+from numbers import Real
+from statistics import NormalDist
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from keras_rnnbook import _checks
+from keras_rnnbook._holders import Untracked
+from keras_rnnbook.layers.named import NARX
+from keras_rnnbook.models import records
+from keras_rnnbook.models.network import Network, State
+from keras_rnnbook.models.records import Columns, Pair, Record
+from keras_rnnbook.training.model import Model
+
+# `predict_ahead` runs about this many steps at a time, whatever the record's length.
+_STEPS_AT_ONCE = 2**18
+
+
+class Forecast(NamedTuple):
+    mean: Any
+    lower: Any
+    upper: Any
+
+
+class DynamicModel(Model):
+    """A subclass passes its layer's arguments, and defines `identify` and `_spread`.
+
+    A record is `(time, channels)` or `(time,)`: a list, an array, a Series or a DataFrame. A list
+    of arrays holds several recordings, and gives a list of results. Results take the form of `y`.
+    """
+
+    def __init__(self, layer: dict[str, Any], **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        if self.compute_dtype not in ("float32", "float64"):
+            raise ValueError(
+                'Expected `dtype` to be "float32" or "float64", as feedback amplifies rounding. '
+                f"Received: dtype={self.dtype_policy.name!r}"
+            )
+        # The cell checks its arguments at once, and spells out the lags.
+        config = NARX(1, **layer).get_config()
+        self._arguments = Untracked({key: config[key] for key in layer})
+        self._parts: Untracked[tuple[Network, Columns, Columns] | None] = Untracked(None)
+        self._errors: Untracked[np.ndarray] = Untracked(np.zeros(0))  # for `_spread`; scaled
+        self._functional: Any = None
+
+    @property
+    def lags(self) -> int:
+        """The longest lag, which is how many rows of measured history a start needs."""
+        return self._network.lags
+
+    def simulate(self, u: Any, y_initial: Any, steps: int | None = None) -> Any:
+        """The free run: one row for each row of `u`, of which the first are `y_initial`.
+
+        Args:
+            y_initial: The outputs measured at the start of `u`, at least `lags` rows.
+            steps: For a model without inputs, the number of rows in the result.
+
+        >>> u = np.random.default_rng(0).normal(size=50)
+        >>> y = np.cumsum(u)
+        >>> model = rb.models.AR(1)
+        >>> history = model.identify(u, y)
+        >>> np.allclose(model.simulate(u, y[:1]), y)
+        True
+        """
+        _, inputs, outputs = self._identified()
+        starts = records.read("y_initial", y_initial, outputs)
+        if u is not None and steps is not None:
+            raise ValueError(f"Expected either `u` or `steps`. Received both, with steps={steps}.")
+        size = 0 if inputs.width or u is not None else _checks.integer("steps", steps)
+        drives = records.read_inputs("u", u, inputs, [size] * len(starts))
+        results = []
+        for drive, start in zip(drives, starts, strict=True):
+            known = len(start.values)
+            if known > len(drive.values):
+                raise ValueError(
+                    f"Expected `y_initial` to cover the first of the {len(drive.values)} rows to "
+                    f"simulate. Received {known} rows. To go on after a record, use `forecast`."
+                )
+            rest = self._continue(drive.values[:known], start.values, drive.values[known:])
+            results.append(start.like(np.concatenate([start.values, rest]), drive.index))
+        return results if records.is_several(y_initial) else results[0]
+
+    def predict_ahead(self, u: Any, y: Any, steps: int = 1) -> Any:
+        """Predicts each row `t` of `y` from `y` up to `t - steps` and `u` up to `t`.
+
+        A row is NaN if that history is incomplete: the first `lags + steps - 1`, and after a gap.
+
+        >>> model = rb.models.AR(1)
+        >>> history = model.identify(None, [1, 2, 4, 8, 16])
+        >>> model.predict_ahead(None, [3, 6, 0, 0], steps=2).round(3).tolist()
+        [nan, nan, 12.0, 24.0]
+        """
+        steps = _checks.integer("steps", steps)
+        results = [
+            b.like(self._ahead(a.values, b.values, steps), b.index) for a, b in self._read(u, y)
+        ]
+        return results if records.is_several(y) else results[0]
+
+    def forecast(
+        self, u: Any, y: Any, steps: int, u_future: Any = None, level: float | None = None
+    ) -> Any:
+        """The `steps` rows that follow the end of `y`.
+
+        Args:
+            u_future: The inputs for those rows, if the model has inputs.
+            level: A probability such as 0.95. The result is then the named tuple
+                `(mean, lower, upper)`, whose bounds hold each value with that probability.
+
+        >>> model = rb.models.AR(1)
+        >>> history = model.identify(None, [1, 2, 4, 8, 16])
+        >>> model.forecast(None, [3], steps=2, level=0.95).upper.round(3).tolist()
+        [6.0, 12.0]
+        """
+        steps, pairs = _checks.integer("steps", steps), self._read(u, y)
+        network, inputs, _ = self._identified()
+        futures = records.read_inputs("u_future", u_future, inputs, [steps] * len(pairs))
+        if level is not None:
+            margin = quantile(level) * self._spread(steps) * network.y.scale.numpy()
+        results = []
+        for (drive, past), future in zip(pairs, futures, strict=True):
+            if len(future.values) != steps:
+                raise ValueError(
+                    f"Expected `u_future` to have steps={steps} rows. "
+                    f"Received {len(future.values)}."
+                )
+            mean = self._continue(drive.values, past.values, future.values)
+            index = past.index_after(steps) if future.index is None else future.index
+            if level is None:
+                results.append(past.like(mean, index))
+            else:
+                bounds = mean, mean - margin, mean + margin
+                results.append(Forecast(*(past.like(x, index) for x in bounds)))
+        return results if records.is_several(y) else results[0]
+
+    def state_from(self, u: Any, y: Any) -> dict[str, np.ndarray]:
+        """The state at the end of measured history, `{name: (recordings, size)}`.
+
+        Assign it to `Stream.state`, or feed it to a streaming export.
+
+        >>> model = rb.models.AR(1)
+        >>> history = model.identify(None, [1, 2, 4, 8, 16])
+        >>> stream = rb.Stream(model)
+        >>> stream.state = model.state_from(None, [3])
+        >>> stream(np.zeros((1, 2, 1))).round(3).tolist()
+        [[[6.0], [12.0]]]
+        """
+        states = [self._state(a.values, b.values) for a, b in self._read(u, y)]
+        return {name: np.concatenate([state[name] for state in states]) for name in states[0]}
+
+    def open_loop(self) -> Model:
+        """A second model on the same weights and state names, which reads measured outputs.
+
+        It maps `[u, y]`, each `(batch, time, channels)`, to the prediction of each `y_t` from
+        the steps before it.
+
+        >>> model = rb.models.AR(1)
+        >>> history = model.identify(None, [1, 2, 4, 8, 16])
+        >>> model.open_loop()([np.zeros((2, 5, 1)), np.ones((2, 5, 1))]).shape
+        TensorShape([2, 5, 1])
+        """
+        return self._network.model(f"{self.name}_open_loop", closed=False)
+
+    def build(self, input_shape: Any = None) -> None:
+        self._identified()
+
+    def call(self, inputs: Any, training: Any = None, mask: Any = None) -> Any:
+        return self._functional(inputs, training=training, mask=mask)
+
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        return (*input_shape[:2], self._network.layer.units)
+
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        self._identified()
+        super().compile(*args, **kwargs)
+
+    def get_config(self) -> dict[str, Any]:
+        dtype = self.dtype_policy.name
+        config = {"name": self.name, "trainable": self.trainable, "dtype": dtype}
+        if self._parts.value:
+            config["columns"] = [list(columns) for columns in self._parts.value[1:]]
+            config["errors"] = self._errors.value.tolist()
+        return config
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
+        config = keras.saving.deserialize_keras_object(config, custom_objects)
+        columns, errors = config.pop("columns", None), config.pop("errors", [])
+        model = cls(**config)
+        if columns:
+            model._assemble(*(Columns(*entry) for entry in columns))
+            model._errors.value = np.array(errors)
+        return model
+
+    def _spread(self, steps: int) -> np.ndarray:
+        """The standard deviation of a forecast's error in scaled units, `(steps, outputs)`."""
+        raise NotImplementedError
+
+    def _identified(self) -> tuple[Network, Columns, Columns]:
+        if self._parts.value is None:
+            raise ValueError(
+                f"{_checks.describe(self)} takes its widths and its scaling from data. "
+                "Call `identify(u, y)` first."
+            )
+        return self._parts.value
+
+    @property
+    def _network(self) -> Network:
+        if self._parts.value is None:
+            # Keras reads every attribute of a model, and passes over this kind of error only.
+            raise _NotIdentifiedError(f"Call `identify(u, y)` on {_checks.describe(self)} first.")
+        return self._parts.value[0]
+
+    def _assemble(self, inputs: Columns, outputs: Columns) -> None:
+        self._adopt(self._new_network(inputs, outputs), inputs, outputs)
+
+    def _new_network(self, inputs: Columns, outputs: Columns) -> Network:
+        arguments = self._arguments.value | ({} if inputs.width else {"input_delays": []})
+        layer = NARX(outputs.width, **arguments, name="narx", dtype=self.dtype_policy)
+        return Network(layer, max(inputs.width, 1))
+
+    def _adopt(self, network: Network, inputs: Columns, outputs: Columns) -> None:
+        self._parts.value = network, inputs, outputs
+        if self._functional is None:
+            self._functional = network.model("closed_loop", closed=True)
+            self._functional.trainable = self.trainable
+            self.build((None, None, network.widths[0]))
+
+    def _prepare(self, u: Any, y: Any) -> list[Pair]:
+        """Builds and scales the model for these records. Returns their unbroken parts, scaled."""
+        if not self.trainable:
+            raise ValueError(f"Expected {_checks.describe(self)} to be trainable. It is frozen.")
+        pairs = records.read_pairs(u, y)
+        columns = Columns(0, None) if u is None else pairs[0][0].columns, pairs[0][1].columns
+        if self._parts.value is None:
+            network = self._new_network(*columns)
+        else:
+            # The variables stay, since streams and open-loop models refer to them.
+            network, *known = self._parts.value
+            before, now = [c.width for c in known], [c.width for c in columns]
+            if before != now:
+                raise ValueError(
+                    f"Expected {before[0]} input(s) and {before[1]} output(s), as before. "
+                    f"Received {now[0]} and {now[1]}. Make a new model for another plant."
+                )
+        parts = records.unbroken(pairs, network.lags, stacklevel=4)
+        self._admit(network, sum(len(part[1]) - network.lags for part in parts))
+        self._adopt(network, *columns)
+        for scaling, values in zip((network.u, network.y), zip(*parts, strict=True), strict=True):
+            scaling.adapt(np.concatenate(values))
+            offset = np.max(abs(scaling.mean.numpy()) / scaling.scale.numpy())
+            if offset > 1e4 and self.compute_dtype == "float32":
+                warnings.warn(
+                    f"A column's mean is {offset:.0e} times its spread. The methods on records "
+                    "allow for that, but `fit`, streams and exported files would round the signal "
+                    'to float32. For those, subtract the offset or pass `dtype="float64"`.',
+                    stacklevel=3,
+                )
+        return [network.scaled(*part) for part in parts]
+
+    def _admit(self, network: Network, rows: int) -> None:
+        """Refuses a job that `identify` cannot do, before anything changes."""
+        raise NotImplementedError
+
+    def _read(self, u: Any, y: Any) -> list[tuple[Record, Record]]:
+        return records.read_pairs(u, y, *self._identified()[1:])
+
+    def _state(self, u: np.ndarray, y: np.ndarray) -> State:
+        network, lags = self._network, self.lags
+        if len(y) < lags or np.isnan(u[-lags:]).any() or np.isnan(y[-lags:]).any():
+            received = f"{len(y)} row(s)" if len(y) < lags else "NaN among them"
+            raise ValueError(
+                f"Expected the measured history to end in {lags} complete row(s), the longest "
+                f"lag. Received {received}."
+            )
+        return network.state_after(*network.scaled(u[None, -lags:], y[None, -lags:]))
+
+    def _continue(self, u: np.ndarray, y: np.ndarray, future: np.ndarray) -> np.ndarray:
+        network, state = self._network, self._state(u, y)
+        if np.isnan(future).any():
+            raise ValueError(
+                "Expected inputs without gaps for a free run. Received NaN "
+                f"{np.argwhere(np.isnan(future))[0, 0] + 1} row(s) after the measured outputs. "
+                "Fill the gap, or simulate each side of it."
+            )
+        if not len(future):
+            return y[:0]
+        outputs = network.run(state, network.u.exactly(future)[None])[0]
+        if not np.isfinite(outputs).all():
+            message = "The free run overflowed: the model is unstable on these inputs."
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
+        return network.y.exactly(outputs, back=True)
+
+    def _ahead(self, u: np.ndarray, y: np.ndarray, steps: int) -> np.ndarray:
+        network, lags, result = self._network, self.lags, np.full(y.shape, np.nan)
+        if len(y) < lags + steps:
+            raise ValueError(
+                f"Expected a record of at least {lags + steps} rows: the longest lag, {lags}, and "
+                f"steps={steps}. Received {len(y)}."
+            )
+        u, y = (
+            sliding_window_view(x, lags + steps, axis=0).swapaxes(1, 2)
+            for x in network.scaled(u, y)
+        )
+        size = max(_STEPS_AT_ONCE // (lags + steps), 1)
+        for start in range(0, len(y), size):
+            drive, past = u[start : start + size], y[start : start + size, :lags]
+            whole = ~np.isnan(drive).any(axis=(1, 2)) & ~np.isnan(past).any(axis=(1, 2))
+            if whole.any():
+                state = network.state_after(drive[whole, :lags], past[whole])
+                rows = start + np.flatnonzero(whole) + lags + steps - 1
+                result[rows] = network.run(state, drive[whole, lags:])[:, -1]
+        return network.y.exactly(result, back=True)
+
+
+class _NotIdentifiedError(AttributeError, ValueError):
+    pass
+
+
+def quantile(level: Any) -> float:
+    """How many standard deviations either side hold a share `level` of a normal distribution."""
+    if not isinstance(level, Real) or not 0 < float(level) < 1:
+        raise ValueError(
+            f"Expected `level` to be a probability such as 0.95. Received: level={level!r}"
+        )
+    return NormalDist().inv_cdf((1 + float(level)) / 2)

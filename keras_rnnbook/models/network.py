@@ -1,0 +1,119 @@
+"""A NARX layer between two scalings, in closed and in open loop."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_rnnbook.cells.base import register
+from keras_rnnbook.layers.named import NARX
+from keras_rnnbook.models.records import Pair
+from keras_rnnbook.ops.delays import DelayLine, longest
+from keras_rnnbook.streaming.stream import Stream
+from keras_rnnbook.training.model import Model
+
+State = dict[str, np.ndarray]
+
+
+@register
+class Scaling(keras.layers.Layer):
+    """From the user's units to zero mean and unit spread, or back."""
+
+    per_step = True
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.supports_masking = True
+
+    def build(self, input_shape: Any) -> None:
+        options = {"dtype": "float64", "trainable": False, "autocast": False}
+        self.mean = self.add_weight((input_shape[-1],), "zeros", name="mean", **options)
+        self.scale = self.add_weight((input_shape[-1],), "ones", name="scale", **options)
+
+    def adapt(self, values: np.ndarray) -> None:
+        constant = np.ptp(values, axis=0) == 0
+        self.mean.assign(np.where(constant, values[0], values.mean(axis=0)))
+        self.scale.assign(np.where(constant, np.maximum(abs(values[0]), 1), values.std(axis=0)))
+
+    def call(self, x: tf.Tensor, back: bool = False) -> tf.Tensor:
+        return _scaled(x, *(tf.cast(v.value, x.dtype) for v in (self.mean, self.scale)), back)
+
+    def exactly(self, x: np.ndarray, back: bool = False) -> np.ndarray:
+        """The same in float64, which keeps a small signal that rides on a large offset."""
+        return _scaled(x, self.mean.numpy(), self.scale.numpy(), back)
+
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        return input_shape
+
+
+def _scaled(x: Any, mean: Any, scale: Any, back: bool) -> Any:
+    return x * scale + mean if back else (x - mean) / scale
+
+
+class Network:
+    """Owns the layers. Its methods on arrays work in scaled units.
+
+    Attributes:
+        lags: The rows of history that a start needs.
+        core: The closed loop without the scalings.
+    """
+
+    def __init__(self, layer: NARX, inputs: int) -> None:
+        self.layer, self.widths = layer, (inputs, layer.units)
+        self.lags = max(longest(layer.cell.input_delays), longest(layer.cell.output_delays), 1)
+        self.u = Scaling(name="u_scaling", dtype=layer.dtype_policy)
+        self.y = Scaling(name="y_scaling", dtype=layer.dtype_policy)
+        u, y = self._inputs()
+        self.core = Model(u, layer(u))
+        self._closed, self._open = Stream(self.core), Stream(Model([u, y], layer([u, y])))
+
+    def model(self, name: str, closed: bool) -> Model:
+        """A Keras model in the user's units."""
+        u, y = self._inputs()
+        scaled = self.layer(self.u(u) if closed else [self.u(u), self.y(y)])
+        named = keras.layers.Identity(name="prediction", dtype=self.layer.dtype_policy)
+        return Model(u if closed else [u, y], named(self.y(scaled, back=True)), name=name)
+
+    def taps(self) -> list[tuple[int, int, int]]:
+        """For each row of the first kernel: 0 for `u` or 1 for `y`, the lag, and the channel."""
+        delays = self.layer.cell.input_delays, self.layer.cell.output_delays
+        lines = [DelayLine.of("delays", *both) for both in zip(delays, self.widths, strict=True)]
+        return [(signal, *tap) for signal, line in enumerate(lines) for tap in line.taps]
+
+    def scaled(self, u: np.ndarray, y: np.ndarray) -> Pair:
+        return self.u.exactly(u), self.y.exactly(y)
+
+    def state_after(self, u: np.ndarray, y: np.ndarray) -> State:
+        """The state after measured histories `(batch, time, channels)`."""
+        self._open.reset()
+        self._open([u, y])
+        return self._open.state
+
+    def run(self, state: State, u: np.ndarray) -> np.ndarray:
+        """The closed loop's outputs for `(batch, time, inputs)`."""
+        self._closed.state = state
+        return self._closed(u).astype(np.float64)
+
+    def segments(
+        self, pairs: Sequence[Pair], length: int, stride: int
+    ) -> tuple[State, np.ndarray, np.ndarray]:
+        """Cuts scaled records into rows of `length` steps, each with its measured start.
+
+        Returns the state, the inputs, and the outputs, which are NaN past a record's end.
+        """
+        parts = []
+        for u, y in pairs:
+            rows = np.arange(self.lags, len(y), stride)[:, None] + np.arange(-self.lags, length)
+            within = np.minimum(rows, len(y) - 1)
+            parts.append((u[within], np.where((rows == within)[..., None], y[within], np.nan)))
+        u, y = map(np.concatenate, zip(*parts, strict=True))
+        state = self.state_after(u[:, : self.lags], y[:, : self.lags])
+        return state, u[:, self.lags :], y[:, self.lags :]
+
+    def _inputs(self) -> list[keras.KerasTensor]:
+        return [
+            keras.Input((None, width), dtype=self.layer.compute_dtype, name=name)
+            for name, width in zip("uy", self.widths, strict=True)
+        ]
