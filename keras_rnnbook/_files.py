@@ -59,7 +59,9 @@ def save_archive(
         np.savez(file, **{_HEADER: json.dumps(header), **arrays})
 
 
-def load_archive(path: PathLike, kind: str) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+def load_archive(
+    path: PathLike, kind: str, *required: str
+) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     expected = f"Expected '{path}' to be a saved keras-rnnbook {kind}"
     with Path(path).expanduser().open("rb") as file:
         try:
@@ -76,6 +78,8 @@ def load_archive(path: PathLike, kind: str) -> tuple[dict[str, np.ndarray], dict
             f"{expected} in format {FORMAT_VERSION} or older. Received format {version}. "
             "Upgrade keras-rnnbook to open it."
         )
+    if missing := [name for name in required if name not in arrays and name not in header]:
+        raise ValueError(f"{expected}, but it is damaged: it lacks {missing}.")
     return arrays, header
 
 

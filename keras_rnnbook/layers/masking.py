@@ -28,6 +28,7 @@ class MaskNaN(keras.layers.Layer):
         self.supports_masking = True
 
     def call(self, inputs: tf.Tensor, mask: tf.Tensor | None = None) -> tf.Tensor:
+        self.compute_output_shape(inputs.shape)
         inputs = tf.cast(inputs, self.compute_dtype)
         mask = self.compute_mask(inputs, mask)
         # tf2onnx turns any other selection into a product, through which NaN would pass.

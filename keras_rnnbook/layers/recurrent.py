@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from keras_rnnbook import _checks, _keras
 from keras_rnnbook._holders import Untracked
-from keras_rnnbook.ops import masks, noise
+from keras_rnnbook.ops import masks, modes, noise
 from keras_rnnbook.ops.noise import Draws, Noise
 from keras_rnnbook.ops.tensors import Tensors
 
@@ -173,6 +173,8 @@ class Recurrent(keras.layers.Layer):
                     f"Expected a mask of shape (batch, time) = {tuple(x.shape[:2])} for "
                     f"{_checks.describe(self)}. Received shape {tuple(m.shape)}."
                 )
+            if not (x.shape[:2].is_fully_defined() or modes.lowering()):
+                m = tf.reshape(m, tf.shape(x)[:2])  # fails where broadcasting would not
             mask = masks.both(mask, tf.cast(m, tf.bool))
         return x, mask
 

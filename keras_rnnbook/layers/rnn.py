@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from keras_rnnbook import _keras
+from keras_rnnbook import _checks, _keras
 from keras_rnnbook._holders import Cache
 from keras_rnnbook.cells.base import Cell, check_pure, names, register, sizes
 from keras_rnnbook.cells.stacked import StackedCell
@@ -76,6 +76,12 @@ class RNN(Recurrent):
         if not self.cell.built:
             self.cell.build((None, width))
             self.cell.built = True
+        for shape in _keras.built_shapes(self.cell)[:1]:
+            if shape[-1] != width:
+                raise ValueError(
+                    f"Expected {shape[-1]} features, for which {_checks.describe(self.cell)} is "
+                    f"already built. Received {width}."
+                )
         if not all(layer.built for layer in _keras.sublayers(self.cell)):
             # Sublayers get their weights on their first call, which must precede the loop.
             with tf.init_scope():

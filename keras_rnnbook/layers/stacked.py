@@ -47,6 +47,7 @@ class Stacked(Recurrent):
             raise ValueError(f"Expected a list of recurrent layers. Received: layers={layers!r}")
         for layer in layers:
             check_wrappable(layer, "Stacked")
+        for layer in layers:
             if layer.go_backwards or len(layer._output_widths()) != 1:
                 raise ValueError(
                     "Expected each stacked layer to give one sequence, forward in time. Received "

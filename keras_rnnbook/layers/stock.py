@@ -10,7 +10,11 @@ from keras_rnnbook.layers.named import GRU, LSTM, SRN
 from keras_rnnbook.layers.recurrent import Recurrent
 from keras_rnnbook.layers.rnn import RNN
 
-_LAYERS: dict[type, Any] = {keras.layers.SimpleRNN: SRN, keras.layers.LSTM: LSTM, keras.layers.GRU: GRU}
+_LAYERS: dict[type, Any] = {
+    keras.layers.SimpleRNN: SRN,
+    keras.layers.LSTM: LSTM,
+    keras.layers.GRU: GRU,
+}
 _CELLS: dict[type, Any] = {
     keras.layers.SimpleRNNCell: cells.SRNCell,
     keras.layers.LSTMCell: cells.LSTMCell,

@@ -88,7 +88,14 @@ def beam_search(
             tf.zeros_like(sums),
             tf.zeros([batch, width, 0], tf.int32),
         ),
-        (tf.TensorShape([]), beams, [x.shape for x in state], beams, beams, beams.concatenate([None])),
+        (
+            tf.TensorShape([]),
+            beams,
+            [x.shape for x in state],
+            beams,
+            beams,
+            beams.concatenate([None]),
+        ),
     )[-1][:, 0]
     return tokens[:, : tf.reduce_max(tf.math.count_nonzero(tokens, axis=1, dtype=tf.int32))]
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from keras_rnnbook import _checks
@@ -16,6 +17,7 @@ Lags = list[int] | list[list[int]]
 
 def parse_lags(name: str, delays: Any, first: int) -> Lags:
     """An integer K means lags `first`…K; a list gives them exactly, or per channel if nested."""
+    delays = delays.tolist() if isinstance(delays, np.ndarray) else delays
     if isinstance(delays, Integral) or not isinstance(delays, Iterable) or isinstance(delays, str):
         return list(range(first, _checks.integer(name, delays, 0) + 1))
     items = list(delays)

@@ -121,10 +121,9 @@ def _plan(step: Step, output: int, example: Primals, draws: Tensors) -> Passes:
             matrices.append(matrix)
             return affine(x, tf.stop_gradient(matrix.of(values)), plus)
 
-        with tf.GradientTape() as tape:
-            tape.watch(values)
-            after = step(values, draws, x, state, product)
-        gradients = tape.gradient(after, values) if values else []
+        # Not by a tape, which would see nothing if the caller has paused recording.
+        after = step(values, draws, x, state, product)
+        gradients = tf.gradients(after, values) if values else []
         direct.extend(i for i, gradient in enumerate(gradients) if gradient is not None)
 
     def rows(x: tf.Tensor) -> tf.TensorSpec:

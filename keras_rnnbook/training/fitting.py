@@ -125,7 +125,19 @@ class Batch:
         return self.windows.scales(self.model.optimizer, self.data.rows * steps)
 
     def _update(self, sums: Sums) -> None:
-        gradients = self.windows.gradients(sums, *self._scales())
+        # For a class that is out of range XLA gives NaN, where TensorFlow would raise.
+        checks = [
+            tf.debugging.Assert(
+                ~tf.math.is_nan(score.total),
+                [
+                    f"The loss is NaN. Expected classes in [0, {part.signal.shape[-1]}), and finite inputs."
+                ],
+            )
+            for part, score in zip(self.windows.parts, sums.scores, strict=True)
+            if part.loss and objective.takes_classes(part.loss)
+        ]
+        with tf.control_dependencies(checks):
+            gradients = self.windows.gradients(sums, *self._scales())
         self.model.optimizer.apply(gradients, self.windows.pure.trainable)
 
     def _stateful(self) -> list[Any]:

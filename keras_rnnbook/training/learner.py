@@ -140,7 +140,7 @@ class OnlineLearner:
     @classmethod
     def load(cls, path: _files.PathLike, custom_objects: Any = None) -> "OnlineLearner":
         """Opens a saved learner, with Keras's safe mode on."""
-        arrays, header = _files.load_archive(path, "learner")
+        arrays, header = _files.load_archive(path, "learner", "model", "update_every")
         with tempfile.TemporaryDirectory() as folder:
             arrays["model"].tofile(file := Path(folder, "model.keras"))
             model = keras.saving.load_model(file, custom_objects)

@@ -1,6 +1,7 @@
 """SnAp-1 (Menick et al. 2020): each weight keeps its influence on its own unit alone."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -87,8 +88,9 @@ class SparseInfluence(Influence):
                 self._add(inner, n)
         # A cell that needs no loop has no recurrence for a trace to follow.
         elif isinstance(layer, RNN) and self._learned(layer) and not layer.cell._sweep(width):
-            with tf.init_scope():
-                _check_unitwise(layer, self._learned(layer), width)
+            # Another thread runs eagerly even during a trace; `tf.init_scope` would stop tapes.
+            with ThreadPoolExecutor(1) as thread:
+                thread.submit(_check_unitwise, layer, self._learned(layer), width).result()
             units = layer.cell.output_size
             for i in self._learned(layer):
                 rows = math.prod(layer.cell.weights[i].shape) // units

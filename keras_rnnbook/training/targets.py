@@ -37,16 +37,28 @@ class Targets:
         graph, arrays, closes = self._form.graph, [], False
         names = graph.output_names
         given = [None] * len(names) if targets is None else arrange(targets, names, "targets")
-        for i in (term.output for term in self.terms):
+        for i, loss, *_ in self.terms:
             signal, what = graph.outputs[i], f"target '{names[i]}'"
             timed = signal in self._form.clocks
             shape: Any = (*leading[: 1 + timed], *signal.shape[1 + timed :])
             shape = (*shape[:-1], 1) if i in self._sparse else shape
             y = np.full(shape, np.nan) if given[i] is None else given[i]
             y = chunks.as_array(y, what, shape, wide(signal.dtype).as_numpy_dtype)
+            if i in self._sparse:
+                _check_classes(y, what, signal.shape[-1], loss)
             if not timed:
                 closes |= not np.isnan(y).all()
                 before = np.full((len(y), leading[1] - 1, *y.shape[1:]), np.nan, y.dtype)
                 y = np.concatenate([before, y[:, None]], axis=1)
             arrays.append(y)
         return arrays, closes
+
+
+def _check_classes(y: np.ndarray, what: str, classes: Any, loss: keras.losses.Loss) -> None:
+    ignored = loss.get_config().get("ignore_class")
+    wrong = y[((y < 0) | (y >= classes)) & (y != ignored)]
+    if wrong.size:
+        raise ValueError(
+            f"Expected the classes in {what} to lie in [0, {classes}). Received {wrong[0]:g}. "
+            "Mark a missing one with NaN."
+        )

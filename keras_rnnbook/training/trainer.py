@@ -189,4 +189,7 @@ class Trainer(_keras.TrainerHooks, _Base):
                 "`rb.batches(x, y)` or `rb.pad(x)`, and mask with `rb.layers.MaskNaN()` or "
                 "`Embedding(mask_zero=True)`."
             )
-        return np.asarray(x) if listed else x
+        x = np.asarray(x) if listed else x
+        shape = graph.inputs[0].shape if graph and single else ()
+        flat = isinstance(x, np.ndarray) and x.ndim == len(shape) - 1 == 2 and shape[-1] == 1
+        return x[..., None] if flat else x
