@@ -1,0 +1,143 @@
+"""What a method cannot do is refused before any weight moves, with a way out."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers
+from training.support import assert_close, chain, normal, regressor
+
+import keras_rnnbook as rb
+
+PIECEWISE = ["rtrl", "snap1", rb.BPTT(2)]
+
+
+class Penalised(layers.Layer):
+    per_step = True
+
+    def call(self, x):
+        self.add_loss(tf.reduce_mean(x) ** 2)
+        return x
+
+
+def refused_in_training(model, x, y, match, loss="mse", **options):
+    before = model.get_weights()
+    with pytest.raises((ValueError, tf.errors.InvalidArgumentError), match=match):
+        model.compile("sgd", loss, **options)
+        model.fit(x, y, verbose=0)
+    assert_close(model.get_weights(), before, 0)
+
+
+@pytest.mark.parametrize("method", PIECEWISE)
+@pytest.mark.parametrize(
+    ("make", "advice"),
+    [
+        (lambda **name: rb.layers.Bidirectional(rb.layers.GRU(2), **name), "BPTT"),
+        (lambda **name: rb.layers.GRU(2, go_backwards=True, **name), "forward"),
+        (lambda **name: layers.Conv1D(2, 3, padding="same", **name), "across steps"),
+        (lambda **name: layers.Softmax(axis=1, **name), "across steps"),
+        (lambda **name: layers.Lambda(lambda x: x[:, ::-1], **name), "per_step"),
+        (lambda **name: layers.LSTM(2, **name), "rb.convert"),
+        (layers.BatchNormalization, "LayerNormalization"),
+    ],
+)
+def test_compile_names_the_layer(method, make, advice):
+    model = chain(make(name="culprit"), layers.Dense(1))
+    with pytest.raises(ValueError, match=f"(?s)culprit.*{advice}"):
+        model.compile("sgd", "mse", gradient=method)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda y, p: tf.sqrt(tf.reduce_mean((y - p) ** 2)),
+        lambda y, p: tf.cumsum(y - p, axis=1)[..., 0] ** 2,
+        lambda y, p: (y - p)[..., 0] ** 2 / tf.math.reduce_variance(y),
+        keras.losses.CosineSimilarity(axis=1),
+        "dice",
+    ],
+)
+def test_a_loss_that_does_not_split_over_time(loss):
+    data = normal(2, 4, 2), normal(2, 4, 1)
+    refused_in_training(regressor(), *data, "splits over time", loss, gradient="rtrl")
+
+
+def test_add_loss():
+    data = normal(2, 4, 2), normal(2, 4, 1)
+    refused_in_training(regressor(Penalised()), *data, "add_loss", gradient="rtrl")
+
+
+def test_the_memory_limit_gives_the_size_and_the_alternatives():
+    model = chain(rb.layers.LSTM(512))
+    size = f"{1024 * model.count_params() * 4 / 2**30:.2f} GiB"
+    with pytest.raises(ValueError, match=f"{size}.*1.00 GiB.*SnAp1.*truncate"):
+        model.compile("sgd", "mse", gradient="rtrl")
+    model.compile("sgd", "mse", gradient=rb.RTRL(memory_limit=2**33))
+
+
+def test_the_memory_limit_counts_the_batch():
+    method = rb.RTRL(memory_limit=3 * 18 * 4 * 2)
+    refused_in_training(regressor(), normal(3, 4, 2), normal(3, 4, 1), "SnAp1", gradient=method)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: rb.layers.LSTM(3, layer_norm=True),
+        lambda: rb.layers.GRU(3, reset_after=False),
+        lambda: rb.layers.NARX(1, 1, 2),
+    ],
+)
+def test_snap_refuses_units_that_mix(make):
+    with pytest.raises(ValueError, match="Use RTRL"):
+        chain(make()).compile("sgd", "mse", gradient="snap1")
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "value"),
+    [
+        (rb.BPTT, "truncate", 0),
+        (rb.BPTT, "truncate", 2.5),
+        (rb.RTRL, "update_every", -1),
+        (rb.RTRL, "block", "large"),
+        (rb.RTRL, "memory_limit", "1GB"),
+        (rb.SnAp1, "update_every", True),
+        (rb.Sequential().compile, "gradient", "uoro"),
+    ],
+)
+def test_bad_arguments(kind, name, value):
+    with pytest.raises((ValueError, TypeError), match=f"{name}.*Received.*{value}"):
+        kind(**{name: value})
+
+
+@pytest.mark.parametrize(
+    ("x", "y", "match"),
+    [
+        ((2, 4, 3), (2, 4, 1), r"Expected.*\(None, None, 2\).*Received.*3\)"),
+        ((2, 4, 2), (2, 5, 1), "one target.*for each input step"),
+        ((2, 4, 2), (2,), "target for each step"),
+    ],
+)
+def test_wrong_shapes(x, y, match):
+    refused_in_training(regressor(), normal(*x), normal(*y), match, gradient=rb.BPTT(2))
+
+
+@pytest.mark.parametrize(
+    ("token", "options"),
+    [(5, {}), (-1, {"jit_compile": True}), (5, {"gradient": rb.BPTT(2)})],
+)
+def test_token_ids_out_of_range(token, options):
+    model = chain(layers.Embedding(5, 2), rb.layers.SRN(1), shape=(None,), dtype="int32")
+    x, y = np.array([[1, 2, token]]), normal(1, 1)
+    refused_in_training(model, x, y, r"\[0, 5\)", **options)
+    for use in (model.train_on_batch, model.evaluate, lambda x, _: model.predict(x)):
+        with pytest.raises(tf.errors.InvalidArgumentError, match=r"\[0, 5\)"):
+            use(x, y)
+
+
+@pytest.mark.parametrize("method", ["bptt", rb.BPTT(2)])
+def test_classes_out_of_range(method):
+    model, loss = chain(rb.layers.SRN(3, "softmax")), "sparse_categorical_crossentropy"
+    refused_in_training(
+        model, normal(2, 4, 2), np.array([0, 3]), r"\[0, 3\)", loss, gradient=method
+    )

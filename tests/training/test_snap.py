@@ -1,0 +1,102 @@
+"""SnAp-1 is dense RTRL with a pattern imposed. `test_updates.py` has the case of the SRN."""
+
+import numpy as np
+import pytest
+from training.support import assert_close, chain, gradient, normal
+
+import keras_rnnbook as rb
+
+pytestmark = pytest.mark.usefixtures("float64")
+
+UNITS = 3
+
+
+def sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+def lstm(x, state, kernel, feedback, bias):
+    h, c = np.split(state, 2)
+    i, f, g, o = np.split(x @ kernel + h @ feedback + bias, 4)
+    c = sigmoid(f) * c + sigmoid(i) * np.tanh(g)
+    return np.concatenate([sigmoid(o) * np.tanh(c), c])
+
+
+def gru(x, h, kernel, feedback, bias):
+    a, b = np.split(x @ kernel + bias[0], 3), np.split(h @ feedback + bias[1], 3)
+    z, r = sigmoid(a[0] + b[0]), sigmoid(a[1] + b[1])
+    return z * h + (1 - z) * np.tanh(a[2] + r * b[2])
+
+
+def jacobian(f, x):
+    """By complex steps, which are exact to rounding."""
+    return np.array([f(x + 1e-30j * d).imag * 1e30 for d in np.eye(len(x))]).T
+
+
+def patterned_rtrl(step, pieces, weights, x, y):
+    flat = np.concatenate([w.ravel() for w in weights])
+    cuts = np.cumsum([w.size for w in weights])[:-1]
+    pattern = np.arange(pieces * UNITS)[:, None] % UNITS == np.arange(len(flat)) % UNITS
+
+    def shaped(flat):
+        return [
+            part.reshape(w.shape) for part, w in zip(np.split(flat, cuts), weights, strict=True)
+        ]
+
+    def derivatives(x, state):
+        both = np.concatenate([state, flat])
+        whole = jacobian(lambda v: step(x, v[: len(state)], *shaped(v[len(state) :])), both)
+        return np.hsplit(whole, [len(state)])
+
+    total = 0
+    for inputs, targets in zip(x, y, strict=True):
+        state, influence = np.zeros(pieces * UNITS), np.zeros(pattern.shape)
+        for now, target in zip(inputs, targets, strict=True):
+            by_state, by_weights = derivatives(now, state)
+            influence = pattern * (by_state @ influence + by_weights)
+            state = step(now, state, *weights)
+            total += 2 * (state[:UNITS] - target) @ influence[:UNITS] / y.size
+    return shaped(total)
+
+
+@pytest.mark.parametrize(
+    ("kind", "step", "pieces"), [(rb.layers.LSTM, lstm, 2), (rb.layers.GRU, gru, 1)]
+)
+def test_equals_dense_rtrl_with_the_pattern(kind, step, pieces):
+    model, x, y = chain(kind(UNITS, return_sequences=True)), normal(2, 6, 2), normal(2, 6, UNITS)
+    expected = patterned_rtrl(step, pieces, model.get_weights(), x, y)
+    assert_close(gradient(model, "snap1", x, y)[0], expected)
+
+
+def test_exact_for_a_diagonal_recurrence():
+    model = chain(rb.layers.LSTM(UNITS))
+    kernel, feedback, bias = model.get_weights()
+    model.set_weights([kernel, feedback * np.tile(np.eye(UNITS), 4), bias])
+    x, y = normal(1, 6, 2), normal(1, UNITS)
+    assert_close(gradient(model, "snap1", x, y)[0], gradient(model, "bptt", x, y)[0])
+
+
+@pytest.mark.slow
+def test_a_stack_drops_only_what_a_lower_layer_did_to_an_upper_layers_past():
+    model = chain(*(rb.layers.SRN(1, return_sequences=True) for _ in range(2)))
+    x, y = normal(1, 6, 2), normal(1, 6, 1)
+    actual, exact = (gradient(model, method, x, y)[0] for method in ("snap1", "bptt"))
+    assert_close(actual[3:], exact[3:])
+
+    (kernel, feedback, bias), upper = model.get_weights()[:3], model.get_weights()[3:]
+    h = g = trace = expected = 0
+    for now, target in zip(x[0], y[0], strict=True):
+        h = np.tanh(now @ kernel + h * feedback[0] + bias)
+        g = np.tanh(h * upper[0][0] + g * upper[1][0] + upper[2])
+        trace = (1 - h**2) * (feedback[0] * trace + 1)
+        expected += 2 * (g - target) * (1 - g**2) * upper[0][0] * trace / y.size
+    assert_close([actual[2]], [expected])
+    assert abs(actual[2] - exact[2]) > 1e-4
+
+
+def test_memory_is_one_number_for_each_weight_and_piece_of_state():
+    model = chain(rb.layers.LSTM(256))
+    size = model.count_params() * 2 * 8
+    model.compile("sgd", "mse", gradient=rb.SnAp1(memory_limit=size))
+    with pytest.raises(ValueError, match="memory_limit"):
+        model.compile("sgd", "mse", gradient=rb.SnAp1(memory_limit=size - 1))
