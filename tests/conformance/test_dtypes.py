@@ -1,0 +1,34 @@
+import pytest
+import tensorflow as tf
+from reference import networks
+from reference.catalogue import LAYERS, X, make, shared
+from reference.tools import MASK, assert_close, hide
+
+
+def outputs_and_gradients(layer):
+    with tf.GradientTape() as tape:
+        outputs = layer(hide(X), mask=MASK, training=True)
+        loss = tf.reduce_mean(tf.cast(outputs[0], layer.variable_dtype) ** 2)
+    return outputs, tape.gradient(loss, layer.trainable_weights)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize(
+    ("policy", "dtype", "tolerance"),
+    [("mixed_float16", "float16", 1e-2), ("mixed_bfloat16", "bfloat16", 8e-2)],
+)
+def test_mixed_precision_with_padding_follows_float64(name, policy, dtype, tolerance):
+    layer = make(name, policy)
+    outputs, gradients = outputs_and_gradients(layer)
+    assert {y.dtype.name for y in outputs} == {dtype}
+    assert {w.dtype for w in layer.weights} == {"float32"}
+    assert_close((outputs, gradients), outputs_and_gradients(shared(name)), tolerance)
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_float32_layer_takes_float64_arrays(name):
+    layer = make(name, "float32")
+    outputs = layer(X)
+    assert {y.dtype.name for y in outputs} == {"float32"}
+    assert_close(outputs, networks.call(layer, X))

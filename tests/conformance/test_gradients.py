@@ -1,0 +1,61 @@
+"""The tape against central differences of the NumPy reference, in float64."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from reference import networks
+from reference.catalogue import LAYERS, X, random_state, shared
+from reference.tools import MASK, assert_close, hide, normal
+
+pytestmark = pytest.mark.parametrize("name", LAYERS)
+
+
+def score(outputs):
+    return sum(tf.reduce_sum(tf.sin(y + normal(*y.shape, seed=i))) for i, y in enumerate(outputs))
+
+
+def assert_slopes(gradients, variables, function):
+    """Each gradient gives the function's slope along a random direction."""
+    for gradient, variable in zip(gradients, variables, strict=True):
+        start, direction, ends = variable.numpy(), normal(*variable.shape, seed=9), []
+        for h in (1e-6, -1e-6):
+            variable.assign(start + h * direction)
+            ends.append(float(function()))
+        variable.assign(start)
+        slope = 0.0 if gradient is None else np.sum(tf.convert_to_tensor(gradient) * direction)
+        assert_close(slope, (ends[0] - ends[1]) / 2e-6, 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("mask", "training"),
+    [
+        pytest.param(MASK, True, id="padding-training"),
+        pytest.param(None, False, id="whole-inference", marks=pytest.mark.slow),
+    ],
+)
+def test_gradients_equal_finite_differences(name, mask, training):
+    layer = shared(name)
+    x, *state = map(tf.Variable, [X if mask is None else hide(X), *random_state(layer)])
+    variables = [x, *state, *layer.trainable_weights]
+    with tf.GradientTape() as tape:
+        loss = score(layer(x, initial_state=state, mask=mask, training=training))
+
+    def expected():
+        return score(networks.call(layer, x.numpy(), mask, [piece.numpy() for piece in state]))
+
+    assert_slopes(tape.gradient(loss, variables), variables, expected)
+
+
+@pytest.mark.slow
+def test_gradient_of_a_gradient_penalty_with_padding(name):
+    layer, x = shared(name), tf.Variable(hide(X))
+
+    def penalty():
+        with tf.GradientTape() as tape:
+            loss = score(layer(x, mask=MASK, training=True))
+        return tf.reduce_sum(tf.square(tape.gradient(loss, x)))
+
+    variables = [x, *layer.trainable_weights]
+    with tf.GradientTape() as tape:
+        value = penalty()
+    assert_slopes(tape.gradient(value, variables), variables, penalty)

@@ -1,0 +1,125 @@
+import warnings
+
+import keras
+import numpy as np
+import pytest
+from keras import layers
+from reference.tools import MASK, assert_close, normal, randomise, streamed
+
+import keras_rnnbook as rb
+
+X = normal(*MASK.shape, 2, dtype="float32")
+IDS = np.random.default_rng(0).integers(1, 6, MASK.shape)
+
+
+def sequential(*steps, **input_options):
+    return randomise(
+        keras.Sequential([keras.Input(**input_options or {"shape": (None, 2)}), *steps])
+    )
+
+
+def test_converted_model_gives_the_same_numbers_streams_and_saves(tmp_path):
+    stock = sequential(
+        layers.Normalization(mean=[1, 2], variance=[3, 4]),
+        layers.GRU(3, return_sequences=True, reset_after=False, recurrent_dropout=0.2),
+        layers.BatchNormalization(),
+        layers.TimeDistributed(layers.Dense(2)),
+    )
+    stock.layers[2].moving_mean.assign([1, 2, 3])
+    model, expected = rb.convert(stock), stock(X)
+    assert isinstance(model, rb.Sequential)
+    assert type(model.layers[1]) is rb.layers.GRU
+    assert [layer.name for layer in model.layers] == [layer.name for layer in stock.layers]
+    randomise(stock, seed=1)
+    model.save(tmp_path / "model.keras")
+    stream = rb.Stream(keras.saving.load_model(tmp_path / "model.keras"))
+    assert_close([model(X), streamed(stream, X, [3])], [expected] * 2)
+
+
+def test_graph_with_states_nested_models_and_shared_layers():
+    a, b = keras.Input((None, 2), name="a"), keras.Input((None, 2), name="b")
+    inner = sequential(layers.SimpleRNN(2, return_sequences=True))
+    _, *state = layers.Bidirectional(layers.SimpleRNN(2, return_state=True))(inner(a))
+    y = layers.LSTM(2, return_sequences=True)(2 * inner(b), initial_state=state)
+    stock = randomise(keras.Model({"a": a, "b": b}, {"y": layers.Lambda(abs)(y), "h": state[0]}))
+    model, x = rb.convert(stock), {"a": X, "b": X[:, ::-1]}
+    assert isinstance(model, rb.Model)
+    assert len(model.weights) == len(stock.weights)
+    assert type(model.get_layer(inner.name).layers[0]) is rb.layers.SRN
+    assert sum(type(layer) is rb.layers.Bidirectional for layer in model.layers) == 1
+    assert_close(model(x), stock(x))
+
+
+LAYERS = {
+    "cell": lambda: layers.RNN(layers.GRUCell(2), go_backwards=True),
+    "cells": lambda: layers.RNN([layers.LSTMCell(2), layers.SimpleRNNCell(3)]),
+    "own_cell": lambda: layers.RNN(rb.cells.SRNCell(2)),
+    "stateful": lambda: layers.LSTM(2, stateful=True, unroll=True),
+    "frozen": lambda: layers.Bidirectional(layers.GRU(2), trainable=False),
+    "float64": lambda: layers.SimpleRNN(2, dtype="float64", kernel_regularizer="l2"),
+    "bidirectional_last": lambda: layers.Bidirectional(
+        layers.GRU(2), "mul", backward_layer=layers.LSTM(2, go_backwards=True)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_layer_keeps_its_settings(name):
+    stock = sequential(LAYERS[name](), batch_shape=(5, 2, 2))
+    model = rb.convert(stock)
+    assert type(model.layers[0]).__module__.startswith("keras_rnnbook")
+    assert len(model.trainable_weights) == len(stock.trainable_weights)
+    for x in (X[:, :2], X[:, 2:4]):
+        actual, expected = model(x), stock(x)
+        assert actual.dtype == expected.dtype
+        assert_close([actual, model.losses], [expected, stock.losses])
+
+
+def test_adapted_normalisation_is_kept():
+    norm = layers.Normalization()
+    norm.adapt(3 * X + 5)
+    stock = sequential(norm, layers.SimpleRNN(2))
+    assert_close(rb.convert(stock)(X[:, :1]), stock(X[:, :1]))
+
+
+def test_adapted_lookup_is_kept():
+    lookup = layers.IntegerLookup()
+    lookup.adapt(10 * IDS)
+    steps = lookup, layers.Embedding(6, 2), layers.SimpleRNN(2)
+    stock = sequential(*steps, shape=(None,), dtype="int64")
+    assert_close(rb.convert(stock)(10 * IDS[:, :1]), stock(10 * IDS[:, :1]))
+
+
+def test_recurrent_layer_under_time_distributed_keeps_its_numbers():
+    stock = sequential(layers.TimeDistributed(layers.GRU(2)), shape=(2, 3, 2))
+    x = normal(2, 2, 3, 2)
+    assert_close(rb.convert(stock)(x), stock(x))
+
+
+def test_lost_mask_is_mended_with_a_warning():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        first = layers.GRU(2, return_sequences=True, name="first")
+        steps = layers.Embedding(6, 2, mask_zero=True), first, layers.SimpleRNN(2)
+        stock = sequential(*steps, shape=(None,), dtype="int32")
+        y = rb.convert(stock)(IDS * MASK)
+        for row in (0, 1, 2):
+            assert_close(y[row], stock(IDS[None, row, MASK[row]])[0])
+    warned = any("drops the mask after ['first']" in str(w.message) for w in caught)
+    assert warned == (not first.supports_masking)
+
+
+def test_subclassed_layer_stays_with_a_warning():
+    class Doubled(layers.GRU):
+        def call(self, sequences, initial_state=None):
+            return 2 * super().call(sequences, initial_state)
+
+    stock = sequential(Doubled(2, name="own"))
+    with pytest.warns(UserWarning, match="'own' has no counterpart"):
+        assert_close(rb.convert(stock)(X), stock(X))
+
+
+@pytest.mark.parametrize("make", [lambda: keras.Sequential([layers.GRU(2)]), lambda: layers.GRU(2)])
+def test_what_has_no_graph_is_refused(make):
+    with pytest.raises(ValueError, match="built Sequential or Functional"):
+        rb.convert(make())
