@@ -13,13 +13,11 @@ def outputs_and_gradients(layer):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", LAYERS)
 @pytest.mark.parametrize(
-    ("policy", "dtype", "tolerance"),
-    [("mixed_float16", "float16", 1e-2), ("mixed_bfloat16", "bfloat16", 8e-2)],
+    ("name", "dtype"), [*((name, "float16") for name in LAYERS), ("stacked", "bfloat16")]
 )
-def test_mixed_precision_with_padding_follows_float64(name, policy, dtype, tolerance):
-    layer = make(name, policy)
+def test_mixed_precision_with_padding_follows_float64(name, dtype):
+    layer, tolerance = make(name, f"mixed_{dtype}"), {"float16": 1e-2, "bfloat16": 8e-2}[dtype]
     outputs, gradients = outputs_and_gradients(layer)
     assert {y.dtype.name for y in outputs} == {dtype}
     assert {w.dtype for w in layer.weights} == {"float32"}

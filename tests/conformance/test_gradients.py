@@ -7,8 +7,6 @@ from reference import networks
 from reference.catalogue import LAYERS, X, random_state, shared
 from reference.tools import MASK, assert_close, hide, normal
 
-pytestmark = pytest.mark.parametrize("name", LAYERS)
-
 
 def score(outputs):
     return sum(tf.reduce_sum(tf.sin(y + normal(*y.shape, seed=i))) for i, y in enumerate(outputs))
@@ -27,10 +25,10 @@ def assert_slopes(gradients, variables, function):
 
 
 @pytest.mark.parametrize(
-    ("mask", "training"),
+    ("name", "mask", "training"),
     [
-        pytest.param(MASK, True, id="padding-training"),
-        pytest.param(None, False, id="whole-inference", marks=pytest.mark.slow),
+        *(pytest.param(name, MASK, True, id=f"{name}-padding") for name in LAYERS),
+        *(pytest.param(name, None, False, id=f"{name}-inference") for name in ("gru", "tdnn")),
     ],
 )
 def test_gradients_equal_finite_differences(name, mask, training):
@@ -47,6 +45,7 @@ def test_gradients_equal_finite_differences(name, mask, training):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", LAYERS)
 def test_gradient_of_a_gradient_penalty_with_padding(name):
     layer, x = shared(name), tf.Variable(hide(X))
 

@@ -15,6 +15,8 @@ def test_cell_runs_in_the_stock_layer_with_a_mask(name):
 
 @pytest.mark.parametrize("name", CELLS)
 def test_stock_layer_reports_the_shapes_of_the_cells_states(name):
-    layer = keras.layers.RNN(CELLS[name]("float32"), return_state=True)
+    cell = CELLS[name]("float32")
+    cell.build((None, FEATURES))  # A delay line has no size until then.
+    layer = keras.layers.RNN(cell, return_state=True)
     _, *states = layer(keras.Input((None, FEATURES)))
     assert [piece.shape[1] for piece in states] == networks.state_sizes(layer)

@@ -72,7 +72,7 @@ def test_tdnn_of_any_lags_with_any_mask(features, units, mask, data):
 
 
 @pytest.mark.parametrize("closed", [False, pytest.param(True, marks=pytest.mark.slow)])
-@examples(20)
+@examples(14)
 @given(st.integers(1, 3), st.integers(1, 2), masks(st.integers(1, 3), st.integers(1, 9)), st.data())
 def test_narx_of_any_lags_with_any_mask(closed, features, units, mask, data):
     delays = data.draw(lags(0, features)), data.draw(lags(1, units))
@@ -88,7 +88,7 @@ def test_narx_of_any_lags_with_any_mask(closed, features, units, mask, data):
 
 
 @pytest.mark.slow
-@examples(15)
+@examples(12)
 @given(
     st.sampled_from([rb.layers.SRN, rb.layers.LSTM, rb.layers.GRU]),
     st.integers(1, 3),

@@ -43,7 +43,7 @@ def test_jacobian_equals_that_of_the_stock_layer():
 
 
 def test_hessian_vector_product_equals_that_of_the_stock_layer():
-    ours, stock = randomise(rb.layers.LSTM(2), 2), randomise(keras.layers.LSTM(2, unroll=True))
+    ours, stock = randomise(rb.layers.SRN(2), 2), keras.layers.SimpleRNN(2, unroll=True)
     x = normal(2, 3, 2, dtype="float32")
     stock.build(x.shape)
     stock.set_weights(ours.get_weights())

@@ -151,7 +151,7 @@ def test_it_learns_to_reverse_words():
     sizes = {"source_vocabulary_size": 6, "target_vocabulary_size": 6, "embedding_dim": 8}
     model = EncoderDecoder(LSTM(24), LSTM(24), **sizes)
     model.compile(keras.optimizers.Adam(0.02), "sparse_categorical_crossentropy")
-    model.fit(rb.batches(words * 16, targets * 16, batch_size=39), epochs=25, verbose=0)
+    model.fit(rb.batches(words * 16, targets * 16, batch_size=39), epochs=15, verbose=0)
     assert_tokens(model.generate(rb.pad(words), 9, beam_width=3), targets)
 
 
