@@ -6,7 +6,6 @@ import os
 import shutil
 import sys
 import tempfile
-import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -55,6 +54,7 @@ def save_archive(
 ) -> None:
     """Writes an `.npz` file of plain arrays, with a JSON header that says what it is."""
     header = {"kind": f"keras-rnnbook {kind}", "version": FORMAT_VERSION, **settings}
+    header["arrays"] = list(arrays)
     with replacing(path) as draft, draft.open("wb") as file:
         np.savez(file, **{_HEADER: json.dumps(header), **arrays})
 
@@ -69,7 +69,8 @@ def load_archive(
                 arrays = dict(archive)
             header = json.loads(str(arrays.pop(_HEADER)))
             found, version = header["kind"], int(header["version"])
-        except (zipfile.BadZipFile, EOFError, KeyError, OSError, TypeError, ValueError) as error:
+            required = (*required, *header.get("arrays", ()))
+        except Exception as error:  # One wrong byte can raise almost anything in a zip reader.
             raise ValueError(f"{expected}, but it is damaged or of another kind.") from error
     if found != f"keras-rnnbook {kind}":
         raise ValueError(f"{expected}. Received a {found}.")

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
+from keras.src.backend import AutocastScope
 from keras.src.models.functional import Functional
 
-__all__ = ["Functional"]
+__all__ = ["AutocastScope", "Functional"]
 
 
 def get_mask(x: Any) -> Any:
@@ -154,7 +155,8 @@ class TrainerHooks:
     def _maybe_symbolic_build(self: Any, iterator: Any = None, data_batch: Any = None) -> None:
         # Keras averages the replicas' batches here, which fails on several workers.
         strategy = self._distribute_strategy
-        if strategy is None:
+        parts = (self, self._compile_loss, self._compile_metrics, self.optimizer)
+        if strategy is None or all(getattr(part, "built", True) for part in parts):
             return
         if iterator is not None:
             _, _, batches = next(iter(iterator))
@@ -164,7 +166,9 @@ class TrainerHooks:
 
     def _make_function(self: Any, step: Callable[[Any], Any]) -> Any:
         strategy, jit = self.distribute_strategy, self.jit_compile and not self.run_eagerly
-        inner = tf.function(step, jit_compile=True, reduce_retracing=True) if jit else step
+        inner = step
+        if jit:
+            inner = tf.function(step, autograph=False, jit_compile=True, reduce_retracing=True)
         workers = isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy)
 
         def checked(data: Any) -> Any:

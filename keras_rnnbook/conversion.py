@@ -38,19 +38,14 @@ def convert(model: keras.Model) -> keras.Model:
         own = counterpart(layer)
         if own is None and is_stock_recurrent(layer):
             warnings.warn(f"{_checks.describe(layer)} has no counterpart, and stays.", stacklevel=2)
-        # Safe mode forbids copying a Lambda, which has no weights anyway.
-        shared = isinstance(layer, keras.layers.Lambda)
+        # Training leaves these alone, and their configuration is not enough to copy them.
+        shared = isinstance(layer, keras.layers.Lambda) or hasattr(layer, "adapt")
         return own or (layer if shared else _keras.fresh_copy(layer))
 
-    return rebuild(model, replace, Sequential, Model)
+    return _rebuild(model, replace)
 
 
-def rebuild(
-    model: keras.Model,
-    replace: Callable[[keras.layers.Layer], keras.layers.Layer],
-    sequential: Any,
-    functional: Any,
-) -> keras.Model:
+def _rebuild(model: keras.Model, replace: Callable[[Any], Any]) -> keras.Model:
     """The same graph and weights, with each layer passed through `replace`."""
     pairs: dict[int, tuple[Any, Any]] = {}
 
@@ -65,7 +60,7 @@ def rebuild(
             keras.Input(batch_shape=x.shape, dtype=x.dtype, name=x.name) for x in graph.inputs
         ]
         if isinstance(model, keras.Sequential):
-            return sequential([*inputs, *map(visit, model.layers)], name=model.name)
+            return Sequential([*inputs, *map(visit, model.layers)], name=model.name)
         known = dict(zip(map(id, graph.inputs), inputs, strict=True))
         for node in _keras.nodes(graph):
             args, kwargs = keras.tree.map_structure(
@@ -74,12 +69,15 @@ def rebuild(
             outputs = keras.tree.flatten(visit(node.operation)(*args, **kwargs))
             known.update(zip(map(id, node.outputs), outputs, strict=True))
         ends = _keras.input_structure(graph), _keras.output_structure(graph)
-        return functional(*keras.tree.map_structure(lambda x: known[id(x)], ends), name=model.name)
+        return Model(*keras.tree.map_structure(lambda x: known[id(x)], ends), name=model.name)
 
     result = clone(model)
     for old, new in pairs.values():
         if new is not old and not _keras.graph_of(old):
             new.set_weights(old.get_weights())
+            for part in _keras.sublayers(new):
+                if isinstance(part, keras.layers.Normalization):
+                    part.finalize_state()  # It computes from a copy of its weights.
     return result
 
 

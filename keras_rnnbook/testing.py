@@ -127,6 +127,10 @@ class _Trial:
     def check_saving(self) -> None:
         own = _keras.custom_objects(self.cell)
         model = self.build("float32")
+        copy = vars(model.layers[-1].cell)
+        for name, value in vars(self.cell).items():
+            if isinstance(value, int | float | str) and name[0] != "_" and name != "built":
+                assert copy.get(name) == value, f"`get_config` loses {name}={value!r}"
         with tempfile.TemporaryDirectory() as folder:
             model.save(path := Path(folder, "model.keras"))
             _close(keras.saving.load_model(path, own)(self.x), model(self.x))

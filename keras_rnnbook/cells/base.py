@@ -142,7 +142,8 @@ class Cell(keras.layers.Layer):
 
     def _checked_step(self, weights: Weights, projected: tf.Tensor, state: Tensors) -> Tensors:
         # In this scope a sublayer, or a variable read directly, also sees the given values.
-        with keras.StatelessScope(list(zip(weights.variables, weights.values, strict=True))):
+        mapping = list(zip(weights.variables, weights.values, strict=True))
+        with keras.StatelessScope(mapping), _keras.AutocastScope(self.compute_dtype):
             after = self.step(weights, projected, list(state))
         after = list(after) if isinstance(after, list | tuple) else [after]
         expected = [(None, size) for size in sizes(self)]

@@ -106,7 +106,8 @@ class Recurrent(keras.layers.Layer):
 
         for variable, piece in zip(self.states or [], result.state, strict=False):
             variable.assign(tf.cast(piece, variable.dtype))
-        return self._present(result, mask, None if initial_state is None else tf.zeros([1], "bool"))
+        begun = None if initial_state is None else tf.zeros([1], tf.bool)
+        return self._present(result, mask, begun, mask)
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
         mask = next((m for m in keras.tree.flatten(previous_mask) if m is not None), None)
@@ -178,11 +179,18 @@ class Recurrent(keras.layers.Layer):
             mask = masks.both(mask, tf.cast(m, tf.bool))
         return x, mask
 
-    def _present(self, result: Advanced, mask: tf.Tensor | None, begun: tf.Tensor | None) -> Any:
+    def _present(
+        self,
+        result: Advanced,
+        mask: tf.Tensor | None,
+        begun: tf.Tensor | None,
+        passed_on: tf.Tensor | None,
+    ) -> Any:
         """Shapes a result as `call` returns it.
 
         As in Keras, a row's output is zero until its first valid step, whatever its initial
         state. `begun` says which rows have had one; None means that the state started at zero.
+        `passed_on` is the mask for later layers, which must not get one that the model lacks.
         """
         outputs = tf.nest.flatten(result.outputs if self.return_sequences else result.last)
         shown = None
@@ -194,7 +202,7 @@ class Recurrent(keras.layers.Layer):
             shown = begun | (masks.lengths(mask) > 0)
         outputs = [tf.cast(masks.select(shown, y), self.compute_dtype) for y in outputs]
         if self.return_sequences and self.supports_masking:
-            outputs = [_keras.set_mask(y, mask) for y in outputs]
+            outputs = [_keras.set_mask(y, passed_on) for y in outputs]
         if self.return_state:
             outputs += [tf.cast(piece, self.compute_dtype) for piece in result.state]
         return outputs[0] if len(outputs) == 1 else tuple(outputs)

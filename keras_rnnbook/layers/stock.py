@@ -54,6 +54,9 @@ def counterpart(layer: Any) -> Recurrent | None:
 def _cell_counterpart(cell: Any) -> cells.Cell | None:
     if isinstance(cell, cells.Cell):
         return type(cell).from_config(cell.get_config())
+    if type(cell) is keras.layers.StackedRNNCells:
+        parts: Any = [_cell_counterpart(part) for part in cell.cells]
+        return None if None in parts else cells.StackedCell(parts)
     if type(cell) not in _CELLS:
         return None
     config = cell.get_config()

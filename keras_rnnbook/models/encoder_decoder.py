@@ -134,8 +134,10 @@ class EncoderDecoder(parts.TaskModel):
                 "Expected a beam or a positive temperature, not both, and only for token targets. "
                 f"Received: beam_width={beam_width}, temperature={temperature}"
             )
-        source = chunks.read_input(Graph(self, "Decoding").inputs[0], source, ("batch", "time"))
-        key = np.random.default_rng(seed).integers(2**31, size=2)
+        signal = Graph(self, "Decoding").inputs[0]
+        source = chunks.read_input(signal, source, ("batch", "time"))
+        chunks.check_ids(signal, source)
+        key = (np.random if seed is None else np.random.RandomState(seed)).randint(2**31, size=2)
         specs = [
             tf.TensorSpec(self.inputs[0].shape, self.inputs[0].dtype),
             tf.TensorSpec((), "int32"),

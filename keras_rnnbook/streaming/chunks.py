@@ -60,11 +60,15 @@ def as_array(x: Any, what: str, shape: tuple[Any, ...], dtype: Any) -> np.ndarra
 
 
 def read_input(signal: Signal, x: Any, leading: tuple[Any, ...]) -> np.ndarray:
-    what, shape = f"input '{signal.name}'", (*leading, *signal.shape[len(leading) :])
-    x = as_array(x, what, shape, tf.as_dtype(signal.dtype).as_numpy_dtype)
+    shape = (*leading, *signal.shape[len(leading) :])
+    return as_array(x, f"input '{signal.name}'", shape, tf.as_dtype(signal.dtype).as_numpy_dtype)
+
+
+def check_ids(signal: Signal, x: np.ndarray) -> None:
     if (size := vocabulary(signal)) and (wrong := x[(x < 0) | (x >= size)]).size:
-        raise ValueError(f"Expected the ids in {what} to lie in [0, {size}). Received {wrong[0]}.")
-    return x
+        raise ValueError(
+            f"Expected the ids in input '{signal.name}' to lie in [0, {size}). Received {wrong[0]}."
+        )
 
 
 def read_chunk(form: Form, chunk: Any, mask: Any, batch: int | None) -> Arrays:
@@ -82,6 +86,7 @@ def read_chunk(form: Form, chunk: Any, mask: Any, batch: int | None) -> Arrays:
 
     faults = np.zeros(leading, bool)
     for signal, x in zip(form.graph.inputs, inputs, strict=True):
+        check_ids(signal, x[mask] if signal in form.clocks else x)
         steps = x.reshape(len(x), leading[1] if signal in form.clocks else 1, -1)
         if x.dtype.kind not in "biu" and not np.isfinite(x).all():
             skipped = np.isnan(steps).any(-1) & masks_nan(signal)

@@ -114,8 +114,8 @@ class RecurrentRule(Rule):
     def __call__(self, args: Any, kwargs: Any, state: Tensors, run: Run) -> tuple[Any, Tensors]:
         layer = self.operation
         given = dict(zip(("sequences", "initial_state", "mask"), args, strict=False)) | kwargs
-        x, mask = layer._sequence_and_mask(given["sequences"], given.get("mask"))
-        mask = masks.both(mask, run.mask)
+        x, own_mask = layer._sequence_and_mask(given["sequences"], given.get("mask"))
+        mask = masks.both(own_mask, run.mask)
         state = [tf.cast(piece, x.dtype) for piece in state]
         begun, flag = None, []
         if self.is_started:
@@ -125,7 +125,7 @@ class RecurrentRule(Rule):
             )
             flag = [(begun | (masks.lengths(masks.full(mask, x)) > 0))[:, None]]
         result = layer._advance(x, state, replace(run, mask=mask, every_step=self.keeps_time(0)))
-        return layer._present(result, mask, begun), result.state + flag
+        return layer._present(result, mask, begun, own_mask), result.state + flag
 
 
 class MeanRule(Rule):

@@ -8,7 +8,6 @@ import tensorflow as tf
 from keras_rnnbook import _keras
 from keras_rnnbook._holders import Cache
 from keras_rnnbook.ops import masks
-from keras_rnnbook.ops.buckets import bucket
 from keras_rnnbook.ops.tensors import Tensors
 from keras_rnnbook.streaming.rules import RecurrentRule
 from keras_rnnbook.training import objective, replicas
@@ -18,8 +17,8 @@ from keras_rnnbook.training.slicing import Slicer
 from keras_rnnbook.training.splitting import split_objective
 from keras_rnnbook.training.windows import Carry, Sums, Windows, join
 
-# Without updates inside a sequence, XLA is handed at most this many steps at a time, so neither
-# memory nor the number of compilations grows with the length.
+# Without updates inside a sequence, XLA is handed this many steps at a time, so one program and
+# one amount of memory serve every length.
 _SPAN = 1024
 
 
@@ -66,8 +65,9 @@ class Batch:
         """Works through the inputs of one phase."""
         windows, form, data = self.windows, self.form, self.data
         steps = replicas.largest(data.steps([x for x, p in form.phases.items() if p == phase]))
-        span = self._span()
-        block = windows.influence.block(span if isinstance(span, int) else _SPAN)
+        span = self.period or _SPAN
+        block, final = windows.influence.block(span), phase == max(form.phases.values())
+        turns = (steps + span - 1) // span
         ends = tf.fill([data.rows], steps - 1)
         if self.period and any(part.signal not in form.clocks for part in windows.parts):
             # From past a row's last valid step, a truncated gradient would reach none of its steps.
@@ -86,6 +86,7 @@ class Batch:
                 tf.minimum(steps - i * span, span),
                 self._scales()[0],
                 block,
+                tf.logical_or(not final, i + 1 < turns),
             )
             if self.period:
                 replicas.when(windows.has_targets(sums), partial(self._update, sums))
@@ -96,7 +97,6 @@ class Batch:
             after = tf.nest.map_structure(lambda a, b: tf.ensure_shape(a, b.shape), after, carry)
             return after, sums, stores
 
-        turns = (steps + span - 1) // span
         dtypes = [form.graph.outputs[j].dtype for j in own] + ["bool"] * len(own)
         start = carry, Sums([], sums.scores) if self.period else sums
         carry, sums, stores = replicas.repeat(
@@ -112,14 +112,6 @@ class Batch:
             self.predictions[j] = y
         return carry, sums
 
-    def _span(self) -> Any:
-        """The steps in one call of XLA. Phases share it, and so share the compiled program."""
-        lengths = [self.data.inputs[x].shape[1] for x in self.form.phases]
-        if None not in lengths:
-            return min(bucket(max(lengths)), self.period or _SPAN)
-        longest = replicas.largest(self.data.steps(self.form.phases))
-        return self.period or tf.minimum(bucket(longest), _SPAN)
-
     def _scales(self) -> tuple[tf.Tensor, tf.Tensor]:
         steps = self.period or self.data.steps(self.form.phases)
         return self.windows.scales(self.model.optimizer, self.data.rows * steps)
@@ -130,7 +122,8 @@ class Batch:
             tf.debugging.Assert(
                 ~tf.math.is_nan(score.total),
                 [
-                    f"The loss is NaN. Expected classes in [0, {part.signal.shape[-1]}), and finite inputs."
+                    f"Expected classes in [0, {part.signal.shape[-1]}),",
+                    "and finite inputs. Received a loss of NaN.",
                 ],
             )
             for part, score in zip(self.windows.parts, sums.scores, strict=True)

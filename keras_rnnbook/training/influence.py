@@ -1,7 +1,7 @@
 """What a gradient method remembers of the past: the derivative of the state by the weights."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -10,6 +10,16 @@ from keras_rnnbook.streaming.form import Feed
 
 # From the loss's gradient by some states, to its gradient by each weight through earlier steps.
 Pull = Callable[[Any], dict[int, tf.Tensor]]
+
+
+class Passage(NamedTuple):
+    """One block of steps."""
+
+    values: Tensors  # of the weights
+    state: Tensors  # before the block
+    feed: Feed
+    transitions: list[Any]  # of each layer, if the block is a single step
+    needed: tf.Tensor | bool  # whether anything reads the influence after it
 
 
 class Influence:
@@ -27,14 +37,7 @@ class Influence:
         """How many of `steps` steps with fixed weights to take at a time."""
         return steps
 
-    def advance(
-        self,
-        influence: Tensors,
-        values: Tensors,
-        state: Tensors,
-        feed: Feed,
-        transitions: list[Any],
-    ) -> tuple[Tensors, Any, Pull]:
+    def advance(self, influence: Tensors, passage: Passage) -> tuple[Tensors, Any, Pull]:
         """The influence after a block; the states to differentiate its loss by; and their pull."""
         return [], [], lambda _: {}
 

@@ -53,7 +53,7 @@ class Program:
     def _run(self, *flat: tf.Tensor) -> Outcome:
         arrays, turns = flat[: self._count], flat[self._count]
         carry = tf.nest.pack_sequence_as(self._blank, flat[self._count + 1 :])
-        rows = [split(x, self.capacity, self.period) for x in arrays]
+        rows = [split(x, self.period) for x in arrays]
         dtypes = [y.dtype for y in self.windows.form.graph.outputs]
         (carry, skipped), outputs = scan(
             self._learn, (carry, tf.constant(0)), rows, dtypes, length=turns

@@ -14,7 +14,7 @@ import tensorflow as tf
 from keras_rnnbook.ops.scan import map_rows, scan
 from keras_rnnbook.ops.tensors import Tensors, apply, dense, flatten, swap, unflatten
 from keras_rnnbook.streaming.form import Chunk, Feed
-from keras_rnnbook.training.influence import Influence, Pull
+from keras_rnnbook.training.influence import Influence, Passage, Pull
 from keras_rnnbook.training.pure import PureForm
 
 Read = Callable[[Chunk], Tensors]
@@ -37,17 +37,10 @@ class ExactInfluence(Influence):
         longest = self._block or min(max(sum(self._widths), 16), 256)
         return math.ceil(steps / math.ceil(steps / longest))
 
-    def advance(
-        self,
-        influence: Tensors,
-        values: Tensors,
-        state: Tensors,
-        feed: Feed,
-        transitions: list[Any],
-    ) -> tuple[Tensors, Any, Pull]:
+    def advance(self, influence: Tensors, passage: Passage) -> tuple[Tensors, Any, Pull]:
         if not self.shapes:
-            return super().advance(influence, values, state, feed, transitions)
-        (matrix,) = influence
+            return super().advance(influence, passage)
+        (matrix,), (values, state, feed, _, needed) = influence, passage
 
         def pull(d_state: Tensors) -> dict[int, tf.Tensor]:
             flat = tf.reduce_sum(self.join(d_state)[:, :, None] * matrix, axis=[0, 1])
@@ -59,9 +52,13 @@ class ExactInfluence(Influence):
 
         if flatten(feed)[0].shape[1] == 1:
             return [self.step(matrix, values, state, feed, lambda chunk: chunk.state)], state, pull
-        states, cotangents, by_state = self._sweep(values, self.join(state), feed)
-        _, by_weights = self._jacobians(values, states, feed, cotangents, lambda c: c.state)
-        return [by_state @ matrix + by_weights], state, pull
+
+        def moved() -> tf.Tensor:
+            states, cotangents, by_state = self._sweep(values, self.join(state), feed)
+            _, by_weights = self._jacobians(values, states, feed, cotangents, lambda c: c.state)
+            return by_state @ matrix + by_weights
+
+        return [moved() if needed is True else tf.cond(needed, moved, lambda: matrix)], state, pull
 
     def step(
         self, matrix: tf.Tensor, values: Tensors, state: Tensors, feed: Feed, read: Read

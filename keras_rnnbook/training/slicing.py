@@ -45,7 +45,7 @@ class Slicer:
         ends = map(masks.ends, form.valid_steps(chunk, phase))
         return reduce(tf.maximum, ends, tf.ones([self.rows], tf.int32)) - 1
 
-    def window(self, phase: int, start: tf.Tensor, span: Any, ends: tf.Tensor) -> Window:
+    def window(self, phase: int, start: tf.Tensor, span: int, ends: tf.Tensor) -> Window:
         """`ends` holds the step at which each row's outputs without a time axis are scored."""
         form, positions = self.form, start + tf.range(span)
 
@@ -83,9 +83,8 @@ class Slicer:
             last = (positions == ends[:, None]) & (form.phase_of(part.signal) == phase)
             window.due.append(within(clock) if clock else last)
 
-        known = span if isinstance(span, int) else None
         return apply(
-            lambda x: tf.ensure_shape(pad_to(x, self.height, 0), [None, known, *x.shape[2:]]),
+            lambda x: tf.ensure_shape(pad_to(x, self.height, 0), [None, span, *x.shape[2:]]),
             window,
         )
 

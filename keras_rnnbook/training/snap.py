@@ -17,9 +17,8 @@ from keras_rnnbook.ops import masks
 from keras_rnnbook.ops.scan import map_rows
 from keras_rnnbook.ops.tensors import Tensors, dense, partition
 from keras_rnnbook.ops.weights import Matrix, Weights, affine
-from keras_rnnbook.streaming.form import Feed
 from keras_rnnbook.streaming.rules import RecurrentRule
-from keras_rnnbook.training.influence import Influence, Pull
+from keras_rnnbook.training.influence import Influence, Passage, Pull
 from keras_rnnbook.training.pure import PureForm
 
 
@@ -40,15 +39,8 @@ class SparseInfluence(Influence):
     def block(self, steps: int) -> int:
         return 1
 
-    def advance(
-        self,
-        influence: Tensors,
-        values: Tensors,
-        state: Tensors,
-        feed: Feed,
-        transitions: list[Any],
-    ) -> tuple[Tensors, Any, Pull]:
-        steps = [t for t in transitions if t.layer in self._layers]
+    def advance(self, influence: Tensors, passage: Passage) -> tuple[Tensors, Any, Pull]:
+        steps = [t for t in passage.transitions if t.layer in self._layers]
         counts = [len(self._learned(t.layer)) * len(t.before) for t in steps]
         after: Tensors = []
         kept = []

@@ -84,6 +84,8 @@ class Trainer(_keras.TrainerHooks, _Base):
 
     def train_step(self, data: Any) -> dict[str, Any]:
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(self._example(data))
+        if not self.built:
+            self(x, training=False)
         if not self.trainable_weights:
             warnings.warn("The model does not have any trainable weights.", stacklevel=1)
             return self.test_step(data)
@@ -91,8 +93,6 @@ class Trainer(_keras.TrainerHooks, _Base):
             if self._gradient == BPTT():
                 loss, y_pred = self._backpropagate(x, y, sample_weight)
             else:
-                if not self.built:
-                    self.build((None, None, *x.shape[2:]))
                 loss, y_pred = Batch(
                     self, self._gradient, self._traces, x, y, sample_weight
                 ).train()

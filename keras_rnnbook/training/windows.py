@@ -19,6 +19,7 @@ from keras_rnnbook.ops.tensors import Tensors, apply, dense, swap
 from keras_rnnbook.streaming.form import Chunk, Feed
 from keras_rnnbook.streaming.graph import Signal
 from keras_rnnbook.training import objective, replicas
+from keras_rnnbook.training.influence import Passage
 from keras_rnnbook.training.methods import Method
 from keras_rnnbook.training.pure import PureForm
 
@@ -89,33 +90,34 @@ class Windows:
         length: tf.Tensor,
         scale: tf.Tensor,
         block: int,
+        continued: tf.Tensor | bool = True,
     ) -> tuple[Carry, Sums, Any]:
         """Adds the first `length` steps to the sums, with the gradients times `scale`.
 
         Also returns the outputs and their masks. An output without a time axis gets one, along
-        which each step holds the value at the end of its block.
+        which each step holds the value at the end of its block. Unless the sequence is
+        `continued`, nothing reads the influence after the last block, and it may be left stale.
         """
         masked: list[bool] = []
 
-        def body(before: tuple[Carry, Sums], window: Window) -> tuple[Any, Tensors]:
-            window = apply(lambda x: tf.ensure_shape(x, [None, block, *x.shape[2:]]), window)
-            carry, sums, chunk = self._block(values, *before, window, scale)
+        def body(before: tuple[Carry, Sums], row: tuple[Window, Any]) -> tuple[Any, Tensors]:
+            window, end = row
+            needed = continued is True or tf.logical_or(continued, end < length)
+            carry, sums, chunk = self._block(values, *before, window, scale, needed)
             outputs = self.along_time(chunk.outputs, block)
             valid = [_keras.get_mask(y) for y in chunk.outputs]
             masked[:] = [mask is not None for mask in valid]
             return (carry, sums), outputs + list(map(masks.full, valid, outputs))
 
-        steps = window.due[0].shape[1]
-        count = len(self.form.graph.outputs)
+        steps, count = window.due[0].shape[1], len(self.form.graph.outputs)
         if steps == block:
-            (carry, sums), flat = body((carry, sums), window)
+            (carry, sums), flat = body((carry, sums), (window, block))
         else:
-            size = tf.shape(window.due[0])[1] if steps is None else steps
-            blocks = apply(lambda x: split(x, size, block), window)
+            rows = apply(lambda x: split(x, block), window), tf.range(block, steps + block, block)
             dtypes = [x.dtype for x in self.form.graph.outputs] + [tf.bool] * count
             turns = (length + block - 1) // block
-            (carry, sums), flat = scan(body, (carry, sums), blocks, dtypes, length=turns)
-            flat = [join(x)[:, :size] for x in flat]
+            (carry, sums), flat = scan(body, (carry, sums), rows, dtypes, length=turns)
+            flat = [join(x)[:, :steps] for x in flat]
         valid = [m if own else None for m, own in zip(flat[count:], masked, strict=True)]
         return carry, sums, (flat[:count], valid)
 
@@ -163,7 +165,13 @@ class Windows:
         return loss_scale / tf.cast(tf.maximum(steps, 1), self.dtype), loss_scale
 
     def _block(
-        self, values: Tensors, carry: Carry, sums: Sums, window: Window, scale: tf.Tensor
+        self,
+        values: Tensors,
+        carry: Carry,
+        sums: Sums,
+        window: Window,
+        scale: tf.Tensor,
+        needed: Any,
     ) -> tuple[Carry, Sums, Chunk]:
         weights = self.pure.trainable_of(values)
         transitions: list[Any] = []
@@ -173,7 +181,7 @@ class Windows:
                 chunk = self.pure(values, window.feed, carry.state, transitions.append)
             scores = [self._score(i, chunk, window) for i in range(len(self.parts))]
         influence, states, pull = self.influence.advance(
-            carry.influence, values, carry.state, window.feed, transitions
+            carry.influence, Passage(values, carry.state, window.feed, transitions, needed)
         )
         gradients = []
         for score, before in zip(scores, sums.gradients, strict=True):
@@ -204,9 +212,9 @@ class Windows:
         return objective.Score(*(tf.cast(x, self.dtype) for x in score))
 
 
-def split(x: tf.Tensor, steps: Any, block: int) -> tf.Tensor:
+def split(x: tf.Tensor, block: int) -> tf.Tensor:
     """`(batch, time, ...) -> (blocks, batch, block, ...)`, padded with zeros."""
-    count = (steps + block - 1) // block
+    count = (x.shape[1] + block - 1) // block
     return swap(tf.reshape(pad_to(x, count * block), [tf.shape(x)[0], count, block, *x.shape[2:]]))
 
 
