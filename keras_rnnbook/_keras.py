@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
-from keras.src.backend import AutocastScope
+from keras.src.backend.common.variables import AutocastScope
 from keras.src.models.functional import Functional
 
 __all__ = ["AutocastScope", "Functional"]
