@@ -5,10 +5,9 @@ from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
-from keras.src.backend.common.variables import AutocastScope
 from keras.src.models.functional import Functional
 
-__all__ = ["AutocastScope", "Functional"]
+__all__ = ["Functional"]
 
 
 def get_mask(x: Any) -> Any:

@@ -142,8 +142,9 @@ class Cell(keras.layers.Layer):
 
     def _checked_step(self, weights: Weights, projected: tf.Tensor, state: Tensors) -> Tensors:
         # In this scope a sublayer, or a variable read directly, also sees the given values.
-        mapping = list(zip(weights.variables, weights.values, strict=True))
-        with keras.StatelessScope(mapping), _keras.AutocastScope(self.compute_dtype):
+        with keras.StatelessScope() as scope:
+            for update in zip(weights.variables, weights.values, strict=True):
+                scope.add_update(update)  # Unlike the scope's argument, this keeps the dtype.
             after = self.step(weights, projected, list(state))
         after = list(after) if isinstance(after, list | tuple) else [after]
         expected = [(None, size) for size in sizes(self)]

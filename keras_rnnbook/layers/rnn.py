@@ -103,7 +103,8 @@ class RNN(Recurrent):
     def _advance(self, x: tf.Tensor, state: Tensors, run: Run) -> Advanced:
         cell = self.cell
         weights = cell._bind(run.draws)
-        x = masks.select(run.mask, tf.cast(x, cell.compute_dtype))
+        # A masked step still runs, so it gets an input at which gradients are usually finite.
+        x = masks.select(run.mask, tf.cast(x, cell.compute_dtype), tf.ones((), cell.compute_dtype))
         state = [tf.cast(piece, cell.compute_dtype) for piece in state]
         lowering = modes.lowering()
         sweep = lowering(self, x) if lowering else None
