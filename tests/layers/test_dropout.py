@@ -66,13 +66,13 @@ def test_seed_repeats_the_draws():
 
 
 @pytest.mark.parametrize("name", ["dropout", "recurrent_dropout"])
-def test_cell_in_the_stock_layer_keeps_one_dropout_mask_for_a_sequence(name):
+def test_cell_in_the_stock_layer_draws_its_dropout_at_every_step(name):
     recurrent = name == "recurrent_dropout"
     cell = linear(1.0 - recurrent, 1.0 * recurrent, **{name: 0.25}).cell
     layer = keras.layers.RNN(cell, return_sequences=True)
     y = layer(ONES, initial_state=[tf.constant(ONES[:, 0])], training=True).numpy()
     assert_drops_a_quarter(y[:, 0])
-    assert ((y == 0) == (y[:, :1] == 0)).all()
+    assert ((y[:, 1] == 0) != (y[:, 0] == 0)).any()
 
 
 @pytest.mark.parametrize("kind", [rb.layers.LSTM, rb.layers.GRU])

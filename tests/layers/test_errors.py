@@ -4,6 +4,8 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from reference import networks
+from reference.tools import assert_close, normal, randomise
 
 from keras_rnnbook.layers import GRU, LSTM, NARX, RNN, SRN, TDNN, Bidirectional, MaskNaN, Stacked
 
@@ -78,3 +80,17 @@ def test_mask_or_state_whose_wrong_shape_shows_only_at_run_time(wrong):
     traced = tf.function(lambda x, other: layer(x, training=True, **{name: other}), specs)
     with pytest.raises(tf.errors.InvalidArgumentError):
         traced(X, np.ones(shape, "float32"))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda: RNN(TDNN(2, 1).cell, dtype="float64"), lambda: Stacked([TDNN(2, 1)], dtype="float64")],
+    ids=["cell", "stack"],
+)
+def test_float64_wrapper_is_exact_or_refused(make):
+    try:
+        layer = randomise(make(), 3)
+    except ValueError as error:
+        assert "float64" in str(error)
+    else:
+        assert_close(layer(normal(2, 5, 3)), networks.call(layer, normal(2, 5, 3)), 1e-12)

@@ -180,3 +180,17 @@ def test_wrong_models_and_uses(model):
         EncoderDecoder(GRU(2), GRU(2), end_token=4, **sizes)
     with pytest.raises(ValueError, match="generate"):
         model.predict(SOURCE, verbose=0)
+
+
+def test_one_layer_cannot_be_both_encoder_and_decoder():
+    layer = GRU(2)
+    with pytest.raises(ValueError, match="decoder"):
+        EncoderDecoder(layer, layer, source_features=2, target_features=2)
+
+
+def test_empty_source_and_empty_batch(model):
+    assert_tokens(model.generate(SOURCE[:1, :0], 6), [Plain(model, SOURCE[0, :0]).beam(6, 1, 1)])
+    try:
+        assert len(model.generate(SOURCE[:0], 6)) == 0
+    except ValueError as error:
+        assert "Expected" in str(error)
