@@ -1,0 +1,51 @@
+"""The online examples run from end to end, on made-up data."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+pytestmark = pytest.mark.slow
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def run(name, folder):
+    """Returns the figure that the example prints for each row of its table."""
+    command = [sys.executable, EXAMPLES / f"{name}.py", "--quick", "--output", folder]
+    environment = os.environ | {"RNNBOOK_DATA": str(folder)}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
+    assert result.returncode == 0, result.stderr
+    assert (folder / f"{name}.png").read_bytes().startswith(b"\x89PNG")
+    rows = re.findall(r"^(.+?) {2,}([\d.]+)%?$", result.stdout, re.MULTILINE)
+    return {row: float(value) for row, value in rows}
+
+
+def test_bikes(tmp_path):
+    generator = np.random.default_rng(0)
+    hours = pd.date_range("2011-11-15", "2012-02-15", freq="h")
+    table = pd.DataFrame({"dteday": hours.date, "yr": hours.year - 2011, "hr": hours.hour})
+    table["workingday"] = (hours.day_of_week < 5).astype(int)
+    table["weathersit"] = generator.integers(1, 4, len(table))
+    table[["temp", "hum", "windspeed"]] = generator.uniform(size=(len(table), 3))
+    table["cnt"] = generator.poisson((1 + 2 * table.yr) * (60 + 50 * np.sin(table.hr * np.pi / 6)))
+    (tmp_path / "bike_sharing").mkdir()
+    table.to_csv(tmp_path / "bike_sharing" / "hour.csv")
+
+    errors = run("bikes", tmp_path)
+    previous = (table.cnt.diff()[table.yr == 1] ** 2).mean() ** 0.5
+    assert errors["Previous hour"] == pytest.approx(previous, abs=0.06)
+    for name in ("Online linear", "RTRL", "SnAp1", "BPTT(truncate=8)"):
+        assert errors[name] < min(previous, errors["RTRL, frozen after 2011"])
+
+
+def test_reber(tmp_path):
+    shares = run("reber", tmp_path)
+    # A short run learns that a `T` or a `P` is due, though not yet which.
+    assert list(shares) == ["Chance", "RTRL", "BPTT(truncate=2)"]
+    assert min(shares.values()) > 25
