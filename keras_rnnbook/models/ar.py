@@ -97,7 +97,7 @@ class AR(DynamicModel):
         return table * network.y.scale.numpy() / scale[:, None]
 
     def _spread(self, steps: int) -> np.ndarray:
-        # The response to a unit shock in each output is its run less the last row's, which has none.
+        # Row i starts with a unit shock in output i. The last row has none, and is subtracted.
         network, lags = self._network, self.lags
         inputs, outputs = network.widths
         u, y = np.zeros((outputs + 1, lags + steps, inputs)), np.zeros((outputs + 1, lags, outputs))

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from keras_rnnbook import _checks
+from keras_rnnbook import _checks, _keras
 from keras_rnnbook._holders import Untracked
 from keras_rnnbook.layers.named import NARX
 from keras_rnnbook.models import records
@@ -192,7 +192,8 @@ class DynamicModel(Model):
         columns, errors = config.pop("columns", None), config.pop("errors", [])
         model = cls(**config)
         if columns:
-            model._assemble(*(Columns(*entry) for entry in columns))
+            columns = [Columns(*entry) for entry in columns]
+            model._adopt(model._new_network(*columns), *columns)
             model._errors.value = np.array(errors)
         return model
 
@@ -210,16 +211,12 @@ class DynamicModel(Model):
 
     @property
     def _network(self) -> Network:
-        if self._parts.value is None:
-            # Keras reads every attribute of a model, and passes over this kind of error only.
-            raise _NotIdentifiedError(f"Call `identify(u, y)` on {_checks.describe(self)} first.")
-        return self._parts.value[0]
-
-    def _assemble(self, inputs: Columns, outputs: Columns) -> None:
-        self._adopt(self._new_network(inputs, outputs), inputs, outputs)
+        return self._identified()[0]
 
     def _new_network(self, inputs: Columns, outputs: Columns) -> Network:
-        arguments = self._arguments.value | ({} if inputs.width else {"input_delays": []})
+        arguments = dict(self._arguments.value)
+        if not inputs.width:
+            arguments["input_delays"] = []
         layer = NARX(outputs.width, **arguments, name="narx", dtype=self.dtype_policy)
         return Network(layer, max(inputs.width, 1))
 
@@ -232,7 +229,7 @@ class DynamicModel(Model):
 
     def _prepare(self, u: Any, y: Any) -> list[Pair]:
         """Builds and scales the model for these records. Returns their unbroken parts, scaled."""
-        if not self.trainable:
+        if not all(layer.trainable for layer in _keras.sublayers(self, include_self=True)):
             raise ValueError(f"Expected {_checks.describe(self)} to be trainable. It is frozen.")
         pairs = records.read_pairs(u, y)
         columns = Columns(0, None) if u is None else pairs[0][0].columns, pairs[0][1].columns
@@ -315,10 +312,6 @@ class DynamicModel(Model):
                 rows = start + np.flatnonzero(whole) + lags + steps - 1
                 result[rows] = network.run(state, drive[whole, lags:])[:, -1]
         return network.y.exactly(result, back=True)
-
-
-class _NotIdentifiedError(AttributeError, ValueError):
-    pass
 
 
 def quantile(level: Any) -> float:

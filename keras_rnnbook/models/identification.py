@@ -2,12 +2,15 @@
 
 One-step fits are easy but drift in free run, and long runs are hard to fit from a poor start. So
 each stage starts from the one before. The first has runs of one step, which is the open loop.
+The last repeats the longest runs on all the data, and tunes the weight decay.
 """
 
 import math
 import warnings
-from collections.abc import Sequence
-from itertools import islice
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import islice, pairwise
+from typing import Any
 
 import keras
 import numpy as np
@@ -15,51 +18,59 @@ import numpy as np
 from keras_rnnbook.models.network import Network
 from keras_rnnbook.models.records import Pair
 from keras_rnnbook.training.least_squares import Data
-from keras_rnnbook.training.marquardt import Iterate, checked_problem, descend, sum_of_squares
+from keras_rnnbook.training.marquardt import FIRST_DECAY, Iterate, descend, sum_of_squares
 
 LONGEST_HORIZON = 1024
 _HORIZONS = (1, 16, 64, 256)
 # Stages before the last only supply a start, for which a sample of the record is enough.
-_EARLY_SAMPLES = 16_384
+_EARLY_SAMPLES, _EARLY_STEPS = 16_384, 20
 # A stage ends when this many iterations have changed the loss by less than this share.
 _PATIENCE, _PROGRESS = 5, 2e-3
 _FORECAST_STARTS = 1024
+_HISTORY = ("stage", "horizon", "loss", "weight_decay")
 
 
 class Identification:
-    def __init__(self, network: Network, parts: Sequence[Pair], horizon: int) -> None:
-        self.network, self.parts = network, parts
-        self.history: dict[str, list[float]] = {"horizon": [], "loss": [], "weight_decay": []}
+    def __init__(
+        self, network: Network, parts: Sequence[Pair], horizon: int, verbose: bool
+    ) -> None:
+        self.network, self.parts, self.verbose = network, parts, verbose
+        self.history: dict[str, list[float]] = {key: [] for key in _HISTORY}
         sizes = [len(y) - network.lags for _, y in parts]
-        self.samples, self.longest = sum(sizes), max(sizes)
+        self.samples = sum(sizes)
         # Rows are padded to one length, which one long part must not dictate to many short ones.
-        horizon = min(horizon, self.longest, 4 * self.samples // len(parts))
-        self.horizons = [*(h for h in _HORIZONS if h < horizon), horizon]
-        _initialize(network, parts)
-        self.problem = checked_problem(network.core)
-        self.goal = self._data(horizon, self.samples)
-        self.best = self.latest = Iterate(self.problem.weights(), math.inf, 0.0, 0.0)
+        self.longest = min(max(sizes), 4 * self.samples // len(parts))
+        self.horizon = min(horizon, self.longest)
+        self.problem = network.problem
+        self.goal = self._data(self.horizon, self.samples)
+        self.best = self.latest = self._random_start()
         self.best_loss = math.inf
 
-    def run(self, iterations: int, weight_decay: float | str, verbose: bool) -> None:
-        for horizon in self.horizons:
-            if verbose:
-                what = "open loop" if horizon == 1 else f"closed loop, runs of {horizon} steps"
-                stage = f"{self.horizons.index(horizon) + 1}/{len(self.horizons)}"
-                print(f"Stage {stage}: {what}")
-            try:
-                self._stage(horizon, iterations, weight_decay, verbose)
-            except FloatingPointError:
-                message = f"Runs of {horizon} steps diverged. The best weights so far are kept."
-                warnings.warn(message, RuntimeWarning, stacklevel=3)
-                return
-            self._consider_latest()
+    def run(self, iterations: int, weight_decay: float | str) -> None:
+        tuned = weight_decay == "evidence"
+        try:
+            # One-step errors are so small that their evidence allows weights that ruin a free run.
+            self._lengthen(iterations, FIRST_DECAY if tuned else weight_decay)
+            self._refine(iterations, weight_decay)
+        except FloatingPointError:
+            message = "The free run diverged in training. The best weights so far are kept."
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
+            return
+        # On a short record that first decay can silence hidden units for good. So start once
+        # more with the tuned decay, and change over if that is clearly better.
+        first, decay = self.best, self.best.weight_decay
+        if tuned and decay < FIRST_DECAY / 2 and self.samples < _EARLY_SAMPLES:
+            self.latest, self.best_loss = self._random_start(), self._loss(first) / 2
+            with suppress(FloatingPointError):
+                self._lengthen(iterations, decay)
+                if self.best is not first:
+                    self._refine(iterations, weight_decay)
 
     def finish(self) -> np.ndarray:
         """Assigns the best weights, and returns their RMS error `(steps ahead, outputs)`."""
-        self._consider_latest()
+        self._consider_latest()  # An interrupted stage has not been judged yet.
         self.problem.assign(self.best.weights)
-        steps = min(max(self.longest // 2, 1), LONGEST_HORIZON, 4 * self.samples // len(self.parts))
+        steps = min(max(self.longest // 2, 1), LONGEST_HORIZON)
         stride = math.ceil(self.samples / _FORECAST_STARTS)
         state, u, y = self.network.segments(self.parts, steps, stride)
         with np.errstate(over="ignore", invalid="ignore"):
@@ -68,19 +79,35 @@ class Identification:
         # New data is predicted worse than the training data, by about Akaike's factor.
         return errors * (1 + self.best.freedom)
 
-    def _stage(
-        self, horizon: int, iterations: int, weight_decay: float | str, verbose: bool
-    ) -> None:
-        data = self.goal if horizon == self.horizons[-1] else self._data(horizon, _EARLY_SAMPLES)
-        steps = descend(self.problem, data, self.latest.weights, weight_decay)
-        bar = keras.utils.Progbar(iterations, verbose=int(verbose), stateful_metrics=["loss"])
-        losses = []
+    def _lengthen(self, iterations: int, decay: Any) -> None:
+        for horizon in [*(h for h in _HORIZONS if h < self.horizon), self.horizon]:
+            data = self._data(horizon, _EARLY_SAMPLES)
+            for iterate in self._stage(data, self.latest, min(iterations, _EARLY_STEPS), decay):
+                self.latest = iterate
+            self._consider_latest()
+
+    def _refine(self, iterations: int, decay: Any) -> None:
+        # This stage lowers the goal itself, so each of its steps is the best so far.
+        for iterate in self._stage(self.goal, self.best, iterations, decay):
+            self.best = self.latest = iterate
+
+    def _stage(self, data: Data, start: Iterate, iterations: int, decay: Any) -> Iterator[Iterate]:
+        """Iterates until progress stalls, keeping the history and a progress bar."""
+        stage, horizon = max(self.history["stage"], default=0) + 1, data.mask.shape[1]
+        if self.verbose:
+            what = "open loop" if horizon == 1 else f"closed loop, runs of {horizon} steps"
+            print(f"Stage {stage}: {what}")
+        bar = keras.utils.Progbar(iterations, verbose=int(self.verbose), stateful_metrics=["loss"])
+        tuned, losses = decay == "evidence", []
+        steps = descend(
+            self.problem, data, start.weights, start.weight_decay if tuned else decay, tuned
+        )
         for iterate in islice(steps, iterations):
-            self.latest = iterate
             losses.append(iterate.loss)
-            entries = horizon, iterate.loss, iterate.weight_decay
-            for values, value in zip(self.history.values(), entries, strict=True):
-                values.append(value)
+            entries = stage, horizon, iterate.loss, iterate.weight_decay
+            for key, value in zip(_HISTORY, entries, strict=True):
+                self.history[key].append(value)
+            yield iterate
             bar.update(len(losses), [("loss", iterate.loss)], finalize=False)
             recent = losses[-_PATIENCE - 1 :]
             if len(losses) > _PATIENCE and np.ptp(recent) < _PROGRESS * iterate.loss:
@@ -88,26 +115,32 @@ class Identification:
         bar.update(len(losses), finalize=True)
 
     def _consider_latest(self) -> None:
-        if self.latest is self.best:
-            return
-        loss = sum_of_squares(self.problem.residuals(self.latest.weights, self.goal))
+        loss = self._loss(self.latest)
         # Until some weights run without overflow, the later are the better.
-        if loss < self.best_loss or self.best_loss == math.inf:
-            self.best, self.best_loss = self.latest, loss if loss < math.inf else math.inf
+        if loss <= self.best_loss:
+            self.best, self.best_loss = self.latest, loss
+
+    def _loss(self, iterate: Iterate) -> float:
+        loss = sum_of_squares(self.problem.residuals(iterate.weights, self.goal))
+        return math.inf if math.isnan(loss) else loss
 
     def _data(self, horizon: int, samples: int) -> Data:
         stride = horizon * math.ceil(self.samples / samples)
         state, u, y = self.network.segments(self.parts, horizon, stride)
         return self.problem.read(u, y, state)
 
-
-def _initialize(network: Network, parts: Sequence[Pair]) -> None:
-    """A start that is stable in closed loop, and gives constant columns no weight."""
-    varying = [np.concatenate(signal).any(axis=0) for signal in zip(*parts, strict=True)]
-    live = np.array([varying[signal][channel] for signal, _, channel in network.taps()])
-    for variable in network.layer.weights:
-        value = np.zeros(variable.shape)
-        if variable.name.startswith("hidden") and variable.name.endswith("kernel"):
-            rows = live if variable.name == "hidden_0_kernel" else np.ones(len(value), bool)
-            value[rows] = keras.initializers.GlorotUniform()((int(rows.sum()), value.shape[1]))
-        variable.assign(value)
+    def _random_start(self) -> Iterate:
+        """Weights with no linear feedback, and with none that touch a constant column."""
+        layer = self.network.layer
+        varying = [np.ptp(np.concatenate(x), axis=0) > 0 for x in zip(*self.parts, strict=True)]
+        live = [np.array([varying[signal][channel] for signal, _, channel in self.network.taps()])]
+        live += [np.ones(units, bool) for units in layer.cell.hidden_units] + [varying[1]]
+        values = {v.name: np.zeros(v.shape) for v in layer.trainable_weights}
+        kernels = [value for name, value in values.items() if name.endswith("kernel")]
+        for kernel, (rows, columns) in zip(kernels, pairwise(live), strict=True):
+            if len(kernels) > 1 and rows.any() and columns.any():
+                shape = int(rows.sum()), int(columns.sum())
+                kernel[np.ix_(rows, columns)] = keras.initializers.GlorotUniform()(shape)
+        return Iterate(
+            np.concatenate([x.ravel() for x in values.values()]), math.inf, FIRST_DECAY, 0
+        )

@@ -66,20 +66,20 @@ class NARX(DynamicModel):
                 splits a recording.
             horizon: The longest free run to fit; 1 fits one-step predictions only. The default
                 is 1024 with inputs, and 1 without, where a long run only decays to the mean.
-            iterations: The most for each stage.
+            iterations: The most for a stage. Those that only lead up to `horizon` take up to 20.
             weight_decay: As for `rb.levenberg_marquardt`, on the scaled records.
 
         Returns:
-            For each iteration: its stage's `horizon`, the `weight_decay`, and `loss`, which is
-            the mean squared error in units of the outputs' variance.
+            For each iteration its `stage`, `horizon`, `weight_decay` and `loss`, which is the
+            mean squared error in units of the outputs' variance.
         """
         default = 1 if u is None else LONGEST_HORIZON
         horizon = _checks.optional_integer("horizon", horizon) or default
         iterations, decay = _checks.integer("iterations", iterations), checked_decay(weight_decay)
         parts = self._prepare(u, y)
-        job = Identification(self._network, parts, horizon)
+        job = Identification(self._network, parts, horizon, verbose)
         try:
-            job.run(iterations, decay, verbose)
+            job.run(iterations, decay)
         finally:
             self._errors.value = job.finish()
         return job.history

@@ -1,6 +1,7 @@
 """A NARX layer between two scalings, in closed and in open loop."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import keras
@@ -12,6 +13,7 @@ from keras_rnnbook.layers.named import NARX
 from keras_rnnbook.models.records import Pair
 from keras_rnnbook.ops.delays import DelayLine, longest
 from keras_rnnbook.streaming.stream import Stream
+from keras_rnnbook.training.least_squares import LeastSquares
 from keras_rnnbook.training.model import Model
 
 State = dict[str, np.ndarray]
@@ -38,11 +40,13 @@ class Scaling(keras.layers.Layer):
         self.scale.assign(np.where(constant, np.maximum(abs(values[0]), 1), values.std(axis=0)))
 
     def call(self, x: tf.Tensor, back: bool = False) -> tf.Tensor:
-        return _scaled(x, *(tf.cast(v.value, x.dtype) for v in (self.mean, self.scale)), back)
+        mean, scale = (tf.cast(v.value, x.dtype) for v in (self.mean, self.scale))
+        return _scaled(x, mean, scale, back)
 
     def exactly(self, x: np.ndarray, back: bool = False) -> np.ndarray:
         """The same in float64, which keeps a small signal that rides on a large offset."""
-        return _scaled(x, self.mean.numpy(), self.scale.numpy(), back)
+        with np.errstate(over="ignore"):
+            return _scaled(x, self.mean.numpy(), self.scale.numpy(), back)
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         return input_shape
@@ -57,23 +61,27 @@ class Network:
 
     Attributes:
         lags: The rows of history that a start needs.
-        core: The closed loop without the scalings.
     """
 
     def __init__(self, layer: NARX, inputs: int) -> None:
         self.layer, self.widths = layer, (inputs, layer.units)
         self.lags = max(longest(layer.cell.input_delays), longest(layer.cell.output_delays), 1)
-        self.u = Scaling(name="u_scaling", dtype=layer.dtype_policy)
-        self.y = Scaling(name="y_scaling", dtype=layer.dtype_policy)
+        self.u = Scaling(name="u_scaling", dtype=layer.compute_dtype)
+        self.y = Scaling(name="y_scaling", dtype=layer.compute_dtype)
         u, y = self._inputs()
-        self.core = Model(u, layer(u))
-        self._closed, self._open = Stream(self.core), Stream(Model([u, y], layer([u, y])))
+        self._closed = Stream(Model(u, layer(u)))
+        self._open = Stream(Model([u, y], layer([u, y])))
+
+    @cached_property
+    def problem(self) -> LeastSquares:
+        """The closed loop's. It is kept, as compiling it takes seconds."""
+        return LeastSquares(self._closed.model)
 
     def model(self, name: str, closed: bool) -> Model:
         """A Keras model in the user's units."""
         u, y = self._inputs()
         scaled = self.layer(self.u(u) if closed else [self.u(u), self.y(y)])
-        named = keras.layers.Identity(name="prediction", dtype=self.layer.dtype_policy)
+        named = keras.layers.Identity(name="prediction", dtype=self.layer.compute_dtype)
         return Model(u if closed else [u, y], named(self.y(scaled, back=True)), name=name)
 
     def taps(self) -> list[tuple[int, int, int]]:

@@ -45,9 +45,9 @@ class Record(NamedTuple):
         index, ahead = self.index, np.arange(1, steps + 1)
         if index is None:
             return None
-        step = getattr(index, "freq", None) or getattr(index, "inferred_freq", None)
-        if step and _is(index, "DatetimeIndex"):
-            return sys.modules["pandas"].date_range(index[-1], periods=steps + 1, freq=step)[1:]
+        pandas = sys.modules["pandas"]
+        if _is(index, "DatetimeIndex") and (step := index.freq or type(index)(index, "infer").freq):
+            return pandas.date_range(index[-1], periods=steps + 1, freq=step)[1:]
         if _is(index, "PeriodIndex"):
             return [index[-1] + int(n) for n in ahead]
         if index.dtype.kind in "ifm":

@@ -33,7 +33,7 @@ class Equations(NamedTuple):
     """With residuals `r = output - target`, and `J` their derivative by the weights."""
 
     squares: float  # rᵀr
-    count: int
+    samples: int
     gradient: np.ndarray  # Jᵀr
     curvature: np.ndarray  # JᵀJ
 
@@ -146,7 +146,7 @@ class LeastSquares:
             if not influence:
                 return (chunk.state, []), results
             both = self._influence.step(
-                *influence, values, state, feed, lambda c: c.state + c.outputs
+                influence[0], values, state, feed, lambda c: c.state + c.outputs
             )
             results.append(tf.cast(masks.select(due, both[:, width:]), tf.float64))
             return (chunk.state, [both[:, :width]]), results

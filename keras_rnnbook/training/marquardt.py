@@ -14,6 +14,9 @@ from keras_rnnbook import _checks
 from keras_rnnbook.training.least_squares import Data, LeastSquares
 
 MAX_WEIGHTS = 2000
+# The evidence is misleading far from a minimum, where it can shrink a network to a linear model.
+# So the decay starts at a value that suits data of unit scale, and moves by a bounded factor.
+FIRST_DECAY, _DECAY_FACTOR = 1.0, 1.5
 _MAX_DAMPING = 1e10
 
 
@@ -41,7 +44,7 @@ def levenberg_marquardt(
 
     Args:
         x, y: Arrays `(batch, time, ...)`, as for `fit`. A NaN in `y` is a missing target.
-        weight_decay: A number, or "evidence" to estimate it from the data along the way.
+        weight_decay: A number, or "evidence" to estimate it along the way, starting from 1.
         initial_state: Where each row starts, as in `Stream.state`. The default is zero.
 
     Returns:
@@ -58,7 +61,9 @@ def levenberg_marquardt(
     data = problem.read(x, y, initial_state)
     history: dict[str, list[float]] = {"loss": [], "weight_decay": []}
     bar = keras.utils.Progbar(iterations, verbose=int(verbose), stateful_metrics=["loss"])
-    for iterate in islice(descend(problem, data, problem.weights(), weight_decay), iterations):
+    tuned = weight_decay == "evidence"
+    decay = FIRST_DECAY if tuned else float(weight_decay)
+    for iterate in islice(descend(problem, data, problem.weights(), decay, tuned), iterations):
         problem.assign(iterate.weights)
         history["loss"].append(iterate.loss)
         history["weight_decay"].append(iterate.weight_decay)
@@ -93,11 +98,13 @@ def checked_problem(model: keras.Model) -> LeastSquares:
 
 
 def descend(
-    problem: LeastSquares, data: Data, weights: np.ndarray, weight_decay: Any
+    problem: LeastSquares, data: Data, weights: np.ndarray, decay: float, tuned: bool
 ) -> Iterator[Iterate]:
-    """Yields the weights after each accepted step, until none helps. It yields at least once."""
-    damping, decay = 1e-3, 0.0 if weight_decay == "evidence" else float(weight_decay)
-    residuals = None
+    """Yields the weights after each accepted step, until none helps. It yields at least once.
+
+    If `tuned`, the weight decay moves from `decay` towards what the evidence favours.
+    """
+    damping, residuals = 1e-3, None
     while True:
         first, equations = residuals is None, problem.equations(weights, data)
         if not all(np.isfinite(part).all() for part in equations):
@@ -107,18 +114,19 @@ def descend(
                     "Scale the data, or start from a stable model."
                 )
             return
-        if not equations.count:
-            raise ValueError("Expected some target at a step that the model does not mask.")
+        if not equations.samples:
+            raise ValueError("Expected a target at some unmasked step. Received none.")
         # One decomposition serves every trial damping, and the evidence.
         values, vectors = _eigh(equations.curvature)
         values = np.maximum(values, 0)
         unit = values.sum() / max(np.count_nonzero(np.diag(equations.curvature)), 1) or 1.0
-        independent = equations.count / (1.0 if residuals is None else _redundancy(residuals))
+        independent = equations.samples / (1.0 if residuals is None else _redundancy(residuals))
         determined = float(np.sum(values / (values + max(decay, 1e-12 * unit))))
-        if weight_decay == "evidence" and not first:
+        if tuned and not first:
             # MacKay's (1992) estimate: the noise variance over the variance of the weights.
             noise = equations.squares / max(independent - determined, independent / 2)
-            decay = noise * determined / max(float(weights @ weights), 1e-12)
+            estimate = noise * determined / max(float(weights @ weights), 1e-12)
+            decay = min(max(estimate, decay / _DECAY_FACTOR), decay * _DECAY_FACTOR)
         freedom = min(determined / independent, 1)
         # The two passes round differently, and only like can be compared with like.
         squares = sum_of_squares(
@@ -134,10 +142,10 @@ def descend(
             damping *= 4
         else:
             if first:
-                yield Iterate(weights, squares / equations.count, decay, freedom)
+                yield Iterate(weights, squares / equations.samples, decay, freedom)
             return
         weights, damping = trial, max(damping / 5, 1e-15)
-        yield Iterate(weights, sum_of_squares(residuals) / equations.count, decay, freedom)
+        yield Iterate(weights, sum_of_squares(residuals) / equations.samples, decay, freedom)
 
 
 def sum_of_squares(residuals: np.ndarray) -> float:
