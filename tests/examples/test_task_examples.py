@@ -1,0 +1,83 @@
+"""Each task example, run as a script with `--quick`, must learn what its baseline cannot."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+pytestmark = pytest.mark.slow
+
+
+def run(example, folder, *flags):
+    """The example's output, and the percentage that it printed for each method."""
+    script = Path(__file__).parents[2] / "examples" / f"{example}.py"
+    result = subprocess.run(
+        [sys.executable, script, "--quick", "--output", folder / "plots", *flags],
+        env=os.environ | {"RNNBOOK_DATA": str(folder)},
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert result.returncode == 0, result.stderr
+    assert (folder / "plots" / f"{example}.png").read_bytes().startswith(b"\x89PNG")
+    scores = re.findall(r"^(.+): ([\d.]+)%", result.stdout, re.MULTILINE)
+    return result.stdout, {method: float(score) for method, score in scores}
+
+
+def test_vowels_beats_the_mean_frame(tmp_path):
+    """The real utterances come inside sktime, so none need making up."""
+    output, scores = run("vowels", tmp_path, "--validate")
+    assert "of 90 held-out utterances" in output
+    assert scores["Bidirectional LSTM"] > scores["Nearest mean frame"] > 70
+
+
+def test_atis_uses_later_words_and_survives_new_words_and_tags(tmp_path):
+    def write(split, sentences):
+        lines = []
+        for sentence in sentences:
+            lines.append("# text = made up")
+            for i, token in enumerate(sentence.split(), 1):
+                word, tag = token.split("/")
+                lines.append("\t".join([str(i), word, word, tag, *"______"]))
+            lines.append("")
+        (tmp_path / "ud_english_atis" / f"en_atis-ud-{split}.conllu").write_text("\n".join(lines))
+
+    def sentences(cities):
+        # Only the word after "book" tells its tag.
+        forms = ["book/VERB flights/NOUN to/ADP {}/PROPN", "book/NOUN about/ADP {}/PROPN"]
+        return [forms[i % 2].format(f"city{i}") for i in cities]
+
+    (tmp_path / "ud_english_atis").mkdir()
+    write("train", sentences(range(200)))
+    write("test", [*sentences(range(200, 228)), "book/VERB flights/SYM"])
+    output, scores = run("atis", tmp_path)
+    # The model misses only the tag that training lacks.
+    assert "Bidirectional LSTM: 99.00% of 100 test words, 28 of 28 unknown ones" in output
+    assert scores["Most frequent tag"] < 90
+
+
+def test_cmudict_learns_a_spelling_rule_and_accepts_any_variant(tmp_path):
+    random = np.random.default_rng(0)
+    sounds = {"a": "AA", "b": "B", "i": "IY", "o": "OW", "t": "T", "x": "K S"}
+    words = sorted({"".join(random.choice(list(sounds), n)) for n in random.integers(3, 6, 2500)})
+    lines = []
+    for word in words:
+        # Stress is random, and for some words only the second variant follows the rule.
+        spoken = " ".join(sounds[c] + (str(random.integers(3)) * (c in "aio")) for c in word)
+        if random.random() < 0.25:
+            lines.append(f"{word} {' '.join(random.choice(['CH', 'JH', 'SH', 'ZH'], 4))}")
+            word += "(2)"
+        lines.append(f"{word} {spoken} # made up")
+    (tmp_path / "cmudict").mkdir()
+    (tmp_path / "cmudict" / "cmudict.dict").write_text("\n".join(lines) + "\n")
+
+    output, scores = run("cmudict", tmp_path, "--epochs", "12")
+    counts = re.search(r"([\d,]+) training words, (\d+) test words", output).groups()
+    assert 0.95 * len(words) < sum(int(n.replace(",", "")) for n in counts) < len(words)
+    assert scores["Letter by letter"] > 50
+    assert scores["Greedy"] < 15
+    assert scores["Beam of 4"] < 15
