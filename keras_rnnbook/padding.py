@@ -1,6 +1,5 @@
 """From lists of unequal sequences to arrays and batches."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -73,28 +72,42 @@ def batches(
             f"{[len(column) for column in columns]}."
         )
     lengths = np.array([len(x) if x.ndim else 0 for x in columns[0]])
-    starts = range(0, len(lengths), batch_size)
+    count = -(-len(lengths) // batch_size)
     random = np.random.default_rng(np.random.randint(2**31) if seed is None else seed)
     shuffle = targets is not None if shuffle is None else shuffle
 
-    def epoch() -> Iterator[Any]:
+    def epoch() -> np.ndarray:
+        """The rows of each batch, with -1 filling the last."""
         order = np.arange(len(lengths))
         if shuffle:
             order = np.lexsort((random.random(len(lengths)), lengths))
-        for start in random.permutation(starts) if shuffle else starts:
-            rows = order[start : start + batch_size]
-            stacks = [_stack([column[row] for row in rows]) for column in columns]
-            yield tf.nest.map_structure(stacks.__getitem__, layout)
+        table = np.append(order, [-1] * (count * batch_size - len(order))).reshape(count, -1)
+        return (random.permutation(table) if shuffle else table).astype(np.int64)
 
-    def spec(index: int) -> tf.TensorSpec:
-        shapes = {x.shape for x in columns[index]}
-        first = columns[index][0]
-        shape = first.shape if len(shapes) == 1 else (None, *first.shape[1:])
-        return tf.TensorSpec((None, *shape), first.dtype)
+    def stacks(rows: np.ndarray) -> list[np.ndarray]:
+        return [_stack([column[row] for row in rows[rows >= 0]]) for column in columns]
 
-    signature = tf.nest.map_structure(spec, layout)
-    dataset = tf.data.Dataset.from_generator(epoch, output_signature=signature)
-    return dataset.apply(tf.data.experimental.assert_cardinality(len(starts))).prefetch(2)
+    # A column's first axis is known only if all its items agree on it.
+    shapes = [
+        c[0].shape if len({x.shape for x in c}) == 1 else (None, *c[0].shape[1:]) for c in columns
+    ]
+
+    def batch(rows: tf.Tensor) -> Any:
+        flat = tf.numpy_function(stacks, [rows], [column[0].dtype for column in columns])
+        flat = [
+            tf.ensure_shape(x, (None, *s))
+            for x, s in zip(tf.nest.flatten(flat), shapes, strict=True)
+        ]
+        return tf.nest.map_structure(flat.__getitem__, layout)
+
+    def tables(_: tf.Tensor) -> tf.data.Dataset:
+        table = tf.ensure_shape(tf.numpy_function(epoch, [], tf.int64), (count, batch_size))
+        return tf.data.Dataset.from_tensor_slices(table)
+
+    # Not `from_generator`, which sets the process's allocator to a mode that slows training.
+    plain = tf.autograph.experimental.do_not_convert
+    dataset = tf.data.Dataset.range(1).flat_map(plain(tables)).map(plain(batch))
+    return dataset.apply(tf.data.experimental.assert_cardinality(count)).prefetch(2)
 
 
 def _arrays(items: Any, name: str, least_rank: int) -> list[np.ndarray]:

@@ -54,7 +54,7 @@ class Bidirectional(Recurrent):
                 f"Expected `layer` to read forward. Received {_checks.describe(layer)} with "
                 "go_backwards=True; pass that one as `backward_layer`."
             )
-        super().__init__(**inherited(layer) | kwargs | {"zero_output_for_mask": True})
+        super().__init__(**inherited(layer, kwargs) | {"zero_output_for_mask": True})
         self.merge_mode = _checks.choice("merge_mode", merge_mode, _MERGES)
         self.forward_layer = _copy(layer, "forward")
         self.backward_layer = check_wrappable(

@@ -236,5 +236,16 @@ class Recurrent(keras.layers.Layer):
             )
 
 
+def shared_dtype(inner: keras.layers.Layer, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A layer's arguments, with the dtype of the cell or layer that does its work."""
+    given = keras.dtype_policies.get(kwargs.get("dtype") or inner.dtype_policy)
+    if given.name != inner.dtype_policy.name:
+        raise ValueError(
+            f"Expected the dtype of {_checks.describe(inner)}, {inner.dtype_policy.name}; to "
+            f"change it, pass `dtype=` there. Received: dtype={given.name}"
+        )
+    return kwargs | {"dtype": given}
+
+
 def _shapes(sequences: Any) -> Any:
     return keras.tree.map_structure(lambda x: tuple(x.shape), sequences)

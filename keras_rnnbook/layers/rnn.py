@@ -9,7 +9,7 @@ from keras_rnnbook import _checks, _keras
 from keras_rnnbook._holders import Cache
 from keras_rnnbook.cells.base import Cell, check_pure, names, register, sizes
 from keras_rnnbook.cells.stacked import StackedCell
-from keras_rnnbook.layers.recurrent import Advanced, Recurrent, Run
+from keras_rnnbook.layers.recurrent import Advanced, Recurrent, Run, shared_dtype
 from keras_rnnbook.ops import masks, modes
 from keras_rnnbook.ops.loop import TimeLoop
 from keras_rnnbook.ops.noise import Noise
@@ -58,8 +58,7 @@ class RNN(Recurrent):
                 f"`keras.layers.RNN`. Received: cell={cell!r}"
             )
         names(cell)
-        kwargs.setdefault("dtype", cell.dtype_policy)
-        super().__init__(return_sequences=return_sequences, **kwargs)
+        super().__init__(return_sequences=return_sequences, **shared_dtype(cell, kwargs))
         self.cell = cell
         self._loops = Cache()
 

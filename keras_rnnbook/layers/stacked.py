@@ -61,7 +61,7 @@ class Stacked(Recurrent):
         widths = [layer._output_widths()[0] for layer in layers]
         if residual and len(set(widths)) > 1:
             raise ValueError(f"Expected equal widths with `residual=True`. Received: {widths}")
-        super().__init__(**inherited(layers[-1]) | kwargs)
+        super().__init__(**inherited(layers[-1], kwargs))
         self.layers = list(layers)
         self.dropout = _checks.rate("dropout", dropout)
         self.residual = residual

@@ -3,7 +3,7 @@
 from typing import Any
 
 from keras_rnnbook import _checks
-from keras_rnnbook.layers.recurrent import Recurrent
+from keras_rnnbook.layers.recurrent import Recurrent, shared_dtype
 
 
 def check_wrappable(layer: Any, wrapper: str) -> Recurrent:
@@ -30,7 +30,7 @@ def build_inner(layer: Recurrent, width: int) -> None:
         layer.stateful = stateful
 
 
-def inherited(layer: Recurrent) -> dict[str, Any]:
-    """The arguments that a wrapper takes from the layer that gives its output."""
+def inherited(layer: Recurrent, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A wrapper's arguments, with defaults from the layer that gives its output."""
     flags = ("return_sequences", "return_state", "stateful", "zero_output_for_mask")
-    return {"dtype": layer.dtype_policy} | {flag: getattr(layer, flag) for flag in flags}
+    return {flag: getattr(layer, flag) for flag in flags} | shared_dtype(layer, kwargs)

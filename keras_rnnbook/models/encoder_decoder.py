@@ -58,6 +58,8 @@ class EncoderDecoder(parts.TaskModel):
         dropout: float = 0.0,
         **kwargs: Any,
     ) -> None:
+        if encoder is decoder:
+            raise ValueError("Expected two layers as `encoder` and `decoder`. Received one twice.")
         encoder = parts.recurrent("encoder", encoder, return_sequences=False, return_state=True)
         decoder = parts.recurrent("decoder", decoder, return_sequences=True, return_state=False)
         if any(isinstance(part, Bidirectional) for part in _keras.sublayers(decoder, True)):
@@ -137,6 +139,8 @@ class EncoderDecoder(parts.TaskModel):
         signal = Graph(self, "Decoding").inputs[0]
         source = chunks.read_input(signal, source, ("batch", "time"))
         chunks.check_ids(signal, source)
+        if not len(source):
+            raise ValueError(f"Expected at least one source. Received shape {source.shape}.")
         key = (np.random if seed is None else np.random.RandomState(seed)).randint(2**31, size=2)
         specs = [
             tf.TensorSpec(self.inputs[0].shape, self.inputs[0].dtype),

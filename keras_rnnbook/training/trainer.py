@@ -67,6 +67,9 @@ class Trainer(_keras.TrainerHooks, _Base):
 
     def save(self, filepath: Any, overwrite: bool = True, *args: Any, **kwargs: Any) -> Any:
         """As in Keras, but a local file is replaced only once the new one is whole."""
+        if self.built and getattr(self, "optimizer", None) and not self.optimizer.built:
+            with self.distribute_strategy.scope():  # Loading expects the optimiser's variables.
+                self.optimizer.build(self.trainable_variables)
         if not overwrite or "://" in str(filepath) or not str(filepath).endswith(".keras"):
             return super().save(filepath, overwrite, *args, **kwargs)
         with _files.replacing(filepath) as draft:
