@@ -97,6 +97,16 @@ def test_modes_of_execution(mode, name, method):
     assert history["mae"] == pytest.approx([abs(predictions - y).mean()], 1e-5)
 
 
+def test_a_strategy_with_one_replica():
+    x, y = normal(2, 5, 2), normal(2, 5, 1)
+    with tf.distribute.MirroredStrategy(["CPU:0"]).scope():
+        model = regressor()
+        model.compile(keras.optimizers.SGD(0.1), "mse", gradient=rb.BPTT(2))
+    weights, _ = by_hand.train(model.get_weights(), x, y, 2, "bptt")
+    model.fit(x, y, verbose=0)
+    assert_close(model.get_weights(), weights, 1e-5)
+
+
 @pytest.mark.slow
 def test_batches_of_many_lengths():
     model = regressor()

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from training.support import assert_close, chain, gradient, normal
+from training.support import assert_close, chain, gradient, normal, randomised
 
 import keras_rnnbook as rb
 
@@ -92,6 +92,18 @@ def test_a_stack_drops_only_what_a_lower_layer_did_to_an_upper_layers_past():
         expected += 2 * (g - target) * (1 - g**2) * upper[0][0] * trace / y.size
     assert_close([actual[2]], [expected])
     assert abs(actual[2] - exact[2]) > 1e-4
+
+
+@pytest.mark.slow
+def test_padding_after_a_row_does_not_change_a_classifiers_gradient():
+    model = rb.models.SequenceClassifier(rb.layers.SRN(2), 3, vocabulary_size=5, embedding_dim=2)
+    randomised(model)
+    y, loss = np.array([1]), "sparse_categorical_crossentropy"
+    padded, plain = (
+        gradient(model, "snap1", np.array([x]), y, loss=loss)[0] for x in ([3, 1, 0], [3, 1])
+    )
+    assert plain[0].any(axis=1).tolist() == [False, True, False, False, False]  # the last token
+    assert_close(padded, plain)
 
 
 def test_memory_is_one_number_for_each_weight_and_piece_of_state():
