@@ -49,6 +49,22 @@ def function(python_function: Callable[..., Any], **options: Any) -> Any:
     return tf.function(partial(python_function), autograph=False, **options)
 
 
+def program(
+    python_function: Callable[..., Any], specs: list[tf.TensorSpec], **options: Any
+) -> Callable[..., Any]:
+    """A function of tensors that already fit `specs`, traced once.
+
+    It skips TensorFlow's matching of the arguments, which takes longer than one small step.
+    """
+    traced = function(python_function, **options).get_concrete_function(*specs)
+
+    def call(*tensors: tf.Tensor) -> Any:
+        flat = traced.inference_fn.call_flat(*tensors, *traced.captured_inputs)
+        return tf.nest.pack_sequence_as(traced.structured_outputs, flat)
+
+    return call
+
+
 def wants_xla(training: bool) -> bool:
     """Any other trace may be Keras's `model.export()`, whose file must hold no XLA call."""
     return training or _compiling.get() or tf.executing_eagerly()

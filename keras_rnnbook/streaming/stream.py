@@ -104,4 +104,4 @@ class Stream:
             return chunk.outputs, chunk.state
 
         specs = [*form.input_specs(steps), tf.TensorSpec((None, steps), tf.bool)]
-        return modes.function(advance).get_concrete_function(*specs, *form.state.values())
+        return modes.program(advance, [*specs, *form.state.values()])

@@ -91,9 +91,9 @@ class OnlineLearner:
         arrays = _extend(self._waiting, [*chunks.along_time(form, inputs, steps), *goals, valid])
         total = arrays[-1].shape[1]
         done = total if closes else total - total % self.update_every
-        pieces = []
+        pieces, skipped = [], 0
         if done:
-            learned = self._learn([x[:, :done] for x in arrays])
+            learned, skipped = self._learn([x[:, :done] for x in arrays])
             pieces.append([y[:, total - steps :] for y in learned])
         self._waiting = [x[:, done:].copy() for x in arrays] if done < total else []
         if rest := min(total - done, steps):
@@ -103,6 +103,7 @@ class OnlineLearner:
             ]
             pieces.append(self._look_ahead(tail, valid[:, -rest:]))
         self._stream._batch = len(valid)
+        _warn_of(skipped)
         outputs = [
             np.concatenate(parts, axis=1) if signal in form.clocks else parts[-1][:, -1]
             for signal, *parts in zip(form.graph.outputs, *pieces, strict=True)
@@ -116,13 +117,13 @@ class OnlineLearner:
         """
         batch = self._stream._batch
         keep = None if rows is None or batch is None else chunks.kept_rows(rows, batch)
-        if self._waiting:
-            self._learn(self._waiting)
-            self._waiting = []
+        skipped = self._learn(self._waiting)[1] if self._waiting else 0
+        self._waiting = []
         self._stream.reset(rows)
         self._carry = (
             [] if keep is None else [masks.select(tf.constant(keep), x) for x in self._carry]
         )
+        _warn_of(skipped)
 
     def save(self, path: _files.PathLike) -> None:
         """Writes everything needed to continue exactly, the model included, to one file.
@@ -175,8 +176,8 @@ class OnlineLearner:
             ]
         return chunks.Arrays(inputs, valid & ~faults, faults)
 
-    def _learn(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
-        """Runs whole windows, of which the last may be short."""
+    def _learn(self, arrays: list[np.ndarray]) -> tuple[list[np.ndarray], int]:
+        """Runs windows, of which the last may be short. Also counts those that were left out."""
         program, steps = self._program(arrays), arrays[-1].shape[1]
         self._carry = self._carry or flatten(self._windows.start(len(arrays[0])))
         pieces, skipped = [], 0
@@ -188,9 +189,7 @@ class OnlineLearner:
             pieces.append([y.numpy()[:, :size] for y in outputs])
             skipped += int(bad)
         self._stream._state = self._carry[: len(self._form.state)]
-        if skipped:
-            _warn(f"The loss, gradient or state was not finite in {skipped} update(s), left out")
-        return [np.concatenate(parts, axis=1) for parts in zip(*pieces, strict=True)]
+        return [np.concatenate(parts, axis=1) for parts in zip(*pieces, strict=True)], skipped
 
     def _look_ahead(self, inputs: list[np.ndarray], mask: np.ndarray) -> list[np.ndarray]:
         outputs, state = self._stream._run(inputs, mask)
@@ -210,6 +209,12 @@ def _extend(waiting: list[np.ndarray], arrays: list[np.ndarray]) -> list[np.ndar
     if not waiting:
         return arrays
     return [np.concatenate(pair, axis=1) for pair in zip(waiting, arrays, strict=True)]
+
+
+def _warn_of(skipped: int) -> None:
+    """Comes last in a call, so that all is in order even if warnings are errors."""
+    if skipped:
+        _warn(f"The loss, gradient or state was not finite in {skipped} update(s), left out")
 
 
 def _warn(message: str) -> None:

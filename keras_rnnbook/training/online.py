@@ -39,9 +39,7 @@ class Program:
             *map(tf.TensorSpec.from_tensor, flatten(self._blank)),
         ]
         self._count = len(arrays)
-        self.run = modes.function(self._run, jit_compile=windows.pure.xla).get_concrete_function(
-            *specs
-        )
+        self.run = modes.program(self._run, specs, jit_compile=windows.pure.xla)
 
     def pad(self, x: np.ndarray) -> tf.Tensor:
         """Pads to the capacity, with steps that are masked and have no target."""

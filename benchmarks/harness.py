@@ -1,0 +1,73 @@
+"""Timing and memory measurement that the benchmarks share."""
+
+import ctypes
+import gc
+import re
+import statistics
+import time
+from pathlib import Path
+
+import numpy as np
+
+# Batch, steps, inputs, units.
+SHAPES = [(1, 1000, 4, 32), (32, 100, 8, 32), (64, 100, 64, 128), (32, 100, 256, 512)]
+
+
+def seconds(function):
+    start = time.perf_counter()
+    function()
+    return time.perf_counter() - start
+
+
+def in_turn(timers, rounds=5, at_least=0.0):
+    """The median of each timer, a function that returns seconds. Taking turns shares the noise."""
+    samples, start = {name: [] for name in timers}, time.perf_counter()
+    while rounds > 0 or time.perf_counter() - start < at_least:
+        rounds -= 1
+        for name, timer in timers.items():
+            samples[name].append(timer())
+    return {name: statistics.median(values) for name, values in samples.items()}
+
+
+def compare(functions, rounds=5, at_least=1.0, calls=1):
+    """The median seconds of one call of each function, after a first call."""
+
+    def timer(function):
+        function()
+        return lambda: seconds(lambda: [function() for _ in range(calls)]) / calls
+
+    return in_turn({name: timer(f) for name, f in functions.items()}, rounds, at_least)
+
+
+def peak_megabytes(function):
+    """How far the process's resident memory rises during a call. Linux with glibc only."""
+    status = Path("/proc/self/status")
+    if not status.exists():
+        return float("nan")
+
+    def read(field):
+        return int(re.search(rf"{field}:\s*(\d+)", status.read_text())[1]) / 1024
+
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+    before = read("VmRSS")
+    function()
+    return read("VmHWM") - before
+
+
+def geometric_mean(values):
+    return float(np.exp(np.mean(np.log(list(values)))))
+
+
+def header(*names):
+    print("\n| " + " | ".join(names) + " |\n|" + "---|" * len(names))
+
+
+def row(*cells):
+    def text(cell):
+        return (
+            cell if not isinstance(cell, float) else f"{cell:.0f}" if cell > 100 else f"{cell:.3g}"
+        )
+
+    print("| " + " | ".join(str(text(cell)) for cell in cells) + " |", flush=True)
