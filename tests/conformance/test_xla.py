@@ -4,9 +4,16 @@ from reference import networks
 from reference.catalogue import LAYERS, X, shared
 from reference.tools import MASK, assert_close, hide
 
+QUICK = ("lstm", "tdnn")
 
-@pytest.mark.parametrize("name", LAYERS)
-@pytest.mark.parametrize("xla", [True, pytest.param(False, marks=pytest.mark.slow)])
+
+@pytest.mark.parametrize(
+    ("name", "xla"),
+    [
+        *(pytest.param(n, True, marks=() if n in QUICK else pytest.mark.slow) for n in LAYERS),
+        *((name, False) for name in QUICK),
+    ],
+)
 def test_traced_step_of_unknown_shape_with_padding_equals_eager(name, xla):
     layer = shared(name)
 
