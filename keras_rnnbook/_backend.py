@@ -1,6 +1,7 @@
 """Loads Keras, and stops with one clear error under another back end."""
 
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -11,16 +12,17 @@ if Path(sys.argv[0] if sys.argv else "").stem == "rnnbook-export":
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
 
 _ADVICE = (
-    "keras-rnnbook needs Keras's TensorFlow back end, but Keras is set to {}. "
+    "keras-rnnbook needs Keras's TensorFlow back end, but Keras is set to '{}'. "
     "Set the environment variable KERAS_BACKEND=tensorflow before importing Keras."
 )
 
 try:
     import keras
-except ModuleNotFoundError as error:
-    if error.name not in ("jax", "torch", "openvino"):
+except ImportError as error:
+    # Keras itself fails first if the other back end is not installed.
+    if not (other := re.search(r"\b(jax|torch|openvino|mlx)\b", str(error))):
         raise
-    raise ImportError(_ADVICE.format(f"one that needs '{error.name}'")) from None
+    raise ImportError(_ADVICE.format(other[0])) from None
 
 if keras.backend.backend() != "tensorflow":
-    raise ImportError(_ADVICE.format(f"'{keras.backend.backend()}'"))
+    raise ImportError(_ADVICE.format(keras.backend.backend()))

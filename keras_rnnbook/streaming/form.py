@@ -71,6 +71,10 @@ class Form:
             for x in self.graph.inputs
         ]
 
+    def chunk_specs(self, steps: int | None) -> list[tf.TensorSpec]:
+        """The inputs, and then a mask."""
+        return [*self.input_specs(steps), tf.TensorSpec((None, steps), tf.bool)]
+
     def feed(self, inputs: Any, mask: tf.Tensor | None, draws: Any = ()) -> Feed:
         """A feed in which all sequences share one mask."""
         shared = [mask if x in self.clocks else None for x in self.graph.inputs]
@@ -87,6 +91,15 @@ class Form:
         read = [x for rule in self.rules if rule.sizes for x in rule.sequences]
         tensors = [chunk.tensors[x] for x in read if self.phase_of(x) == phase]
         return [masks.full(_keras.get_mask(x), x) for x in tensors]
+
+    def last_valid(self, inputs: Any, mask: tf.Tensor | None, phase: int = 0) -> tf.Tensor:
+        """Each row's last valid step, or its first if it has none."""
+        feed = self.feed(inputs, None)
+        rows = tf.shape(feed.inputs[0])[0]
+        # Only masks are taken from this pass, so a graph drops the rest of it.
+        valid = self.valid_steps(self(feed, self.zeros(rows)), phase)
+        ends = [masks.ends(masks.both(own, mask)) for own in valid]
+        return reduce(tf.maximum, ends, tf.ones([rows], tf.int32)) - 1
 
     def by_rule(self, state: Tensors) -> list[Tensors]:
         return partition(state, [len(rule.sizes) for rule in self.rules])

@@ -103,5 +103,4 @@ class Stream:
                 chunk = form(form.feed(flat[:count], flat[count]), list(flat[count + 1 :]))
             return chunk.outputs, chunk.state
 
-        specs = [*form.input_specs(steps), tf.TensorSpec((None, steps), tf.bool)]
-        return modes.program(advance, [*specs, *form.state.values()])
+        return modes.program(advance, [*form.chunk_specs(steps), *form.state.values()])

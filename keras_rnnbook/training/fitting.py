@@ -69,9 +69,9 @@ class Batch:
         block, final = windows.influence.block(span), phase == max(form.phases.values())
         turns = (steps + span - 1) // span
         ends = tf.fill([data.rows], steps - 1)
-        if self.period and any(part.signal not in form.clocks for part in windows.parts):
-            # From past a row's last valid step, a truncated gradient would reach none of its steps.
-            ends = data.last_valid(phase)
+        if any(part.signal not in form.clocks for part in windows.parts):
+            # From past a row's last valid step, an approximate gradient would not reach its steps.
+            ends = form.last_valid(data.inputs.values(), None, phase)
         wanted = _keras.has_metrics(self.model)
         own = [i for i, y in enumerate(form.graph.outputs) if wanted and form.phase_of(y) == phase]
         masked: list[bool] = []

@@ -2,6 +2,7 @@
 
 import tempfile
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,8 @@ import numpy as np
 import tensorflow as tf
 
 from keras_rnnbook import _checks, _files
-from keras_rnnbook.ops import masks
+from keras_rnnbook._holders import Cache
+from keras_rnnbook.ops import masks, modes
 from keras_rnnbook.ops.tensors import Tensors, flatten
 from keras_rnnbook.streaming import chunks
 from keras_rnnbook.streaming.stream import Stream
@@ -55,15 +57,14 @@ class OnlineLearner:
                 '`gradient="rtrl"`, `"snap1"` or `rb.BPTT(truncate=k)`.'
             )
         self.model, self.update_every = model, period or 1
-        self._optimizer = model.optimizer
         self._pure = PureForm(model, "Online learning")
-        self._form = self._pure.form
+        self._form, self._made_for = self._pure.form, self._setup()
         self._form.require_one_phase("Online learning")
         # The stream runs ahead of the carry, through the steps that wait for a full window.
         self._stream = Stream(model)
         self._carry: Tensors = []
         self._waiting: list[np.ndarray] = []
-        self._programs: dict[int, Program] = {}
+        self._programs = Cache()
         self._targets = Targets(model, self._form, self._pure.purpose)
         self._windows = Windows(self._pure, model.gradient, self._targets.terms)
         self._windows.influence.check_memory(1)
@@ -80,14 +81,17 @@ class OnlineLearner:
 
         Args:
             targets: As for `fit`. A step whose target holds NaN advances the state and gives no
-                loss. The target of an output without a time axis is for the chunk's last step.
+                loss. The target of an output without a time axis is for the chunk's end.
             mask: `(batch, time)`, False at steps to skip.
         """
-        if self.model.optimizer is not self._optimizer:
-            raise ValueError("The model was compiled again. Make a new `OnlineLearner` for it.")
+        if self._setup() != self._made_for:
+            raise ValueError(
+                "The model was compiled again, or some of its weights were frozen or thawed. "
+                "Make a new `OnlineLearner` for it."
+            )
         inputs, valid, _ = self._read(chunk, mask)
         form, steps = self._form, valid.shape[1]
-        goals, closes = self._targets.read(targets, valid.shape)
+        goals, closes = self._targets.read(targets, valid.shape, self._ends(inputs, valid))
         arrays = _extend(self._waiting, [*chunks.along_time(form, inputs, steps), *goals, valid])
         total = arrays[-1].shape[1]
         done = total if closes else total - total % self.update_every
@@ -158,6 +162,9 @@ class OnlineLearner:
             variable.assign(value)
         return learner
 
+    def _setup(self) -> list[Any]:
+        return [self.model.optimizer, *(variable.trainable for variable in self._pure.variables)]
+
     def _seeds(self) -> list[keras.Variable]:
         """The states of the random generators, which a `.keras` file leaves out."""
         weights = set(map(id, self.model.weights))
@@ -175,6 +182,17 @@ class OnlineLearner:
                 for s, x in pairs
             ]
         return chunks.Arrays(inputs, valid & ~faults, faults)
+
+    def _ends(self, inputs: list[np.ndarray], mask: np.ndarray) -> Any:
+        """Each row's last valid step in a chunk, where its outputs without a time axis are due."""
+        form = self._form
+        if all(y in form.clocks for y in form.graph.outputs):
+            return -1
+
+        def trace() -> Any:
+            return modes.program(lambda *x: form.last_valid(x[:-1], x[-1]), form.chunk_specs(None))
+
+        return self._programs.get("ends", trace)(*map(tf.constant, [*inputs, mask])).numpy()
 
     def _learn(self, arrays: list[np.ndarray]) -> tuple[list[np.ndarray], int]:
         """Runs windows, of which the last may be short. Also counts those that were left out."""
@@ -199,10 +217,8 @@ class OnlineLearner:
         return [y if signal in self._form.clocks else y[:, None] for signal, y in pairs]
 
     def _program(self, arrays: list[np.ndarray]) -> Program:
-        batch = len(arrays[0])
-        if batch not in self._programs:
-            self._programs[batch] = Program(self.model, self._windows, self.update_every, arrays)
-        return self._programs[batch]
+        make = partial(Program, self.model, self._windows, self.update_every, arrays)
+        return self._programs.get(len(arrays[0]), make)
 
 
 def _extend(waiting: list[np.ndarray], arrays: list[np.ndarray]) -> list[np.ndarray]:

@@ -60,7 +60,7 @@ def repeat(turns: tf.Tensor, body: Callable[[tf.Tensor, Any], Any], carry: Any) 
 
         hand_out(loop(step, shares[0].turns, [share.carry for share in shares]))
 
-    if count() == 1:
+    if not tf.distribute.has_strategy():
         return loop(body, turns, carry)
     share = _Share(turns, body, carry)
     tf.distribute.get_replica_context().merge_call(together, (share,))
@@ -74,7 +74,7 @@ def when(condition: tf.Tensor, action: Callable[[], Any]) -> None:
         action()
         return ()
 
-    if count() == 1:
+    if not tf.distribute.has_strategy():
         tf.cond(condition, act, tuple)
     else:
         repeat(tf.cast(condition, tf.int32), act, ())

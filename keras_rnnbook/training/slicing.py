@@ -5,7 +5,6 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_rnnbook.ops import masks
 from keras_rnnbook.ops.buckets import pad_to
 from keras_rnnbook.ops.tensors import Tensors, apply
 from keras_rnnbook.streaming.form import Feed, Form
@@ -36,14 +35,6 @@ class Slicer:
     def steps(self, inputs: Any) -> tf.Tensor:
         """The length of the longest of these inputs."""
         return reduce(tf.maximum, [tf.shape(x)[1] for s, x in self.inputs.items() if s in inputs])
-
-    def last_valid(self, phase: int) -> tf.Tensor:
-        """Each row's last valid step, or its first if it has none."""
-        form = self.form
-        # Only masks are taken from this pass, so the graph drops the rest of it.
-        chunk = form(form.feed(self.inputs.values(), None), form.zeros(self.rows))
-        ends = map(masks.ends, form.valid_steps(chunk, phase))
-        return reduce(tf.maximum, ends, tf.ones([self.rows], tf.int32)) - 1
 
     def window(self, phase: int, start: tf.Tensor, span: int, ends: tf.Tensor) -> Window:
         """`ends` holds the step at which each row's outputs without a time axis are scored."""

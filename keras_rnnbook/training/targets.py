@@ -29,10 +29,13 @@ class Targets:
         y = form.graph.pack_outputs(like)
         self.terms = split_objective(model, form, y, None, purpose).terms
 
-    def read(self, targets: Any, leading: tuple[int, ...]) -> tuple[list[np.ndarray], bool]:
+    def read(
+        self, targets: Any, leading: tuple[int, ...], ends: Any = -1
+    ) -> tuple[list[np.ndarray], bool]:
         """For each loss, a target or NaN at every step; and whether one of them ends a window.
 
         The target of an output without a time axis does, as that output is not kept by step.
+        It stands at the step `ends` of each row.
         """
         graph, arrays, closes = self._form.graph, [], False
         names = graph.output_names
@@ -48,8 +51,9 @@ class Targets:
                 _check_classes(y, what, signal.shape[-1], loss)
             if not timed:
                 closes |= not np.isnan(y).all()
-                before = np.full((len(y), leading[1] - 1, *y.shape[1:]), np.nan, y.dtype)
-                y = np.concatenate([before, y[:, None]], axis=1)
+                steps = np.full((*leading, *y.shape[1:]), np.nan, y.dtype)
+                steps[np.arange(len(y)), ends] = y
+                y = steps
             arrays.append(y)
         return arrays, closes
 

@@ -193,6 +193,6 @@ class Trainer(_keras.TrainerHooks, _Base):
                 "`Embedding(mask_zero=True)`."
             )
         x = np.asarray(x) if listed else x
-        shape = graph.inputs[0].shape if graph and single else ()
+        shape: Any = graph.inputs[0].shape if graph and single else ()
         flat = isinstance(x, np.ndarray) and x.ndim == len(shape) - 1 == 2 and shape[-1] == 1
         return x[..., None] if flat else x
