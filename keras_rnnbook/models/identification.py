@@ -41,6 +41,7 @@ class Identification:
         # Rows are padded to one length, which one long part must not dictate to many short ones.
         self.longest = min(max(sizes), 4 * self.samples // len(parts))
         self.horizon = min(horizon, self.longest)
+        self.varying = [np.ptp(np.concatenate(x), axis=0) > 0 for x in zip(*parts, strict=True)]
         self.problem = network.problem
         self.goal = self._data(self.horizon, self.samples)
         self.best = self.latest = self._random_start()
@@ -127,12 +128,13 @@ class Identification:
     def _data(self, horizon: int, samples: int) -> Data:
         stride = horizon * math.ceil(self.samples / samples)
         state, u, y = self.network.segments(self.parts, horizon, stride)
+        if self.varying[1].any():
+            y[..., ~self.varying[1]] = np.nan  # Its perfect fit would pass for low noise.
         return self.problem.read(u, y, state)
 
     def _random_start(self) -> Iterate:
         """Weights with no linear feedback, and with none that touch a constant column."""
-        layer = self.network.layer
-        varying = [np.ptp(np.concatenate(x), axis=0) > 0 for x in zip(*self.parts, strict=True)]
+        layer, varying = self.network.layer, self.varying
         live = [np.array([varying[signal][channel] for signal, _, channel in self.network.taps()])]
         live += [np.ones(units, bool) for units in layer.cell.hidden_units] + [varying[1]]
         values = {v.name: np.zeros(v.shape) for v in layer.trainable_weights}

@@ -83,8 +83,9 @@ def test_fit_and_the_learner_train_either_loop(model, closed):
         steps.append(np.concatenate(moves))
     np.testing.assert_allclose(*steps, atol=1e-3 * abs(steps[0]).max())
     trained.compile(keras.optimizers.Adam(2e-3), "mse", gradient="rtrl")
-    errors = (rb.OnlineLearner(trained).learn(x, target) - target) / SPREAD
-    assert abs(errors[0, -100:]).mean() < 0.15
+    before, after = trained(x).numpy(), rb.OnlineLearner(trained).learn(x, target)
+    before, after = (np.mean((y - target)[0, -100:] ** 2) for y in (before, after))
+    assert after < before / 4
 
 
 @pytest.mark.slow
