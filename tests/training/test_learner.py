@@ -152,14 +152,14 @@ def test_a_refused_chunk_changes_nothing(learner, x, y, mask, match):
     assert_close(learner.model.get_weights(), weights, 1e-5)
 
 
-def test_a_target_without_a_time_axis_is_for_the_chunks_last_step():
+def test_a_target_without_a_time_axis_is_for_the_chunks_last_valid_step():
     model = chain(rb.layers.SRN(3), keras.layers.Dense(1))
     x, y = normal(1, 8, 2), np.full((1, 8, 1), np.nan)
-    y[0, 7] = 0.5
+    x[0, 6:], y[0, 5] = np.nan, 0.5
     weights, predictions = by_hand.train(model.get_weights(), x, y, 8, "rtrl")
     learner = learner_of(model, rb.RTRL(3, block=1))
-    outputs = [learner.learn(x[:, :4], None), learner.learn(x[:, 4:], [[0.5]])]
-    assert_close([*outputs, *model.get_weights()], [*predictions[0, [3, 7], None], *weights], 1e-5)
+    outputs = [learner.learn(x[:, :4], None), learner.learn(x[:, 4:], [[0.5]], [[1, 1, 0, 0]])]
+    assert_close([*outputs, *model.get_weights()], [*predictions[0, [3, 5], None], *weights], 1e-5)
 
 
 @pytest.mark.slow
