@@ -15,9 +15,9 @@ _EPSILON = 1e-3  # that of keras.layers.LayerNormalization
 
 
 class GatedCell(Cell):
-    """A cell with `gates` blocks of `units` pre-activations, each from the input and from `h`."""
+    """A cell with `_gates` blocks of `units` pre-activations, each from the input and from `h`."""
 
-    gates: ClassVar[int]
+    _gates: ClassVar[int]
 
     def __init__(
         self, units: int, activation: Any, use_bias: bool, layer_norm: bool, **kwargs: Any
@@ -34,7 +34,7 @@ class GatedCell(Cell):
         self.state_size = [self.units] * len(self.state_names)
 
     def build(self, input_shape: Any) -> None:
-        width = self.gates * self.units
+        width = self._gates * self.units
         self.kernel = self.add_weight(
             name="kernel", shape=(input_shape[-1], width), **self._options["kernel"]
         )

@@ -28,7 +28,7 @@ class GRUCell(GatedCell):
     TensorShape([2, 4])
     """
 
-    gates = 3
+    _gates = 3
     state_names = ("h",)
 
     def __init__(

@@ -26,7 +26,7 @@ class LSTMCell(GatedCell):
     TensorShape([2, 4])
     """
 
-    gates = 4
+    _gates = 4
     state_names = ("h", "c")
 
     def __init__(

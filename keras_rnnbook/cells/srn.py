@@ -21,7 +21,7 @@ class SRNCell(GatedCell):
     TensorShape([2, 4])
     """
 
-    gates = 1
+    _gates = 1
     state_names = ("h",)
 
     def __init__(

@@ -131,7 +131,7 @@ def _weights(cell: Any) -> list[np.ndarray]:
         gates = np.split(np.asarray(weight, np.float32), len(order), axis=-1)
         return np.concatenate([gates[i] for i in order], axis=-1)
 
-    bias = np.zeros((2, cell.gates * cell.units))
+    bias = np.zeros((2, cell._gates * cell.units))
     if cell.use_bias:
         bias[: len(cell.bias.shape)] = cell.bias.numpy()
     kernels = [reordered(kernel.numpy()).T[None] for kernel in (cell.kernel, cell.recurrent_kernel)]

@@ -28,12 +28,12 @@ class Batch:
     def __init__(
         self, model: Any, method: Method, cache: Cache, x: Any, y: Any, sample_weight: Any
     ) -> None:
-        self.model, self.period = model, method.period
+        self.model, self.period = model, method._period
         # Keras traces a step more than once, and this is the slow part to trace.
         key = tuple(map(id, model.trainable_weights))
-        pure = cache.get(("form", key), lambda: PureForm(model, method.name))
+        pure = cache.get(("form", key), lambda: PureForm(model, method._name))
         self.form = pure.form
-        goal = split_objective(model, self.form, y, sample_weight, method.name)
+        goal = split_objective(model, self.form, y, sample_weight, method._name)
         self.windows = cache.get(("windows", key), lambda: Windows(pure, method, goal.terms))
         self.data = Slicer(self.form, self.windows.parts, goal, x)
         self.predictions: dict[int, tf.Tensor] = {}

@@ -50,7 +50,7 @@ class OnlineLearner:
                 "Expected a built and compiled `rb.Sequential` or `rb.Model` with trainable "
                 f"weights; `rb.convert` makes one of a stock model. Received: {model!r}"
             )
-        period = _checks.optional_integer("update_every", update_every) or model.gradient.period
+        period = _checks.optional_integer("update_every", update_every) or model.gradient._period
         if period is None and isinstance(model.gradient, BPTT):
             raise ValueError(
                 "Untruncated BPTT cannot run on a stream. Pass `update_every=k`, or compile with "

@@ -18,15 +18,15 @@ class Method:
     """How a model's gradient is computed, and how often the weights move."""
 
     @property
-    def name(self) -> str:
+    def _name(self) -> str:
         return type(self).__name__
 
     @property
-    def period(self) -> int | None:
+    def _period(self) -> int | None:
         """The steps between updates; None for one update a batch."""
         raise NotImplementedError
 
-    def influence(self, pure: PureForm) -> Influence:
+    def _influence(self, pure: PureForm) -> Influence:
         raise NotImplementedError
 
     def get_config(self: Any) -> dict[str, Any]:
@@ -63,14 +63,14 @@ class BPTT(Method):
         self._check("truncate")
 
     @property
-    def name(self) -> str:
+    def _name(self) -> str:
         return "Truncated BPTT"
 
     @property
-    def period(self) -> int | None:
+    def _period(self) -> int | None:
         return self.truncate
 
-    def influence(self, pure: PureForm) -> Influence:
+    def _influence(self, pure: PureForm) -> Influence:
         return Influence(pure.dtype)
 
 
@@ -101,10 +101,10 @@ class RTRL(Method):
             object.__setattr__(self, "block", _checks.integer("block", self.block))
 
     @property
-    def period(self) -> int | None:
+    def _period(self) -> int | None:
         return self.update_every
 
-    def influence(self, pure: PureForm) -> Influence:
+    def _influence(self, pure: PureForm) -> Influence:
         block = None if isinstance(self.block, str) else self.block
         return ExactInfluence(pure, block, self.memory_limit)
 
@@ -127,10 +127,10 @@ class SnAp1(Method):
         self._check("update_every")
 
     @property
-    def period(self) -> int | None:
+    def _period(self) -> int | None:
         return self.update_every
 
-    def influence(self, pure: PureForm) -> Influence:
+    def _influence(self, pure: PureForm) -> Influence:
         return SparseInfluence(pure, self.memory_limit)
 
 

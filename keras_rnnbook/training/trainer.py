@@ -38,7 +38,7 @@ class Trainer(_keras.TrainerHooks, _Base):
         """
         method, graph = methods.resolve(gradient), _keras.graph_of(self)
         if method != BPTT() and (graph or not isinstance(self, keras.Sequential)):
-            method.influence(PureForm(self, method.name)).check_memory(1)
+            method._influence(PureForm(self, method._name)).check_memory(1)
         # Under a compiled step every new length would compile again.
         if graph and any(None in x.shape[1:] for x in graph.inputs) and len(args) < 8:
             kwargs["jit_compile"] = kwargs.get("jit_compile", False) not in ("auto", False, None)

@@ -67,7 +67,7 @@ class Windows:
     def __init__(self, pure: PureForm, method: Method, terms: list[Term]) -> None:
         self.pure = pure
         self.form = form = pure.form
-        self.influence = method.influence(pure)
+        self.influence = method._influence(pure)
         self.parts = [Part(form.graph.outputs[term.output], term) for term in terms]
         self.parts += [Part(signal, None, penalty) for signal, penalty in pure.penalties]
         self.dtype = pure.dtype

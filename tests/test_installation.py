@@ -1,0 +1,49 @@
+"""The wheel, used away from the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+JOB = """
+import keras, numpy as np, keras_rnnbook as rb
+assert "installed" in rb.__file__
+model = rb.Sequential([keras.Input((None, 1)), rb.layers.GRU(2)])
+model.compile("adam", "mse", gradient="rtrl")
+model.fit(np.ones((2, 40, 1)), np.ones((2, 2)), verbose=0)
+model.save("model.keras")
+"""
+
+
+@pytest.mark.slow
+def test_the_wheel_holds_only_the_package_and_does_the_job_quietly(tmp_path):
+    def run(*command, **options):
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, **options)
+
+    skipped = shutil.ignore_patterns(".*", "build", "output", "*.egg-info", "__pycache__")
+    shutil.copytree(ROOT, tmp_path / "source", ignore=skipped)
+    pip = sys.executable, "-m", "pip"
+    run(*pip, "wheel", "--no-deps", "./source", check=True)
+    (wheel,) = tmp_path.glob("*.whl")
+    files = zipfile.ZipFile(wheel).namelist()
+    assert {name.split("/")[0] for name in files if ".dist-info/" not in name} == {"keras_rnnbook"}
+    assert "keras_rnnbook/py.typed" in files
+
+    run(*pip, "install", "--no-deps", "--target", "installed", wheel, check=True)
+    environment = os.environ | {"PYTHONPATH": str(tmp_path / "installed")}
+    trained = run(sys.executable, "-c", JOB, env=environment)
+    assert trained.returncode == 0, trained.stderr
+    assert "Warning" not in trained.stderr and "retracing" not in trained.stderr
+
+    del environment["TF_CPP_MIN_LOG_LEVEL"]
+    command = tmp_path / "installed/bin/rnnbook-export"
+    exported = run(command, "model.keras", "model.onnx", env=environment)
+    assert (exported.returncode, exported.stderr) == (0, "")
+    assert "GRU node" in exported.stdout
+    refused = run(command, "absent.keras", "model.onnx", env=environment)
+    assert (refused.returncode, len(refused.stderr.splitlines())) == (1, 1)

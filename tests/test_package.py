@@ -1,0 +1,109 @@
+"""Rules for the package as a whole."""
+
+import ast
+import inspect
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import keras
+import pytest
+
+import keras_rnnbook as rb
+
+PACKAGE = Path(rb.__file__).parent
+SOURCES = sorted(path for path in PACKAGE.rglob("*.py") if path != PACKAGE / "__init__.py")
+# Each part imports only from those before it, and from the modules that start with `_`.
+ORDER = "ops cells layers padding streaming training conversion models testing export".split()  # noqa: SIM905
+RELEASED = Path(__file__).parent / "stored" / "signatures.json"
+
+
+def public():
+    """Each public class and function, and each public method that this package defines."""
+    for prefix in ("", "cells.", "layers.", "models.", "export.", "testing."):
+        module = getattr(rb, prefix[:-1]) if prefix else rb
+        for name in module.__all__:
+            if not inspect.ismodule(item := getattr(module, name)):
+                yield prefix + name, item
+
+
+def signatures():
+    found = {}
+    for name, item in public():
+        members = {"": item}
+        if inspect.isclass(item):
+            inherited = dir(keras.Model) if issubclass(item, keras.Layer) else []
+            members = {
+                f".{key}": inspect.getattr_static(item, key)
+                for base in item.__mro__
+                if base.__module__.startswith("keras_rnnbook")
+                for key in vars(base)
+                if key in ("__init__", "__call__") or not (key[0] == "_" or key in inherited)
+            }
+            found[name] = []
+        for key, member in members.items():
+            member = getattr(member, "__func__", member)
+            parameters = inspect.signature(member).parameters if inspect.isfunction(member) else {}
+            found[name + key] = [
+                [p.name, p.kind.name, None if p.default is p.empty else repr(p.default)]
+                for p in parameters.values()
+            ]
+    return found
+
+
+def test_released_names_and_arguments_stay():
+    current, released = signatures(), json.loads(RELEASED.read_text())
+    assert current.keys() == released.keys(), "Add a new public name to signatures.json."
+    for name, before in released.items():
+        now = current[name]
+        assert all(parameter in now for parameter in before), name
+        positional = [p for p in before if p[1] == "POSITIONAL_OR_KEYWORD"]
+        assert now[: len(positional)] == positional, name
+        assert all(p[2] is not None or "VAR" in p[1] for p in now if p not in before), name
+
+
+def test_every_public_name_has_an_example():
+    assert [name for name, item in public() if ">>>" not in (item.__doc__ or "")] == []
+
+
+def test_imports_run_one_way():
+    for path in SOURCES:
+        own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        allowed = ORDER[: ORDER.index(own) + 1] if own[0] != "_" else []
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("keras_rnnbook"):
+                for part in node.module.split(".")[1:2] or [alias.name for alias in node.names]:
+                    assert part[0] == "_" or part in allowed, f"{path} imports {part}"
+
+
+def test_private_keras_is_used_in_one_module():
+    texts = {path: path.read_text() for path in SOURCES if path.name != "_keras.py"}
+    everything = "\n".join(texts.values())
+    ours = set(re.findall(r"(?:def |self\.|^ +)(_[a-z]\w*)(?:\(|[:,]| =)", everything, re.M))
+    ours |= {path.stem for path in PACKAGE.glob("_*.py")} | {"_replace"}
+    for path, text in texts.items():
+        assert not re.search(r"keras\.src|tensorflow\.python", text), path
+        assert set(re.findall(r"\.(_[a-z]\w*)", text)) <= ours, path
+
+
+def python(code, **environment):
+    command, environment = [sys.executable, "-c", code], os.environ | environment
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+
+
+def test_onnx_and_matplotlib_are_imported_only_on_use():
+    blocked = "onnx", "onnxruntime", "tf2onnx", "matplotlib", "pandas"
+    result = python(
+        f"import sys; sys.modules.update(dict.fromkeys({blocked})); import keras_rnnbook"
+    )
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("backend", ["jax", "openvino"])
+def test_another_back_end_gets_one_clear_error(backend):
+    last = python("import keras_rnnbook", KERAS_BACKEND=backend).stderr.splitlines()[-1]
+    assert last.startswith("ImportError: keras-rnnbook needs Keras's TensorFlow back end")
+    assert backend in last
