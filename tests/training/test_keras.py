@@ -87,7 +87,8 @@ def test_class_weights_on_a_model_that_is_built_by_fit():
 )
 def test_modes_of_execution(mode, name, method):
     model, x, y = regressor(), normal(1, 5, 2), normal(1, 5, 1)
-    weights, predictions = by_hand.train(model.get_weights(), x, y, method.period or 5, name)
+    period = method.truncate if isinstance(method, rb.BPTT) else method.update_every
+    weights, predictions = by_hand.train(model.get_weights(), x, y, period or 5, name)
     model.compile(
         keras.optimizers.SGD(0.1), "mse", metrics=["mae"], gradient=method, **{mode: True}
     )
