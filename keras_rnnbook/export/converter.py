@@ -1,13 +1,13 @@
 """From an endpoint to an ONNX model with the endpoint's names, through tf2onnx."""
 
 import json
-import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
+from keras_rnnbook.export import quiet
 from keras_rnnbook.export.endpoints import Endpoint, state_names
 from keras_rnnbook.export.native import PLACEHOLDER, NativeNodes
 from keras_rnnbook.export.report import ExportError
@@ -29,8 +29,12 @@ def convert(endpoint: Endpoint, nodes: NativeNodes, opset: int) -> tuple[Any, li
         for name, spec in zip(inputs, endpoint.inputs.values(), strict=True)
     ]
     function = modes.function(lambda *x: dict(zip(outputs, endpoint.function(*x), strict=True)))
-    with _complaints() as complaints:
-        handlers: Any = {PLACEHOLDER: (nodes.convert, []), "SelectV2": (_select, [])}
+    with quiet.complaints() as complaints, quiet.without_notices():
+        handlers: Any = {
+            PLACEHOLDER: (nodes.convert, []),
+            "SelectV2": (_select, []),
+            "Erfc": (_erfc, []),
+        }
         model, _ = tf2onnx.convert.from_function(
             function, specs, opset, custom_op_handlers=handlers
         )
@@ -50,7 +54,15 @@ def convert(endpoint: Endpoint, nodes: NativeNodes, opset: int) -> tuple[Any, li
     for graph in graphs:
         _rename(graph, inputs | outputs)
     _describe(model, endpoint)
-    results = function.get_concrete_function(*specs).structured_outputs
+    traced = function.get_concrete_function(*specs)
+    # tf2onnx makes an input of a tensor that a layer holds, such as a Normalization's mean.
+    held = {x.name: value for value, x in traced.graph.captures}
+    for value in [value for value in model.graph.input if value.name in held]:
+        model.graph.input.remove(value)
+        model.graph.initializer.append(
+            onnx.numpy_helper.from_array(held[value.name].numpy(), value.name)
+        )
+    results = traced.structured_outputs
     return model, [tf.TensorSpec(y.shape, y.dtype) for y in results.values()]
 
 
@@ -63,6 +75,16 @@ def _select(graph: Any, node: Any, *_: Any) -> None:
         Select.version_9(graph, node)  # ONNX Runtime's Where takes no booleans.
     else:
         node.type = "Where"
+
+
+def _erfc(graph: Any, node: Any, name: str, _: Any) -> None:
+    """`1 - erf`, which GELU needs."""
+    from tf2onnx.utils import make_name, map_onnx_to_numpy_type
+
+    dtype = map_onnx_to_numpy_type(graph.get_dtype(node.input[0]))
+    one = graph.make_const(make_name(name), np.ones((), dtype))
+    graph.replace_inputs(node, [one.output[0], graph.make_node("Erf", node.input).output[0]])
+    node.type = "Sub"
 
 
 def _graphs(graph: Any) -> Iterator[Any]:
@@ -111,20 +133,3 @@ def _describe(model: Any, endpoint: Endpoint) -> None:
     used = [entry for entry in model.opset_import if not entry.domain]
     del model.opset_import[:]
     model.opset_import.extend(used)
-
-
-@contextmanager
-def _complaints() -> Iterator[list[str]]:
-    """Collects tf2onnx's errors, and keeps its chatter out of the user's log."""
-    logger, errors = logging.getLogger("tf2onnx"), []
-
-    class Collector(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
-            errors.append(str(record.exc_info[1] if record.exc_info else record.getMessage()))
-
-    before = logger.handlers, logger.propagate
-    logger.handlers, logger.propagate = [Collector(logging.ERROR)], False
-    try:
-        yield errors
-    finally:
-        logger.handlers, logger.propagate = before

@@ -42,6 +42,7 @@ class Samples:
                 for x in graph.inputs
             ]
             flat = [] if given is None else graph.flatten_inputs(given)
+        self._lead = _steps_consumed(model)
         self._given = None if given is None else list(map(_conformed, self.ports, flat))
 
     def pack(self, flat: list[Any]) -> Any:
@@ -55,7 +56,10 @@ class Samples:
                 yield [x[:1] for x in self._given]
             if any_length:
                 pairs = zip(self.ports, self._given, strict=True)
-                yield [x[:, : (x.shape[1] + 1) // 2] if port.timed else x for port, x in pairs]
+                yield [
+                    x[:, : x.shape[1] // 2 + 1 + self._lead] if port.timed else x
+                    for port, x in pairs
+                ]
         else:
             for batch, steps in _SIZES:
                 yield self.made_up(batch if any_batch else None, steps if any_length else None)
@@ -64,7 +68,8 @@ class Samples:
         """None stands for the declared size."""
         random, inputs = np.random.default_rng([batch or 0, steps or 0]), []
         for port in self.ports:
-            declared = port.spec(batch or port.shape[0] or 4, steps or port.shape[port.timed])
+            length = steps + self._lead if steps else port.shape[port.timed] or 8 + self._lead
+            declared = port.spec(batch or port.shape[0] or 4, length)
             shape = [n or 8 for n in declared.shape]
             sizes = [x.input_dim for x in port.readers if isinstance(x, keras.layers.Embedding)]
             if port.dtype == "string":
@@ -77,6 +82,18 @@ class Samples:
                 x[_padded_steps(*shape[:2])] = value
             inputs.append(x.astype(declared.dtype.as_numpy_dtype))
         return inputs
+
+
+def _steps_consumed(model: keras.Model) -> int:
+    """A bound on how many steps unpadded convolutions and poolings need beyond the first."""
+    lost, stride = 0, 1
+    for layer in _keras.sublayers(model):
+        window = getattr(layer, "kernel_size", None) or getattr(layer, "pool_size", None)
+        if window and len(window) == 1:
+            stride *= getattr(layer, "strides", (1,))[0]
+            if getattr(layer, "padding", None) == "valid":
+                lost += (window[0] - 1) * getattr(layer, "dilation_rate", (1,))[0]
+    return lost * stride
 
 
 def _padding(port: Port) -> float | None:

@@ -45,7 +45,7 @@ def largest_error(endpoint: Endpoint, run: Runner, tolerance: float) -> float:
 
 def _error(ours: np.ndarray, theirs: np.ndarray) -> float | None:
     finite = np.isfinite(theirs)
-    if not np.array_equal(finite, np.isfinite(ours)):
+    if not np.isfinite(ours[finite]).all():
         return float("inf")
     if not finite.any():
         return None

@@ -106,11 +106,13 @@ def read_finite_chunk(
     return inputs, mask
 
 
-def along_time(form: Form, inputs: list[np.ndarray], steps: int) -> list[np.ndarray]:
-    """Repeats the inputs that have no time axis along one."""
+def along_time(
+    form: Form, arrays: list[np.ndarray], steps: int, signals: Any = None
+) -> list[np.ndarray]:
+    """Repeats the inputs, or other signals, that have no time axis along one."""
     return [
         x if signal in form.clocks else np.repeat(x[:, None], steps, axis=1)
-        for signal, x in zip(form.graph.inputs, inputs, strict=True)
+        for signal, x in zip(signals or form.graph.inputs, arrays, strict=True)
     ]
 
 

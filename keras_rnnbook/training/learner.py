@@ -91,7 +91,8 @@ class OnlineLearner:
             )
         inputs, valid, _ = self._read(chunk, mask)
         form, steps = self._form, valid.shape[1]
-        goals, closes = self._targets.read(targets, valid.shape, self._ends(inputs, valid))
+        ends = self._ends(inputs, valid)
+        goals, closes = self._targets.read(targets, valid.shape, ends)
         arrays = _extend(self._waiting, [*chunks.along_time(form, inputs, steps), *goals, valid])
         total = arrays[-1].shape[1]
         done = total if closes else total - total % self.update_every
@@ -108,9 +109,10 @@ class OnlineLearner:
             pieces.append(self._look_ahead(tail, valid[:, -rest:]))
         self._stream._batch = len(valid)
         _warn_of(skipped)
+        joined = (np.concatenate(parts, axis=1) for parts in zip(*pieces, strict=True))
         outputs = [
-            np.concatenate(parts, axis=1) if signal in form.clocks else parts[-1][:, -1]
-            for signal, *parts in zip(form.graph.outputs, *pieces, strict=True)
+            y if signal in form.clocks else y[np.arange(len(y)), ends]
+            for signal, y in zip(form.graph.outputs, joined, strict=True)
         ]
         return form.graph.pack_outputs(outputs)
 
@@ -213,8 +215,7 @@ class OnlineLearner:
         outputs, state = self._stream._run(inputs, mask)
         if all(np.isfinite(piece).all() for piece in state):
             self._stream._state = state
-        pairs = zip(self._form.graph.outputs, outputs, strict=True)
-        return [y if signal in self._form.clocks else y[:, None] for signal, y in pairs]
+        return chunks.along_time(self._form, outputs, mask.shape[1], self._form.graph.outputs)
 
     def _program(self, arrays: list[np.ndarray]) -> Program:
         make = partial(Program, self.model, self._windows, self.update_every, arrays)

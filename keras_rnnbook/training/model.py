@@ -58,8 +58,9 @@ class Model(Trainer, keras.Model):
 class Functional(Model, _keras.Functional):
     """What `Model(inputs, outputs)` makes."""
 
-    def __init__(self, inputs: Any, outputs: Any, name: str | None = None, **kwargs: Any) -> None:
-        super().__init__(inputs, outputs, name=name, **kwargs)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        # Keras saves the graph only of a class with this very signature.
+        super().__init__(*args, **kwargs)
         time_distributed.mend(self)
 
 

@@ -195,3 +195,19 @@ def test_keras_own_onnx_export_is_correct_under_a_mask(kit, tmp_path):
     model.export(path := str(tmp_path / "m.onnx"), "onnx", verbose=False)
     (result,) = kit.run(path, x=kit.padded()).values()
     assert_allclose(result, expected, atol=1e-5)
+
+
+def test_a_convolutional_front_with_normalisation(kit, tmp_path):
+    scale = K.Normalization()
+    scale.adapt(3 * kit.padded()[:1] + 1)
+    front = [scale, K.Conv1D(3, 4, activation="gelu"), K.MaxPooling1D(3)]
+    model = keras.Sequential([keras.Input((None, 3), name="x"), *front, K.GRU(2, name="y")])
+    rb.export.to_onnx(model, path := tmp_path / "m.onnx")
+    assert_allclose(kit.run(path, x=kit.padded()[:1])["y"], model(kit.padded()[:1]), atol=1e-5)
+
+
+def test_a_masked_stock_mean_streams(kit, tmp_path):
+    model = masked(L.SRN(2, return_sequences=True), K.GlobalAveragePooling1D(name="y"))
+    report = rb.export.to_onnx(kit.randomised(model), tmp_path / "m.onnx", streaming=True)
+    assert "state_y_count" in report.inputs
+    assert report.error < 1e-5
