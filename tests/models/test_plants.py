@@ -22,7 +22,8 @@ def test_free_runs_on_new_inputs(plant, lags, steps, noise, bound):
     (u, y), test = plant(steps, seed=10), plant(2000, seed=11)
     y = plants.noisy(y, noise, seed=10)
     narx, linear = rb.models.NARX(lags, lags), rb.models.AR(lags, lags)
-    narx.identify(u, y, verbose=False)
+    # All 100 iterations on the longest record would take minutes.
+    narx.identify(u, y, iterations=15 if steps > 10_000 else 100, verbose=False)
     linear.identify(u, y)
     ours, theirs = (1 - rb.models.diagnose(m, *test).fit / 100 for m in (narx, linear))
     print(f"\n{plant.__name__}, {steps} steps: RMSE / std {ours.round(4)}, ARX {theirs.round(4)}")
