@@ -7,6 +7,7 @@ import argparse
 import json
 import re
 from pathlib import Path
+from unittest import mock
 
 import harness
 import keras
@@ -16,7 +17,7 @@ import tensorflow as tf
 
 
 def record(folder, kind, shape, peer):
-    batch, steps, inputs, units = shape
+    inputs, units = shape[2:]
     stock = peer == "stock"
     options = {} if stock else {"gradient": peer}
     model = networks.build(kind, inputs, units, stock, **options)
@@ -68,4 +69,6 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    # Record the programs that a GPU would get, without the barriers that only help a CPU.
+    with mock.patch("keras_rnnbook.ops.scan._compiling_for_cpu", return_value=False):
+        main()

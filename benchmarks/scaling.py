@@ -5,7 +5,6 @@ from functools import partial
 import harness
 import networks
 import numpy as np
-import tensorflow as tf
 
 import keras_rnnbook as rb
 
@@ -15,9 +14,8 @@ KINDS = ["SRN", "LSTM", "GRU"]
 def many_lengths(kind):
     lengths = np.random.default_rng(0).permutation(np.arange(20, 200, 3))
     batches = [networks.data(kind, 32, steps, 8) for steps in lengths]
-    specs = tuple(tf.TensorSpec((32, None, n)) for n in (8, 1))
-    dataset = tf.data.Dataset.from_generator(lambda: batches, output_signature=specs)
-    dataset = dataset.apply(tf.data.experimental.assert_cardinality(len(batches)))
+    rows = [[row for batch in batches for row in batch[side]] for side in (0, 1)]
+    dataset = rb.batches(*rows, shuffle=False)
     models = networks.build(kind, 8, 32), networks.build(kind, 8, 32, stock=True)
     fits = [partial(model.fit, dataset, verbose=0, shuffle=False) for model in models]
     passes = np.array([[harness.seconds(fit) for fit in fits] for _ in range(5)])

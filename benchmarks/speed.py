@@ -18,8 +18,9 @@ PEERS = ["stock", "stock XLA", "PyTorch"]
 CORE = ["SRN", "LSTM", "GRU"]
 
 
-def epoch(model, x, y, batch):
-    """The seconds of one step, over one epoch."""
+def epoch(model, x, y, batches=1):
+    """The seconds of one step, over an epoch of so many copies of a batch."""
+    batch, (x, y) = len(x), (np.tile(a, (batches, 1, 1)) for a in (x, y))
     marks = []
 
     def mark(*_):
@@ -33,7 +34,7 @@ def epoch(model, x, y, batch):
         for start in range(0, len(x), batch):
             model.train_on_batch(x[start : start + batch], y[start : start + batch])
         mark()
-    return (marks[1] - marks[0]) * batch / len(x)
+    return (marks[1] - marks[0]) / batches
 
 
 def peak(function):
@@ -59,27 +60,23 @@ def measure(kind, shape, rounds):
         "stock XLA": networks.build(kind, inputs, units, True, weights, jit_compile=True),
         "PyTorch": torch_networks.Network(kind, inputs, units, weights),
     }
-    flops = networks.training_flops(kind, networks.data(kind, batch, steps, inputs)[0], units)
-    x, y = networks.data(kind, batch * int(np.clip(3e10 / flops, 1, 20)), steps, inputs)
-    first = x[:batch]
-    for name in PEERS:  # over few steps, as some of these networks amplify rounding
-        pair = (models[which].predict_on_batch(first[:, :20]) for which in ("ours", name))
-        np.testing.assert_allclose(*pair, atol=2e-3, err_msg=f"{kind}: {name} differs")
+    x, y = networks.data(kind, batch, steps, inputs)
+    calls = {name: partial(model.predict_on_batch, x) for name, model in models.items()}
+    for name in PEERS:  # in the median, as some of these networks amplify rounding
+        error = np.abs(calls[name]() - calls["ours"]())[x.any(axis=2)]
+        assert np.median(error) < 1e-3 and error[:20].max() < 1e-3, f"{kind}: {name} differs"
 
-    timers = {name: partial(epoch, model, x, y, batch) for name, model in models.items()}
-    start = {name: timer() for name, timer in timers.items()}
+    once = {name: partial(epoch, model, x, y) for name, model in models.items()}
+    first = {name: run() for name, run in once.items()}
+    # Epochs of about half a second, over which the cost of starting one is spread.
+    timers = {name: partial(run, int(np.clip(0.5 / run(), 1, 100))) for name, run in once.items()}
     train = harness.in_turn(timers, rounds)
-    for model in list(models.values())[:3]:
-        model.make_predict_function(force=True)  # to trace at this length
-    calls = {name: partial(model.predict_on_batch, first) for name, model in models.items()}
     return {
         "train": train,
         "infer": harness.compare(calls, rounds),
-        "compile": {name: max(start[name] - train[name], 0) * len(x) / batch for name in models},
-        "memory": {
-            name: peak(partial(epoch, m, first, y[:batch], batch)) for name, m in models.items()
-        },
-        "rate": flops / train["ours"],
+        "compile": {name: max(first[name] - train[name], 0) for name in models},
+        "memory": {name: peak(run) for name, run in once.items()},
+        "rate": networks.training_flops(kind, x, units) / train["ours"],
     }
 
 
@@ -87,7 +84,7 @@ def main():
     flags = argparse.ArgumentParser(description=__doc__)
     flags.add_argument("--kinds", nargs="+", choices=networks.KINDS, default=networks.KINDS)
     flags.add_argument("--shapes", nargs="+", type=int, choices=range(4), default=range(4))
-    flags.add_argument("--rounds", type=int, default=5)
+    flags.add_argument("--rounds", type=int, default=3)
     options = flags.parse_args()
     for gpu in tf.config.list_physical_devices("GPU"):
         tf.config.experimental.set_memory_growth(gpu, True)

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from keras_rnnbook.ops import masks, modes
 from keras_rnnbook.ops.buckets import bucket, pad_to
-from keras_rnnbook.ops.passes import Context, Passes, Primals, Result, Step
+from keras_rnnbook.ops.passes import Context, Passes, Primals, Result, Step, Trace
 from keras_rnnbook.ops.tensors import Tensors, dense, flatten, swap, unflatten
 from keras_rnnbook.ops.weights import Matrix, affine
 
@@ -40,12 +40,12 @@ class TimeLoop:
         training: bool,
         xla: bool,
     ) -> Result:
-        """`mask` is `(batch, time)`. Without `every_step` only the final state is returned."""
+        """`mask` is `(batch, time)`. So are the outputs, or None unless `every_step`."""
         inputs, steps = primals.inputs, primals.inputs.shape[0]
         if modes.lowering():
-            return self._passes.forward(
-                primals, Context(draws, swap(mask), None), every_step, False
-            )[0]
+            context = Context(draws, swap(mask), None)
+            outputs, state = self._forward(self._plain, primals, context, every_step, False)[0]
+            return Result(swap(outputs), state)
 
         length = tf.shape(inputs)[0]
         varies = steps is None or tf.executing_eagerly()
@@ -64,9 +64,15 @@ class TimeLoop:
         for after, before in zip(state, primals.state, strict=True):
             after.set_shape(before.shape)
         if outputs is not None:
-            outputs = outputs[:, :length] if padded else outputs
+            outputs = swap(outputs[:length] if padded else outputs)  # XLA transposes slowly.
             outputs.set_shape([inputs.shape[1], steps, state[self._passes.output].shape[1]])
         return Result(outputs, state)
+
+    def _forward(
+        self, functions: _Functions, primals: Primals, context: Context, *flags: bool
+    ) -> tuple[Result, Trace]:
+        state, stacks = functions.forward(primals, context, *flags)
+        return self._passes.unpack(state, stacks, *flags)
 
     def _differentiable(
         self,
@@ -79,7 +85,9 @@ class TimeLoop:
         shape = Result(0 if every_step else None, primals.state)
 
         def forward(flat: Any, keep: bool) -> Any:
-            return functions.forward(unflatten(primals, _detach(flat)), context, every_step, keep)
+            return self._forward(
+                functions, unflatten(primals, _detach(flat)), context, every_step, keep
+            )
 
         @tf.custom_gradient
         def run(*flat: tf.Tensor) -> Any:
@@ -104,7 +112,8 @@ class TimeLoop:
                 at, d = unflatten((primals, shape), both)
                 with tf.GradientTape() as inner:
                     inner.watch(at)
-                    result, _ = self._passes.forward(at, context, every_step, False)
+                    state, stacks = self._passes.forward(at, context, every_step, False, taped=True)
+                    result, _ = self._passes.unpack(state, stacks, every_step, False)
                 first = dense(inner.gradient(flatten(result), at, flatten(d)), at)
             return dense(outer.gradient(flatten(first), both, list(dd)), both)
 

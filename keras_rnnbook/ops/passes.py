@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from keras_rnnbook.ops import masks
 from keras_rnnbook.ops.scan import scan
-from keras_rnnbook.ops.tensors import Tensors, dense, fold, swap, wide
+from keras_rnnbook.ops.tensors import Tensors, dense, fold, wide
 from keras_rnnbook.ops.weights import Matrix, Product, affine
 
 # (weight values, noise draws, projected input, state, product) -> state
@@ -37,7 +37,7 @@ class Context(NamedTuple):
 
 
 class Result(NamedTuple):
-    outputs: tf.Tensor | None  # (batch, time, units)
+    outputs: tf.Tensor | None  # (time, batch, units)
     state: Tensors
 
 
@@ -63,8 +63,9 @@ class Passes:
     direct: Sequence[int]
 
     def forward(
-        self, primals: Primals, context: Context, every_step: bool, keep: bool
-    ) -> tuple[Result, Trace]:
+        self, primals: Primals, context: Context, every_step: bool, keep: bool, taped: bool = False
+    ) -> tuple[Tensors, Tensors]:
+        """The final state, and the stacks from which `unpack` takes the outputs and the trace."""
         matrices = {matrix: matrix.of(primals.values) for matrix in self.matrices}
 
         def body(state: Tensors, row: Any) -> tuple[Tensors, Tensors]:
@@ -76,24 +77,41 @@ class Passes:
 
             x, valid = row
             after = self._masked_step(primals.values, context, x, valid, state, product)
-            return after, [after[self.output]] * every_step + (state + products) * keep
+            return after, after + products if keep else [after[self.output]] * every_step
 
-        pieces = len(primals.state)
-        dtypes = [primals.state[0].dtype] * (every_step + (pieces + len(self.matrices)) * keep)
-        rows = (primals.inputs, context.mask)
-        state, kept = scan(body, primals.state, rows, dtypes, length=context.length)
-        outputs = None
-        if every_step:
-            outputs = kept.pop(0)
-            outputs = swap(masks.select(_visited(outputs, context), outputs, state[self.output]))
-        return Result(outputs, state), Trace(kept[:pieces], kept[pieces:])
+        count = len(primals.state) + len(self.matrices) if keep else every_step
+        state, stacks = scan(
+            body,
+            primals.state,
+            (primals.inputs, context.mask),
+            [primals.state[0].dtype] * count,
+            length=context.length,
+            leading=primals.state * keep,
+            taped=taped,
+        )
+        if every_step and context.length is not None:
+            i = self.output * keep
+            stacks[i] = masks.select(
+                _first(stacks[i], context.length + keep), stacks[i], state[self.output]
+            )
+        return state, stacks
+
+    def unpack(
+        self, state: Tensors, stacks: Tensors, every_step: bool, keep: bool
+    ) -> tuple[Result, Trace]:
+        """Outside XLA these slices share their memory, so the outputs are stored only once."""
+        if not keep:
+            return Result(stacks[0] if every_step else None, state), Trace([], [])
+        outputs = stacks[self.output][1:] if every_step else None
+        before = [history[:-1] for history in stacks[: len(state)]]
+        return Result(outputs, state), Trace(before, stacks[len(state) :])
 
     def backward(self, primals: Primals, context: Context, trace: Trace, d: Result) -> Primals:
         values = primals.values
         transposes = {matrix: tf.transpose(matrix.of(values)) for matrix in self.matrices}
-        d_state, d_outputs = list(d.state), swap(d.outputs)
+        d_state, d_outputs = list(d.state), d.outputs
         if d_outputs is not None and context.length is not None:
-            held = masks.select(tf.logical_not(_visited(d_outputs, context)), d_outputs)
+            held = masks.select(~_first(d_outputs, context.length), d_outputs)
             d_state[self.output] += tf.reduce_sum(held, axis=0)
         # Results often coincide with each other or with the trace. Noting that while the body is
         # traced leaves their buffers unread, and XLA removes them.
@@ -173,5 +191,5 @@ class _Replay:
         return product(result, x, plus)
 
 
-def _visited(stack: tf.Tensor, context: Context) -> tf.Tensor | None:
-    return None if context.length is None else tf.range(tf.shape(stack)[0]) < context.length
+def _first(stack: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
+    return tf.range(tf.shape(stack)[0]) < count

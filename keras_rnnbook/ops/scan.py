@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
 
-from keras_rnnbook.ops.tensors import apply, flatten, unflatten
+from keras_rnnbook.ops.tensors import apply, flatten
 
 Body = Callable[[Any, Any], tuple[Any, Sequence[tf.Tensor]]]
 
@@ -18,6 +19,8 @@ def scan(
     *,
     length: tf.Tensor | None = None,
     reverse: bool = False,
+    leading: Sequence[tf.Tensor] = (),
+    taped: bool = False,
 ) -> tuple[Any, list[tf.Tensor]]:
     """Runs `carry, results = body(carry, row)` and returns the carry and the stacked results.
 
@@ -26,30 +29,39 @@ def scan(
         stacked: The dtype of each result.
         length: Visit only this many rows. It is a run-time value, so XLA does not recompile for
             it. The results keep their full size, with zeros for the rest.
+        leading: For the first few results, a row to put before all the others.
+        taped: Whether a tape will differentiate the loop itself.
     """
-    present = flatten(rows)
-    size = tf.shape(present[0])[0]
+    size = tf.shape(flatten(rows)[0])[0]
     count = size if length is None else length
 
-    def position(i: tf.Tensor) -> tf.Tensor:
-        return tf.maximum(count - 1 - i, 0) if reverse else tf.minimum(i, size - 1)
+    fence = _fenced if not taped and _compiling_for_cpu() else lambda x: x
+    shifts = [int(k < len(leading)) for k in range(len(stacked))]
 
-    def read(i: tf.Tensor) -> list[tf.Tensor]:
-        return [tf.gather(r, position(i)) for r in present]
-
-    def iterate(i: tf.Tensor, carry: Any, row: list[tf.Tensor], buffers: list[Any]) -> Any:
-        after, results = body(carry, unflatten(rows, row))
+    def iterate(i: tf.Tensor, carry: Any, buffers: list[Any]) -> Any:
+        at = count - 1 - i if reverse else i
+        after, results = fence(body(carry, fence(apply(lambda x: tf.gather(x, at), rows))))
         after = tf.nest.map_structure(lambda a, b: tf.ensure_shape(a, b.shape), after, carry)
-        buffers = [b.write(position(i), r) for b, r in zip(buffers, results, strict=True)]
-        # Rows are read a turn ahead: XLA does not vectorise arithmetic that it fuses with a read.
-        return i + 1, after, read(i + 1), buffers
+        writes = zip(buffers, shifts, results, strict=True)
+        return i + 1, after, [buffer.write(at + 1 if n else at, x) for buffer, n, x in writes]
 
-    start = tf.constant(0)
-    buffers = [tf.TensorArray(dtype, size) for dtype in stacked]
-    _, carry, _, buffers = tf.while_loop(
-        lambda i, *_: i < count, iterate, (start, carry, read(start), buffers)
-    )
-    return carry, [b.stack() for b in buffers]
+    buffers = [tf.TensorArray(dtype, size + n) for dtype, n in zip(stacked, shifts, strict=True)]
+    buffers[: len(leading)] = [b.write(0, row) for b, row in zip(buffers, leading, strict=False)]
+    start = tf.constant(0), carry, buffers
+    _, carry, buffers = tf.while_loop(lambda i, *_: i < count, iterate, start)
+    return carry, [buffer.stack() for buffer in buffers]
+
+
+def _compiling_for_cpu() -> bool:
+    context = tf.__internal__.get_enclosing_xla_context()
+    return context is not None and not tf.config.list_logical_devices("GPU")
+
+
+def _fenced(structure: Any) -> Any:
+    """On a CPU, XLA does not vectorise arithmetic that it has fused with a row's read or write."""
+    distinct = {id(x): x for x in flatten(structure)}
+    fenced = {key: xla.optimization_barrier(x)[0] for key, x in distinct.items()}
+    return apply(lambda x: fenced[id(x)], structure)
 
 
 def map_rows(function: Callable[[Any], Any], rows: Any) -> Any:

@@ -33,8 +33,9 @@ class ExactInfluence(Influence):
             self.shapes = [(sum(self._widths), sum(self._sizes))]
 
     def block(self, steps: int) -> int:
-        # `J M` costs about as much as one step for each element of the state.
-        longest = self._block or min(max(sum(self._widths), 16), 256)
+        # `J M` costs about as much as one step for each element of the state, so it is spread
+        # over more steps than that.
+        longest = self._block or min(max(2 * sum(self._widths), 16), 256)
         return math.ceil(steps / math.ceil(steps / longest))
 
     def advance(self, influence: Tensors, passage: Passage) -> tuple[Tensors, Any, Pull]:
