@@ -75,7 +75,7 @@ def measure(kind, shape, rounds):
         "train": train,
         "infer": harness.compare(calls, rounds),
         "compile": {name: max(first[name] - train[name], 0) for name in models},
-        "memory": {name: peak(run) for name, run in once.items()},
+        "memory": {name: np.median([peak(run) for _ in range(3)]) for name, run in once.items()},
         "rate": networks.training_flops(kind, x, units) / train["ours"],
     }
 

@@ -174,8 +174,8 @@ class Recurrent(keras.layers.Layer):
                     f"Expected a mask of shape (batch, time) = {tuple(x.shape[:2])} for "
                     f"{_checks.describe(self)}. Received shape {tuple(m.shape)}."
                 )
-            if not (x.shape[:2].is_fully_defined() or modes.lowering()):
-                m = tf.reshape(m, tf.shape(x)[:2])  # fails where broadcasting would not
+            if not x.shape[:2].is_fully_defined():
+                m = self._checked_later("mask", m, tf.shape(x)[:2])
             mask = masks.both(mask, tf.cast(m, tf.bool))
         return x, mask
 
@@ -220,7 +220,24 @@ class Recurrent(keras.layers.Layer):
 
     def _checked_state(self, state: Any, x: tf.Tensor) -> Tensors:
         self._check_state_shapes(state, x.shape[0])
-        return [tf.cast(tf.convert_to_tensor(p), x.dtype) for p in keras.tree.flatten(state)]
+        state = [tf.cast(tf.convert_to_tensor(p), x.dtype) for p in keras.tree.flatten(state)]
+        if x.shape[0] is not None and all(piece.shape.is_fully_defined() for piece in state):
+            return state
+        pieces = zip(state, self._state_sizes().values(), strict=True)
+        return [self._checked_later("state", p, [tf.shape(x)[0], size]) for p, size in pieces]
+
+    def _checked_later(self, name: str, tensor: tf.Tensor, shape: Any) -> tf.Tensor:
+        """Holds a tensor to a shape that is known only at run time. It would be broadcast."""
+        if modes.lowering():
+            return tensor
+        checks = []
+        if not modes.inside_xla():  # XLA ignores assertions, but the reshape still fails.
+            expected = f"Expected the {name} of {_checks.describe(self)} to have the shape"
+            fits = tf.reduce_all(tf.shape(tensor) == shape)
+            message = [expected, shape, "Received:", tf.shape(tensor)]
+            checks.append(tf.raw_ops.Assert(condition=fits, data=message))
+        with tf.control_dependencies(checks):
+            return tf.ensure_shape(tf.reshape(tensor, shape), tensor.shape)
 
     def _check_state_shapes(self, state: Any, batch: int | None) -> None:
         expected = {name: (batch, size) for name, size in self._state_sizes().items()}

@@ -65,6 +65,11 @@ def program(
     return call
 
 
+def inside_xla() -> bool:
+    """Whether the function that is being traced is compiled by XLA."""
+    return tf.__internal__.get_enclosing_xla_context() is not None
+
+
 def wants_xla(training: bool) -> bool:
     """Any other trace may be Keras's `model.export()`, whose file must hold no XLA call."""
     return training or _compiling.get() or tf.executing_eagerly()

@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 
+from keras_rnnbook.ops import modes
 from keras_rnnbook.ops.tensors import apply, flatten
 
 Body = Callable[[Any, Any], tuple[Any, Sequence[tf.Tensor]]]
@@ -53,8 +54,7 @@ def scan(
 
 
 def _compiling_for_cpu() -> bool:
-    context = tf.__internal__.get_enclosing_xla_context()
-    return context is not None and not tf.config.list_logical_devices("GPU")
+    return modes.inside_xla() and not tf.config.list_logical_devices("GPU")
 
 
 def _fenced(structure: Any) -> Any:
