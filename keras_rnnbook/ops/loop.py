@@ -63,8 +63,10 @@ class TimeLoop:
 
         for after, before in zip(state, primals.state, strict=True):
             after.set_shape(before.shape)
+        if outputs is not None and padded:
+            outputs = outputs[:length]
+        outputs = swap(outputs)  # here, as XLA transposes slowly
         if outputs is not None:
-            outputs = swap(outputs[:length] if padded else outputs)  # XLA transposes slowly.
             outputs.set_shape([inputs.shape[1], steps, state[self._passes.output].shape[1]])
         return Result(outputs, state)
 
@@ -96,6 +98,7 @@ class TimeLoop:
 
             @tf.custom_gradient
             def gradient(*both: tf.Tensor) -> Any:
+                _refuse_forward_mode()
                 at, d = unflatten((primals, shape), _detach(both))
                 kept = trace if training else forward(at, True)[1]
                 first = tf.nest.flatten(functions.backward(at, context, kept, d))
@@ -107,6 +110,7 @@ class TimeLoop:
 
         def second(both: Any, dd: Any) -> Any:
             """The gradient of the gradient, by two tapes over the plain loop."""
+            _refuse_forward_mode()
             with tf.GradientTape() as outer:
                 outer.watch(both)
                 at, d = unflatten((primals, shape), both)
@@ -152,6 +156,19 @@ def _plan(step: Step, output: int, example: Primals, draws: Tensors) -> Passes:
             "`recurrent_dropout` instead."
         )
     return Passes(step, output, matrices, direct)
+
+
+def _refuse_forward_mode() -> None:
+    """Forward mode runs a custom gradient with all tapes blinded, and would get zeros from ours."""
+    with tf.GradientTape() as tape:
+        tape.watch(probe := tf.constant(0.0))
+        result = -probe
+    if tape.gradient(result, probe) is None:
+        raise NotImplementedError(
+            "Expected reverse-mode differentiation of a recurrent layer. Received a "
+            "`ForwardAccumulator`. Nest two `GradientTape`s instead: they give Jacobian-vector "
+            "and Hessian-vector products too."
+        )
 
 
 def _detach(structure: Any) -> Tensors:

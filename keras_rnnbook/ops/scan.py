@@ -49,7 +49,10 @@ def scan(
     buffers = [tf.TensorArray(dtype, size + n) for dtype, n in zip(stacked, shifts, strict=True)]
     buffers[: len(leading)] = [b.write(0, row) for b, row in zip(buffers, leading, strict=False)]
     start = tf.constant(0), carry, buffers
-    _, carry, buffers = tf.while_loop(lambda i, *_: i < count, iterate, start)
+    most = size if taped else None  # XLA sizes the tape's own buffers by it.
+    _, carry, buffers = tf.while_loop(
+        lambda i, *_: i < count, iterate, start, maximum_iterations=most
+    )
     return carry, [buffer.stack() for buffer in buffers]
 
 

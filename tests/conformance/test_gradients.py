@@ -5,7 +5,9 @@ import pytest
 import tensorflow as tf
 from reference import networks
 from reference.catalogue import LAYERS, X, random_state, shared
-from reference.tools import MASK, assert_close, hide, normal
+from reference.tools import MASK, assert_close, hide, normal, randomise
+
+import keras_rnnbook as rb
 
 
 def score(outputs):
@@ -58,3 +60,48 @@ def test_gradient_of_a_gradient_penalty_with_padding(name):
     with tf.GradientTape() as tape:
         value = penalty()
     assert_slopes(tape.gradient(value, variables), variables, penalty)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("jit", [False, True])
+@pytest.mark.parametrize("mask", [None, MASK], ids=["whole", "padding"])
+def test_gradient_penalty_in_a_traced_function_equals_the_eager_one(jit, mask):
+    layer = shared("lstm")
+
+    def gradients(x):
+        with tf.GradientTape() as outer:
+            with tf.GradientTape() as inner:
+                inner.watch(x)
+                loss = score(layer(x, mask=mask, training=True))
+            penalty = tf.reduce_sum(tf.square(inner.gradient(loss, x)))
+        return outer.gradient(penalty, layer.trainable_weights)
+
+    x = tf.constant(X)
+    assert_close(tf.function(gradients, jit_compile=jit)(x), gradients(x), 1e-9)
+
+
+@pytest.mark.parametrize("traced", ["nothing", "all", "layer"])
+def test_forward_mode_is_right_or_refused_and_spoils_no_later_gradient(traced):
+    layer, x = randomise(rb.layers.GRU(2, dtype="float64"), X.shape[-1]), tf.Variable(X)
+    direction = tf.constant(normal(*X.shape))
+    call = tf.function(layer) if traced == "layer" else layer
+
+    def slope():
+        with tf.autodiff.ForwardAccumulator(x, direction) as accumulator:
+            loss = tf.reduce_sum(call(x))
+        return accumulator.jvp(loss)
+
+    def expected():
+        return np.sum(networks.call(layer, x.numpy())[0])
+
+    try:
+        found = (tf.function(slope) if traced == "all" else slope)()
+    except NotImplementedError as error:
+        found = None
+        assert "GradientTape" in str(error)
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_sum(layer(x))
+    gradient = tape.gradient(loss, x)
+    assert_slopes([gradient], [x], expected)
+    if found is not None:
+        assert_close(found, np.sum(gradient * direction), 1e-9)
