@@ -12,7 +12,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from keras_rnnbook import _checks, _keras
 from keras_rnnbook._holders import Untracked
 from keras_rnnbook.layers.named import NARX
-from keras_rnnbook.models import records
+from keras_rnnbook.models import indexes, records
 from keras_rnnbook.models.network import Network, State
 from keras_rnnbook.models.records import Columns, Pair, Record
 from keras_rnnbook.training.model import Model
@@ -81,6 +81,10 @@ class DynamicModel(Model):
                     f"Expected `y_initial` to cover the first of the {len(drive.values)} rows to "
                     f"simulate. Received {known} rows. To go on after a record, use `forecast`."
                 )
+            if drive.index is not None:
+                indexes.check_same(
+                    "`y_initial` and the start of `u`", start.index, drive.index[:known]
+                )
             rest = self._continue(drive.values[:known], start.values, drive.values[known:])
             results.append(start.like(np.concatenate([start.values, rest]), drive.index))
         return results if records.is_several(y_initial) else results[0]
@@ -129,7 +133,7 @@ class DynamicModel(Model):
                     f"Received {len(future.values)}."
                 )
             mean = self._continue(drive.values, past.values, future.values)
-            index = past.index_after(steps) if future.index is None else future.index
+            index = indexes.after(past.index, future.index, steps)
             if level is None:
                 results.append(past.like(mean, index))
             else:

@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from keras_rnnbook.models import indexes
+from keras_rnnbook.models.indexes import is_pandas
+
 Pair = tuple[np.ndarray, np.ndarray]  # inputs and outputs of one length
 
 
@@ -25,36 +28,20 @@ class Record(NamedTuple):
 
     @property
     def columns(self) -> Columns:
-        names = list(map(str, self.source.columns)) if _is(self.source, "DataFrame") else None
+        names = list(map(str, self.source.columns)) if is_pandas(self.source, "DataFrame") else None
         return Columns(self.values.shape[1], names)
 
     @property
     def index(self) -> Any:
-        return self.source.index if _is(self.source, "DataFrame", "Series") else None
+        return self.source.index if is_pandas(self.source, "DataFrame", "Series") else None
 
     def like(self, values: np.ndarray, index: Any) -> Any:
         """`values` in this record's form: a DataFrame, a Series, or an array of the same rank."""
-        if _is(self.source, "DataFrame"):
+        if is_pandas(self.source, "DataFrame"):
             return sys.modules["pandas"].DataFrame(values, index, self.source.columns)
-        if _is(self.source, "Series"):
+        if is_pandas(self.source, "Series"):
             return sys.modules["pandas"].Series(values[:, 0], index, name=self.source.name)
         return values[:, 0] if np.ndim(self.source) == 1 else values
-
-    def index_after(self, steps: int) -> Any:
-        """The index continued if it is regular, and otherwise row numbers."""
-        index, ahead = self.index, np.arange(1, steps + 1)
-        if index is None:
-            return None
-        pandas = sys.modules["pandas"]
-        if _is(index, "DatetimeIndex") and (step := index.freq or type(index)(index, "infer").freq):
-            return pandas.date_range(index[-1], periods=steps + 1, freq=step)[1:]
-        if _is(index, "PeriodIndex"):
-            return [index[-1] + int(n) for n in ahead]
-        if index.dtype.kind in "ifm":
-            gaps = np.diff(index) if len(index) > 1 else np.array([getattr(index, "step", 0)])
-            if gaps[0] and np.allclose(gaps / gaps[0], 1):
-                return index[-1] + gaps[0] * ahead
-        return len(index) - 1 + ahead
 
 
 def is_several(given: Any) -> bool:
@@ -110,11 +97,7 @@ def read_pairs(
                 f"Expected `u` and `y` of equal length{where}, one row a step. "
                 f"Received {len(a.values)} and {len(b.values)} rows."
             )
-        if a.index is not None and b.index is not None and not a.index.equals(b.index):
-            raise ValueError(
-                f"Expected `u` and `y` to have the same index{where}. Received different ones. "
-                "Align them, or pass `.to_numpy()` to pair the rows by position."
-            )
+        indexes.check_same(f"`u` and `y`{where}", a.index, b.index)
     return pairs
 
 
@@ -146,7 +129,7 @@ def unbroken(pairs: Sequence[tuple[Record, Record]], lags: int, stacklevel: int)
 
 
 def _record(name: str, given: Any, columns: Columns | None) -> Record:
-    if _is(given, "DataFrame"):
+    if is_pandas(given, "DataFrame"):
         given = _by_name(name, given, columns and columns.names)
         parts = [_numbers(f"column '{key}' of `{name}`", x) for key, x in given.items()]
         values = np.column_stack(parts) if parts else np.zeros((0, 0))
@@ -171,7 +154,9 @@ def _record(name: str, given: Any, columns: Columns | None) -> Record:
             f"Expected `{name}` to be finite. Received infinity at row {row}, column {column}. "
             "Replace it by NaN to mark a gap."
         )
-    return Record(values, given)
+    record = Record(values, given)
+    indexes.check_order(name, record.index)
+    return record
 
 
 def _by_name(name: str, frame: Any, names: list[str] | None) -> Any:
@@ -185,7 +170,7 @@ def _by_name(name: str, frame: Any, names: list[str] | None) -> Any:
 
 
 def _numbers(what: str, given: Any) -> np.ndarray:
-    if _is(given, "Series") and given.dtype.kind in "biuf":
+    if is_pandas(given, "Series") and given.dtype.kind in "biuf":
         return given.to_numpy(np.float64, na_value=np.nan)
     try:
         array = np.asanyarray(given)
@@ -199,9 +184,3 @@ def _numbers(what: str, given: Any) -> np.ndarray:
                     "Drop or encode text and dates."
                 )
     return np.asarray(np.ma.filled(array.astype(np.float64), np.nan))
-
-
-def _is(x: Any, *classes: str) -> bool:
-    """Whoever holds a pandas object has imported pandas, so this library need not."""
-    pandas = sys.modules.get("pandas")
-    return pandas is not None and isinstance(x, tuple(getattr(pandas, c) for c in classes))

@@ -79,9 +79,34 @@ def test_a_forecast_continues_the_index(model, index):
     result = model.forecast(U[:57], pd.Series(Y, index).iloc[:57], 3, U[57:])
     assert list(result.index) == list(index[57:])
 
+    u, y = pd.DataFrame(U, index, INPUTS.columns), pd.Series(Y, index)
+    for future in (u.iloc[57:], u.iloc[57:].reset_index(drop=True)):
+        again = model.forecast(u.iloc[:57], y.iloc[:57], 3, future)
+        assert again.to_dict() == result.to_dict()
+    for future in (u.iloc[56:58], u.iloc[58:], u.iloc[:2].set_axis(["a", "b"])):
+        with pytest.raises(ValueError, match="one row after the end"):
+            model.forecast(u.iloc[:57], y.iloc[:57], 2, future)
+
+
+def test_a_forecast_follows_an_irregular_index(model):
+    frame = FRAME.set_axis(np.arange(60) ** 2)
+    past = frame.iloc[:57], frame["level"].iloc[:57]
+    assert model.forecast(*past, 3, frame.iloc[57:]).index.equals(frame.index[57:])
+    assert list(model.forecast(*past, 3, U[57:]).index) == [57, 58, 59]
+    with pytest.raises(ValueError, match="one row after the end"):
+        model.forecast(*past, 3, frame.iloc[56:59])
+
+
+def test_rows_against_the_order_of_time_are_refused():
+    newest_first = pd.Series(Y, pd.date_range("2000", periods=60))[::-1]
+    with pytest.raises(ValueError, match="sort_index"):
+        rb.models.AR(1).identify(None, newest_first)
+
 
 def test_a_free_run_takes_the_index_of_its_inputs(model):
     assert model.simulate(INPUTS, FRAME["level"].iloc[:2]).index.equals(FRAME.index)
+    with pytest.raises(ValueError, match=r"`y_initial` and the start of `u`.*100 … 102 and 104"):
+        model.simulate(INPUTS.iloc[2:], FRAME["level"].iloc[:2])
 
 
 def test_several_recordings_give_a_list(model, clean):
