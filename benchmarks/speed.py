@@ -7,6 +7,7 @@ import argparse
 import time
 from functools import partial
 
+import chart
 import harness
 import keras
 import networks
@@ -85,6 +86,7 @@ def main():
     flags.add_argument("--kinds", nargs="+", choices=networks.KINDS, default=networks.KINDS)
     flags.add_argument("--shapes", nargs="+", type=int, choices=range(4), default=range(4))
     flags.add_argument("--rounds", type=int, default=3)
+    flags.add_argument("--plot", metavar="FILE", help="also draw the training ratios")
     options = flags.parse_args()
     for gpu in tf.config.list_physical_devices("GPU"):
         tf.config.experimental.set_memory_growth(gpu, True)
@@ -118,6 +120,9 @@ def main():
             harness.geometric_mean(r[job][name] / r[job]["ours"] for r in core) for name in PEERS
         )
         harness.row(job, *means)
+    if options.plot:
+        times = {key: found["train"] for key, found in results.items() if key[0] in CORE}
+        chart.draw(times, PEERS, options.plot)
 
 
 if __name__ == "__main__":
