@@ -163,6 +163,13 @@ class TrainerHooks:
         with strategy.scope():
             self._symbolic_build(data_batch=self._example(data_batch))
 
+    def _autoconvert_optionals(self: Any, step: Any) -> Any:
+        # TensorFlow counts traces by code object, so it would add up those of training, validation
+        # and every other model, and warn of retracing. Only here is Keras's function within reach.
+        if hasattr(step, "python_function"):
+            step._key_for_call_stats = step.python_function
+        return super()._autoconvert_optionals(step)  # type: ignore[misc]
+
     def _make_function(self: Any, step: Callable[[Any], Any]) -> Any:
         strategy, jit = self.distribute_strategy, self.jit_compile and not self.run_eagerly
         inner = step

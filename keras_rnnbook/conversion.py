@@ -7,6 +7,7 @@ from typing import Any
 import keras
 
 from keras_rnnbook import _checks, _keras
+from keras_rnnbook.layers.recurrent import Recurrent
 from keras_rnnbook.layers.stock import counterpart, is_stock_recurrent
 from keras_rnnbook.training.model import Model, Sequential
 
@@ -78,7 +79,17 @@ def _rebuild(model: keras.Model, replace: Callable[[Any], Any]) -> keras.Model:
             for part in _keras.sublayers(new):
                 if isinstance(part, keras.layers.Normalization):
                     part.finalize_state()  # It computes from a copy of its weights.
+            for own, theirs in zip(_held_state(new), _held_state(old), strict=True):
+                own.assign(theirs)
     return result
+
+
+def _held_state(layer: keras.layers.Layer) -> list[keras.Variable]:
+    """Where a stateful layer stands in its stream, which is not among its weights."""
+    if isinstance(layer, keras.layers.Bidirectional):
+        return _held_state(layer.forward_layer) + _held_state(layer.backward_layer)
+    held = isinstance(layer, keras.layers.RNN | Recurrent) and layer.stateful
+    return keras.tree.flatten(layer.states) if held else []
 
 
 def lost_masks(model: keras.Model) -> list[str]:

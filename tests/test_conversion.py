@@ -123,3 +123,12 @@ def test_subclassed_layer_stays_with_a_warning():
 def test_what_has_no_graph_is_refused(make):
     with pytest.raises(ValueError, match="built Sequential or Functional"):
         rb.convert(make())
+
+
+def test_stateful_layers_go_on_from_where_they_stood():
+    both = layers.Bidirectional(layers.GRU(2, return_sequences=True, stateful=True))
+    stack = [keras.Input(batch_shape=(2, 5, 3)), both, layers.LSTM(2, stateful=True)]
+    stock, x = randomise(keras.Sequential(stack)), normal(2, 5, 3)
+    stock(x)
+    model = rb.convert(stock)
+    assert_close(model(x), stock(x))

@@ -106,5 +106,6 @@ def test_predictions_of_sequences_on_batches_of_unequal_padding():
     )
     sequences = [normal(n, 2, seed=i) for i, n in enumerate(LENGTHS)]
     predictions = model.predict(rb.batches(sequences, batch_size=4), verbose=0)
+    assert isinstance(predictions, np.ndarray)
     for x, y in zip(sequences, predictions, strict=True):
         assert_close(y[: len(x)], model(x[None])[0])

@@ -63,3 +63,12 @@ def test_a_failed_save_leaves_the_old_model(tmp_path, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         two_outputs().save(path)
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [before]
+
+
+def test_training_and_validation_on_many_lengths_warn_of_no_retracing(caplog):
+    model = rb.Sequential([keras.Input((None, 1)), keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    sequences = [np.ones((n, 1)) for n in range(1, 6)]
+    data = rb.batches(sequences, sequences, batch_size=2, shuffle=False)
+    model.fit(data, validation_data=data, verbose=0)
+    assert "retracing" not in caplog.text

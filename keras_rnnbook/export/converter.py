@@ -57,11 +57,13 @@ def convert(endpoint: Endpoint, nodes: NativeNodes, opset: int) -> tuple[Any, li
     traced = function.get_concrete_function(*specs)
     # tf2onnx makes an input of a tensor that a layer holds, such as a Normalization's mean.
     held = {x.name: value for value, x in traced.graph.captures}
+    read = {name for graph in graphs for node in graph.node for name in node.input}
     for value in [value for value in model.graph.input if value.name in held]:
         model.graph.input.remove(value)
-        model.graph.initializer.append(
-            onnx.numpy_helper.from_array(held[value.name].numpy(), value.name)
-        )
+        if value.name in read:
+            model.graph.initializer.append(
+                onnx.numpy_helper.from_array(held[value.name].numpy(), value.name)
+            )
     results = traced.structured_outputs
     return model, [tf.TensorSpec(y.shape, y.dtype) for y in results.values()]
 

@@ -75,9 +75,6 @@ class Graph:
         self.inputs = list(map(_signal, self.input_names, graph.inputs))
         self.outputs = self._inline(graph, self.inputs, "", None)
 
-    def pack_inputs(self, flat: list[Any]) -> Any:
-        return keras.tree.pack_sequence_as(self.input_structure, flat)
-
     def pack_outputs(self, flat: list[Any]) -> Any:
         return keras.tree.pack_sequence_as(self.output_structure, flat)
 

@@ -63,7 +63,11 @@ class Trainer(_keras.TrainerHooks, _Base):
         return super().evaluate(self._dense(x), *args, **kwargs)
 
     def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
-        return super().predict(self._dense(x), *args, **kwargs)
+        # Keras joins batches of different lengths raggedly, so that padding would pass for steps.
+        return keras.tree.map_structure(
+            lambda y: y.to_tensor().numpy() if isinstance(y, tf.RaggedTensor) else y,
+            super().predict(self._dense(x), *args, **kwargs),
+        )
 
     def save(self, filepath: Any, overwrite: bool = True, *args: Any, **kwargs: Any) -> Any:
         """As in Keras, but a local file is replaced only once the new one is whole."""
