@@ -9,6 +9,10 @@ from keras.src.models.functional import Functional
 
 __all__ = ["Functional"]
 
+# Whether `layer(x, training=False)` in a graph outlasts the model's own mode. Older versions note
+# every layer's default in that way, and override them all.
+GRAPHS_FIX_MODES = tuple(map(int, keras.__version__.split(".")[:2])) >= (3, 16)
+
 
 def get_mask(x: Any) -> Any:
     return getattr(x, "_keras_mask", None)

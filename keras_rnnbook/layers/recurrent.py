@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any, NamedTuple
 
 import keras
@@ -110,9 +111,10 @@ class Recurrent(keras.layers.Layer):
         return self._present(result, mask, begun, mask)
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
-        mask = next((m for m in keras.tree.flatten(previous_mask) if m is not None), None)
-        if mask is None or not self.return_sequences:
+        given = [m for m in keras.tree.flatten(previous_mask) if m is not None]
+        if not given or not self.return_sequences:
             return None
+        mask = reduce(keras.ops.logical_and, given)
         mask = keras.ops.flip(mask, 1) if self.go_backwards else mask
         count = len(self._output_widths())
         return mask if count == 1 and not self.return_state else [mask] * count

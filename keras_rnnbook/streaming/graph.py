@@ -89,6 +89,8 @@ class Graph:
 
         for node in _keras.nodes(graph):
             args, kwargs = keras.tree.map_structure(resolve, (tuple(node.args), dict(node.kwargs)))
+            if not _keras.GRAPHS_FIX_MODES:
+                kwargs.pop("training", None)
             if training is not None and isinstance(node.operation, keras.layers.Layer):
                 kwargs["training"] = kwargs.get("training") or training
             name = prefix + node.operation.name

@@ -42,7 +42,7 @@ class Leaky(rb.cells.Cell):
 def test_gated_stack_with_masks_missing_targets_step_weights_and_regularisers():
     model = chain(
         rb.layers.MaskNaN(),
-        layers.Dense(2, "tanh", kernel_regularizer="l1"),
+        layers.Dense(2, "tanh", kernel_regularizer=keras.regularizers.L1L2(l1=0.01)),
         rb.layers.LSTM(2, return_sequences=True, recurrent_regularizer="l2"),
         layers.LayerNormalization(epsilon=0.5),
         rb.layers.GRU(2, return_sequences=True),
@@ -103,6 +103,13 @@ def test_dropout_and_loss_scaling():
     scaling = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(1.0))
     assert_close(gradient(model, rb.RTRL(block=2), x, y, optimizer=scaling)[0], expected)
     assert logs["loss"] != pytest.approx(np.mean((model(x) - y) ** 2), rel=1e-2)
+
+
+def test_dropout_whose_mode_the_graph_fixes():
+    x = keras.Input((None, 2))
+    h = layers.Dropout(0.5, seed=1)(x, training=False)
+    model = randomised(rb.Model(x, rb.layers.SRN(1, return_sequences=True)(h)))
+    check(model, normal(2, 4, 2), normal(2, 4, 1))
 
 
 @pytest.mark.parametrize("pooling", ["last", pytest.param("mean", marks=pytest.mark.slow)])
