@@ -33,11 +33,12 @@ else:
 mean, deviation = np.nanmean(x, axis=(0, 1)), np.nanstd(x, axis=(0, 1))
 x, x_scored = (x - mean) / deviation, (x_scored - mean) / deviation
 
-# There are only 30 utterances a speaker, so training sees many noisy copies of each. The noise is
-# one offset for a whole utterance, which averaging over time cannot remove. NaN stays NaN.
+# There are only 30 utterances a speaker, so training sees many noisy copies of each. Each copy also
+# gets one offset for all its frames, which averaging over time cannot remove. NaN stays NaN.
 copies = 30 if args.quick else 60
 noisy, labels = np.tile(x, (copies, 1, 1)), np.tile(y, copies)
-noisy += np.random.default_rng(args.seed).normal(0, 0.5, (len(noisy), 1, FEATURES))
+rng = np.random.default_rng(args.seed)
+noisy += rng.normal(0, 0.5, (len(noisy), 1, FEATURES)) + rng.normal(0, 0.5, noisy.shape)
 
 model = rb.models.SequenceClassifier(
     rb.layers.Bidirectional(rb.layers.LSTM(64)),
