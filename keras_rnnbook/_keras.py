@@ -58,6 +58,11 @@ def graph_of(layer: Any) -> Any:
     return layer if isinstance(layer, Functional) else getattr(layer, "_functional", None)
 
 
+def input_name(x: keras.KerasTensor) -> str:
+    """The name of the input's layer. The tensor's own differs if unnamed, and is lost in saving."""
+    return x._keras_history.operation.name
+
+
 def input_structure(graph: Functional) -> Any:
     return graph._inputs_struct
 

@@ -58,7 +58,8 @@ def _rebuild(model: keras.Model, replace: Callable[[Any], Any]) -> keras.Model:
     def clone(model: keras.Model) -> keras.Model:
         graph = _keras.graph_of(model)
         inputs = [
-            keras.Input(batch_shape=x.shape, dtype=x.dtype, name=x.name) for x in graph.inputs
+            keras.Input(batch_shape=x.shape, dtype=x.dtype, name=_keras.input_name(x))
+            for x in graph.inputs
         ]
         if isinstance(model, keras.Sequential):
             return Sequential([*inputs, *map(visit, model.layers)], name=model.name)

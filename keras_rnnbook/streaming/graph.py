@@ -70,7 +70,7 @@ class Graph:
         self.calls: list[Call] = []
         self.input_structure = _keras.input_structure(graph)
         self.output_structure = _keras.output_structure(graph)
-        self.input_names = names_of(self.input_structure, [x.name for x in graph.inputs])
+        self.input_names = names_of(self.input_structure, [*map(_keras.input_name, graph.inputs)])
         self.output_names = names_of(self.output_structure, graph.output_names)
         self.inputs = list(map(_signal, self.input_names, graph.inputs))
         self.outputs = self._inline(graph, self.inputs, "", None)

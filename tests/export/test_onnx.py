@@ -45,6 +45,15 @@ def test_native_nodes_give_keras_values_at_every_masked_position(kit, tmp_path, 
     assert "tf2onnx" not in capfd.readouterr().err
 
 
+def test_an_unnamed_input_has_one_name_when_built_loaded_or_converted(tmp_path):
+    x = keras.Input((None, 3))
+    model = keras.Model(x, K.GRU(2)(x))
+    model.save(tmp_path / "m.keras")
+    for same in model, keras.saving.load_model(tmp_path / "m.keras"), rb.convert(model):
+        rb.export.to_onnx(same, path := tmp_path / "m.onnx")
+        assert [port.name for port in onnx.load(path).graph.input] == [model.layers[0].name]
+
+
 @pytest.mark.slow
 def test_what_onnx_lacks_becomes_a_correct_loop_with_a_reason(kit, tmp_path):
     model = masked(
