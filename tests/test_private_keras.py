@@ -36,6 +36,11 @@ def test_the_graph_is_listed_in_order():
     assert _keras.graph_of(keras.layers.Dense(1)) is None
 
 
+def test_an_unnamed_input_goes_by_the_name_of_its_layer():
+    layer = keras.layers.InputLayer((2,))
+    assert _keras.input_name(layer.output) == layer.name
+
+
 def test_compiled_losses_and_metrics_are_paired_with_their_outputs():
     model = two_outputs()
     model.compile(
