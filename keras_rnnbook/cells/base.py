@@ -1,7 +1,7 @@
 """The contract from which the layer, the fast loop, RTRL, streaming and export all derive."""
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import keras
 import tensorflow as tf
@@ -12,14 +12,6 @@ from keras_rnnbook.ops.modes import Sweep
 from keras_rnnbook.ops.noise import Draws, Noise
 from keras_rnnbook.ops.tensors import Tensors
 from keras_rnnbook.ops.weights import Weights
-
-T = TypeVar("T", bound=type)
-
-
-def register(cls: T) -> T:
-    """Makes a class loadable. Saved files know it as `keras_rnnbook.<folder>><class>`."""
-    package = ".".join(cls.__module__.split(".")[:2])
-    return keras.saving.register_keras_serializable(package)(cls)
 
 
 class Cell(keras.layers.Layer):

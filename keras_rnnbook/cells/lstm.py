@@ -5,13 +5,13 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_rnnbook.cells.base import register
+from keras_rnnbook._released import register
 from keras_rnnbook.cells.gated import GatedCell
 from keras_rnnbook.ops.tensors import Tensors
 from keras_rnnbook.ops.weights import Weights
 
 
-@register
+@register("keras_rnnbook.cells")
 class LSTMCell(GatedCell):
     """The LSTM cell, with state `[h, c]`.
 

@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_rnnbook import _checks
-from keras_rnnbook.cells.base import register
+from keras_rnnbook._released import register
 from keras_rnnbook.cells.delayed import DelayedCell
 from keras_rnnbook.ops.delays import DelayLine, parse_lags
 from keras_rnnbook.ops.modes import Sweep
@@ -14,7 +14,7 @@ from keras_rnnbook.ops.tensors import Tensors
 from keras_rnnbook.ops.weights import Weights
 
 
-@register
+@register("keras_rnnbook.cells")
 class NARXCell(DelayedCell):
     """`y_t = f(φ) + B φ`, with `φ = (x_t, …, x_{t-Kx}, y_{t-1}, …, y_{t-Ky})` and `f` an MLP.
 

@@ -4,13 +4,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_rnnbook.cells.base import register
+from keras_rnnbook._released import register
 from keras_rnnbook.cells.gated import GatedCell
 from keras_rnnbook.ops.tensors import Tensors
 from keras_rnnbook.ops.weights import Weights
 
 
-@register
+@register("keras_rnnbook.cells")
 class SRNCell(GatedCell):
     """Elman's cell: `h' = activation(W x + U h + b)`.
 

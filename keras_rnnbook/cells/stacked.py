@@ -6,13 +6,14 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_rnnbook.cells.base import Cell, names, register, sizes
+from keras_rnnbook._released import register
+from keras_rnnbook.cells.base import Cell, names, sizes
 from keras_rnnbook.ops.noise import Noise
 from keras_rnnbook.ops.tensors import Tensors, partition
 from keras_rnnbook.ops.weights import Weights
 
 
-@register
+@register("keras_rnnbook.cells")
 class StackedCell(Cell):
     """Each cell reads the output of the one before it, at the same step.
 

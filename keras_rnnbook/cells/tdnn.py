@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_rnnbook.cells.base import register
+from keras_rnnbook._released import register
 from keras_rnnbook.cells.delayed import DelayedCell
 from keras_rnnbook.ops.delays import DelayLine, longest, parse_lags
 from keras_rnnbook.ops.modes import Sweep
@@ -12,7 +12,7 @@ from keras_rnnbook.ops.tensors import Tensors
 from keras_rnnbook.ops.weights import Weights
 
 
-@register
+@register("keras_rnnbook.cells")
 class TDNNCell(DelayedCell):
     """`h_t = activation(Σ_k W_k x_{t-k} + b)` over the chosen lags, with state `[h, inputs]`.
 

@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from keras_rnnbook import _checks, _keras
-from keras_rnnbook.cells.base import register
+from keras_rnnbook._released import register
 from keras_rnnbook.layers.recurrent import Advanced, Recurrent, Run
 from keras_rnnbook.layers.wrapping import build_inner, check_wrappable, inherited
 from keras_rnnbook.ops import masks
@@ -24,7 +24,7 @@ _MERGES: dict[str | None, Callable[[tf.Tensor, tf.Tensor], Any]] = {
 }
 
 
-@register
+@register("keras_rnnbook.layers")
 class Bidirectional(Recurrent):
     """Runs a layer in both directions and merges the outputs, as Keras's wrapper does.
 

@@ -6,12 +6,12 @@ import keras
 import tensorflow as tf
 
 from keras_rnnbook import _keras
-from keras_rnnbook.cells.base import register
+from keras_rnnbook._released import register
 from keras_rnnbook.ops import masks
 from keras_rnnbook.ops.tensors import wide
 
 
-@register
+@register("keras_rnnbook.layers")
 class MaskNaN(keras.layers.Layer):
     """Masks each step of `(batch, time, features)` that holds a NaN, and sets it to zero.
 
@@ -48,7 +48,7 @@ class MaskNaN(keras.layers.Layer):
         return input_shape
 
 
-@register
+@register("keras_rnnbook.layers")
 class MaskedMean(keras.layers.Layer):
     """The mean over valid steps, `(batch, time, n) -> (batch, n)`; zero for a row with none."""
 

@@ -5,7 +5,8 @@ from typing import Any
 import tensorflow as tf
 
 from keras_rnnbook import _checks, cells
-from keras_rnnbook.cells.base import Cell, register
+from keras_rnnbook._released import register
+from keras_rnnbook.cells.base import Cell
 from keras_rnnbook.layers.recurrent import Recurrent
 from keras_rnnbook.layers.rnn import RNN
 
@@ -32,7 +33,7 @@ class _Named(RNN):
         return self.cell.get_config() | Recurrent.get_config(self)
 
 
-@register
+@register("keras_rnnbook.layers")
 class SRN(_Named):
     """Elman's simple recurrent network: `(batch, time, features) -> (batch, units)`.
 
@@ -47,7 +48,7 @@ class SRN(_Named):
         super().__init__(cells.SRNCell, units, activation, use_bias, **kwargs)
 
 
-@register
+@register("keras_rnnbook.layers")
 class LSTM(_Named):
     """Long short-term memory: `(batch, time, features) -> (batch, units)`.
 
@@ -72,7 +73,7 @@ class LSTM(_Named):
         )
 
 
-@register
+@register("keras_rnnbook.layers")
 class GRU(_Named):
     """The gated recurrent unit: `(batch, time, features) -> (batch, units)`.
 
@@ -94,7 +95,7 @@ class GRU(_Named):
         super().__init__(cells.GRUCell, units, activation, recurrent_activation, use_bias, **kwargs)
 
 
-@register
+@register("keras_rnnbook.layers")
 class TDNN(_Named):
     """A time-delay layer: `(batch, time, features) -> (batch, time, units)`.
 
@@ -128,7 +129,7 @@ class TDNN(_Named):
         return self.cell.receptive_field
 
 
-@register
+@register("keras_rnnbook.layers")
 class NARX(_Named):
     """A network fed by its own past outputs: `(batch, time, features) -> (batch, time, units)`.
 

@@ -7,7 +7,8 @@ import tensorflow as tf
 
 from keras_rnnbook import _checks, _keras
 from keras_rnnbook._holders import Cache
-from keras_rnnbook.cells.base import Cell, check_pure, names, register, sizes
+from keras_rnnbook._released import register
+from keras_rnnbook.cells.base import Cell, check_pure, names, sizes
 from keras_rnnbook.cells.stacked import StackedCell
 from keras_rnnbook.layers.recurrent import Advanced, Recurrent, Run, shared_dtype
 from keras_rnnbook.ops import masks, modes
@@ -29,7 +30,7 @@ class Transition(NamedTuple):
     after: Tensors
 
 
-@register
+@register("keras_rnnbook.layers")
 class RNN(Recurrent):
     """Runs a cell over sequences `(batch, time, features)`.
 

@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from keras_rnnbook import _checks
-from keras_rnnbook.cells.base import register
+from keras_rnnbook._released import register
 from keras_rnnbook.layers.recurrent import Advanced, Recurrent, Run
 from keras_rnnbook.layers.wrapping import build_inner, check_wrappable, inherited
 from keras_rnnbook.ops import noise
@@ -16,7 +16,7 @@ from keras_rnnbook.ops.noise import Noise
 from keras_rnnbook.ops.tensors import Tensors, partition
 
 
-@register
+@register("keras_rnnbook.layers")
 class Stacked(Recurrent):
     """Each layer reads the outputs of the one before it, at the same step.
 

@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from keras_rnnbook.cells.base import register
+from keras_rnnbook._released import register
 from keras_rnnbook.models.dynamic import DynamicModel
 from keras_rnnbook.models.network import Network
 from keras_rnnbook.ops.delays import parse_lags
 
 
-@register
+@register("keras_rnnbook.models")
 class AR(DynamicModel):
     """`y_t = c + Σ_k y_{t-k} A_k + Σ_k u_{t-k} B_k + ε_t`, fitted by least squares.
 

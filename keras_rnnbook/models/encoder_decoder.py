@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from keras_rnnbook import _checks, _keras
 from keras_rnnbook._holders import Cache, Untracked
-from keras_rnnbook.cells.base import register
+from keras_rnnbook._released import register
 from keras_rnnbook.layers.bidirectional import Bidirectional
 from keras_rnnbook.layers.recurrent import Recurrent, Run
 from keras_rnnbook.models import decoding, parts
@@ -18,7 +18,7 @@ from keras_rnnbook.streaming import chunks
 from keras_rnnbook.streaming.graph import Graph
 
 
-@register
+@register("keras_rnnbook.models")
 class EncoderDecoder(parts.TaskModel):
     """The decoder starts from the encoder's last state, and reads its own previous output.
 

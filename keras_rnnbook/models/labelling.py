@@ -3,13 +3,13 @@
 from typing import Any
 
 from keras_rnnbook import _checks
-from keras_rnnbook.cells.base import register
+from keras_rnnbook._released import register
 from keras_rnnbook.layers.masking import MaskedMean
 from keras_rnnbook.layers.recurrent import Recurrent
 from keras_rnnbook.models import parts
 
 
-@register
+@register("keras_rnnbook.models")
 class SequenceClassifier(parts.TaskModel):
     """Sequence to class: ids `(batch, time)` or vectors `(batch, time, features)` give
     probabilities `(batch, num_classes)`.
@@ -54,7 +54,7 @@ class SequenceClassifier(parts.TaskModel):
         super().__init__(*graph, arguments | {"pooling": pooling}, **kwargs)
 
 
-@register
+@register("keras_rnnbook.models")
 class SequenceTagger(parts.TaskModel):
     """A label for each step: ids `(batch, time)` or vectors `(batch, time, features)` give
     probabilities `(batch, time, num_classes)`.

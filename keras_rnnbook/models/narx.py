@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 
 from keras_rnnbook import _checks
-from keras_rnnbook.cells.base import register
+from keras_rnnbook._released import register
 from keras_rnnbook.models.dynamic import DynamicModel
 from keras_rnnbook.models.identification import LONGEST_HORIZON, Identification
 from keras_rnnbook.models.network import Network
 from keras_rnnbook.training.marquardt import MAX_WEIGHTS, checked_decay
 
 
-@register
+@register("keras_rnnbook.models")
 class NARX(DynamicModel):
     """`y_t = f(u_t, …, u_{t-Kx}, y_{t-1}, …, y_{t-Ky})`, with `f` an MLP plus a linear term.
 

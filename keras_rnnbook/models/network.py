@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_rnnbook.cells.base import register
+from keras_rnnbook._released import register
 from keras_rnnbook.layers.named import NARX
 from keras_rnnbook.models.records import Pair
 from keras_rnnbook.ops.delays import DelayLine, longest
@@ -19,7 +19,7 @@ from keras_rnnbook.training.model import Model
 State = dict[str, np.ndarray]
 
 
-@register
+@register("keras_rnnbook.models")
 class Scaling(keras.layers.Layer):
     """From the user's units to zero mean and unit spread, or back."""
 

@@ -5,7 +5,7 @@ from numbers import Real
 from typing import Any
 
 from keras_rnnbook import _checks
-from keras_rnnbook.cells.base import register
+from keras_rnnbook._released import register
 from keras_rnnbook.training.influence import Influence
 from keras_rnnbook.training.pure import PureForm
 from keras_rnnbook.training.rtrl import ExactInfluence
@@ -44,7 +44,7 @@ class Method:
             raise ValueError(f"Expected `memory_limit` in bytes. Received: memory_limit={limit!r}")
 
 
-@register
+@register("keras_rnnbook.training")
 @dataclass(frozen=True)
 class BPTT(Method):
     """Backpropagation through time. Its memory grows with the length of the sequence.
@@ -74,7 +74,7 @@ class BPTT(Method):
         return Influence(pure.dtype)
 
 
-@register
+@register("keras_rnnbook.training")
 @dataclass(frozen=True)
 class RTRL(Method):
     """Real-time recurrent learning: the exact gradient, with no history kept.
@@ -109,7 +109,7 @@ class RTRL(Method):
         return ExactInfluence(pure, block, self.memory_limit)
 
 
-@register
+@register("keras_rnnbook.training")
 @dataclass(frozen=True)
 class SnAp1(Method):
     """RTRL in which each weight tracks only its own unit (Menick et al. 2020).

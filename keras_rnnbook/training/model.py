@@ -5,12 +5,12 @@ from typing import Any
 import keras
 
 from keras_rnnbook import _keras
-from keras_rnnbook.cells.base import register
+from keras_rnnbook._released import register
 from keras_rnnbook.layers import time_distributed
 from keras_rnnbook.training.trainer import Trainer
 
 
-@register
+@register("keras_rnnbook.training")
 class Sequential(Trainer, keras.Sequential):
     """`keras.Sequential`, whose `compile` also takes `gradient=`.
 
@@ -54,7 +54,7 @@ class Model(Trainer, keras.Model):
         return super().from_config(config, custom_objects)
 
 
-@register
+@register("keras_rnnbook.training")
 class Functional(Model, _keras.Functional):
     """What `Model(inputs, outputs)` makes."""
 

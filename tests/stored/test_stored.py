@@ -1,5 +1,6 @@
 """What users stored with a release opens whole in this one."""
 
+import pickle
 from pathlib import Path
 
 import keras
@@ -55,3 +56,48 @@ def test_learner(folder, expected):
     learner = rb.OnlineLearner.load(folder / "learner.npz")
     found = learner.learn(expected["x"][:, 4:], expected["y"][:, 4:])
     assert_allclose(found, expected["learner"], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "name", ["bptt", *(pytest.param(name, marks=pytest.mark.slow) for name in ("rtrl", "snap1"))]
+)
+def test_learner_of_several_inputs_and_outputs_inside_a_window(name):
+    folder = Path(__file__).parent / "learners-1"
+    expected, learner = (
+        np.load(folder / "expected.npz"),
+        rb.OnlineLearner.load(folder / f"{name}.npz"),
+    )
+    x, point, each, last = (expected[key] for key in ("x", "point", "each", "last"))
+    learner.learn([x[:, 5:10], point], [each[:, 5:10], last])
+    for found, key in zip(learner.predict([x[:, 10:], point]), ("each", "last"), strict=True):
+        assert_allclose(found, expected[f"{name}_{key}"], atol=1e-5)
+
+
+REGISTERED = {
+    "cells": "GRUCell LSTMCell NARXCell SRNCell StackedCell TDNNCell",
+    "layers": "Bidirectional GRU LSTM MaskNaN MaskedMean NARX RNN SRN Stacked TDNN",
+    "models": "AR EncoderDecoder NARX Scaling SequenceClassifier SequenceTagger",
+    "training": "BPTT Functional RTRL Sequential SnAp1",
+}
+
+
+def test_classes_keep_the_names_that_files_know_them_by():
+    known = keras.saving.get_custom_objects()
+    names = {f"keras_rnnbook.{p}>{name}" for p, own in REGISTERED.items() for name in own.split()}
+    assert {name for name in known if name.startswith("keras_rnnbook")} == names
+    assert all(keras.saving.get_registered_name(known[name]) == name for name in names)
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        *("training.model.Sequential", "training.model.Functional", "training.methods.RTRL"),
+        *("training.flow.GradientFlow", "models.ar.AR", "models.narx.NARX"),
+        *("models.dynamic.Forecast", "models.diagnostics.Diagnosis", "export.report.Report"),
+        *("models.labelling.SequenceTagger", "models.encoder_decoder.EncoderDecoder"),
+        *("layers.named.LSTM", "layers.rnn.RNN", "layers.stacked.Stacked", "cells.gru.GRUCell"),
+    ],
+)
+def test_a_pickle_finds_a_class_where_it_was_released(path):
+    module, _, name = path.rpartition(".")
+    assert pickle.loads(f"ckeras_rnnbook.{module}\n{name}\n.".encode()).__name__ == name
