@@ -1,14 +1,21 @@
 """Recurrent networks for Keras that train fast, keep learning on a stream, and deploy safely."""
 
+import sys
+
 from keras_rnnbook import _backend, cells, export, layers, models, testing  # noqa: F401 (_backend must come first)
 from keras_rnnbook.conversion import convert
+from keras_rnnbook.gradients import BPTT, RTRL, SnAp1
+from keras_rnnbook.graph import Stream
+from keras_rnnbook.layers.streamable import Streamable
+from keras_rnnbook.online.learner import OnlineLearner
 from keras_rnnbook.padding import batches, pad
-from keras_rnnbook.streaming.stream import Stream
-from keras_rnnbook.training.flow import gradient_flow
-from keras_rnnbook.training.learner import OnlineLearner
-from keras_rnnbook.training.marquardt import levenberg_marquardt
-from keras_rnnbook.training.methods import BPTT, RTRL, SnAp1
-from keras_rnnbook.training.model import Model, Sequential
+from keras_rnnbook.sysid.marquardt import levenberg_marquardt
+from keras_rnnbook.training import Model, Sequential, gradient_flow
+
+# A pickle names the module in which a class stood when it was released.
+sys.modules[f"{__name__}.training.methods"] = sys.modules[RTRL.__module__]
+for _name in "ar", "diagnostics", "dynamic", "narx":
+    sys.modules[f"{__name__}.models.{_name}"] = sys.modules[f"{__name__}.sysid.{_name}"]
 
 __all__ = [
     "BPTT",
@@ -18,6 +25,7 @@ __all__ = [
     "Sequential",
     "SnAp1",
     "Stream",
+    "Streamable",
     "batches",
     "cells",
     "convert",

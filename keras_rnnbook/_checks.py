@@ -1,13 +1,16 @@
 """Argument checks, worded alike everywhere: what was expected, and what was received."""
 
 from collections.abc import Collection
+from importlib import import_module
 from numbers import Integral, Real
-from typing import Any, TypeVar
+from types import ModuleType
 
-T = TypeVar("T")
+import keras
+
+from keras_rnnbook._types import T
 
 
-def integer(name: str, value: Any, minimum: int = 1) -> int:
+def integer(name: str, value: object, minimum: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
         raise ValueError(
             f"Expected `{name}` to be an integer of at least {minimum}. Received: {name}={value!r}"
@@ -15,17 +18,17 @@ def integer(name: str, value: Any, minimum: int = 1) -> int:
     return int(value)
 
 
-def optional_integer(name: str, value: Any, minimum: int = 1) -> int | None:
+def optional_integer(name: str, value: object, minimum: int = 1) -> int | None:
     return None if value is None else integer(name, value, minimum)
 
 
-def rate(name: str, value: Any) -> float:
+def rate(name: str, value: object) -> float:
     if not isinstance(value, Real) or not 0 <= float(value) < 1:
         raise ValueError(f"Expected `{name}` to be a number in [0, 1). Received: {name}={value!r}")
     return float(value)
 
 
-def choice(name: str, value: T, options: Collection[Any]) -> T:
+def choice(name: str, value: T, options: Collection[object]) -> T:
     if value not in list(options):
         raise ValueError(
             f"Expected `{name}` to be one of {list(options)}. Received: {name}={value!r}"
@@ -33,6 +36,25 @@ def choice(name: str, value: T, options: Collection[Any]) -> T:
     return value
 
 
-def describe(layer: Any) -> str:
+def describe(layer: keras.Operation) -> str:
     """How messages name a layer: `LSTM 'encoder'`."""
     return f"{type(layer).__name__} '{layer.name}'"
+
+
+def is_users(definition: object) -> bool:
+    """Whether a class or a function comes from neither Keras nor this library."""
+    return not definition.__module__.startswith(("keras.", "keras_rnnbook."))
+
+
+def unique(name: str, taken: Collection[str]) -> str:
+    """`name`, numbered if it is taken."""
+    candidates = (f"{name}_{i}" if i else name for i in range(len(taken) + 1))
+    return next(candidate for candidate in candidates if candidate not in taken)
+
+
+def pyplot() -> ModuleType:
+    """Matplotlib is an extra, and is imported only on use."""
+    try:
+        return import_module("matplotlib.pyplot")
+    except ImportError as error:
+        raise ImportError("Plots need Matplotlib: `pip install matplotlib`.") from error

@@ -9,9 +9,10 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+
+from keras_rnnbook._types import Config
 
 PathLike = str | os.PathLike[str]
 FORMAT_VERSION = 1
@@ -50,18 +51,17 @@ def _exchange(a: Path, b: Path) -> bool:
 
 
 def save_archive(
-    path: PathLike, kind: str, arrays: Mapping[str, Any], settings: Mapping[str, Any]
+    path: PathLike, kind: str, arrays: Mapping[str, np.ndarray], settings: Config
 ) -> None:
     """Writes an `.npz` file of plain arrays, with a JSON header that says what it is."""
     header = {"kind": f"keras-rnnbook {kind}", "version": FORMAT_VERSION, **settings}
     header["arrays"] = list(arrays)
+    entries: Config = {_HEADER: json.dumps(header), **arrays}
     with replacing(path) as draft, draft.open("wb") as file:
-        np.savez(file, **{_HEADER: json.dumps(header), **arrays})
+        np.savez(file, **entries)
 
 
-def load_archive(
-    path: PathLike, kind: str, *required: str
-) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+def load_archive(path: PathLike, kind: str, *required: str) -> tuple[dict[str, np.ndarray], Config]:
     expected = f"Expected '{path}' to be a saved keras-rnnbook {kind}"
     with Path(path).expanduser().open("rb") as file:
         try:

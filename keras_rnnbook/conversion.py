@@ -2,14 +2,13 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import keras
 
-from keras_rnnbook import _checks, _keras
+from keras_rnnbook import _checks, _compat
 from keras_rnnbook.layers.recurrent import Recurrent
 from keras_rnnbook.layers.stock import counterpart, is_stock_recurrent
-from keras_rnnbook.training.model import Model, Sequential
+from keras_rnnbook.training import Model, Sequential
 
 
 def convert(model: keras.Model) -> keras.Model:
@@ -23,7 +22,7 @@ def convert(model: keras.Model) -> keras.Model:
     >>> np.allclose(rb.convert(stock)(x), stock(x), atol=1e-6)
     True
     """
-    if _keras.graph_of(model) is None:
+    if _compat.graph_of(model) is None:
         raise ValueError(
             "Expected a built Sequential or Functional model. In a subclassed one, replace the "
             f"layers yourself and call `set_weights`. Received: {model!r}"
@@ -41,43 +40,41 @@ def convert(model: keras.Model) -> keras.Model:
             warnings.warn(f"{_checks.describe(layer)} has no counterpart, and stays.", stacklevel=2)
         # Training leaves these alone, and their configuration is not enough to copy them.
         shared = isinstance(layer, keras.layers.Lambda) or hasattr(layer, "adapt")
-        return own or (layer if shared else _keras.fresh_copy(layer))
+        return own or (layer if shared else _compat.fresh_copy(layer))
 
     return _rebuild(model, replace)
 
 
-def _rebuild(model: keras.Model, replace: Callable[[Any], Any]) -> keras.Model:
+def _rebuild(model: keras.Model, replace: Callable[[keras.Layer], keras.Layer]) -> keras.Model:
     """The same graph and weights, with each layer passed through `replace`."""
-    pairs: dict[int, tuple[Any, Any]] = {}
+    pairs: dict[int, tuple[keras.Layer, keras.Layer]] = {}
 
-    def visit(layer: Any) -> Any:
+    def visit(layer: keras.Operation) -> keras.Operation:
         if id(layer) not in pairs and isinstance(layer, keras.layers.Layer):
-            pairs[id(layer)] = layer, (clone if _keras.graph_of(layer) else replace)(layer)
+            pairs[id(layer)] = layer, (clone if _compat.graph_of(layer) else replace)(layer)
         return pairs[id(layer)][1] if id(layer) in pairs else layer
 
     def clone(model: keras.Model) -> keras.Model:
-        graph = _keras.graph_of(model)
+        graph = _compat.graph_of(model)
         inputs = [
-            keras.Input(batch_shape=x.shape, dtype=x.dtype, name=_keras.input_name(x))
+            keras.Input(batch_shape=x.shape, dtype=x.dtype, name=_compat.input_name(x))
             for x in graph.inputs
         ]
         if isinstance(model, keras.Sequential):
             return Sequential([*inputs, *map(visit, model.layers)], name=model.name)
         known = dict(zip(map(id, graph.inputs), inputs, strict=True))
-        for node in _keras.nodes(graph):
-            args, kwargs = keras.tree.map_structure(
-                lambda x: known.get(id(x), x), (tuple(node.args), dict(node.kwargs))
-            )
+        for node in _compat.nodes(graph):
+            args, kwargs = keras.tree.map_structure(lambda x: known.get(id(x), x), node[1:3])
             outputs = keras.tree.flatten(visit(node.operation)(*args, **kwargs))
             known.update(zip(map(id, node.outputs), outputs, strict=True))
-        ends = _keras.input_structure(graph), _keras.output_structure(graph)
+        ends = _compat.input_structure(graph), _compat.output_structure(graph)
         return Model(*keras.tree.map_structure(lambda x: known[id(x)], ends), name=model.name)
 
     result = clone(model)
     for old, new in pairs.values():
-        if new is not old and not _keras.graph_of(old):
+        if new is not old and not _compat.graph_of(old):
             new.set_weights(old.get_weights())
-            for part in _keras.sublayers(new):
+            for part in _compat.sublayers(new):
                 if isinstance(part, keras.layers.Normalization):
                     part.finalize_state()  # It computes from a copy of its weights.
             for own, theirs in zip(_held_state(new), _held_state(old), strict=True):
@@ -96,12 +93,12 @@ def _held_state(layer: keras.layers.Layer) -> list[keras.Variable]:
 def lost_masks(model: keras.Model) -> list[str]:
     """The stock layers that are given a mask and return a sequence without it."""
     lost = []
-    for graph in filter(None, map(_keras.graph_of, _keras.sublayers(model, include_self=True))):
-        for layer, args, kwargs, outputs in _keras.nodes(graph):
+    for graph in filter(None, map(_compat.graph_of, _compat.sublayers(model, include_self=True))):
+        for layer, args, kwargs, outputs in _compat.nodes(graph):
             sequential = is_stock_recurrent(layer) or isinstance(
                 layer, keras.layers.TimeDistributed
             )
-            given = [kwargs.get("mask"), *map(_keras.get_mask, keras.tree.flatten(args))]
+            given = [kwargs.get("mask"), *map(_compat.get_mask, keras.tree.flatten(args))]
             masked = any(mask is not None for mask in given)
             if sequential and masked and not layer.supports_masking and len(outputs[0].shape) > 2:
                 lost.append(layer.name)

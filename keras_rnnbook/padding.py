@@ -1,5 +1,6 @@
 """From lists of unequal sequences to arrays and batches."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import keras
@@ -7,9 +8,12 @@ import numpy as np
 import tensorflow as tf
 
 from keras_rnnbook import _checks
+from keras_rnnbook._types import ArrayLike, Arrays, Data, Nested
 
 
-def pad(sequences: Any, *, side: str = "right", value: float | None = None) -> np.ndarray:
+def pad(
+    sequences: Iterable[ArrayLike], *, side: str = "right", value: float | None = None
+) -> np.ndarray:
     """Stacks sequences of unequal lengths as `(count, longest, ...)`.
 
     Token ids and labels (one integer a step) are padded with 0, for `Embedding(mask_zero=True)`.
@@ -31,8 +35,8 @@ def pad(sequences: Any, *, side: str = "right", value: float | None = None) -> n
 
 
 def batches(
-    sequences: Any,
-    targets: Any = None,
+    sequences: Data,
+    targets: Data = None,
     batch_size: int = 32,
     *,
     shuffle: bool | None = None,
@@ -51,9 +55,9 @@ def batches(
     [(2, 3), (1, 2)]
     """
     batch_size = _checks.integer("batch_size", batch_size)
-    columns: list[list[np.ndarray]] = []
+    columns: list[Arrays] = []
 
-    def collect(part: Any, name: str) -> Any:
+    def collect(part: object, name: str) -> Nested[int]:
         if isinstance(part, dict):
             return {key: collect(value, name) for key, value in part.items()}
         if isinstance(part, tuple):
@@ -84,7 +88,7 @@ def batches(
         table = np.append(order, [-1] * (count * batch_size - len(order))).reshape(count, -1)
         return (random.permutation(table) if shuffle else table).astype(np.int64)
 
-    def stacks(rows: np.ndarray) -> list[np.ndarray]:
+    def stacks(rows: np.ndarray) -> Arrays:
         return [_stack([column[row] for row in rows[rows >= 0]]) for column in columns]
 
     # A column's first axis is known only if all its items agree on it.
@@ -92,7 +96,7 @@ def batches(
         c[0].shape if len({x.shape for x in c}) == 1 else (None, *c[0].shape[1:]) for c in columns
     ]
 
-    def batch(rows: tf.Tensor) -> Any:
+    def batch(rows: tf.Tensor) -> Nested[tf.Tensor]:
         flat = tf.numpy_function(stacks, [rows], [column[0].dtype for column in columns])
         flat = [
             tf.ensure_shape(x, (None, *s))
@@ -110,7 +114,7 @@ def batches(
     return dataset.apply(tf.data.experimental.assert_cardinality(count)).prefetch(2)
 
 
-def _arrays(items: Any, name: str, least_rank: int) -> list[np.ndarray]:
+def _arrays(items: Any, name: str, least_rank: int) -> Arrays:
     """Checks the items, and gives them one dtype and one shape after their first axis."""
     items = items.numpy() if isinstance(items, tf.RaggedTensor | tf.Tensor) else items
     try:
@@ -134,11 +138,11 @@ def _arrays(items: Any, name: str, least_rank: int) -> list[np.ndarray]:
     return [x.astype(np.int64 if ids else keras.config.floatx()) for x in arrays]
 
 
-def _is_object(x: Any) -> bool:
+def _is_object(x: object) -> bool:
     return isinstance(x, np.ndarray) and x.dtype == object
 
 
-def _stack(arrays: list[np.ndarray], side: str = "right", value: float | None = None) -> np.ndarray:
+def _stack(arrays: Arrays, side: str = "right", value: float | None = None) -> np.ndarray:
     first = arrays[0]
     if not first.ndim:
         return np.stack(arrays)

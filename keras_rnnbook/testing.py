@@ -9,17 +9,18 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_rnnbook import _keras
-from keras_rnnbook.cells.base import Cell
+from keras_rnnbook import _compat
+from keras_rnnbook._types import Arrays
+from keras_rnnbook.cells.base import Cell, sizes
+from keras_rnnbook.gradients import RTRL
+from keras_rnnbook.graph import Stream
 from keras_rnnbook.layers.masking import MaskNaN
 from keras_rnnbook.layers.rnn import RNN
-from keras_rnnbook.streaming.stream import Stream
-from keras_rnnbook.training.methods import RTRL
-from keras_rnnbook.training.model import Model, Sequential
+from keras_rnnbook.training import Model, Sequential
 
 __all__ = ["check_cell"]
 
-Reference = Callable[[list[np.ndarray], np.ndarray], np.ndarray]
+Reference = Callable[[Arrays, np.ndarray], np.ndarray]
 _BATCH, _STEPS = 3, 6
 
 
@@ -28,7 +29,7 @@ def check_cell(cell: Cell, features: int = 3, reference: Reference | None = None
 
     It checks copies with random weights, and leaves `cell` as it is: whole sequences against
     single steps and chunks, rows against their batch, padding, BPTT against finite differences
-    and RTRL, XLA, dtypes, saving, and use in `keras.layers.RNN`.
+    and RTRL, the declared recurrence, XLA, dtypes, saving, and use in `keras.layers.RNN`.
 
     Args:
         features: The width of the inputs to try.
@@ -57,15 +58,15 @@ class _Trial:
     def __init__(self, cell: Cell, features: int) -> None:
         self.cell, self.random = cell, np.random.default_rng(0)
         self.x = self.random.normal(size=(_BATCH, _STEPS, features))
-        self.weights: list[np.ndarray] = []
+        self.weights: Arrays = []
         self.model = self.build("float64")
         self.y = self.model(self.x).numpy()
 
-    def build(self, dtype: str, layer: Any = RNN) -> Any:
+    def build(self, dtype: str, layer: type[keras.Layer] = RNN) -> Sequential:
         before = keras.config.dtype_policy()
         keras.config.set_dtype_policy(dtype)  # for sublayers that the cell makes itself
         try:
-            cell = _keras.fresh_copy(self.cell, **_retyped(self.cell.get_config(), dtype))
+            cell = _compat.fresh_copy(self.cell, **_retyped(self.cell.get_config(), dtype))
             front = [MaskNaN()] * (layer is RNN)
             x = keras.Input((None, self.x.shape[-1]), dtype=cell.variable_dtype)
             if layer is not RNN:
@@ -109,6 +110,21 @@ class _Trial:
         for exact, forward in zip(self.step("bptt"), self.step(RTRL(block=2)), strict=True):
             _close(forward, exact)
 
+    def check_recurrence(self) -> None:
+        cell = self.model.layers[-1].cell
+        if cell.recurrence_kind == "dense":
+            return
+        state = tf.constant(self.random.normal(size=(1, sum(sizes(cell)))))
+        with tf.GradientTape() as tape:
+            tape.watch(state)
+            after = tf.concat(cell(self.x[:1, 0], tf.split(state, sizes(cell), 1))[1], 1)
+        reads = tape.batch_jacobian(after, state, "zero")[0].numpy() != 0
+        if cell.recurrence_kind == "none":
+            assert not np.linalg.matrix_power(reads, len(reads)).any(), "the state feeds itself"
+        else:
+            unit = np.concatenate([np.arange(size) for size in sizes(cell)])
+            assert not reads[unit[:, None] != unit].any(), "a unit reads another's past"
+
     def check_xla(self) -> None:
         if self.cell.supports_jit:
             _close(tf.function(self.model, jit_compile=True)(self.x), self.y)
@@ -125,7 +141,7 @@ class _Trial:
                 assert np.isfinite(gradient).all(), f"a gradient is not finite in {dtype}"
 
     def check_saving(self) -> None:
-        own = _keras.custom_objects(self.cell)
+        own = _compat.custom_objects(self.cell)
         model = self.build("float32")
         copy = vars(model.layers[-1].cell)
         for name, value in vars(self.cell).items():
@@ -144,7 +160,7 @@ class _Trial:
         self.model.set_weights(self.weights)
         return float(loss)
 
-    def step(self, gradient: Any) -> list[np.ndarray]:
+    def step(self, gradient: str | RTRL) -> Arrays:
         """The gradient that `fit` applies, without dropout."""
         x = keras.Input(self.model.input_shape[1:], dtype="float64")
         layer = RNN(self.model.layers[-1].cell, return_sequences=True)
@@ -156,11 +172,11 @@ class _Trial:
         return change
 
 
-def _retyped(config: Any, dtype: str) -> Any:
+def _retyped(config: object, dtype: str) -> Any:
     if isinstance(config, dict):
         return {k: dtype if k == "dtype" else _retyped(v, dtype) for k, v in config.items()}
     return [_retyped(x, dtype) for x in config] if isinstance(config, list) else config
 
 
-def _close(actual: Any, expected: Any, tolerance: float = 1e-9) -> None:
+def _close(actual: tf.Tensor, expected: tf.Tensor, tolerance: float = 1e-9) -> None:
     np.testing.assert_allclose(np.asarray(actual, float), expected, tolerance, tolerance)

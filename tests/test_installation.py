@@ -21,7 +21,7 @@ model.save("model.keras")
 
 
 @pytest.mark.slow
-def test_the_wheel_holds_only_the_package_and_does_the_job_quietly(tmp_path):
+def test_the_wheel_holds_only_the_package_and_its_command_and_does_the_job_quietly(tmp_path):
     def run(*command, **options):
         return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, **options)
 
@@ -31,7 +31,10 @@ def test_the_wheel_holds_only_the_package_and_does_the_job_quietly(tmp_path):
     run(*pip, "wheel", "--no-deps", "./source", check=True)
     (wheel,) = tmp_path.glob("*.whl")
     files = zipfile.ZipFile(wheel).namelist()
-    assert {name.split("/")[0] for name in files if ".dist-info/" not in name} == {"keras_rnnbook"}
+    assert {name.split("/")[0] for name in files if ".dist-info/" not in name} == {
+        "keras_rnnbook",
+        "_rnnbook_export.py",
+    }
     assert "keras_rnnbook/py.typed" in files
 
     run(*pip, "install", "--no-deps", "--target", "installed", wheel, check=True)

@@ -17,8 +17,13 @@ import keras_rnnbook as rb
 PACKAGE = Path(rb.__file__).parent
 SOURCES = sorted(path for path in PACKAGE.rglob("*.py") if path != PACKAGE / "__init__.py")
 # Each part imports only from those before it, and from the modules that start with `_`.
-ORDER = "ops cells layers padding streaming training conversion models testing export".split()  # noqa: SIM905
+ORDER = [
+    *["ops", "cells", "engines", "layers", "padding", "graph", "gradients", "training", "online"],
+    *["conversion", "sysid", "models", "testing", "export"],
+]
 RELEASED = Path(__file__).parent / "stored" / "signatures.json"
+# What the parts of the package ask of a public class. The manual does not offer these.
+INTERNAL = ["influence", "name", "period", "respond"]
 
 
 def public():
@@ -35,7 +40,7 @@ def signatures():
     for name, item in public():
         members = {"": item}
         if inspect.isclass(item):
-            inherited = dir(keras.Model) if issubclass(item, keras.Layer) else []
+            inherited = INTERNAL + (dir(keras.Model) if issubclass(item, keras.Layer) else [])
             members = {
                 f".{key}": inspect.getattr_static(item, key)
                 for base in item.__mro__
@@ -60,7 +65,7 @@ def test_released_names_and_arguments_stay():
     for name, before in released.items():
         now = current[name]
         assert all(parameter in now for parameter in before), name
-        positional = [p for p in before if p[1] == "POSITIONAL_OR_KEYWORD"]
+        positional = [p for p in before if p[1].startswith("POSITIONAL")]
         assert now[: len(positional)] == positional, name
         assert all(p[2] is not None or "VAR" in p[1] for p in now if p not in before), name
 
@@ -79,14 +84,33 @@ def test_imports_run_one_way():
                     assert part[0] == "_" or part in allowed, f"{path} imports {part}"
 
 
-def test_private_keras_is_used_in_one_module():
-    texts = {path: path.read_text() for path in SOURCES if path.name != "_keras.py"}
+def test_private_keras_and_tensorflow_are_used_in_one_place():
+    texts = {path: path.read_text() for path in SOURCES if path.parent.name != "_compat"}
     everything = "\n".join(texts.values())
     ours = set(re.findall(r"(?:def |self\.|^ +)(_[a-z]\w*)(?:\(|[:,]| =)", everything, re.M))
-    ours |= {path.stem for path in PACKAGE.glob("_*.py")} | {"_replace"}
+    ours |= {path.stem for path in PACKAGE.glob("_*")} | {"_replace"}
     for path, text in texts.items():
-        assert not re.search(r"keras\.src|tensorflow\.python", text), path
+        assert not re.search(r"keras\.src|(from|import) tensorflow\.|__internal__", text), path
         assert set(re.findall(r"\.(_[a-z]\w*)", text)) <= ours, path
+    # The linter refuses any other use of another object's private member.
+    assert everything.count("noqa: SLF001") < 10
+
+
+def test_the_host_process_is_left_alone(tmp_path):
+    script = f"""
+import os, sys, keras, numpy as np, tensorflow as tf
+class Arguments(list):
+    __getitem__ = __iter__ = None
+arguments, environment = sys.argv, dict(os.environ)
+sys.argv, os.dup2 = Arguments(), None
+import keras_rnnbook as rb
+sys.argv = arguments
+model = rb.Sequential([keras.Input((None, 1)), rb.layers.SRN(1)])
+rb.export.to_onnx(model, {str(tmp_path / "m.onnx")!r})
+assert dict(os.environ) == environment
+"""
+    result = python(script)
+    assert result.returncode == 0, result.stderr
 
 
 def python(code, **environment):

@@ -1,24 +1,23 @@
 """The contract from which the layer, the fast loop, RTRL, streaming and export all derive."""
 
 from collections.abc import Sequence
+from functools import singledispatch
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from keras_rnnbook import _checks, _keras
-from keras_rnnbook.ops import noise
-from keras_rnnbook.ops.modes import Sweep
-from keras_rnnbook.ops.noise import Draws, Noise
-from keras_rnnbook.ops.tensors import Tensors
-from keras_rnnbook.ops.weights import Weights
+from keras_rnnbook import _checks
+from keras_rnnbook._types import Config, Mask, State
+from keras_rnnbook.ops import Draws, Noise, Weights, masks, noise
 
 
 class Cell(keras.layers.Layer):
     """One step of a recurrent network: `state = step(weights, project(weights, x), state)`.
 
     A subclass sets `state_size`, adds its weights in `build`, and writes `step`. The state is a
-    list of `(batch, size)` tensors that start at zero, and its first piece is the cell's output.
+    list of `(batch, size)` tensors that start at zero. Its first piece is the cell's output,
+    unless the cell has a read-out of its own in `step_output`.
 
     Args:
         dropout: The share of input features dropped in training, the same at every step.
@@ -29,6 +28,8 @@ class Cell(keras.layers.Layer):
     Attributes:
         state_size: The width of each piece of the state, or one integer.
         state_names: A name for each piece, used by streams and exported files.
+        recurrence_kind: "dense" if units read each other's past, "elementwise" if each reads only
+            its own, and "none" if the state just remembers recent inputs.
 
     Example:
 
@@ -51,6 +52,7 @@ class Cell(keras.layers.Layer):
 
     state_size: Any
     state_names: Sequence[str] = ()
+    recurrence_kind = "dense"
 
     def __init__(
         self,
@@ -66,87 +68,48 @@ class Cell(keras.layers.Layer):
         self.seed = seed
         if dropout or recurrent_dropout:
             self.seed_generator = keras.random.SeedGenerator(seed)
-        self._input_noise: Noise | None = None
-        self.recurrent_noise: Noise | None = None
 
     def project(self, weights: Weights, inputs: tf.Tensor) -> tf.Tensor:
         """The work that needs no state, done for all steps at once: `(rows, n) -> (rows, m)`."""
         return inputs
 
-    def step(self, weights: Weights, projected: tf.Tensor, state: Tensors) -> Tensors:
+    def step(self, weights: Weights, projected: tf.Tensor, state: State) -> State:
         """The next state. A pure function, which treats every row of the batch alone."""
         raise NotImplementedError(
             f"{type(self).__name__} must define `step(self, weights, projected, state)`."
         )
 
+    def step_output(self, weights: Weights, projected: tf.Tensor, state: State) -> tf.Tensor:
+        """The read-out, `(batch, output_size)`, from the state after a step. Pure, like `step`."""
+        return state[0]
+
     @property
     def output_size(self) -> int:
-        return sizes(self)[self._output_index]
+        """The first piece's width, unless the cell sets that of its read-out."""
+        return vars(self).get("output_size") or tf.nest.flatten(self.state_size)[0]
 
-    def call(self, inputs: tf.Tensor, states: Any, training: bool = False) -> Any:
+    @output_size.setter
+    def output_size(self, size: int) -> None:
+        self.__dict__["output_size"] = size
+
+    @property
+    def recurrent_noise(self) -> Noise | None:
+        return noise.dropout(self, "recurrent", self.recurrent_dropout, sizes(self)[0])
+
+    def call(self, inputs: tf.Tensor, states: State, training: bool = False) -> tuple[Any, State]:
         """One step in Keras's manner, for `keras.layers.RNN(cell)`."""
-        noises = self._noises(inputs.shape[-1]) if training else []
-        weights = self._bind(noise.draw(noises, tf.shape(inputs)[0], 1))
-        state = self._advance(weights, inputs, keras.tree.flatten(states))
-        return state[self._output_index], state
+        drawn = noises(self, inputs.shape[-1]) if training else []
+        weights = bind(self, noise.draw(drawn, tf.shape(inputs)[0], 1))
+        return advance(self, weights, inputs, keras.tree.flatten(states))
 
-    def get_initial_state(self, batch_size: Any = None) -> Tensors:
+    def get_initial_state(self, batch_size: tf.Tensor | int | None = None) -> State:
         return [tf.zeros((batch_size, size), self.compute_dtype) for size in sizes(self)]
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         config = super().get_config()
         if self.dropout or self.recurrent_dropout:
             config |= {"dropout": self.dropout, "recurrent_dropout": self.recurrent_dropout}
         return config if self.seed is None else config | {"seed": self.seed}
-
-    # The rest is shared within this library, and is no part of the contract.
-
-    _output_index = 0
-
-    def _sweep(self, width: int) -> Sweep | None:
-        """A way to run whole sequences of this width without a loop, if the cell has one.
-
-        It takes `(weights, inputs, state, lengths)`, with each row's `lengths` valid steps at
-        its front. It returns every step's output and the state after them, in which the output's
-        own piece may be None, for the caller to fill.
-        """
-        return None
-
-    def _noises(self, width: int) -> list[Noise]:
-        if self.dropout and (self._input_noise is None or self._input_noise.shape != (width,)):
-            self._input_noise = self._dropout(self.dropout, width)
-        if self.recurrent_dropout and self.recurrent_noise is None:
-            self.recurrent_noise = self._dropout(self.recurrent_dropout, self.output_size)
-        return [n for n in (self._input_noise, self.recurrent_noise) if n is not None]
-
-    def _dropout(self, rate: float, width: int) -> Noise | None:
-        return noise.dropout(rate, width, self.compute_dtype, self.seed_generator)
-
-    def _bind(self, draws: Draws) -> Weights:
-        variables = self.weights
-        values = [tf.convert_to_tensor(variable.value) for variable in variables]
-        values = [tf.cast(v, self.compute_dtype) if v.dtype.is_floating else v for v in values]
-        return Weights(variables, values, draws)
-
-    def _advance(self, weights: Weights, inputs: tf.Tensor, state: Tensors) -> Tensors:
-        projected = self.project(weights, weights.drop(inputs, self._input_noise))
-        return self._checked_step(weights, projected, state)
-
-    def _checked_step(self, weights: Weights, projected: tf.Tensor, state: Tensors) -> Tensors:
-        # In this scope a sublayer, or a variable read directly, also sees the given values.
-        with keras.StatelessScope() as scope:
-            for update in zip(weights.variables, weights.values, strict=True):
-                scope.add_update(update)  # Unlike the scope's argument, this keeps the dtype.
-            after = self.step(weights, projected, list(state))
-        after = list(after) if isinstance(after, list | tuple) else [after]
-        expected = [(None, size) for size in sizes(self)]
-        received = [(None, *x.shape[1:]) if tf.is_tensor(x) else type(x).__name__ for x in after]
-        if received != expected:
-            raise ValueError(
-                f"Expected `step` of {_checks.describe(self)} to return just the next state, "
-                f"a list of tensors with shapes {expected}. Received: {received}"
-            )
-        return after
 
 
 def sizes(cell: Cell) -> list[int]:
@@ -172,15 +135,65 @@ def names(cell: Cell) -> list[str]:
     return given
 
 
-def check_pure(cell: Cell) -> None:
-    """Refuses sublayers that act differently in training, which a replayed step cannot follow."""
-    for layer in _keras.sublayers(cell):
-        random = len(layer.variables) > len(layer.weights)
-        if not isinstance(layer, Cell) and (
-            random or isinstance(layer, keras.layers.BatchNormalization)
-        ):
-            raise ValueError(
-                f"Expected the step of {_checks.describe(cell)} to be a pure function, but it "
-                f"holds {_checks.describe(layer)}. Use the cell's `dropout` and "
-                "`recurrent_dropout`, or LayerNormalization."
-            )
+@singledispatch
+def output_piece(cell: Cell) -> int | None:
+    """Which piece of the state is the output; None for a read-out of the cell's own."""
+    return 0 if type(cell).step_output is Cell.step_output else None
+
+
+@singledispatch
+def noises(cell: Cell, width: int) -> list[Noise]:
+    """What training draws for inputs of this width."""
+    return [n for n in (_input_noise(cell, width), cell.recurrent_noise) if n]
+
+
+def bind(cell: Cell, draws: Draws) -> Weights:
+    """The present values of the cell's variables."""
+    values = [tf.convert_to_tensor(variable.value) for variable in cell.weights]
+    values = [tf.cast(v, cell.compute_dtype) if v.dtype.is_floating else v for v in values]
+    return Weights(cell.weights, values, draws)
+
+
+def drop_inputs(cell: Cell, weights: Weights, x: tf.Tensor) -> tf.Tensor:
+    return weights.drop(x, _input_noise(cell, x.shape[-1]))
+
+
+def advance(
+    cell: Cell, weights: Weights, x: tf.Tensor, state: State, valid: Mask = None
+) -> tuple[tf.Tensor, State]:
+    """One whole step: the output and the next state. Rows that are not `valid` keep theirs."""
+    projected = cell.project(weights, drop_inputs(cell, weights, x))
+    state = masks.select_state(valid, next_state(cell, weights, projected, state), state)
+    return read_out(cell, weights, projected, state), state
+
+
+def next_state(cell: Cell, weights: Weights, projected: tf.Tensor, state: State) -> State:
+    return _checked(cell, "step", sizes(cell), weights, projected, list(state))
+
+
+def read_out(cell: Cell, weights: Weights, projected: tf.Tensor, state: State) -> tf.Tensor:
+    if (piece := output_piece(cell)) is not None:
+        return state[piece]
+    return _checked(cell, "step_output", [cell.output_size], weights, projected, list(state))[0]
+
+
+def _checked(cell: Cell, method: str, widths: list[int], weights: Weights, *rest: object) -> State:
+    # In this scope a sublayer, or a variable read directly, also sees the given values.
+    with keras.StatelessScope() as scope:
+        for update in zip(weights.variables, weights.values, strict=True):
+            scope.add_update(update)  # Unlike the scope's argument, this keeps the dtype.
+        result = getattr(cell, method)(weights, *rest)
+    result = list(result) if isinstance(result, list | tuple) else [result]
+    expected = [(None, width) for width in widths]
+    received = [(None, *x.shape[1:]) if tf.is_tensor(x) else type(x).__name__ for x in result]
+    if received != expected:
+        what = "just the next state" if method == "step" else "`output_size` values a row"
+        raise ValueError(
+            f"Expected `{method}` of {_checks.describe(cell)} to return {what}, as "
+            f"tensors with shapes {expected}. Received: {received}"
+        )
+    return result
+
+
+def _input_noise(cell: Cell, width: int) -> Noise | None:
+    return noise.dropout(cell, "input", cell.dropout, width)

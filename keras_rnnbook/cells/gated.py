@@ -5,45 +5,28 @@ from typing import Any, ClassVar
 import keras
 import tensorflow as tf
 
-from keras_rnnbook import _checks
-from keras_rnnbook.cells.base import Cell
-from keras_rnnbook.cells.options import WeightOptions
-from keras_rnnbook.ops.tensors import wide
-from keras_rnnbook.ops.weights import Weights
+from keras_rnnbook._types import Shape
+from keras_rnnbook.cells.standard import StandardCell
+from keras_rnnbook.ops import Weights, wide
 
 _EPSILON = 1e-3  # that of keras.layers.LayerNormalization
 
 
-class GatedCell(Cell):
+class GatedCell(StandardCell):
     """A cell with `_gates` blocks of `units` pre-activations, each from the input and from `h`."""
 
     _gates: ClassVar[int]
+    _roles: ClassVar = {"kernel": "glorot_uniform", "recurrent": "orthogonal", "bias": "zeros"}
 
-    def __init__(
-        self, units: int, activation: Any, use_bias: bool, layer_norm: bool, **kwargs: Any
-    ) -> None:
-        options = WeightOptions(
-            kwargs, kernel="glorot_uniform", recurrent="orthogonal", bias="zeros"
-        )
-        super().__init__(**kwargs)
-        self._options = options
-        self.units = _checks.integer("units", units)
-        self.activation = keras.activations.get(activation)
-        self.use_bias = use_bias
-        self.layer_norm = layer_norm
-        self.state_size = [self.units] * len(self.state_names)
+    def __init__(self, *args: Any, layer_norm: bool, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.layer_norm, self.state_size = layer_norm, [self.units] * len(self.state_names)
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: Shape) -> None:
         width = self._gates * self.units
-        self.kernel = self.add_weight(
-            name="kernel", shape=(input_shape[-1], width), **self._options["kernel"]
-        )
-        self.recurrent_kernel = self.add_weight(
-            name="recurrent_kernel", shape=(self.units, width), **self._options["recurrent"]
-        )
-        self.bias = None
-        if self.use_bias:
-            self.bias = self.add_weight(name="bias", **self._bias_arguments(width))
+        self.kernel = self._add("kernel", "kernel", (input_shape[-1], width))
+        self.recurrent_kernel = self._add("recurrent_kernel", "recurrent", (self.units, width))
+        self.bias = self._add_bias(width) if self.use_bias else None
         if self.layer_norm:
             self.gain = self.add_weight(name="gain", shape=(width,), initializer="ones")
 
@@ -53,18 +36,8 @@ class GatedCell(Cell):
             projected = tf.nn.bias_add(projected, self._input_bias(weights))
         return projected
 
-    def get_config(self) -> dict[str, Any]:
-        return {
-            **super().get_config(),
-            **self._options.get_config(),
-            "units": self.units,
-            "activation": keras.activations.serialize(self.activation),
-            "use_bias": self.use_bias,
-            "layer_norm": self.layer_norm,
-        }
-
-    def _bias_arguments(self, width: int) -> dict[str, Any]:
-        return {"shape": (width,), **self._options["bias"]}
+    def _add_bias(self, width: int) -> keras.Variable:
+        return self._add("bias", "bias", (width,))
 
     def _input_bias(self, weights: Weights) -> tf.Tensor:
         return weights[self.bias]

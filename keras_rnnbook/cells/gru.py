@@ -5,13 +5,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_rnnbook._released import register
+from keras_rnnbook._types import Activation, State, Tensors
 from keras_rnnbook.cells.gated import GatedCell
-from keras_rnnbook.ops.tensors import Tensors
-from keras_rnnbook.ops.weights import Weights
+from keras_rnnbook.ops import Weights
 
 
-@register("keras_rnnbook.cells")
+@keras.saving.register_keras_serializable("keras_rnnbook.cells")
 class GRUCell(GatedCell):
     """The GRU cell.
 
@@ -30,23 +29,24 @@ class GRUCell(GatedCell):
 
     _gates = 3
     state_names = ("h",)
+    _saved = ("layer_norm", "recurrent_activation", "reset_after")
 
     def __init__(
         self,
         units: int,
-        activation: Any = "tanh",
-        recurrent_activation: Any = "sigmoid",
+        activation: Activation = "tanh",
+        recurrent_activation: Activation = "sigmoid",
         use_bias: bool = True,
         *,
         reset_after: bool = True,
         layer_norm: bool = False,
         **kwargs: Any,
     ) -> None:
-        super().__init__(units, activation, use_bias, layer_norm, **kwargs)
+        super().__init__(units, activation, use_bias, layer_norm=layer_norm, **kwargs)
         self.recurrent_activation = keras.activations.get(recurrent_activation)
         self.reset_after = reset_after
 
-    def step(self, weights: Weights, projected: tf.Tensor, state: Tensors) -> Tensors:
+    def step(self, weights: Weights, projected: tf.Tensor, state: State) -> State:
         (h,) = state
         n, kernel = self.units, self.recurrent_kernel
         gates, candidate = slice(0, 2 * n), slice(2 * n, 3 * n)
@@ -67,16 +67,8 @@ class GRUCell(GatedCell):
             g = weights.dot(r * dropped, kernel, x_g, candidate)
         return [z * h + (1 - z) * self.activation(self._normalise(weights, g, candidate))]
 
-    def get_config(self) -> dict[str, Any]:
-        return {
-            **super().get_config(),
-            "recurrent_activation": keras.activations.serialize(self.recurrent_activation),
-            "reset_after": self.reset_after,
-        }
-
-    def _bias_arguments(self, width: int) -> dict[str, Any]:
-        arguments = super()._bias_arguments(width)
-        return arguments | {"shape": (2, width)} if self.reset_after else arguments
+    def _add_bias(self, width: int) -> keras.Variable:
+        return self._add("bias", "bias", (2, width) if self.reset_after else (width,))
 
     def _input_bias(self, weights: Weights) -> tf.Tensor:
         return weights[self.bias][0] if self.reset_after else weights[self.bias]

@@ -5,13 +5,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_rnnbook._released import register
+from keras_rnnbook._types import Activation, Shape, State
 from keras_rnnbook.cells.gated import GatedCell
-from keras_rnnbook.ops.tensors import Tensors
-from keras_rnnbook.ops.weights import Weights
+from keras_rnnbook.ops import Weights
 
 
-@register("keras_rnnbook.cells")
+@keras.saving.register_keras_serializable("keras_rnnbook.cells")
 class LSTMCell(GatedCell):
     """The LSTM cell, with state `[h, c]`.
 
@@ -28,41 +27,35 @@ class LSTMCell(GatedCell):
 
     _gates = 4
     state_names = ("h", "c")
+    _saved = ("layer_norm", "recurrent_activation", "unit_forget_bias")
 
     def __init__(
         self,
         units: int,
-        activation: Any = "tanh",
-        recurrent_activation: Any = "sigmoid",
+        activation: Activation = "tanh",
+        recurrent_activation: Activation = "sigmoid",
         use_bias: bool = True,
         *,
         unit_forget_bias: bool = True,
         layer_norm: bool = False,
         **kwargs: Any,
     ) -> None:
-        super().__init__(units, activation, use_bias, layer_norm, **kwargs)
+        super().__init__(units, activation, use_bias, layer_norm=layer_norm, **kwargs)
         self.recurrent_activation = keras.activations.get(recurrent_activation)
         self.unit_forget_bias = unit_forget_bias
 
-    def step(self, weights: Weights, projected: tf.Tensor, state: Tensors) -> Tensors:
+    def step(self, weights: Weights, projected: tf.Tensor, state: State) -> State:
         h, c = state
         gate = self.recurrent_activation
         i, f, g, o = tf.split(self._preactivation(weights, projected, h), 4, axis=1)
         c = gate(f) * c + gate(i) * self.activation(g)
         return [gate(o) * self.activation(c), c]
 
-    def get_config(self) -> dict[str, Any]:
-        return {
-            **super().get_config(),
-            "recurrent_activation": keras.activations.serialize(self.recurrent_activation),
-            "unit_forget_bias": self.unit_forget_bias,
-        }
+    def _add_bias(self, width: int) -> keras.Variable:
+        given, n = self._options.value["bias"]["initializer"], self.units
 
-    def _bias_arguments(self, width: int) -> dict[str, Any]:
-        arguments = super()._bias_arguments(width)
-        given, n = arguments["initializer"], self.units
-
-        def remembering(shape: Any, dtype: str) -> tf.Tensor:
+        def remembering(shape: Shape, dtype: str) -> tf.Tensor:
             return tf.concat([given((n,), dtype), tf.ones(n, dtype), given((2 * n,), dtype)], 0)
 
-        return arguments | {"initializer": remembering} if self.unit_forget_bias else arguments
+        initializer = remembering if self.unit_forget_bias else given
+        return self._add("bias", "bias", (width,), initializer=initializer)

@@ -3,18 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from keras_rnnbook import _checks
-from keras_rnnbook._released import register
+from keras_rnnbook._types import Activation, Delays, Shape, State
 from keras_rnnbook.cells.delayed import DelayedCell
-from keras_rnnbook.ops.delays import DelayLine, parse_lags
-from keras_rnnbook.ops.modes import Sweep
-from keras_rnnbook.ops.tensors import Tensors
-from keras_rnnbook.ops.weights import Weights
+from keras_rnnbook.ops import DelayLine, Weights, parse_lags
 
 
-@register("keras_rnnbook.cells")
+@keras.saving.register_keras_serializable("keras_rnnbook.cells")
 class NARXCell(DelayedCell):
     """`y_t = f(φ) + B φ`, with `φ = (x_t, …, x_{t-Kx}, y_{t-1}, …, y_{t-Ky})` and `f` an MLP.
 
@@ -28,14 +26,15 @@ class NARXCell(DelayedCell):
     """
 
     state_names = ("y", "inputs", "outputs")
+    _saved = ("input_delays", "output_delays", "hidden_units", "bypass")
 
     def __init__(
         self,
         units: int,
-        input_delays: Any,
-        output_delays: Any,
+        input_delays: Delays,
+        output_delays: Delays,
         hidden_units: int | Sequence[int] = (16,),
-        activation: Any = "tanh",
+        activation: Activation = "tanh",
         use_bias: bool = True,
         *,
         bypass: bool = True,
@@ -49,16 +48,17 @@ class NARXCell(DelayedCell):
                 "Expected at least one lag. Received: "
                 f"input_delays={input_delays!r}, output_delays={output_delays!r}"
             )
-        self.hidden_units = [
-            _checks.integer("hidden_units", n) for n in tf.nest.flatten(hidden_units)
-        ]
+        widths = tf.nest.flatten(hidden_units)
+        self.hidden_units = [_checks.integer("hidden_units", n) for n in widths]
         self.bypass = bypass
 
-    def build(self, input_shape: Any) -> None:
-        self._inputs = DelayLine.of("input_delays", self.input_delays, input_shape[-1])
-        self._outputs = DelayLine.of("output_delays", self.output_delays, self.units)
-        self.state_size = [self.units, self._inputs.size, self._outputs.size]
-        taps = len(self._inputs.taps) + len(self._outputs.taps)
+    def build(self, input_shape: Shape) -> None:
+        self.delay_lines = lines = (
+            DelayLine.of("input_delays", self.input_delays, input_shape[-1]),
+            DelayLine.of("output_delays", self.output_delays, self.units),
+        )
+        self.state_size = [self.units, *(line.size for line in lines)]
+        taps = sum(len(line.taps) for line in lines)
         widths = [taps, *self.hidden_units]
         self._affines = [
             self._add_affine(f"hidden_{i}_", widths[i], n) for i, n in enumerate(self.hidden_units)
@@ -67,44 +67,22 @@ class NARXCell(DelayedCell):
         # Without hidden layers the output layer is already the linear term.
         if self.bypass and self.hidden_units:
             # From zero, since random linear feedback is often unstable.
-            options = self._options["kernel"] | {"initializer": "zeros"}
-            self.bypass_kernel = self.add_weight(name="bypass", shape=(taps, self.units), **options)
+            shape = taps, self.units
+            self.bypass_kernel = self._add("bypass", "kernel", shape, initializer="zeros")
 
-    def step(self, weights: Weights, projected: tf.Tensor, state: Tensors) -> Tensors:
-        _, inputs, outputs = state
-        x, measured = self._split(projected)
-        taps = self._inputs.read(inputs, x) + self._outputs.read(outputs)
-        y = self._respond(weights, tf.concat(taps, axis=1))
+    def step(self, weights: Weights, projected: tf.Tensor, state: State) -> State:
+        (inputs, outputs), (_, past_x, past_y) = self.delay_lines, state
+        x, measured = projected, None
+        if x.shape[-1] != inputs.channels:  # In open loop the measured outputs follow the inputs.
+            x, measured = tf.split(x, [inputs.channels, self.units], axis=1)
+        y = self.respond(weights, tf.concat(inputs.read(past_x, x) + outputs.read(past_y), axis=1))
         fed_back = y if measured is None else measured
-        return [y, self._inputs.push(inputs, x), self._outputs.push(outputs, fed_back)]
+        return [y, inputs.push(past_x, x), outputs.push(past_y, fed_back)]
 
-    def get_config(self) -> dict[str, Any]:
-        return {
-            **super().get_config(),
-            "input_delays": self.input_delays,
-            "output_delays": self.output_delays,
-            "hidden_units": self.hidden_units,
-            "bypass": self.bypass,
-        }
-
-    def _split(self, x: tf.Tensor) -> Sequence[Any]:
-        """In open loop, the layer appends the measured outputs to the inputs."""
-        width = self._inputs.channels
-        return (x, None) if x.shape[-1] == width else tf.split(x, [width, self.units], axis=-1)
-
-    def _respond(self, weights: Weights, taps: tf.Tensor) -> tf.Tensor:
+    def respond(self, weights: Weights, taps: tf.Tensor) -> tf.Tensor:
         *hidden, output = self._affines
         x = taps
         for layer in hidden:
             x = self.activation(self._affine(weights, x, layer))
         y = self._affine(weights, x, output)
         return y if self.bypass_kernel is None else weights.dot(taps, self.bypass_kernel, y)
-
-    def _sweep(self, width: int) -> Sweep | None:
-        def open_loop(weights: Weights, xy: tf.Tensor, state: Tensors, lengths: tf.Tensor) -> Any:
-            x, y = self._split(xy)
-            x_taps, inputs = self._inputs.sweep(state[1], x, lengths)
-            y_taps, outputs = self._outputs.sweep(state[2], y, lengths)
-            return self._respond_to_all(weights, x_taps + y_taps), [None, inputs, outputs]
-
-        return None if width == self._inputs.channels else open_loop

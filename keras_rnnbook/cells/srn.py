@@ -2,15 +2,15 @@
 
 from typing import Any
 
+import keras
 import tensorflow as tf
 
-from keras_rnnbook._released import register
+from keras_rnnbook._types import Activation, State
 from keras_rnnbook.cells.gated import GatedCell
-from keras_rnnbook.ops.tensors import Tensors
-from keras_rnnbook.ops.weights import Weights
+from keras_rnnbook.ops import Weights
 
 
-@register("keras_rnnbook.cells")
+@keras.saving.register_keras_serializable("keras_rnnbook.cells")
 class SRNCell(GatedCell):
     """Elman's cell: `h' = activation(W x + U h + b)`.
 
@@ -23,17 +23,18 @@ class SRNCell(GatedCell):
 
     _gates = 1
     state_names = ("h",)
+    _saved = ("layer_norm",)
 
     def __init__(
         self,
         units: int,
-        activation: Any = "tanh",
+        activation: Activation = "tanh",
         use_bias: bool = True,
         *,
         layer_norm: bool = False,
         **kwargs: Any,
     ) -> None:
-        super().__init__(units, activation, use_bias, layer_norm, **kwargs)
+        super().__init__(units, activation, use_bias, layer_norm=layer_norm, **kwargs)
 
-    def step(self, weights: Weights, projected: tf.Tensor, state: Tensors) -> Tensors:
+    def step(self, weights: Weights, projected: tf.Tensor, state: State) -> State:
         return [self.activation(self._preactivation(weights, projected, state[0]))]

@@ -1,19 +1,18 @@
 """Several cells as one."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from keras_rnnbook._released import register
-from keras_rnnbook.cells.base import Cell, names, sizes
-from keras_rnnbook.ops.noise import Noise
-from keras_rnnbook.ops.tensors import Tensors, partition
-from keras_rnnbook.ops.weights import Weights
+from keras_rnnbook._types import Config, Shape, State
+from keras_rnnbook.cells import base
+from keras_rnnbook.cells.base import Cell, names, noises, output_piece, sizes
+from keras_rnnbook.ops import Noise, Weights, partition
 
 
-@register("keras_rnnbook.cells")
+@keras.saving.register_keras_serializable("keras_rnnbook.cells")
 class StackedCell(Cell):
     """Each cell reads the output of the one before it, at the same step.
 
@@ -35,36 +34,53 @@ class StackedCell(Cell):
         self.cells = cells
         self.state_size = [size for cell in cells for size in sizes(cell)]
         self.state_names = [f"{i}_{name}" for i, cell in enumerate(cells) for name in names(cell)]
-        self._output_index = len(self.state_size) - len(sizes(cells[-1])) + cells[-1]._output_index
+        self.output_size = cells[-1].output_size
 
-    def build(self, input_shape: Any) -> None:
-        for cell, width in zip(self.cells, self._widths(input_shape[-1]), strict=True):
+    def build(self, input_shape: Shape) -> None:
+        for cell, width in _with_widths(self, input_shape[-1]):
             if not cell.built:
                 cell.build((input_shape[0], width))
         self.state_size = [size for cell in self.cells for size in sizes(cell)]
 
-    def step(self, weights: Weights, projected: tf.Tensor, state: Tensors) -> Tensors:
+    def step(self, weights: Weights, projected: tf.Tensor, state: State) -> State:
         x, after = projected, []
-        for cell, own in zip(self.cells, self._partition(state), strict=True):
-            own = cell._advance(weights, x, own)
-            x = own[cell._output_index]
+        for cell, own in self._with_states(state):
+            x, own = base.advance(cell, weights, x, own)
             after += own
         return after
 
-    def get_config(self) -> dict[str, Any]:
+    def step_output(self, weights: Weights, projected: tf.Tensor, state: State) -> tf.Tensor:
+        x = projected
+        for cell, own in self._with_states(state):
+            projected = cell.project(weights, base.drop_inputs(cell, weights, x))
+            x = base.read_out(cell, weights, projected, own)
+        return x
+
+    def get_config(self) -> Config:
         cells = [keras.layers.serialize(cell) for cell in self.cells]
         return {**super().get_config(), "cells": cells}
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "StackedCell":
+    def from_config(cls, config: Config) -> "StackedCell":
         return cls(**config | {"cells": [keras.layers.deserialize(c) for c in config["cells"]]})
 
-    def _partition(self, state: Tensors) -> list[Tensors]:
-        return partition(state, [len(sizes(cell)) for cell in self.cells])
+    def _with_states(self, state: State) -> Iterator[tuple[Cell, State]]:
+        counts = [len(sizes(cell)) for cell in self.cells]
+        return zip(self.cells, partition(state, counts), strict=True)
 
-    def _widths(self, first: int) -> list[int]:
-        return [first, *(cell.output_size for cell in self.cells[:-1])]
 
-    def _noises(self, width: int) -> list[Noise]:
-        pairs = zip(self.cells, self._widths(width), strict=True)
-        return [noise for cell, width in pairs for noise in cell._noises(width)]
+def _with_widths(stack: StackedCell, first: int) -> Iterator[tuple[Cell, int]]:
+    return zip(stack.cells, [first, *(cell.output_size for cell in stack.cells)], strict=False)
+
+
+@output_piece.register
+def _(stack: StackedCell) -> int | None:
+    own = output_piece(last := stack.cells[-1])
+    if own is None or type(stack).step_output is not StackedCell.step_output:
+        return None
+    return len(sizes(stack)) - len(sizes(last)) + own
+
+
+@noises.register
+def _(stack: StackedCell, width: int) -> list[Noise]:
+    return [noise for cell, n in _with_widths(stack, width) for noise in noises(cell, n)]

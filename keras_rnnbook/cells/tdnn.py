@@ -2,17 +2,15 @@
 
 from typing import Any
 
+import keras
 import tensorflow as tf
 
-from keras_rnnbook._released import register
+from keras_rnnbook._types import Activation, Delays, Shape, State
 from keras_rnnbook.cells.delayed import DelayedCell
-from keras_rnnbook.ops.delays import DelayLine, longest, parse_lags
-from keras_rnnbook.ops.modes import Sweep
-from keras_rnnbook.ops.tensors import Tensors
-from keras_rnnbook.ops.weights import Weights
+from keras_rnnbook.ops import DelayLine, Weights, longest, parse_lags
 
 
-@register("keras_rnnbook.cells")
+@keras.saving.register_keras_serializable("keras_rnnbook.cells")
 class TDNNCell(DelayedCell):
     """`h_t = activation(Σ_k W_k x_{t-k} + b)` over the chosen lags, with state `[h, inputs]`.
 
@@ -24,12 +22,14 @@ class TDNNCell(DelayedCell):
     """
 
     state_names = ("h", "inputs")
+    recurrence_kind = "none"
+    _saved = ("delays",)
 
     def __init__(
         self,
         units: int,
-        delays: Any,
-        activation: Any = "tanh",
+        delays: Delays,
+        activation: Activation = "tanh",
         use_bias: bool = True,
         **kwargs: Any,
     ) -> None:
@@ -43,24 +43,15 @@ class TDNNCell(DelayedCell):
         """How many steps an output spans, the present one included."""
         return longest(self.delays) + 1
 
-    def build(self, input_shape: Any) -> None:
-        self._line = DelayLine.of("delays", self.delays, input_shape[-1])
-        self.state_size = [self.units, self._line.size]
-        self.kernel, self.bias = self._add_affine("", len(self._line.taps), self.units)
+    def build(self, input_shape: Shape) -> None:
+        line = DelayLine.of("delays", self.delays, input_shape[-1])
+        self.delay_lines, self.state_size = (line,), [self.units, line.size]
+        self.kernel, self.bias = self._add_affine("", len(line.taps), self.units)
 
-    def step(self, weights: Weights, projected: tf.Tensor, state: Tensors) -> Tensors:
-        taps = tf.concat(self._line.read(state[1], projected), axis=1)
-        return [self._respond(weights, taps), self._line.push(state[1], projected)]
+    def step(self, weights: Weights, projected: tf.Tensor, state: State) -> State:
+        (line,), past = self.delay_lines, state[1]
+        taps = tf.concat(line.read(past, projected), axis=1)
+        return [self.respond(weights, taps), line.push(past, projected)]
 
-    def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "delays": self.delays}
-
-    def _respond(self, weights: Weights, taps: tf.Tensor) -> tf.Tensor:
+    def respond(self, weights: Weights, taps: tf.Tensor) -> tf.Tensor:
         return self.activation(self._affine(weights, taps, (self.kernel, self.bias)))
-
-    def _sweep(self, width: int) -> Sweep:
-        def convolve(weights: Weights, x: tf.Tensor, state: Tensors, lengths: tf.Tensor) -> Any:
-            taps, line = self._line.sweep(state[1], x, lengths)
-            return self._respond_to_all(weights, taps), [None, line]
-
-        return convolve

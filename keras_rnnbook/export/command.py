@@ -9,7 +9,6 @@ from pathlib import Path
 import keras
 
 from keras_rnnbook.export import Report, to_onnx, to_saved_model
-from keras_rnnbook.export.endpoints import causal_form
 from keras_rnnbook.export.source import Source
 
 
@@ -47,7 +46,7 @@ def _export(options: argparse.Namespace) -> Report:
     if onnx:
         return to_onnx(model, options.target, streaming=options.streaming, **settings)
     if options.streaming:
-        causal_form(Source(model, None))  # A SavedModel streams whenever it can.
+        Source(model, None).causal()  # A SavedModel streams whenever it can.
     return to_saved_model(model, options.target, **settings)
 
 

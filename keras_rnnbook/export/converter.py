@@ -1,17 +1,27 @@
 """From an endpoint to an ONNX model with the endpoint's names, through tf2onnx."""
 
 import json
+import logging
+import sys
 from collections.abc import Iterator
-from typing import Any
+from contextlib import contextmanager
+from logging.handlers import BufferingHandler
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import tensorflow as tf
 
-from keras_rnnbook.export import quiet
+from keras_rnnbook import _compat
+from keras_rnnbook._types import Config
+from keras_rnnbook.engines import using
 from keras_rnnbook.export.endpoints import Endpoint, state_names
 from keras_rnnbook.export.native import PLACEHOLDER, NativeNodes
 from keras_rnnbook.export.report import ExportError
-from keras_rnnbook.ops import modes
+from keras_rnnbook.export.source import quiet_masks
+
+if TYPE_CHECKING:
+    from onnx import GraphProto, ModelProto
+    from tf2onnx.graph import Graph, Node
 
 METADATA_KEY = "keras_rnnbook"
 
@@ -24,51 +34,49 @@ def convert(endpoint: Endpoint, nodes: NativeNodes, opset: int) -> tuple[Any, li
     # TensorFlow takes few characters in a name, so the real ones are put in afterwards.
     inputs = {f"rnnbook_input_{i}": name for i, name in enumerate(endpoint.inputs)}
     outputs = {f"rnnbook_output_{i:04}": name for i, name in enumerate(endpoint.outputs)}
-    specs = [
-        tf.TensorSpec(spec.shape, spec.dtype, name)
-        for name, spec in zip(inputs, endpoint.inputs.values(), strict=True)
-    ]
-    function = modes.function(lambda *x: dict(zip(outputs, endpoint.function(*x), strict=True)))
-    with quiet.complaints() as complaints, quiet.without_notices():
-        handlers: Any = {
-            PLACEHOLDER: (nodes.convert, []),
-            "SelectV2": (_select, []),
-            "Erfc": (_erfc, []),
-        }
-        model, _ = tf2onnx.convert.from_function(
-            function, specs, opset, custom_op_handlers=handlers
-        )
+    specs = endpoint.specs(inputs)
+    body = _compat.function(lambda *x: dict(zip(outputs, endpoint.function(*x), strict=True)))
+    with _complaints() as complaints, using(nodes), quiet_masks():
+        own = {PLACEHOLDER: nodes.convert, "SelectV2": _select, "Erfc": _erfc}
+        handlers: Config = {kind: (handler, []) for kind, handler in own.items()}
+        model, _ = tf2onnx.convert.from_function(body, specs, opset, custom_op_handlers=handlers)
+        traced = body.get_concrete_function(*specs)
     graphs = list(_graphs(model.graph))
-    foreign = {
-        node.op_type
-        for graph in graphs
-        for node in graph.node
-        if node.domain or not onnx.defs.has(node.op_type)
-    }
-    if foreign:
+    used = [node for graph in graphs for node in graph.node]
+    if foreign := {x.op_type for x in used if x.domain or not onnx.defs.has(x.op_type)}:
         # tf2onnx only logs this, and returns a model that no runtime can load.
+        cause = next((x.exc_info[1] if x.exc_info else x.getMessage() for x in complaints), "")
         raise ExportError(
             f"ONNX has no operator for {sorted(foreign)} at opset {opset}. Replace the layer that "
-            f"uses it, or export a SavedModel. {' '.join(complaints[:1])}"
+            f"uses it, or export a SavedModel. {cause}"
         )
     for graph in graphs:
         _rename(graph, inputs | outputs)
     _describe(model, endpoint)
-    traced = function.get_concrete_function(*specs)
     # tf2onnx makes an input of a tensor that a layer holds, such as a Normalization's mean.
     held = {x.name: value for value, x in traced.graph.captures}
-    read = {name for graph in graphs for node in graph.node for name in node.input}
+    read = {name for node in used for name in node.input}
     for value in [value for value in model.graph.input if value.name in held]:
         model.graph.input.remove(value)
         if value.name in read:
-            model.graph.initializer.append(
-                onnx.numpy_helper.from_array(held[value.name].numpy(), value.name)
-            )
-    results = traced.structured_outputs
-    return model, [tf.TensorSpec(y.shape, y.dtype) for y in results.values()]
+            constant = onnx.numpy_helper.from_array(held[value.name].numpy(), value.name)
+            model.graph.initializer.append(constant)
+    return model, [tf.TensorSpec(y.shape, y.dtype) for y in traced.structured_outputs.values()]
 
 
-def _select(graph: Any, node: Any, *_: Any) -> None:
+@contextmanager
+def _complaints() -> Iterator[list[logging.LogRecord]]:
+    """Collects tf2onnx's errors, which it only logs."""
+    logger, handler = logging.getLogger("tf2onnx"), BufferingHandler(sys.maxsize)
+    handler.setLevel(logging.ERROR)
+    logger.addHandler(handler)
+    try:
+        yield handler.buffer
+    finally:
+        logger.removeHandler(handler)
+
+
+def _select(graph: "Graph", node: "Node", *_: object) -> None:
     """Left alone, tf2onnx selects by multiplying, which lets NaN through a mask."""
     import onnx
     from tf2onnx.onnx_opset.controlflow import Select
@@ -79,7 +87,7 @@ def _select(graph: Any, node: Any, *_: Any) -> None:
         node.type = "Where"
 
 
-def _erfc(graph: Any, node: Any, name: str, _: Any) -> None:
+def _erfc(graph: "Graph", node: "Node", name: str, _: object) -> None:
     """`1 - erf`, which GELU needs."""
     from tf2onnx.utils import make_name, map_onnx_to_numpy_type
 
@@ -89,7 +97,7 @@ def _erfc(graph: Any, node: Any, name: str, _: Any) -> None:
     node.type = "Sub"
 
 
-def _graphs(graph: Any) -> Iterator[Any]:
+def _graphs(graph: "GraphProto") -> Iterator["GraphProto"]:
     yield graph
     for node in graph.node:
         for attribute in node.attribute:
@@ -97,7 +105,7 @@ def _graphs(graph: Any) -> Iterator[Any]:
                 yield from _graphs(attribute.g)
 
 
-def _rename(graph: Any, names: dict[str, str]) -> None:
+def _rename(graph: "GraphProto", names: dict[str, str]) -> None:
     for value in [*graph.input, *graph.output, *graph.value_info]:
         value.name = names.get(value.name, value.name)
     for node in graph.node:
@@ -105,7 +113,7 @@ def _rename(graph: Any, names: dict[str, str]) -> None:
             edges[:] = [names.get(edge, edge) for edge in edges]
 
 
-def _describe(model: Any, endpoint: Endpoint) -> None:
+def _describe(model: "ModelProto", endpoint: Endpoint) -> None:
     """Names the dynamic axes, and lists the state in the metadata."""
     sequences = [name for name, x in endpoint.inputs.items() if x.shape[1:2].as_list() == [None]]
     # Axes with one name must be equal, which only a stream promises.
@@ -115,22 +123,10 @@ def _describe(model: Any, endpoint: Endpoint) -> None:
         for axis, name in zip(value.type.tensor_type.shape.dim, names, strict=False):
             if not axis.HasField("dim_value"):
                 axis.dim_param = name
-    pieces = zip(
-        endpoint.state,
-        state_names(endpoint.state),
-        state_names(endpoint.state, "next_"),
-        strict=True,
-    )
-    state = [
-        {
-            "name": name,
-            "input": given,
-            "output": returned,
-            "size": endpoint.inputs[given].shape[1],
-            "dtype": endpoint.inputs[given].dtype.name,
-        }
-        for name, given, returned in pieces
-    ]
+    state = []
+    for name, given in zip(endpoint.state, state_names(endpoint.state), strict=True):
+        spec, ends = endpoint.inputs[given], {"input": given, "output": f"next_{given}"}
+        state.append({"name": name, **ends, "size": spec.shape[1], "dtype": spec.dtype.name})
     model.metadata_props.add(key=METADATA_KEY, value=json.dumps({"version": 1, "state": state}))
     used = [entry for entry in model.opset_import if not entry.domain]
     del model.opset_import[:]

@@ -1,65 +1,51 @@
 """The endpoints of an encoder-decoder."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import tensorflow as tf
 
-from keras_rnnbook.export.endpoints import Arrays, Endpoint, Runner, state_names
+from keras_rnnbook._types import Tensors
+from keras_rnnbook.export.endpoints import Endpoint, Trials, beside, state_names
 from keras_rnnbook.export.source import Source
-from keras_rnnbook.ops.tensors import Tensors, wide
+from keras_rnnbook.layers.recurrent import core_of
+from keras_rnnbook.models.decoding import Decoder
+from keras_rnnbook.models.encoder_decoder import decoder_of
+from keras_rnnbook.ops import wide
 
-_LENGTH = 6
+_LENGTH = np.int32(6)
 
 
 def endpoints(source: Source) -> dict[str, Endpoint]:
-    model: Any = source.model
-    read, written = source.samples.ports
+    own, copy = decoder_of(source.model), decoder_of(source.copy)
+    read, written = source.samples.signals
     given = {read.name: read.spec(None, None)}
-    sizes, dtype = model._state_sizes(), wide(model.outputs[0].dtype)
-    state = {
-        name: tf.TensorSpec((None, n), dtype)
-        for name, n in zip(state_names(sizes), sizes.values(), strict=True)
-    }
+    sizes, dtype = core_of(own.layer).state_sizes, wide(source.model.outputs[0].dtype)
+    specs = [tf.TensorSpec((None, size), dtype) for size in sizes.values()]
+    state = dict(zip(state_names(sizes), specs, strict=True))
     previous = tf.TensorSpec((None, *written.shape[2:]), written.dtype)
 
-    def sources() -> Iterator[np.ndarray]:
-        return (inputs[0] for inputs in source.samples.batches(True, True))
+    def encode(decoder: Decoder, x: tf.Tensor) -> Tensors:
+        return [tf.cast(piece, dtype) for piece in decoder.encode(tf.identity(x))]
 
-    def encode(x: Any) -> Tensors:
-        return [tf.cast(piece, dtype) for piece in model._encode(tf.identity(x))]
-
-    def decode(y: Any, *state: Any) -> Tensors:
-        scores, after = model._step(tf.identity(y), [tf.identity(piece) for piece in state])
+    def decode(decoder: Decoder, y: tf.Tensor, *state: tf.Tensor) -> Tensors:
+        scores, after = decoder.step(tf.identity(y), [tf.identity(piece) for piece in state])
         return [scores, *(tf.cast(piece, dtype) for piece in after)]
 
-    def try_generate(run: Runner) -> Iterator[tuple[Arrays, Arrays]]:
-        for x in sources():
-            yield run([x, np.array(_LENGTH, np.int32)]), [model.generate(x, _LENGTH)]
+    def trials(reference: Callable[..., Tensors], case: Callable[[np.ndarray], Tensors]) -> Trials:
+        return beside(
+            lambda inputs: list(map(np.array, reference(*inputs))),
+            lambda: [list(map(np.array, case(x))) for x, _ in source.samples.batches(True, True)],
+        )
 
-    def try_encode(run: Runner) -> Iterator[tuple[Arrays, Arrays]]:
-        for x in sources():
-            yield run([x]), list(map(np.array, encode(x)))
-
-    def try_decode(run: Runner) -> Iterator[tuple[Arrays, Arrays]]:
-        for x in sources():
-            inputs = list(map(np.array, [model._start(len(x)), *encode(x)]))
-            yield run(inputs), list(map(np.array, decode(*inputs)))
-
+    whole = trials(lambda x, n: [source.model.generate(x, int(n))], lambda x: [x, _LENGTH])
+    first = trials(partial(decode, own), lambda x: [own.first(len(x)), *encode(own, x)])
+    limited = given | {"max_length": tf.TensorSpec((), tf.int32)}
+    inputs, outputs = {written.name: previous} | state, ["next", *state_names(sizes, "next_")]
+    encoded = trials(partial(encode, own), lambda x: [x])
     return {
-        "generate": Endpoint(
-            given | {"max_length": tf.TensorSpec((), tf.int32)},
-            ["target"],
-            lambda x, length: [model._generate(x, length)],
-            try_generate,
-        ),
-        "encoder": Endpoint(given, list(state), encode, try_encode),
-        "decoder": Endpoint(
-            {written.name: previous} | state,
-            ["next", *state_names(sizes, "next_")],
-            decode,
-            try_decode,
-            tuple(sizes),
-        ),
+        "generate": Endpoint(limited, ["target"], lambda x, n: [copy.unfold(x, n)], whole),
+        "encoder": Endpoint(given, list(state), partial(encode, copy), encoded),
+        "decoder": Endpoint(inputs, outputs, partial(decode, copy), first, tuple(sizes)),
     }

@@ -1,14 +1,14 @@
 """Export to one ONNX file."""
 
 from pathlib import Path
-from typing import Any
 
 import keras
 import numpy as np
 
 from keras_rnnbook import _checks, _files
+from keras_rnnbook._types import Arrays, Data
 from keras_rnnbook.export import converter, endpoints, generation, verification
-from keras_rnnbook.export.endpoints import Arrays, Endpoint
+from keras_rnnbook.export.endpoints import Endpoint
 from keras_rnnbook.export.native import NativeNodes
 from keras_rnnbook.export.report import Report, describe, failing_as
 from keras_rnnbook.export.source import Source
@@ -24,7 +24,7 @@ def to_onnx(
     streaming: bool = False,
     part: str | None = None,
     opset: int = 17,
-    samples: Any = None,
+    samples: Data = None,
     tolerance: float | None = None,
     verify: bool = True,
 ) -> Report:
@@ -55,7 +55,7 @@ def to_onnx(
     source = Source(model, samples)
     tolerance = verification.checked_tolerance(tolerance, source.tolerance)
     endpoint, nodes = _endpoint(source, streaming, part), NativeNodes()
-    with failing_as("Converting the model failed"), source.tracing(nodes.lower):
+    with failing_as("Converting the model failed"):
         proto, outputs = converter.convert(endpoint, nodes, opset)
 
     with _files.replacing(path) as draft:
@@ -72,10 +72,11 @@ def to_onnx(
 
         error = verification.largest_error(endpoint, run, tolerance) if verify else None
 
+    cells = {name: getattr(layer, "cell", layer) for name, layer in source.leaves().items()}
     layers = {
-        name: nodes.outcomes.get(id(layer), "Loop: a stock layer with no counterpart")
-        for name, layer in source.leaves().items()
-        if id(layer) in nodes.outcomes or part is None
+        name: nodes.outcomes.get(cell, "Loop: a stock layer with no counterpart")
+        for name, cell in cells.items()
+        if cell in nodes.outcomes or part is None
     }
     results = describe(dict(zip(endpoint.outputs, outputs, strict=True)))
     return Report(Path(path), layers, describe(endpoint.inputs), results, (), error)
@@ -90,7 +91,7 @@ def _endpoint(source: Source, streaming: bool, part: str | None) -> Endpoint:
     if part is not None:
         raise ValueError(f"Expected `part` only for an EncoderDecoder. Received: part={part!r}")
     if streaming:
-        return endpoints.step(source, endpoints.causal_form(source))
+        return endpoints.step(source, source.causal())
     if source.stateful:
         raise ValueError(
             f"{_checks.describe(source.stateful[0])} is stateful, and an ONNX file keeps nothing "

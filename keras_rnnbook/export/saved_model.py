@@ -1,24 +1,26 @@
 """Export to a TensorFlow SavedModel."""
 
 import re
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TypeAlias
 
 import keras
 import tensorflow as tf
-from tensorflow.core.protobuf import saved_model_pb2
 
-from keras_rnnbook import _checks, _files, _keras
-from keras_rnnbook.export import endpoints, generation, verification
-from keras_rnnbook.export.endpoints import Arrays, Endpoint
+from keras_rnnbook import _checks, _compat, _files
+from keras_rnnbook._types import Arrays, Data
+from keras_rnnbook.engines import PORTABLE, using
+from keras_rnnbook.export import endpoints, generation
+from keras_rnnbook.export.endpoints import Endpoint
 from keras_rnnbook.export.report import ExportError, Report, describe, failing_as
-from keras_rnnbook.export.source import Source
+from keras_rnnbook.export.source import Source, quiet_masks
+from keras_rnnbook.export.verification import checked_tolerance, largest_error
+from keras_rnnbook.layers.streamable import NotCausalError
 from keras_rnnbook.models.encoder_decoder import EncoderDecoder
-from keras_rnnbook.ops import modes
-from keras_rnnbook.streaming.graph import unique
-from keras_rnnbook.streaming.rules import NotCausalError
 
+ConcreteFunction: TypeAlias = tf.types.experimental.ConcreteFunction
 _OWN_FILES = {"saved_model.pb", "fingerprint.pb", "variables", "assets"}
 _DEFAULT = "serving_default"
 
@@ -28,7 +30,7 @@ def to_saved_model(
     path: _files.PathLike,
     *,
     version: int | None = None,
-    samples: Any = None,
+    samples: Data = None,
     tolerance: float | None = None,
     verify: bool = True,
 ) -> Report:
@@ -55,36 +57,24 @@ def to_saved_model(
             "something else, which would be lost. Choose another path."
         )
     source = Source(model, samples)
-    tolerance = verification.checked_tolerance(tolerance, source.tolerance)
+    tolerance = checked_tolerance(tolerance, source.tolerance)
     offered = _endpoints(source)
 
     with _files.replacing(target) as draft:
         with failing_as("Writing the SavedModel failed"):
             holder = _holder(source)
-            with source.tracing():
+            with using(PORTABLE), quiet_masks():
                 functions = {name: _traced(e, source, holder) for name, e in offered.items()}
             tf.saved_model.save(holder, str(draft), functions)
             _check_portable(draft)
             loaded = tf.saved_model.load(str(draft))
-        errors = [
-            verification.largest_error(
-                endpoint, partial(_run, loaded.signatures[name], endpoint), tolerance
-            )
-            for name, endpoint in offered.items()
-            if verify
-        ]
+        runs = {name: partial(_run, loaded.signatures[name], e) for name, e in offered.items()}
+        errors = [largest_error(offered[n], run, tolerance) for n, run in runs.items() if verify]
 
     main = loaded.signatures[_DEFAULT]
     layers = dict.fromkeys(source.leaves(), "plain TensorFlow operations")
-    inputs, outputs = main.structured_input_signature[1], main.structured_outputs
-    return Report(
-        target,
-        layers,
-        describe(inputs),
-        describe(outputs),
-        tuple(offered),
-        max(errors, default=None),
-    )
+    inputs, outputs = map(describe, (main.structured_input_signature[1], main.structured_outputs))
+    return Report(target, layers, inputs, outputs, tuple(offered), max(errors, default=None))
 
 
 def _endpoints(source: Source) -> dict[str, Endpoint]:
@@ -93,36 +83,31 @@ def _endpoints(source: Source) -> dict[str, Endpoint]:
         return {_DEFAULT: parts.pop("generate"), **parts}
     offered = {_DEFAULT: endpoints.whole(source)}
     try:
-        form = _keras.graph_of(source.model) and endpoints.causal_form(source)
+        causal = _compat.graph_of(source.model) and source.causal()
     except NotCausalError:
         return offered
-    if form and form.state:
-        offered |= {
-            "initial_state": endpoints.initial_state(form),
-            "step": endpoints.step(source, form),
-        }
+    if causal and causal.state:
+        offered["initial_state"] = endpoints.initial_state(causal)
+        offered["step"] = endpoints.step(source, causal)
     return offered
 
 
-def _keys(names: Any) -> list[str]:
+def _keys(names: Iterable[str]) -> list[str]:
     """A signature's inputs become Python arguments on loading, so other characters turn to `_`."""
     keys: list[str] = []
     for name in names:
-        keys.append(unique(re.sub(r"^(?=[\d_])", "x", re.sub(r"\W", "_", name, flags=re.A)), keys))
+        keys.append(
+            _checks.unique(re.sub(r"^(?=[\d_])", "x", re.sub(r"\W", "_", name, flags=re.A)), keys)
+        )
     return keys
 
 
-def _traced(endpoint: Endpoint, source: Source, holder: tf.Module) -> Any:
-    specs = [
-        tf.TensorSpec(spec.shape, spec.dtype, key)
-        for key, spec in zip(_keys(endpoint.inputs), endpoint.inputs.values(), strict=True)
-    ]
-
+def _traced(endpoint: Endpoint, source: Source, holder: tf.Module) -> ConcreteFunction:
     def serve(*inputs: tf.Tensor) -> dict[str, tf.Tensor]:
         with keras.StatelessScope(list(zip(source.weights, holder.weights, strict=True))):
             return dict(zip(_keys(endpoint.outputs), endpoint.function(*inputs), strict=True))
 
-    return modes.function(serve).get_concrete_function(*specs)
+    return _compat.function(serve).get_concrete_function(*endpoint.specs(_keys(endpoint.inputs)))
 
 
 def _holder(source: Source) -> tf.Module:
@@ -130,24 +115,20 @@ def _holder(source: Source) -> tf.Module:
     holder = tf.Module()
     holder.weights = [tf.Variable(w.numpy(), name="weight") for w in source.weights]
     tables = [getattr(layer, "lookup_table", None) for layer in source.layers]
-    holder.tables = [
-        t for t in tables if isinstance(t, tf.saved_model.experimental.TrackableResource)
-    ]
+    resource = tf.saved_model.experimental.TrackableResource
+    holder.tables = [table for table in tables if isinstance(table, resource)]
     return holder
 
 
-def _run(signature: Any, endpoint: Endpoint, inputs: Arrays) -> Arrays:
+def _run(signature: ConcreteFunction, endpoint: Endpoint, inputs: Arrays) -> Arrays:
     results = signature(**dict(zip(_keys(endpoint.inputs), map(tf.constant, inputs), strict=True)))
     return [results[key].numpy() for key in _keys(endpoint.outputs)]
 
 
 def _check_portable(folder: Path) -> None:
-    saved = saved_model_pb2.SavedModel.FromString((folder / "saved_model.pb").read_bytes())
-    for function in saved.meta_graphs[0].graph_def.library.function:
-        for node in function.node_def:
-            compiled = "_XlaMustCompile" in node.attr and node.attr["_XlaMustCompile"].b
-            if compiled or re.search("^Xla|^Cudnn|PyFunc", node.op):
-                raise ExportError(
-                    f"'{node.name}' needs XLA, cuDNN or Python ({node.op}), which a server may "
-                    "lack. Remove `jit_compile=True` or `tf.py_function` from the layer."
-                )
+    for name, kind, compiled in _compat.saved_operations(folder):
+        if compiled or re.search("^Xla|^Cudnn|PyFunc", kind):
+            raise ExportError(
+                f"'{name}' needs XLA, cuDNN or Python ({kind}), which a server may lack. Remove "
+                "`jit_compile=True` or `tf.py_function` from the layer."
+            )

@@ -4,7 +4,7 @@ from numbers import Real
 
 import numpy as np
 
-from keras_rnnbook.export.endpoints import Endpoint, Runner
+from keras_rnnbook.export.endpoints import Endpoint, Exported
 from keras_rnnbook.export.report import ExportError, failing_as
 
 
@@ -16,7 +16,7 @@ def checked_tolerance(tolerance: float | None, default: float) -> float:
     return default if tolerance is None else tolerance
 
 
-def largest_error(endpoint: Endpoint, run: Runner, tolerance: float) -> float:
+def largest_error(endpoint: Endpoint, run: Exported, tolerance: float) -> float:
     with failing_as("Checking the exported model failed"):
         trials = list(endpoint.trials(run))
     errors = []

@@ -7,15 +7,15 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_rnnbook import _checks, _keras
-from keras_rnnbook._released import register
-from keras_rnnbook.layers.recurrent import Advanced, Recurrent, Run
-from keras_rnnbook.layers.wrapping import build_inner, check_wrappable, inherited
+from keras_rnnbook import _checks, _compat
+from keras_rnnbook._types import Config, Nested, State
+from keras_rnnbook.engines import Context, Result
+from keras_rnnbook.layers.core import Core
+from keras_rnnbook.layers.recurrent import Recurrent, core_of
+from keras_rnnbook.layers.wrapping import build_inner, check_wrappable, inherited, state_sizes
 from keras_rnnbook.ops import masks
-from keras_rnnbook.ops.noise import Noise
-from keras_rnnbook.ops.tensors import Tensors
 
-_MERGES: dict[str | None, Callable[[tf.Tensor, tf.Tensor], Any]] = {
+_MERGES: dict[str | None, Callable[[tf.Tensor, tf.Tensor], Nested[tf.Tensor]]] = {
     "concat": lambda a, b: tf.concat([a, b], axis=-1),
     "sum": lambda a, b: a + b,
     "mul": lambda a, b: a * b,
@@ -24,7 +24,7 @@ _MERGES: dict[str | None, Callable[[tf.Tensor, tf.Tensor], Any]] = {
 }
 
 
-@register("keras_rnnbook.layers")
+@keras.saving.register_keras_serializable("keras_rnnbook.layers")
 class Bidirectional(Recurrent):
     """Runs a layer in both directions and merges the outputs, as Keras's wrapper does.
 
@@ -57,63 +57,53 @@ class Bidirectional(Recurrent):
         super().__init__(**inherited(layer, kwargs) | {"zero_output_for_mask": True})
         self.merge_mode = _checks.choice("merge_mode", merge_mode, _MERGES)
         self.forward_layer = _copy(layer, "forward")
-        self.backward_layer = check_wrappable(
-            backward_layer or _copy(layer, "backward"), "Bidirectional"
-        )
-        widths = [way._output_widths() for way in self._ways()]
-        if any(len(w) != 1 for w in widths) or (
-            merge_mode not in ("concat", None) and widths[0] != widths[1]
-        ):
+        self.backward_layer = backward_layer or _copy(layer, "backward")
+        check_wrappable(self.backward_layer, "Bidirectional")
+        widths = [core_of(way).output_widths for way in (self.forward_layer, self.backward_layer)]
+        unequal = merge_mode not in ("concat", None) and widths[0] != widths[1]
+        if unequal or any(len(w) != 1 for w in widths):
             raise ValueError(
                 "Expected one output from each direction, of equal widths unless they are "
                 f"concatenated. Received widths {widths} with merge_mode={merge_mode!r}."
             )
 
-    def get_config(self) -> dict[str, Any]:
-        return {
-            **super().get_config(),
-            "layer": keras.layers.serialize(self.forward_layer),
-            "backward_layer": keras.layers.serialize(self.backward_layer),
-            "merge_mode": self.merge_mode,
-        }
+    def get_config(self) -> Config:
+        ways = {"layer": self.forward_layer, "backward_layer": self.backward_layer}
+        ways = {key: keras.layers.serialize(way) for key, way in ways.items()}
+        return super().get_config() | ways | {"merge_mode": self.merge_mode}
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "Bidirectional":
+    def from_config(cls, config: Config) -> "Bidirectional":
         ways = {key: keras.layers.deserialize(config[key]) for key in ("layer", "backward_layer")}
         return cls(**config | ways)
 
-    def _ways(self) -> tuple[Recurrent, Recurrent]:
-        return self.forward_layer, self.backward_layer
-
     def _build(self, width: int) -> None:
-        for way in self._ways():
-            build_inner(way, width)
+        build_inner(self.forward_layer, width)
+        build_inner(self.backward_layer, width)
 
-    def _state_sizes(self) -> dict[str, int]:
-        return {
-            f"{prefix}_{name}": size
-            for prefix, way in zip(("forward", "backward"), self._ways(), strict=True)
-            for name, size in way._state_sizes().items()
-        }
+    def _core(self) -> Core:
+        return _BidirectionalCore(self)
 
-    def _output_widths(self) -> list[int]:
-        widths = [way._output_widths()[0] for way in self._ways()]
-        return {"concat": [sum(widths)], None: widths}.get(self.merge_mode, widths[:1])
 
-    def _noises(self, width: int) -> list[Noise]:
-        return [noise for way in self._ways() for noise in way._noises(width)]
+class _BidirectionalCore(Core):
+    def __init__(self, layer: Bidirectional) -> None:
+        self.forward, self.backward = core_of(layer.forward_layer), core_of(layer.backward_layer)
+        self.state_sizes = state_sizes({"forward": self.forward, "backward": self.backward})
+        widths, mode = self.forward.output_widths + self.backward.output_widths, layer.merge_mode
+        self.output_widths = {"concat": [sum(widths)], None: widths}.get(mode, widths[:1])
+        self.merge = _MERGES[mode]
 
-    def _advance(self, x: tf.Tensor, state: Tensors, run: Run) -> Advanced:
-        split = len(self.forward_layer._state_sizes())
-        ahead = self.forward_layer._advance(x, state[:split], run)
-        back = self.backward_layer._advance(
-            masks.reverse(x), state[split:], replace(run, mask=masks.reverse(run.mask))
-        )
-        merge = _MERGES[self.merge_mode]
-        outputs = merge(ahead.outputs, masks.reverse(back.outputs)) if run.every_step else None
-        return Advanced(outputs, merge(ahead.last, back.last), ahead.state + back.state)
+    def advance(self, x: tf.Tensor, state: State, context: Context, every_step: bool) -> Result:
+        split = len(self.forward.state_sizes)
+        flipped = replace(context, mask=masks.reverse(context.mask))
+        ahead = self.forward.advance(x, state[:split], context, every_step)
+        back = self.backward.advance(masks.reverse(x), state[split:], flipped, every_step)
+        outputs = self.merge(ahead.outputs, masks.reverse(back.outputs)) if every_step else None
+        return Result(outputs, self.merge(ahead.last, back.last), ahead.state + back.state)
+
+    def parts(self, width: int) -> list[tuple[Core, int]]:
+        return [(self.forward, width), (self.backward, width)]
 
 
 def _copy(layer: Recurrent, direction: str) -> Recurrent:
-    name = f"{direction}_{layer.name.removeprefix('forward_')}"
-    return _keras.fresh_copy(layer, name=name)
+    return _compat.fresh_copy(layer, name=f"{direction}_{layer.name.removeprefix('forward_')}")

@@ -5,13 +5,14 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_rnnbook import _keras
-from keras_rnnbook._released import register
-from keras_rnnbook.ops import masks
-from keras_rnnbook.ops.tensors import wide
+from keras_rnnbook import _compat
+from keras_rnnbook._types import Mask, Shape, State
+from keras_rnnbook.engines import Context
+from keras_rnnbook.layers.streamable import Streamable, Streamed
+from keras_rnnbook.ops import masks, wide
 
 
-@register("keras_rnnbook.layers")
+@keras.saving.register_keras_serializable("keras_rnnbook.layers")
 class MaskNaN(keras.layers.Layer):
     """Masks each step of `(batch, time, features)` that holds a NaN, and sets it to zero.
 
@@ -27,19 +28,19 @@ class MaskNaN(keras.layers.Layer):
         super().__init__(**kwargs)
         self.supports_masking = True
 
-    def call(self, inputs: tf.Tensor, mask: tf.Tensor | None = None) -> tf.Tensor:
+    def call(self, inputs: tf.Tensor, mask: Mask = None) -> tf.Tensor:
         self.compute_output_shape(inputs.shape)
         inputs = tf.cast(inputs, self.compute_dtype)
         mask = self.compute_mask(inputs, mask)
         # tf2onnx turns any other selection into a product, through which NaN would pass.
         finite = tf.where(tf.math.is_nan(inputs), tf.zeros((), inputs.dtype), inputs)
-        return _keras.set_mask(masks.select(mask, finite), mask)
+        return _compat.set_mask(masks.select(mask, finite), mask)
 
-    def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
+    def compute_mask(self, inputs: tf.Tensor, previous_mask: Mask) -> Mask:
         mask = keras.ops.logical_not(keras.ops.any(keras.ops.isnan(inputs), axis=-1))
         return mask if previous_mask is None else keras.ops.logical_and(mask, previous_mask)
 
-    def compute_output_shape(self, input_shape: Any) -> Any:
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
         if len(input_shape) < 3:
             raise ValueError(
                 f"Expected sequences of shape (batch, time, features) for MaskNaN '{self.name}'. "
@@ -48,29 +49,33 @@ class MaskNaN(keras.layers.Layer):
         return input_shape
 
 
-@register("keras_rnnbook.layers")
-class MaskedMean(keras.layers.Layer):
+@keras.saving.register_keras_serializable("keras_rnnbook.layers")
+class MaskedMean(Streamable, keras.layers.Layer):
     """The mean over valid steps, `(batch, time, n) -> (batch, n)`; zero for a row with none."""
 
-    def __init__(self, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.supports_masking = True
+    def call(self, inputs: tf.Tensor, mask: Mask = None) -> tf.Tensor:
+        return tf.cast(_mean(*_totals(inputs, mask)), inputs.dtype)
 
-    def call(self, inputs: tf.Tensor, mask: tf.Tensor | None = None) -> tf.Tensor:
-        return tf.cast(mean(*totals(inputs, mask)), inputs.dtype)
+    def stream_state(self, input_shape: Shape, /) -> dict[str, int]:
+        return {"sum": input_shape[-1], "count": 1}
 
-    def compute_mask(self, inputs: Any, previous_mask: Any) -> None:
+    def stream_call(self, x: tf.Tensor, state: State, context: Context, /) -> Streamed:
+        parts = zip(state, _totals(x, context.mask), strict=True)
+        state = [piece + tf.cast(part, piece.dtype) for piece, part in parts]
+        return tf.cast(_mean(*state), self.compute_dtype), state
+
+    def compute_mask(self, inputs: tf.Tensor, previous_mask: Mask) -> None:
         return None
 
-    def compute_output_shape(self, input_shape: Any) -> Any:
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
         return input_shape[0], input_shape[2]
 
 
-def totals(x: tf.Tensor, mask: tf.Tensor | None) -> tuple[tf.Tensor, tf.Tensor]:
+def _totals(x: tf.Tensor, mask: Mask) -> tuple[tf.Tensor, tf.Tensor]:
     """The sum `(batch, n)` and the number `(batch, 1)` of the valid steps."""
     x = tf.cast(masks.select(mask, x), wide(x.dtype))
     return tf.reduce_sum(x, axis=1), tf.cast(masks.lengths(masks.full(mask, x))[:, None], x.dtype)
 
 
-def mean(total: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
+def _mean(total: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
     return total / tf.maximum(count, 1)

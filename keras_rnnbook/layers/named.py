@@ -1,12 +1,14 @@
 """The built-in cells as layers, each taking its cell's arguments and the layer's together."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import keras
 import tensorflow as tf
 
-from keras_rnnbook import _checks, cells
-from keras_rnnbook._released import register
-from keras_rnnbook.cells.base import Cell
+from keras_rnnbook import _checks
+from keras_rnnbook._types import Activation, Config, Delays, Shape
+from keras_rnnbook.cells import Cell, GRUCell, LSTMCell, NARXCell, SRNCell, TDNNCell
 from keras_rnnbook.layers.recurrent import Recurrent
 from keras_rnnbook.layers.rnn import RNN
 
@@ -19,7 +21,7 @@ _IGNORED = {"use_cudnn", "implementation"}
 
 
 class _Named(RNN):
-    def __init__(self, cell_class: type[Cell], *args: Any, **kwargs: Any) -> None:
+    def __init__(self, cell_class: type[Cell], *args: object, **kwargs: Any) -> None:
         own = {key: kwargs.pop(key) for key in _LAYER_ARGUMENTS & kwargs.keys()}
         kwargs = {key: value for key, value in kwargs.items() if key not in _IGNORED}
         cell = cell_class(*args, name="cell", trainable=own.get("trainable", True), **kwargs)
@@ -29,11 +31,11 @@ class _Named(RNN):
     def units(self) -> int:
         return self.cell.output_size
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         return self.cell.get_config() | Recurrent.get_config(self)
 
 
-@register("keras_rnnbook.layers")
+@keras.saving.register_keras_serializable("keras_rnnbook.layers")
 class SRN(_Named):
     """Elman's simple recurrent network: `(batch, time, features) -> (batch, units)`.
 
@@ -44,11 +46,13 @@ class SRN(_Named):
     TensorShape([2, 5, 4])
     """
 
-    def __init__(self, units: int, activation: Any = "tanh", use_bias: bool = True, **kwargs: Any):
-        super().__init__(cells.SRNCell, units, activation, use_bias, **kwargs)
+    def __init__(
+        self, units: int, activation: Activation = "tanh", use_bias: bool = True, **kwargs: Any
+    ):
+        super().__init__(SRNCell, units, activation, use_bias, **kwargs)
 
 
-@register("keras_rnnbook.layers")
+@keras.saving.register_keras_serializable("keras_rnnbook.layers")
 class LSTM(_Named):
     """Long short-term memory: `(batch, time, features) -> (batch, units)`.
 
@@ -63,17 +67,15 @@ class LSTM(_Named):
     def __init__(
         self,
         units: int,
-        activation: Any = "tanh",
-        recurrent_activation: Any = "sigmoid",
+        activation: Activation = "tanh",
+        recurrent_activation: Activation = "sigmoid",
         use_bias: bool = True,
         **kwargs: Any,
     ) -> None:
-        super().__init__(
-            cells.LSTMCell, units, activation, recurrent_activation, use_bias, **kwargs
-        )
+        super().__init__(LSTMCell, units, activation, recurrent_activation, use_bias, **kwargs)
 
 
-@register("keras_rnnbook.layers")
+@keras.saving.register_keras_serializable("keras_rnnbook.layers")
 class GRU(_Named):
     """The gated recurrent unit: `(batch, time, features) -> (batch, units)`.
 
@@ -87,15 +89,15 @@ class GRU(_Named):
     def __init__(
         self,
         units: int,
-        activation: Any = "tanh",
-        recurrent_activation: Any = "sigmoid",
+        activation: Activation = "tanh",
+        recurrent_activation: Activation = "sigmoid",
         use_bias: bool = True,
         **kwargs: Any,
     ) -> None:
-        super().__init__(cells.GRUCell, units, activation, recurrent_activation, use_bias, **kwargs)
+        super().__init__(GRUCell, units, activation, recurrent_activation, use_bias, **kwargs)
 
 
-@register("keras_rnnbook.layers")
+@keras.saving.register_keras_serializable("keras_rnnbook.layers")
 class TDNN(_Named):
     """A time-delay layer: `(batch, time, features) -> (batch, time, units)`.
 
@@ -115,13 +117,13 @@ class TDNN(_Named):
     def __init__(
         self,
         units: int,
-        delays: Any,
-        activation: Any = "tanh",
+        delays: Delays,
+        activation: Activation = "tanh",
         use_bias: bool = True,
         **kwargs: Any,
     ) -> None:
         kwargs.setdefault("return_sequences", True)
-        super().__init__(cells.TDNNCell, units, delays, activation, use_bias, **kwargs)
+        super().__init__(TDNNCell, units, delays, activation, use_bias, **kwargs)
 
     @property
     def receptive_field(self) -> int:
@@ -129,7 +131,7 @@ class TDNN(_Named):
         return self.cell.receptive_field
 
 
-@register("keras_rnnbook.layers")
+@keras.saving.register_keras_serializable("keras_rnnbook.layers")
 class NARX(_Named):
     """A network fed by its own past outputs: `(batch, time, features) -> (batch, time, units)`.
 
@@ -154,18 +156,18 @@ class NARX(_Named):
     def __init__(
         self,
         units: int,
-        input_delays: Any,
-        output_delays: Any,
-        hidden_units: Any = (16,),
-        activation: Any = "tanh",
+        input_delays: Delays,
+        output_delays: Delays,
+        hidden_units: int | Sequence[int] = (16,),
+        activation: Activation = "tanh",
         **kwargs: Any,
     ) -> None:
         kwargs.setdefault("return_sequences", True)
         super().__init__(
-            cells.NARXCell, units, input_delays, output_delays, hidden_units, activation, **kwargs
+            NARXCell, units, input_delays, output_delays, hidden_units, activation, **kwargs
         )
 
-    def _checked_shape(self, shape: Any) -> tuple[Any, Any, int]:
+    def _checked_shape(self, shape: Shape) -> Shape:
         if len(shape) != 2 or not isinstance(shape[0], list | tuple | tf.TensorShape):
             return super()._checked_shape(shape)
         inputs = super()._checked_shape(shape[0])

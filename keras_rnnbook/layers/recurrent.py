@@ -1,44 +1,22 @@
 """What every recurrent layer shares: masks, directions, states in and out."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 import tensorflow as tf
 
-from keras_rnnbook import _checks, _keras
-from keras_rnnbook._holders import Untracked
-from keras_rnnbook.ops import masks, modes, noise
-from keras_rnnbook.ops.noise import Draws, Noise
-from keras_rnnbook.ops.tensors import Tensors
+from keras_rnnbook import _checks, _compat
+from keras_rnnbook._types import Config, Mask, Nested, Shape, State
+from keras_rnnbook.cells.base import output_piece
+from keras_rnnbook.engines import Context, Result, current_engine
+from keras_rnnbook.layers.core import Core
+from keras_rnnbook.layers.streamable import NotCausalError, Streamable
+from keras_rnnbook.ops import masks, noise
 
 
-@dataclass(frozen=True)
-class Run:
-    """The conditions of one run over some sequences.
-
-    Attributes:
-        every_step: Whether all outputs are wanted, or only the last.
-        observer: Is shown each cell's transition, when the sequences have a single step.
-    """
-
-    mask: tf.Tensor | None
-    draws: Draws
-    training: bool
-    every_step: bool
-    observer: Callable[[Any], None] | None = None
-
-
-class Advanced(NamedTuple):
-    outputs: Any  # (batch, time, units), held across masked steps; None unless `every_step`
-    last: Any  # (batch, units), after the last valid step
-    state: Tensors
-
-
-class Recurrent(keras.layers.Layer):
-    """A layer that carries a state along sequences. A subclass says how, in `_advance`."""
+class Recurrent(Streamable, keras.layers.Layer):
+    """A layer that carries a state along sequences. A subclass says how, by its core."""
 
     def __init__(
         self,
@@ -59,7 +37,7 @@ class Recurrent(keras.layers.Layer):
         self.zero_output_for_mask = zero_output_for_mask
         self.supports_masking = True
         # Out of the layer's weights, as in Keras.
-        self._held: Untracked[list[keras.Variable] | None] = Untracked(None)
+        self._held: _compat.Untracked[list[keras.Variable] | None] = _compat.Untracked(None)
 
     @property
     def states(self) -> list[keras.Variable] | None:
@@ -73,7 +51,7 @@ class Recurrent(keras.layers.Layer):
 
     reset_states = reset_state
 
-    def build(self, sequences_shape: Any, initial_state_shape: Any = None) -> None:
+    def build(self, sequences_shape: Shape, initial_state_shape: object = None) -> None:
         shape = self._checked_shape(sequences_shape)
         self._width = shape[-1]
         self._build(shape[-1])
@@ -85,41 +63,76 @@ class Recurrent(keras.layers.Layer):
                 )
             self._held.value = [
                 keras.Variable("zeros", (shape[0], size), self.variable_dtype, trainable=False)
-                for size in self._state_sizes().values()
+                for size in self._core().state_sizes.values()
             ]
 
     def call(
-        self, sequences: Any, initial_state: Any = None, mask: Any = None, training: Any = None
-    ) -> Any:
-        x, mask = self._sequence_and_mask(sequences, mask)
-        batch, steps = tf.shape(x)[0], tf.shape(x)[1]
+        self, sequences: Any, initial_state: Any = None, mask: Mask = None, training: Any = None
+    ) -> Nested[tf.Tensor]:
+        core, x = self._core(), self._joined(sequences)
+        mask, batch, steps = self._checked_mask(sequences, mask, x), tf.shape(x)[0], tf.shape(x)[1]
         if initial_state is None:
             initial_state = self.states
         if initial_state is None:
-            state = [tf.zeros((batch, n), x.dtype) for n in self._state_sizes().values()]
+            state = [tf.zeros((batch, n), x.dtype) for n in core.state_sizes.values()]
         else:
             state = self._checked_state(initial_state, x)
         if self.go_backwards:
             x, mask = masks.reverse(x), masks.reverse(mask)
-        draws = noise.draw(self._noises(x.shape[-1]) if training else [], batch, steps)
+        draws = noise.draw(core.noises(x.shape[-1]) if training else [], batch, steps)
 
-        result = self._advance(x, state, Run(mask, draws, bool(training), self.return_sequences))
+        result = core.advance(x, state, Context(mask, bool(training), draws), self.return_sequences)
 
         for variable, piece in zip(self.states or [], result.state, strict=False):
             variable.assign(tf.cast(piece, variable.dtype))
         begun = None if initial_state is None else tf.zeros([1], tf.bool)
         return self._present(result, mask, begun, mask)
 
-    def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
+    def stream_state(self, input_shape: Shape, /, initial_state: object = None) -> dict[str, int]:
+        """The layer's own pieces, and then what its flags need to carry from chunk to chunk."""
+        for part in _compat.sublayers(self, include_self=True):
+            if getattr(part, "go_backwards", False) or hasattr(part, "backward_layer"):
+                raise NotCausalError(
+                    f"{_checks.describe(part)} reads the future. Use a layer that runs forward "
+                    "only, or train by BPTT and predict on whole sequences."
+                )
+        sizes = dict(self._core().state_sizes)
+        if self._reads_out():
+            sizes[_checks.unique("output", sizes)] = self._core().output_widths[0]
+        if initial_state is not None:
+            sizes["started"] = 1  # Zero marks a row that has yet to take its initial state.
+        return sizes
+
+    def stream_call(
+        self, sequences: tf.Tensor, state: State, context: Context, /, initial_state: object = None
+    ) -> tuple[Nested[tf.Tensor], State]:
+        x, mask = self._joined(sequences), context.mask
+        state = [tf.cast(piece, x.dtype) for piece in state]
+        begun = state.pop()[:, 0] > 0 if initial_state is not None else None
+        held = state.pop() if self._reads_out() else None
+        if begun is not None:
+            state = masks.select_state(begun, state, self._checked_state(initial_state, x))
+        result = self._core().advance(x, state, context, self.return_sequences)
+        if held is not None and mask is not None:
+            # A read-out cannot be had again from the state, so masked steps repeat the kept one.
+            y, seen = result.outputs, masks.counts(mask) > 0
+            y = masks.select(seen, y, held[:, None]) if self.return_sequences else y
+            result = Result(y, masks.select(seen[:, -1], result.last, held), result.state)
+        after = result.state + [result.last] * (held is not None)
+        if begun is not None:
+            after.append((begun | (masks.lengths(masks.full(mask, x)) > 0))[:, None])
+        return self._present(result, mask, begun, None), after
+
+    def compute_mask(self, inputs: tf.Tensor, previous_mask: Nested[Mask]) -> Nested[Mask]:
         given = [m for m in keras.tree.flatten(previous_mask) if m is not None]
         if not given or not self.return_sequences:
             return None
         mask = reduce(keras.ops.logical_and, given)
         mask = keras.ops.flip(mask, 1) if self.go_backwards else mask
-        count = len(self._output_widths())
+        count = len(self._core().output_widths)
         return mask if count == 1 and not self.return_state else [mask] * count
 
-    def compute_output_spec(self, sequences: Any, initial_state: Any = None, **kwargs: Any) -> Any:
+    def compute_output_spec(self, sequences: object, initial_state: object = None, **_: Any) -> Any:
         if initial_state is not None:
             self._check_state_shapes(initial_state, self._checked_shape(_shapes(sequences))[0])
         return keras.tree.map_shape_structure(
@@ -127,50 +140,43 @@ class Recurrent(keras.layers.Layer):
             self.compute_output_shape(_shapes(sequences)),
         )
 
-    def compute_output_shape(self, sequences_shape: Any, initial_state_shape: Any = None) -> Any:
+    def compute_output_shape(
+        self, sequences_shape: Shape, initial_state_shape: Any = None
+    ) -> Shape:
         batch, steps, _ = self._checked_shape(sequences_shape)
         leading = (batch, steps) if self.return_sequences else (batch,)
-        shapes = [(*leading, width) for width in self._output_widths()]
+        shapes = [(*leading, width) for width in self._core().output_widths]
         if self.return_state:
-            shapes += [(batch, size) for size in self._state_sizes().values()]
+            shapes += [(batch, size) for size in self._core().state_sizes.values()]
         return shapes[0] if len(shapes) == 1 else tuple(shapes)
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         flags = "return_sequences return_state go_backwards stateful zero_output_for_mask"
         return super().get_config() | {flag: getattr(self, flag) for flag in flags.split()}
-
-    # What a subclass defines.
 
     def _build(self, width: int) -> None:
         raise NotImplementedError
 
-    def _state_sizes(self) -> dict[str, int]:
+    def _core(self) -> Core:
         raise NotImplementedError
 
-    def _output_widths(self) -> list[int]:
-        raise NotImplementedError
+    def _reads_out(self) -> bool:
+        return any(output_piece(cell) is None for cell, _ in self._core().cells(self._width))
 
-    def _noises(self, width: int) -> list[Noise]:
-        raise NotImplementedError
-
-    def _advance(self, x: tf.Tensor, state: Tensors, run: Run) -> Advanced:
-        """Runs forward in time from `state`. It ignores the layer's flags."""
-        raise NotImplementedError
-
-    # The steps of `call`, which the state-passing form shares.
-
-    def _sequence_and_mask(self, sequences: Any, mask: Any) -> tuple[tf.Tensor, tf.Tensor | None]:
+    def _joined(self, sequences: Nested[tf.Tensor]) -> tf.Tensor:
         if isinstance(sequences, tf.RaggedTensor):
             raise ValueError(
                 f"Expected dense sequences for {_checks.describe(self)}. Received a ragged "
                 "tensor. Pad it with `rb.pad`, and mask with `MaskNaN` or `mask_zero=True`."
             )
         self._checked_shape(_shapes(sequences))
-        parts = keras.tree.flatten(sequences)
-        # Keras leaves `mask` unfilled when the call has a second tensor, such as `initial_state`.
-        given = keras.tree.flatten(mask) if mask is not None else map(_keras.get_mask, parts)
-        x, mask = tf.concat([tf.cast(part, self.compute_dtype) for part in parts], 2), None
-        for m in (m for m in given if m is not None):
+        return tf.concat([tf.cast(x, self.compute_dtype) for x in keras.tree.flatten(sequences)], 2)
+
+    def _checked_mask(self, sequences: object, given: Nested[Mask], x: tf.Tensor) -> Mask:
+        if given is None:  # Keras leaves it so when the call has a second tensor.
+            given = keras.tree.map_structure(_compat.get_mask, sequences)
+        mask = None
+        for m in (m for m in keras.tree.flatten(given) if m is not None):
             if not x.shape[:2].is_compatible_with(m.shape):
                 raise ValueError(
                     f"Expected a mask of shape (batch, time) = {tuple(x.shape[:2])} for "
@@ -179,20 +185,14 @@ class Recurrent(keras.layers.Layer):
             if not x.shape[:2].is_fully_defined():
                 m = self._checked_later("mask", m, tf.shape(x)[:2])
             mask = masks.both(mask, tf.cast(m, tf.bool))
-        return x, mask
+        return mask
 
-    def _present(
-        self,
-        result: Advanced,
-        mask: tf.Tensor | None,
-        begun: tf.Tensor | None,
-        passed_on: tf.Tensor | None,
-    ) -> Any:
+    def _present(self, result: Result, mask: Mask, begun: Mask, onward: Mask) -> Nested[tf.Tensor]:
         """Shapes a result as `call` returns it.
 
         As in Keras, a row's output is zero until its first valid step, whatever its initial
         state. `begun` says which rows have had one; None means that the state started at zero.
-        `passed_on` is the mask for later layers, which must not get one that the model lacks.
+        `onward` is the mask for later layers.
         """
         outputs = tf.nest.flatten(result.outputs if self.return_sequences else result.last)
         shown = None
@@ -204,12 +204,12 @@ class Recurrent(keras.layers.Layer):
             shown = begun | (masks.lengths(mask) > 0)
         outputs = [tf.cast(masks.select(shown, y), self.compute_dtype) for y in outputs]
         if self.return_sequences and self.supports_masking:
-            outputs = [_keras.set_mask(y, passed_on) for y in outputs]
+            outputs = [_compat.set_mask(y, onward) for y in outputs]
         if self.return_state:
             outputs += [tf.cast(piece, self.compute_dtype) for piece in result.state]
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
-    def _checked_shape(self, shape: Any) -> tuple[Any, Any, int]:
+    def _checked_shape(self, shape: Shape) -> Shape:
         width = getattr(self, "_width", None)
         flat = all(n is None or isinstance(n, int) for n in shape)
         if not flat or len(shape) != 3 or shape[-1] is None or width not in (None, shape[-1]):
@@ -220,20 +220,20 @@ class Recurrent(keras.layers.Layer):
             )
         return tuple(shape)
 
-    def _checked_state(self, state: Any, x: tf.Tensor) -> Tensors:
+    def _checked_state(self, state: object, x: tf.Tensor) -> State:
         self._check_state_shapes(state, x.shape[0])
         state = [tf.cast(tf.convert_to_tensor(p), x.dtype) for p in keras.tree.flatten(state)]
         if x.shape[0] is not None and all(piece.shape.is_fully_defined() for piece in state):
             return state
-        pieces = zip(state, self._state_sizes().values(), strict=True)
+        pieces = zip(state, self._core().state_sizes.values(), strict=True)
         return [self._checked_later("state", p, [tf.shape(x)[0], size]) for p, size in pieces]
 
-    def _checked_later(self, name: str, tensor: tf.Tensor, shape: Any) -> tf.Tensor:
+    def _checked_later(self, name: str, tensor: tf.Tensor, shape: tf.Tensor) -> tf.Tensor:
         """Holds a tensor to a shape that is known only at run time. It would be broadcast."""
-        if modes.lowering():
+        if current_engine().portable:
             return tensor
         checks = []
-        if not modes.inside_xla():  # XLA ignores assertions, but the reshape still fails.
+        if not _compat.inside_xla():  # XLA ignores assertions, but the reshape still fails.
             expected = f"Expected the {name} of {_checks.describe(self)} to have the shape"
             fits = tf.reduce_all(tf.shape(tensor) == shape)
             message = [expected, shape, "Received:", tf.shape(tensor)]
@@ -241,13 +241,11 @@ class Recurrent(keras.layers.Layer):
         with tf.control_dependencies(checks):
             return tf.ensure_shape(tf.reshape(tensor, shape), tensor.shape)
 
-    def _check_state_shapes(self, state: Any, batch: int | None) -> None:
-        expected = {name: (batch, size) for name, size in self._state_sizes().items()}
+    def _check_state_shapes(self, state: object, batch: int | None) -> None:
+        expected = {name: (batch, size) for name, size in self._core().state_sizes.items()}
         received = [tuple(piece.shape) for piece in keras.tree.flatten(state)]
-        if len(received) != len(expected) or not all(
-            tf.TensorShape(e).is_compatible_with(r)
-            for e, r in zip(expected.values(), received, strict=True)
-        ):
+        pairs = zip(map(tf.TensorShape, expected.values()), received, strict=False)
+        if len(received) != len(expected) or not all(e.is_compatible_with(r) for e, r in pairs):
             advice = " A stateful layer needs the same batch size each time." * self.stateful
             raise ValueError(
                 f"Expected the state of {_checks.describe(self)} to have the shapes {expected}. "
@@ -255,7 +253,11 @@ class Recurrent(keras.layers.Layer):
             )
 
 
-def shared_dtype(inner: keras.layers.Layer, kwargs: dict[str, Any]) -> dict[str, Any]:
+def core_of(layer: Recurrent) -> Core:
+    return layer._core()  # noqa: SLF001 (Not a method, so that it stays out of users' way.)
+
+
+def shared_dtype(inner: keras.layers.Layer, kwargs: Config) -> Config:
     """A layer's arguments, with the dtype of the cell or layer that does its work."""
     given = keras.dtype_policies.get(kwargs.get("dtype") or inner.dtype_policy)
     if given.name != inner.dtype_policy.name:
@@ -266,5 +268,5 @@ def shared_dtype(inner: keras.layers.Layer, kwargs: dict[str, Any]) -> dict[str,
     return kwargs | {"dtype": given}
 
 
-def _shapes(sequences: Any) -> Any:
+def _shapes(sequences: object) -> Shape:
     return keras.tree.map_structure(lambda x: tuple(x.shape), sequences)

@@ -1,36 +1,21 @@
 """The layer that runs any cell."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 import tensorflow as tf
 
-from keras_rnnbook import _checks, _keras
-from keras_rnnbook._holders import Cache
-from keras_rnnbook._released import register
-from keras_rnnbook.cells.base import Cell, check_pure, names, sizes
+from keras_rnnbook import _checks, _compat
+from keras_rnnbook._types import Config, State
+from keras_rnnbook.cells.base import Cell, bind, names, noises, sizes
 from keras_rnnbook.cells.stacked import StackedCell
-from keras_rnnbook.layers.recurrent import Advanced, Recurrent, Run, shared_dtype
-from keras_rnnbook.ops import masks, modes
-from keras_rnnbook.ops.loop import TimeLoop
-from keras_rnnbook.ops.noise import Noise
-from keras_rnnbook.ops.passes import Primals
-from keras_rnnbook.ops.tensors import Tensors, fold, swap
-from keras_rnnbook.ops.weights import Product, Weights
+from keras_rnnbook.engines import Context, Job, Result, current_engine
+from keras_rnnbook.layers.core import Core
+from keras_rnnbook.layers.recurrent import Recurrent, shared_dtype
+from keras_rnnbook.ops import Noise, masks
 
 
-class Transition(NamedTuple):
-    """One step of one layer, as `Run.observer` sees it."""
-
-    layer: "RNN"
-    weights: Weights
-    x: tf.Tensor
-    valid: tf.Tensor | None
-    before: Tensors
-    after: Tensors
-
-
-@register("keras_rnnbook.layers")
+@keras.saving.register_keras_serializable("keras_rnnbook.layers")
 class RNN(Recurrent):
     """Runs a cell over sequences `(batch, time, features)`.
 
@@ -59,104 +44,71 @@ class RNN(Recurrent):
                 f"`keras.layers.RNN`. Received: cell={cell!r}"
             )
         names(cell)
+        _checks.choice("recurrence_kind", cell.recurrence_kind, ("none", "elementwise", "dense"))
         super().__init__(return_sequences=return_sequences, **shared_dtype(cell, kwargs))
         self.cell = cell
-        self._loops = Cache()
+        self._programs = _compat.Cache()
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         return {**super().get_config(), "cell": keras.layers.serialize(self.cell)}
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "RNN":
+    def from_config(cls, config: Config) -> "RNN":
         if "cell" in config:
             config = config | {"cell": keras.layers.deserialize(config["cell"])}
         return cls(**config)
 
     def _build(self, width: int) -> None:
-        if not self.cell.built:
-            self.cell.build((None, width))
-            self.cell.built = True
-        for shape in _keras.built_shapes(self.cell)[:1]:
+        cell = self.cell
+        if not cell.built:
+            cell.build((None, width))
+            cell.built = True
+        for shape in _compat.built_shapes(cell)[:1]:
             if shape[-1] != width:
                 raise ValueError(
-                    f"Expected {shape[-1]} features, for which {_checks.describe(self.cell)} is "
+                    f"Expected {shape[-1]} features, for which {_checks.describe(cell)} is "
                     f"already built. Received {width}."
                 )
-        if not all(layer.built for layer in _keras.sublayers(self.cell)):
+        if not all(layer.built for layer in _compat.sublayers(cell)):
             # Sublayers get their weights on their first call, which must precede the loop.
             with tf.init_scope():
-                weights, x = self.cell._bind({}), tf.zeros((1, width), self.cell.compute_dtype)
-                self.cell.step(
-                    weights, self.cell.project(weights, x), self.cell.get_initial_state(1)
-                )
-        check_pure(self.cell)
+                x, state = tf.zeros((1, width), cell.compute_dtype), cell.get_initial_state(1)
+                projected = cell.project(weights := bind(cell, {}), x)
+                cell.step(weights, projected, state)
+                cell.step_output(weights, projected, state)
+        _check_pure(cell)
 
-    def _state_sizes(self) -> dict[str, int]:
-        return dict(zip(names(self.cell), sizes(self.cell), strict=True))
+    def _core(self) -> Core:
+        return _CellCore(self.cell, self._programs)
 
-    def _output_widths(self) -> list[int]:
-        return [self.cell.output_size]
 
-    def _noises(self, width: int) -> list[Noise]:
-        return self.cell._noises(width)
+class _CellCore(Core):
+    def __init__(self, cell: Cell, programs: _compat.Cache) -> None:
+        self.cell, self.programs, self.output_widths = cell, programs, [cell.output_size]
+        self.state_sizes = dict(zip(names(cell), sizes(cell), strict=True))
 
-    def _advance(self, x: tf.Tensor, state: Tensors, run: Run) -> Advanced:
-        cell = self.cell
-        weights = cell._bind(run.draws)
+    def advance(self, x: tf.Tensor, state: State, context: Context, every_step: bool) -> Result:
+        cell, dtype = self.cell, self.cell.compute_dtype
         # A masked step still runs, so it gets an input at which gradients are usually finite.
-        x = masks.select(run.mask, tf.cast(x, cell.compute_dtype), tf.ones((), cell.compute_dtype))
-        state = [tf.cast(piece, cell.compute_dtype) for piece in state]
-        lowering = modes.lowering()
-        sweep = lowering(self, x) if lowering else None
-        if x.shape[1] == 1:
-            outputs, state = self._single_step(weights, x, state, run)
-        elif sweep := sweep or cell._sweep(x.shape[-1]):
-            outputs, state = self._sweep(sweep, weights, x, state, run)
-        else:
-            outputs, state = self._loop(weights, x, state, run)
-        return Advanced(outputs, state[cell._output_index], state)
+        x = masks.select(context.mask, tf.cast(x, dtype), tf.ones((), dtype))
+        state = [tf.cast(piece, dtype) for piece in state]
+        job = Job(cell, bind(cell, context.draws), x, state, context, every_step, self.programs)
+        return current_engine().choose(job)(job)
 
-    def _single_step(self, weights: Weights, x: tf.Tensor, state: Tensors, run: Run) -> Any:
-        x, valid = tf.squeeze(x, 1), None if run.mask is None else tf.squeeze(run.mask, 1)
-        after = masks.select_state(valid, self.cell._advance(weights, x, state), state)
-        if run.observer:
-            run.observer(Transition(self, weights, x, valid, state, after))
-        return tf.expand_dims(after[self.cell._output_index], 1), after
+    def cells(self, width: int) -> list[tuple[Cell, int]]:
+        return [(self.cell, width)]
 
-    def _sweep(
-        self, sweep: modes.Sweep, weights: Weights, x: tf.Tensor, state: Tensors, run: Run
-    ) -> Any:
-        x, mask, i = weights.drop(x, self.cell._input_noise), run.mask, self.cell._output_index
-        lengths = masks.lengths(masks.full(mask, x))
-        packed, after = sweep(weights, x if mask is None else masks.pack(x, mask), state, lengths)
-        if after[i] is None:
-            after[i] = tf.squeeze(masks.recall(packed, state[i], lengths[:, None]), 1)
-        outputs = packed if mask is None else masks.recall(packed, state[i], masks.counts(mask))
-        outputs.set_shape([*x.shape[:2], self.cell.output_size])
-        return outputs, after
+    def noises(self, width: int) -> list[Noise]:
+        return noises(self.cell, width)
 
-    def _loop(self, weights: Weights, x: tf.Tensor, state: Tensors, run: Run) -> Any:
-        cell = self.cell
-        x = swap(weights.drop(x, cell._input_noise))
-        rows = cell.project(weights, fold(x))
-        projected = tf.reshape(rows, [tf.shape(x)[0], tf.shape(x)[1], rows.shape[-1]])
-        projected.set_shape([*x.shape[:2], None])
-        primals = Primals(projected, state, list(weights.values))
-        noises = tuple(n for n in cell._noises(x.shape[-1]) if n in run.draws)
-        draws = [run.draws[n] for n in noises]
-        variables = weights.variables
 
-        def step(
-            values: Tensors, draws: Tensors, x: tf.Tensor, state: Tensors, product: Product | None
-        ) -> Tensors:
-            bound = Weights(variables, values, dict(zip(noises, draws, strict=True)), product)
-            return cell._checked_step(bound, x, state)
-
-        loop = self._loops.get(
-            (noises, projected.shape[-1], projected.dtype),
-            lambda: TimeLoop(step, cell._output_index, primals, draws),
-        )
-        xla = modes.wants_xla(run.training) and cell.supports_jit
-        return loop(
-            primals, draws, run.mask, every_step=run.every_step, training=run.training, xla=xla
-        )
+def _check_pure(cell: Cell) -> None:
+    """Refuses sublayers that act differently in training, which a replayed step cannot follow."""
+    for layer in _compat.sublayers(cell):
+        random = len(layer.variables) > len(layer.weights) and not isinstance(layer, Cell)
+        if random or isinstance(layer, keras.layers.BatchNormalization):
+            raise ValueError(
+                f"Expected the step of {_checks.describe(cell)} to be a pure function, but it "
+                f"holds {_checks.describe(layer)}. Use the cell's `dropout` and "
+                "`recurrent_dropout`, or LayerNormalization."
+            )

@@ -1,22 +1,22 @@
 """Recurrent layers, one upon another."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from keras_rnnbook import _checks
-from keras_rnnbook._released import register
-from keras_rnnbook.layers.recurrent import Advanced, Recurrent, Run
-from keras_rnnbook.layers.wrapping import build_inner, check_wrappable, inherited
-from keras_rnnbook.ops import noise
-from keras_rnnbook.ops.noise import Noise
-from keras_rnnbook.ops.tensors import Tensors, partition
+from keras_rnnbook._types import Config, State
+from keras_rnnbook.engines import Context, Result
+from keras_rnnbook.layers.core import Core
+from keras_rnnbook.layers.recurrent import Recurrent, core_of
+from keras_rnnbook.layers.wrapping import build_inner, check_wrappable, inherited, state_sizes
+from keras_rnnbook.ops import Noise, noise, partition
 
 
-@register("keras_rnnbook.layers")
+@keras.saving.register_keras_serializable("keras_rnnbook.layers")
 class Stacked(Recurrent):
     """Each layer reads the outputs of the one before it, at the same step.
 
@@ -47,18 +47,17 @@ class Stacked(Recurrent):
             raise ValueError(f"Expected a list of recurrent layers. Received: layers={layers!r}")
         for layer in layers:
             check_wrappable(layer, "Stacked")
-        for layer in layers:
-            if layer.go_backwards or len(layer._output_widths()) != 1:
+            if layer.go_backwards or len(core_of(layer).output_widths) != 1:
                 raise ValueError(
                     "Expected each stacked layer to give one sequence, forward in time. Received "
                     f"{_checks.describe(layer)} with `go_backwards=True` or `merge_mode=None`."
                 )
-            if layer.stateful != layers[-1].stateful:
+            if layer.stateful != getattr(layers[-1], "stateful", layer.stateful):
                 raise ValueError(
                     "Expected all the stacked layers to be stateful, or none. Received: "
                     f"stateful={[layer.stateful for layer in layers]}"
                 )
-        widths = [layer._output_widths()[0] for layer in layers]
+        widths = [core_of(layer).output_widths[0] for layer in layers]
         if residual and len(set(widths)) > 1:
             raise ValueError(f"Expected equal widths with `residual=True`. Received: {widths}")
         super().__init__(**inherited(layers[-1], kwargs))
@@ -67,56 +66,49 @@ class Stacked(Recurrent):
         self.residual = residual
         self.seed = seed
         self.seed_generator = keras.random.SeedGenerator(seed) if dropout else None
-        self._between = [
-            noise.dropout(dropout, width, self.compute_dtype, self.seed_generator, per_step=True)
-            for width in widths[:-1]
-        ]
 
-    def get_config(self) -> dict[str, Any]:
-        return {
-            **super().get_config(),
-            "layers": [keras.layers.serialize(layer) for layer in self.layers],
-            "dropout": self.dropout,
-            "residual": self.residual,
-            "seed": self.seed,
-        }
+    def get_config(self) -> Config:
+        own: Config = {"dropout": self.dropout, "residual": self.residual, "seed": self.seed}
+        own["layers"] = [keras.layers.serialize(layer) for layer in self.layers]
+        return super().get_config() | own
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "Stacked":
+    def from_config(cls, config: Config) -> "Stacked":
         config = config | {"layers": [keras.layers.deserialize(c) for c in config["layers"]]}
         return cls(**config)
 
-    def _with_widths(self, first: int) -> list[tuple[Recurrent, int]]:
-        widths = [first, *(layer._output_widths()[0] for layer in self.layers)]
-        return list(zip(self.layers, widths, strict=False))
-
     def _build(self, width: int) -> None:
-        for layer, n in self._with_widths(width):
+        for layer, (_, n) in zip(self.layers, self._core().parts(width), strict=True):
             build_inner(layer, n)
 
-    def _state_sizes(self) -> dict[str, int]:
-        return {
-            f"{i}_{name}": size
-            for i, layer in enumerate(self.layers)
-            for name, size in layer._state_sizes().items()
-        }
+    def _core(self) -> Core:
+        return _StackedCore(self)
 
-    def _output_widths(self) -> list[int]:
-        return self.layers[-1]._output_widths()
 
-    def _noises(self, width: int) -> list[Noise]:
-        inner = [noise for layer, n in self._with_widths(width) for noise in layer._noises(n)]
-        return list(dict.fromkeys(inner + [noise for noise in self._between if noise]))
+class _StackedCore(Core):
+    def __init__(self, stack: Stacked) -> None:
+        self.cores, self.residual = list(map(core_of, stack.layers)), stack.residual
+        self.state_sizes = state_sizes(dict(enumerate(self.cores)))
+        *self.widths, last = (core.output_widths[0] for core in self.cores)
+        self.output_widths = [last]
+        drop = partial(noise.dropout, stack, rate=stack.dropout, per_step=True)
+        self.between = [drop(i, width=n) for i, n in enumerate(self.widths)]
 
-    def _advance(self, x: tf.Tensor, state: Tensors, run: Run) -> Advanced:
-        states = partition(state, [len(layer._state_sizes()) for layer in self.layers])
+    def advance(self, x: tf.Tensor, state: State, context: Context, every_step: bool) -> Result:
+        states = partition(state, [len(core.state_sizes) for core in self.cores])
         last, after = None, []
-        for i, (layer, own) in enumerate(zip(self.layers, states, strict=True)):
-            every_step = run.every_step or i < len(self.layers) - 1
-            dropped = noise.drop(x, self._between[i - 1], run.draws) if i else x
-            result = layer._advance(dropped, own, replace(run, every_step=every_step))
+        for i, (core, own) in enumerate(zip(self.cores, states, strict=True)):
+            sequence = every_step or i < len(self.cores) - 1
+            dropped = noise.drop(x, self.between[i - 1], context.draws) if i else x
+            result = core.advance(dropped, own, context, sequence)
             skip = self.residual and i > 0
             last = last + result.last if skip else result.last
-            x = x + result.outputs if skip and every_step else result.outputs
+            x = x + result.outputs if skip and sequence else result.outputs
             after += result.state
-        return Advanced(x, last, after)
+        return Result(x, last, after)
+
+    def parts(self, width: int) -> list[tuple[Core, int]]:
+        return list(zip(self.cores, [width, *self.widths], strict=True))
+
+    def noises(self, width: int) -> list[Noise]:
+        return list(dict.fromkeys([*super().noises(width), *filter(None, self.between)]))

@@ -10,23 +10,23 @@ from keras_rnnbook.layers.named import GRU, LSTM, SRN
 from keras_rnnbook.layers.recurrent import Recurrent
 from keras_rnnbook.layers.rnn import RNN
 
-_LAYERS: dict[type, Any] = {
+_LAYERS: dict[type, type[RNN]] = {
     keras.layers.SimpleRNN: SRN,
     keras.layers.LSTM: LSTM,
     keras.layers.GRU: GRU,
 }
-_CELLS: dict[type, Any] = {
+_CELLS: dict[type, type[cells.Cell]] = {
     keras.layers.SimpleRNNCell: cells.SRNCell,
     keras.layers.LSTMCell: cells.LSTMCell,
     keras.layers.GRUCell: cells.GRUCell,
 }
 
 
-def is_stock_recurrent(layer: Any) -> bool:
+def is_stock_recurrent(layer: keras.Layer) -> bool:
     return isinstance(layer, keras.layers.RNN | keras.layers.Bidirectional)
 
 
-def counterpart(layer: Any) -> Recurrent | None:
+def counterpart(layer: keras.Layer) -> Recurrent | None:
     """An unbuilt layer that computes what the stock one does, or None if there is none.
 
     A subclass of a stock layer may compute anything, so it has none.
@@ -51,7 +51,7 @@ def counterpart(layer: Any) -> Recurrent | None:
     return None if cell is None else RNN(**layer.get_config() | {"cell": cell})
 
 
-def _cell_counterpart(cell: Any) -> cells.Cell | None:
+def _cell_counterpart(cell: keras.Layer) -> cells.Cell | None:
     if isinstance(cell, cells.Cell):
         return type(cell).from_config(cell.get_config())
     if type(cell) is keras.layers.StackedRNNCells:

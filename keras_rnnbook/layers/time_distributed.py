@@ -3,27 +3,29 @@ for the length when the length is not known in advance."""
 
 import inspect
 from functools import partial
-from typing import Any
 
 import keras
 import tensorflow as tf
 
-from keras_rnnbook import _keras
-from keras_rnnbook.ops.tensors import fold
+from keras_rnnbook import _compat
+from keras_rnnbook._types import Mask
+from keras_rnnbook.ops import fold
 
 
-def is_time_distributed(layer: Any) -> bool:
+def is_time_distributed(layer: object) -> bool:
     return type(layer) is keras.layers.TimeDistributed
 
 
-def call(wrapper: Any, inputs: tf.Tensor, training: Any = None, mask: Any = None) -> tf.Tensor:
+def call(
+    wrapper: keras.Layer, inputs: tf.Tensor, training: bool | None = None, mask: Mask = None
+) -> tf.Tensor:
     """Runs the wrapped layer on all steps as one batch."""
     inner = wrapper.layer
     batch_norm = keras.layers.BatchNormalization
     if (
         training
         and inputs.shape[1]
-        and any(isinstance(x, batch_norm) for x in _keras.sublayers(wrapper))
+        and any(isinstance(x, batch_norm) for x in _compat.sublayers(wrapper))
     ):
         return type(wrapper).call(wrapper, inputs, training, mask)  # statistics for each step
     offered = {"training": training, "mask": None if mask is None else fold(mask)}
@@ -35,6 +37,6 @@ def call(wrapper: Any, inputs: tf.Tensor, training: Any = None, mask: Any = None
 
 def mend(layer: keras.layers.Layer) -> None:
     """Repairs each such wrapper within `layer`, in place."""
-    for part in filter(is_time_distributed, _keras.sublayers(layer, include_self=True)):
+    for part in filter(is_time_distributed, _compat.sublayers(layer, include_self=True)):
         part.supports_masking = True
         part.call = partial(call, part)

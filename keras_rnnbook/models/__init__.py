@@ -1,10 +1,10 @@
 """Ready-made models. Each is an ordinary Keras model."""
 
-from keras_rnnbook.models.ar import AR
-from keras_rnnbook.models.diagnostics import Diagnosis, diagnose
 from keras_rnnbook.models.encoder_decoder import EncoderDecoder
 from keras_rnnbook.models.labelling import SequenceClassifier, SequenceTagger
-from keras_rnnbook.models.narx import NARX
+from keras_rnnbook.sysid.ar import AR
+from keras_rnnbook.sysid.diagnostics import Diagnosis, diagnose
+from keras_rnnbook.sysid.narx import NARX
 
 __all__ = [
     "AR",

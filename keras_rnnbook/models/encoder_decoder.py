@@ -6,19 +6,18 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_rnnbook import _checks, _keras
-from keras_rnnbook._holders import Cache, Untracked
-from keras_rnnbook._released import register
+from keras_rnnbook import _checks, _compat
+from keras_rnnbook._types import ArrayLike, Data
+from keras_rnnbook.engines import COMPILED, using
+from keras_rnnbook.graph import Graph, reading
 from keras_rnnbook.layers.bidirectional import Bidirectional
-from keras_rnnbook.layers.recurrent import Recurrent, Run
-from keras_rnnbook.models import decoding, parts
-from keras_rnnbook.ops import masks, modes
-from keras_rnnbook.ops.tensors import Tensors
-from keras_rnnbook.streaming import chunks
-from keras_rnnbook.streaming.graph import Graph
+from keras_rnnbook.layers.recurrent import Recurrent, core_of
+from keras_rnnbook.models import parts
+from keras_rnnbook.models.decoding import Decoder
+from keras_rnnbook.ops import masks
 
 
-@register("keras_rnnbook.models")
+@keras.saving.register_keras_serializable("keras_rnnbook.models")
 class EncoderDecoder(parts.TaskModel):
     """The decoder starts from the encoder's last state, and reads its own previous output.
 
@@ -62,7 +61,7 @@ class EncoderDecoder(parts.TaskModel):
             raise ValueError("Expected two layers as `encoder` and `decoder`. Received one twice.")
         encoder = parts.recurrent("encoder", encoder, return_sequences=False, return_state=True)
         decoder = parts.recurrent("decoder", decoder, return_sequences=True, return_state=False)
-        if any(isinstance(part, Bidirectional) for part in _keras.sublayers(decoder, True)):
+        if any(isinstance(part, Bidirectional) for part in _compat.sublayers(decoder, True)):
             raise ValueError("Expected a decoder that runs forward only. Received a Bidirectional.")
         ids, dtype = target_vocabulary_size, decoder.dtype_policy
         source, read = parts.entrance(
@@ -80,7 +79,7 @@ class EncoderDecoder(parts.TaskModel):
         _, *state = encoder(x)
         if not decoder.built:
             decoder.build(y.shape)
-        sizes = decoder._state_sizes()
+        sizes = core_of(decoder).state_sizes
         if [piece.shape[-1] for piece in state] != list(sizes.values()):
             joined = keras.layers.Concatenate(dtype=dtype, name="encoded")(state)
             state = [
@@ -103,13 +102,14 @@ class EncoderDecoder(parts.TaskModel):
         }
         super().__init__([source, previous], outputs, arguments, **kwargs)
         self.start_token, self.end_token, self._ids = start_token, end_token, ids
-        self._encoder = Untracked(_keras.Functional(source, state))
-        self._decoder = Untracked((reread, decoder, head))
-        self._searches = Cache()
+        tokens = start_token, end_token if ids else None
+        pieces = _compat.Functional(source, state), reread, decoder, head, previous
+        self._decoder = _compat.Untracked(Decoder(*pieces, *tokens))
+        self._searches = _compat.Cache()
 
     def generate(
         self,
-        source: Any,
+        source: ArrayLike,
         max_length: int,
         *,
         beam_width: int = 1,
@@ -129,74 +129,37 @@ class EncoderDecoder(parts.TaskModel):
             seed: Seeds the sampling.
         """
         width, sampled = _checks.integer("beam_width", beam_width), temperature is not None
-        if (width > 1) + sampled > bool(self._ids) or (
-            temperature is not None and temperature <= 0
-        ):
+        if (width > 1) + sampled > bool(self._ids) or (sampled and (temperature or 0) <= 0):
             raise ValueError(
                 "Expected a beam or a positive temperature, not both, and only for token targets. "
                 f"Received: beam_width={beam_width}, temperature={temperature}"
             )
         signal = Graph(self, "Decoding").inputs[0]
-        source = chunks.read_input(signal, source, ("batch", "time"))
-        chunks.check_ids(signal, source)
-        if not len(source):
-            raise ValueError(f"Expected at least one source. Received shape {source.shape}.")
+        given = reading.read_input(signal, source, ("batch", "time"))
+        reading.check_ids(signal, given)
+        if not len(given):
+            raise ValueError(f"Expected at least one source. Received shape {given.shape}.")
         key = (np.random if seed is None else np.random.RandomState(seed)).randint(2**31, size=2)
-        specs = [
-            tf.TensorSpec(self.inputs[0].shape, self.inputs[0].dtype),
-            tf.TensorSpec((), "int32"),
-        ]
+        specs = [tf.TensorSpec(signal.shape, signal.dtype), tf.TensorSpec((), "int32")]
         specs += [tf.TensorSpec((), self.outputs[0].dtype), tf.TensorSpec((2,), "int64")]
 
-        def search(source: tf.Tensor, length: tf.Tensor, setting: tf.Tensor, key: tf.Tensor) -> Any:
+        def search(x: tf.Tensor, length: tf.Tensor, setting: tf.Tensor, key: tf.Tensor) -> Any:
             def sample(logs: tf.Tensor, i: tf.Tensor) -> tf.Tensor:
                 own = tf.random.fold_in(key, i)
                 return tf.random.stateless_categorical(logs / setting, 1, own, tf.int32)[:, 0]
 
-            with modes.compiling():
+            with using(COMPILED):
                 if width == 1:
-                    return self._generate(source, length, sample if sampled else None)
-                start = self._start(tf.shape(source)[0]), self._encode(source)
-                return decoding.beam_search(
-                    self._step, *start, length, self.end_token, width, setting
-                )
+                    return decoder_of(self).unfold(x, length, sample if sampled else None)
+                return decoder_of(self).beam_search(x, length, width, setting)
 
         run = self._searches.get(
-            (width, sampled), lambda: modes.function(search, input_signature=specs)
+            (width, sampled), lambda: _compat.function(search, input_signature=specs)
         )
         length = _checks.integer("max_length", max_length)
-        return run(source, length, temperature or length_penalty, key).numpy()
+        return run(given, length, temperature or length_penalty, key).numpy()
 
-    def _generate(self, source: tf.Tensor, length: tf.Tensor, choose: Any = None) -> tf.Tensor:
-        def greedy(scores: tf.Tensor, _: tf.Tensor) -> tf.Tensor:
-            return tf.argmax(scores, axis=1, output_type=tf.int32) if self._ids else scores
-
-        start = self._start(tf.shape(source)[0]), self._encode(source)
-        end = self.end_token if self._ids else None
-        return decoding.unfold(self._step, *start, length, choose or greedy, end)
-
-    def _state_sizes(self) -> dict[str, int]:
-        return self._decoder.value[1]._state_sizes()
-
-    def _encode(self, source: tf.Tensor) -> Tensors:
-        return keras.tree.flatten(self._encoder.value(source, training=False))
-
-    def _step(self, previous: tf.Tensor, state: Tensors) -> tuple[tf.Tensor, Tensors]:
-        """The next values, or the next token's log-probabilities, which rule out padding."""
-        read, decoder, head = self._decoder.value
-        x = tf.identity(read(tf.expand_dims(previous, 1)))
-        result = decoder._advance(x, state, Run(None, {}, training=False, every_step=False))
-        y = head(result.last)
-        if self._ids:
-            y = tf.math.log(y) + tf.constant([-np.inf] + [0] * (self._ids - 1), y.dtype)
-        return y, result.state
-
-    def _start(self, batch: tf.Tensor) -> tf.Tensor:
-        if self._ids:
-            return tf.fill([batch], self.start_token)
-        return tf.zeros([batch, self.inputs[1].shape[-1]], self.inputs[1].dtype)
-
-    def _example(self, data: Any) -> Any:
+    def _completed(self, data: Data) -> Data:
         """Teacher forcing: given just a source, the decoder reads the target a valid step late."""
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
         if len(keras.tree.flatten(x)) != 1:
@@ -207,9 +170,13 @@ class EncoderDecoder(parts.TaskModel):
         target = target if target.shape.rank == 3 else target[..., None]
         mask = tf.not_equal(target, 0) if self._ids else ~tf.math.is_nan(target)
         mask = tf.reduce_all(mask, axis=2)
-        first = tf.reshape(self._start(tf.shape(target)[0]), [-1, target.shape[-1]])
+        first = tf.reshape(decoder_of(self).first(tf.shape(target)[0]), [-1, target.shape[-1]])
         seen = masks.counts(mask) - tf.cast(mask, tf.int32)
         previous = masks.select(mask, masks.recall(masks.pack(target, mask), first, seen), target)
         previous.set_shape(target.shape)
         x = [keras.tree.flatten(x)[0], previous[..., 0] if self._ids else previous]
         return keras.utils.pack_x_y_sample_weight(x, y, sample_weight)
+
+
+def decoder_of(model: EncoderDecoder) -> Decoder:
+    return model._decoder.value  # noqa: SLF001

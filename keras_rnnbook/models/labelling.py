@@ -2,14 +2,16 @@
 
 from typing import Any
 
+import keras
+
 from keras_rnnbook import _checks
-from keras_rnnbook._released import register
+from keras_rnnbook._types import Config
 from keras_rnnbook.layers.masking import MaskedMean
 from keras_rnnbook.layers.recurrent import Recurrent
 from keras_rnnbook.models import parts
 
 
-@register("keras_rnnbook.models")
+@keras.saving.register_keras_serializable("keras_rnnbook.models")
 class SequenceClassifier(parts.TaskModel):
     """Sequence to class: ids `(batch, time)` or vectors `(batch, time, features)` give
     probabilities `(batch, num_classes)`.
@@ -42,19 +44,12 @@ class SequenceClassifier(parts.TaskModel):
     ) -> None:
         mean = _checks.choice("pooling", pooling, ("last", "mean")) == "mean"
         layer = parts.recurrent("layer", layer, return_sequences=mean, return_state=False)
-        arguments = {
-            "layer": layer,
-            "num_classes": num_classes,
-            "vocabulary_size": vocabulary_size,
-            "features": features,
-            "embedding_dim": embedding_dim,
-            "dropout": dropout,
-        }
-        graph = _graph(**arguments, pool=mean)
-        super().__init__(*graph, arguments | {"pooling": pooling}, **kwargs)
+        sizes = num_classes, vocabulary_size, features, embedding_dim
+        inputs, outputs, arguments = _graph(layer, *sizes, dropout, pool=mean)
+        super().__init__(inputs, outputs, arguments | {"pooling": pooling}, **kwargs)
 
 
-@register("keras_rnnbook.models")
+@keras.saving.register_keras_serializable("keras_rnnbook.models")
 class SequenceTagger(parts.TaskModel):
     """A label for each step: ids `(batch, time)` or vectors `(batch, time, features)` give
     probabilities `(batch, time, num_classes)`.
@@ -78,30 +73,27 @@ class SequenceTagger(parts.TaskModel):
         dropout: float = 0.0,
         **kwargs: Any,
     ) -> None:
-        arguments = {
-            "layer": parts.recurrent("layer", layer, return_sequences=True, return_state=False),
-            "num_classes": num_classes,
-            "vocabulary_size": vocabulary_size,
-            "features": features,
-            "embedding_dim": embedding_dim,
-            "dropout": dropout,
-        }
-        super().__init__(*_graph(**arguments, pool=False), arguments, **kwargs)
+        layer = parts.recurrent("layer", layer, return_sequences=True, return_state=False)
+        sizes = num_classes, vocabulary_size, features, embedding_dim
+        super().__init__(*_graph(layer, *sizes, dropout, pool=False), **kwargs)
 
 
 def _graph(
-    layer: Any,
-    num_classes: Any,
-    vocabulary_size: Any,
-    features: Any,
-    embedding_dim: Any,
-    dropout: Any,
+    layer: Recurrent,
+    num_classes: int,
+    vocabulary_size: int | None,
+    features: int | None,
+    embedding_dim: int,
+    dropout: float,
     pool: bool,
-) -> tuple[Any, Any]:
+) -> tuple[keras.KerasTensor, keras.KerasTensor, Config]:
+    """The input, the output, and the arguments to save."""
+    arguments = {"layer": layer, "num_classes": num_classes, "vocabulary_size": vocabulary_size}
+    arguments |= {"features": features, "embedding_dim": embedding_dim, "dropout": dropout}
     dtype, name = layer.dtype_policy, "features" if vocabulary_size is None else "tokens"
     inputs, enter = parts.entrance(name, "", vocabulary_size, features, embedding_dim, dtype)
     x = layer(parts.dropped(enter(inputs), dropout if vocabulary_size else 0, "embedding"))
     x = MaskedMean(dtype=dtype, name="mean")(x) if pool else x
     classes = _checks.integer("num_classes", num_classes, 2)
     head = parts.head("probabilities", classes, "softmax", dtype)
-    return inputs, head(parts.dropped(x, dropout, "head"))
+    return inputs, head(parts.dropped(x, dropout, "head")), arguments

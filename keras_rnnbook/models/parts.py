@@ -4,38 +4,38 @@ from typing import Any
 
 import keras
 
-from keras_rnnbook import _checks
-from keras_rnnbook._holders import Untracked
+from keras_rnnbook import _checks, _compat
+from keras_rnnbook._types import Config
 from keras_rnnbook.layers.masking import MaskNaN
-from keras_rnnbook.layers.recurrent import Recurrent
+from keras_rnnbook.layers.recurrent import Recurrent, core_of
 from keras_rnnbook.layers.stock import counterpart
-from keras_rnnbook.ops.tensors import wide
-from keras_rnnbook.training.model import Functional
+from keras_rnnbook.ops import wide
+from keras_rnnbook.training import Functional
 
 
 class TaskModel(Functional):
     """A Functional model that is saved as its own arguments."""
 
-    def __init__(self, inputs: Any, outputs: Any, arguments: dict[str, Any], **kwargs: Any) -> None:
+    def __init__(self, inputs: Any, outputs: Any, arguments: Config, **kwargs: Any) -> None:
         super().__init__(inputs, outputs, **kwargs)
-        self._arguments = Untracked(arguments)
+        self._arguments = _compat.Untracked(arguments)
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Config:
         config = {"name": self.name, "trainable": self.trainable, "dtype": self.dtype_policy}
         return keras.saving.serialize_keras_object(config | self._arguments.value)
 
     @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
+    def from_config(cls, config: Config, custom_objects: Config | None = None) -> keras.Model:
         config = keras.saving.deserialize_keras_object(config, custom_objects)
         if config.get("trainable"):
             del config["trainable"]  # Setting it would thaw the layers that were frozen.
         return cls(**config)
 
 
-def recurrent(name: str, layer: Any, **flags: bool) -> Recurrent:
+def recurrent(name: str, layer: keras.Layer, **flags: bool) -> Recurrent:
     """The user's layer, set to return what the model needs."""
     own = layer if isinstance(layer, Recurrent) else counterpart(layer)
-    if own is None or len(own._output_widths()) != 1 or (own is not layer and layer.built):
+    if own is None or len(core_of(own).output_widths) != 1 or (own is not layer and layer.built):
         raise ValueError(
             f"Expected `{name}` to be a recurrent layer with one output, such as "
             f"`rb.layers.LSTM(64)`. Received: {name}={layer!r}"
@@ -83,6 +83,6 @@ def dropped(x: keras.KerasTensor, rate: float, name: str) -> keras.KerasTensor:
     return keras.layers.Dropout(rate, dtype=x.dtype, name=f"{name}_dropout")(x)
 
 
-def head(name: str, units: int, activation: str | None, dtype: Any) -> keras.layers.Layer:
+def head(name: str, units: int, activation: str | None, dtype: keras.DTypePolicy) -> keras.Layer:
     # In half precision a softmax rounds small probabilities to zero.
     return keras.layers.Dense(units, activation, dtype=wide(dtype.variable_dtype).name, name=name)

@@ -9,13 +9,14 @@ import numpy as np
 import tensorflow as tf
 
 from keras_rnnbook import _checks
+from keras_rnnbook._types import Delays, Tensors
 from keras_rnnbook.ops import masks
 
 # The same lags for every channel, or one list for each.
 Lags = list[int] | list[list[int]]
 
 
-def parse_lags(name: str, delays: Any, first: int) -> Lags:
+def parse_lags(name: str, delays: Delays, first: int) -> Lags:
     """An integer K means lags `first`…K; a list gives them exactly, or per channel if nested."""
     delays = delays.tolist() if isinstance(delays, np.ndarray) else delays
     if isinstance(delays, Integral) or not isinstance(delays, Iterable) or isinstance(delays, str):
@@ -26,7 +27,7 @@ def parse_lags(name: str, delays: Any, first: int) -> Lags:
     return _exact_lags(name, items, first)
 
 
-def _exact_lags(name: str, lags: Any, first: int) -> list[int]:
+def _exact_lags(name: str, lags: object, first: int) -> list[int]:
     if isinstance(lags, Iterable):
         exact = [_checks.integer(name, lag, first) for lag in lags]
         if len(set(exact)) == len(exact):
@@ -43,13 +44,9 @@ def longest(lags: Lags) -> int:
 
 @dataclass(frozen=True)
 class DelayLine:
-    """The recent values of a signal, stored flat as `(batch, depth * channels)`, newest first.
+    """A signal's recent values, stored flat as `(batch, depth * channels)`, newest first."""
 
-    Attributes:
-        taps: The `(lag, channel)` pairs that are read, in order.
-    """
-
-    taps: Sequence[tuple[int, int]]
+    taps: Sequence[tuple[int, int]]  # the (lag, channel) pairs that are read, in order
     channels: int
 
     @classmethod
@@ -73,7 +70,7 @@ class DelayLine:
     def size(self) -> int:
         return self.depth * self.channels
 
-    def read(self, line: tf.Tensor, x: tf.Tensor | None = None) -> list[tf.Tensor]:
+    def read(self, line: tf.Tensor, x: tf.Tensor | None = None) -> Tensors:
         """The taps of one step, in pieces to concatenate. Only lag 0 needs the new value `x`."""
         window, first = (line, 1) if x is None else (tf.concat([x, line], axis=1), 0)
         columns = [(lag - first) * self.channels + c for lag, c in self.taps]
@@ -82,9 +79,7 @@ class DelayLine:
     def push(self, line: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
         return tf.concat([x, line], axis=1)[:, : self.size]
 
-    def sweep(
-        self, line: tf.Tensor, x: tf.Tensor, lengths: tf.Tensor
-    ) -> tuple[list[tf.Tensor], tf.Tensor]:
+    def run(self, line: tf.Tensor, x: tf.Tensor, lengths: tf.Tensor) -> tuple[Tensors, tf.Tensor]:
         """The taps of every step of packed sequences, and the line after `lengths` steps."""
         signal, steps = self.extend(line, x), tf.shape(x)[1]
         pieces = []

@@ -5,8 +5,10 @@ Sequences are `(batch, time, ...)`, masks are boolean `(batch, time)`, and None 
 
 import tensorflow as tf
 
+from keras_rnnbook._types import Mask, State
 
-def select(mask: tf.Tensor | None, x: tf.Tensor, other: tf.Tensor | None = None) -> tf.Tensor:
+
+def select(mask: Mask, x: tf.Tensor, other: tf.Tensor | None = None) -> tf.Tensor:
     """`x` where the mask holds, else `other` or zero. Unlike a product, this hides NaN."""
     if mask is None:
         return x
@@ -15,20 +17,23 @@ def select(mask: tf.Tensor | None, x: tf.Tensor, other: tf.Tensor | None = None)
     return tf.where(mask, x, tf.zeros((), x.dtype) if other is None else other)
 
 
-def select_state(
-    rows: tf.Tensor | None, after: list[tf.Tensor], before: list[tf.Tensor]
-) -> list[tf.Tensor]:
+def select_state(rows: Mask, after: State, before: State) -> State:
     """Advances the chosen rows of a state, and leaves the others as they were."""
     return [select(rows, new, old) for new, old in zip(after, before, strict=True)]
 
 
-def both(a: tf.Tensor | None, b: tf.Tensor | None) -> tf.Tensor | None:
+def both(a: Mask, b: Mask) -> Mask:
     if a is None or b is None:
         return b if a is None else a
     return tf.logical_and(a, b)
 
 
-def full(mask: tf.Tensor | None, x: tf.Tensor) -> tf.Tensor:
+def either(a: Mask, b: Mask) -> Mask:
+    """Here None stands for no opinion."""
+    return both(a, b) if a is None or b is None else tf.logical_or(a, b)
+
+
+def full(mask: Mask, x: tf.Tensor) -> tf.Tensor:
     """The mask of the sequences `x`, spelled out even when all steps are valid."""
     return tf.ones(tf.shape(x)[:2], tf.bool) if mask is None else mask
 
@@ -48,6 +53,11 @@ def ends(mask: tf.Tensor) -> tf.Tensor:
     return tf.maximum(tf.reduce_max(tf.where(mask, positions, 0), axis=1), 0)
 
 
+def last(mask: tf.Tensor) -> tf.Tensor:
+    """Flags each row's last valid step, or its first if it has none."""
+    return tf.range(1, tf.shape(mask)[1] + 1) == tf.maximum(ends(mask), 1)[:, None]
+
+
 def reverse(x: tf.Tensor | None) -> tf.Tensor | None:
     return None if x is None else tf.reverse(x, [1])
 
@@ -59,7 +69,7 @@ def take(x: tf.Tensor, positions: tf.Tensor) -> tf.Tensor:
     return tf.gather(rows, positions + tf.range(batch)[:, None] * steps)
 
 
-def first(x: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
+def first(x: tf.Tensor, mask: Mask) -> tf.Tensor:
     """Each row's first valid step."""
     if mask is None or x.shape[1] == 1:
         return x[:, 0]

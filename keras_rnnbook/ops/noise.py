@@ -1,26 +1,23 @@
 """Training noise as data, so that every pass over a step sees the same draw."""
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
 
 import keras
 import tensorflow as tf
 
+from keras_rnnbook._types import Shape
 
-@dataclass(frozen=True, eq=False)
+
+@dataclass(frozen=True)
 class Noise:
-    """One place where training perturbs a tensor.
+    """One place where training perturbs a tensor."""
 
-    Attributes:
-        sample: Takes a tensor of ones and returns a draw of the same shape.
-        shape: The draw's shape after the batch and time axes.
-        per_step: Whether the draw has a time axis. If not, it holds for a whole sequence.
-    """
-
-    sample: Callable[[tf.Tensor], tf.Tensor]
-    shape: tuple[int, ...]
+    place: Hashable  # tells it from every other
+    sample: Callable[[tf.Tensor], tf.Tensor] = field(compare=False)  # from ones to a draw
+    shape: Shape  # of a draw, after the batch and time axes
     dtype: str
-    per_step: bool = False
+    per_step: bool = False  # If not, a draw has no time axis and holds for a whole sequence.
 
     def draw(self, batch: tf.Tensor, steps: tf.Tensor | int) -> tf.Tensor:
         leading = [batch, steps] if self.per_step else [batch]
@@ -31,13 +28,14 @@ Draws = Mapping[Noise, tf.Tensor]
 
 
 def dropout(
-    rate: float, width: int, dtype: str, seed: keras.random.SeedGenerator, per_step: bool = False
+    layer: keras.Layer, place: Hashable, rate: float, width: int, per_step: bool = False
 ) -> Noise | None:
-    if not rate:
-        return None
-    return Noise(
-        lambda ones: keras.random.dropout(ones, rate, seed=seed), (width,), dtype, per_step
-    )
+    """Dropout at one of a layer's places, drawn by the layer's `seed_generator`."""
+
+    def sample(ones: tf.Tensor) -> tf.Tensor:
+        return keras.random.dropout(ones, rate, seed=layer.seed_generator)
+
+    return Noise((layer, place), sample, (width,), layer.compute_dtype, per_step) if rate else None
 
 
 def draw(noises: Iterable[Noise], batch: tf.Tensor, steps: tf.Tensor | int) -> Draws:

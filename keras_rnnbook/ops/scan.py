@@ -1,28 +1,29 @@
 """Loops over the leading axis of some tensors."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeVar
 
 import tensorflow as tf
-from tensorflow.compiler.tf2xla.python import xla
 
-from keras_rnnbook.ops import modes
-from keras_rnnbook.ops.tensors import apply, flatten
+from keras_rnnbook import _compat
+from keras_rnnbook._types import T, Tensors
+from keras_rnnbook.ops.buckets import pad_to
+from keras_rnnbook.ops.tensors import apply, flatten, shaped_like, swap
 
-Body = Callable[[Any, Any], tuple[Any, Sequence[tf.Tensor]]]
+Row = TypeVar("Row")
 
 
 def scan(
-    body: Body,
-    carry: Any,
-    rows: Any,
+    body: Callable[[T, Row], tuple[T, Tensors]],
+    carry: T,
+    rows: Row,
     stacked: Sequence[tf.DType] = (),
     *,
     length: tf.Tensor | None = None,
     reverse: bool = False,
     leading: Sequence[tf.Tensor] = (),
     taped: bool = False,
-) -> tuple[Any, list[tf.Tensor]]:
+) -> tuple[T, Tensors]:
     """Runs `carry, results = body(carry, row)` and returns the carry and the stacked results.
 
     Args:
@@ -39,10 +40,10 @@ def scan(
     fence = _fenced if not taped and _compiling_for_cpu() else lambda x: x
     shifts = [int(k < len(leading)) for k in range(len(stacked))]
 
-    def iterate(i: tf.Tensor, carry: Any, buffers: list[Any]) -> Any:
+    def iterate(i: tf.Tensor, carry: T, buffers: list[tf.TensorArray]) -> object:
         at = count - 1 - i if reverse else i
         after, results = fence(body(carry, fence(apply(lambda x: tf.gather(x, at), rows))))
-        after = tf.nest.map_structure(lambda a, b: tf.ensure_shape(a, b.shape), after, carry)
+        after = shaped_like(after, carry)
         writes = zip(buffers, shifts, results, strict=True)
         return i + 1, after, [buffer.write(at + 1 if n else at, x) for buffer, n, x in writes]
 
@@ -57,18 +58,30 @@ def scan(
 
 
 def _compiling_for_cpu() -> bool:
-    return modes.inside_xla() and not tf.config.list_logical_devices("GPU")
+    return _compat.inside_xla() and not tf.config.list_logical_devices("GPU")
 
 
-def _fenced(structure: Any) -> Any:
+def _fenced(structure: T) -> T:
     """On a CPU, XLA does not vectorise arithmetic that it has fused with a row's read or write."""
     distinct = {id(x): x for x in flatten(structure)}
-    fenced = {key: xla.optimization_barrier(x)[0] for key, x in distinct.items()}
+    fenced = {key: _compat.optimization_barrier(x) for key, x in distinct.items()}
     return apply(lambda x: fenced[id(x)], structure)
 
 
-def map_rows(function: Callable[[Any], Any], rows: Any) -> Any:
+def map_rows(function: Callable[[Row], T], rows: Row) -> T:
     """Applies `function` to all rows at once, vectorised."""
     if flatten(rows)[0].shape[0] == 1:  # Vectorising is slow to trace.
         return apply(lambda y: y[None], function(apply(lambda x: x[0], rows)))
     return tf.vectorized_map(function, rows, warn=False)
+
+
+def split(x: tf.Tensor, steps: int) -> tf.Tensor:
+    """`(batch, time, ...) -> (pieces, batch, steps, ...)`, padded with zeros, to scan over."""
+    count = (x.shape[1] + steps - 1) // steps
+    return swap(tf.reshape(pad_to(x, count * steps), [tf.shape(x)[0], count, steps, *x.shape[2:]]))
+
+
+def join(x: tf.Tensor) -> tf.Tensor:
+    """`(pieces, batch, steps, ...) -> (batch, time, ...)`."""
+    shape = tf.shape(x)
+    return tf.reshape(swap(x), [shape[1], shape[0] * shape[2], *x.shape[3:]])

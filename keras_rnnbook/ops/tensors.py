@@ -2,37 +2,45 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
-from typing import Any
 
 import tensorflow as tf
 
-Tensors = list[tf.Tensor]
+from keras_rnnbook._types import T, Tensors
 
 
-def flatten(structure: Any) -> Tensors:
+def flatten(structure: object) -> Tensors:
     """The tensors of a nested structure in which None may stand for one."""
     return [x for x in tf.nest.flatten(structure) if x is not None]
 
 
-def unflatten(structure: Any, flat: Iterable[Any]) -> Any:
+def unflatten(structure: T, flat: Iterable[tf.Tensor]) -> T:
     """The inverse of `flatten`."""
     items = iter(flat)
     return apply(lambda _: next(items), structure)
 
 
-def apply(function: Callable[[Any], Any], structure: Any) -> Any:
+def apply(function: Callable[[tf.Tensor], object], structure: T) -> T:
     """Maps over the tensors of a nested structure, and keeps its Nones."""
     return tf.nest.map_structure(lambda x: None if x is None else function(x), structure)
 
 
-def partition(items: Sequence[Any], counts: Sequence[int]) -> list[list[Any]]:
+def add(a: T, b: T) -> T:
+    return tf.nest.map_structure(tf.add, a, b)
+
+
+def shaped_like(after: T, before: T) -> T:
+    """Gives a loop's carry the static shapes with which it came in."""
+    return tf.nest.map_structure(lambda a, b: tf.ensure_shape(a, b.shape), after, before)
+
+
+def partition(items: Sequence[T], counts: Sequence[int]) -> list[list[T]]:
     """Cuts a list into consecutive lists of the given lengths."""
     rest = iter(items)
     return [list(islice(rest, count)) for count in counts]
 
 
-def swap(x: tf.Tensor | None) -> tf.Tensor | None:
-    """Exchanges the batch and time axes."""
+def swap(x: tf.Tensor) -> tf.Tensor:
+    """Exchanges the batch and time axes. None stays None."""
     return None if x is None else tf.transpose(x, [1, 0, *range(2, x.shape.rank)])
 
 
@@ -41,15 +49,15 @@ def fold(x: tf.Tensor) -> tf.Tensor:
     return tf.reshape(x, [-1, *x.shape[2:]])
 
 
-def wide(dtype: Any) -> tf.DType:
+def wide(dtype: tf.DType | str) -> tf.DType:
     """The dtype for sums over many steps: float32 or wider."""
     return tf.float64 if tf.as_dtype(dtype) == tf.float64 else tf.float32
 
 
-def dense(gradients: Any, sources: Any) -> Any:
+def dense(gradients: object, sources: T) -> T:
     """Gradients as plain tensors: zeros for None, and no `IndexedSlices`."""
 
-    def convert(source: tf.Tensor, gradient: Any) -> tf.Tensor:
+    def convert(source: tf.Tensor, gradient: tf.Tensor | None) -> tf.Tensor:
         return tf.zeros_like(source) if gradient is None else tf.convert_to_tensor(gradient)
 
     return tf.nest.map_structure(convert, sources, gradients)

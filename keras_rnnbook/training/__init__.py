@@ -1,1 +1,8 @@
-"""Gradient methods, the models that train by them, and the online learner."""
+"""The losses, the update step, and its place in `fit`."""
+
+from keras_rnnbook.training.flow import gradient_flow
+from keras_rnnbook.training.model import Functional, Model, Sequential
+from keras_rnnbook.training.objective import Objective
+from keras_rnnbook.training.targets import objective_of, read_targets
+from keras_rnnbook.training.trainer import Trainer
+from keras_rnnbook.training.update import TrainState, UpdateStep

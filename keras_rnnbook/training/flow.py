@@ -7,30 +7,22 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_rnnbook import _checks, _plotting
-from keras_rnnbook.ops import masks, modes
-from keras_rnnbook.ops.scan import scan
-from keras_rnnbook.ops.tensors import Tensors, apply, dense, swap, wide
-from keras_rnnbook.streaming import chunks
-from keras_rnnbook.training import objective
-from keras_rnnbook.training.pure import PureForm
-from keras_rnnbook.training.targets import Targets
+from keras_rnnbook import _checks, _compat
+from keras_rnnbook._types import Data, State, Tensors
+from keras_rnnbook.gradients import PureModel
+from keras_rnnbook.graph import Batch, Runner, reading
+from keras_rnnbook.ops import apply, dense, masks, scan, split, swap
+from keras_rnnbook.training.targets import objective_of, read_targets
 
 
 @dataclass(frozen=True)
 class GradientFlow:
-    """
-    Attributes:
-        lags: `t - k`, from 1.
-        norms: For each piece of state, `‖∂L_t/∂state_k‖` at those lags, as a mean over rows.
-    """
-
-    lags: np.ndarray
-    norms: dict[str, np.ndarray]
+    lags: np.ndarray  # t - k, from 1
+    norms: dict[str, np.ndarray]  # for each piece of state, ‖∂L_t/∂state_k‖ as a mean over rows
 
     def plot(self, ax: Any = None) -> Any:
         """Draws the norms on a logarithmic scale, and returns the Matplotlib axes."""
-        ax = ax or _plotting.pyplot().subplots()[1]
+        ax = ax or _checks.pyplot().subplots()[1]
         for name, norms in self.norms.items():
             ax.semilogy(self.lags, norms, label=name)
         ax.set(xlabel="lag $t - k$", ylabel=r"$\Vert \partial L_t / \partial h_k \Vert$")
@@ -38,7 +30,7 @@ class GradientFlow:
         return ax
 
 
-def gradient_flow(model: keras.Model, x: Any, y: Any, max_lag: int | None = None) -> GradientFlow:
+def gradient_flow(model: keras.Model, x: Data, y: Data, max_lag: int | None = None) -> GradientFlow:
     """Measures `‖∂L_t/∂h_k‖` against the lag, to show vanishing and exploding gradients.
 
     `L_t` is a row's compiled loss at its last valid step, and lags count valid steps.
@@ -52,56 +44,40 @@ def gradient_flow(model: keras.Model, x: Any, y: Any, max_lag: int | None = None
     >>> rb.gradient_flow(model, np.ones((2, 20, 3)), np.zeros((2, 1))).norms["srn_h"].shape
     (19,)
     """
-    pure = PureForm(model, "`gradient_flow`", training=False)
-    form = pure.form
-    form.require_one_phase(pure.purpose)
+    pure = PureModel(model, "`gradient_flow`", training=False).in_one_phase()
     max_lag = _checks.optional_integer("max_lag", max_lag)
-    inputs, mask = chunks.read_finite_chunk(form, x, None, None)
-    reader = Targets(model, form, pure.purpose)
-    targets, _ = reader.read(y, mask.shape)
-    inputs = chunks.along_time(form, inputs, mask.shape[1])
+    batch, objective = reading.read_finite_batch(pure, x), objective_of(model, pure)
+    batch = read_targets(objective, batch, y, Runner(pure).last_steps(batch))
 
-    def measure(inputs: Tensors, mask: tf.Tensor, targets: Tensors) -> Any:
-        values, zeros = pure.values(), form.zeros(mask.shape[0])
-        valid = tf.reduce_any(form.valid_steps(pure(values, form.feed(inputs, mask), zeros)), 0)
-        lags = masks.lengths(valid)[:, None] - masks.counts(valid)
+    def measure(batch: Batch) -> tuple[Tensors, tf.Tensor, tf.Tensor]:
+        values, zeros = pure.values(), pure.zeros(batch.mask.shape[0])
+        valid, last = pure.valid_steps(batch), pure.last_steps(batch)
+        targets = [masks.select(last, y, np.nan) for y in batch.targets]
+        steps = batch._replace(targets=targets, last=[last]).map(lambda x: split(x, 1))
 
-        def run(state: Tensors, row: Tensors) -> Any:
-            return pure(
-                values, form.feed([x[:, None] for x in row], tf.ones_like(mask[:, :1])), state
-            )
+        def forward(state: State, step: Batch) -> tuple[State, State]:
+            return pure.apply(values, step, state).state, state
 
-        def backward(d_after: Tensors, at: Any) -> Any:
-            state, row, goals, last = at
+        def backward(d_after: State, at: tuple[State, Batch]) -> tuple[State, Tensors]:
+            state, step = at
             with tf.GradientTape() as tape:
                 tape.watch(state)
-                chunk, losses = run(state, row), []
-                for term, goal, whole in zip(reader.terms, goals, targets, strict=True):
-                    output, timed = (
-                        chunk.outputs[term.output],
-                        form.graph.outputs[term.output] in form.clocks,
-                    )
-                    given = (
-                        (goal[:, None], output, last[:, None])
-                        if timed
-                        else (whole[:, -1], output, last)
-                    )
-                    losses.append(objective.score(term.loss, *given, None).total * term.weight)
+                computed = pure.apply(values, step, state)
+                scores = zip(objective.scores(computed, step), objective.terms, strict=False)
+                losses = [score.total * term.weight for score, term in scores]
             seeds = [*map(tf.ones_like, losses), *d_after]
-            d_before = dense(tape.gradient([*losses, *chunk.state], state, seeds), state)
+            d_before = dense(tape.gradient([*losses, *computed.state], state, seeds), state)
             return d_before, [tf.norm(tf.cast(d, tf.float64), axis=1) for d in d_before]
 
-        rows = apply(swap, inputs)
-        dtypes = [wide(piece.dtype) for piece in zeros]
-        _, states = scan(lambda state, row: (run(state, row).state, state), zeros, rows, dtypes)
-        at = (states, rows, apply(swap, targets), swap(valid & (lags == 0)))
-        _, norms = scan(backward, zeros, at, [tf.float64] * len(zeros), reverse=True)
+        _, states = scan(forward, zeros, steps, [piece.dtype for piece in zeros])
+        _, norms = scan(backward, zeros, (states, steps), [tf.float64] * len(zeros), reverse=True)
+        lags = masks.lengths(valid)[:, None] - masks.counts(valid) + 1
         # The state before a row's first step is no state of its own.
-        return apply(swap, norms), lags + 1, valid & (masks.counts(valid) > 1)
+        return apply(swap, norms), lags, valid & (masks.counts(valid) > 1)
 
-    if not form.state:
+    if not pure.state:
         raise ValueError("Expected a model with a recurrent layer. This one has no state.")
-    norms, lags, kept = apply(np.array, modes.function(measure)(inputs, mask, targets))
+    norms, lags, kept = apply(np.array, _compat.function(measure)(batch))
     rows = np.bincount(lags[kept], minlength=1)[1:][:max_lag]
     means = [np.bincount(lags[kept], n[kept], 1)[1:][:max_lag] / rows for n in norms]
-    return GradientFlow(np.arange(1, len(rows) + 1), dict(zip(form.state, means, strict=True)))
+    return GradientFlow(np.arange(1, len(rows) + 1), dict(zip(pure.state, means, strict=True)))

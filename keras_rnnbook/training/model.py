@@ -4,13 +4,13 @@ from typing import Any
 
 import keras
 
-from keras_rnnbook import _keras
-from keras_rnnbook._released import register
+from keras_rnnbook import _compat
+from keras_rnnbook._types import Config
 from keras_rnnbook.layers import time_distributed
 from keras_rnnbook.training.trainer import Trainer
 
 
-@register("keras_rnnbook.training")
+@keras.saving.register_keras_serializable("keras_rnnbook.training")
 class Sequential(Trainer, keras.Sequential):
     """`keras.Sequential`, whose `compile` also takes `gradient=`.
 
@@ -19,7 +19,7 @@ class Sequential(Trainer, keras.Sequential):
     >>> history = model.fit(np.ones((8, 5, 3)), np.ones((8, 1)), verbose=0)
     """
 
-    def add(self, layer: Any, rebuild: bool = True) -> None:
+    def add(self, layer: keras.Layer, rebuild: bool = True) -> None:
         if isinstance(layer, keras.layers.Layer):
             time_distributed.mend(layer)
         super().add(layer, rebuild)
@@ -48,14 +48,14 @@ class Model(Trainer, keras.Model):
             super().__init__(*args, **kwargs)
 
     @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
+    def from_config(cls, config: Config, custom_objects: Config | None = None) -> keras.Model:
         if cls is Model:
             return Functional.from_config(config, custom_objects)
         return super().from_config(config, custom_objects)
 
 
-@register("keras_rnnbook.training")
-class Functional(Model, _keras.Functional):
+@keras.saving.register_keras_serializable("keras_rnnbook.training")
+class Functional(Model, _compat.Functional):
     """What `Model(inputs, outputs)` makes."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -64,7 +64,7 @@ class Functional(Model, _keras.Functional):
         time_distributed.mend(self)
 
 
-def _is_graph(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def _is_graph(args: tuple[object, ...], kwargs: Config) -> bool:
     return len(args) == 2 or ("outputs" in kwargs and (len(args) == 1 or "inputs" in kwargs))
 
 

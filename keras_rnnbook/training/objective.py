@@ -1,186 +1,79 @@
-"""The compiled losses and metrics, over the steps that are valid and have a target."""
+"""The whole loss as a sum over windows: compiled losses, activity penalties, weight penalties."""
 
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from functools import partial
+from itertools import zip_longest
+from typing import NamedTuple
 
-import keras
-import numpy as np
 import tensorflow as tf
 
-from keras_rnnbook import _keras
-from keras_rnnbook._keras import Term
-from keras_rnnbook.ops import masks
-from keras_rnnbook.ops.tensors import fold, wide
-from keras_rnnbook.streaming.per_step import is_stock
-from keras_rnnbook.training import replicas
-
-
-class Score(NamedTuple):
-    """A loss before its division, so that it adds up over time and over replicas."""
-
-    total: tf.Tensor
-    count: tf.Tensor
+from keras_rnnbook import _compat
+from keras_rnnbook._types import Tensors, Values
+from keras_rnnbook.gradients import PureModel, Score, Sums
+from keras_rnnbook.graph import Batch, Computed, Signal
+from keras_rnnbook.ops import add, apply, dense, masks
+from keras_rnnbook.training import losses, replicas
 
 
 class Objective(NamedTuple):
-    terms: list[Term]
-    targets: list[Any]  # for each output
-    weights: list[Any]
+    """Its parts are the compiled losses, and then the model's activity penalties."""
 
+    model: PureModel
+    terms: list[_compat.Term]
 
-def objective(model: keras.Model, y: Any, y_pred: Any, sample_weight: Any) -> Objective | None:
-    """Pairs targets and weights with outputs. None if only Keras can make sense of them."""
-    outputs = len(keras.tree.flatten(y_pred))
-    targets = _align(model, y, y_pred)
-    shared = not keras.tree.is_nested(sample_weight)
-    weights = [sample_weight] * outputs if shared else _align(model, sample_weight, y_pred)
-    if targets is None or weights is None:
-        return None
-    terms = _keras.compiled_losses(model, keras.tree.pack_sequence_as(y_pred, targets), y_pred)
-    if terms is None or any(targets[term.output] is None for term in terms):
-        return None
-    return Objective(terms, targets, weights)
+    def scores(self, computed: Computed, window: Batch) -> list[Score]:
+        dtype, scores = self.model.dtype, []
+        for term, y, weight in zip_longest(self.terms, window.targets, window.sample_weights):
+            signal, output = self.model.graph.outputs[term.output], computed.outputs[term.output]
+            if not signal.timed:
+                y, weight = apply(partial(masks.first, mask=window.last[signal.phase]), (y, weight))
+            scored = masks.both(self._scored(signal, window), _compat.get_mask(output))
+            scores.append(losses.score(term.loss, y, output, scored, weight))
+        for signal, penalty in self.model.penalties:
+            output = tf.cast(computed.tensors[signal], dtype)
+            total = penalty(masks.select(self._scored(signal, window), output))
+            scores.append(Score(total / tf.cast(tf.shape(output)[0], dtype), 0))
+        return apply(lambda x: tf.cast(x, dtype), scores)
 
+    def gradients(self, values: Values, sums: Sums, scale: tf.Tensor, to: tf.Tensor) -> Tensors:
+        """This replica's share of the whole loss's gradient, from one scale to another."""
+        weights = self.model.trainable_of(values)
+        with tf.GradientTape() as tape:
+            tape.watch(weights)
+            penalty = self._weight_penalty(weights) * to
+        total = dense(tape.gradient(penalty, weights), weights)
+        for own, (share, weight) in zip(sums.gradients, self._factors(sums.scores), strict=True):
+            factor = share * weight * (to / scale)
+            total = add(total, [d * tf.cast(factor, d.dtype) for d in own])
+        return total
 
-def _align(model: keras.Model, given: Any, y_pred: Any) -> list[Any] | None:
-    flat, outputs = keras.tree.flatten(given), len(keras.tree.flatten(y_pred))
-    if isinstance(given, dict):
-        names = sorted(y_pred) if isinstance(y_pred, dict) else getattr(model, "output_names", [])
-        if len(names) == outputs and len(flat) == len(given) and set(given) <= set(names):
-            return [given.get(name) for name in names]
-        return None
-    return flat if len(flat) == outputs else None
+    def report(self, values: Values, scores: list[Score], rows: tf.Tensor) -> tf.Tensor:
+        """This replica's share of the whole loss. Each compiled one goes to its tracker."""
+        parts = [self._weight_penalty(self.model.trainable_of(values))]
+        for score, (share, weight), term in zip_longest(scores, self._factors(scores), self.terms):
+            losses.track(term and term.tracker, score.total * share, rows)
+            parts.append(score.total * share * weight)
+        return tf.add_n(parts)
 
+    def wrong_classes(self, scores: list[Score]) -> Iterator[tuple[Signal, tf.Tensor]]:
+        """For a class out of range XLA gives a loss of NaN, where TensorFlow would raise."""
+        for term, (total, _) in zip(self.terms, scores, strict=False):
+            if losses.takes_classes(term.loss):
+                yield self.model.graph.outputs[term.output], tf.math.is_nan(replicas.total(total))
 
-def _conform(y: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
-    """Restores a last axis of size one, without which Keras would average over time."""
-    y = tf.convert_to_tensor(y)
-    return y[..., None] if y.shape.rank == y_pred.shape.rank - 1 and y_pred.shape[-1] == 1 else y
+    def _scored(self, signal: Signal, window: Batch) -> tf.Tensor:
+        """The steps at which a signal counts; or if it has no time axis, the rows."""
+        if signal.timed:
+            return self.model.mask_of(window, signal)
+        return tf.reduce_any(window.last[signal.phase], axis=1)
 
+    def _factors(self, scores: list[Score]) -> Iterator[tuple[tf.Tensor, float]]:
+        """For each part, what makes its total into a loss, and that loss's weight."""
+        for (_, count), term in zip_longest(scores, self.terms):
+            share = losses.share(term and term.loss, replicas.total(count))
+            yield share, term.weight if term else 1 / replicas.count()
 
-def _valid(y: tf.Tensor, y_pred: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
-    """Where a loss is due: at valid steps whose target holds no NaN."""
-    rank = max(y_pred.shape.rank - 1, 1)
-    valid = masks.select(mask, tf.ones(tf.shape(y_pred)[:rank], tf.bool))
-    if not y.dtype.is_floating:
-        return valid
-    return valid & ~tf.reduce_any(tf.math.is_nan(y), axis=list(range(rank, y.shape.rank)))
-
-
-def _weights(valid: tf.Tensor, sample_weight: Any, dtype: Any) -> tf.Tensor:
-    """One weight for each step, from one for each row or step."""
-    if sample_weight is None:
-        return tf.cast(valid, dtype)
-    weights = tf.cast(sample_weight, dtype)
-    if weights.shape.rank > valid.shape.rank:
-        weights = tf.squeeze(weights, -1)
-    while weights.shape.rank < valid.shape.rank:
-        weights = weights[..., None]
-    return tf.where(valid, weights, 0)
-
-
-def _values(loss: keras.losses.Loss, y: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
-    dtype = wide(tf.float64 if loss.dtype == "float64" else y_pred.dtype)
-    return loss.call(tf.cast(y, dtype), _keras.map_prediction(lambda x: tf.cast(x, dtype), y_pred))
-
-
-def takes_classes(loss: keras.losses.Loss) -> bool:
-    """Whether the targets are class numbers, and so lack the output's last axis."""
-    return "sparse" in f"{type(loss).__name__} {loss.name}".lower()
-
-
-def is_stepwise(loss: keras.losses.Loss, y: Any, y_pred: tf.Tensor) -> bool:
-    """Whether the loss gives a value for each step, as masking needs."""
-    if not (isinstance(y, tf.Tensor | np.ndarray) and isinstance(y_pred, tf.Tensor)):
-        return False
-    y, rank = _conform(y, y_pred), max(y_pred.shape.rank - 1, 1)
-    if y.shape.rank not in (rank, rank + 1) or not y_pred.dtype.is_floating:
-        return False
-    shape = _values(loss, y, y_pred).shape
-    return shape.rank is not None and shape.rank >= rank
-
-
-def score(
-    loss: keras.losses.Loss, y: Any, y_pred: tf.Tensor, mask: tf.Tensor | None, sample_weight: Any
-) -> Score:
-    y = _conform(y, y_pred)
-    valid = _valid(y, y_pred, mask)
-    # Select on both sides of the loss: a product with zero would let NaN through.
-    y_pred = _keras.map_prediction(lambda x: masks.select(valid, x, tf.stop_gradient(x)), y_pred)
-    values = _values(loss, masks.select(valid, y), y_pred)
-    if (counted := _keras.get_mask(values)) is not None:  # by `ignore_class`
-        valid &= counted
-    if values.shape.rank > valid.shape.rank:
-        valid = masks.select(valid, tf.ones_like(values, tf.bool))
-    weights = _weights(valid, sample_weight, values.dtype)
-    counted = weights if loss.reduction == "mean_with_sample_weight" else valid
-    total = tf.reduce_sum(masks.select(valid, values) * weights)
-    return Score(total, tf.reduce_sum(tf.cast(counted, values.dtype)))
-
-
-def share(loss: keras.losses.Loss | None, count: tf.Tensor) -> tf.Tensor:
-    """The factor that makes a total into the loss, given the count over all replicas."""
-    if loss is None or loss.reduction in ("sum", "none", None):
-        return tf.ones_like(count)
-    return tf.math.reciprocal_no_nan(count)
-
-
-def add(values: list[tf.Tensor]) -> tf.Tensor:
-    dtype = tf.float64 if any(x.dtype == tf.float64 for x in values) else tf.float32
-    return tf.add_n([tf.cast(tf.reduce_sum(x), dtype) for x in values])
-
-
-def track(tracker: keras.metrics.Metric | None, value: tf.Tensor, batch: tf.Tensor) -> None:
-    """Records a loss of which this replica holds a part."""
-    if tracker is not None:
-        tracker.update_state(replicas.total(value), sample_weight=batch)
-
-
-def compiled_loss(goal: Objective, y_pred: Any) -> list[tf.Tensor]:
-    """This replica's part of each weighted loss, over whole sequences."""
-    outputs, values = keras.tree.flatten(y_pred), []
-    for term in goal.terms:
-        y, output, weight = (
-            goal.targets[term.output],
-            outputs[term.output],
-            goal.weights[term.output],
-        )
-        mask = _keras.get_mask(output)
-        if is_stepwise(term.loss, y, output):
-            total, count = score(term.loss, y, output, mask, weight)
-            value = total * share(term.loss, replicas.total(count))
-        elif mask is None:
-            value = term.loss(y, output, weight)
-        else:
-            raise ValueError(
-                f"Expected the loss '{term.loss.name}' to give one value for each step, so that "
-                "masked steps can be left out. Reduce over the last axis only. Received targets "
-                f"of shape {tuple(y.shape)} for outputs of shape {tuple(output.shape)}."
-            )
-        track(term.tracker, value, tf.shape(output)[0])
-        values.append(value * term.weight)
-    return values
-
-
-def update_metrics(model: keras.Model, goal: Objective, y_pred: Any) -> None:
-    """Shows each metric the valid steps as rows, since many of Keras's ignore a mask."""
-    outputs = keras.tree.flatten(y_pred)
-    targets = keras.tree.pack_sequence_as(y_pred, goal.targets)
-    for i, metric, weighted in _keras.compiled_metrics(model, targets, y_pred):
-        y, output, weight = goal.targets[i], outputs[i], goal.weights[i] if weighted else None
-        mask, rank = _keras.get_mask(output), output.shape.rank
-        if rank not in (2, 3) or (mask is None and not _is_plain(metric)):
-            metric.update_state(y, output, sample_weight=weight)
-            continue
-        y = _conform(y, output)
-        valid = _valid(y, output, mask)
-        y, output = masks.select(valid, y), tf.identity(masks.select(valid, output))
-        weight = _weights(valid, weight, metric.dtype)
-        if rank == 3:
-            y, output, weight = fold(y), fold(output), fold(weight)
-        metric.update_state(y, output, sample_weight=weight)
-
-
-def _is_plain(metric: keras.metrics.Metric) -> bool:
-    """Whether it is known to read only the last axis. A user's own may look along time."""
-    stock = is_stock(metric) and type(metric) is not keras.metrics.MeanMetricWrapper
-    return stock and metric.get_config().get("axis", -1) == -1
+    def _weight_penalty(self, weights: Values) -> tf.Tensor:
+        pairs = zip(self.model.trainable, weights, strict=True)
+        penalties = [v.regularizer(x) for v, x in pairs if v.regularizer is not None]
+        return losses.total([tf.zeros((), self.model.dtype), *penalties]) / replicas.count()

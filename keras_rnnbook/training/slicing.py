@@ -1,103 +1,72 @@
-"""Cuts one batch of `fit` into windows."""
+"""Cuts one batch of `fit`, inside its trace, into windows."""
 
+from collections.abc import Iterable
 from functools import reduce
-from typing import Any
 
+import keras
 import tensorflow as tf
 
-from keras_rnnbook.ops.buckets import pad_to
-from keras_rnnbook.ops.tensors import Tensors, apply
-from keras_rnnbook.streaming.form import Feed, Form
-from keras_rnnbook.streaming.graph import Signal
-from keras_rnnbook.training.objective import Objective
-from keras_rnnbook.training.windows import Part, Window
+from keras_rnnbook._types import Data, Mask
+from keras_rnnbook.gradients import PureModel
+from keras_rnnbook.graph import Batch, Rule, Signal, reading
+from keras_rnnbook.ops import Noise, apply, masks, pad_to
+from keras_rnnbook.training.losses import Pairing
 
 
 class Slicer:
-    """
-    Attributes:
-        rows: The batch's size, as an integer where it is known.
-        height: The rows of a window: a replica that was dealt none gets a masked one.
-    """
-
-    def __init__(self, form: Form, parts: list[Part], goal: Objective, x: Any) -> None:
-        self.form, self._parts, self._goal = form, parts, goal
-        self.inputs = dict(zip(form.graph.inputs, _conformed(form, x), strict=True))
-        first = next(iter(self.inputs.values()))
-        self.rows = tf.shape(first)[0] if first.shape[0] is None else first.shape[0]
-        self.height = tf.maximum(self.rows, 1) if first.shape[0] is None else max(self.rows, 1)
-        # Noise that holds for a whole sequence is drawn once.
-        self._held = [
-            noise.draw(self.rows, 1) if rule.training(True) and not noise.per_step else None
-            for rule, noise in form.noises
-        ]
-
-    def steps(self, inputs: Any) -> tf.Tensor:
-        """The length of the longest of these inputs."""
-        return reduce(tf.maximum, [tf.shape(x)[1] for s, x in self.inputs.items() if s in inputs])
-
-    def window(self, phase: int, start: tf.Tensor, span: int, ends: tf.Tensor) -> Window:
-        """`ends` holds the step at which each row's outputs without a time axis are scored."""
-        form, positions = self.form, start + tf.range(span)
-
-        def cut(x: tf.Tensor | None, timed: bool) -> tf.Tensor | None:
-            if x is None:
-                return None
-            x = x if timed else tf.expand_dims(x, 1)
-            return tf.gather(x, tf.minimum(positions, tf.shape(x)[1] - 1), axis=1)
-
-        def length(clock: set[Signal]) -> tf.Tensor | int:
-            return self.steps(clock) if all(form.phases[x] == phase for x in clock) else 0
-
-        def within(clock: set[Signal]) -> tf.Tensor:
-            return tf.broadcast_to(positions < length(clock), [self.rows, span])
-
-        draws = []
-        for (rule, noise), held in zip(form.noises, self._held, strict=True):
-            if not (noise.per_step and rule.training(True)):
-                draws.append(cut(held, False))
-            elif tf.is_tensor(steps := length(form.clock_of(rule))):
-                # A sequence that fits in one span gets the very draw that BPTT would make.
-                draws.append(pad_to(noise.draw(self.rows, tf.minimum(steps, span)), span))
-            else:
-                draws.append(tf.zeros([self.rows, span, *noise.shape], noise.dtype))
-        inputs = [cut(x, signal in form.clocks) for signal, x in self.inputs.items()]
-        valid = [within({x}) if x in form.clocks else None for x in self.inputs]
-        window = Window(Feed(inputs, valid, draws), [], [], [])
-        for part in self._parts:
-            clock = form.clocks.get(part.signal)
-            y = part.term and self._goal.targets[part.term.output]
-            weight = part.term and self._goal.weights[part.term.output]
-            for x, cuts in (y, window.targets), (weight, window.weights):
-                timed = bool(clock) and x is not None and len(x.shape) > 1
-                cuts.append(cut(_as_long_as(x, self.steps(clock)) if timed else x, timed))
-            last = (positions == ends[:, None]) & (form.phase_of(part.signal) == phase)
-            window.due.append(within(clock) if clock else last)
-
-        return apply(
-            lambda x: tf.ensure_shape(pad_to(x, self.height, 0), [None, span, *x.shape[2:]]),
-            window,
+    def __init__(self, model: PureModel, x: Data, pairing: Pairing) -> None:
+        self._model, graph = model, model.graph
+        given = zip(graph.inputs, graph.flatten_inputs(x), strict=True)
+        inputs = [tf.convert_to_tensor(reading.read_input(s, x, (None,))) for s, x in given]
+        self._inputs = dict(zip(graph.inputs, inputs, strict=True))
+        self.rows = keras.ops.shape(inputs[0])[0]  # an integer where it is known
+        # A replica that was dealt no rows gets a masked one.
+        self.height = tf.maximum(self.rows, 1) if tf.is_tensor(self.rows) else max(self.rows, 1)
+        valid = [masks.full(None, x) if s.timed else None for s, x in self._inputs.items()]
+        batch, outputs = model.batch(inputs, None)._replace(masks=valid), graph.outputs
+        scored = [term.output for term in pairing.terms]
+        self.batch = batch._replace(
+            draws=model.draws(self.rows, per_step=None),
+            targets=[self._with_time(outputs[i], pairing.targets[i]) for i in scored],
+            sample_weights=[self._with_time(outputs[i], pairing.weights[i]) for i in scored],
+            last=[model.last_steps(batch, phase) for phase in model.phases if model.has_summaries],
         )
 
+    def steps(self, inputs: Iterable[Signal]) -> tf.Tensor:
+        """The length of the longest of these inputs."""
+        return reduce(tf.maximum, [tf.shape(x)[1] for s, x in self._inputs.items() if s in inputs])
 
-def _as_long_as(x: tf.Tensor, steps: tf.Tensor) -> tf.Tensor:
-    message = "Expected one target, and one weight if they vary in time, for each input step."
-    with tf.control_dependencies([tf.debugging.assert_equal(tf.shape(x)[1], steps, message)]):
-        return tf.identity(x)
+    def window(self, phase: int, start: tf.Tensor, size: int) -> Batch:
+        """Steps past a sequence's end, and all those of other phases, are masked."""
+        model, batch, at = self._model, self.batch, start + tf.range(size)
+        window = batch.map(lambda x: tf.gather(x, tf.minimum(at, tf.shape(x)[1] - 1), axis=1))
 
+        def within(mask: Mask, whole: Mask, own: int) -> Mask:
+            return None if mask is None else mask & (at < tf.shape(whole)[1]) & (own == phase)
 
-def _conformed(form: Form, x: Any) -> Tensors:
-    """The inputs as the model's own call would take them."""
-    inputs = []
-    for signal, given in zip(form.graph.inputs, form.graph.flatten_inputs(x), strict=True):
-        given = tf.cast(given, signal.dtype)
-        if given.shape.rank == len(signal.shape) - 1 and signal.shape[-1] == 1:
-            given = given[..., None]
-        expected = tf.TensorShape([None, *signal.shape[1:]])
-        if not expected.is_compatible_with(given.shape):
-            raise ValueError(
-                f"Expected input '{signal.name}' of shape {signal.shape}. "
-                f"Received shape {tuple(given.shape)}."
-            )
-        inputs.append(tf.ensure_shape(given, expected))
-    return inputs
+        def drawn(site: tuple[Rule, Noise], held: tf.Tensor) -> tf.Tensor:
+            rule, noise = site
+            if not (noise.per_step and rule.training(True)):
+                return held
+            if any(x.phase != phase for x in rule.call.follows):
+                return tf.zeros([self.rows, size, *noise.shape], noise.dtype)
+            # A sequence that fits in one window gets the very draw that BPTT would make.
+            steps = tf.minimum(self.steps(rule.call.follows), size)
+            return pad_to(noise.draw(self.rows, steps), size)
+
+        def full_height(x: tf.Tensor) -> tf.Tensor:
+            return tf.ensure_shape(pad_to(x, self.height, 0), [None, size, *x.shape[2:]])
+
+        return window._replace(
+            masks=list(map(within, window.masks, batch.masks, [x.phase for x in self._inputs])),
+            draws=list(map(drawn, model.noises, window.draws)),
+            last=list(map(within, window.last, batch.last, model.phases)),
+        ).map(full_height)
+
+    def _with_time(self, output: Signal, x: tf.Tensor) -> tf.Tensor:
+        if x is None or not output.timed or len(x.shape) < 2:
+            return apply(lambda x: tf.expand_dims(x, 1), x)
+        message = "Expected one target, and one weight if they vary in time, for each input step."
+        check = tf.debugging.assert_equal(tf.shape(x)[1], self.steps(output.follows), message)
+        with tf.control_dependencies([check]):
+            return tf.identity(x)

@@ -1,68 +1,91 @@
-"""The targets that a learner is handed, checked against the losses that they feed."""
+"""Targets for a loss that is a sum over steps, as every method but whole BPTT needs."""
 
-from typing import Any
+from dataclasses import replace
 
 import keras
 import numpy as np
+import tensorflow as tf
 
-from keras_rnnbook import _keras
-from keras_rnnbook.ops.tensors import wide
-from keras_rnnbook.streaming import chunks
-from keras_rnnbook.streaming.form import Form
-from keras_rnnbook.streaming.graph import arrange
-from keras_rnnbook.training.objective import takes_classes
-from keras_rnnbook.training.splitting import split_objective
-
-
-class Targets:
-    def __init__(self, model: keras.Model, form: Form, purpose: str) -> None:
-        if not model.compiled:
-            raise ValueError(f"{purpose} needs a loss. Call `compile` on the model first.")
-        self._form = form
-        outputs = form.graph.pack_outputs(_keras.graph_of(model).outputs)
-        terms = _keras.compiled_losses(model, outputs, outputs) or []
-        self._sparse = {term.output for term in terms if takes_classes(term.loss)}
-        like = [
-            keras.KerasTensor(y.shape[:-1] if i in self._sparse else y.shape)
-            for i, y in enumerate(form.graph.outputs)
-        ]
-        y = form.graph.pack_outputs(like)
-        self.terms = split_objective(model, form, y, None, purpose).terms
-
-    def read(
-        self, targets: Any, leading: tuple[int, ...], ends: Any = -1
-    ) -> tuple[list[np.ndarray], bool]:
-        """For each loss, a target or NaN at every step; and whether one of them ends a window.
-
-        The target of an output without a time axis does, as that output is not kept by step.
-        It stands at the step `ends` of each row.
-        """
-        graph, arrays, closes = self._form.graph, [], False
-        names = graph.output_names
-        given = [None] * len(names) if targets is None else arrange(targets, names, "targets")
-        for i, loss, *_ in self.terms:
-            signal, what = graph.outputs[i], f"target '{names[i]}'"
-            timed = signal in self._form.clocks
-            shape: Any = (*leading[: 1 + timed], *signal.shape[1 + timed :])
-            shape = (*shape[:-1], 1) if i in self._sparse else shape
-            y = np.full(shape, np.nan) if given[i] is None else given[i]
-            y = chunks.as_array(y, what, shape, wide(signal.dtype).as_numpy_dtype)
-            if i in self._sparse:
-                _check_classes(y, what, signal.shape[-1], loss)
-            if not timed:
-                closes |= not np.isnan(y).all()
-                steps = np.full((*leading, *y.shape[1:]), np.nan, y.dtype)
-                steps[np.arange(len(y)), ends] = y
-                y = steps
-            arrays.append(y)
-        return arrays, closes
+from keras_rnnbook import _checks, _compat
+from keras_rnnbook._types import Data, Mask, Shape
+from keras_rnnbook.gradients import PureModel
+from keras_rnnbook.graph import Batch, CausalModel, arrange, reading
+from keras_rnnbook.ops import wide
+from keras_rnnbook.training import losses
+from keras_rnnbook.training.losses import Pairing
+from keras_rnnbook.training.objective import Objective
 
 
-def _check_classes(y: np.ndarray, what: str, classes: Any, loss: keras.losses.Loss) -> None:
-    ignored = loss.get_config().get("ignore_class")
-    wrong = y[((y < 0) | (y >= classes)) & (y != ignored)]
-    if wrong.size:
-        raise ValueError(
-            f"Expected the classes in {what} to lie in [0, {classes}). Received {wrong[0]:g}. "
-            "Mark a missing one with NaN."
+def pair_by_step(model: keras.Model, causal: CausalModel, y: Data, weights: Data) -> Pairing:
+    """The model's losses with these targets and sample weights, or a refusal."""
+
+    def refuse(reason: str) -> ValueError:
+        return ValueError(
+            f"{causal.purpose} needs a loss that splits over time, but {reason}. Compile with one "
+            "that maps each step's target and output to one value, or train by untruncated BPTT."
         )
+
+    graph = causal.graph
+    if _checks.is_users(model.compute_loss):
+        raise refuse("this model overrides `compute_loss`")
+    pairing = losses.pair(model, y, graph.pack_outputs(_compat.graph_of(model).outputs), weights)
+    if pairing is None or not pairing.terms:
+        raise refuse(f"it did not get one target for each of the outputs {graph.output_names}")
+    for term in pairing.terms:
+        signal, target = graph.outputs[term.output], pairing.targets[term.output]
+        leading = 1 + signal.timed
+        if len(target.shape) not in (len(signal.shape) - 1, len(signal.shape)):
+            raise ValueError(
+                f"Expected a target for each step of the output of shape {signal.shape}. "
+                f"Received targets of shape {tuple(target.shape)}."
+            )
+        with tf.init_scope():
+            if not _splits(term.loss, leading, target.shape[leading:], signal.shape[leading:]):
+                raise refuse(f"the loss '{term.loss.name}' mixes steps or rows")
+    return pairing
+
+
+def objective_of(model: keras.Model, pure: PureModel) -> Objective:
+    """The compiled model's, before any target is at hand."""
+    if not model.compiled:
+        raise ValueError(f"{pure.purpose} needs a loss. Call `compile` on the model first.")
+    graph, like = pure.graph, list(_compat.graph_of(model).outputs)
+    for term in (
+        _compat.compiled_losses(model, graph.pack_outputs(like), graph.pack_outputs(like)) or []
+    ):
+        if losses.takes_classes(term.loss):
+            like[term.output] = keras.KerasTensor(graph.outputs[term.output].shape[:-1])
+    return Objective(pure, pair_by_step(model, pure, graph.pack_outputs(like), None).terms)
+
+
+def read_targets(objective: Objective, batch: Batch, targets: Data, last: Mask) -> Batch:
+    """The batch with a target for each loss, checked against it. None is missing throughout."""
+    graph, arrays, names = objective.model.graph, [], objective.model.graph.output_names
+    given = [None] * len(names) if targets is None else arrange(targets, names, "targets")
+    for i, loss, *_ in objective.terms:
+        signal, what, classes = graph.outputs[i], f"target '{names[i]}'", losses.takes_classes(loss)
+        like = replace(signal, shape=(*signal.shape[:-1], 1)) if classes else signal
+        arrays.append(y := reading.read_target(like, given[i], what, batch, last, wide(like.dtype)))
+        wrong = y[(y < 0) | (y >= signal.shape[-1])] if classes else y[:0]
+        if wrong.size and (wrong := wrong[wrong != loss.get_config().get("ignore_class")]).size:
+            raise ValueError(
+                f"Expected the classes in {what} to lie in [0, {signal.shape[-1]}). Received "
+                f"{wrong[0]:g}. Mark a missing one with NaN."
+            )
+    return batch._replace(targets=arrays).repeated()
+
+
+def _splits(loss: keras.losses.Loss, leading: int, target: Shape, output: Shape) -> bool:
+    """Tries the loss on made-up numbers, whole and one step of one row at a time."""
+    generator, shape = np.random.default_rng(0), (2, 3)[:leading]
+    y_pred = generator.uniform(0.1, 0.9, (*shape, *output)).astype("float32")
+    y = generator.uniform(0.1, 0.9, (*shape, *target)).astype("float32")
+    y = y if y.size == y_pred.size else y.round()  # class numbers
+    if not losses.is_stepwise(loss, y, tf.constant(y_pred)):
+        return False
+
+    def total(at: tuple[slice, ...]) -> float:
+        return float(losses.score(loss, y[at], tf.constant(y_pred[at]), None, None).total)
+
+    steps = sum(total(tuple(slice(i, i + 1) for i in at)) for at in np.ndindex(shape))
+    return bool(np.isclose(total(()), steps, rtol=1e-4, equal_nan=True))

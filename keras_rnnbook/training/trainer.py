@@ -1,30 +1,30 @@
-"""The one train step, which keeps Keras's books and asks the gradient method for the rest."""
+"""`train_step`, which keeps Keras's books and leaves the rest to the gradient method."""
 
 import warnings
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_rnnbook import _checks, _files, _keras
-from keras_rnnbook._holders import Cache
-from keras_rnnbook.ops import modes
-from keras_rnnbook.streaming.chunks import vocabulary
-from keras_rnnbook.streaming.graph import Graph
-from keras_rnnbook.training import methods, objective, replicas
-from keras_rnnbook.training.fitting import Batch
-from keras_rnnbook.training.methods import BPTT, Method
-from keras_rnnbook.training.pure import PureForm
+from keras_rnnbook import _checks, _compat, _files
+from keras_rnnbook._types import Config, Data
+from keras_rnnbook.engines import COMPILED, using
+from keras_rnnbook.gradients import BPTT, Method, PureModel, methods
+from keras_rnnbook.graph import Graph, vocabulary, with_feature_axis
+from keras_rnnbook.training import losses, replicas
+from keras_rnnbook.training.fitting import WindowedFit
 
+Logs = dict[str, tf.Tensor]
 _Base: Any = keras.Model if TYPE_CHECKING else object
 
 
-class Trainer(_keras.TrainerHooks, _Base):
+class Trainer(_compat.TrainerHooks, _Base):
     """What `rb.Sequential` and `rb.Model` add to a Keras model."""
 
     _gradient: Method = BPTT()
-    predict_function: Any
+    predict_function: Callable[[list[Data]], Data]
 
     @property
     def gradient(self) -> Method:
@@ -36,40 +36,42 @@ class Trainer(_keras.TrainerHooks, _Base):
 
         By default XLA compiles the time loops; `jit_compile=True` compiles the whole step.
         """
-        method, graph = methods.resolve(gradient), _keras.graph_of(self)
+        method, graph = methods.resolve(gradient), _compat.graph_of(self)
         if method != BPTT() and (graph or not isinstance(self, keras.Sequential)):
-            method._influence(PureForm(self, method._name)).check_memory(1)
+            method.influence(PureModel(self, method.name)).check_memory(1)
         # Under a compiled step every new length would compile again.
         if graph and any(None in x.shape[1:] for x in graph.inputs) and len(args) < 8:
             kwargs["jit_compile"] = kwargs.get("jit_compile", False) not in ("auto", False, None)
         super().compile(*args, **kwargs)
-        self._gradient, self._traces = method, Cache()
+        self._gradient, self._fits = method, _compat.Cache()
 
-    def get_compile_config(self) -> dict[str, Any]:
+    def get_compile_config(self) -> Config:
         config = super().get_compile_config()
         return config and config | {"gradient": keras.saving.serialize_keras_object(self._gradient)}
 
-    def compile_from_config(self, config: dict[str, Any]) -> None:
+    def compile_from_config(self, config: Config) -> None:
         self.compile(**keras.saving.deserialize_keras_object(config))
         if self.optimizer is not None and self.built:
             self.optimizer.build(self.trainable_variables)
 
-    def fit(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def fit(self, x: Data = None, *args: Any, **kwargs: Any) -> Any:
         if isinstance(x, tf.data.Dataset) and len(args) < 7:
             kwargs.setdefault("shuffle", False)  # A dataset orders itself; Keras would warn.
         return super().fit(self._dense(x), *args, **kwargs)
 
-    def evaluate(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def evaluate(self, x: Data = None, *args: Any, **kwargs: Any) -> Any:
         return super().evaluate(self._dense(x), *args, **kwargs)
 
-    def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+    def predict(self, x: Data, *args: Any, **kwargs: Any) -> Any:
         # Keras joins batches of different lengths raggedly, so that padding would pass for steps.
         return keras.tree.map_structure(
             lambda y: y.to_tensor().numpy() if isinstance(y, tf.RaggedTensor) else y,
             super().predict(self._dense(x), *args, **kwargs),
         )
 
-    def save(self, filepath: Any, overwrite: bool = True, *args: Any, **kwargs: Any) -> Any:
+    def save(
+        self, filepath: _files.PathLike, overwrite: bool = True, *args: Any, **kwargs: Any
+    ) -> Any:
         """As in Keras, but a local file is replaced only once the new one is whole."""
         if self.built and getattr(self, "optimizer", None) and not self.optimizer.built:
             with self.distribute_strategy.scope():  # Loading expects the optimiser's variables.
@@ -80,7 +82,7 @@ class Trainer(_keras.TrainerHooks, _Base):
             return super().save(draft, overwrite, *args, **kwargs)
 
     def export(self, *args: Any, **kwargs: Any) -> Any:
-        for layer in _keras.sublayers(self):
+        for layer in _compat.sublayers(self):
             if getattr(layer, "stateful", False):
                 raise ValueError(
                     f"{_checks.describe(layer)} is stateful, and `export` would hide its state in "
@@ -89,31 +91,30 @@ class Trainer(_keras.TrainerHooks, _Base):
                 )
         return super().export(*args, **kwargs)
 
-    def train_step(self, data: Any) -> dict[str, Any]:
-        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(self._example(data))
+    def train_step(self, data: Data) -> Logs:
+        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(self._completed(data))
         if not self.built:
             self(x, training=False)
         if not self.trainable_weights:
             warnings.warn("The model does not have any trainable weights.", stacklevel=1)
             return self.test_step(data)
-        with modes.compiling():
+        with using(COMPILED):
             if self._gradient == BPTT():
                 loss, y_pred = self._backpropagate(x, y, sample_weight)
             else:
-                loss, y_pred = Batch(
-                    self, self._gradient, self._traces, x, y, sample_weight
-                ).train()
+                key = self.optimizer, *map(id, self.trainable_weights)
+                loss, y_pred = self._fits.get(key, lambda: WindowedFit(self))(x, y, sample_weight)
         return self._report(loss, x, y, y_pred, sample_weight)
 
-    def test_step(self, data: Any) -> dict[str, Any]:
-        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(self._example(data))
-        with modes.compiling():
+    def test_step(self, data: Data) -> Logs:
+        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(self._completed(data))
+        with using(COMPILED):
             y_pred = self(x, training=False)
-        loss = _keras.compute_loss(self, x, y, y_pred, sample_weight, training=False)
+        loss = _compat.compute_loss(self, x, y, y_pred, sample_weight, training=False)
         return self._report(loss, x, y, y_pred, sample_weight)
 
-    def predict_step(self, data: Any) -> Any:
-        with modes.compiling():
+    def predict_step(self, data: Data) -> Data:
+        with using(COMPILED):
             return super().predict_step(data if self.jit_compile else self._checked_batch(data))
 
     def make_predict_function(self, force: bool = False) -> None:
@@ -125,54 +126,53 @@ class Trainer(_keras.TrainerHooks, _Base):
 
     def compute_loss(
         self,
-        x: Any = None,
-        y: Any = None,
-        y_pred: Any = None,
-        sample_weight: Any = None,
+        x: Data = None,
+        y: Data = None,
+        y_pred: Data = None,
+        sample_weight: Data = None,
         training: bool = True,
     ) -> tf.Tensor:
         """As in Keras, but a masked step or a NaN target gives no loss, whatever it holds."""
-        goal = objective.objective(self, y, y_pred, sample_weight)
-        if goal is None or not goal.terms:
+        pairing = losses.pair(self, y, y_pred, sample_weight)
+        if pairing is None or not pairing.terms:
             return super().compute_loss(x, y, y_pred, sample_weight, training)
         penalties = [penalty / replicas.count() for penalty in self.losses]
-        return objective.add(objective.compiled_loss(goal, y_pred) + penalties)
+        return losses.total(losses.compiled_loss(pairing, y_pred) + penalties)
 
-    def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:
-        if _keras.has_metrics(self):
-            goal = objective.objective(self, y, y_pred, sample_weight)
-            if goal is None:
+    def compute_metrics(self, x: Data, y: Data, y_pred: Data, sample_weight: Data = None) -> Logs:
+        if _compat.has_metrics(self):
+            pairing = losses.pair(self, y, y_pred, sample_weight)
+            if pairing is None:
                 return super().compute_metrics(x, y, y_pred, sample_weight)
-            objective.update_metrics(self, goal, y_pred)
+            losses.update_metrics(self, pairing, y_pred)
         return self.get_metrics_result()
 
-    def _backpropagate(self, x: Any, y: Any, sample_weight: Any) -> tuple[tf.Tensor, Any]:
+    def _backpropagate(self, x: Data, y: Data, weights: Data) -> tuple[tf.Tensor, Data]:
         with tf.GradientTape() as tape:
             y_pred = self(x, training=True)
-            loss = _keras.compute_loss(self, x, y, y_pred, sample_weight, training=True)
+            loss = _compat.compute_loss(self, x, y, y_pred, weights, training=True)
             scaled = self.optimizer.scale_loss(loss)
-        weights = self.trainable_weights
-        self.optimizer.apply(tape.gradient(scaled, weights), weights)
+        self.optimizer.apply(tape.gradient(scaled, self.trainable_weights), self.trainable_weights)
         return loss, y_pred
 
-    def _report(self, loss: tf.Tensor, x: Any, y: Any, y_pred: Any, sample_weight: Any) -> Any:
+    def _report(self, loss: tf.Tensor, x: Data, y: Data, y_pred: Data, sample_weight: Data) -> Logs:
         tracker = next(metric for metric in self.metrics if metric.name == "loss")
         batch = tf.shape(next(part for part in keras.tree.flatten(x) if part is not None))[0]
-        objective.track(tracker, loss, batch)
+        losses.track(tracker, loss, batch)
         return self.compute_metrics(x, y, y_pred, sample_weight)
 
-    def _example(self, data: Any) -> Any:
+    def _completed(self, data: Data) -> Data:
         return data
 
-    def _checked_batch(self, data: Any) -> Any:
+    def _checked_batch(self, data: Data) -> Data:
         """XLA clamps a token id that is out of range, and Keras wraps a negative one."""
-        if _keras.graph_of(self) is None:
+        if _compat.graph_of(self) is None:
             return data
         graph = Graph(self, "Training")
         sizes = list(map(vocabulary, graph.inputs))
         if not any(sizes):
             return data
-        x = keras.utils.unpack_x_y_sample_weight(self._example(data))[0]
+        x = keras.utils.unpack_x_y_sample_weight(self._completed(data))[0]
         checks = []
         for name, size, ids in zip(graph.input_names, sizes, graph.flatten_inputs(x), strict=True):
             if size and isinstance(ids, tf.Tensor):
@@ -186,7 +186,7 @@ class Trainer(_keras.TrainerHooks, _Base):
 
     def _dense(self, x: Any) -> Any:
         """Keras takes a list of sequences for a list of inputs, and fails far from the cause."""
-        graph = _keras.graph_of(self)
+        graph = _compat.graph_of(self)
         single = len(graph.inputs) == 1 if graph else isinstance(self, keras.Sequential)
         listed = single and isinstance(x, list | tuple) and len(x) > 1
         objects = isinstance(x, np.ndarray) and x.dtype == object
@@ -197,6 +197,5 @@ class Trainer(_keras.TrainerHooks, _Base):
                 "`Embedding(mask_zero=True)`."
             )
         x = np.asarray(x) if listed else x
-        shape: Any = graph.inputs[0].shape if graph and single else ()
-        flat = isinstance(x, np.ndarray) and x.ndim == len(shape) - 1 == 2 and shape[-1] == 1
-        return x[..., None] if flat else x
+        flat = single and isinstance(x, np.ndarray) and x.ndim == 2
+        return with_feature_axis(x, graph.inputs[0].shape) if graph and flat else x

@@ -4,6 +4,8 @@ from reference import networks
 from reference.catalogue import LAYERS, X, shared
 from reference.tools import MASK, assert_close, hide
 
+from keras_rnnbook.engines.choice import COMPILED, PLAIN, using
+
 QUICK = ("lstm", "tdnn")
 
 
@@ -17,14 +19,15 @@ QUICK = ("lstm", "tdnn")
 def test_traced_step_of_unknown_shape_with_padding_equals_eager(name, xla):
     layer = shared(name)
 
-    def step(x, mask, training):
-        with tf.GradientTape() as tape:
+    def step(x, mask, training, engine=COMPILED):
+        with tf.GradientTape() as tape, using(engine):
             outputs = layer(x, mask=mask, training=training)
             loss = tf.reduce_sum(tf.sin(outputs[0]))
         return outputs, tape.gradient(loss, layer.trainable_weights)
 
     specs = [tf.TensorSpec((None, None, X.shape[2]), X.dtype), tf.TensorSpec((None, None), "bool")]
-    traced = tf.function(lambda x, mask: step(x, mask, xla), specs, False, jit_compile=xla)
+    engine = COMPILED if xla else PLAIN
+    traced = tf.function(lambda x, mask: step(x, mask, xla, engine), specs, False, jit_compile=xla)
     outputs, gradients = traced(hide(X), MASK)
     assert_close(outputs, networks.call(layer, X, MASK), 1e-12)
     assert_close(gradients, step(hide(X), MASK, True)[1], 1e-10)

@@ -103,3 +103,25 @@ def test_the_command_refuses_a_bad_file_in_one_line(tmp_path, capsys, fault):
     (line,) = capsys.readouterr().err.splitlines()
     assert ("Lambda" if fault == "lambda" else "m.keras") in line
     assert not (tmp_path / "m.onnx").exists()
+
+
+@pytest.mark.parametrize(("export", "name"), EXPORTS)
+def test_the_live_model_is_not_altered_even_briefly(kit, tmp_path, export, name):
+    seen = []
+
+    class Spy(keras.layers.Layer):
+        per_step = True
+
+        def call(self, x):
+            seen.extend(look() for look in watching)
+            return x
+
+    stock = keras.layers.GRU(2, return_sequences=True, dtype="mixed_float16", name="a gru")
+    layers = [stock, Spy(), keras.layers.TimeDistributed(keras.layers.Dense(1))]
+    watching = []
+    model = kit.randomised(keras.Sequential([keras.Input((None, 3)), *layers]))
+    watching.append(lambda: [(x.name, x.dtype_policy.name, x.call) for x in layers])
+    before = watching[0]()
+    export(model, tmp_path / name)
+    assert len(seen) > 1
+    assert all(during == before for during in seen)

@@ -8,7 +8,7 @@ from reference.tools import assert_close, normal, randomise
 from reference.user_cells import LeakyCell
 
 import keras_rnnbook as rb
-from keras_rnnbook.ops import modes
+from keras_rnnbook import _compat
 
 
 class NeedsNoXla(LeakyCell):
@@ -54,6 +54,18 @@ def test_prediction_is_compiled_but_a_foreign_trace_is_not():
     assert loops(lambda x: model(x), spec) == [False]
 
 
+def test_the_mode_does_not_choose_the_engine():
+    layer, spec = randomise(rb.layers.GRU(3), 2), tf.TensorSpec((None, None, 2))
+
+    def differentiated(x):
+        with tf.GradientTape() as tape:
+            y = layer(x, training=False)
+        return tape.gradient(y, layer.weights)
+
+    assert loops(lambda x: layer(x, training=True), spec) == [False]
+    assert set(loops(differentiated, spec)) == {True}
+
+
 def test_fit_really_reaches_xla_and_a_cell_may_opt_out():
     def trained(cell):
         model = randomise(rb.Sequential([keras.Input((None, 2)), rb.layers.RNN(cell)]))
@@ -69,7 +81,7 @@ def test_fit_really_reaches_xla_and_a_cell_may_opt_out():
 
 
 def test_many_lengths_reach_the_compiled_loop_as_a_few(monkeypatch):
-    seen, function = set(), modes.function
+    seen, function = set(), _compat.function
 
     def spy(python_function, **options):
         compiled = function(python_function, **options)
@@ -83,7 +95,7 @@ def test_many_lengths_reach_the_compiled_loop_as_a_few(monkeypatch):
 
         return call if options.get("jit_compile") else compiled
 
-    monkeypatch.setattr(modes, "function", spy)
+    monkeypatch.setattr(_compat, "function", spy)
     model = rb.Sequential([keras.Input((None, 1)), rb.layers.SRN(2)])
     model.compile("sgd", "mse")
     data = rb.batches([np.ones((n, 1)) for n in range(2, 100)], np.ones((98, 2)), batch_size=1)

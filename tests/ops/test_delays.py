@@ -31,11 +31,11 @@ def test_wrong_lags_are_refused(given):
 @pytest.mark.parametrize(
     "lags", [[0], [0, 1, 2], [3, 0], [9], [[2, 0], [1]], [[], [0, 1]]], ids=str
 )
-def test_steps_and_sweep_read_the_same_past(lags):
+def test_steps_and_sequences_read_the_same_past(lags):
     delay, x = DelayLine.of("delays", lags, 2), normal(1, 5, 2)
     history = np.vstack([x[0, ::-1], np.zeros((9, 2))])
     line = start = tf.zeros((1, delay.size), "float64")
-    pieces, end = delay.sweep(start, tf.constant(x), tf.constant([5]))
+    pieces, end = delay.run(start, tf.constant(x), tf.constant([5]))
     for t in range(5):
         expected = np.array([taps(history[4 - t :], lags)])
         assert_close(tf.concat(delay.read(line, x[:, t]), 1), expected, 0)

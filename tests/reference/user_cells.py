@@ -56,3 +56,24 @@ class LeakyCell(rb.cells.Cell):
         (h,) = state
         z = weights.dot(h, self.feedback, plus=weights.dot(projected, self.kernel))
         return [0.5 * h + 0.5 * tf.tanh(z)]
+
+
+@keras.saving.register_keras_serializable("tests")
+class DiagonalCell(rb.cells.Cell):
+    """A state-space cell: its output is no piece of its state, and also reads the input."""
+
+    state_size, output_size, recurrence_kind = 3, 2, "elementwise"
+
+    def build(self, input_shape):
+        self.kernel = self.add_weight(shape=(input_shape[-1], 3))
+        self.decay = self.add_weight(shape=(3,))
+        self.readout = self.add_weight(shape=(3, 2))
+
+    def project(self, weights, inputs):
+        return inputs @ weights[self.kernel]
+
+    def step(self, weights, projected, state):
+        return [tf.sigmoid(weights[self.decay]) * state[0] + projected]
+
+    def step_output(self, weights, projected, state):
+        return tf.tanh(weights.dot(state[0] * tf.sigmoid(projected), self.readout))

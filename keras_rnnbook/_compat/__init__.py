@@ -1,0 +1,8 @@
+"""All that this library takes from the private parts of Keras and TensorFlow. Each has a test."""
+
+from keras_rnnbook._compat.graphs import *
+from keras_rnnbook._compat.holders import *
+from keras_rnnbook._compat.layers import *
+from keras_rnnbook._compat.optimizers import *
+from keras_rnnbook._compat.tensorflow import *
+from keras_rnnbook._compat.trainer import *

@@ -1,0 +1,51 @@
+"""An engine chooses a way for each job. Each entry point of the library names its engine."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import partial
+
+import tensorflow as tf
+
+from keras_rnnbook import _compat
+from keras_rnnbook.cells.base import output_piece
+from keras_rnnbook.cells.delayed import DelayedCell, recurrence
+from keras_rnnbook.engines import ways
+from keras_rnnbook.engines.job import Job
+
+
+@dataclass
+class Engine:
+    xla: bool = False  # Loops are compiled, so the graph must stay in this process.
+    portable: bool = False  # The graph goes into a file: no gradients and no assertions.
+
+    def choose(self, job: Job) -> ways.Way:
+        cell, (_, steps, width) = job.cell, job.x.shape
+        if steps == 1:
+            return ways.single_step
+        tapped = isinstance(cell, DelayedCell) and output_piece(cell) is not None
+        if tapped and recurrence(cell, width) == "none":
+            return ways.convolution
+        return partial(ways.loop, xla=self.xla, bare=self.portable)
+
+
+COMPILED, PLAIN, PORTABLE = Engine(xla=True), Engine(), Engine(portable=True)
+# Keras has no way to pass an argument down through a model to its layers.
+_chosen: ContextVar[Engine | None] = ContextVar("engine", default=None)
+
+
+@contextmanager
+def using(engine: Engine) -> Iterator[None]:
+    token = _chosen.set(engine)
+    try:
+        yield
+    finally:
+        _chosen.reset(token)
+
+
+def current_engine() -> Engine:
+    """In someone else's code, a trace that no tape records may be Keras's `model.export()`."""
+    return _chosen.get() or (
+        COMPILED if tf.executing_eagerly() or _compat.tape_is_recording() else PLAIN
+    )

@@ -1,0 +1,53 @@
+"""What an engine is given, and what it gives back."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from keras_rnnbook import _compat
+from keras_rnnbook._types import Mask, State
+from keras_rnnbook.cells.base import Cell
+from keras_rnnbook.ops import Draws, Weights
+
+
+class Transition(NamedTuple):
+    """One step of one cell."""
+
+    cell: Cell
+    weights: Weights
+    x: tf.Tensor
+    valid: Mask
+    before: State
+    after: State
+
+
+Transitions = list[Transition] | None  # If given, each cell notes a single step here.
+
+
+@dataclass(frozen=True)
+class Context:
+    """The conditions under which a layer runs on some steps."""
+
+    mask: Mask = None
+    training: bool = False
+    draws: Draws = field(default_factory=dict)
+    transitions: Transitions = None
+
+
+class Job(NamedTuple):
+    """A cell to run forward in time."""
+
+    cell: Cell
+    weights: Weights
+    x: tf.Tensor  # (batch, time, features)
+    state: State
+    context: Context
+    every_step: bool  # whether all outputs are wanted, or only the last
+    programs: _compat.Cache  # what has been compiled for this cell
+
+
+class Result(NamedTuple):
+    outputs: tf.Tensor  # (batch, time, units), held across masked steps; if `every_step`
+    last: tf.Tensor  # (batch, units), after the last valid step
+    state: State

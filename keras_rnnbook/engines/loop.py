@@ -1,0 +1,138 @@
+"""The time loop: joins the two passes by a custom gradient, on a few padded lengths."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from keras_rnnbook import _compat, ops
+from keras_rnnbook._types import Tensors
+from keras_rnnbook.engines.job import Job
+from keras_rnnbook.engines.passes import Constants, Ends, Passes, Primals, Step, Unpacked
+from keras_rnnbook.ops import Matrix, apply, dense, flatten, masks, swap, unflatten
+
+
+class TimeLoop:
+    """Runs one step function over time-major sequences, and keeps what is compiled for it."""
+
+    def __init__(self, step: Step, output: int, example: Primals, draws: Tensors) -> None:
+        self._passes = passes = _plan(step, output, example, draws)
+        self._plain: list[Any] = [passes.forward, passes.backward]
+        self._compiled = [
+            _compat.function(f, jit_compile=True, reduce_retracing=True) for f in self._plain
+        ]
+
+    def bare(self, primals: Primals, constants: Constants, taped: bool = False) -> Ends:
+        """The forward pass alone, with no padding and no gradient of its own."""
+        state, stacks = self._passes.forward(primals, constants, False, taped)
+        return self._passes.unpack(state, stacks, constants.every_step, False)[0]
+
+    def __call__(self, primals: Primals, draws: Tensors, job: Job, xla: bool) -> Ends:
+        mask, keep = job.context.mask, job.context.training
+        inputs, steps = primals.inputs, primals.inputs.shape[0]
+        length, varies = tf.shape(inputs)[0], steps is None or tf.executing_eagerly()
+        padded = (xla and varies) or steps == 0
+        stop = length if padded else None
+        if mask is not None and xla:
+            stop = tf.maximum(tf.reduce_max(masks.ends(mask)), 0)
+        if padded:
+            size = ops.bucket(length if steps is None else steps)
+            primals = primals._replace(inputs=ops.pad_to(inputs, size, axis=0))
+            mask = None if mask is None else ops.pad_to(mask, size)
+        functions = self._compiled if xla or steps == 0 else self._plain
+        constants = Constants(draws, swap(mask), stop, job.every_step)
+        outputs, state = self._differentiable(functions, primals, constants, keep)
+        for after, before in zip(state, primals.state, strict=True):
+            after.set_shape(before.shape)
+        if outputs is not None:
+            outputs = outputs[:length] if padded else outputs
+            outputs.set_shape([*inputs.shape[:2], state[self._passes.output].shape[1]])
+        return Ends(outputs, state)
+
+    def _differentiable(
+        self, functions: Sequence[Any], primals: Primals, constants: Constants, keep: bool
+    ) -> Ends:
+        """Unless it is to `keep` its trace, it pays with a second pass if it is differentiated."""
+        shape = Ends(0 if constants.every_step else None, primals.state)
+
+        def forward(flat: object, keep: bool) -> Unpacked:
+            state, stacks = functions[0](unflatten(primals, _detach(flat)), constants, keep)
+            return self._passes.unpack(state, stacks, constants.every_step, keep)
+
+        @tf.custom_gradient
+        def run(*flat: tf.Tensor) -> object:
+            result, trace = forward(flat, keep)
+
+            @tf.custom_gradient
+            def gradient(*both: tf.Tensor) -> object:
+                _refuse_forward_mode()
+                at, d = unflatten((primals, shape), _detach(both))
+                kept = trace if keep else forward(at, True)[1]
+                first = tf.nest.flatten(functions[1](at, constants, kept, d))
+                for g, primal in zip(first, flat, strict=True):
+                    g.set_shape(primal.shape)
+                return first, lambda *dd: second(both, dd)
+
+            return flatten(result), lambda *d: gradient(*flat, *map(tf.convert_to_tensor, d))
+
+        def second(both: Sequence[tf.Tensor], dd: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
+            """The gradient of the gradient, by two tapes over the plain loop."""
+            _refuse_forward_mode()
+            with tf.GradientTape() as outer:
+                outer.watch(both)
+                at, d = unflatten((primals, shape), both)
+                with tf.GradientTape() as inner:
+                    inner.watch(at)
+                    result = self.bare(at, constants, taped=True)
+                first = dense(inner.gradient(flatten(result), at, flatten(d)), at)
+            return dense(outer.gradient(flatten(first), both, list(dd)), both)
+
+        return unflatten(shape, run(*flatten(primals)))
+
+
+def _plan(step: Step, output: int, example: Primals, draws: Tensors) -> Passes:
+    """Traces the step once to learn how it uses its weights."""
+    matrices: list[Matrix] = []
+    direct: list[int] = []
+
+    def probe(x: tf.Tensor, state: Tensors, values: Tensors, draws: Tensors) -> None:
+        def product(x: tf.Tensor, matrix: Matrix, plus: tf.Tensor | None) -> tf.Tensor:
+            matrices.append(matrix)
+            return ops.affine(x, tf.stop_gradient(matrix.of(values)), plus)
+
+        # Not by a tape, which would see nothing if the caller has paused recording.
+        after = step(values, draws, x, state, product)
+        gradients = tf.gradients(after, values) if values else []
+        direct.extend(i for i, gradient in enumerate(gradients) if gradient is not None)
+
+    def rows(x: tf.Tensor) -> tf.TensorSpec:
+        return tf.TensorSpec([None, x.shape[-1]], x.dtype)
+
+    values = list(map(tf.TensorSpec.from_tensor, example.values))
+    specs = rows(example.inputs), apply(rows, example.state), values, apply(rows, draws)
+    operations = _compat.function(probe).get_concrete_function(*specs).graph.get_operations()
+    if random := {op.type for op in operations if "Random" in op.type}:
+        raise ValueError(
+            "Expected a cell's `step` to be a pure function, as the backward pass runs it again. "
+            f"It draws random numbers: {sorted(random)}. Use the cell's `dropout` and "
+            "`recurrent_dropout` instead."
+        )
+    return Passes(step, output, matrices, direct)
+
+
+def _refuse_forward_mode() -> None:
+    """Forward mode runs a custom gradient with all tapes blinded, and would get zeros from ours."""
+    with tf.GradientTape() as tape:
+        tape.watch(probe := tf.constant(0.0))
+        result = -probe
+    if tape.gradient(result, probe) is None:
+        raise NotImplementedError(
+            "Expected reverse-mode differentiation of a recurrent layer. Received a "
+            "`ForwardAccumulator`. Nest two `GradientTape`s instead: they give Jacobian-vector "
+            "and Hessian-vector products too."
+        )
+
+
+def _detach(structure: object) -> Tensors:
+    """An open tape would otherwise have TensorFlow differentiate the compiled function too."""
+    return [tf.stop_gradient(x) for x in flatten(structure)]

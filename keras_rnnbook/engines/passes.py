@@ -1,0 +1,171 @@
+"""The forward and backward passes of the time loop, for any cell.
+
+The backward loop carries only the state's cotangent. It differentiates the cell's step with a
+tape, takes each `weights.dot` result from the forward pass instead of recomputing it, and leaves
+the gradient of that weight to one large product after the loop.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from keras_rnnbook._types import Config, Mask, State, Tensors, Values
+from keras_rnnbook.ops import Matrix, Product, affine, dense, fold, masks, scan, wide
+
+# (weight values, noise draws, projected input, state, product) -> state
+Step = Callable[[Values, Tensors, tf.Tensor, State, Product], State]
+
+
+class Primals(NamedTuple):
+    """What the loop is differentiated by."""
+
+    inputs: tf.Tensor  # (time, batch, width)
+    state: State
+    values: Values
+
+
+class Constants(NamedTuple):
+    """What it is not differentiated by."""
+
+    draws: Tensors
+    mask: Mask  # (time, batch)
+    length: tf.Tensor | None  # the steps to run; the rest count as masked
+    every_step: bool  # whether to return the outputs
+
+
+class Ends(NamedTuple):
+    outputs: tf.Tensor | None  # (time, batch, units)
+    state: State
+
+
+class Trace(NamedTuple):
+    """What the backward pass needs of each step."""
+
+    states: Tensors  # before the step
+    products: Tensors
+
+
+Unpacked = tuple[Ends, Trace]
+
+
+@dataclass(frozen=True)
+class Passes:
+    step: Step
+    output: int  # which piece of the state that is
+    matrices: Sequence[Matrix]  # the weight in each of the step's calls of `weights.dot`
+    direct: Sequence[int]  # the weights that the step also uses in other ways
+
+    def forward(
+        self, primals: Primals, constants: Constants, keep: bool, taped: bool = False
+    ) -> tuple[State, Tensors]:
+        """The final state, and the stacks from which `unpack` takes the outputs and the trace."""
+        matrices = {matrix: matrix.of(primals.values) for matrix in self.matrices}
+        every_step, length = constants.every_step, constants.length
+
+        def body(state: State, row: tuple[tf.Tensor, Mask]) -> tuple[State, Tensors]:
+            products: Tensors = []
+
+            def product(x: tf.Tensor, matrix: Matrix, plus: tf.Tensor | None) -> tf.Tensor:
+                products.append(affine(x, matrices[matrix], plus))
+                return products[-1]
+
+            x, valid = row
+            after = self.step(primals.values, constants.draws, x, state, product)
+            after = masks.select_state(valid, after, state)
+            return after, after + products if keep else [after[self.output]] * every_step
+
+        count = len(primals.state) + len(self.matrices) if keep else every_step
+        rows, dtypes = (primals.inputs, constants.mask), [primals.state[0].dtype] * count
+        options: Config = {"length": length, "leading": primals.state * keep, "taped": taped}
+        state, stacks = scan(body, primals.state, rows, dtypes, **options)
+        if every_step and length is not None:
+            i = self.output * keep
+            run = _first(stacks[i], length + keep)
+            stacks[i] = masks.select(run, stacks[i], state[self.output])
+        return state, stacks
+
+    def unpack(self, state: State, stacks: Tensors, every_step: bool, keep: bool) -> Unpacked:
+        """Outside XLA these slices share their memory, so the outputs are stored only once."""
+        if not keep:
+            return Ends(stacks[0] if every_step else None, state), Trace([], [])
+        outputs = stacks[self.output][1:] if every_step else None
+        before = [history[:-1] for history in stacks[: len(state)]]
+        return Ends(outputs, state), Trace(before, stacks[len(state) :])
+
+    def backward(self, primals: Primals, constants: Constants, trace: Trace, d: Ends) -> Primals:
+        values = primals.values
+        transposes = {matrix: tf.transpose(matrix.of(values)) for matrix in self.matrices}
+        d_state, d_outputs = list(d.state), d.outputs
+        if d_outputs is not None and constants.length is not None:
+            held = masks.select(~_first(d_outputs, constants.length), d_outputs)
+            d_state[self.output] += tf.reduce_sum(held, axis=0)
+        # Results often coincide with each other or with the trace. Noting that while the body is
+        # traced leaves their buffers unread, and XLA removes them.
+        same: dict[int, int] = {}
+
+        def body(carry: tuple[State, Tensors], row: Any) -> tuple[Any, Tensors]:
+            (d_after, sums), (x, valid, d_output, state, kept) = carry, row
+            if d_output is not None:
+                d_after = list(d_after)
+                d_after[self.output] += d_output
+            replay = _Replay(kept, transposes)
+            sources = (x, state, [values[i] for i in self.direct])
+            with tf.GradientTape() as tape:
+                tape.watch((sources, kept))
+                after = self.step(values, constants.draws, x, state, replay)
+                after = masks.select_state(valid, after, state)
+            gradients = tape.gradient(after, (*sources, kept), d_after)
+            d_x, d_before, d_direct, d_kept = dense(gradients, (*sources, kept))
+            results = [d_x, *replay.operands, *d_kept]
+            for i, result in enumerate(results):
+                same[i] = next(j for j, other in enumerate(state + results) if other is result)
+            sums = [s + tf.cast(g, s.dtype) for s, g in zip(sums, d_direct, strict=True)]
+            return (d_before, sums), results
+
+        sums = [tf.zeros(values[i].shape, wide(values[i].dtype)) for i in self.direct]
+        rows = (primals.inputs, constants.mask, d_outputs, trace.states, trace.products)
+        count = len(self.matrices)
+        dtypes = [primals.inputs.dtype] + [d_state[0].dtype] * 2 * count
+        (d_state, sums), stacks = scan(
+            body, (d_state, sums), rows, dtypes, length=constants.length, reverse=True
+        )
+        d_inputs, *stacks = [(trace.states + stacks)[same[i]] for i in range(len(stacks))]
+
+        d_values = [tf.zeros_like(value) for value in values]
+        for i, total in zip(self.direct, sums, strict=True):
+            d_values[i] = tf.cast(total, values[i].dtype)
+        for m, operands, cotangents in zip(self.matrices, stacks, stacks[count:], strict=False):
+            part = tf.matmul(fold(operands), fold(cotangents), transpose_a=True)
+            margins = [m.start, values[m.index].shape[1] - m.stop]
+            d_values[m.index] += tf.pad(part, [[0, 0], margins])
+        return Primals(d_inputs, d_state, d_values)
+
+
+class _Replay:
+    """Stands in for `weights.dot`: returns the kept results, and notes the left operands."""
+
+    def __init__(self, kept: Tensors, transposes: dict[Matrix, tf.Tensor]) -> None:
+        self.kept, self.transposes = kept, transposes
+        self.operands: Tensors = []
+
+    def __call__(self, x: tf.Tensor, matrix: Matrix, plus: tf.Tensor | None) -> tf.Tensor:
+        @tf.custom_gradient
+        def product(result: tf.Tensor, x: tf.Tensor, plus: tf.Tensor) -> object:
+            def gradient(d: tf.Tensor) -> object:
+                return d, tf.matmul(d, self.transposes[matrix]), d
+
+            return result, gradient
+
+        result = self.kept[len(self.operands)]
+        self.operands.append(x)
+        if plus is None:
+            plus = tf.zeros_like(result)
+        elif plus.shape != result.shape:
+            plus = tf.broadcast_to(plus, tf.shape(result))
+        return product(result, x, plus)
+
+
+def _first(stack: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
+    return tf.range(tf.shape(stack)[0]) < count

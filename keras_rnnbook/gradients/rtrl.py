@@ -1,0 +1,136 @@
+"""The exact influence matrix, `M = ∂state/∂weights`, of shape `(batch, state, weights)`.
+
+Over a block of steps `M' = J M + D`, where `J` and `D` are the block's own derivatives by the state
+that enters it and by the weights (Schmidhuber 1992). With one step a block this is the algorithm
+of Williams and Zipser.
+"""
+
+import math
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any
+
+import tensorflow as tf
+
+from keras_rnnbook._types import State, Tensors, Values
+from keras_rnnbook.engines import Transition
+from keras_rnnbook.gradients.influence import Advanced, Block, Influence
+from keras_rnnbook.gradients.pure import PureModel
+from keras_rnnbook.graph import Batch, Computed
+from keras_rnnbook.ops import dense, flatten, map_rows, scan, swap, unflatten
+
+Read = Callable[[Computed], Tensors]
+_STATE: Read = attrgetter("state")
+
+
+class ExactInfluence(Influence):
+    def __init__(
+        self, model: PureModel, block: int | None, memory_limit: float, every_weight: bool = False
+    ) -> None:
+        super().__init__(model.dtype, memory_limit)
+        self._model, self._block = model, block
+        self._places = list(range(len(model.trainable))) if every_weight else model.shaping_state()
+        self._sizes = [math.prod(model.trainable[i].shape) for i in self._places]
+        self._widths = [spec.shape[1] for spec in model.state.values()]
+        if every_weight or (self._widths and self._places):
+            self.shapes = [(sum(self._widths), sum(self._sizes))]
+
+    def block_size(self, steps: int) -> int:
+        # `J M` costs about as much as one step for each element of the state, so it is spread
+        # over more steps than that.
+        longest = self._block or min(max(2 * sum(self._widths), 16), 256)
+        return math.ceil(steps / math.ceil(steps / longest))
+
+    def advance(self, influence: Tensors, block: Block, steps: list[Transition]) -> Advanced:
+        if not self.shapes:
+            return super().advance(influence, block, steps)
+        (matrix,), (values, state, batch, needed) = influence, block
+
+        def pull(d_states: list[State]) -> dict[int, tf.Tensor]:
+            flat = tf.reduce_sum(self.join(d_states[0])[:, :, None] * matrix, axis=[0, 1])
+            variables = self._model.trainable
+            return {
+                i: tf.cast(tf.reshape(part, variables[i].shape), variables[i].dtype)
+                for i, part in zip(self._places, tf.split(flat, self._sizes), strict=True)
+            }
+
+        def moved() -> tf.Tensor:
+            states, cotangents, by_state = self._through(values, self.join(state), batch)
+            _, by_weights = self._jacobians(values, states, batch, cotangents, _STATE)
+            return by_state @ matrix + by_weights
+
+        if batch.mask.shape[1] == 1:
+            return [self.step(matrix, block, _STATE)], [state], pull
+        after = moved() if needed is True else tf.cond(needed, moved, lambda: matrix)
+        return [after], [state], pull
+
+    def step(self, matrix: tf.Tensor, block: Block, read: Read) -> tf.Tensor:
+        """The derivative by the weights of whatever `read` takes from one step."""
+        values, state, batch, _ = block
+        rows = self.join(read(self._model.apply(values, batch, state))).shape[1]
+        identity = tf.eye(rows, batch_shape=tf.shape(matrix)[:1], dtype=self.dtype)
+        states = self.join(state, tf.shape(matrix)[0])[:, None]
+        by_state, by_weights = self._jacobians(values, states, batch, identity[:, :, None], read)
+        return by_state @ matrix + by_weights
+
+    def _through(self, values: Values, start: tf.Tensor, batch: Batch) -> Tensors:
+        """Forward through a block, then back with one cotangent for each element of the state.
+
+        Returns the state before each step `(batch, time, state)`, the derivative of the final
+        state by the state after each step `(batch, state, time, state)`, and that by the first.
+        """
+
+        def forward(state: tf.Tensor, row: Batch) -> tuple[tf.Tensor, Tensors]:
+            return self._transition(values, state, row, _STATE), [state]
+
+        def backward(cotangents: tf.Tensor, at: tuple[tf.Tensor, Batch]) -> tuple[Any, Tensors]:
+            with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
+                tape.watch(at[0])
+                after, _ = forward(*at)
+            before = map_rows(lambda d: dense(tape.gradient(after, at[0], d), at[0]), cotangents)
+            return before, [cotangents]
+
+        rows = batch.map(swap)
+        _, (states,) = scan(forward, start, rows, [self.dtype])
+        identity = swap(tf.eye(start.shape[1], batch_shape=tf.shape(start)[:1], dtype=self.dtype))
+        first, (cotangents,) = scan(backward, identity, (states, rows), [self.dtype], reverse=True)
+        return [swap(states), tf.transpose(cotangents, [2, 1, 0, 3]), swap(first)]
+
+    def _jacobians(
+        self, values: Values, states: tf.Tensor, batch: Batch, cotangents: tf.Tensor, read: Read
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """Pulls each row of cotangents back to the first state, and to the weights.
+
+        An example's steps stand in for a batch, which makes each weight's sum over time one
+        large product.
+        """
+        trainable = self._model.trainable_of(values)
+        weights = [trainable[i] for i in self._places]
+        given = states, batch, cotangents
+
+        def example(flat: Tensors) -> tuple[tf.Tensor, tf.Tensor]:
+            states, rows, cotangents = unflatten(given, flat)
+            with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
+                tape.watch(sources := (states, weights))
+                result = self._transition(values, states, rows, read)
+
+            def row(d: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+                d_states, d_weights = dense(tape.gradient(result, sources, d), sources)
+                flat = [tf.reshape(tf.cast(g, self.dtype), [-1]) for g in d_weights]
+                return d_states[0], tf.concat(flat, axis=0)
+
+            return map_rows(row, cotangents)
+
+        return map_rows(example, flatten(given))
+
+    def _transition(self, values: Values, state: tf.Tensor, row: Batch, read: Read) -> tf.Tensor:
+        specs = self._model.state.values()
+        pieces = tf.split(state, self._widths, axis=1) if self._widths else []
+        pieces = [tf.cast(x, spec.dtype) for x, spec in zip(pieces, specs, strict=True)]
+        batch = row.map(lambda x: tf.expand_dims(x, 1))
+        return self.join(read(self._model.apply(values, batch, pieces)))
+
+    def join(self, pieces: Tensors, rows: tf.Tensor | None = None) -> tf.Tensor:
+        flat = [tf.reshape(x, [tf.shape(x)[0], x.shape[1:].num_elements()]) for x in pieces]
+        flat = [tf.cast(x, self.dtype) for x in flat]
+        return tf.concat(flat, axis=1) if flat else tf.zeros((rows, 0), self.dtype)

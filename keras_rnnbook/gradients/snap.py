@@ -1,0 +1,152 @@
+"""SnAp-1 (Menick et al. 2020): each weight keeps its influence on its own unit alone."""
+
+import math
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import tensorflow as tf
+
+from keras_rnnbook import _checks, _compat
+from keras_rnnbook._types import State, Tensors, Values
+from keras_rnnbook.cells.base import Cell, advance, output_piece, sizes
+from keras_rnnbook.cells.delayed import recurrence
+from keras_rnnbook.engines import Transition
+from keras_rnnbook.gradients.influence import Advanced, Block, Influence
+from keras_rnnbook.gradients.pure import PureModel
+from keras_rnnbook.graph import LayerRule
+from keras_rnnbook.layers.recurrent import Recurrent, core_of
+from keras_rnnbook.ops import Matrix, Weights, affine, apply, dense, map_rows, partition
+
+
+class SparseInfluence(Influence):
+    """For each cell, piece of state and weight, a trace of shape `(weight size / units, units)`.
+
+    Column `c` of a weight belongs to unit `c % units`, as in Keras's layout of the gates.
+    """
+
+    def __init__(self, model: PureModel, memory_limit: float) -> None:
+        super().__init__(model.dtype, memory_limit)
+        self._places = {id(variable): i for i, variable in enumerate(model.trainable)}
+        self._learned: dict[Cell, list[int]] = {}  # the places of each cell's traced weights
+        for rule in model.rules:
+            if isinstance(rule, LayerRule) and isinstance(rule.layer, Recurrent):
+                for cell, width in core_of(rule.layer).cells(rule.width):
+                    self._add(cell, width, rule.layer)
+
+    def block_size(self, steps: int) -> int:
+        return 1
+
+    def advance(self, influence: Tensors, block: Block, steps: list[Transition]) -> Advanced:
+        steps = [t for t in steps if t.cell in self._learned]
+        counts = [len(self._learned[t.cell]) * len(t.before) for t in steps]
+        after: Tensors = []
+        kept = []
+        for step, flat in zip(steps, partition(influence, counts), strict=True):
+            learned = self._learned[step.cell]
+            traces = partition(flat, [len(step.before)] * len(learned))
+            jacobians = _unitwise_jacobians(step, learned)
+            by_state, by_weights = apply(lambda x: tf.cast(x, self.dtype), jacobians)
+            for w, trace in enumerate(traces):
+                for row, immediate in zip(by_state, by_weights, strict=True):
+                    carried = [j[:, None] * m for j, m in zip(row, trace, strict=True)]
+                    after.append(tf.add_n(carried) + tf.reshape(immediate[w], tf.shape(trace[0])))
+            kept.append((tf.stack(by_state), [step.cell.weights[i] for i in learned], traces))
+
+        def pull(d_steps: list[State]) -> dict[int, tf.Tensor]:
+            gradients: dict[int, tf.Tensor] = {}
+            for d_after, (by_state, variables, traces) in zip(d_steps, kept, strict=True):
+                d_before = tf.einsum("pbn,pqbn->qbn", tf.cast(d_after, self.dtype), by_state)
+                for variable, trace in zip(variables, traces, strict=True):
+                    parts = [d_before[q][:, None] * m for q, m in enumerate(trace)]
+                    total = tf.reshape(tf.reduce_sum(tf.add_n(parts), axis=0), variable.shape)
+                    place = self._places[id(variable)]
+                    gradients[place] = gradients.get(place, 0) + tf.cast(total, variable.dtype)
+            return gradients
+
+        return after, [step.after for step in steps], pull
+
+    def _add(self, cell: Cell, width: int, layer: Recurrent) -> None:
+        learned = [i for i, variable in enumerate(cell.weights) if id(variable) in self._places]
+        if not learned or recurrence(cell, width) == "none":
+            return
+        if (traced := _compat.eagerly(lambda: _unitwise_weights(cell, learned, width))) is None:
+            owner = next(
+                x for x in _compat.sublayers(layer, True) if getattr(x, "cell", None) is cell
+            )
+            raise ValueError(
+                "SnAp1 needs each weight to reach one unit in a step, and units to meet only in "
+                f"`weights.dot`. In {_checks.describe(owner)} they mix otherwise, as they do with "
+                "`layer_norm`, `reset_after=False`, a StackedCell or a closed NARX loop. Use RTRL "
+                "or `rb.BPTT(truncate=k)`."
+            )
+        self._learned[cell], (units, *_) = traced, sizes(cell)
+        for i in traced:
+            self.shapes += [(math.prod(cell.weights[i].shape) // units, units)] * len(sizes(cell))
+
+
+def _unitwise_jacobians(step: Transition, learned: list[int]) -> tuple[list[State], list[Values]]:
+    """For each row and piece of the new state, each unit's derivative by its own old state and
+    by its own weights.
+
+    With every product differentiated along its diagonals only, the units are independent, so one
+    backward pass from a cotangent of ones gives them all.
+    """
+    weights = step.weights
+    sources = [weights.values[i] for i in learned]
+
+    def example(flat: Tensors) -> tuple[list[State], list[Values]]:
+        x, valid, *rest = (row[None] for row in flat)
+        before, draws = rest[: len(step.before)], rest[len(step.before) :]
+        own = dict(zip(weights.draws, draws, strict=True))
+        bound = replace(weights, draws=own, product=partial(_diagonal_product, weights))
+        with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
+            tape.watch((before, sources))
+            _, after = advance(step.cell, bound, x, before, valid)
+        both = [dense(tape.gradient(p, (before, sources)), (before, sources)) for p in after]
+        return [[d[0] for d in d_before] for d_before, _ in both], [d for _, d in both]
+
+    return map_rows(example, [step.x, step.valid, *step.before, *weights.draws.values()])
+
+
+def _diagonal_product(weights: Weights, x: tf.Tensor, matrix: Matrix, plus: tf.Tensor) -> tf.Tensor:
+    value = matrix.of(weights.values)
+    units, columns = value.shape
+    product = affine(tf.stop_gradient(x), value, plus)
+    if columns % units:
+        return product
+    diagonals = [j % units * columns + j for j in range(columns)]
+    own = tf.stop_gradient(tf.gather(tf.reshape(value, [-1]), diagonals))
+    return product + tf.concat([x - tf.stop_gradient(x)] * (columns // units), axis=1) * own
+
+
+def _unitwise_weights(cell: Cell, learned: list[int], width: int) -> list[int] | None:
+    """The weights to trace, if at random values the shortcut agrees with the tape."""
+    units, generator = sizes(cell)[0], np.random.default_rng(0)
+
+    def random(*shape: int) -> tf.Tensor:
+        scale = 1 / math.sqrt(shape[0]) if shape else 1
+        return tf.cast(generator.uniform(-scale, scale, shape), cell.compute_dtype)
+
+    weights = Weights(cell.weights, [random(*v.shape) for v in cell.weights], {})
+    x, before = random(1, width), [random(1, size) for size in sizes(cell)]
+    with tf.GradientTape(persistent=True) as tape:
+        tape.watch((before, [weights.values[i] for i in learned]))
+        _, after = advance(cell, weights, x, before)
+    if output_piece(cell) is None:  # The read-out's own weights have no past.
+        learned = [i for i in learned if tape.gradient(after, weights.values[i]) is not None]
+    shapes = [cell.weights[i].shape for i in learned]
+    if set(sizes(cell)) != {units} or not all(s and s[-1] % units == 0 for s in shapes):
+        return None
+    sources = (before, [weights.values[i] for i in learned])
+    step = Transition(cell, weights, x, tf.ones(1, tf.bool), before, after)
+    for piece, by_state, by_weights in zip(after, *_unitwise_jacobians(step, learned), strict=True):
+        for unit in range(min(units, 4)):
+            own = tf.one_hot([unit], units, dtype=piece.dtype)
+            d_before, d_weights = dense(tape.gradient(piece, sources, own), sources)
+            exact = [d * own for d in d_before] + d_weights
+            for a, b in zip(exact, by_state + by_weights, strict=True):
+                error = tf.abs(tf.reshape(a, [-1, units]) - tf.reshape(b, [-1, units]) * own)
+                if not float(tf.reduce_max(error)) <= (1e-5 if x.dtype.size >= 4 else 2e-2):
+                    return None
+    return learned

@@ -1,0 +1,95 @@
+"""The gradient of a window of steps, from the state and the influence that enter it.
+
+Truncated BPTT, RTRL and SnAp-1 all differentiate one block of steps by the tape. They differ in
+the `Influence` that stands for the steps before the block.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from keras_rnnbook import _compat
+from keras_rnnbook._types import Mask, State, Tensors
+from keras_rnnbook.engines import Transition
+from keras_rnnbook.gradients.influence import Block, Influence
+from keras_rnnbook.gradients.pure import PureModel
+from keras_rnnbook.graph import Batch, Computed
+from keras_rnnbook.ops import add, dense, join, masks, scan, split
+
+
+class Carry(NamedTuple):
+    state: State
+    influence: Tensors
+
+
+class Score(NamedTuple):
+    """A loss before its division, so that it adds up over time and over replicas."""
+
+    total: tf.Tensor
+    count: tf.Tensor
+
+
+class Sums(NamedTuple):
+    """Kept apart for each part of the loss, whose divisor is known only at the end."""
+
+    gradients: list[Tensors]
+    scores: list[Score]
+
+
+class WindowGradient(NamedTuple):
+    model: PureModel
+    influence: Influence
+    score: Callable[[Computed, Batch], list[Score]]
+    parts: int  # of the loss
+
+    def zeros(self) -> Sums:
+        zero, parts = tf.zeros((), self.model.dtype), range(self.parts)
+        gradients = [[tf.zeros(v.shape, v.dtype) for v in self.model.trainable] for _ in parts]
+        return Sums(gradients, [Score(zero, zero) for _ in parts])
+
+    def __call__(
+        self, start: Block, influence: Tensors, length: tf.Tensor, scale: tf.Tensor
+    ) -> tuple[Carry, Sums, Tensors, list[Mask]]:
+        """Takes the first `length` steps of a window, with the gradients times `scale`.
+
+        Also returns the outputs, all with a time axis, and their masks.
+        """
+        (values, state, window, continued), signals = start, self.model.graph.outputs
+        steps, count = window.mask.shape[1], len(signals)
+        size, own = self.influence.block_size(steps), [None] * count
+
+        def body(before: tuple[Carry, Sums], row: tuple[Batch, tf.Tensor]) -> Any:
+            (carry, earlier), (batch, end) = before, row
+            needed = continued is True or tf.logical_or(continued, end < length)
+            block = Block(values, carry.state, batch, needed)
+            carry, sums, outputs = self._block(block, carry.influence, scale)
+            own[:], outputs = map(_compat.get_mask, outputs), self.model.along_time(outputs, size)
+            return (carry, add(earlier, sums)), outputs + list(map(masks.full, own, outputs))
+
+        loop = Carry(state, influence), self.zeros()
+        if steps == size:
+            loop, flat = body(loop, (window, size))
+        else:
+            rows = window.map(lambda x: split(x, size)), tf.range(size, steps + size, size)
+            dtypes = [y.dtype for y in signals] + [tf.bool] * count
+            loop, flat = scan(body, loop, rows, dtypes, length=(length + size - 1) // size)
+            flat = [join(x)[:, :steps] for x in flat]
+        valid = [None if m is None else whole for m, whole in zip(own, flat[count:], strict=True)]
+        return *loop, flat[:count], valid
+
+    def _block(self, block: Block, past: Tensors, scale: tf.Tensor) -> tuple[Carry, Sums, Tensors]:
+        (values, state, batch, _), transitions = block, list[Transition]()
+        weights = self.model.trainable_of(values)
+        with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
+            tape.watch((weights, state))
+            computed = self.model.apply(values, batch, state, noted=transitions)
+            scores = self.score(computed, batch)
+        block = block._replace(batch=Batch(batch.inputs, batch.masks, batch.draws))
+        influence, states, pull = self.influence.advance(past, block, transitions)
+        gradients, sources = [], (weights, states)
+        for score in scores:
+            direct, d_states = dense(tape.gradient(score.total, sources, scale), sources)
+            earlier = pull(d_states)
+            gradients.append([d + earlier.get(i, 0) for i, d in enumerate(direct)])
+        return Carry(computed.state, influence), Sums(gradients, scores), computed.outputs

@@ -1,0 +1,175 @@
+"""A Keras model as a flat list of calls, with nested models opened up."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_rnnbook import _checks, _compat
+from keras_rnnbook._types import Config, Data, Mask, Nested, Shape, T
+
+StandIn = Callable[[keras.Operation], keras.Operation]  # gives what runs in its place
+
+
+@dataclass(eq=False, repr=False)
+class Signal:
+    """A tensor of the graph. A model that is nested twice has separate signals each time."""
+
+    name: str
+    shape: Shape
+    dtype: str
+    timed: bool = False  # whether axis 1 is time
+    readers: list[keras.Operation] = field(default_factory=list)
+    # `CausalModel` fills in the rest.
+    follows: set["Signal"] = field(default_factory=set)  # the input sequences whose steps it has
+    sources: set["Signal"] = field(default_factory=set)  # all those on which it depends
+    waits: int = 0  # for an input: the phases that must end before it is read
+
+    @property
+    def phase(self) -> int:
+        return max((x.waits for x in self.sources), default=0)
+
+    def spec(self, rows: int | None, steps: int | None) -> tf.TensorSpec:
+        leading = (rows, steps)[: 1 + self.timed]
+        return tf.TensorSpec((*leading, *self.shape[len(leading) :]), self.dtype)
+
+
+Signals = list[Signal]
+
+
+@dataclass(eq=False)
+class Call:
+    operation: keras.Operation
+    name: str  # unique within the graph
+    args: tuple[Any, ...]
+    kwargs: Config
+    outputs: Signals
+
+    @property
+    def inputs(self) -> Signals:
+        return signals((self.args, self.kwargs))
+
+    @property
+    def follows(self) -> set[Signal]:
+        return {x for signal in self.inputs for x in signal.follows}
+
+    def __str__(self) -> str:
+        return _checks.describe(self.operation)
+
+
+class AttachMask:
+    """The operation behind `nested_model(x, mask=mask)`."""
+
+    name = "mask"
+
+    def __call__(self, x: tf.Tensor, mask: Mask) -> tf.Tensor:
+        return _compat.set_mask(keras.ops.copy(x), mask)
+
+
+class Graph:
+    """Its `inputs` and `outputs` are flat, in the order of `keras.tree.flatten`."""
+
+    def __init__(self, model: keras.Model, purpose: str, stand_in: StandIn = lambda x: x) -> None:
+        self._stand_in, graph = stand_in, _compat.graph_of(model)
+        if graph is None and isinstance(model, keras.Model) and not model.built:
+            raise ValueError(
+                f"{purpose} needs a built model. Start '{model.name}' with `keras.Input(...)`, or "
+                "call it once. A subclassed model has no graph even then."
+            )
+        if graph is None:
+            raise ValueError(
+                f"{purpose} needs the graph of a Sequential or Functional model. Received "
+                f"{model!r}. Build it as `rb.Model(inputs, outputs)`; a subclassed model trains "
+                "by BPTT and exports whole sequences."
+            )
+        self.calls: list[Call] = []
+        self.input_structure = _compat.input_structure(graph)
+        self.output_structure = _compat.output_structure(graph)
+        self.input_names = names_of(self.input_structure, [*map(_compat.input_name, graph.inputs)])
+        self.output_names = names_of(self.output_structure, graph.output_names)
+        self.inputs = list(map(_signal, self.input_names, graph.inputs))
+        self.outputs = self._inline(graph, self.inputs, "", None)
+        for x in self.inputs:
+            x.timed = _has_time(x)
+
+    def pack_outputs(self, flat: Sequence[T]) -> Nested[T]:
+        return keras.tree.pack_sequence_as(self.output_structure, flat)
+
+    def flatten_inputs(self, x: Data) -> list[Data]:
+        return arrange(x, self.input_names, "inputs")
+
+    def _inline(self, graph: keras.Model, inputs: Signals, prefix: str, training: Any) -> Signals:
+        known = {id(x): signal for x, signal in zip(graph.inputs, inputs, strict=True)}
+        for node in _compat.nodes(graph):
+            args, kwargs = keras.tree.map_structure(lambda x: known.get(id(x), x), node[1:3])
+            if not _compat.GRAPHS_FIX_MODES:
+                kwargs.pop("training", None)
+            if training is not None and isinstance(node.operation, keras.layers.Layer):
+                kwargs["training"] = kwargs.get("training") or training
+            name = prefix + node.operation.name
+            if nested := _compat.graph_of(node.operation):
+                fed = signals(args[0] if args else kwargs["inputs"])
+                for i, mask in enumerate(keras.tree.flatten(kwargs.get("mask"))):
+                    if mask is not None:
+                        (fed[i],) = self._add(AttachMask(), name, (fed[i], mask), {}, [fed[i]])
+                outputs = self._inline(nested, fed, f"{name}_", kwargs.get("training", training))
+            else:
+                operation = self._stand_in(node.operation)
+                outputs = self._add(operation, name, args, kwargs, node.outputs)
+            known.update(zip(map(id, node.outputs), outputs, strict=True))
+        return [known[id(x)] for x in graph.outputs]
+
+    def _add(self, op: object, name: str, args: Any, kwargs: Config, like: Signals) -> Signals:
+        name = _checks.unique(name, [call.name for call in self.calls])
+        call = Call(op, name, args, kwargs, [_signal(name, x) for x in like])
+        for signal in call.inputs:
+            signal.readers.append(op)
+        self.calls.append(call)
+        return call.outputs
+
+
+def _has_time(x: Signal) -> bool:
+    """Axis 1 is time, unless the input is a plain vector or a single id."""
+    if len(x.shape) != 2 or x.shape[1] is None:
+        return len(x.shape) >= 2
+    return x.shape[1] > 1 and any(type(op).__name__ in ("Embedding", "OneHot") for op in x.readers)
+
+
+def signals(structure: object) -> Signals:
+    return [x for x in keras.tree.flatten(structure) if isinstance(x, Signal)]
+
+
+def substitute(structure: object, value: Callable[[Signal], object]) -> Any:
+    """The structure with a value in the place of each signal."""
+    return keras.tree.map_structure(lambda x: value(x) if isinstance(x, Signal) else x, structure)
+
+
+def arrange(given: Any, names: list[str], what: str) -> list[Any]:
+    """One item for each name, from a dictionary, a list, or a lone item."""
+    if isinstance(given, dict):
+        if set(given) != set(names):
+            raise ValueError(f"Expected {what} named {names}. Received: {list(given)}")
+        return [given[name] for name in names]
+    listed = isinstance(given, list | tuple)
+    if len(names) == 1:
+        # A plain nested list is the data itself, while `[array]` lists one input.
+        return [given[0] if listed and len(given) == 1 and hasattr(given[0], "shape") else given]
+    if not listed or len(given) != len(names):
+        received = f"a list of {len(given)}" if listed else f"one {type(given).__name__}"
+        raise ValueError(f"Expected {len(names)} {what}, {names}. Received {received}.")
+    return list(given)
+
+
+def names_of(structure: object, defaults: list[str]) -> list[str]:
+    if isinstance(structure, dict) and len(structure) == len(defaults):
+        defaults = [str(path[0]) for path, _ in keras.tree.flatten_with_path(structure)]
+    names: list[str] = []
+    for name in defaults:
+        names.append(_checks.unique(name, names))
+    return names
+
+
+def _signal(name: str, like: keras.KerasTensor) -> Signal:
+    return Signal(name, tuple(like.shape), like.dtype)

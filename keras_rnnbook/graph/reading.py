@@ -1,0 +1,157 @@
+"""What users hand over, checked and converted once, before any state moves."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_rnnbook._types import ArrayLike, Data, Mask, Shape, State
+from keras_rnnbook.graph.batch import Batch
+from keras_rnnbook.graph.calls import Signal
+from keras_rnnbook.graph.causal import CausalModel
+from keras_rnnbook.layers.masking import MaskNaN
+
+Sizes = tuple[int | str | None, ...]  # Text or None stands for any size.
+
+
+def conform(x: Data, what: str, shape: Sizes, dtype: tf.DType | str) -> tf.Tensor:
+    """`x` with this shape and dtype: an array, or inside a trace a tensor."""
+    traced = tf.is_symbolic_tensor(x)
+    given: tf.Tensor = x if traced else _array(x, what, dtype)
+    found = with_feature_axis(given, shape)
+    fixed = [n if isinstance(n, int) else None for n in shape]
+    pairs = zip(fixed, found.shape, strict=False)
+    if len(found.shape) != len(shape) or any(n != m and None not in (n, m) for n, m in pairs):
+        wanted, received = ", ".join(map(str, shape)), tuple(given.shape)
+        raise ValueError(f"Expected {what} of shape ({wanted}). Received shape {received}.")
+    if traced:
+        return tf.ensure_shape(tf.cast(found, dtype), fixed)
+    if found.dtype == (dtype := tf.as_dtype(dtype).as_numpy_dtype):
+        return found
+    with np.errstate(over="ignore", invalid="ignore"):
+        cast = found.astype(dtype)
+    if cast.dtype.kind in "iu" and not np.array_equal(cast, found):
+        raise ValueError(f"Expected {what} to hold integers. Received {found[cast != found][0]}.")
+    return cast
+
+
+def with_feature_axis(x: tf.Tensor, shape: Sizes) -> tf.Tensor:
+    """Restores a last axis of size one."""
+    return x[..., None] if len(x.shape) == len(shape) - 1 and shape[-1] == 1 else x
+
+
+def read_input(signal: Signal, x: Data, leading: Sizes) -> tf.Tensor:
+    shape = (*leading, *signal.shape[len(leading) :])
+    return conform(x, f"input '{signal.name}'", shape, signal.dtype)
+
+
+def read_batch(
+    model: CausalModel, x: Data, mask: Data = None, rows: int | None = None
+) -> tuple[Batch, np.ndarray]:
+    """A chunk of the model's inputs, and its unmasked steps that hold NaN or infinity."""
+    leading: Shape = (rows or "batch", "time")
+    inputs = []
+    for signal, given in zip(model.graph.inputs, model.graph.flatten_inputs(x), strict=True):
+        inputs.append(array := read_input(signal, given, leading[: 1 + signal.timed]))
+        leading = array.shape[:2] if signal.timed else (len(array), leading[1])
+    if 0 in leading:
+        raise ValueError(f"Expected at least one row and one step. Received {leading} of them.")
+    valid = np.ones(leading, bool) if mask is None else conform(mask, "`mask`", leading, "bool")
+    batch, faults = model.batch(inputs, valid), np.zeros_like(valid)
+    for signal, array, own in zip(model.graph.inputs, batch.inputs, batch.masks, strict=True):
+        check_ids(signal, array if own is None else array[own])
+        if array.dtype.kind not in "biu" and not np.isfinite(array).all():
+            steps = array.reshape(*array.shape[:2], -1)
+            skipped = np.isnan(steps).any(-1) & _masks_nan(signal)
+            faults |= ~np.isfinite(steps).all(-1) & ~skipped
+    return batch, faults & valid
+
+
+def read_finite_batch(model: CausalModel, *args: Any) -> Batch:
+    batch, faults = read_batch(model, *args)
+    if faults.any():
+        raise ValueError(
+            f"Expected finite inputs. Received {describe_faults(faults)}. Mask those steps, as "
+            "`rb.layers.MaskNaN()` at the model's start does. Nothing has changed."
+        )
+    return batch
+
+
+def read_target(
+    output: Signal, y: Data, what: str, batch: Batch, last: Mask, dtype: tf.DType
+) -> np.ndarray:
+    """A target or NaN at every step. That of an output without a time axis stands at `last`."""
+    shape = (*batch.mask.shape[: 1 + output.timed], *output.shape[1 + output.timed :])
+    array = conform(np.full(shape, np.nan) if y is None else y, what, shape, dtype)
+    if output.timed:
+        return array
+    steps = np.full((*batch.mask.shape, *array.shape[1:]), np.nan, array.dtype)
+    steps[last] = array
+    return steps
+
+
+def describe_faults(faults: np.ndarray) -> str:
+    row, step = np.argwhere(faults)[0]
+    return f"NaN or infinity in {faults.sum()} unmasked step(s), first at row {row}, step {step}"
+
+
+def vocabulary(signal: Signal) -> int | None:
+    """How many ids an input may take, if it feeds an embedding."""
+    sizes = [x.input_dim for x in signal.readers if isinstance(x, keras.layers.Embedding)]
+    return min(sizes, default=None)
+
+
+def check_ids(signal: Signal, x: np.ndarray) -> None:
+    if (size := vocabulary(signal)) and (wrong := x[(x < 0) | (x >= size)]).size:
+        raise ValueError(
+            f"Expected the ids in input '{signal.name}' to lie in [0, {size}). Received {wrong[0]}."
+        )
+
+
+def read_state(model: CausalModel, state: Mapping[str, ArrayLike]) -> State:
+    if not isinstance(state, Mapping) or set(state) != set(model.state):
+        given = list(state) if isinstance(state, Mapping) else type(state).__name__
+        raise ValueError(f"Expected a state with the names {list(model.state)}. Received: {given}")
+    pieces: State = []
+    for name, spec in model.state.items():
+        shape = (len(pieces[0]) if pieces else "batch", spec.shape[1])
+        piece = conform(state[name], f"state '{name}'", shape, spec.dtype)
+        if not np.isfinite(piece).all():
+            raise ValueError(f"Expected state '{name}' to be finite. Received NaN or infinity.")
+        pieces.append(tf.constant(piece.copy()))
+    return pieces
+
+
+def kept_rows(rows: ArrayLike, count: int) -> tf.Tensor:
+    """Which rows a reset leaves alone. `rows` holds row numbers, or one flag a row."""
+    chosen, keep = np.asarray(rows), np.ones(count, bool)
+    try:
+        keep[chosen if chosen.size else []] = False
+    except IndexError:
+        raise ValueError(
+            f"Expected `rows` to be row numbers below {count}, or {count} flags. "
+            f"Received: rows={rows!r}"
+        ) from None
+    return tf.constant(keep)
+
+
+def _array(x: object, what: str, dtype: object) -> np.ndarray:
+    try:
+        array = np.asarray(x)
+    except ValueError:
+        array = np.asarray(None)
+    if not np.can_cast(array.dtype, float, "same_kind") and dtype != "string":
+        raise ValueError(
+            f"Expected {what} to be an array of numbers; `rb.pad` makes one from unequal "
+            f"sequences. Received {type(x).__name__} of dtype {array.dtype}."
+        )
+    return array
+
+
+def _masks_nan(signal: Signal) -> bool:
+    """Whether the model itself skips the steps at which this input holds NaN."""
+    # Older versions of Keras put the mask's own operations into the graph.
+    others = [x for x in signal.readers if type(x).__name__ != "Isnan"]
+    return bool(others) and all(isinstance(x, MaskNaN) for x in others)

@@ -1,0 +1,121 @@
+"""Runs a causal model on a stream, chunk by chunk."""
+
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_rnnbook import _compat, _files
+from keras_rnnbook._types import ArrayLike, Arrays, Data, Mask, State, T, Tensors
+from keras_rnnbook.engines import COMPILED, using
+from keras_rnnbook.graph import reading
+from keras_rnnbook.graph.batch import Batch
+from keras_rnnbook.graph.causal import CausalModel
+from keras_rnnbook.ops import masks
+
+# Runners of one model share its layers, which must not be traced by two threads at once.
+_TRACING = threading.Lock()
+
+
+class Runner:
+    """A causal model on checked arrays. It holds traced programs, and no state."""
+
+    def __init__(self, model: CausalModel) -> None:
+        self._model, self._programs = model.in_one_phase(), _compat.Cache()
+
+    def __call__(self, batch: Batch, state: State) -> tuple[Arrays, State]:
+        """The outputs and the next state. An empty state stands for zeros."""
+        rows, steps = batch.mask.shape
+        # A single step needs no loop, so it has a graph of its own.
+        run = self._program(self._advance, 1 if steps == 1 else None, *self._model.state.values())
+        outputs, state = run(*map(tf.constant, batch.flat()), *(state or self._model.zeros(rows)))
+        return [y.numpy() for y in outputs], state
+
+    def last_steps(self, batch: Batch) -> Mask:
+        """As the model's; None if all its outputs have a time axis."""
+        if all(y.timed for y in self._model.graph.outputs):
+            return None
+        return self._program(self._model.last_steps, None)(*map(tf.constant, batch.flat())).numpy()
+
+    def _advance(self, batch: Batch, *state: tf.Tensor) -> tuple[Tensors, State]:
+        return self._model(batch, list(state))[:2]
+
+    def _program(self, body: Callable[..., T], steps: int | None, *rest: Any) -> Callable[..., T]:
+        def trace() -> Callable[..., T]:
+            xs, mask = self._model.graph.inputs, tf.TensorSpec((None, steps), tf.bool)
+            shapes = [(None, steps if x.timed else 1, *x.shape[1 + x.timed :]) for x in xs]
+            specs = list(map(tf.TensorSpec, shapes, [x.dtype for x in xs]))
+            with _TRACING, using(COMPILED):
+                return _compat.program(
+                    body, [Batch(specs, [mask if x.timed else None for x in xs]), *rest]
+                )
+
+        return self._programs.get((body, steps), trace)
+
+
+class Stream:
+    """Carries a causal model's state from call to call, so that chunks equal the whole.
+
+    Each row of the batch is a stream of its own. The first chunk fixes their number, until a
+    full `reset`. The model's current weights are used, and the model itself holds no state.
+
+    >>> model = rb.Sequential([keras.Input((None, 3)), rb.layers.GRU(4, return_sequences=True)])
+    >>> stream, x = rb.Stream(model), np.ones((2, 5, 3))
+    >>> parts = [stream(x[:, :2]), stream(x[:, 2:])]
+    >>> np.allclose(np.concatenate(parts, axis=1), model(x), atol=1e-6)
+    True
+    """
+
+    def __init__(self, model: keras.Model) -> None:
+        self.model = model
+        self._causal = CausalModel(model, "Streaming")
+        self._run = Runner(self._causal)
+        self._rows: int | None = None
+        self._state: State = []
+
+    def __call__(self, chunk: Data, mask: Data = None) -> Any:
+        """Advances over `chunk`, `(batch, time, ...)`, and returns its outputs as NumPy arrays.
+
+        `mask`, `(batch, time)`, is False at steps to skip. On an error the state stays as it was.
+        """
+        batch = reading.read_finite_batch(self._causal, chunk, mask, self._rows)
+        outputs, self._state = self._run(batch, self._state)
+        self._rows = len(batch.mask)
+        return self._causal.graph.pack_outputs(outputs)
+
+    @property
+    def state(self) -> dict[str, np.ndarray]:
+        """A copy of the state, `{name: (batch, size)}`; empty before the first chunk.
+
+        Assign such a mapping to continue from it.
+        """
+        return {name: np.array(x) for name, x in zip(self._causal.state, self._state, strict=False)}
+
+    @state.setter
+    def state(self, state: Mapping[str, ArrayLike]) -> None:
+        fresh = isinstance(state, Mapping) and not state
+        self._state = [] if fresh else reading.read_state(self._causal, state)
+        self._rows = len(self._state[0]) if self._state else None
+
+    def reset(self, rows: ArrayLike | None = None) -> None:
+        """Starts all rows afresh, or those given by number or by one flag each."""
+        if rows is None:
+            self.state = {}
+        elif self._rows is not None:
+            keep = reading.kept_rows(rows, self._rows)
+            self._state = [masks.select(keep, piece) for piece in self._state]
+
+    def save(self, path: _files.PathLike) -> None:
+        """Writes the state, atomically. The model is saved separately."""
+        _files.save_archive(path, "stream", {f"state/{k}": x for k, x in self.state.items()}, {})
+
+    @classmethod
+    def load(cls, path: _files.PathLike, model: keras.Model) -> "Stream":
+        """A stream of `model` that continues from a saved state."""
+        arrays, _ = _files.load_archive(path, "stream")
+        stream = cls(model)
+        stream.state = _files.section(arrays, "state")
+        return stream

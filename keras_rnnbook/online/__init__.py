@@ -1,0 +1,1 @@
+"""Learning from a stream that never ends."""

@@ -1,0 +1,1 @@
+"""System identification: records, AR and NARX, least squares and diagnostics."""

@@ -1,0 +1,190 @@
+"""Records as people hold them, read into `(time, channels)` arrays and given back alike."""
+
+import sys
+import warnings
+from collections.abc import Sequence
+from itertools import pairwise
+from numbers import Real
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from keras_rnnbook._types import ArrayLike
+from keras_rnnbook.sysid import indexes
+from keras_rnnbook.sysid.indexes import Index, is_pandas
+
+Records: TypeAlias = ArrayLike | Sequence[ArrayLike]  # one or several; a frame is array-like
+Pair = tuple[np.ndarray, np.ndarray]  # inputs and outputs of one length
+
+
+class Columns(NamedTuple):
+    """What a model remembers of the records from which it was identified."""
+
+    width: int
+    names: list[str] | None
+
+
+class Record(NamedTuple):
+    values: np.ndarray  # (time, channels), float64, NaN at gaps
+    source: Any  # what the user gave, cut to the model's columns
+
+    @property
+    def columns(self) -> Columns:
+        names = list(map(str, self.source.columns)) if is_pandas(self.source, "DataFrame") else None
+        return Columns(self.values.shape[1], names)
+
+    @property
+    def index(self) -> Index:
+        return self.source.index if is_pandas(self.source, "DataFrame", "Series") else None
+
+    def like(self, values: np.ndarray, index: Index) -> Any:
+        """`values` in this record's form: a DataFrame, a Series, or an array of the same rank."""
+        if is_pandas(self.source, "DataFrame"):
+            return sys.modules["pandas"].DataFrame(values, index, self.source.columns)
+        if is_pandas(self.source, "Series"):
+            return sys.modules["pandas"].Series(values[:, 0], index, name=self.source.name)
+        return values[:, 0] if np.ndim(self.source) == 1 else values
+
+
+def is_several(given: Any) -> bool:
+    """A list of arrays holds recordings, while a plain nested list is one record's rows."""
+    if not isinstance(given, list | tuple):
+        return getattr(given, "ndim", 0) == 3
+    if not given or not all(hasattr(x, "__len__") and not isinstance(x, str) for x in given):
+        return False
+    plain = all(isinstance(x, list | tuple) and np.ndim(x[:1]) == 1 for x in given)
+    return not plain or len({len(x) for x in given}) > 1
+
+
+def read(name: str, given: Any, columns: Columns | None = None) -> list[Record]:
+    """One or several recordings, all with the same columns."""
+    if not is_several(given):
+        return [_record(name, given, columns)]
+    records: list[Record] = []
+    for i, item in enumerate(given):
+        records.append(_record(f"{name}[{i}]", item, columns))
+        columns = columns or records[0].columns
+    return records
+
+
+def read_inputs(
+    name: str, given: Records | None, columns: Columns | None, sizes: list[int]
+) -> list[Record]:
+    """Inputs, or for a model without any a column of zeros for each of `sizes`."""
+    if columns is not None and (given is None) != (columns.width == 0):
+        wanted = f"to have {columns.width} column(s)" if columns.width else "to be None"
+        raise ValueError(
+            f"Expected `{name}` {wanted}, as when the model was identified. "
+            f"Received: {'None' if given is None else type(given).__name__}"
+        )
+    if given is None:
+        return [Record(np.zeros((size, 1)), None) for size in sizes]
+    records = read(name, given, columns)
+    if len(records) != len(sizes):
+        raise ValueError(
+            f"Expected `{name}` to hold {len(sizes)} recording(s), as the outputs do. Received "
+            f"{len(records)}. A list of arrays means several recordings; join the channels of "
+            "one with `np.column_stack`."
+        )
+    return records
+
+
+def read_pairs(
+    u: Records | None, y: Records, inputs: Columns | None = None, outputs: Columns | None = None
+) -> list[tuple[Record, Record]]:
+    ys = read("y", y, outputs)
+    pairs = list(zip(read_inputs("u", u, inputs, [len(r.values) for r in ys]), ys, strict=True))
+    for i, (a, b) in enumerate(pairs):
+        where = f" in recording {i}" if len(pairs) > 1 else ""
+        if len(a.values) != len(b.values):
+            raise ValueError(
+                f"Expected `u` and `y` of equal length{where}, one row a step. "
+                f"Received {len(a.values)} and {len(b.values)} rows."
+            )
+        indexes.check_same(f"`u` and `y`{where}", a.index, b.index)
+    return pairs
+
+
+def unbroken(pairs: Sequence[tuple[Record, Record]], lags: int, stacklevel: int) -> list[Pair]:
+    """The stretches between gaps that are longer than the lags. It warns of what it leaves out."""
+    stretches, missing = [], 0
+    for u, y in pairs:
+        gap = np.isnan(u.values).any(axis=1) | np.isnan(y.values).any(axis=1)
+        edges = [-1, *np.flatnonzero(gap), len(gap)]
+        cuts = [slice(a + 1, b) for a, b in pairwise(edges) if b > a + 1]
+        stretches += [(u.values[cut], y.values[cut]) for cut in cuts]
+        missing += int(gap.sum())
+    kept = [pair for pair in stretches if len(pair[1]) > lags]
+    if not kept:
+        longest = max((len(y) for _, y in stretches), default=0)
+        hint = " A list of arrays means several recordings." if len(pairs) > 1 else ""
+        raise ValueError(
+            f"Expected a record longer than the longest lag, {lags}. Received at most {longest} "
+            f"row(s){' between gaps (NaN)' if missing else ''}.{hint}"
+        )
+    notes = []
+    if missing:
+        notes.append(f"{missing} row(s) hold NaN, which leaves {len(stretches)} unbroken part(s).")
+    if short := len(stretches) - len(kept):
+        notes.append(f"Left out {short} part(s) no longer than the longest lag, {lags}.")
+    if notes:
+        warnings.warn(" ".join(notes), stacklevel=stacklevel)
+    return kept
+
+
+def _record(name: str, given: Any, columns: Columns | None) -> Record:
+    if is_pandas(given, "DataFrame"):
+        given = _by_name(name, given, columns and columns.names)
+        parts = [_numbers(f"column '{key}' of `{name}`", x) for key, x in given.items()]
+        values = np.column_stack(parts) if parts else np.zeros((0, 0))
+    else:
+        values = _numbers(f"`{name}`", given)
+    shape = values.shape
+    if values.ndim not in (1, 2) or not values.size:
+        raise ValueError(
+            f"Expected `{name}` of shape (time,) or (time, channels). Received shape {shape}."
+        )
+    values = values.reshape(len(values), -1)
+    rows, width = values.shape
+    if width != (columns.width if columns else min(rows, width)):
+        hint = " It looks transposed: pass its `.T`." if width > rows else ""
+        raise ValueError(
+            f"Expected `{name}` of shape (time, {columns.width if columns else 'channels'}). "
+            f"Received shape {shape}.{hint}"
+        )
+    if np.isinf(values).any():
+        row, column = np.argwhere(np.isinf(values))[0]
+        raise ValueError(
+            f"Expected `{name}` to be finite. Received infinity at row {row}, column {column}. "
+            "Replace it by NaN to mark a gap."
+        )
+    record = Record(values, given)
+    indexes.check_order(name, record.index)
+    return record
+
+
+def _by_name(name: str, frame: Any, names: list[str] | None) -> Any:
+    present = list(map(str, frame.columns))
+    if any(present.count(key) != 1 for key in names or present):
+        raise ValueError(
+            f"Expected `{name}` to have each of the columns {names or sorted(set(present))} once. "
+            f"Received: {present}. Pass `.to_numpy()` to match columns by position."
+        )
+    return frame.iloc[:, [present.index(key) for key in names]] if names else frame
+
+
+def _numbers(what: str, given: Any) -> np.ndarray:
+    if is_pandas(given, "Series") and given.dtype.kind in "biuf":
+        return given.to_numpy(np.float64, na_value=np.nan)
+    try:
+        array = np.asanyarray(given)
+    except ValueError:
+        raise ValueError(f"Expected the rows of {what} to be of one length.") from None
+    if array.dtype.kind not in "biuf":
+        for item in array.flat:
+            if array.dtype != object or not (item is None or isinstance(item, Real)):
+                raise ValueError(
+                    f"Expected {what} to hold real numbers. Received {item!r}. "
+                    "Drop or encode text and dates."
+                )
+    return np.asarray(np.ma.filled(array.astype(np.float64), np.nan))

@@ -1,0 +1,121 @@
+"""The one update step, which `fit` and the learner share."""
+
+from functools import partial
+from typing import NamedTuple
+
+import keras
+import tensorflow as tf
+
+from keras_rnnbook import _compat
+from keras_rnnbook._types import Mask, Tensors, Values
+from keras_rnnbook.gradients import Block, Carry, Score, Sums, WindowGradient
+from keras_rnnbook.graph import Batch
+from keras_rnnbook.ops import add, masks
+from keras_rnnbook.training import replicas
+from keras_rnnbook.training.objective import Objective
+
+
+class TrainState(NamedTuple):
+    weights: Values  # of all the model's weights
+    optimizer: Values
+    carry: Carry
+    pending: Sums = Sums([], [])  # of earlier windows; not empty if updates wait for the end
+
+
+class Outcome(NamedTuple):
+    outputs: Tensors  # from before the update
+    masks: list[Mask]
+    scores: list[Score]
+    sound: tf.Tensor  # False if the guard stepped in
+
+
+class UpdateStep:
+    """`(train state, window) -> (train state, outcome)`, a pure function of tensors.
+
+    Only `read` and `write` touch variables, unless the optimiser cannot do without them: then it
+    updates them in place, to the same values. If `guarded`, nothing that is not finite is kept.
+    """
+
+    def __init__(self, model: keras.Model, objective: Objective, guarded: bool) -> None:
+        self.model = pure = objective.model
+        self.objective, self._optimizer, self._guarded = objective, model.optimizer, guarded
+        parts = len(objective.terms) + len(pure.penalties)
+        self.gradient = WindowGradient(
+            pure, model.gradient.influence(pure), objective.scores, parts
+        )
+        if not model.optimizer.built:
+            with tf.init_scope():
+                model.optimizer.build(pure.trainable)
+        self._optimize = _compat.stateless_apply(model.optimizer, pure.variables, pure.trainable)
+        self._slots = model.optimizer.variables if self._optimize else []
+        # XLA gets all that is pure: the whole step, or else its gradient.
+        xla = partial(_compat.function, jit_compile=pure.xla, reduce_retracing=True)
+        self.compiled = xla(self) if self._optimize else self
+        self._gradient = self.gradient if self._optimize else xla(self.gradient.__call__)
+
+    def __call__(
+        self, state: TrainState, window: Batch, length: tf.Tensor, continued: tf.Tensor = True
+    ) -> tuple[TrainState, Outcome]:
+        """Learns from the first `length` steps of a window, whose sequence may be `continued`."""
+        loss_scale = tf.cast(self._optimizer.scale_loss(tf.ones(())), self.model.dtype)
+        scale = loss_scale / tf.cast(tf.size(window.mask), self.model.dtype)  # in float16's range
+        start = Block(state.weights, state.carry.state, window, continued)
+        carry, own, y, valid = self._gradient(start, state.carry.influence, length, scale)
+        if not state.pending.scores:
+            sums, wanted = own, replicas.total(tf.add_n([abs(n) for _, n in own.scores])) > 0
+        else:
+            sums, wanted = add(state.pending, own), tf.logical_not(continued)
+        gradients, sound = self.objective.gradients(state.weights, sums, scale, loss_scale), True
+        for _, wrong in self.objective.wrong_classes(sums.scores):
+            wanted &= ~wrong
+        if self._guarded:
+            # Optimisers square the gradient. The one that scales the loss needs to see an overflow.
+            scaling = isinstance(self._optimizer, keras.optimizers.LossScaleOptimizer)
+            norms = [tf.norm(g / tf.cast(loss_scale, g.dtype)) for g in gradients if not scaling]
+            sound = _finite([total for total, _ in own.scores] + norms + carry.state)
+            carry, tracked = _finite_carry(state.carry, carry, window.mask.shape[0])
+            wanted, sound = wanted & sound, sound & tracked
+        pending = sums if state.pending.scores else state.pending
+        after = TrainState(*self._apply(state, gradients, wanted), carry, pending)
+        return after, Outcome(y, valid, own.scores, sound)
+
+    def start(self, rows: tf.Tensor | int) -> Carry:
+        return Carry(self.model.zeros(rows), self.gradient.influence.zeros(rows))
+
+    def read(self) -> tuple[Values, Values]:
+        """The weights and the optimiser, as their variables hold them."""
+        return self.model.values(), list(map(tf.convert_to_tensor, self._slots))
+
+    def write(self, state: TrainState) -> None:
+        values = self.model.trainable_of(state.weights) + state.optimizer
+        for variable, value in zip(self.model.trainable + self._slots, values, strict=True):
+            if self._optimize:
+                variable.assign(value)
+
+    def _apply(
+        self, state: TrainState, gradients: Tensors, wanted: tf.Tensor
+    ) -> tuple[Values, Values]:
+        if self._optimize:
+            return tf.cond(
+                wanted, partial(self._optimize, *state[:2], gradients), lambda: state[:2]
+            )
+        replicas.when(wanted, lambda: self._optimizer.apply(gradients, self.model.trainable))
+        return self.read()
+
+
+def _finite_carry(before: Carry, after: Carry, rows: int) -> tuple[Carry, tf.Tensor]:
+    """A row whose state overflows keeps its old one. Also says whether all influence was finite."""
+
+    def finite_rows(tensors: Tensors) -> tf.Tensor:
+        each = [tf.reduce_all(tf.math.is_finite(tf.reshape(x, [rows, -1])), 1) for x in tensors]
+        return tf.reduce_all([tf.ones(rows, tf.bool), *each], axis=0)
+
+    moved, tracked = map(finite_rows, after)
+    state = masks.select_state(moved, after.state, before.state)
+    # An influence that has overflowed would do so again, so it starts afresh.
+    influence = [masks.select(moved & tracked, x) for x in after.influence]
+    return Carry(state, influence), tf.reduce_all(tracked)
+
+
+def _finite(tensors: Tensors) -> tf.Tensor:
+    return tf.reduce_all([tf.reduce_all(tf.math.is_finite(x)) for x in tensors])

@@ -1,0 +1,208 @@
+"""What the library relies on in private Keras and TensorFlow. An upgrade should fail here first."""
+
+import errno
+import inspect
+import os
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from reference.tools import assert_close, normal, randomise
+from reference.user_cells import LeakyCell
+
+import keras_rnnbook as rb
+from keras_rnnbook import _compat
+
+
+def two_outputs():
+    x = keras.Input((None, 2), name="x")
+    h = keras.layers.Dense(3, name="first")(x)
+    return rb.Model(x, [h, keras.layers.Dense(2, "softmax", name="second")(h)])
+
+
+def test_a_mask_that_we_set_is_one_that_keras_reads():
+    x = _compat.set_mask(tf.constant([[[1.0], [5.0]]]), tf.constant([[True, False]]))
+    assert keras.layers.GlobalAveragePooling1D()(x).numpy().tolist() == [[1.0]]
+    assert _compat.get_mask(keras.layers.Masking(5.0)(x + 0)).numpy().tolist() == [[True, False]]
+
+
+def test_logits_follow_a_prediction():
+    y = _compat.map_prediction(tf.identity, keras.activations.softmax(tf.constant([[0.0, 50.0]])))
+    loss = keras.losses.sparse_categorical_crossentropy(tf.constant([0]), y)
+    assert float(loss[0]) == pytest.approx(50)
+
+
+def test_the_graph_is_listed_in_order():
+    names = [node.operation.name for node in _compat.nodes(_compat.graph_of(two_outputs()))]
+    assert names == ["first", "second"]
+    assert _compat.graph_of(keras.layers.Dense(1)) is None
+
+
+def test_an_unnamed_input_goes_by_the_name_of_its_layer():
+    layer = keras.layers.InputLayer((2,))
+    assert _compat.input_name(layer.output) == layer.name
+
+
+def test_the_ends_of_a_graph_keep_their_structure():
+    x = {"b": keras.Input((1,)), "a": keras.Input((2,))}
+    graph = _compat.graph_of(keras.Model(x, [y := keras.layers.Dense(1)(x["a"]) + x["b"]]))
+    assert isinstance(graph, _compat.Functional)
+    assert _compat.input_structure(graph)["b"] is x["b"]
+    assert _compat.output_structure(graph) is y
+
+
+def test_we_know_whether_a_graph_keeps_a_layers_mode():
+    x = keras.Input((100,))
+    model = keras.Model(x, keras.layers.Dropout(0.5)(x, training=False))
+    assert np.all(model(np.ones((1, 100)), training=True)) == _compat.GRAPHS_FIX_MODES
+
+
+def test_layers_are_found_within_layers_with_their_built_shapes():
+    outer = keras.layers.TimeDistributed(inner := keras.layers.RNN(cell := LeakyCell()))
+    assert _compat.children(outer) == [inner]
+    assert _compat.sublayers(outer, include_self=True) == [outer, inner, cell]
+    cell.build((None, 5))
+    assert _compat.built_shapes(cell) == [(None, 5)]
+
+
+def test_a_fresh_copy_needs_no_registered_classes():
+    layer = randomise(rb.layers.RNN(LeakyCell()), 3)
+    assert _compat.custom_objects(layer) == {"LeakyCell": LeakyCell}
+    copy = _compat.fresh_copy(layer, name="other")
+    assert (copy.name, type(copy.cell)) == ("other", LeakyCell)
+    assert not set(map(id, copy.weights)) & set(map(id, layer.weights))
+
+
+def test_shallow_copies_share_weights_and_nothing_that_is_changed():
+    model, copies, x = two_outputs(), _compat.ShallowCopies(), tf.ones((1, 2, 2))
+    before, first = model(x), model.get_layer("first")
+    copies(first).activation = tf.negative
+    assert copies(first).kernel is first.kernel
+    assert_close(copies(model)(x)[0], -before[0])
+    assert_close(model(x), before, 0)
+
+
+def test_what_a_holder_holds_is_not_saved_with_its_layer():
+    layer, other = keras.layers.Identity(), randomise(keras.layers.Dense(1), 1)
+    layer.untracked, layer.cache = _compat.Untracked([other]), _compat.Cache()
+    assert layer.cache.get(0, lambda: other) is layer.cache.get(0, lambda: None) is other
+    assert layer.weights == []
+
+
+def test_variables_are_read_in_the_compute_dtype():
+    layer = randomise(keras.layers.Dense(1, dtype="mixed_float16"), 1)
+    with _compat.autocast(layer):
+        assert (layer.kernel + 0).dtype == "float16"
+
+
+STOCK = "Adadelta Adafactor Adagrad Adam AdamW Adamax Ftrl Lamb Lion Muon Nadam RMSprop SGD"
+
+
+@pytest.mark.parametrize("name", STOCK.split())
+def test_a_stateless_optimiser_gives_what_the_real_one_does(name):
+    rate = keras.optimizers.schedules.ExponentialDecay(0.1, 1, 0.5)
+    optimizer = getattr(keras.optimizers, name)(rate, weight_decay=0.1, clipnorm=1, use_ema=True)
+    weights = randomise(keras.layers.Dense(3, bias_constraint="non_neg"), 2).weights
+    optimizer.build(weights)
+    apply = tf.function(_compat.stateless_apply(optimizer, weights, weights), autograph=False)
+    state = [[tf.identity(v) for v in part] for part in (weights, optimizer.variables)]
+    for seed in range(3):
+        gradients = [tf.constant(normal(*w.shape, seed=seed, dtype=w.dtype)) for w in weights]
+        state = apply(*state, gradients)
+        assert optimizer.iterations == seed
+        optimizer.apply(gradients, weights)
+        assert_close(state, [weights, optimizer.variables], 1e-6)
+
+
+def test_functions_of_one_body_are_not_taken_for_one_that_retraces(caplog):
+    def body(x):
+        return -x
+
+    assert [int(_compat.function(body)(tf.constant(i))) for i in range(7)] == [*range(0, -7, -1)]
+    assert "retracing" not in caplog.text
+
+
+def test_a_program_takes_flat_tensors_and_reads_variables_afresh():
+    offset, spec = tf.Variable(1.0), tf.TensorSpec(())
+    run = _compat.program(lambda pair: {"y": pair[0] - pair[1] + offset}, [[spec, spec]], True)
+    offset.assign(10.0)
+    assert float(run(tf.constant(5.0), tf.constant(2.0))["y"]) == 13
+
+
+@pytest.mark.parametrize("xla", [False, True])
+def test_a_trace_knows_where_it_is(xla):
+    seen = []
+
+    def body(x):
+        seen.extend([_compat.inside_xla(), _compat.eagerly(tf.executing_eagerly)])
+        with tf.GradientTape():
+            seen.append(_compat.tape_is_recording())
+        seen.append(_compat.tape_is_recording())
+        return _compat.optimization_barrier(x) if xla else x
+
+    assert float(_compat.function(body, jit_compile=xla)(tf.constant(2.0))) == 2
+    assert seen == [xla, True, True, False]
+
+
+def test_a_saved_model_shows_what_needs_xla(tmp_path):
+    module, inner = tf.Module(), tf.function(lambda x: tf.sin(x), jit_compile=True)
+    module.f = tf.function(lambda x: tf.cos(inner(x)), [tf.TensorSpec(())])
+    tf.saved_model.save(module, tmp_path)
+    found = {(kind, xla) for _, kind, xla in _compat.saved_operations(tmp_path)}
+    assert {("PartitionedCall", True), ("Cos", False)} <= found
+
+
+def test_an_override_of_compute_loss_need_not_take_the_mode():
+    class Older(keras.Model):
+        def compute_loss(self, x, y, y_pred, sample_weight):
+            return y - y_pred
+
+    assert _compat.compute_loss(Older(), None, 5, 2, None, training=True) == 3
+
+
+@pytest.mark.parametrize("hook", ["_maybe_symbolic_build", "_make_function"])
+def test_keras_has_the_hooks_that_we_override(hook):
+    assert getattr(rb.Model, hook) is getattr(_compat.TrainerHooks, hook)
+    assert inspect.signature(getattr(keras.Model, hook))
+
+
+def test_compiled_losses_and_metrics_are_paired_with_their_outputs():
+    model = two_outputs()
+    model.compile(
+        loss={"second": "mae", "first": "mse"},
+        loss_weights={"second": 3.0, "first": 2.0},
+        weighted_metrics={"second": ["mse"]},
+    )
+    y = model(np.ones((1, 2, 2)))
+    assert _compat.has_metrics(model)
+    terms = _compat.compiled_losses(model, y, y)
+    assert [(t.output, t.weight, t.tracker.name) for t in terms] == [
+        (0, 2.0, "first_loss"),
+        (1, 3.0, "second_loss"),
+    ]
+    assert [(i, weighted) for i, _, weighted in _compat.compiled_metrics(model, y, y)] == [
+        (1, True)
+    ]
+
+
+def test_a_failed_save_leaves_the_old_model(tmp_path, monkeypatch):
+    two_outputs().save(path := tmp_path / "model.keras")
+    before = path.read_bytes()
+
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match="No space"):
+        two_outputs().save(path)
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [before]
+
+
+def test_training_and_validation_on_many_lengths_warn_of_no_retracing(caplog):
+    model = rb.Sequential([keras.Input((None, 1)), keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    sequences = [np.ones((n, 1)) for n in range(1, 6)]
+    data = rb.batches(sequences, sequences, batch_size=2, shuffle=False)
+    model.fit(data, validation_data=data, verbose=0)
+    assert "retracing" not in caplog.text
