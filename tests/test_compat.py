@@ -123,11 +123,11 @@ def test_functions_of_one_body_are_not_taken_for_one_that_retraces(caplog):
     assert "retracing" not in caplog.text
 
 
-def test_a_program_takes_flat_tensors_and_reads_variables_afresh():
+def test_a_program_takes_and_gives_flat_tensors_and_reads_variables_afresh():
     offset, spec = tf.Variable(1.0), tf.TensorSpec(())
     run = _compat.program(lambda pair: {"y": pair[0] - pair[1] + offset}, [[spec, spec]], True)
     offset.assign(10.0)
-    assert float(run(tf.constant(5.0), tf.constant(2.0))["y"]) == 13
+    assert float(run(tf.constant(5.0), tf.constant(2.0))[0]) == 13
 
 
 @pytest.mark.parametrize("xla", [False, True])

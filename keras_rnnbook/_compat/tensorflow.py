@@ -10,7 +10,9 @@ from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.core.protobuf import saved_model_pb2
 from tensorflow.python.eager import record
 
-from keras_rnnbook._types import T
+from keras_rnnbook._types import T, Tensors
+
+Flat = Callable[..., Tensors]
 
 
 def function(body: Callable[..., object], **options: object) -> tf.types.experimental.Callable:
@@ -18,18 +20,13 @@ def function(body: Callable[..., object], **options: object) -> tf.types.experim
     return tf.function(partial(body), autograph=False, **options)
 
 
-def program(body: Callable[..., T], specs: Sequence[object], xla: bool = False) -> Callable[..., T]:
-    """Traces `body(*specs)` once. The result takes the flat tensors, which must already fit.
+def program(body: Callable[..., object], specs: Sequence[object], xla: bool = False) -> Flat:
+    """Traces `body(*specs)` once. The result takes and gives flat tensors, which must already fit.
 
-    It skips TensorFlow's matching of the arguments, which takes longer than one small step.
+    It skips TensorFlow's matching and nesting of them, which take longer than one small step.
     """
     traced = function(body, jit_compile=xla or None).get_concrete_function(*specs)
-
-    def call(*tensors: tf.Tensor) -> T:
-        flat = traced.inference_fn.call_flat(*tensors, *traced.captured_inputs)
-        return tf.nest.pack_sequence_as(traced.structured_outputs, flat)
-
-    return call
+    return lambda *tensors: list(traced.inference_fn.call_flat(*tensors, *traced.captured_inputs))
 
 
 def eagerly(body: Callable[[], T]) -> T:

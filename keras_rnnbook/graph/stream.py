@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_rnnbook import _compat, _files
-from keras_rnnbook._types import ArrayLike, Arrays, Data, Mask, State, T, Tensors
+from keras_rnnbook._types import ArrayLike, Arrays, Data, Mask, State, Tensors
 from keras_rnnbook.engines import COMPILED, using
 from keras_rnnbook.graph import reading
 from keras_rnnbook.graph.batch import Batch
@@ -31,27 +31,28 @@ class Runner:
         rows, steps = batch.mask.shape
         # A single step needs no loop, so it has a graph of its own.
         run = self._program(self._advance, 1 if steps == 1 else None, *self._model.state.values())
-        outputs, state = run(*map(tf.constant, batch.flat()), *(state or self._model.zeros(rows)))
-        return [y.numpy() for y in outputs], state
+        flat = run(*map(tf.constant, batch.flat()), *(state or self._model.zeros(rows)))
+        count = len(self._model.graph.outputs)
+        return [y.numpy() for y in flat[:count]], flat[count:]
 
     def last_steps(self, batch: Batch) -> Mask:
         """As the model's; None if all its outputs have a time axis."""
         if all(y.timed for y in self._model.graph.outputs):
             return None
-        return self._program(self._model.last_steps, None)(*map(tf.constant, batch.flat())).numpy()
+        (last,) = self._program(self._model.last_steps, None)(*map(tf.constant, batch.flat()))
+        return last.numpy()
 
     def _advance(self, batch: Batch, *state: tf.Tensor) -> tuple[Tensors, State]:
         return self._model(batch, list(state))[:2]
 
-    def _program(self, body: Callable[..., T], steps: int | None, *rest: Any) -> Callable[..., T]:
-        def trace() -> Callable[..., T]:
+    def _program(self, body: Callable[..., object], steps: int | None, *rest: Any) -> _compat.Flat:
+        def trace() -> _compat.Flat:
             xs, mask = self._model.graph.inputs, tf.TensorSpec((None, steps), tf.bool)
             shapes = [(None, steps if x.timed else 1, *x.shape[1 + x.timed :]) for x in xs]
             specs = list(map(tf.TensorSpec, shapes, [x.dtype for x in xs]))
+            batch = Batch(specs, [mask if x.timed else None for x in xs])
             with _TRACING, using(COMPILED):
-                return _compat.program(
-                    body, [Batch(specs, [mask if x.timed else None for x in xs]), *rest]
-                )
+                return _compat.program(body, [batch, *rest])
 
         return self._programs.get((body, steps), trace)
 

@@ -8,7 +8,7 @@ from keras_rnnbook._types import Arrays, Tensors
 from keras_rnnbook.engines import COMPILED, using
 from keras_rnnbook.gradients import Carry
 from keras_rnnbook.graph import Batch
-from keras_rnnbook.ops import apply, join, masks, scan, split
+from keras_rnnbook.ops import apply, join, masks, partition, scan, split
 from keras_rnnbook.training import Objective, TrainState, UpdateStep
 
 # One call takes as many whole windows as fit in this many steps, and at least one.
@@ -22,9 +22,8 @@ class Program:
         self._step, self._period, rows = step, period, len(example.mask)
         self._capacity = max(_STEPS // period, 1) * period
         given = example.piece(0, rows, 0, self._capacity), tf.constant(0), step.start(rows)
-        self._run = _compat.program(
-            self._windows, apply(tf.TensorSpec.from_tensor, given), step.model.xla
-        )
+        specs = apply(tf.TensorSpec.from_tensor, given)
+        self._run = _compat.program(self._windows, specs, step.model.xla)
 
     def __call__(self, batch: Batch, carry: Carry) -> tuple[Carry, Arrays, int]:
         """Runs windows, of which the last may be short. Also counts those that were left out."""
@@ -33,7 +32,9 @@ class Program:
             size = min(self._capacity, steps - start)
             given = batch.piece(0, rows, start, self._capacity).flat()
             count = tf.constant(-(-size // self._period))
-            carry, outputs, unsound = self._run(*given, count, *carry.state, *carry.influence)
+            *flat, unsound = self._run(*given, count, *carry.state, *carry.influence)
+            *parts, outputs = partition(flat, [*map(len, carry), len(flat)])
+            carry = Carry(*parts)
             pieces.append([y.numpy()[:, :size] for y in outputs])
             skipped += int(unsound)
         return carry, [np.concatenate(ys, axis=1) for ys in zip(*pieces, strict=True)], skipped
