@@ -7,10 +7,10 @@ demo: .venv/with-examples
 	$(BIN)/python examples/quickstart.py
 
 test: .venv/with-test
-	$(BIN)/pytest -n 2 -m "not slow"
+	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
 
 test-slow: .venv/with-test
-	$(BIN)/pytest -n 2 -m slow
+	XLA_FLAGS= $(BIN)/pytest -n 2 --dist loadgroup -m slow
 
 lint: .venv/with-lint
 	$(BIN)/ruff check .

@@ -14,7 +14,11 @@ import tensorflow as tf
 from training import replicated
 from training.support import assert_close
 
-pytestmark = [pytest.mark.slow, pytest.mark.parametrize("name", replicated.METHODS)]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.xdist_group("replicas"),  # so that only one worker trains them
+    pytest.mark.parametrize("name", replicated.METHODS),
+]
 
 
 def run(kind, folder, environments):
