@@ -95,9 +95,8 @@ def lost_masks(model: keras.Model) -> list[str]:
     lost = []
     for graph in filter(None, map(_compat.graph_of, _compat.sublayers(model, include_self=True))):
         for layer, args, kwargs, outputs in _compat.nodes(graph):
-            sequential = is_stock_recurrent(layer) or isinstance(
-                layer, keras.layers.TimeDistributed
-            )
+            wrapped = isinstance(layer, keras.layers.TimeDistributed)
+            sequential = wrapped or is_stock_recurrent(layer)
             given = [kwargs.get("mask"), *map(_compat.get_mask, keras.tree.flatten(args))]
             masked = any(mask is not None for mask in given)
             if sequential and masked and not layer.supports_masking and len(outputs[0].shape) > 2:

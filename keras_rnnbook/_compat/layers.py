@@ -2,15 +2,12 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from types import MethodType
-from typing import Any
 
 import keras
 import tensorflow as tf
 from keras.src.backend.common import AutocastScope
 
 from keras_rnnbook import _checks
-from keras_rnnbook._compat.holders import Cache, Untracked
 from keras_rnnbook._types import Mask, Shape
 
 
@@ -60,32 +57,3 @@ def fresh_copy(layer: keras.Layer, **changes: object) -> keras.Layer:
     """The same layer with new weights."""
     with keras.saving.custom_object_scope(custom_objects(layer)):
         return type(layer).from_config(layer.get_config() | changes)
-
-
-class ShallowCopies:
-    """Copies of layers that share their variables, so that the copies can be changed freely.
-
-    Within a copy, each layer that it holds or that its graph calls is a copy too.
-    """
-
-    def __init__(self) -> None:
-        self._copies: dict[keras.Layer, keras.Layer] = {}
-
-    def __call__(self, x: Any) -> Any:
-        if isinstance(x, keras.Layer):
-            return self._copies[x] if x in self._copies else self._copy(x)
-        if isinstance(x, MethodType):
-            return MethodType(x.__func__, self(x.__self__))
-        if isinstance(x, Untracked | Cache):
-            return Untracked(self(x.value)) if isinstance(x, Untracked) else Cache()
-        if isinstance(x, dict) and any(self(item) is not item for item in x.values()):
-            return {key: self(item) for key, item in x.items()}
-        if isinstance(x, list | tuple) and any(self(item) is not item for item in x):
-            return getattr(x, "_make", list if isinstance(x, list) else tuple)(map(self, x))
-        return x
-
-    def _copy(self, layer: keras.Layer) -> keras.Layer:
-        copy = self._copies[layer] = object.__new__(type(layer))
-        vars(copy).update(self(vars(layer)), _losses=[], _loss_ids=set())
-        vars(copy).update(_get_operation_for_node=lambda node: self(node.operation))
-        return copy

@@ -46,6 +46,5 @@ def using(engine: Engine) -> Iterator[None]:
 
 def current_engine() -> Engine:
     """In someone else's code, a trace that no tape records may be Keras's `model.export()`."""
-    return _chosen.get() or (
-        COMPILED if tf.executing_eagerly() or _compat.tape_is_recording() else PLAIN
-    )
+    stays_here = tf.executing_eagerly() or _compat.tape_is_recording()
+    return _chosen.get() or (COMPILED if stays_here else PLAIN)

@@ -18,9 +18,8 @@ class TimeLoop:
     def __init__(self, step: Step, output: int, example: Primals, draws: Tensors) -> None:
         self._passes = passes = _plan(step, output, example, draws)
         self._plain: list[Any] = [passes.forward, passes.backward]
-        self._compiled = [
-            _compat.function(f, jit_compile=True, reduce_retracing=True) for f in self._plain
-        ]
+        xla = {"jit_compile": True, "reduce_retracing": True}
+        self._compiled = [_compat.function(f, **xla) for f in self._plain]
 
     def bare(self, primals: Primals, constants: Constants, taped: bool = False) -> Ends:
         """The forward pass alone, with no padding and no gradient of its own."""

@@ -96,9 +96,8 @@ def _keys(names: Iterable[str]) -> list[str]:
     """A signature's inputs become Python arguments on loading, so other characters turn to `_`."""
     keys: list[str] = []
     for name in names:
-        keys.append(
-            _checks.unique(re.sub(r"^(?=[\d_])", "x", re.sub(r"\W", "_", name, flags=re.A)), keys)
-        )
+        key = re.sub(r"^(?=[\d_])", "x", re.sub(r"\W", "_", name, flags=re.A))
+        keys.append(_checks.unique(key, keys))
     return keys
 
 

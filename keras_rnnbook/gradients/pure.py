@@ -90,7 +90,7 @@ class PureModel(CausalModel):
                 self._refuse(layer, f"takes statistics over all steps in training. {advice}")
             dropping = getattr(layer, "dropout", True) or getattr(layer, "recurrent_dropout", True)
             if len(layer.variables) > len(layer.weights) and dropping:
-                self._refuse(layer, "draws noise that cannot be replayed. Use Dropout")
+                self._refuse(layer, "draws noise that cannot be replayed. Use a separate Dropout")
 
     def _refuse(self, layer: keras.Layer, reason: str) -> None:
         raise ValueError(

@@ -71,9 +71,8 @@ class SparseInfluence(Influence):
         if not learned or recurrence(cell, width) == "none":
             return
         if (traced := _compat.eagerly(lambda: _unitwise_weights(cell, learned, width))) is None:
-            owner = next(
-                x for x in _compat.sublayers(layer, True) if getattr(x, "cell", None) is cell
-            )
+            parts = _compat.sublayers(layer, include_self=True)
+            owner = next(x for x in parts if getattr(x, "cell", None) is cell)
             raise ValueError(
                 "SnAp1 needs each weight to reach one unit in a step, and units to meet only in "
                 f"`weights.dot`. In {_checks.describe(owner)} they mix otherwise, as they do with "

@@ -13,12 +13,14 @@ from keras_rnnbook.ops import wide
 def probe(rule: LayerRule) -> None:
     """Two chunks, of which the second begins with a step to skip, must give the whole."""
     call, random = rule.call, np.random.default_rng(0)
-    steps = next(x for x in call.inputs if x.timed).shape[1] or 6
+    steps = next(x for x in call.inputs if x.timed).shape[1] or 64
     shapes = {x: (2, *(n or steps for n in x.shape[1:])) for x in call.inputs}
     values = {x: tf.cast(random.uniform(0.1, 0.9, shape), x.dtype) for x, shape in shapes.items()}
     given = rule.inputs, {key: x for key, x in rule.options.items() if key != "mask"}
     state = [tf.zeros((2, size), wide(call.outputs[0].dtype)) for size in rule.sizes.values()]
-    with keras.StatelessScope():
+    # A weight that starts at zero would hide whatever it multiplies.
+    moved = [(w, w + random.uniform(0, 0.1, w.shape)) for w in rule.layer.trainable_weights]
+    with keras.StatelessScope(moved):
         xs, options = substitute(given, values.__getitem__)
         whole = rule.layer(xs, **options)
         head, named = substitute(given, lambda x: values[x][:, :1] if x.timed else values[x])
@@ -29,9 +31,11 @@ def probe(rule: LayerRule) -> None:
         expected, before, after = (np.asarray(part, float) for part in parts)
         found = np.concatenate([before, after[:, 1:]], axis=1) if y.timed else after
         close = 1e-3 if tf.as_dtype(y.dtype).size >= 4 else 1e-1
-        if found.shape != expected.shape or not np.allclose(found, expected, close, close, True):
+        fits = found.shape == expected.shape and (y.timed or before.shape == found.shape)
+        if not fits or not np.allclose(found, expected, close, close, True):
             raise ValueError(
                 f"Expected `stream_call` of {call} to give what its `call` gives, step for step. "
                 "On random inputs it does not. It must start from a state of zeros, and pass over "
-                "the steps at which `context.mask` is False."
+                "the steps at which `context.mask` is False. A sequence that it returns needs an "
+                "axis of features."
             )

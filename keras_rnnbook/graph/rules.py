@@ -167,11 +167,10 @@ def rule_of(call: Call) -> Rule:
             raise NotCausalError(f"{call} hides a state. Try `rb.convert(model)`.")
     if isinstance(inner, _SCALING_NOISE | keras.layers.GaussianNoise) and is_stock(inner):
         return NoiseRule(call)
-    known = is_stock(operation) or is_declared(operation) or isinstance(operation, Streamable)
-    if is_per_step(call) if timed else known:
-        return Rule(call)
     if isinstance(operation, Streamable):
-        return LayerRule(call)
+        return LayerRule(call) if timed else Rule(call)
+    if is_per_step(call) if timed else is_stock(operation) or is_declared(operation):
+        return Rule(call)
     last = getattr(operation, "data_format", None) == "channels_last"
     if last and (make := _STOCK_RULES.get(type(operation))) and (rule := make(call)):
         return rule

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import Config, State
-from keras_rnnbook.cells.base import Cell, bind, names, noises, sizes
+from keras_rnnbook.cells.base import Cell, bind, names, noises, output_piece, sizes
 from keras_rnnbook.cells.stacked import StackedCell
 from keras_rnnbook.engines import Context, Job, Result, current_engine
 from keras_rnnbook.layers.core import Core
@@ -45,6 +45,11 @@ class RNN(Recurrent):
             )
         names(cell)
         _checks.choice("recurrence_kind", cell.recurrence_kind, ("none", "elementwise", "dense"))
+        if (i := output_piece(cell)) is not None and cell.output_size != sizes(cell)[i]:
+            raise ValueError(
+                f"Expected an `output_size` of {sizes(cell)[i]}, as {_checks.describe(cell)} has "
+                f"no `step_output` of its own. Received {cell.output_size}."
+            )
         super().__init__(return_sequences=return_sequences, **shared_dtype(cell, kwargs))
         self.cell = cell
         self._programs = _compat.Cache()

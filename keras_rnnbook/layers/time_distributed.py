@@ -21,12 +21,8 @@ def call(
 ) -> tf.Tensor:
     """Runs the wrapped layer on all steps as one batch."""
     inner = wrapper.layer
-    batch_norm = keras.layers.BatchNormalization
-    if (
-        training
-        and inputs.shape[1]
-        and any(isinstance(x, batch_norm) for x in _compat.sublayers(wrapper))
-    ):
+    norms = (isinstance(x, keras.layers.BatchNormalization) for x in _compat.sublayers(wrapper))
+    if training and inputs.shape[1] and any(norms):
         return type(wrapper).call(wrapper, inputs, training, mask)  # statistics for each step
     offered = {"training": training, "mask": None if mask is None else fold(mask)}
     taken = inspect.signature(inner.call).parameters

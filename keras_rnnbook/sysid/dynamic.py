@@ -43,9 +43,7 @@ class DynamicModel(Model):
         config = NARX(1, **layer).get_config()
         self._arguments = _compat.Untracked({key: config[key] for key in layer})
         self._parts: _compat.Untracked[Predictor | None] = _compat.Untracked(None)
-        self._errors: _compat.Untracked[np.ndarray] = _compat.Untracked(
-            np.zeros(0)
-        )  # for `_spread`; scaled
+        self._errors = _compat.Untracked[np.ndarray](np.zeros(0))  # for `_spread`; scaled
         self._functional: keras.Model = None
 
     @property

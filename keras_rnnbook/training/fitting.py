@@ -60,11 +60,8 @@ class WindowedFit:
         pure, size, signals = self._pure, self._period or _WINDOW, self._pure.graph.outputs
         steps = replicas.largest(data.steps([x for x in pure.sequences if x.phase == phase]))
         count, masked = (steps + size - 1) // size, list[Mask]()
-        own = [
-            j
-            for j, y in enumerate(signals)
-            if _compat.has_metrics(self._model) and y.phase == phase
-        ]
+        wanted = _compat.has_metrics(self._model)
+        own = [j for j, y in enumerate(signals) if wanted and y.phase == phase]
 
         def body(i: tf.Tensor, loop: tuple[TrainState, list[Score], list[tf.TensorArray]]) -> Any:
             (before, scores, stores), window = loop, data.window(phase, i * size, size)
@@ -83,9 +80,8 @@ class WindowedFit:
         for j, given, y, mask in zip(own, masked, whole, whole[len(own) :], strict=False):
             if (signal := signals[j]).timed:
                 end = data.steps(signal.follows)
-                outputs[signal] = _compat.set_mask(
-                    y[:, :end], None if given is None else mask[:, :end]
-                )
+                valid = None if given is None else mask[:, :end]
+                outputs[signal] = _compat.set_mask(y[:, :end], valid)
             else:
                 outputs[signal] = masks.first(y, data.batch.last[phase])
         return state, scores, outputs

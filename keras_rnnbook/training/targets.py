@@ -50,9 +50,8 @@ def objective_of(model: keras.Model, pure: PureModel) -> Objective:
     if not model.compiled:
         raise ValueError(f"{pure.purpose} needs a loss. Call `compile` on the model first.")
     graph, like = pure.graph, list(_compat.graph_of(model).outputs)
-    for term in (
-        _compat.compiled_losses(model, graph.pack_outputs(like), graph.pack_outputs(like)) or []
-    ):
+    outputs = graph.pack_outputs(list(like))
+    for term in _compat.compiled_losses(model, outputs, outputs) or []:
         if losses.takes_classes(term.loss):
             like[term.output] = keras.KerasTensor(graph.outputs[term.output].shape[:-1])
     return Objective(pure, pair_by_step(model, pure, graph.pack_outputs(like), None).terms)

@@ -40,9 +40,8 @@ class UpdateStep:
         self.model = pure = objective.model
         self.objective, self._optimizer, self._guarded = objective, model.optimizer, guarded
         parts = len(objective.terms) + len(pure.penalties)
-        self.gradient = WindowGradient(
-            pure, model.gradient.influence(pure), objective.scores, parts
-        )
+        influence = model.gradient.influence(pure)
+        self.gradient = WindowGradient(pure, influence, objective.scores, parts)
         if not model.optimizer.built:
             with tf.init_scope():
                 model.optimizer.build(pure.trainable)
@@ -96,9 +95,8 @@ class UpdateStep:
         self, state: TrainState, gradients: Tensors, wanted: tf.Tensor
     ) -> tuple[Values, Values]:
         if self._optimize:
-            return tf.cond(
-                wanted, partial(self._optimize, *state[:2], gradients), lambda: state[:2]
-            )
+            update = partial(self._optimize, *state[:2], gradients)
+            return tf.cond(wanted, update, lambda: state[:2])
         replicas.when(wanted, lambda: self._optimizer.apply(gradients, self.model.trainable))
         return self.read()
 

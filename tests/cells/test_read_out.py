@@ -88,6 +88,13 @@ def test_a_read_out_of_another_width_than_declared_is_refused():
         rb.layers.RNN(cell)(X)
 
 
+def test_a_width_without_a_read_out_is_refused():
+    cell = LeakyCell()
+    cell.output_size = 1
+    with pytest.raises(ValueError, match=r"`output_size` of 2.*no `step_output`.*Received 1"):
+        rb.layers.RNN(cell)
+
+
 def test_an_unknown_kind_of_recurrence_is_refused():
     cell = DiagonalCell()
     cell.recurrence_kind = "diagonal"

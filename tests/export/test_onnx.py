@@ -1,4 +1,6 @@
 import json
+from functools import partial
+from types import SimpleNamespace
 
 import keras
 import numpy as np
@@ -220,3 +222,32 @@ def test_a_masked_stock_mean_streams(kit, tmp_path):
     report = rb.export.to_onnx(kit.randomised(model), tmp_path / "m.onnx", streaming=True)
     assert "state_y_count" in report.inputs
     assert report.error < 1e-5
+
+
+@pytest.mark.parametrize(
+    "route",
+    [
+        lambda layer: lambda x: layer(x),
+        lambda layer: lambda x, own=layer: own(x),
+        lambda layer: partial(layer, training=False),
+        lambda layer: partial(lambda held, x: held.layer(x), SimpleNamespace(layer=layer)),
+        lambda layer: eval("lambda x: layer(x)", {"layer": layer}),
+    ],
+    ids=["closure", "default", "partial", "object", "global"],
+)
+def test_a_layer_is_native_by_whatever_route_a_model_calls_it(kit, tmp_path, route):
+    class Own(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.gru = K.GRU(2)
+            self.run = route(self.gru)
+
+        def call(self, x):
+            return self.run(x)
+
+    model, x = Own(), kit.padded()[:1]
+    model(x)
+    rb.export.to_onnx(kit.randomised(model), path := tmp_path / "m.onnx")
+    assert "GRU" in kit.operators(path)
+    (y,) = kit.run(path, **{onnx.load(path).graph.input[0].name: x}).values()
+    assert_allclose(y, model(x), atol=1e-5)

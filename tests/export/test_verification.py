@@ -1,5 +1,6 @@
 import errno
 import os
+from collections import deque
 
 import keras
 import numpy as np
@@ -107,21 +108,21 @@ def test_the_command_refuses_a_bad_file_in_one_line(tmp_path, capsys, fault):
 
 @pytest.mark.parametrize(("export", "name"), EXPORTS)
 def test_the_live_model_is_not_altered_even_briefly(kit, tmp_path, export, name):
-    seen = []
+    # An export does not look into these, so the spy goes on watching the originals.
+    seen, watching = deque(), deque()
 
     class Spy(keras.layers.Layer):
         per_step = True
 
         def call(self, x):
-            seen.extend(look() for look in watching)
+            seen.extend((tf.executing_eagerly(), look()) for look in watching)
             return x
 
     stock = keras.layers.GRU(2, return_sequences=True, dtype="mixed_float16", name="a gru")
     layers = [stock, Spy(), keras.layers.TimeDistributed(keras.layers.Dense(1))]
-    watching = []
     model = kit.randomised(keras.Sequential([keras.Input((None, 3)), *layers]))
     watching.append(lambda: [(x.name, x.dtype_policy.name, x.call) for x in layers])
     before = watching[0]()
     export(model, tmp_path / name)
-    assert len(seen) > 1
-    assert all(during == before for during in seen)
+    assert any(not eager for eager, _ in seen)
+    assert all(during == before for _, during in seen)

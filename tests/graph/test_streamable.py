@@ -109,6 +109,32 @@ def test_a_stream_call_that_differs_from_call_is_refused(layer):
         rb.Stream(chain(layer()))
 
 
+def test_a_weight_that_starts_at_zero_hides_no_fault_and_is_left_alone():
+    model = chain(Forgets())
+    model.set_weights([np.zeros(2)])
+    with pytest.raises(ValueError, match="`stream_call` of"):
+        rb.Stream(model)
+    assert not model.get_weights()[0].any()
+
+
+def test_the_protocol_outranks_an_inherited_per_step():
+    model = chain(type("Declared", (Integrator,), {"per_step": True})())
+    assert_close(streamed(rb.Stream(model), X, [3]), model(X))
+
+
+def test_a_sequence_that_could_be_taken_for_a_summary_is_refused():
+    class Flat(Integrator):
+        def call(self, x):
+            return super().call(x)[..., 0]
+
+        def stream_call(self, x, state, context):
+            y, state = super().stream_call(x, state, context)
+            return y[..., 0], state
+
+    with pytest.raises(ValueError, match="axis of features"):
+        rb.Stream(chain(Flat(), shape=(7, 2)))
+
+
 def test_a_missing_method_is_named():
     class Half(rb.Streamable, keras.layers.Layer):
         def call(self, x):
