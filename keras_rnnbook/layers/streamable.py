@@ -30,7 +30,7 @@ class Streamable:
     ...
     ...     def stream_call(self, x, state, context):
     ...         x = x if context.mask is None else tf.where(context.mask[..., None], x, 0.0)
-    ...         y = state[0][:, None] + tf.cumsum(x, axis=1)
+    ...         y = tf.cast(state[0], x.dtype)[:, None] + tf.cumsum(x, axis=1)
     ...         return y, [y[:, -1]]
     >>> stream = rb.Stream(rb.Sequential([keras.Input((None, 1)), Total()]))
     >>> stream([[1, 2]]).ravel().tolist(), stream([[3]]).ravel().tolist()
