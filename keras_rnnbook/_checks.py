@@ -1,13 +1,19 @@
 """Argument checks, worded alike everywhere: what was expected, and what was received."""
 
+import inspect
+import warnings
 from collections.abc import Collection
 from importlib import import_module
+from itertools import takewhile
 from numbers import Integral, Real
+from traceback import walk_stack
 from types import ModuleType
 
 import keras
 
 from keras_rnnbook._types import T
+
+_LIBRARIES = ("keras.", "keras_rnnbook.")
 
 
 def integer(name: str, value: object, minimum: int = 1) -> int:
@@ -43,13 +49,26 @@ def describe(layer: keras.Operation) -> str:
 
 def is_users(definition: object) -> bool:
     """Whether a class or a function comes from neither Keras nor this library."""
-    return not definition.__module__.startswith(("keras.", "keras_rnnbook."))
+    return not str(getattr(definition, "__module__", "")).startswith(_LIBRARIES)
+
+
+def overrides_call(layer: keras.Operation) -> bool:
+    return is_users(layer.call) or is_users(type(layer).__call__)
 
 
 def unique(name: str, taken: Collection[str]) -> str:
     """`name`, numbered if it is taken."""
     candidates = (f"{name}_{i}" if i else name for i in range(len(taken) + 1))
     return next(candidate for candidate in candidates if candidate not in taken)
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Points at the user's line, however deep in this library or in Keras the cause was found."""
+    modules = (
+        frame.f_globals.get("__name__", "") for frame, _ in walk_stack(inspect.currentframe())
+    )
+    inside = takewhile(lambda name: name.startswith((*_LIBRARIES, "contextlib")), modules)
+    warnings.warn(message, category, stacklevel=1 + len(list(inside)))
 
 
 def pyplot() -> ModuleType:

@@ -2,12 +2,15 @@
 
 import ctypes
 import json
+import math
 import os
+import re
 import shutil
 import sys
 import tempfile
+import zipfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -17,12 +20,25 @@ from keras_rnnbook._types import Config
 PathLike = str | os.PathLike[str]
 FORMAT_VERSION = 1
 _HEADER = "header"
+# Our archives are stored plain. One that was compressed afterwards may inflate this far.
+_INFLATION, _SLACK = 8, 2**24
+
+
+def local(path: PathLike) -> Path:
+    """`Path` folds a URL's two slashes into one, and would take its scheme for a folder."""
+    if re.match(r"[A-Za-z][\w+.-]+:/", os.fspath(path)):
+        raise ValueError(
+            f"Expected a local path. Received the URL '{path}'. Use a local file, and copy it."
+        )
+    return Path(path).expanduser()
 
 
 @contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
     """Yields a draft to write, a file or a folder, which then takes the place of `path`."""
-    target = Path(path).expanduser().resolve()
+    target = local(path).resolve()
+    if target.exists() and not (target.is_file() or target.is_dir()):
+        raise ValueError(f"Expected a file or a folder. Received the device or pipe '{path}'.")
     target.parent.mkdir(parents=True, exist_ok=True)
     scratch = Path(tempfile.mkdtemp(prefix=".rnnbook-", dir=target.parent))
     draft, old = scratch / f"draft{target.suffix}", scratch / "old"
@@ -31,6 +47,8 @@ def replacing(path: PathLike) -> Iterator[Path]:
         for file in filter(Path.is_file, [draft, *draft.rglob("*")]):
             with file.open("rb+") as written:
                 os.fsync(written.fileno())
+        for new in [*draft.rglob("*"), draft]:
+            _inherit_access(new, target / new.relative_to(draft))
         # A rename cannot replace a folder that has contents.
         if draft.is_dir() and target.is_dir():
             if _exchange(draft, target):
@@ -41,6 +59,16 @@ def replacing(path: PathLike) -> Iterator[Path]:
         if old.exists() and not target.exists():
             old.rename(target)
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _inherit_access(new: Path, old: Path) -> None:
+    if old.exists() and old.is_dir() == new.is_dir():
+        status = old.stat()
+        for owner in (status.st_uid, -1), (-1, status.st_gid):
+            with suppress(AttributeError, OSError):  # Only some may give a file away.
+                os.chown(new, *owner)
+        shutil.copystat(old, new)
+        os.utime(new)
 
 
 def _exchange(a: Path, b: Path) -> bool:
@@ -61,17 +89,35 @@ def save_archive(
         np.savez(file, **entries)
 
 
+def check_inflation(path: PathLike, what: str) -> None:
+    """Refuses a zip file that claims to hold far more than its size."""
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            claimed, size = sum(x.file_size for x in archive.infolist()), os.path.getsize(path)
+        if claimed > _INFLATION * size + _SLACK:
+            raise ValueError(
+                f"Expected {what} to be stored without compression, as it is saved. Its {size} "
+                f"bytes would inflate to {claimed}. If you trust it, zip it again with `zip -0`."
+            )
+
+
 def load_archive(path: PathLike, kind: str, *required: str) -> tuple[dict[str, np.ndarray], Config]:
-    expected = f"Expected '{path}' to be a saved keras-rnnbook {kind}"
-    with Path(path).expanduser().open("rb") as file:
-        try:
-            with np.load(file, allow_pickle=False) as archive:
-                arrays = dict(archive)
-            header = json.loads(str(arrays.pop(_HEADER)))
-            found, version = header["kind"], int(header["version"])
-            required = (*required, *header.get("arrays", ()))
-        except Exception as error:  # One wrong byte can raise almost anything in a zip reader.
-            raise ValueError(f"{expected}, but it is damaged or of another kind.") from error
+    """Reads the header first, and the arrays only if that is the right one."""
+    expected, file = f"Expected '{path}' to be a saved keras-rnnbook {kind}", local(path)
+
+    @contextmanager
+    def opened() -> Iterator[zipfile.ZipFile]:
+        with file.open("rb") as stream:
+            try:
+                with zipfile.ZipFile(stream) as archive:
+                    yield archive
+            except Exception as error:  # One wrong byte can raise almost anything in a zip reader.
+                raise ValueError(f"{expected}, but it is damaged or of another kind.") from error
+
+    with opened() as archive:
+        header = json.loads(str(_array(archive, _HEADER, _SLACK)))
+        found, version = header["kind"], int(header["version"])
+        required = (*required, *header.get("arrays", ()))
     if found != f"keras-rnnbook {kind}":
         raise ValueError(f"{expected}. Received a {found}.")
     if version > FORMAT_VERSION:
@@ -79,9 +125,25 @@ def load_archive(path: PathLike, kind: str, *required: str) -> tuple[dict[str, n
             f"{expected} in format {FORMAT_VERSION} or older. Received format {version}. "
             "Upgrade keras-rnnbook to open it."
         )
+    check_inflation(file, f"'{path}'")
+    with opened() as archive:
+        names = [name.removesuffix(".npy") for name in archive.namelist()]
+        arrays = {name: _array(archive, name) for name in names if name != _HEADER}
     if missing := [name for name in required if name not in arrays and name not in header]:
         raise ValueError(f"{expected}, but it is damaged: it lacks {missing}.")
     return arrays, header
+
+
+def _array(archive: zipfile.ZipFile, name: str, limit: float = math.inf) -> np.ndarray:
+    """NumPy allocates the shape that an entry claims before it reads any of it."""
+    entry = archive.getinfo(f"{name}.npy")
+    with archive.open(entry) as stream:
+        np.lib.format.read_magic(stream)
+        shape, _, dtype = np.lib.format.read_array_header_1_0(stream)
+        if not math.prod(shape) * dtype.itemsize <= entry.file_size <= limit:
+            raise ValueError(f"'{name}' is too large.")
+        stream.seek(0)
+        return np.lib.format.read_array(stream, allow_pickle=False)
 
 
 def section(arrays: Mapping[str, np.ndarray], prefix: str) -> dict[str, np.ndarray]:

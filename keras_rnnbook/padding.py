@@ -4,10 +4,11 @@ from collections.abc import Iterable
 from typing import Any
 
 import keras
+import narwhals as nw
 import numpy as np
 import tensorflow as tf
 
-from keras_rnnbook import _checks
+from keras_rnnbook import _checks, _frames
 from keras_rnnbook._types import ArrayLike, Arrays, Data, Nested
 
 
@@ -20,7 +21,7 @@ def pad(
     Anything else becomes floating point and is padded with NaN, for `rb.layers.MaskNaN`.
 
     Args:
-        sequences: A list of `(time, ...)` arrays or lists, or a ragged tensor.
+        sequences: A list of `(time, ...)` arrays, lists or data frames, or a ragged tensor.
         side: Where the padding goes, "right" or "left".
         value: Another value to pad with.
 
@@ -117,6 +118,7 @@ def batches(
 def _arrays(items: Any, name: str, least_rank: int) -> Arrays:
     """Checks the items, and gives them one dtype and one shape after their first axis."""
     items = items.numpy() if isinstance(items, tf.RaggedTensor | tf.Tensor) else items
+    items = _matched(items, name) if isinstance(items, Iterable) else items
     try:
         arrays = [np.asarray(x.tolist() if _is_object(x) else x) for x in items]
     except (TypeError, ValueError) as error:
@@ -136,6 +138,20 @@ def _arrays(items: Any, name: str, least_rank: int) -> Arrays:
             )
     ids = model.ndim <= 1 and all(x.dtype.kind != "f" for x in arrays)
     return [x.astype(np.int64 if ids else keras.config.floatx()) for x in arrays]
+
+
+def _matched(items: Iterable[Any], name: str) -> list[Any]:
+    """Frames with the same columns, all in the order of the first."""
+    matched, names = list(items), list[str]()
+    for i, item in enumerate(matched):
+        what = f"item {i} of `{name}`"
+        plain = isinstance(item, np.ndarray | list | int | float | np.generic)
+        if not plain and isinstance(frame := _frames.table(item, what), nw.DataFrame):
+            names = names or list(map(str, frame.columns))
+            if len(frame.columns) == len(names):
+                frame = _frames.by_name(frame, what, names)
+            matched[i] = frame.to_numpy()
+    return matched
 
 
 def _is_object(x: object) -> bool:

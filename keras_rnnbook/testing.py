@@ -3,7 +3,6 @@
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import keras
 import numpy as np
@@ -64,9 +63,9 @@ class _Trial:
 
     def build(self, dtype: str, layer: type[keras.Layer] = RNN) -> Sequential:
         before = keras.config.dtype_policy()
-        keras.config.set_dtype_policy(dtype)  # for sublayers that the cell makes itself
+        keras.config.set_dtype_policy(dtype)  # for sublayers that the cell builds
         try:
-            cell = _compat.fresh_copy(self.cell, **_retyped(self.cell.get_config(), dtype))
+            cell = _compat.retyped_copy(self.cell, dtype)
             front = [MaskNaN()] * (layer is RNN)
             x = keras.Input((None, self.x.shape[-1]), dtype=cell.variable_dtype)
             if layer is not RNN:
@@ -170,12 +169,6 @@ class _Trial:
         change = [a - b for a, b in zip(self.weights, model.get_weights(), strict=True)]
         model.set_weights(self.weights)
         return change
-
-
-def _retyped(config: object, dtype: str) -> Any:
-    if isinstance(config, dict):
-        return {k: dtype if k == "dtype" else _retyped(v, dtype) for k, v in config.items()}
-    return [_retyped(x, dtype) for x in config] if isinstance(config, list) else config
 
 
 def _close(actual: tf.Tensor, expected: tf.Tensor, tolerance: float = 1e-9) -> None:

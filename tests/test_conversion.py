@@ -3,6 +3,7 @@ import warnings
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import layers
 from reference.tools import MASK, assert_close, normal, randomise, streamed
 
@@ -132,3 +133,51 @@ def test_stateful_layers_go_on_from_where_they_stood():
     stock(x)
     model = rb.convert(stock)
     assert_close(model(x), stock(x))
+
+
+class Residual(keras.Sequential):
+    def call(self, inputs, training=None, mask=None):
+        return inputs + super().call(inputs, training=training, mask=mask)
+
+
+def test_an_overridden_call_is_converted_too(tmp_path):
+    block = Residual([layers.GRU(2, return_sequences=True), layers.Dropout(0.5)])
+    stock = randomise(Residual([keras.Input((None, 2)), block]))
+    model = rb.convert(stock)
+    assert_close([model(X), streamed(rb.Stream(model), X, [3])], [stock(X)] * 2)
+    assert_close(model(X, training=True), stock(X, training=True))
+    model.save(tmp_path / "m.keras")
+    assert_close(keras.saving.load_model(tmp_path / "m.keras")(X), stock(X))
+
+
+class Scaled(layers.Layer):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.factor, self.function = 1.0, keras.ops.tanh
+
+    def call(self, x):
+        return self.factor * self.function(x)
+
+
+def test_what_was_set_afterwards_is_converted_or_named():
+    stock = sequential(own := Scaled(name="own"), gru := layers.GRU(2))
+    own.factor, own.per_step, gru.cell.kernel.trainable = 2.0, True, False
+    model = rb.convert(stock)
+    assert_close(rb.Stream(model)(X), stock(X))
+    assert [w.trainable for w in model.weights] == [False, True, True]
+    own.function = keras.ops.sin
+    with pytest.raises(ValueError, match="Cannot convert Scaled 'own'"):
+        rb.convert(stock)
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [lambda x, training: tf.math.sin(x), lambda x, training: x + 1 if training else x],
+)
+def test_a_call_that_cannot_be_followed_is_refused(extra):
+    class Own(keras.Sequential):
+        def call(self, inputs, training=None, mask=None):
+            return extra(super().call(inputs), training)
+
+    with pytest.raises(ValueError, match="Cannot convert Own 'own'"):
+        rb.convert(Own([keras.Input((None, 2)), layers.GRU(2)], name="own"))

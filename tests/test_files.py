@@ -1,11 +1,17 @@
 """Whatever goes wrong while a file is written or kept, no wrong numbers come out of it."""
 
 import ast
+import json
+import os
 import signal
 import subprocess
 import sys
+import tracemalloc
+import zipfile
+from pathlib import Path
 
 import keras
+import numpy as np
 import pytest
 from reference.tools import assert_close, randomise
 
@@ -73,3 +79,69 @@ def test_a_damaged_model_is_refused_or_still_right(tmp_path):
         else:
             assert_close(loaded.get_weights(), model.get_weights(), 0)
     assert refused >= len(places)
+
+
+def small():
+    model = rb.Sequential([keras.Input((None, 1)), rb.layers.TDNN(1, 1)])
+    model.compile("sgd", "mse", gradient=rb.BPTT(2))
+    return model
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_permissions_are_kept_and_a_url_is_no_local_name(tmp_path, monkeypatch, name):
+    def write(path):
+        exec(WRITERS[name], {"model": model, "path": path, "rb": rb})
+
+    model, path = small(), tmp_path / name
+    write(path)
+    modes = {file: 0o700 if file.is_dir() else 0o600 for file in [path, *path.rglob("*")]}
+    for file, mode in modes.items():
+        file.chmod(mode)
+    write(path)
+    assert {file: file.stat().st_mode & 0o777 for file in modes} == modes
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match="URL"):
+        write(Path(f"file://{tmp_path}/other/{name}"))
+    assert os.listdir(tmp_path) == [name]
+
+
+@pytest.mark.parametrize(
+    "mine", ["assets/only.csv", "variables/notes.txt", "variables/a/b", ".env"]
+)
+def test_an_export_deletes_nothing_that_it_did_not_write(tmp_path, mine):
+    rb.export.to_saved_model(model := small(), tmp_path, verify=False)
+    (tmp_path / mine).parent.mkdir(exist_ok=True)
+    (tmp_path / mine).write_text("mine")
+    with pytest.raises(ValueError, match=f"'{Path(mine).name}', which would be lost"):
+        rb.export.to_saved_model(model, tmp_path)
+    assert (tmp_path / mine).read_text() == "mine"
+
+
+def test_a_pipe_is_not_replaced(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(ValueError, match="device or pipe"):
+        rb.Stream(small()).save(tmp_path / "pipe")
+
+
+@pytest.mark.parametrize("fault", ["foreign", "plain", "inflating", "claiming", "header", "model"])
+def test_a_large_archive_is_refused_before_it_is_read(tmp_path, fault):
+    path, large = tmp_path / "file.npz", np.zeros(2**26, "uint8")
+    header = {"kind": "keras-rnnbook learner", "version": 1, "update_every": 1}
+    own = {"header": json.dumps(header), "model": np.zeros(1, "uint8")}
+    if fault == "model":
+        np.savez_compressed(path, x=large)
+        own["model"] = np.fromfile(path, "uint8")
+    arrays = {"foreign": {"x": large}, "plain": {"x": large}, "header": {"header": large}}
+    arrays["inflating"] = own | {"state/h": large}
+    (np.savez if fault == "plain" else np.savez_compressed)(path, **arrays.get(fault, own))
+    if fault == "claiming":
+        with zipfile.ZipFile(path, "a") as archive, archive.open("state/h.npy", "w") as entry:
+            claim = {"descr": "<f4", "fortran_order": False, "shape": (2**26,)}
+            np.lib.format.write_array_header_1_0(entry, claim)
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match="Expected"):
+            rb.OnlineLearner.load(path)
+        assert tracemalloc.get_traced_memory()[1] < 2**22
+    finally:
+        tracemalloc.stop()

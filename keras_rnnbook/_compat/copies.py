@@ -49,7 +49,7 @@ class ShallowCopies:
         if not opaque and self._leads(getattr(x, "__dict__", None)):
             vars(holder := copy(x)).update(self(vars(x)))
             return holder
-        return Cache() if isinstance(x, Cache) else x
+        return type(x)() if isinstance(x, Cache) else x
 
     def _function(self, f: FunctionType) -> FunctionType:
         named = [(name, f.__globals__.get(name)) for name in f.__code__.co_names]

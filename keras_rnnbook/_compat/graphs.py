@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import keras
 from keras.src.models.functional import Functional
 
+from keras_rnnbook import _checks
+from keras_rnnbook._compat.layers import view_of
 from keras_rnnbook._types import Config, Nested
 
 # Whether `layer(x, training=False)` in a graph outlasts the model's own mode. Older versions note
@@ -22,6 +24,38 @@ class Node(NamedTuple):
 def graph_of(layer: object) -> Functional:
     """The Functional model behind a model, or None."""
     return layer if isinstance(layer, Functional) else getattr(layer, "_functional", None)
+
+
+def is_graph(layer: object) -> bool:
+    return isinstance(layer, Functional | keras.Sequential)
+
+
+def build_if_known(model: keras.Model) -> None:
+    """A Sequential model fresh from its config may know its input, and still be unbuilt."""
+    if isinstance(model, keras.Sequential) and not model.built:
+        model._maybe_rebuild()
+
+
+def graph_of_call(model: keras.Model) -> Functional:
+    """The graph of what the model's `call` does: its plain graph, unless a user overrides that.
+
+    An override that cannot run on symbolic tensors is passed over, so check the result on numbers.
+    """
+    graph = graph_of(model)
+    if graph is None or not _checks.is_users(model.call):
+        return graph
+    inputs = graph._inputs_struct
+    try:
+        return Functional(inputs, model.call(inputs), name=model.name)
+    except Exception:
+        return graph
+
+
+def of_any_length(model: keras.Model) -> keras.Model:
+    """The model, or a view of it that does not hold inputs to their declared shapes."""
+    if not isinstance(model, Functional):
+        return model
+    return view_of(model, _manual_input_spec=None)
 
 
 def input_name(x: keras.KerasTensor) -> str:

@@ -19,6 +19,10 @@ class Cache:
         self._items: dict[Hashable, Any] = {}
 
     def get(self, key: Hashable, make: Callable[[], T]) -> T:
-        if key not in self._items:
-            self._items[key] = make()
-        return self._items[key]
+        items = self._items  # Another thread may clear the cache meanwhile.
+        if key not in items:
+            items[key] = make()
+        return items[key]
+
+    def clear(self) -> None:
+        self._items = {}

@@ -1,13 +1,18 @@
 """What Keras hangs on a tensor, and what it keeps inside a layer."""
 
+import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import cache, partial
+from typing import Any
 
 import keras
 import tensorflow as tf
 from keras.src.backend.common import AutocastScope
+from keras.src.backend.common.stateless_scope import get_stateless_scope
 
 from keras_rnnbook import _checks
+from keras_rnnbook._compat.tensorflow import eagerly
 from keras_rnnbook._types import Mask, Shape
 
 
@@ -57,3 +62,82 @@ def fresh_copy(layer: keras.Layer, **changes: object) -> keras.Layer:
     """The same layer with new weights."""
     with keras.saving.custom_object_scope(custom_objects(layer)):
         return type(layer).from_config(layer.get_config() | changes)
+
+
+def retyped_copy(layer: keras.Layer, dtype: str, **changes: object) -> keras.Layer:
+    """The same again, with every layer within it in this dtype."""
+
+    def retyped(x: Any) -> Any:
+        if isinstance(x, dict):
+            return {key: dtype if key == "dtype" else retyped(item) for key, item in x.items()}
+        return list(map(retyped, x)) if isinstance(x, list) else x
+
+    before = keras.config.dtype_policy()
+    keras.config.set_dtype_policy(dtype)  # for those that it makes itself
+    try:
+        return fresh_copy(layer, **retyped(layer.get_config()) | changes)
+    finally:
+        keras.config.set_dtype_policy(before)
+
+
+def own_variables(layer: keras.Layer) -> list[keras.Variable]:
+    return [*layer._trainable_variables, *layer._non_trainable_variables]
+
+
+def default_flags(layer: keras.Layer) -> list[bool]:
+    """The `trainable` of each of its own variables, unless that was set by hand."""
+    fixed = [False] * len(layer._non_trainable_variables)
+    return [layer.trainable] * len(layer._trainable_variables) + fixed
+
+
+def generator_states(layer: keras.Layer) -> list[keras.Variable]:
+    return [generator.state for generator in layer._seed_generators]
+
+
+def parameters(layer: keras.Layer) -> list[str]:
+    return list(inspect.signature(layer.call).parameters)
+
+
+def view_of(layer: keras.Layer, **changes: object) -> keras.Layer:
+    """Another object with the same attributes, which can be set without touching the layer."""
+    view = object.__new__(type(layer))
+    vars(view).update(vars(layer), **changes)
+    return view
+
+
+def redo_activity_losses(layer: keras.Layer, penalty: Callable[[tf.Tensor], tf.Tensor]) -> None:
+    """Keras takes them before the outputs have masks. From now on `penalty` does, after that."""
+    vars(layer)["_set_mask_metadata"] = partial(_masks_then_losses, layer, penalty)
+
+
+def _masks_then_losses(
+    layer: keras.Layer, penalty: Callable[..., tf.Tensor], *args: object
+) -> None:
+    type(layer)._set_mask_metadata(layer, *args)
+    outputs, scope = (
+        [y for y in keras.tree.flatten(args[1]) if tf.is_tensor(y)],
+        get_stateless_scope(),
+    )
+    if layer.activity_regularizer is None or (scope and not scope.collect_losses):
+        return
+    losses = scope.losses if scope else layer._losses
+    for i, y in enumerate(outputs, -len(outputs)):
+        if get_mask(y) is not None:
+            losses[i] = per_row(penalty(y), tf.shape(y)[0])
+            layer._loss_ids.update([id(losses[i])] if scope else [])
+
+
+def per_row(penalty: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+    """An activity penalty as Keras counts it. Before 3.14 that was for the whole batch."""
+    rows = tf.cast(rows, penalty.dtype)
+    return tf.math.divide_no_nan(penalty, rows) if penalties_are_means() else penalty
+
+
+@cache
+def penalties_are_means() -> bool:
+    def measure() -> bool:
+        layer = keras.layers.Identity(activity_regularizer=tf.reduce_sum, name="identity")
+        layer(tf.ones((2, 1)))
+        return float(layer.losses[0]) == 1
+
+    return eagerly(measure)

@@ -28,6 +28,50 @@ class _Scope(keras.StatelessScope):
         super().add_update((update[0], tf.convert_to_tensor(update[1])))
 
 
+def optimizer_settings(optimizer: keras.Optimizer, model: keras.Model) -> dict[str, list[int]]:
+    """By their places among the weights: those without decay, and those that it was built for."""
+    inner, settings = getattr(optimizer, "inner_optimizer", optimizer), {}
+    keys = getattr(inner, "_exclude_from_weight_decay", None) or ()
+    pattern = getattr(inner, "_exclude_from_weight_decay_pattern", None)
+    weights = list(enumerate(model.weights)) if model.built else []
+    places = {id(weight): i for i, weight in weights}
+    settings["undecayed"] = [
+        i for i, w in weights if inner._var_key(w) in keys or (pattern and pattern.search(w.name))
+    ]
+    built_for = [places[id(v)] for v in inner._trainable_variables if id(v) in places]
+    if built_for != [places[id(v)] for v in model.trainable_weights if id(v) in places]:
+        settings["optimized"] = built_for
+    return {key: found for key, found in settings.items() if found}
+
+
+def apply_across_replicas(
+    optimizer: keras.Optimizer, gradients: Tensors, variables: list[keras.Variable]
+) -> None:
+    """Keras would clip and accumulate each replica's gradient, not their sum."""
+    context = tf.distribute.get_replica_context()
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    clips = inner.clipnorm or inner.global_clipnorm or inner.clipvalue
+    if not (tf.distribute.has_strategy() and (clips or inner.gradient_accumulation_steps)):
+        optimizer.apply(gradients, variables)
+        return
+    given = [tf.convert_to_tensor(g) for g in gradients if g is not None]
+    if not optimizer.built:
+        optimizer.build(variables)
+    sums = iter(context.all_reduce("SUM", given))
+    gradients = [None if g is None else next(sums) for g in gradients]
+
+    def once(strategy: tf.distribute.Strategy, gradients: Tensors) -> None:
+        own = strategy.experimental_local_results(gradients)[0]
+        # The replicas wait meanwhile. So told, Keras does not try to leave their context again.
+        strategy.extended._use_merge_call = lambda: False
+        try:
+            getattr(optimizer, "_common_apply", optimizer.apply)(list(own), variables)
+        finally:
+            del strategy.extended._use_merge_call
+
+    context.merge_call(once, (gradients,))
+
+
 def stateless_apply(
     optimizer: keras.Optimizer, weights: list[keras.Variable], trainable: list[keras.Variable]
 ) -> Callable[[Values, Values, Tensors], tuple[Values, Values]] | None:

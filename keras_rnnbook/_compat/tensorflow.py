@@ -1,18 +1,25 @@
 """Tracing, XLA and the SavedModel format."""
 
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.core.protobuf import saved_model_pb2
-from tensorflow.python.eager import record
+from tensorflow.python.eager import context, record
+from tensorflow.python.eager.polymorphic_function import eager_function_run
 
 from keras_rnnbook._types import T, Tensors
 
 Flat = Callable[..., Tensors]
+# Streams and learners of one model share its layers, which two threads must not trace at once.
+TRACING = threading.RLock()
 
 
 def function(body: Callable[..., object], **options: object) -> tf.types.experimental.Callable:
@@ -25,7 +32,8 @@ def program(body: Callable[..., object], specs: Sequence[object], xla: bool = Fa
 
     It skips TensorFlow's matching and nesting of them, which take longer than one small step.
     """
-    traced = function(body, jit_compile=xla or None).get_concrete_function(*specs)
+    with TRACING:
+        traced = function(body, jit_compile=xla or None).get_concrete_function(*specs)
     return lambda *tensors: list(traced.inference_fn.call_flat(*tensors, *traced.captured_inputs))
 
 
@@ -33,6 +41,47 @@ def eagerly(body: Callable[[], T]) -> T:
     """Another thread runs eagerly even during a trace, where `tf.init_scope` would stop tapes."""
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(body).result()
+
+
+class _Inlining:
+    """Stands in for TensorFlow's one flag `run_functions_eagerly`, with a value for each thread."""
+
+    here: ContextVar[bool | None] = ContextVar("inlining", default=None)
+    lock, users, elsewhere = threading.Lock(), 0, False
+
+    def __bool__(self) -> bool:
+        return self.elsewhere if (here := self.here.get()) is None else here
+
+
+@contextmanager
+def inlining(on: bool = True) -> Iterator[None]:
+    """In this thread a `tf.function` runs as its Python body, so it keeps no trace of the call."""
+    flag, token = _Inlining, _Inlining.here.set(on)
+    with flag.lock:
+        if not flag.users:
+            flag.elsewhere = eager_function_run.RUN_FUNCTIONS_EAGERLY
+            eager_function_run.RUN_FUNCTIONS_EAGERLY = flag()
+        flag.users += 1
+    try:
+        yield
+    finally:
+        flag.here.reset(token)
+        with flag.lock:
+            flag.users -= 1
+            if not flag.users:
+                eager_function_run.RUN_FUNCTIONS_EAGERLY = flag.elsewhere
+
+
+def seed_source() -> object:
+    """The `random.Random` behind unseeded eager operations, once `tf.random.set_seed` made it."""
+    return getattr(context.context(), "_rng", None)
+
+
+def operation_types(traced: tf.types.experimental.ConcreteFunction) -> set[str]:
+    """Those in its graph, and in all the functions that it calls."""
+    graph = traced.graph.as_graph_def()
+    bodies = [graph.node, *(body.node_def for body in graph.library.function)]
+    return {node.op for body in bodies for node in body}
 
 
 def inside_xla() -> bool:
@@ -48,10 +97,18 @@ def optimization_barrier(x: tf.Tensor) -> tf.Tensor:
     return xla.optimization_barrier(x)[0]
 
 
+def _saved(folder: Path) -> Any:
+    saved = saved_model_pb2.SavedModel.FromString((folder / "saved_model.pb").read_bytes())
+    return saved.meta_graphs[0]
+
+
+def saved_assets(folder: Path) -> list[str]:
+    return [asset.filename for asset in _saved(folder).asset_file_def]
+
+
 def saved_operations(folder: Path) -> Iterator[tuple[str, str, bool]]:
     """For each operation in a SavedModel's functions: its name, its type, whether it needs XLA."""
-    saved = saved_model_pb2.SavedModel.FromString((folder / "saved_model.pb").read_bytes())
-    for body in saved.meta_graphs[0].graph_def.library.function:
+    for body in _saved(folder).graph_def.library.function:
         for node in body.node_def:
             compiled = node.attr.get("_XlaMustCompile")
             yield node.name, node.op, compiled is not None and compiled.b

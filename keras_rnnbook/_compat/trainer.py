@@ -19,6 +19,7 @@ class Term(NamedTuple):
     loss: keras.losses.Loss
     weight: float
     tracker: keras.metrics.Metric | None
+    by_value: bool = False  # whether a NaN in its target drops just that value, not the step
 
 
 def compiled_losses(model: keras.Model, y: Data, y_pred: Data) -> list[Term] | None:
@@ -38,6 +39,11 @@ def compiled_losses(model: keras.Model, y: Data, y_pred: Data) -> list[Term] | N
         output = paths.index(path) if path in paths else names.index(path[0])
         terms.append(Term(output, loss, 1.0 if weight is None else weight, tracker))
     return terms
+
+
+def compilation(model: keras.Model) -> object:
+    """An object that each call of `compile` replaces."""
+    return model._compile_config
 
 
 def has_metrics(model: keras.Model) -> bool:
@@ -68,10 +74,11 @@ def compute_loss(model: keras.Model, *data: Data, training: bool) -> tf.Tensor:
 
 
 class TrainerHooks:
-    """Overrides of private methods of Keras's trainer, for a model that defines the two hooks."""
+    """Overrides of private methods of Keras's trainer, for a model that defines the hooks."""
 
     _completed: Step  # gives a batch as the model's `call` and losses take it
     _checked_batch: Step  # adds the run-time checks that XLA would drop from a compiled step
+    _with_class_weights: Step
 
     def _maybe_symbolic_build(self: Any, iterator: Any = None, data_batch: Any = None) -> None:
         # Keras averages the replicas' batches here, which fails on several workers.
@@ -99,6 +106,7 @@ class TrainerHooks:
         workers = isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy)
 
         def checked(data: Data) -> Data:
+            data = self._with_class_weights(data) if step == self.train_step else data
             logs = inner(self._checked_batch(data))
             # Across workers Keras averages the logs over a first axis, so they need one.
             return keras.tree.map_structure(lambda x: x[None], logs) if workers else logs

@@ -142,6 +142,12 @@ def output_piece(cell: Cell) -> int | None:
 
 
 @singledispatch
+def lines(cell: Cell) -> dict[int, int]:
+    """The pieces of the state that each step only shifts, and by how many values."""
+    return {}
+
+
+@singledispatch
 def noises(cell: Cell, width: int) -> list[Noise]:
     """What training draws for inputs of this width."""
     return [n for n in (_input_noise(cell, width), cell.recurrent_noise) if n]

@@ -5,12 +5,15 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from keras_rnnbook import _checks
 from keras_rnnbook._types import Activation
-from keras_rnnbook.cells.base import Cell
+from keras_rnnbook.cells.base import Cell, lines
 from keras_rnnbook.cells.standard import StandardCell
-from keras_rnnbook.ops import DelayLine, Weights
+from keras_rnnbook.ops import DelayLine, Weights, affine
 
 Affine = tuple[keras.Variable, keras.Variable | None]
+# The time loop keeps each step's operand of `weights.dot`. Past this width that costs too much.
+_WIDEST_KEPT = 256
 
 
 class DelayedCell(StandardCell):
@@ -39,10 +42,31 @@ class DelayedCell(StandardCell):
     @staticmethod
     def _affine(weights: Weights, x: tf.Tensor, layer: Affine) -> tf.Tensor:
         kernel, bias = layer
-        return weights.dot(x, kernel, None if bias is None else weights[bias])
+        return product(weights, x, kernel, None if bias is None else weights[bias])
+
+
+def product(weights: Weights, x: tf.Tensor, kernel: keras.Variable, plus: tf.Tensor) -> tf.Tensor:
+    if x.shape[-1] > _WIDEST_KEPT:
+        return affine(x, weights[kernel], plus)
+    return weights.dot(x, kernel, plus)
+
+
+def is_tapped(cell: Cell) -> bool:
+    """Whether its step is just `respond` on its delay lines. A subclass's may be anything."""
+    own = _checks.is_users(cell.step) or _checks.is_users(cell.project)
+    return isinstance(cell, DelayedCell) and not own
 
 
 def recurrence(cell: Cell, width: int) -> str:
     """A cell's kind of recurrence on inputs of this width. If they feed all its lines, none."""
-    lines = cell.delay_lines if isinstance(cell, DelayedCell) else ()
-    return "none" if width == sum(line.channels for line in lines) else cell.recurrence_kind
+    if not is_tapped(cell):
+        inherited = isinstance(cell, DelayedCell) and "recurrence_kind" not in vars(type(cell))
+        return "dense" if inherited else cell.recurrence_kind
+    fed = width == sum(line.channels for line in cell.delay_lines)
+    return "none" if fed else cell.recurrence_kind
+
+
+@lines.register
+def _(cell: DelayedCell) -> dict[int, int]:
+    own = enumerate(cell.delay_lines, 1) if is_tapped(cell) else ()
+    return {piece: line.channels for piece, line in own}

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from keras_rnnbook import _checks
 from keras_rnnbook._types import Activation, Delays, Shape, State
-from keras_rnnbook.cells.delayed import DelayedCell
+from keras_rnnbook.cells.delayed import DelayedCell, product
 from keras_rnnbook.ops import DelayLine, Weights, parse_lags
 
 
@@ -85,4 +85,4 @@ class NARXCell(DelayedCell):
         for layer in hidden:
             x = self.activation(self._affine(weights, x, layer))
         y = self._affine(weights, x, output)
-        return y if self.bypass_kernel is None else weights.dot(taps, self.bypass_kernel, y)
+        return y if self.bypass_kernel is None else product(weights, taps, self.bypass_kernel, y)

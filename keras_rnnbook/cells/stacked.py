@@ -6,9 +6,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from keras_rnnbook import _checks
 from keras_rnnbook._types import Config, Shape, State
 from keras_rnnbook.cells import base
-from keras_rnnbook.cells.base import Cell, names, noises, output_piece, sizes
+from keras_rnnbook.cells.base import Cell, lines, names, noises, output_piece, sizes
 from keras_rnnbook.ops import Noise, Weights, partition
 
 
@@ -79,6 +80,16 @@ def _(stack: StackedCell) -> int | None:
     if own is None or type(stack).step_output is not StackedCell.step_output:
         return None
     return len(sizes(stack)) - len(sizes(last)) + own
+
+
+@lines.register
+def _(stack: StackedCell) -> dict[int, int]:
+    found: dict[int, int] = {}
+    start = 0
+    for cell in () if _checks.is_users(stack.step) else stack.cells:
+        found |= {start + piece: channels for piece, channels in lines(cell).items()}
+        start += len(sizes(cell))
+    return found
 
 
 @noises.register

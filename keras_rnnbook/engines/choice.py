@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from keras_rnnbook import _compat
 from keras_rnnbook.cells.base import output_piece
-from keras_rnnbook.cells.delayed import DelayedCell, recurrence
+from keras_rnnbook.cells.delayed import is_tapped, recurrence
 from keras_rnnbook.engines import ways
 from keras_rnnbook.engines.job import Job
 
@@ -24,7 +24,7 @@ class Engine:
         cell, (_, steps, width) = job.cell, job.x.shape
         if steps == 1:
             return ways.single_step
-        tapped = isinstance(cell, DelayedCell) and output_piece(cell) is not None
+        tapped = is_tapped(cell) and output_piece(cell) is not None
         if tapped and recurrence(cell, width) == "none":
             return ways.convolution
         return partial(ways.loop, xla=self.xla, bare=self.portable)

@@ -1,5 +1,6 @@
 """The time loop: joins the two passes by a custom gradient, on a few padded lengths."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,15 +9,17 @@ import tensorflow as tf
 from keras_rnnbook import _compat, ops
 from keras_rnnbook._types import Tensors
 from keras_rnnbook.engines.job import Job
-from keras_rnnbook.engines.passes import Constants, Ends, Passes, Primals, Step, Unpacked
+from keras_rnnbook.engines.passes import Constants, Ends, Lines, Passes, Primals, Step, Unpacked
 from keras_rnnbook.ops import Matrix, apply, dense, flatten, masks, swap, unflatten
 
 
 class TimeLoop:
     """Runs one step function over time-major sequences, and keeps what is compiled for it."""
 
-    def __init__(self, step: Step, output: int, example: Primals, draws: Tensors) -> None:
-        self._passes = passes = _plan(step, output, example, draws)
+    def __init__(
+        self, step: Step, output: int, lines: Lines, example: Primals, draws: Tensors
+    ) -> None:
+        self._passes = passes = Passes(step, output, lines, *_plan(step, example, draws))
         self._plain: list[Any] = [passes.forward, passes.backward]
         xla = {"jit_compile": True, "reduce_retracing": True}
         self._compiled = [_compat.function(f, **xla) for f in self._plain]
@@ -89,7 +92,7 @@ class TimeLoop:
         return unflatten(shape, run(*flatten(primals)))
 
 
-def _plan(step: Step, output: int, example: Primals, draws: Tensors) -> Passes:
+def _plan(step: Step, example: Primals, draws: Tensors) -> tuple[list[Matrix], list[int]]:
     """Traces the step once to learn how it uses its weights."""
     matrices: list[Matrix] = []
     direct: list[int] = []
@@ -109,14 +112,14 @@ def _plan(step: Step, output: int, example: Primals, draws: Tensors) -> Passes:
 
     values = list(map(tf.TensorSpec.from_tensor, example.values))
     specs = rows(example.inputs), apply(rows, example.state), values, apply(rows, draws)
-    operations = _compat.function(probe).get_concrete_function(*specs).graph.get_operations()
-    if random := {op.type for op in operations if "Random" in op.type}:
+    kinds = _compat.operation_types(_compat.function(probe).get_concrete_function(*specs))
+    if random := set(filter(re.compile("Random|^Rng|TruncatedNormal|Multinomial").search, kinds)):
         raise ValueError(
             "Expected a cell's `step` to be a pure function, as the backward pass runs it again. "
             f"It draws random numbers: {sorted(random)}. Use the cell's `dropout` and "
             "`recurrent_dropout` instead."
         )
-    return Passes(step, output, matrices, direct)
+    return matrices, direct
 
 
 def _refuse_forward_mode() -> None:

@@ -2,10 +2,11 @@
 
 The backward loop carries only the state's cotangent. It differentiates the cell's step with a
 tape, takes each `weights.dot` result from the forward pass instead of recomputing it, and leaves
-the gradient of that weight to one large product after the loop.
+the gradient of that weight to one large product after the loop. Of a delay line only the values
+that fall off its end are kept, and the backward loop shifts them in again.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from keras_rnnbook.ops import Matrix, Product, affine, dense, fold, masks, scan,
 
 # (weight values, noise draws, projected input, state, product) -> state
 Step = Callable[[Values, Tensors, tf.Tensor, State, Product], State]
+Lines = Mapping[int, int]  # for each piece of the state that is a delay line, its channels
 
 
 class Primals(NamedTuple):
@@ -43,8 +45,9 @@ class Ends(NamedTuple):
 class Trace(NamedTuple):
     """What the backward pass needs of each step."""
 
-    states: Tensors  # before the step
+    states: Tensors  # before the step; of a delay line, its oldest values
     products: Tensors
+    lines: dict[int, tf.Tensor]  # after the last step
 
 
 Unpacked = tuple[Ends, Trace]
@@ -54,6 +57,7 @@ Unpacked = tuple[Ends, Trace]
 class Passes:
     step: Step
     output: int  # which piece of the state that is
+    lines: Lines
     matrices: Sequence[Matrix]  # the weight in each of the step's calls of `weights.dot`
     direct: Sequence[int]  # the weights that the step also uses in other ways
 
@@ -74,11 +78,14 @@ class Passes:
             x, valid = row
             after = self.step(primals.values, constants.draws, x, state, product)
             after = masks.select_state(valid, after, state)
-            return after, after + products if keep else [after[self.output]] * every_step
+            return after, self._kept(after) + products if keep else [
+                after[self.output]
+            ] * every_step
 
         count = len(primals.state) + len(self.matrices) if keep else every_step
         rows, dtypes = (primals.inputs, constants.mask), [primals.state[0].dtype] * count
-        options: Config = {"length": length, "leading": primals.state * keep, "taped": taped}
+        leading = self._kept(primals.state) * keep
+        options: Config = {"length": length, "leading": leading, "taped": taped}
         state, stacks = scan(body, primals.state, rows, dtypes, **options)
         if every_step and length is not None:
             i = self.output * keep
@@ -89,10 +96,11 @@ class Passes:
     def unpack(self, state: State, stacks: Tensors, every_step: bool, keep: bool) -> Unpacked:
         """Outside XLA these slices share their memory, so the outputs are stored only once."""
         if not keep:
-            return Ends(stacks[0] if every_step else None, state), Trace([], [])
+            return Ends(stacks[0] if every_step else None, state), Trace([], [], {})
         outputs = stacks[self.output][1:] if every_step else None
         before = [history[:-1] for history in stacks[: len(state)]]
-        return Ends(outputs, state), Trace(before, stacks[len(state) :])
+        lines = {i: state[i] for i in self.lines}
+        return Ends(outputs, state), Trace(before, stacks[len(state) :], lines)
 
     def backward(self, primals: Primals, constants: Constants, trace: Trace, d: Ends) -> Primals:
         values = primals.values
@@ -105,8 +113,13 @@ class Passes:
         # traced leaves their buffers unread, and XLA removes them.
         same: dict[int, int] = {}
 
-        def body(carry: tuple[State, Tensors], row: Any) -> tuple[Any, Tensors]:
-            (d_after, sums), (x, valid, d_output, state, kept) = carry, row
+        def body(carry: Any, row: Any) -> tuple[Any, Tensors]:
+            (d_after, sums, lines), (x, valid, d_output, stored, kept) = carry, row
+            lines = {
+                i: masks.select(valid, tf.concat([line[:, self.lines[i] :], stored[i]], 1), line)
+                for i, line in lines.items()
+            }
+            state = [lines.get(i, piece) for i, piece in enumerate(stored)]
             if d_output is not None:
                 d_after = list(d_after)
                 d_after[self.output] += d_output
@@ -120,16 +133,16 @@ class Passes:
             d_x, d_before, d_direct, d_kept = dense(gradients, (*sources, kept))
             results = [d_x, *replay.operands, *d_kept]
             for i, result in enumerate(results):
-                same[i] = next(j for j, other in enumerate(state + results) if other is result)
+                same[i] = next(j for j, other in enumerate(stored + results) if other is result)
             sums = [s + tf.cast(g, s.dtype) for s, g in zip(sums, d_direct, strict=True)]
-            return (d_before, sums), results
+            return (d_before, sums, lines), results
 
         sums = [tf.zeros(values[i].shape, wide(values[i].dtype)) for i in self.direct]
         rows = (primals.inputs, constants.mask, d_outputs, trace.states, trace.products)
         count = len(self.matrices)
         dtypes = [primals.inputs.dtype] + [d_state[0].dtype] * 2 * count
-        (d_state, sums), stacks = scan(
-            body, (d_state, sums), rows, dtypes, length=constants.length, reverse=True
+        (d_state, sums, _), stacks = scan(
+            body, (d_state, sums, trace.lines), rows, dtypes, length=constants.length, reverse=True
         )
         d_inputs, *stacks = [(trace.states + stacks)[same[i]] for i in range(len(stacks))]
 
@@ -141,6 +154,9 @@ class Passes:
             margins = [m.start, values[m.index].shape[1] - m.stop]
             d_values[m.index] += tf.pad(part, [[0, 0], margins])
         return Primals(d_inputs, d_state, d_values)
+
+    def _kept(self, state: State) -> Tensors:
+        return [x[:, -self.lines[i] :] if i in self.lines else x for i, x in enumerate(state)]
 
 
 class _Replay:

@@ -24,6 +24,19 @@ def single_step(job: Job) -> Result:
     return Result(tf.expand_dims(y, 1), y, after)
 
 
+def stepwise(job: Job) -> Result:
+    """In Python, so that nothing is traced or compiled. It suits a few steps, run once."""
+    cell, weights, x, state, context, *_ = job
+    outputs = [tf.zeros((x.shape[0], cell.output_size), x.dtype)]
+    if (piece := base.output_piece(cell)) is not None:
+        outputs = [state[piece]]
+    for t in range(x.shape[1]):
+        valid = None if context.mask is None else context.mask[:, t]
+        y, state = base.advance(cell, weights, x[:, t], state, valid)
+        outputs.append(masks.select(valid, y, outputs[-1]))
+    return Result(tf.stack(outputs[1:], axis=1), outputs[-1], state)
+
+
 def packed(job: Job, kernel: Callable[[tf.Tensor, tf.Tensor], tuple[tf.Tensor, State]]) -> Result:
     """By a kernel that knows no masks, `(sequences, lengths) -> (outputs, state)`.
 
@@ -75,7 +88,7 @@ def loop(job: Job, xla: bool = False, bare: bool = False) -> Result:
 
     primals = Primals(projected, state, list(weights.values))
     key = noises, projected.shape[-1], projected.dtype
-    run = programs.get(key, lambda: TimeLoop(step, piece, primals, draws))
+    run = programs.get(key, lambda: TimeLoop(step, piece, base.lines(cell), primals, draws))
     if bare:
         y, after = run.bare(primals, Constants(draws, swap(context.mask), None, every_step))
     else:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import keras
 
+from keras_rnnbook import _files
 from keras_rnnbook.export import Report, to_onnx, to_saved_model
 from keras_rnnbook.export.source import Source
 
@@ -51,11 +52,12 @@ def _export(options: argparse.Namespace) -> Report:
 
 
 def _load(path: Path) -> keras.Model:
-    if not path.is_file():
+    if not _files.local(path).is_file():
         raise ValueError(f"there is no file '{path}'.")
     # The suffix keeps Keras from its older loaders, which have no safe mode.
     if path.suffix != ".keras" or not zipfile.is_zipfile(path):
         raise ValueError(f"'{path}' is not a .keras file, or is damaged.")
+    _files.check_inflation(path, f"'{path}'")
     try:
         return keras.saving.load_model(path, compile=False, safe_mode=True)
     except Exception as error:

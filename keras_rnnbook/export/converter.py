@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from logging.handlers import BufferingHandler
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import tensorflow as tf
 
 from keras_rnnbook import _compat
@@ -16,12 +15,12 @@ from keras_rnnbook._types import Config
 from keras_rnnbook.engines import using
 from keras_rnnbook.export.endpoints import Endpoint, state_names
 from keras_rnnbook.export.native import PLACEHOLDER, NativeNodes
+from keras_rnnbook.export.operators import HANDLERS
 from keras_rnnbook.export.report import ExportError
 from keras_rnnbook.export.source import quiet_masks
 
 if TYPE_CHECKING:
     from onnx import GraphProto, ModelProto
-    from tf2onnx.graph import Graph, Node
 
 METADATA_KEY = "keras_rnnbook"
 
@@ -37,7 +36,7 @@ def convert(endpoint: Endpoint, nodes: NativeNodes, opset: int) -> tuple[Any, li
     specs = endpoint.specs(inputs)
     body = _compat.function(lambda *x: dict(zip(outputs, endpoint.function(*x), strict=True)))
     with _complaints() as complaints, using(nodes), quiet_masks():
-        own = {PLACEHOLDER: nodes.convert, "SelectV2": _select, "Erfc": _erfc}
+        own = {PLACEHOLDER: nodes.convert, **HANDLERS}
         handlers: Config = {kind: (handler, []) for kind, handler in own.items()}
         model, _ = tf2onnx.convert.from_function(body, specs, opset, custom_op_handlers=handlers)
         traced = body.get_concrete_function(*specs)
@@ -74,27 +73,6 @@ def _complaints() -> Iterator[list[logging.LogRecord]]:
         yield handler.buffer
     finally:
         logger.removeHandler(handler)
-
-
-def _select(graph: "Graph", node: "Node", *_: object) -> None:
-    """Left alone, tf2onnx selects by multiplying, which lets NaN through a mask."""
-    import onnx
-    from tf2onnx.onnx_opset.controlflow import Select
-
-    if graph.get_dtype(node.output[0]) == onnx.TensorProto.BOOL:
-        Select.version_9(graph, node)  # ONNX Runtime's Where takes no booleans.
-    else:
-        node.type = "Where"
-
-
-def _erfc(graph: "Graph", node: "Node", name: str, _: object) -> None:
-    """`1 - erf`, which GELU needs."""
-    from tf2onnx.utils import make_name, map_onnx_to_numpy_type
-
-    dtype = map_onnx_to_numpy_type(graph.get_dtype(node.input[0]))
-    one = graph.make_const(make_name(name), np.ones((), dtype))
-    graph.replace_inputs(node, [one.output[0], graph.make_node("Erf", node.input).output[0]])
-    node.type = "Sub"
 
 
 def _graphs(graph: "GraphProto") -> Iterator["GraphProto"]:

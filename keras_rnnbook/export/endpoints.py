@@ -1,6 +1,7 @@
 """The functions that a file can offer, each with its own comparison against Keras."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -9,19 +10,21 @@ import numpy as np
 import tensorflow as tf
 
 from keras_rnnbook._types import Arrays, Tensors
+from keras_rnnbook.export.samples import Case
 from keras_rnnbook.export.source import Source
 from keras_rnnbook.graph import CausalModel, Signal
+from keras_rnnbook.trials import Nudge
 
 Exported = Callable[[Arrays], Arrays]
-# Runs the exported function, and yields its outputs beside those of Keras.
-Trials = Callable[[Exported], Iterator[tuple[Arrays, Arrays]]]
 
 
 class Endpoint(NamedTuple):
     inputs: dict[str, tf.TensorSpec]
     outputs: list[str]
     function: Callable[..., Tensors]  # from the flat inputs to the flat outputs
-    trials: Trials
+    cases: Callable[[], Iterable[Case]]  # on which to compare it
+    reference: Callable[[Arrays, Nudge | None], Arrays]  # what Keras gives for one
+    drive: Callable[[Exported, Arrays], Arrays] = lambda run, inputs: run(inputs)
     state: tuple[str, ...] = ()  # the names of its pieces, which come last in both
 
     def specs(self, names: Iterable[str]) -> list[tf.TensorSpec]:
@@ -33,10 +36,6 @@ def state_names(names: Iterable[str], prefix: str = "") -> list[str]:
     return [f"{prefix}state_{name}" for name in names]
 
 
-def beside(reference: Exported, cases: Callable[[], Iterable[Arrays]]) -> Trials:
-    return lambda run: ((run(inputs), reference(inputs)) for inputs in cases())
-
-
 def whole(source: Source) -> Endpoint:
     """The model on whole sequences. A stateful one starts from zero at every call."""
     free = _freedom(source)
@@ -45,15 +44,15 @@ def whole(source: Source) -> Endpoint:
     def function(*inputs: tf.Tensor) -> Tensors:
         if model is None:
             return keras.tree.flatten(source.call(source.copy, inputs))
-        return model(model.batch(inputs, None), model.zeros(tf.shape(inputs[0])[0])).outputs
+        return model(model.batch(inputs, None), _zeros(model, tf.shape(inputs[0])[0])).outputs
 
     def spec(x: Signal) -> tf.TensorSpec:
         rows, steps = (True, True) if model else free
         return x.spec(None if rows else x.shape[0], None if steps else x.shape[x.timed])
 
     inputs = {x.name: spec(x) for x in (model.graph.inputs if model else source.samples.signals)}
-    trials = beside(source.expected, lambda: source.samples.batches(*free))
-    return Endpoint(inputs, source.output_names, function, trials)
+    cases = partial(source.cases, *free)
+    return Endpoint(inputs, source.output_names, function, cases, source.expected)
 
 
 def step(source: Source, model: CausalModel) -> Endpoint:
@@ -64,22 +63,22 @@ def step(source: Source, model: CausalModel) -> Endpoint:
         computed = model(model.batch(flat[:count], None), list(flat[count:]))
         return computed.outputs + computed.state
 
-    def trials(run: Exported) -> Iterator[tuple[Arrays, Arrays]]:
-        for inputs in source.samples.batches(*_freedom(source)):
-            timed = [x.timed for x in graph.inputs]
-            steps = inputs[timed.index(True)].shape[1]
-            state, parts = [x.numpy() for x in model.zeros(len(inputs[0]))], []
-            cuts = sorted({0, 1, min(3, steps), steps})
-            for start, stop in pairwise(cuts):
-                chunk = [x[:, start:stop] if t else x for x, t in zip(inputs, timed, strict=True)]
-                results = run(chunk + state)
-                parts.append(results[: len(graph.outputs)])
-                state = results[len(graph.outputs) :]
-            joined = [
-                np.concatenate(ys, axis=1) if signal.timed else ys[-1]
-                for signal, *ys in zip(graph.outputs, *parts, strict=True)
-            ]
-            yield joined, source.expected(inputs)
+    def in_chunks(run: Exported, inputs: Arrays) -> Arrays:
+        timed = [x.timed for x in graph.inputs]
+        steps = inputs[timed.index(True)].shape[1]
+        state, parts = [x.numpy() for x in _zeros(model, len(inputs[0]))], []
+        for start, stop in pairwise(sorted({0, 1, min(3, steps), steps})):
+            chunk = [x[:, start:stop] if t else x for x, t in zip(inputs, timed, strict=True)]
+            results = run(chunk + state)
+            parts.append(results[: len(graph.outputs)])
+            state = results[len(graph.outputs) :]
+        return [
+            np.concatenate(ys, axis=1) if signal.timed else ys[-1]
+            for signal, *ys in zip(graph.outputs, *parts, strict=True)
+        ]
+
+    def cases() -> list[Case]:
+        return source.cases(*_freedom(source))
 
     names = [*graph.input_names, *state_names(model.state)]
     if len(set(names)) < len(names):
@@ -87,14 +86,22 @@ def step(source: Source, model: CausalModel) -> Endpoint:
     specs = [*(x.spec(None, None) for x in graph.inputs), *model.state.values()]
     inputs = dict(zip(names, specs, strict=True))
     outputs = source.output_names + state_names(model.state, "next_")
-    return Endpoint(inputs, outputs, function, trials, tuple(model.state))
+    return Endpoint(
+        inputs, outputs, function, cases, source.expected, in_chunks, tuple(model.state)
+    )
 
 
 def initial_state(model: CausalModel) -> Endpoint:
     zeros = [np.zeros((2, x.shape[1])) for x in model.state.values()]
-    trials = beside(lambda _: zeros, lambda: [[np.array(2, np.int32)]])
+    cases = [Case([np.array(2, np.int32)])]
     inputs = {"batch_size": tf.TensorSpec((), tf.int32)}
-    return Endpoint(inputs, state_names(model.state), model.zeros, trials)
+    return Endpoint(
+        inputs, state_names(model.state), partial(_zeros, model), cases.copy, lambda *_: zeros
+    )
+
+
+def _zeros(model: CausalModel, rows: tf.Tensor) -> Tensors:
+    return [tf.zeros((rows, spec.shape[1]), spec.dtype) for spec in model.state.values()]
 
 
 def _freedom(source: Source) -> tuple[bool, bool]:

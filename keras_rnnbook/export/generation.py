@@ -6,8 +6,9 @@ from functools import partial
 import numpy as np
 import tensorflow as tf
 
-from keras_rnnbook._types import Tensors
-from keras_rnnbook.export.endpoints import Endpoint, Trials, beside, state_names
+from keras_rnnbook._types import Config, Tensors
+from keras_rnnbook.export.endpoints import Endpoint, state_names
+from keras_rnnbook.export.samples import Case
 from keras_rnnbook.export.source import Source
 from keras_rnnbook.layers.recurrent import core_of
 from keras_rnnbook.models.decoding import Decoder
@@ -26,6 +27,9 @@ def endpoints(source: Source) -> dict[str, Endpoint]:
     state = dict(zip(state_names(sizes), specs, strict=True))
     previous = tf.TensorSpec((None, *written.shape[2:]), written.dtype)
 
+    def generate(decoder: Decoder, x: tf.Tensor, length: tf.Tensor) -> Tensors:
+        return [decoder.unfold(x, length)]
+
     def encode(decoder: Decoder, x: tf.Tensor) -> Tensors:
         return [tf.cast(piece, dtype) for piece in decoder.encode(tf.identity(x))]
 
@@ -33,19 +37,21 @@ def endpoints(source: Source) -> dict[str, Endpoint]:
         scores, after = decoder.step(tf.identity(y), [tf.identity(piece) for piece in state])
         return [scores, *(tf.cast(piece, dtype) for piece in after)]
 
-    def trials(reference: Callable[..., Tensors], case: Callable[[np.ndarray], Tensors]) -> Trials:
-        return beside(
-            lambda inputs: list(map(np.array, reference(*inputs))),
-            lambda: [list(map(np.array, case(x))) for x, _ in source.samples.batches(True, True)],
-        )
+    def endpoint(
+        inputs: Config, outputs: list[str], f: Callable[..., Tensors], case: Callable[..., Tensors]
+    ) -> Endpoint:
+        def cases() -> list[Case]:
+            given = source.cases(True, True)
+            return [x._replace(inputs=source.evaluate(case, x.inputs[:1], None)) for x in given]
 
-    whole = trials(lambda x, n: [source.model.generate(x, int(n))], lambda x: [x, _LENGTH])
-    first = trials(partial(decode, own), lambda x: [own.first(len(x)), *encode(own, x)])
+        reference = partial(source.evaluate, partial(f, own))
+        return Endpoint(inputs, outputs, partial(f, copy), cases, reference)
+
     limited = given | {"max_length": tf.TensorSpec((), tf.int32)}
     inputs, outputs = {written.name: previous} | state, ["next", *state_names(sizes, "next_")]
-    encoded = trials(partial(encode, own), lambda x: [x])
+    step = endpoint(inputs, outputs, decode, lambda x: [own.first(len(x)), *encode(own, x)])
     return {
-        "generate": Endpoint(limited, ["target"], lambda x, n: [copy.unfold(x, n)], whole),
-        "encoder": Endpoint(given, list(state), partial(encode, copy), encoded),
-        "decoder": Endpoint(inputs, outputs, partial(decode, copy), first, tuple(sizes)),
+        "generate": endpoint(limited, ["target"], generate, lambda x: [x, _LENGTH]),
+        "encoder": endpoint(given, list(state), encode, lambda x: [x]),
+        "decoder": step._replace(state=tuple(sizes)),
     }

@@ -7,19 +7,21 @@ rest of the graph, and hands the placeholders back to be turned into nodes.
 from functools import partial
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_rnnbook import _checks
 from keras_rnnbook._types import Arrays, State
 from keras_rnnbook.cells import Cell, GRUCell, LSTMCell, NARXCell, SRNCell, StackedCell
 from keras_rnnbook.engines import Engine, Job, ways
 from keras_rnnbook.layers.streamable import Streamed
-from keras_rnnbook.ops import masks, swap
+from keras_rnnbook.ops import masks, pad_to, swap
 
 PLACEHOLDER = "PyFunc"
 # Each operator, and the places of its gates in Keras's order: ONNX has `iofc` and `zrh`.
 _OPERATORS = {SRNCell: ("RNN", [0]), LSTMCell: ("LSTM", [0, 3, 1, 2]), GRUCell: ("GRU", [0, 1, 2])}
-_ACTIVATIONS = {"tanh": "Tanh", "sigmoid": "Sigmoid", "relu": "Relu"}
+_ACTIVATIONS = [(keras.activations.get(name.lower()), name) for name in ("Tanh", "Sigmoid", "Relu")]
 _WITHOUT_LOOP = {
     ways.single_step: "matrix products, one step a call",
     ways.convolution: "convolution, no loop",
@@ -46,20 +48,26 @@ class NativeNodes(Engine):
         return way
 
     def _emit(self, parts: list[Cell], state: State, x: tf.Tensor, lengths: tf.Tensor) -> Streamed:
-        after: State = []
-        x = swap(x)  # ONNX Runtime takes time-major sequences only.
+        # ONNX Runtime dies of an empty batch, and before 1.26 of a row without steps.
+        rows, steps, valid = tf.shape(x)[0], tf.shape(x)[1], lengths > 0
+        height = tf.maximum(rows, 1)
+        poison = _poison(x, state, lengths)
+        x = tf.pad(
+            swap(x), [[0, tf.maximum(1 - steps, 0)], [0, height - rows], [0, 0]]
+        )  # time first
+        lengths, after = tf.maximum(pad_to(lengths, height, 0), 1), list[tf.Tensor]()
         for cell in parts:
             own = state[len(after) : len(after) + len(cell.state_size)]
             token = f"rnnbook_{len(self._cells)}"
             with tf.init_scope():
                 self._cells[token] = cell, _weights(cell)
-            given = [x, lengths, *(tf.expand_dims(piece, 0) for piece in own)]
+            given = [x, lengths, *(pad_to(piece, height, 0)[None] for piece in own)]
             dtypes = [tf.float32] * (1 + len(own))
             y, *final = tf.raw_ops.PyFunc(input=given, token=token, Tout=dtypes)
             x = tf.squeeze(tf.ensure_shape(y, [None, 1, None, cell.units]), 1)
             after += [tf.squeeze(tf.ensure_shape(s, [1, None, cell.units]), 0) for s in final]
-        # ONNX Runtime gives a row of length 0 a zero state, not its initial one.
-        return swap(x), masks.select_state(lengths > 0, after, state)
+        after = [piece[:rows] + tf.reduce_sum(poison, axis=1) for piece in after]
+        return swap(x[:steps, :rows]) + poison, masks.select_state(valid, after, state)
 
     def convert(self, graph: Any, node: Any, name: str, _: object) -> None:
         """tf2onnx's handler for a placeholder."""
@@ -81,6 +89,14 @@ class NativeNodes(Engine):
         graph.make_node(operator, [x, *constants, *rest], attributes, name=name, **results)
 
 
+def _poison(x: tf.Tensor, state: State, lengths: tf.Tensor) -> tf.Tensor:
+    """`(batch, time, 1)`: NaN from a row's first NaN on, or else zero. The nodes would clip it."""
+    start = tf.add_n([tf.reduce_sum(tf.abs(piece), axis=1, keepdims=True) for piece in state])
+    seen = tf.cumsum(tf.reduce_sum(tf.abs(x), axis=2) + start, axis=1)
+    poisoned = tf.math.is_nan(seen) & (tf.range(tf.shape(x)[1]) < lengths[:, None])
+    return tf.where(poisoned, float("nan"), 0.0)[..., None]
+
+
 def _parts(cell: Cell) -> list[Cell]:
     stacked = type(cell) is StackedCell
     return [part for inner in cell.cells for part in _parts(inner)] if stacked else [cell]
@@ -91,6 +107,8 @@ def _obstacle(cell: Cell) -> str | None:
         return "a closed NARX loop"
     if type(cell) not in _OPERATORS:
         return f"the cell {type(cell).__name__}"
+    if _checks.is_users(cell.step) or _checks.is_users(cell.project):
+        return "a step of your own"
     if cell.layer_norm:
         return "layer normalisation in a cell"
     if cell.compute_dtype != "float32":
@@ -102,8 +120,7 @@ def _activations(cell: Cell) -> list[str | None]:
     functions = [cell.activation]
     if type(cell) is not SRNCell:
         functions = [cell.recurrent_activation] + functions * len(cell.state_size)
-    stock = [f.__name__ if f.__module__.startswith("keras.") else "" for f in functions]
-    return [_ACTIVATIONS.get(name) for name in stock]
+    return [next((name for own, name in _ACTIVATIONS if f is own), None) for f in functions]
 
 
 def _weights(cell: Cell) -> Arrays:

@@ -39,7 +39,8 @@ def to_onnx(
         part: For an EncoderDecoder: "generate" (the default), "encoder" or "decoder".
         opset: The ONNX operator set, 13 to 18.
         samples: A batch of inputs to compare on, instead of made-up ones.
-        tolerance: The largest error allowed. The default is 1e-4, or more for half precision.
+        tolerance: The largest error allowed, as a share of each output's largest value. The
+            default is 1e-4, or more for half precision.
         verify: False skips the comparison.
 
     >>> model = rb.Sequential([keras.Input((None, 3), name="x"), rb.layers.GRU(4, name="gru")])
@@ -50,7 +51,7 @@ def to_onnx(
     import onnxruntime
 
     _checks.choice("opset", opset, _OPSETS)
-    if Path(path).is_dir():
+    if _files.local(path).is_dir():
         raise ValueError(f"Expected `path` to name a file. Received the folder '{path}'.")
     source = Source(model, samples)
     tolerance = verification.checked_tolerance(tolerance, source.tolerance)
@@ -70,7 +71,9 @@ def to_onnx(
             feed = dict(zip(endpoint.inputs, map(np.asarray, inputs), strict=True))
             return session.run(endpoint.outputs, feed)
 
-        error = verification.largest_error(endpoint, run, tolerance) if verify else None
+        verifier = verification.Verifier(tolerance, source.tolerance)
+        error = verifier.largest_error(endpoint, run) if verify else None
+        verifier.warn()
 
     cells = {name: getattr(layer, "cell", layer) for name, layer in source.leaves().items()}
     layers = {

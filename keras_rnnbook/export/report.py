@@ -25,8 +25,8 @@ class Report:
         inputs, outputs: The dtype and shape of each tensor, by name. For a SavedModel they are
             those of `serving_default`.
         signatures: A SavedModel's signatures.
-        error: The largest difference from Keras, relative to the largest output where that is
-            above 1. None if the check was skipped.
+        error: The largest difference from Keras, as a share of that output's largest value, apart
+            from what rounding alone explains. None if the check was skipped.
 
     >>> model = rb.Sequential([keras.Input((None, 3)), rb.layers.GRU(4, name="gru")])
     >>> rb.export.to_onnx(model, "model.onnx").layers

@@ -1,6 +1,7 @@
 """What a model takes, and valid inputs on which to compare an export with it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import keras
 import numpy as np
@@ -8,11 +9,28 @@ import tensorflow as tf
 
 from keras_rnnbook import _compat
 from keras_rnnbook._types import Arrays, Data, Nested, Tensors
-from keras_rnnbook.graph import Graph, Signal, Signals, conform, vocabulary
-from keras_rnnbook.layers.masking import MaskNaN
+from keras_rnnbook.graph import Graph, Signal, Signals, conform, padding_value, vocabulary
 
 # Short, because a chaotic network amplifies the rounding in which two correct runtimes differ.
 _SIZES = [(4, 8), (1, 1), (2, 5)]
+_MORE_SIZES = [(3, 2), (1, 3), (33, 7), (2, 12), (3, 67)]
+_LONGEST_STRIDE = 16  # for which each remainder of the length is tried
+# From standard normal values, those of other kinds: as floats, and as integers.
+_KINDS: dict[str, tuple[Callable[[np.ndarray], np.ndarray], ...]] = {
+    "large": (lambda z: 30 * z, lambda z: np.floor(5 * z)),
+    "small": (lambda z: z / 1000, lambda z: np.floor(4 * abs(z))),
+    "positive": (lambda z: 0.5 + 0.4 * np.tanh(z), lambda z: np.ceil(30 * abs(z))),
+    "round": (lambda z: np.round(2 * z) / 2, lambda z: np.sign(z) * np.ceil(4 * abs(z))),
+}
+
+
+class Case(NamedTuple):
+    inputs: Arrays
+    basic: bool = True  # If not, the model may refuse it, or be chaotic on it.
+    kind: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.kind} inputs of shape {', '.join(str(x.shape) for x in self.inputs)}".strip()
 
 
 class Samples:
@@ -26,7 +44,7 @@ class Samples:
             graph = Graph(model, "Export")
             self.structure, self.signals = graph.input_structure, graph.inputs
             flat = [] if given is None else graph.flatten_inputs(given)
-        self._lead = _steps_consumed(model)
+        self._lead, self._stride = _steps_consumed(model)
         self._given = None if given is None else list(map(_conformed, self.signals, flat))
 
     def pack(self, flat: Tensors) -> Nested[tf.Tensor]:
@@ -45,7 +63,34 @@ class Samples:
             for batch, steps in _SIZES:
                 yield self.made_up(batch if any_batch else None, steps if any_length else None)
 
-    def made_up(self, batch: int | None, steps: int | None) -> Arrays:
+    def cases(self, any_batch: bool, any_length: bool) -> list[Case]:
+        """Those batches; then more sizes, and unless the user gave samples, other values."""
+        cases = list(map(Case, self.batches(any_batch, any_length)))
+        remainders = range(1, min(self._stride, _LONGEST_STRIDE) + 1) if self._stride > 1 else []
+        sizes = _MORE_SIZES + [(2, 2 * self._stride + n) for n in remainders]
+        free = [(b if any_batch else None, t if any_length else None) for b, t in sizes]
+        for size in dict.fromkeys(free):
+            cases.append(Case(self._resized(*size) if self._given else self.made_up(*size), False))
+        usual = 4 if any_batch else None, 8 if any_length else None
+        for kind in [] if self._given else _KINDS:
+            cases.append(Case(self.made_up(*usual, kind), False, kind))
+        gapped = [x.copy() for x in cases[0].inputs]
+        for x in [x for x in gapped if x.dtype.kind == "f"]:
+            x[0].flat[x[0].size // 2] = np.nan
+        small = sum(x.size for x in gapped) < 2**20
+        return cases + [Case(gapped, False, "NaN")] * small
+
+    def _resized(self, batch: int | None, steps: int | None) -> Arrays:
+        """The user's samples, repeated or cut."""
+        inputs = []
+        for signal, x in zip(self.signals, self._given or [], strict=True):
+            x = x.take(np.arange(batch or len(x)), 0, mode="wrap")
+            if steps and signal.timed:
+                x = x.take(np.arange(steps + self._lead), 1, mode="wrap")
+            inputs.append(x)
+        return inputs
+
+    def made_up(self, batch: int | None, steps: int | None, kind: str = "") -> Arrays:
         """None stands for the declared size."""
         random, inputs = np.random.default_rng([batch or 0, steps or 0]), []
         for signal in self.signals:
@@ -54,37 +99,29 @@ class Samples:
             shape = [n or 8 for n in declared.shape]
             if signal.dtype == "string":
                 x = random.choice(["a", "b c", "the"], shape).astype(object)
+            elif kind and not (vocabulary(signal) or declared.dtype.is_bool):
+                x = _KINDS[kind][declared.dtype.is_integer](random.normal(size=shape))
+                x = abs(x) if declared.dtype.is_unsigned else x
             elif vocabulary(signal) or not declared.dtype.is_floating:
                 x = random.integers(0, vocabulary(signal) or 2, shape)
             else:
                 x = random.normal(size=shape)
-            if signal.timed and (value := _padding(signal)) is not None:
+            if signal.timed and (value := padding_value(signal)) is not None:
                 x[_padded_steps(*shape[:2])] = value
             inputs.append(x.astype(declared.dtype.as_numpy_dtype))
         return inputs
 
 
-def _steps_consumed(model: keras.Model) -> int:
-    """A bound on how many steps unpadded convolutions and poolings need beyond the first."""
+def _steps_consumed(model: keras.Model) -> tuple[int, int]:
+    """A bound on the steps that unpadded windows need beyond the first, and their joint stride."""
     lost, stride = 0, 1
     for layer in _compat.sublayers(model):
         window = getattr(layer, "kernel_size", None) or getattr(layer, "pool_size", None)
-        if window and len(window) == 1:
+        if isinstance(window, tuple | list) and window:
             stride *= getattr(layer, "strides", (1,))[0]
             if getattr(layer, "padding", None) == "valid":
                 lost += (window[0] - 1) * getattr(layer, "dilation_rate", (1,))[0]
-    return lost * stride
-
-
-def _padding(signal: Signal) -> float | None:
-    for layer in signal.readers:
-        if isinstance(layer, MaskNaN):
-            return np.nan
-        if isinstance(layer, keras.layers.Masking):
-            return layer.mask_value
-        if getattr(layer, "mask_zero", False):
-            return 0
-    return None
+    return lost * stride, stride
 
 
 def _padded_steps(batch: int, steps: int) -> np.ndarray:

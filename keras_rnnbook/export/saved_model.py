@@ -1,27 +1,30 @@
 """Export to a TensorFlow SavedModel."""
 
 import re
+import warnings
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 from typing import TypeAlias
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from keras_rnnbook import _checks, _compat, _files
-from keras_rnnbook._types import Arrays, Data
+from keras_rnnbook._types import Arrays, Data, Tensors
 from keras_rnnbook.engines import PORTABLE, using
 from keras_rnnbook.export import endpoints, generation
+from keras_rnnbook.export.batching import batched
 from keras_rnnbook.export.endpoints import Endpoint
 from keras_rnnbook.export.report import ExportError, Report, describe, failing_as
 from keras_rnnbook.export.source import Source, quiet_masks
-from keras_rnnbook.export.verification import checked_tolerance, largest_error
+from keras_rnnbook.export.verification import Verifier, checked_tolerance
 from keras_rnnbook.layers.streamable import NotCausalError
 from keras_rnnbook.models.encoder_decoder import EncoderDecoder
 
 ConcreteFunction: TypeAlias = tf.types.experimental.ConcreteFunction
-_OWN_FILES = {"saved_model.pb", "fingerprint.pb", "variables", "assets"}
+_OWN_FILES = r"saved_model\.pb|fingerprint\.pb|variables/variables\.(index|data-\d+-of-\d+)"
 _DEFAULT = "serving_default"
 
 
@@ -39,22 +42,29 @@ def to_saved_model(
     Its signature `serving_default` takes whole sequences. A causal model also gets
     `initial_state(batch_size)` and `step`, which takes a chunk and each `state_<name>`, and
     returns the outputs and each `next_state_<name>`. For an EncoderDecoder `serving_default`
-    generates greedily, beside `encoder` and `decoder`.
+    generates greedily, beside `encoder` and `decoder`. For a server that batches requests, each
+    has a `batched_*` form in which every row brings its own length.
 
     Args:
         version: Write to `path/<version>`, as TensorFlow Serving expects.
         samples, tolerance, verify: As for `to_onnx`.
 
     >>> model = rb.Sequential([keras.Input((None, 3)), rb.layers.GRU(4)])
-    >>> rb.export.to_saved_model(model, "served", version=1).signatures
+    >>> rb.export.to_saved_model(model, "served", version=1).signatures[:3]
     ('serving_default', 'initial_state', 'step')
     """
-    target = Path(path).expanduser()
+    target = _files.local(path)
     target = target if version is None else target / str(_checks.integer("version", version, 0))
-    if target.is_file() or {file.name for file in target.glob("*")} - _OWN_FILES:
+    if foreign := _foreign_files(target):
         raise ValueError(
             f"Expected '{target}' to be new, or to hold just a SavedModel to replace. It holds "
-            "something else, which would be lost. Choose another path."
+            f"'{foreign[0].name}', which would be lost. Choose another path."
+        )
+    if target.name.isdigit() and (target / "saved_model.pb").exists():
+        warnings.warn(
+            f"Replacing version {target.name} in '{target.parent}'. A running TensorFlow Serving "
+            "does not load a version again, so pass a higher `version` to have it served.",
+            stacklevel=2,
         )
     source = Source(model, samples)
     tolerance = checked_tolerance(tolerance, source.tolerance)
@@ -65,11 +75,18 @@ def to_saved_model(
             holder = _holder(source)
             with using(PORTABLE), quiet_masks():
                 functions = {name: _traced(e, source, holder) for name, e in offered.items()}
+                for name, endpoint in list(offered.items()):
+                    if own := batched(endpoint, partial(_flat, functions[name], endpoint)):
+                        name = f"batched_{name.removeprefix('serving_')}"
+                        offered[name], functions[name] = own, _traced(own, source, holder)
             tf.saved_model.save(holder, str(draft), functions)
             _check_portable(draft)
-            loaded = tf.saved_model.load(str(draft))
+            with tf.device("CPU"):
+                loaded = tf.saved_model.load(str(draft))
         runs = {name: partial(_run, loaded.signatures[name], e) for name, e in offered.items()}
-        errors = [largest_error(offered[n], run, tolerance) for n, run in runs.items() if verify]
+        verifier = Verifier(tolerance, source.tolerance)
+        errors = [verifier.largest_error(offered[n], run) for n, run in runs.items() if verify]
+        verifier.warn()
 
     main = loaded.signatures[_DEFAULT]
     layers = dict.fromkeys(source.leaves(), "plain TensorFlow operations")
@@ -119,9 +136,29 @@ def _holder(source: Source) -> tf.Module:
     return holder
 
 
+def _flat(signature: ConcreteFunction, endpoint: Endpoint, *inputs: tf.Tensor) -> Tensors:
+    results = signature(**dict(zip(_keys(endpoint.inputs), inputs, strict=True)))
+    return [results[key] for key in _keys(endpoint.outputs)]
+
+
 def _run(signature: ConcreteFunction, endpoint: Endpoint, inputs: Arrays) -> Arrays:
-    results = signature(**dict(zip(_keys(endpoint.inputs), map(tf.constant, inputs), strict=True)))
-    return [results[key].numpy() for key in _keys(endpoint.outputs)]
+    with tf.device("CPU"):  # A GPU rounds its products more coarsely.
+        return list(map(np.asarray, _flat(signature, endpoint, *map(tf.constant, inputs))))
+
+
+def _foreign_files(target: Path) -> list[Path]:
+    """What replacing the target would destroy, besides a SavedModel."""
+    files = [
+        x for x in [target, *target.rglob("*")] if x.is_file() or (x.is_symlink() and x != target)
+    ]
+    try:
+        assets = {f"assets/{name}" for name in _compat.saved_assets(target)}
+    except Exception:  # no SavedModel
+        return files
+    names = {file: file.relative_to(target).as_posix() for file in files}
+    return [
+        x for x, name in names.items() if name not in assets and not re.fullmatch(_OWN_FILES, name)
+    ]
 
 
 def _check_portable(folder: Path) -> None:

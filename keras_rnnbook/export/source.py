@@ -4,18 +4,19 @@ import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
+from operator import gt
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_rnnbook import _checks, _compat
+from keras_rnnbook import _checks, _compat, trials
 from keras_rnnbook._types import Arrays, Data, Mask, Nested
 from keras_rnnbook.conversion import lost_masks
 from keras_rnnbook.export.samples import Samples
-from keras_rnnbook.graph import CausalModel, names_of
+from keras_rnnbook.graph import CausalModel, is_stock, names_of
 from keras_rnnbook.layers import time_distributed
 from keras_rnnbook.layers.recurrent import Recurrent
 from keras_rnnbook.layers.rnn import RNN
@@ -28,7 +29,8 @@ class Source:
     def __init__(self, model: keras.Model, samples: Data) -> None:
         if not isinstance(model, keras.Model):
             raise ValueError(f"Expected a Keras model. Received: model={model!r}")
-        self.model = model
+        self.model, self._known = model, _compat.Cache()
+        self.cases = cache(lambda *free: self.samples.cases(*free))
         with quiet_masks():
             self.samples = Samples(model, samples)
         self.layers = _compat.sublayers(model, include_self=True)
@@ -54,8 +56,7 @@ class Source:
     @property
     def tolerance(self) -> float:
         """Half precision is exported as float32, so Keras's own rounding is what differs."""
-        dtypes = {layer.compute_dtype for layer in self.layers}
-        return 1e-1 if "bfloat16" in dtypes else 2e-2 if "float16" in dtypes else 1e-4
+        return trials.tolerance(self.model)
 
     def leaves(self) -> dict[str, keras.Layer]:
         """Each layer that runs one cell, or is a stock layer with no stand-in, by name."""
@@ -67,11 +68,21 @@ class Source:
 
     def call(self, model: keras.Model, inputs: Sequence[tf.Tensor]) -> Nested[tf.Tensor]:
         """Calls the model or its copy, without the check of the declared batch size and length."""
-        graph, x = _compat.graph_of(model), self.samples.pack(list(map(tf.identity, inputs)))
-        return model(x, training=False) if graph is None else graph.call(x, training=False)
+        x = self.samples.pack(list(map(tf.identity, inputs)))
+        return _compat.of_any_length(model)(x, training=False)
 
-    def expected(self, inputs: Arrays) -> Arrays:
-        return [np.asarray(y) for y in keras.tree.flatten(self._from_zero(inputs))]
+    def expected(self, inputs: Arrays, nudge: trials.Nudge | None = None) -> Arrays:
+        """What the model's own `call` gives."""
+
+        def run() -> Arrays:
+            return self.evaluate(lambda *xs: self.call(self.model, xs), inputs, nudge)
+
+        return run() if nudge else self._known.get(id(inputs), lambda: (inputs, run()))[1]
+
+    def evaluate(self, f: Callable[..., Any], inputs: Arrays, nudge: trials.Nudge | None) -> Arrays:
+        """From a zero state, on the CPU. The model's states and seeds do not move."""
+        outputs = self._isolated(f, list(map(nudge, inputs)) if nudge else inputs, nudge)
+        return [np.asarray(y) for y in keras.tree.flatten(outputs)]
 
     def causal(self) -> CausalModel:
         def stand_in(operation: keras.Operation) -> keras.Operation:
@@ -79,19 +90,24 @@ class Source:
 
         return CausalModel(self.model, "A streaming export", stand_in).in_one_phase()
 
-    def _from_zero(self, inputs: Arrays) -> Nested[tf.Tensor]:
-        """What Keras itself computes. The scope keeps its states and seeds from moving."""
-        held = keras.tree.flatten([layer.states for layer in self.stateful])
-        zeros = [(v, tf.zeros(v.shape, v.dtype)) for v in held if v is not None]
-        with keras.StatelessScope(zeros), quiet_masks():
-            return self.call(self.model, inputs)
+    def _isolated(self, f: Callable[..., Any], inputs: Arrays, nudge: Any = None) -> Any:
+        def run() -> Any:
+            with trials.sandbox(self.model, nudge=nudge):
+                return f(*map(tf.constant, inputs))
+
+        with quiet_masks():
+            return trials.isolated(run)
 
     def _output_names(self) -> list[str]:
-        if graph := _compat.graph_of(self.model):
-            names = names_of(_compat.output_structure(graph), graph.output_names)
+        graph = _compat.graph_of(self.model)
+        if graph and not _checks.overrides_call(self.model):
+            outputs = _compat.output_structure(graph)
         else:
-            outputs = self._from_zero(next(self.samples.batches(False, False)))
-            names = names_of(outputs, ["output"] * len(keras.tree.flatten(outputs)))
+            inputs = next(self.samples.batches(False, False))
+            outputs = self._isolated(lambda *xs: self.call(self.model, xs), inputs)
+        count = len(keras.tree.flatten(outputs))
+        named = graph and len(graph.output_names) == count
+        names = names_of(outputs, graph.output_names if named else ["output"] * count)
         return [_checks.unique(name, [x.name for x in self.samples.signals]) for name in names]
 
     def _find(self, layer: keras.Layer) -> None:
@@ -118,6 +134,8 @@ class Source:
             copy.call = _call_of(self._copies(self._stand_ins[layer]))
         elif time_distributed.is_time_distributed(layer):
             copy.call = partial(time_distributed.call, copy)
+        elif _skips_steps(layer):
+            copy.padding, copy.call = "valid", partial(_padded_call, copy)
 
 
 def _call_of(layer: Recurrent) -> Callable[..., tf.Tensor]:
@@ -126,6 +144,23 @@ def _call_of(layer: Recurrent) -> Callable[..., tf.Tensor]:
         return layer(tf.identity(sequences), initial_state=initial_state, mask=mask, training=False)
 
     return call
+
+
+def _skips_steps(layer: keras.Layer) -> bool:
+    """Where a stride passes the window, ONNX Runtime's own "same" padding can be negative."""
+    window = getattr(layer, "kernel_size", ())
+    plain = is_stock(layer) and getattr(layer, "data_format", None) == "channels_last"
+    same = plain and window and layer.padding == "same" and "Transpose" not in type(layer).__name__
+    return bool(same) and any(map(gt, layer.strides, window))
+
+
+def _padded_call(layer: keras.Layer, x: tf.Tensor, **_: Any) -> tf.Tensor:
+    margins = [[0, 0]] * x.shape.rank
+    for axis, (size, stride) in enumerate(zip(layer.kernel_size, layer.strides, strict=True), 1):
+        total = tf.maximum(size - 1 - (keras.ops.shape(x)[axis] - 1) % stride, 0)
+        margins[axis] = [total // 2, total - total // 2]
+    padded = tf.ensure_shape(tf.pad(x, margins), [*[None] * (x.shape.rank - 1), x.shape[-1]])
+    return type(layer).call(layer, padded)
 
 
 @contextmanager

@@ -1,22 +1,29 @@
 """The state-passing form as a pure function of the weights, which training may replay at will."""
 
 from collections.abc import Callable
-from typing import Any
+from copy import copy
+from typing import Any, Self
 
 import keras
 import tensorflow as tf
 
 from keras_rnnbook import _checks, _compat
-from keras_rnnbook._types import State, Tensors, Values
+from keras_rnnbook._types import Mask, State, Tensors, Values
+from keras_rnnbook.cells import Cell
 from keras_rnnbook.graph import Batch, CausalModel, Computed, LayerRule, Rule, Signal
+from keras_rnnbook.layers.recurrent import Recurrent
+from keras_rnnbook.ops import join, masks, scan, split
 
 _ELEMENTWISE_PENALTIES = (keras.regularizers.L1, keras.regularizers.L2, keras.regularizers.L1L2)
 
 
 class PureModel(CausalModel):
+    _stepwise = False
+
     def __init__(self, model: keras.Model, purpose: str, training: bool = True) -> None:
-        super().__init__(model, purpose)
         self.training = training
+        self.random: list[Rule] = []  # those that draw noise of their own in training
+        super().__init__(model, purpose)
         self.variables, self.trainable = model.weights, model.trainable_weights
         # That of sensitivities and sums.
         self.dtype = tf.float64 if any(v.dtype == "float64" for v in self.variables) else tf.float32
@@ -29,8 +36,10 @@ class PureModel(CausalModel):
             if penalty and (type(penalty) not in _ELEMENTWISE_PENALTIES or id(layer) not in called):
                 self._refuse(layer, "has an activity regularizer that is not L1 or L2 on a layer")
         for rule in self.rules:
-            if isinstance(rule.operation, keras.Layer):
-                self._admit(rule)
+            if isinstance(rule.operation, keras.Layer) and rule.operation.activity_regularizer:
+                own = [(y, rule.operation.activity_regularizer) for y in rule.call.outputs]
+                self.penalties += own
+                self._own_penalties += len(own) * rule.calls_layer
         scored = [*self.graph.outputs, *(signal for signal, _ in self.penalties)]
         self.has_summaries = not all(x.timed for x in scored)  # that is, values with no time axis
 
@@ -41,19 +50,18 @@ class PureModel(CausalModel):
         by_id = dict(zip(map(id, self.variables), values, strict=True))
         return [by_id[id(variable)] for variable in self.trainable]
 
-    def draws(self, rows: tf.Tensor | int, per_step: int | None) -> list[tf.Tensor | None]:
-        """Training noise, as a batch holds it. That which varies is drawn for `per_step` steps."""
-        draws = []
-        for rule, noise in self.noises:
-            wanted = rule.training(True) and (per_step or not noise.per_step)
-            draw = noise.draw(rows, per_step) if wanted else None
-            draws.append(draw if draw is None or noise.per_step else draw[:, None])
-        return draws
-
     def along_time(self, outputs: Tensors, steps: int) -> Tensors:
         """Repeats the outputs that have no time axis along one."""
         pairs = zip(self.graph.outputs, outputs, strict=True)
         return [y if signal.timed else tf.repeat(y[:, None], steps, 1) for signal, y in pairs]
+
+    def feeds_through(self) -> bool:
+        """Whether an output shows what a masked step holds. A recurrent layer's does not."""
+        showing = set(self.graph.inputs)
+        for rule in self.rules:
+            if not (rule.sizes and isinstance(rule.operation, Recurrent) and not rule.calls_layer):
+                showing.update(rule.call.outputs if showing.intersection(rule.call.inputs) else ())
+        return bool(showing.intersection(self.graph.outputs))
 
     def shaping_state(self) -> list[int]:
         """The places, among the trainable weights, of those on which the state depends."""
@@ -69,6 +77,8 @@ class PureModel(CausalModel):
         """Takes the `values` of all weights, and the options of a call."""
         options.setdefault("training", self.training)
         mapping = zip(self.variables, values, strict=True)
+        if self._stepwise and batch.mask.shape[1] > 1:
+            return self._step_by_step(values, batch, state, options["training"])
         with keras.StatelessScope(mapping, collect_losses=True) as scope:
             computed = self(batch, state, **options)
         if len(scope.losses) > self._own_penalties:
@@ -78,18 +88,56 @@ class PureModel(CausalModel):
             )
         return computed
 
+    def stepwise(self) -> Self:
+        """The same, for batches in which an input without a time axis changes from step to step."""
+        model = copy(self)
+        vars(model)["_stepwise"] = True
+        return model
+
+    def _step_by_step(self, values: Values, batch: Batch, state: State, training: bool) -> Computed:
+        wanted = list(dict.fromkeys([*self.graph.outputs, *(x for x, _ in self.penalties)]))
+        own: list[Mask] = []
+
+        def step(state: State, row: Batch) -> tuple[State, Tensors]:
+            computed = self.apply(values, row, state, training=training)
+            ys = [computed.tensors[x] for x in wanted]
+            own[:] = [
+                _compat.get_mask(y) if x.timed else None for x, y in zip(wanted, ys, strict=True)
+            ]
+            ys = [y if x.timed else y[:, None] for x, y in zip(wanted, ys, strict=True)]
+            return computed.state, ys + list(map(masks.full, own, ys))
+
+        dtypes = [x.dtype for x in wanted] + [tf.bool] * len(wanted)
+        rows = Batch(batch.inputs, batch.masks, batch.draws).map(lambda x: split(x, 1))
+        state, stacks = scan(step, state, rows, dtypes, taped=True)
+        last = batch.last[0] if batch.last else masks.last(batch.mask)
+        tensors, whole = {}, list(map(join, stacks))
+        for x, y, mask, valid in zip(wanted, whole, own, whole[len(wanted) :], strict=False):
+            y.set_shape([*batch.mask.shape, *y.shape[2:]])
+            y = (
+                y
+                if x.timed
+                else masks.first(y, masks.last(last | (batch.mask & ~tf.reduce_any(last, 1, True))))
+            )
+            tensors[x] = _compat.set_mask(y, None if mask is None else valid)
+        return Computed([tensors[x] for x in self.graph.outputs], state, tensors)
+
+    def _probe(self, model: keras.Model) -> None:
+        for rule in self.rules:
+            if isinstance(rule.operation, keras.Layer) and rule.training(self.training):
+                self._admit(rule)
+        self._random_calls(model, training=False)
+        self.random = self._random_calls(model, training=True) if self.training else []
+
     def _admit(self, rule: Rule) -> None:
-        if penalty := rule.operation.activity_regularizer:
-            self.penalties += [(signal, penalty) for signal in rule.call.outputs]
-            self._own_penalties += len(rule.call.outputs) * (not isinstance(rule, LayerRule))
-        if not rule.training(self.training) or rule.noises:
-            return
+        replayed = Cell | Recurrent if isinstance(rule, LayerRule) else keras.Layer
         for layer in _compat.sublayers(rule.operation, include_self=True):
             if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable:
                 advice = "Use LayerNormalization, or freeze it with `trainable=False`"
                 self._refuse(layer, f"takes statistics over all steps in training. {advice}")
             dropping = getattr(layer, "dropout", True) or getattr(layer, "recurrent_dropout", True)
-            if len(layer.variables) > len(layer.weights) and dropping:
+            own = len(layer.variables) > len(layer.weights) and dropping
+            if own and not (rule.noises and isinstance(layer, replayed)):
                 self._refuse(layer, "draws noise that cannot be replayed. Use a separate Dropout")
 
     def _refuse(self, layer: keras.Layer, reason: str) -> None:

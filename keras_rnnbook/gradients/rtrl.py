@@ -28,6 +28,11 @@ class ExactInfluence(Influence):
         self, model: PureModel, block: int | None, memory_limit: float, every_weight: bool = False
     ) -> None:
         super().__init__(model.dtype, memory_limit)
+        if model.random:
+            raise ValueError(
+                f"{model.purpose} runs each step more than once, but {model.random[0].call} draws "
+                "noise that cannot be replayed. Use a separate Dropout or GaussianNoise, or BPTT."
+            )
         self._model, self._block = model, block
         self._places = list(range(len(model.trainable))) if every_weight else model.shaping_state()
         self._sizes = [math.prod(model.trainable[i].shape) for i in self._places]
@@ -124,9 +129,8 @@ class ExactInfluence(Influence):
         return map_rows(example, flatten(given))
 
     def _transition(self, values: Values, state: tf.Tensor, row: Batch, read: Read) -> tf.Tensor:
-        specs = self._model.state.values()
         pieces = tf.split(state, self._widths, axis=1) if self._widths else []
-        pieces = [tf.cast(x, spec.dtype) for x, spec in zip(pieces, specs, strict=True)]
+        pieces = list(map(tf.cast, pieces, self._model.dtypes))
         batch = row.map(lambda x: tf.expand_dims(x, 1))
         return self.join(read(self._model.apply(values, batch, pieces)))
 

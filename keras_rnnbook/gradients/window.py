@@ -71,7 +71,8 @@ class WindowGradient(NamedTuple):
         if steps == size:
             loop, flat = body(loop, (window, size))
         else:
-            rows = window.map(lambda x: split(x, size)), tf.range(size, steps + size, size)
+            padded = window.extended(-(-steps // size) * size)
+            rows = padded.map(lambda x: split(x, size)), tf.range(size, steps + size, size)
             dtypes = [y.dtype for y in signals] + [tf.bool] * count
             loop, flat = scan(body, loop, rows, dtypes, length=(length + size - 1) // size)
             flat = [join(x)[:, :steps] for x in flat]

@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_rnnbook._types import Mask, Tensors
+from keras_rnnbook.ops import masks, pad_to
 
 
 class Batch(NamedTuple):
@@ -41,7 +42,10 @@ class Batch(NamedTuple):
         return self.map(lambda x: x if x.shape[:2] == shape else np.repeat(x, shape[1], axis=1))
 
     def piece(self, row: int, rows: int, step: int, steps: int) -> "Batch":
-        """Tensors of just this size, cut from arrays. Padding is masked, and has no target."""
+        """Tensors of just this size, cut from arrays. Padding is masked, and has no target.
+
+        Its inputs repeat the last ones, since a model may not be defined at zero.
+        """
 
         def cut(x: np.ndarray, blank: float = 0) -> tf.Tensor:
             part = x[row : row + rows, step : step + steps]
@@ -49,5 +53,39 @@ class Batch(NamedTuple):
             padded[: len(part), : part.shape[1]] = part
             return tf.constant(padded)
 
-        rest = self._replace(targets=()).map(cut)
-        return rest._replace(targets=[cut(y, np.nan) for y in self.targets])
+        def repeat(x: np.ndarray) -> tf.Tensor:
+            part = x[row : row + rows, step : step + steps]
+            part = part.take(np.arange(rows), 0, mode="clip").take(np.arange(steps), 1, mode="clip")
+            return tf.constant(part)
+
+        rest = self._replace(inputs=(), targets=()).map(cut)
+        targets = [cut(y, np.nan) for y in self.targets]
+        return rest._replace(inputs=list(map(repeat, self.inputs)), targets=targets)
+
+    def extended(self, steps: int) -> "Batch":
+        """Tensors with masked steps appended, at which the inputs repeat."""
+        at = np.minimum(np.arange(steps), self.mask.shape[1] - 1)
+        inputs = [tf.gather(x, at, axis=1) for x in self.inputs]
+        return self._replace(inputs=()).map(lambda x: pad_to(x, steps))._replace(inputs=inputs)
+
+    def blanked(self) -> "Batch":
+        """Zeros at the masked steps, and for a faulty input that has no time axis."""
+
+        def blank(x: tf.Tensor, mask: Mask) -> tf.Tensor:
+            finite = tf.math.is_finite(x) if mask is None and x.dtype.is_floating else mask
+            return masks.select(finite, x)
+
+        return self._replace(inputs=list(map(blank, self.inputs, self.masks)))
+
+    def filled(self) -> "Batch":
+        """Arrays with a valid step's values there instead. From log(0) a gradient would be NaN."""
+        if (valid := self.mask).all():
+            return self
+        donor = np.unravel_index(valid.argmax(), valid.shape)
+
+        def fill(x: np.ndarray, mask: Mask) -> np.ndarray:
+            if mask is None:
+                return np.where(np.isfinite(x), x, x[donor]) if x.dtype.kind == "f" else x
+            return np.where(mask.reshape(mask.shape + (1,) * (x.ndim - 2)), x, x[donor])
+
+        return self._replace(inputs=list(map(fill, self.inputs, self.masks)))

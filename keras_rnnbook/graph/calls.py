@@ -9,6 +9,8 @@ import tensorflow as tf
 
 from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import Config, Data, Mask, Nested, Shape, T
+from keras_rnnbook.layers.masking import MaskNaN
+from keras_rnnbook.layers.time_distributed import is_time_distributed
 
 StandIn = Callable[[keras.Operation], keras.Operation]  # gives what runs in its place
 
@@ -46,6 +48,7 @@ class Call:
     args: tuple[Any, ...]
     kwargs: Config
     outputs: Signals
+    within: keras.Model | None = None  # the model whose own `call` makes it, if a user wrote that
 
     @property
     def inputs(self) -> Signals:
@@ -56,7 +59,8 @@ class Call:
         return {x for signal in self.inputs for x in signal.follows}
 
     def __str__(self) -> str:
-        return _checks.describe(self.operation)
+        owner = f" in the `call` of {_checks.describe(self.within)}" if self.within else ""
+        return _checks.describe(self.operation) + owner
 
 
 class AttachMask:
@@ -71,8 +75,11 @@ class AttachMask:
 class Graph:
     """Its `inputs` and `outputs` are flat, in the order of `keras.tree.flatten`."""
 
-    def __init__(self, model: keras.Model, purpose: str, stand_in: StandIn = lambda x: x) -> None:
-        self._stand_in, graph = stand_in, _compat.graph_of(model)
+    def __init__(self, model: keras.Model, purpose: str, stand_in: StandIn | None = None) -> None:
+        """Without a `stand_in` it is only looked at, so overrides of `call` are not followed."""
+        self._stand_in = stand_in or (lambda x: x)
+        self._open = _compat.graph_of_call if stand_in else _compat.graph_of
+        graph = self._open(model)
         if graph is None and isinstance(model, keras.Model) and not model.built:
             raise ValueError(
                 f"{purpose} needs a built model. Start '{model.name}' with `keras.Input(...)`, or "
@@ -88,9 +95,11 @@ class Graph:
         self.input_structure = _compat.input_structure(graph)
         self.output_structure = _compat.output_structure(graph)
         self.input_names = names_of(self.input_structure, [*map(_compat.input_name, graph.inputs)])
-        self.output_names = names_of(self.output_structure, graph.output_names)
+        names = _compat.graph_of(model).output_names  # which `compile` and `fit` go by
+        names = names if len(names) == len(graph.outputs) else graph.output_names
+        self.output_names = names_of(self.output_structure, names)
         self.inputs = list(map(_signal, self.input_names, graph.inputs))
-        self.outputs = self._inline(graph, self.inputs, "", None)
+        self.outputs = self._inline(model, graph, self.inputs, "", None)
         for x in self.inputs:
             x.timed = _has_time(x)
 
@@ -100,25 +109,31 @@ class Graph:
     def flatten_inputs(self, x: Data) -> list[Data]:
         return arrange(x, self.input_names, "inputs")
 
-    def _inline(self, graph: keras.Model, inputs: Signals, prefix: str, training: Any) -> Signals:
+    def _inline(
+        self, model: keras.Model, graph: keras.Model, inputs: Signals, prefix: str, training: Any
+    ) -> Signals:
+        start = len(self.calls)
         known = {id(x): signal for x, signal in zip(graph.inputs, inputs, strict=True)}
         for node in _compat.nodes(graph):
             args, kwargs = keras.tree.map_structure(lambda x: known.get(id(x), x), node[1:3])
-            if not _compat.GRAPHS_FIX_MODES:
+            if not _compat.GRAPHS_FIX_MODES and not kwargs.get("training"):
                 kwargs.pop("training", None)
             if training is not None and isinstance(node.operation, keras.layers.Layer):
                 kwargs["training"] = kwargs.get("training") or training
             name = prefix + node.operation.name
-            if nested := _compat.graph_of(node.operation):
+            if nested := self._open(node.operation):
                 fed = signals(args[0] if args else kwargs["inputs"])
                 for i, mask in enumerate(keras.tree.flatten(kwargs.get("mask"))):
                     if mask is not None:
                         (fed[i],) = self._add(AttachMask(), name, (fed[i], mask), {}, [fed[i]])
-                outputs = self._inline(nested, fed, f"{name}_", kwargs.get("training", training))
+                mode = kwargs.get("training", training)
+                outputs = self._inline(node.operation, nested, fed, f"{name}_", mode)
             else:
                 operation = self._stand_in(node.operation)
                 outputs = self._add(operation, name, args, kwargs, node.outputs)
             known.update(zip(map(id, node.outputs), outputs, strict=True))
+        for call in self.calls[start:] if graph is not _compat.graph_of(model) else []:
+            call.within = call.within or model
         return [known[id(x)] for x in graph.outputs]
 
     def _add(self, op: object, name: str, args: Any, kwargs: Config, like: Signals) -> Signals:
@@ -128,6 +143,25 @@ class Graph:
             signal.readers.append(op)
         self.calls.append(call)
         return call.outputs
+
+
+def vocabulary(signal: Signal) -> int | None:
+    """How many ids a signal may take, if it feeds an embedding."""
+    readers = [x.layer if is_time_distributed(x) else x for x in signal.readers]
+    sizes = [x.input_dim for x in readers if isinstance(x, keras.layers.Embedding)]
+    return min(sizes, default=None)
+
+
+def padding_value(signal: Signal) -> float | None:
+    """What marks a step of this signal as padding."""
+    for layer in signal.readers:
+        if isinstance(layer, MaskNaN):
+            return float("nan")
+        if isinstance(layer, keras.layers.Masking):
+            return layer.mask_value
+        if getattr(layer, "mask_zero", False):
+            return 0
+    return None
 
 
 def _has_time(x: Signal) -> bool:

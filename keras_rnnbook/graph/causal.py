@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import reduce
+from itertools import compress
 from typing import NamedTuple, Self
 
 import keras
@@ -12,8 +13,8 @@ from keras_rnnbook._types import Mask, State, T, Tensors
 from keras_rnnbook.engines import Context, Transitions
 from keras_rnnbook.graph.batch import Batch
 from keras_rnnbook.graph.calls import Call, Graph, Signal, StandIn, signals, substitute
-from keras_rnnbook.graph.probe import probe
-from keras_rnnbook.graph.rules import LayerRule, Rule, rule_of
+from keras_rnnbook.graph.probe import probe_call, probe_model
+from keras_rnnbook.graph.rules import NoiseRule, Rule, rule_of
 from keras_rnnbook.layers.streamable import NotCausalError
 from keras_rnnbook.ops import Noise, masks, pad_to, partition, wide
 
@@ -28,10 +29,15 @@ class CausalModel:
     """Runs a model chunk by chunk on the model's own weights.
 
     An output without a time axis, such as a last state or a mean, is its value so far.
+    Before it is handed over, it is tried against the model's own `call`.
     """
 
-    def __init__(self, model: keras.Model, purpose: str, stand_in: StandIn = lambda x: x) -> None:
-        self.graph, self.purpose = Graph(model, purpose, stand_in), purpose
+    def __init__(self, model: keras.Model, purpose: str, stand_in: StandIn | None = None) -> None:
+        self.graph, self.purpose = Graph(model, purpose, stand_in or (lambda x: x)), purpose
+        # A model is tried once, and again only when something has been set on it.
+        self._probed = _compat.Programs()
+        if stand_in is None:
+            self._probed = vars(model).setdefault("_probed", self._probed)
         timed = [x for x in self.graph.inputs if x.timed]
         # Beside a longer sequence, an axis of one step is only there to broadcast.
         self.sequences = [x for x in timed if x.shape[1] != 1] or timed
@@ -40,23 +46,25 @@ class CausalModel:
             x.sources = x.follows = {x} if x.timed else set()
         self.rules: list[Rule] = []
         self.state: dict[str, tf.TensorSpec] = {}  # Zeros start a sequence.
+        self.dtypes: list[tf.DType] = []  # in which the pieces are held here; at least as wide
         try:
             if not timed:
                 raise NotCausalError("none of its inputs has a time axis.")
             for call in self.graph.calls:
                 self._add(rule_of(call))
+            self.phases = range(max(x.phase for x in self.sequences) + 1)
+            self.noises = [(rule, noise) for rule in self.rules for noise in rule.noises]
+            self._probe(model)
         except NotCausalError as error:
             raise NotCausalError(f"{purpose} needs a causal model, but {error}") from None
-        self.phases = range(max(x.phase for x in self.sequences) + 1)
-        self.noises = [(rule, noise) for rule in self.rules for noise in rule.noises]
 
     def __call__(
         self, batch: Batch, state: State, training: bool = False, noted: Transitions = None
     ) -> Computed:
+        """Masked steps are computed too, so a gradient needs inputs there that the model takes."""
         tensors, valid = {}, reduce(masks.either, batch.masks)
-        for signal, x, mask in zip(self.graph.inputs, batch.inputs, batch.masks, strict=True):
-            x = masks.select(mask, x) if signal.timed else masks.first(x, valid)
-            tensors[signal] = tf.identity(x)
+        for signal, x in zip(self.graph.inputs, batch.inputs, strict=True):
+            tensors[signal] = tf.identity(x if signal.timed else masks.first(x, valid))
         draws: dict[Rule, dict[Noise, tf.Tensor]] = {rule: {} for rule in self.rules}
         for (rule, noise), draw in zip(self.noises, batch.draws, strict=False):
             if draw is not None:
@@ -82,7 +90,17 @@ class CausalModel:
         return self
 
     def zeros(self, rows: tf.Tensor | int) -> State:
-        return [tf.zeros((rows, spec.shape[1]), spec.dtype) for spec in self.state.values()]
+        pairs = zip(self.state.values(), self.dtypes, strict=True)
+        return [tf.zeros((rows, spec.shape[1]), dtype) for spec, dtype in pairs]
+
+    def draws(self, rows: tf.Tensor | int, per_step: int | None) -> list[tf.Tensor | None]:
+        """Training noise, as a batch holds it. That which varies is drawn for `per_step` steps."""
+        draws = []
+        for rule, noise in self.noises:
+            wanted = rule.training(True) and (per_step or not noise.per_step)
+            draw = noise.draw(rows, per_step) if wanted else None
+            draws.append(draw if draw is None or noise.per_step else draw[:, None])
+        return draws
 
     def by_rule(self, state: Sequence[T]) -> Iterator[tuple[Rule, list[T]]]:
         return zip(self.rules, partition(state, [len(r.sizes) for r in self.rules]), strict=True)
@@ -117,6 +135,28 @@ class CausalModel:
         """
         return masks.last(self.valid_steps(batch, phase))
 
+    def _probe(self, model: keras.Model) -> None:
+        for rule, noise in self.noises:
+            held = rule.call.follows and not (isinstance(rule, NoiseRule) and noise.per_step)
+            if held and rule.training(False):
+                raise NotCausalError(
+                    f"the graph calls {rule.call} with `training=True`, and a stream cannot keep "
+                    "its dropout mask. Leave that argument out, or use a plain `Dropout`."
+                )
+        self._random_calls(model, training=False)
+
+    def _random_calls(self, model: keras.Model, training: bool) -> list[Rule]:
+        """Tries each call and then the model. Returns those that draw noise of their own."""
+
+        def probe() -> list[bool]:
+            random = [probe_call(rule, training) for rule in self.rules]
+            probe_model(self, model, training)
+            return random
+
+        with self._probed.of(model):
+            flags = [layer.trainable for layer in _compat.sublayers(model)]
+            return list(compress(self.rules, self._probed.get((training, *flags), probe)))
+
     def _add(self, rule: Rule) -> None:
         call, follows = rule.call, rule.call.follows
         initial = signals(rule.options.get("initial_state")) if rule.sizes else []
@@ -140,6 +180,5 @@ class CausalModel:
         for piece, size in rule.sizes.items():
             spec = tf.TensorSpec((None, size), wide(call.outputs[0].dtype))
             self.state[_checks.unique(f"{call.name}_{piece}", self.state)] = spec
-        if isinstance(rule, LayerRule) and _checks.is_users(rule.layer.stream_call):
-            _compat.eagerly(lambda: probe(rule))
+            self.dtypes.append(tf.float64 if rule.exact_state else spec.dtype)
         self.rules.append(rule)

@@ -13,13 +13,13 @@ _LAYERS = """
 """
 # The operations behind `keras.ops` and the operators of a symbolic tensor.
 _OPERATIONS = """
-    Abs Absolute Add All Any Arctan Arctan2 Argmax Cast Ceil Clip Concatenate Copy Cos Divide
-    DivideNoNan Elu Equal Exp ExpandDims Expm1 Floor Gelu Greater GreaterEqual HardSigmoid Isnan
-    LeakyRelu Less LessEqual Log Log1p LogSigmoid LogSoftmax LogicalAnd LogicalNot LogicalOr Max
-    Maximum Mean Min Minimum Mod Multiply NanToNum Negative Norm Normalize NotEqual OneHot OnesLike
-    Power Prod Reciprocal Relu Relu6 Round Rsqrt Selu Sigmoid Sign Silu Sin Softmax Softplus
-    Softsign Split Sqrt Square Squeeze Stack Std StopGradient Subtract Sum Tan Tanh TrueDivide Var
-    Where ZerosLike
+    Abs Absolute Add All Any Arctan Arctan2 Argmax Cast Ceil Clip Concatenate ConvertToTensor Copy
+    Cos Divide DivideNoNan Elu Equal Exp ExpandDims Expm1 Floor Gelu Greater GreaterEqual
+    HardSigmoid Isnan LeakyRelu Less LessEqual Log Log1p LogSigmoid LogSoftmax LogicalAnd LogicalNot
+    LogicalOr Max Maximum Mean Min Minimum Mod Multiply NanToNum Negative Norm Normalize NotEqual
+    OneHot OnesLike Power Prod Reciprocal Relu Relu6 Round Rsqrt Selu Sigmoid Sign Silu Sin Softmax
+    Softplus Softsign Split Sqrt Square Squeeze Stack Std StopGradient Subtract Sum Tan Tanh
+    TrueDivide Var Where ZerosLike
 """
 _ADD_AN_AXIS = ("ExpandDims", "OneHot", "Stack")
 

@@ -1,41 +1,273 @@
-"""Holds a user's `stream_call` to the layer's own `call`, on numbers, before it is relied on."""
+"""Holds the state-passing form to the model's own `call`, on numbers, before it is relied on.
+
+Each call of the graph is tried on inputs of its own, so that no other layer can hide its fault,
+and then the whole model. A trial runs in chunks, beside other rows, so it also shows an output
+that depends on a later step or on another row.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from math import prod
+from typing import TYPE_CHECKING, Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_rnnbook import _checks, _compat, trials
+from keras_rnnbook._types import Arrays, Mask, State, Tensors
 from keras_rnnbook.engines import Context
-from keras_rnnbook.graph.calls import substitute
-from keras_rnnbook.graph.rules import LayerRule
+from keras_rnnbook.graph.calls import Graph, Signal, Signals, padding_value, substitute, vocabulary
+from keras_rnnbook.graph.per_step import is_declared
+from keras_rnnbook.graph.rules import LayerRule, NoiseRule, Rule
+from keras_rnnbook.layers.recurrent import Recurrent
+from keras_rnnbook.layers.streamable import NotCausalError
 from keras_rnnbook.ops import wide
 
+if TYPE_CHECKING:
+    from keras_rnnbook.graph.causal import CausalModel
 
-def probe(rule: LayerRule) -> None:
-    """Two chunks, of which the second begins with a step to skip, must give the whole."""
-    call, random = rule.call, np.random.default_rng(0)
-    steps = next(x for x in call.inputs if x.timed).shape[1] or 64
-    shapes = {x: (2, *(n or steps for n in x.shape[1:])) for x in call.inputs}
-    values = {x: tf.cast(random.uniform(0.1, 0.9, shape), x.dtype) for x, shape in shapes.items()}
-    given = rule.inputs, {key: x for key, x in rule.options.items() if key != "mask"}
-    state = [tf.zeros((2, size), wide(call.outputs[0].dtype)) for size in rule.sizes.values()]
-    # A weight that starts at zero would hide whatever it multiplies.
-    moved = [(w, w + random.uniform(0, 0.1, w.shape)) for w in rule.layer.trainable_weights]
-    with keras.StatelessScope(moved):
-        xs, options = substitute(given, values.__getitem__)
-        whole = rule.layer(xs, **options)
-        head, named = substitute(given, lambda x: values[x][:, :1] if x.timed else values[x])
-        first, state = rule.stream_call(head, state, Context(), **named)
-        skipping = Context(tf.constant([np.arange(steps) > 0] * 2))
-        rest, _ = rule.stream_call(xs, state, skipping, **options)
-    for y, *parts in zip(call.outputs, *map(keras.tree.flatten, (whole, first, rest)), strict=True):
-        expected, before, after = (np.asarray(part, float) for part in parts)
-        found = np.concatenate([before, after[:, 1:]], axis=1) if y.timed else after
-        close = 1e-3 if tf.as_dtype(y.dtype).size >= 4 else 1e-1
-        fits = found.shape == expected.shape and (y.timed or before.shape == found.shape)
-        if not fits or not np.allclose(found, expected, close, close, True):
-            raise ValueError(
-                f"Expected `stream_call` of {call} to give what its `call` gives, step for step. "
-                "On random inputs it does not. It must start from a state of zeros, and pass over "
-                "the steps at which `context.mask` is False. A sequence that it returns needs an "
-                "axis of features."
-            )
+_ROWS, _FEW_STEPS, _STEPS = 3, 6, 64
+_VALUES = 2**14  # in a row, past which the steps get fewer
+
+
+def probe_call(rule: Rule, training: bool) -> bool:
+    """Refuses a call that its rule does not reproduce. Says whether the call is random."""
+    call, layer, mode = rule.call, rule.operation, rule.training(training)
+    built_in = isinstance(layer, Recurrent) and not _checks.is_users(type(layer))
+    known = built_in or rule.noises or not isinstance(layer, keras.Layer)
+    if isinstance(rule, NoiseRule) or (training and known):
+        return False
+    inputs = list(dict.fromkeys(call.inputs))
+    parameters = _compat.parameters(layer) if isinstance(layer, keras.Layer) else []
+    masked = "mask" in parameters and layer.supports_masking and "mask" not in call.kwargs
+
+    def whole(xs: Tensors) -> Any:
+        args, kwargs = substitute((call.args, call.kwargs), dict(zip(inputs, xs, strict=True)).get)
+        return layer(*args, **kwargs | {"training": mode} if "training" in parameters else kwargs)
+
+    def chunk(xs: Tensors, state: State, mask: Mask) -> tuple[Any, State]:
+        own, options = substitute(
+            (rule.inputs, rule.options), dict(zip(inputs, xs, strict=True)).get
+        )
+        return rule.stream_call(own, state, Context(mask, mode), **options)
+
+    def zeros(rows: int) -> State:
+        return [tf.zeros((rows, n), wide(call.outputs[0].dtype)) for n in rule.sizes.values()]
+
+    trial = _Trial(layer, inputs, call.outputs, whole, chunk, zeros, masked=masked)
+    verdict = trials.isolated(lambda: trial.run(_FEW_STEPS if built_in else _STEPS))
+    if verdict == "differs":
+        raise NotCausalError(_fault(rule, mode))
+    return verdict == "random" and not rule.noises
+
+
+def probe_model(causal: "CausalModel", model: keras.Model, training: bool) -> None:
+    """Refuses a model whose own `call` gives something else than its calls' rules together."""
+    graph, layers = causal.graph, _compat.sublayers(model, include_self=True)
+    owners = [x for x in layers if _checks.overrides_call(x) and _compat.graph_of(x)]
+    if training and not owners:
+        return
+
+    def whole(xs: Tensors) -> Any:
+        x = keras.tree.pack_sequence_as(graph.input_structure, xs)
+        return _compat.of_any_length(model)(x, training=training)
+
+    def chunk(xs: Tensors, state: State, mask: Mask) -> tuple[Any, State]:
+        batch = causal.batch(xs, mask)
+        if training:  # From the same seeds, these are the draws that `call` makes.
+            batch = batch._replace(draws=causal.draws(*batch.mask.shape))
+        return causal(batch, state, training)[:2]
+
+    # A decoder starts from where its encoder ends, and noise is drawn for a whole batch.
+    cut = len(causal.phases) == 1 and not training
+    trial = _Trial(model, graph.inputs, graph.outputs, whole, chunk, causal.zeros, cut, padded=True)
+    if trials.isolated(lambda: trial.run(_STEPS if owners else _FEW_STEPS, training)) == "differs":
+        names = " and ".join(map(_checks.describe, owners or [model]))
+        raise NotCausalError(
+            f"on random inputs the `call` of {names} does not give what its layers give step by "
+            f"step{' in training' * training}. Put that work into layers of the model."
+        )
+
+
+def same_call(original: keras.Layer, copy: keras.Layer, training: bool) -> bool:
+    """Whether a copy computes what the original does, on inputs like those it first had."""
+    if _compat.graph_of(original):
+        graph = Graph(original, "Conversion")
+        structure, inputs = graph.input_structure, graph.inputs
+    else:
+        structure = original.input
+        flat = keras.tree.flatten(structure)
+        inputs = [Signal("x", x.shape, x.dtype, len(x.shape) > 2, [original]) for x in flat]
+
+    def call(layer: keras.Layer, xs: Tensors) -> Any:
+        x = keras.tree.pack_sequence_as(structure, xs)
+        return _compat.of_any_length(layer)(x, training=training)
+
+    def copied(xs: Tensors, state: State, mask: Mask) -> tuple[Any, State]:
+        with trials.sandbox(copy, lively=True):
+            return call(copy, xs), state
+
+    trial = _Trial(original, inputs, [], partial(call, original), copied, lambda _: [], False)
+    return trials.isolated(lambda: trial.run(_FEW_STEPS, strict=training)) != "differs"
+
+
+@dataclass
+class _Trial:
+    layer: object
+    inputs: Signals
+    outputs: Signals
+    whole: Callable[[Tensors], Any]
+    chunk: Callable[[Tensors, State, Mask], tuple[Any, State]]
+    zeros: Callable[[int], State]
+    cut: bool = True
+    masked: bool = False  # whether to hang a Keras mask on the first sequence
+    padded: bool = False  # whether to pad the inputs as the model expects it
+
+    def run(self, steps: int, strict: bool = False) -> str:
+        """The verdict: "agrees", "differs", or "random" if two calls of its own differ.
+
+        If `strict`, it must agree even so, as it does when both sides draw from the same seeds.
+        """
+        close = trials.tolerance(self.layer, [x.dtype for x in (*self.inputs, *self.outputs)])
+        for xs, others, expected in self._cases(steps):
+            try:
+                found = self._in_chunks(xs, others, expected)
+            except Exception:  # as a layer does that needs its whole length
+                return "differs"
+
+            def nudged(nudge: trials.Nudge, xs: Arrays = xs) -> Arrays:
+                return self._at_once(xs, nudge)[0]
+
+            if not trials.agree(found, expected, close):
+                once, again = self._at_once(xs, times=2)
+                if not strict and not trials.agree(again, once, close):
+                    return "random"
+                if not trials.agree(found, expected, close, nudged):
+                    return "differs"
+            if all(map(trials.scale, expected)) and not _holds_users_code(self.layer):
+                break
+        return "agrees"
+
+    def _cases(self, steps: int) -> Iterator[tuple[Arrays, Arrays, Arrays]]:
+        """Inputs that the layer takes, as many other ones, and its outputs for the former."""
+        generator, timed = np.random.default_rng(0), [x for x in self.inputs if x.timed]
+        width = max((prod(n or 1 for n in x.shape[2:]) for x in timed), default=1)
+        lengths = [max(min(steps, _VALUES // width), 4), *{x.shape[1] for x in timed} - {None}]
+        rows = next((x.shape[0] for x in self.inputs if x.shape and x.shape[0]), _ROWS)
+        for domain in range(len(trials.DOMAINS)):
+            for length in lengths:
+                xs, others = (self._made_up(rows, length, domain, generator) for _ in range(2))
+                try:
+                    (expected,) = self._at_once(xs)
+                except Exception:  # outside its domain
+                    continue
+                yield xs, others, expected
+                break
+
+    def _made_up(self, rows: int, steps: int, domain: int, generator: Any) -> Arrays:
+        """The inputs, and last a mask."""
+        xs, valid = [], np.ones((rows, steps), bool)
+        valid[1:, 0] = valid[::2, 2 % steps] = domain != 0 or steps < 3
+        for x in self.inputs:
+            shape = [n or _ROWS for n in x.spec(rows, steps).shape] if x.shape else []
+            xs.append(trials.made_up(shape, x.dtype, domain, generator, vocabulary(x)))
+            if x.timed and (value := padding_value(x)) is not None:
+                xs[-1][xs[-1] == value] = 1
+                if self.padded:
+                    xs[-1][~valid] = value
+        return [*xs, valid]
+
+    def _tensors(self, xs: Arrays) -> Tensors:
+        tensors = [tf.constant(x) for x in xs[:-1]]
+        if self.masked and self.inputs[0].timed and len(self.inputs[0].shape) == 3:
+            _compat.set_mask(tensors[0], tf.constant(xs[-1]))
+        return tensors
+
+    def _at_once(self, xs: Arrays, nudge: Any = None, times: int = 1) -> list[Arrays]:
+        xs = list(map(nudge, xs)) if nudge else xs
+        with trials.sandbox(self.layer, lively=True, nudge=nudge):
+            held = [v for x in _stateful(self.layer) for v in keras.tree.flatten(x.states)]
+            results = []
+            for _ in range(times):
+                results.append(trials.arrays(self.whole(self._tensors(xs))))
+                for variable in held:
+                    variable.assign(tf.zeros(variable.shape, variable.dtype))
+            return results
+
+    def _in_chunks(self, xs: Arrays, others: Arrays, expected: Arrays) -> Arrays:
+        """What `_at_once` gives, with a foreign row put first. The last row makes room for it."""
+        rows, steps = xs[-1].shape
+        timed = [x.timed for x in self.inputs] + [True]
+        if not self.cut:
+            with trials.sandbox(self.layer, lively=True):
+                mask = tf.ones((rows, steps), tf.bool)
+                return trials.arrays(self.chunk(self._tensors(xs), self.zeros(rows), mask)[0])
+
+        def shifted(first: np.ndarray, rest: np.ndarray) -> np.ndarray:
+            return np.concatenate([first[:1], rest[:-1]]) if has_rows(rest) else rest
+
+        def has_rows(x: np.ndarray) -> bool:
+            return rows > 1 and x.shape[:1] == (rows,)
+
+        cuts = sorted({0, 1, min(3, steps), steps}) if any(timed[:-1]) else [0, steps]
+        skipped = others if self.zeros(1) else None
+        found = self._streamed(list(map(shifted, others, xs)), timed, cuts, skipped)
+        pairs = zip(found, expected, strict=True)
+        return [np.concatenate([y[1:], own[-1:]]) if has_rows(y) else y for y, own in pairs]
+
+    def _streamed(
+        self, xs: Arrays, timed: list[bool], cuts: Sequence[int], skipped: Arrays | None
+    ) -> Arrays:
+        """Each chunk after the first begins with a step of `skipped`, which is masked."""
+        state, parts = self.zeros(len(xs[-1])), []
+        for start, stop in pairwise(cuts):
+            extra = int(skipped is not None and start > 0)
+            part = [
+                np.concatenate([other[:, :extra], x[:, start:stop]], axis=1) if own else x
+                for x, other, own in zip(xs, skipped or xs, timed, strict=True)
+            ]
+            mask = np.broadcast_to(np.arange(extra + stop - start) >= extra, part[-1].shape)
+            with trials.sandbox(self.layer, lively=True):
+                outputs, state = self.chunk(self._tensors(part), state, tf.constant(mask))
+            pairs = zip(self.outputs, trials.arrays(outputs), strict=True)
+            parts.append([y[:, extra:] if signal.timed else y for signal, y in pairs])
+        return [_joined(signal, ys) for signal, *ys in zip(self.outputs, *parts, strict=True)]
+
+
+def _joined(signal: Signal, parts: Arrays) -> np.ndarray:
+    if signal.timed:
+        return np.concatenate(parts, axis=1)
+    return np.stack(parts)[-1, ...]  # fails if a sequence was taken for a summary
+
+
+def _holds_users_code(layer: object) -> bool:
+    """If so, it is tried on every range of values, and not just on the first that it takes."""
+    parts = _compat.sublayers(layer, True) if isinstance(layer, keras.Layer) else []
+    held = [x for part in parts for x in (type(part), *_compat.attributes(part).values())]
+    return any(map(_checks.is_users, filter(callable, held)))
+
+
+def _stateful(layer: object) -> list[keras.Layer]:
+    parts = _compat.sublayers(layer, True) if isinstance(layer, keras.Layer) else []
+    return [x for x in parts if getattr(x, "stateful", False) and getattr(x, "states", None)]
+
+
+def _fault(rule: Rule, training: bool) -> str:
+    mode = " in training mode" * training
+    if isinstance(rule, LayerRule) and _checks.is_users(rule.layer.stream_call):
+        return (
+            f"on random inputs{mode} `stream_call` of {rule.call} does not give what its `call` "
+            "gives. It must start from a state of zeros, and pass over the steps at which "
+            "`context.mask` is False. A sequence that it returns needs an axis of features."
+        )
+    advice = "Give it an `activation`, and any `call` of its own, that treat each step of each "
+    advice += "row alone, or use whole sequences"
+    if is_declared(rule.operation):
+        advice = "So `per_step = True` does not hold. If it remembers earlier steps, make it an "
+        advice += "`rb.Streamable`"
+    elif rule.training(False):
+        advice = "The graph calls it with `training=True`; leave that argument out"
+    return f"on random inputs{mode} {rule.call} looks across steps or rows. {advice}."

@@ -3,13 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
 from keras_rnnbook._types import ArrayLike, Data, Mask, Shape, State
 from keras_rnnbook.graph.batch import Batch
-from keras_rnnbook.graph.calls import Signal
+from keras_rnnbook.graph.calls import Signal, vocabulary
 from keras_rnnbook.graph.causal import CausalModel
 from keras_rnnbook.layers.masking import MaskNaN
 
@@ -97,12 +96,6 @@ def describe_faults(faults: np.ndarray) -> str:
     return f"NaN or infinity in {faults.sum()} unmasked step(s), first at row {row}, step {step}"
 
 
-def vocabulary(signal: Signal) -> int | None:
-    """How many ids an input may take, if it feeds an embedding."""
-    sizes = [x.input_dim for x in signal.readers if isinstance(x, keras.layers.Embedding)]
-    return min(sizes, default=None)
-
-
 def check_ids(signal: Signal, x: np.ndarray) -> None:
     if (size := vocabulary(signal)) and (wrong := x[(x < 0) | (x >= size)]).size:
         raise ValueError(
@@ -115,9 +108,9 @@ def read_state(model: CausalModel, state: Mapping[str, ArrayLike]) -> State:
         given = list(state) if isinstance(state, Mapping) else type(state).__name__
         raise ValueError(f"Expected a state with the names {list(model.state)}. Received: {given}")
     pieces: State = []
-    for name, spec in model.state.items():
+    for (name, spec), dtype in zip(model.state.items(), model.dtypes, strict=True):
         shape = (len(pieces[0]) if pieces else "batch", spec.shape[1])
-        piece = conform(state[name], f"state '{name}'", shape, spec.dtype)
+        piece = conform(state[name], f"state '{name}'", shape, dtype)
         if not np.isfinite(piece).all():
             raise ValueError(f"Expected state '{name}' to be finite. Received NaN or infinity.")
         pieces.append(tf.constant(piece.copy()))

@@ -1,6 +1,5 @@
 """How each call of a graph streams. Every rule follows the protocol that users' layers do."""
 
-import inspect
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property, partial, reduce
@@ -9,14 +8,14 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_rnnbook import _compat
-from keras_rnnbook._types import Shape, State
-from keras_rnnbook.engines import Context
+from keras_rnnbook import _checks, _compat, trials
+from keras_rnnbook._types import Mask, Shape, State
+from keras_rnnbook.engines import PORTABLE, Context, using
 from keras_rnnbook.graph.calls import Call, Signal, signals, substitute
 from keras_rnnbook.graph.per_step import is_declared, is_per_step, is_stock
 from keras_rnnbook.layers import time_distributed
 from keras_rnnbook.layers.masking import MaskedMean
-from keras_rnnbook.layers.recurrent import Recurrent, core_of
+from keras_rnnbook.layers.recurrent import Recurrent, core_of, diverting
 from keras_rnnbook.layers.stock import is_stock_recurrent
 from keras_rnnbook.layers.streamable import NotCausalError, Streamable, Streamed
 from keras_rnnbook.ops import DelayLine, Noise, apply, drop, masks
@@ -26,6 +25,9 @@ _SCALING_NOISE = keras.layers.Dropout | keras.layers.SpatialDropout1D | keras.la
 
 class Rule(Streamable):
     """Makes the call as it is, which is right if it treats each step alone."""
+
+    calls_layer = True  # so Keras sees to its activity regularizer
+    exact_state = False  # whether its state is held in float64, whatever the layer's dtype
 
     def __init__(self, call: Call) -> None:
         self.call, self.operation = call, call.operation
@@ -51,22 +53,23 @@ class Rule(Streamable):
 
     def stream_call(self, xs: Any, state: State, context: Context, /, **options: Any) -> Streamed:
         layer = self.operation
-        if isinstance(layer, keras.Layer) and "training" in _parameters(layer):
+        if isinstance(layer, keras.Layer) and "training" in _compat.parameters(layer):
             options["training"] = context.training
         if time_distributed.is_time_distributed(layer):
-            mask = options.setdefault("mask", _compat.get_mask(xs[0]))
-            y = time_distributed.call(layer, tf.cast(xs[0], layer.input_dtype), **options)
-            return _compat.set_mask(y, mask if layer.supports_masking else None), state
+            layer = time_distributed.mended_view(layer)
         return layer(*xs, **options), state
 
 
 class LayerRule(Rule):
     """Does for a layer's `stream_call` what Keras does for its `call`: dtypes and masks."""
 
+    calls_layer = False
+
     def __init__(self, call: Call, layer: keras.Layer | None = None) -> None:
         super().__init__(call)
         self.layer = layer or call.operation
-        first, *_ = names = _parameters(self.layer)
+        self.exact_state = isinstance(self.layer, MaskedMean)  # float32 counts to 2^24 only
+        first, *_ = names = _compat.parameters(self.layer)
         self.options = dict(zip(names, call.args, strict=False)) | self.options
         self.inputs, self._reads_mask = self.options.pop(first), "mask" in names
         self.width = sum(x.shape[-1] or 0 for x in signals(self.inputs))
@@ -96,6 +99,51 @@ class LayerRule(Rule):
         return outputs, list(state)
 
 
+class OverriddenRule(LayerRule):
+    """Runs a subclass's own `call`, in which that of the recurrent layer goes on from a state."""
+
+    calls_layer = True
+
+    def __init__(self, call: Call) -> None:
+        super().__init__(call)
+        asked: list[tuple[Any, Any]] = []
+
+        def note(sequences: Any, initial_state: Any, mask: Mask) -> Any:
+            asked.append((sequences, initial_state))
+            with diverting(None, note):
+                return Recurrent.call(self.layer, sequences, initial_state, mask)
+
+        def trace(*flat: tf.Tensor) -> None:
+            tensors = dict(zip(call.inputs, flat, strict=True))
+            args, kwargs = substitute((call.args, call.kwargs), tensors.__getitem__)
+            with trials.sandbox(self.layer), diverting(self.layer, note), using(PORTABLE):
+                self.layer(*args, **kwargs)
+
+        _compat.program(trace, [tf.TensorSpec(x.shape, x.dtype) for x in call.inputs])
+        if len(asked) != 1:
+            raise NotCausalError(
+                f"the `call` of {call} runs its base class's {len(asked)} times. Run it once, or "
+                "give the layer a `stream_call` of its own."
+            )
+        sequences, self._initial = asked[0]
+        self.width = sum(x.shape[-1] for x in keras.tree.flatten(sequences))
+        self.noises, self._reads_mask = core_of(self.layer).noises(self.width), True
+
+    def stream_state(self, input_shape: Shape, /, **options: object) -> Mapping[str, int]:
+        return self.layer.stream_state(input_shape, initial_state=self._initial)
+
+    def stream_call(self, xs: Any, state: State, context: Context, /, **options: Any) -> Streamed:
+        after: State = []
+
+        def resumed(sequences: Any, initial_state: Any, mask: Mask) -> Any:
+            named = {"initial_state": initial_state, "mask": mask}
+            outputs, after[:] = LayerRule.stream_call(self, sequences, state, context, **named)
+            return outputs
+
+        with diverting(self.layer, resumed):
+            return Rule.stream_call(self, (xs,), state, context, **options)[0], after
+
+
 class NoiseRule(Rule):
     """A dropout or noise layer, whose draw is made beforehand."""
 
@@ -104,7 +152,9 @@ class NoiseRule(Rule):
         layer, (x,), timed = _unwrap(call.operation), call.outputs, bool(call.follows)
         self.additive = isinstance(layer, keras.layers.GaussianNoise)
         shared: Shape = getattr(layer, "noise_shape", None) or ()
-        per_step = timed and not (len(shared) == len(x.shape) and shared[1] == 1)
+        spatial = isinstance(call.operation, keras.layers.SpatialDropout1D)
+        held = spatial or (len(shared) == len(x.shape) and shared[1] == 1)
+        per_step = timed and not held
 
         def sample(ones: tf.Tensor) -> tf.Tensor:
             blank = tf.zeros_like(ones) if self.additive else ones
@@ -167,6 +217,8 @@ def rule_of(call: Call) -> Rule:
             raise NotCausalError(f"{call} hides a state. Try `rb.convert(model)`.")
     if isinstance(inner, _SCALING_NOISE | keras.layers.GaussianNoise) and is_stock(inner):
         return NoiseRule(call)
+    if timed and isinstance(operation, Recurrent) and _is_overridden(operation):
+        return OverriddenRule(call)
     if isinstance(operation, Streamable):
         return LayerRule(call) if timed else Rule(call)
     if is_per_step(call) if timed else is_stock(operation) or is_declared(operation):
@@ -183,8 +235,8 @@ def rule_of(call: Call) -> Rule:
     )
 
 
-def _parameters(layer: keras.Layer) -> list[str]:
-    return list(inspect.signature(layer.call).parameters)
+def _is_overridden(layer: Recurrent) -> bool:
+    return _checks.overrides_call(layer) and not _checks.is_users(layer.stream_call)
 
 
 def _unwrap(operation: keras.Operation) -> keras.Operation:

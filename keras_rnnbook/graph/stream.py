@@ -1,6 +1,5 @@
 """Runs a causal model on a stream, chunk by chunk."""
 
-import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,8 +15,8 @@ from keras_rnnbook.graph.batch import Batch
 from keras_rnnbook.graph.causal import CausalModel
 from keras_rnnbook.ops import masks
 
-# Runners of one model share its layers, which must not be traced by two threads at once.
-_TRACING = threading.Lock()
+# Past this, float32 would soon lose a running sum's last terms.
+_EXACT_FROM = 2**20
 
 
 class Runner:
@@ -25,12 +24,14 @@ class Runner:
 
     def __init__(self, model: CausalModel) -> None:
         self._model, self._programs = model.in_one_phase(), _compat.Cache()
+        shapes = [spec.shape for spec in model.state.values()]
+        self._specs = list(map(tf.TensorSpec, shapes, model.dtypes))
 
     def __call__(self, batch: Batch, state: State) -> tuple[Arrays, State]:
         """The outputs and the next state. An empty state stands for zeros."""
         rows, steps = batch.mask.shape
         # A single step needs no loop, so it has a graph of its own.
-        run = self._program(self._advance, 1 if steps == 1 else None, *self._model.state.values())
+        run = self._program(self._advance, 1 if steps == 1 else None, *self._specs)
         flat = run(*map(tf.constant, batch.flat()), *(state or self._model.zeros(rows)))
         count = len(self._model.graph.outputs)
         return [y.numpy() for y in flat[:count]], flat[count:]
@@ -39,11 +40,14 @@ class Runner:
         """As the model's; None if all its outputs have a time axis."""
         if all(y.timed for y in self._model.graph.outputs):
             return None
-        (last,) = self._program(self._model.last_steps, None)(*map(tf.constant, batch.flat()))
+        (last,) = self._program(self._last_steps, None)(*map(tf.constant, batch.flat()))
         return last.numpy()
 
     def _advance(self, batch: Batch, *state: tf.Tensor) -> tuple[Tensors, State]:
-        return self._model(batch, list(state))[:2]
+        return self._model(batch.blanked(), list(state))[:2]
+
+    def _last_steps(self, batch: Batch) -> tf.Tensor:
+        return self._model.last_steps(batch.blanked())
 
     def _program(self, body: Callable[..., object], steps: int | None, *rest: Any) -> _compat.Flat:
         def trace() -> _compat.Flat:
@@ -51,7 +55,7 @@ class Runner:
             shapes = [(None, steps if x.timed else 1, *x.shape[1 + x.timed :]) for x in xs]
             specs = list(map(tf.TensorSpec, shapes, [x.dtype for x in xs]))
             batch = Batch(specs, [mask if x.timed else None for x in xs])
-            with _TRACING, using(COMPILED):
+            with using(COMPILED):
                 return _compat.program(body, [batch, *rest])
 
         return self._programs.get((body, steps), trace)
@@ -61,7 +65,7 @@ class Stream:
     """Carries a causal model's state from call to call, so that chunks equal the whole.
 
     Each row of the batch is a stream of its own. The first chunk fixes their number, until a
-    full `reset`. The model's current weights are used, and the model itself holds no state.
+    full `reset`. The model is used as it is at each call, and the model itself holds no state.
 
     >>> model = rb.Sequential([keras.Input((None, 3)), rb.layers.GRU(4, return_sequences=True)])
     >>> stream, x = rb.Stream(model), np.ones((2, 5, 3))
@@ -70,20 +74,25 @@ class Stream:
     True
     """
 
+    _causal: CausalModel
+
     def __init__(self, model: keras.Model) -> None:
         self.model = model
-        self._causal = CausalModel(model, "Streaming")
-        self._run = Runner(self._causal)
         self._rows: int | None = None
         self._state: State = []
+        self._derive()
+        self._watch = _compat.Watch(model)
 
     def __call__(self, chunk: Data, mask: Data = None) -> Any:
         """Advances over `chunk`, `(batch, time, ...)`, and returns its outputs as NumPy arrays.
 
         `mask`, `(batch, time)`, is False at steps to skip. On an error the state stays as it was.
         """
-        batch = reading.read_finite_batch(self._causal, chunk, mask, self._rows)
-        outputs, self._state = self._run(batch, self._state)
+        with self._watch.changes() as changed:
+            if changed:
+                self._derive()
+            batch = reading.read_finite_batch(self._causal, chunk, mask, self._rows)
+            outputs, self._state = self._run(batch, self._state)
         self._rows = len(batch.mask)
         return self._causal.graph.pack_outputs(outputs)
 
@@ -93,7 +102,11 @@ class Stream:
 
         Assign such a mapping to continue from it.
         """
-        return {name: np.array(x) for name, x in zip(self._causal.state, self._state, strict=False)}
+        state, specs = self._exact_state(), self._causal.state
+        wider = [x for name, x in state.items() if x.dtype != specs[name].dtype.name]
+        if any(abs(x).max() >= _EXACT_FROM for x in wider):
+            return state
+        return {name: x.astype(specs[name].dtype.name) for name, x in state.items()}
 
     @state.setter
     def state(self, state: Mapping[str, ArrayLike]) -> None:
@@ -111,7 +124,8 @@ class Stream:
 
     def save(self, path: _files.PathLike) -> None:
         """Writes the state, atomically. The model is saved separately."""
-        _files.save_archive(path, "stream", {f"state/{k}": x for k, x in self.state.items()}, {})
+        arrays = {f"state/{name}": x for name, x in self._exact_state().items()}
+        _files.save_archive(path, "stream", arrays, {})
 
     @classmethod
     def load(cls, path: _files.PathLike, model: keras.Model) -> "Stream":
@@ -120,3 +134,22 @@ class Stream:
         stream = cls(model)
         stream.state = _files.section(arrays, "state")
         return stream
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.model,), {"state": self._exact_state()}
+
+    def __setstate__(self, stored: Mapping[str, Any]) -> None:
+        self.state = stored["state"]
+
+    def _exact_state(self) -> dict[str, np.ndarray]:
+        return {name: np.array(x) for name, x in zip(self._causal.state, self._state, strict=False)}
+
+    def _derive(self) -> None:
+        """Reads the model as it now is."""
+        causal = CausalModel(self.model, "Streaming")
+        if self._state and causal.state != self._causal.state:
+            raise ValueError(
+                f"Expected the model to keep the state {list(self._causal.state)}. It has changed "
+                f"to {list(causal.state)}. Call `reset()` to start afresh."
+            )
+        self._causal, self._run = causal, Runner(causal)

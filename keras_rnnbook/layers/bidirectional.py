@@ -13,7 +13,7 @@ from keras_rnnbook.engines import Context, Result
 from keras_rnnbook.layers.core import Core
 from keras_rnnbook.layers.recurrent import Recurrent, core_of
 from keras_rnnbook.layers.wrapping import build_inner, check_wrappable, inherited, state_sizes
-from keras_rnnbook.ops import masks
+from keras_rnnbook.ops import apply, masks
 
 _MERGES: dict[str | None, Callable[[tf.Tensor, tf.Tensor], Nested[tf.Tensor]]] = {
     "concat": lambda a, b: tf.concat([a, b], axis=-1),
@@ -35,7 +35,8 @@ class Bidirectional(Recurrent):
         layer: A recurrent layer. It is copied, with fresh weights, for each direction.
         merge_mode: "concat", "sum", "mul", "ave", or None for two outputs.
         backward_layer: Another layer for the backward direction. It may set `go_backwards`.
-        **kwargs: `return_sequences`, `return_state` and `stateful`, which default to `layer`'s.
+        **kwargs: `return_sequences`, `return_state`, `stateful` and `dtype`, which default to
+            `layer`'s.
 
     >>> rb.layers.Bidirectional(rb.layers.GRU(4))(np.ones((2, 5, 3))).shape
     TensorShape([2, 8])
@@ -54,10 +55,12 @@ class Bidirectional(Recurrent):
                 f"Expected `layer` to read forward. Received {_checks.describe(layer)} with "
                 "go_backwards=True; pass that one as `backward_layer`."
             )
-        super().__init__(**inherited(layer, kwargs) | {"zero_output_for_mask": True})
+        policy = keras.dtype_policies.get(kwargs.get("dtype") or layer.dtype_policy)
+        forward = _copy(layer, "forward", policy)
+        super().__init__(**inherited(forward, kwargs) | {"zero_output_for_mask": True})
         self.merge_mode = _checks.choice("merge_mode", merge_mode, _MERGES)
-        self.forward_layer = _copy(layer, "forward")
-        self.backward_layer = backward_layer or _copy(layer, "backward")
+        self.forward_layer = forward
+        self.backward_layer = backward_layer or _copy(layer, "backward", policy)
         check_wrappable(self.backward_layer, "Bidirectional")
         widths = [core_of(way).output_widths for way in (self.forward_layer, self.backward_layer)]
         unequal = merge_mode not in ("concat", None) and widths[0] != widths[1]
@@ -98,6 +101,7 @@ class _BidirectionalCore(Core):
         flipped = replace(context, mask=masks.reverse(context.mask))
         ahead = self.forward.advance(x, state[:split], context, every_step)
         back = self.backward.advance(masks.reverse(x), state[split:], flipped, every_step)
+        back = apply(lambda y: tf.cast(y, ahead.last.dtype), back)  # It may have its own dtype.
         outputs = self.merge(ahead.outputs, masks.reverse(back.outputs)) if every_step else None
         return Result(outputs, self.merge(ahead.last, back.last), ahead.state + back.state)
 
@@ -105,5 +109,8 @@ class _BidirectionalCore(Core):
         return [(self.forward, width), (self.backward, width)]
 
 
-def _copy(layer: Recurrent, direction: str) -> Recurrent:
-    return _compat.fresh_copy(layer, name=f"{direction}_{layer.name.removeprefix('forward_')}")
+def _copy(layer: Recurrent, direction: str, policy: keras.DTypePolicy) -> Recurrent:
+    name = f"{direction}_{layer.name.removeprefix('forward_')}"
+    if policy.name == layer.dtype_policy.name:
+        return _compat.fresh_copy(layer, name=name)
+    return _compat.retyped_copy(layer, policy.name, name=name)

@@ -61,7 +61,10 @@ class MaskedMean(Streamable, keras.layers.Layer):
 
     def stream_call(self, x: tf.Tensor, state: State, context: Context, /) -> Streamed:
         parts = zip(state, _totals(x, context.mask), strict=True)
-        state = [piece + tf.cast(part, piece.dtype) for piece, part in parts]
+        total, count = (tf.cast(old, tf.float64) + tf.cast(new, tf.float64) for old, new in parts)
+        state = [tf.cast(piece, state[0].dtype) for piece in (total, count)]
+        # An exported file keeps them in float32. Once that cannot count the steps, it gives NaN.
+        state[0] = tf.where(tf.cast(state[1], tf.float64) == count, state[0], float("nan"))
         return tf.cast(_mean(*state), self.compute_dtype), state
 
     def compute_mask(self, inputs: tf.Tensor, previous_mask: Mask) -> None:

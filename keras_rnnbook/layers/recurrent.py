@@ -1,5 +1,8 @@
 """What every recurrent layer shares: masks, directions, states in and out."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import reduce
 from typing import Any
 
@@ -11,8 +14,12 @@ from keras_rnnbook._types import Config, Mask, Nested, Shape, State
 from keras_rnnbook.cells.base import output_piece
 from keras_rnnbook.engines import Context, Result, current_engine
 from keras_rnnbook.layers.core import Core
+from keras_rnnbook.layers.mending import mend_penalties
 from keras_rnnbook.layers.streamable import NotCausalError, Streamable
 from keras_rnnbook.ops import masks, noise
+
+# A layer, and what it does in the place of `Recurrent.call`.
+_diverted: ContextVar[tuple[object, Any]] = ContextVar("diverted", default=(None, None))
 
 
 class Recurrent(Streamable, keras.layers.Layer):
@@ -55,6 +62,7 @@ class Recurrent(Streamable, keras.layers.Layer):
         shape = self._checked_shape(sequences_shape)
         self._width = shape[-1]
         self._build(shape[-1])
+        mend_penalties(self)
         if self.stateful:
             if shape[0] is None:
                 raise ValueError(
@@ -69,6 +77,8 @@ class Recurrent(Streamable, keras.layers.Layer):
     def call(
         self, sequences: Any, initial_state: Any = None, mask: Mask = None, training: Any = None
     ) -> Nested[tf.Tensor]:
+        if (diverted := _diverted.get())[0] is self:
+            return diverted[1](sequences, initial_state, mask)
         core, x = self._core(), self._joined(sequences)
         mask, batch, steps = self._checked_mask(sequences, mask, x), tf.shape(x)[0], tf.shape(x)[1]
         if initial_state is None:
@@ -251,6 +261,17 @@ class Recurrent(Streamable, keras.layers.Layer):
                 f"Expected the state of {_checks.describe(self)} to have the shapes {expected}. "
                 f"Received shapes {received}.{advice}"
             )
+
+
+@contextmanager
+def diverting(layer: Recurrent | None, to: Callable[..., Nested[tf.Tensor]]) -> Iterator[None]:
+    """Where a subclass calls `super().call`, it gets `to(sequences, initial_state, mask)`."""
+    token = _diverted.set((layer, to))
+    try:
+        with _compat.inlining():
+            yield
+    finally:
+        _diverted.reset(token)
 
 
 def core_of(layer: Recurrent) -> Core:

@@ -5,7 +5,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_rnnbook import _checks, _compat
+from keras_rnnbook import _checks, _compat, trials
 from keras_rnnbook._types import Config, State
 from keras_rnnbook.cells.base import Cell, bind, names, noises, output_piece, sizes
 from keras_rnnbook.cells.stacked import StackedCell
@@ -52,7 +52,7 @@ class RNN(Recurrent):
             )
         super().__init__(return_sequences=return_sequences, **shared_dtype(cell, kwargs))
         self.cell = cell
-        self._programs = _compat.Cache()
+        self._programs = _compat.Programs()
 
     def get_config(self) -> Config:
         return {**super().get_config(), "cell": keras.layers.serialize(self.cell)}
@@ -82,13 +82,20 @@ class RNN(Recurrent):
                 cell.step(weights, projected, state)
                 cell.step_output(weights, projected, state)
         _check_pure(cell)
+        shapes = [(3, width), [(3, size) for size in sizes(cell)]]
+        if trials.override_matters(cell, Cell, *shapes):
+            raise ValueError(
+                f"Expected the equations of {_checks.describe(cell)} in `project`, `step` and "
+                "`step_output`. It overrides `call`, which this layer does not use. Move that "
+                "work into them."
+            )
 
     def _core(self) -> Core:
         return _CellCore(self.cell, self._programs)
 
 
 class _CellCore(Core):
-    def __init__(self, cell: Cell, programs: _compat.Cache) -> None:
+    def __init__(self, cell: Cell, programs: _compat.Programs) -> None:
         self.cell, self.programs, self.output_widths = cell, programs, [cell.output_size]
         self.state_sizes = dict(zip(names(cell), sizes(cell), strict=True))
 
@@ -98,7 +105,8 @@ class _CellCore(Core):
         x = masks.select(context.mask, tf.cast(x, dtype), tf.ones((), dtype))
         state = [tf.cast(piece, dtype) for piece in state]
         job = Job(cell, bind(cell, context.draws), x, state, context, every_step, self.programs)
-        return current_engine().choose(job)(job)
+        with self.programs.of(cell):
+            return current_engine().choose(job)(job)
 
     def cells(self, width: int) -> list[tuple[Cell, int]]:
         return [(self.cell, width)]

@@ -1,7 +1,6 @@
 """`keras.layers.TimeDistributed`, which in Keras 3.16.0 drops the mask, and takes the batch size
 for the length when the length is not known in advance."""
 
-import inspect
 from functools import partial
 
 import keras
@@ -24,15 +23,41 @@ def call(
     norms = (isinstance(x, keras.layers.BatchNormalization) for x in _compat.sublayers(wrapper))
     if training and inputs.shape[1] and any(norms):
         return type(wrapper).call(wrapper, inputs, training, mask)  # statistics for each step
-    offered = {"training": training, "mask": None if mask is None else fold(mask)}
-    taken = inspect.signature(inner.call).parameters
-    rows = inner.call(fold(inputs), **{key: x for key, x in offered.items() if key in taken})
-    outputs = tf.reshape(rows, tf.concat([tf.shape(inputs)[:2], tf.shape(rows)[1:]], axis=0))
-    return tf.ensure_shape(outputs, [*inputs.shape[:2], *rows.shape[1:]])
+    # To a layer that reads a sequence, a mask of the outer steps would pass for one of its own.
+    own = (
+        fold(mask) if mask is not None and (mask.shape.rank > 2 or inputs.shape.rank < 4) else None
+    )
+    offered, taken = {"training": training, "mask": own}, _compat.parameters(inner)
+    x = _compat.set_mask(fold(inputs), own if wrapper.supports_masking else None)
+    rows = inner.call(x, **{key: value for key, value in offered.items() if key in taken})
+
+    def unfolded(y: tf.Tensor) -> tf.Tensor:
+        whole = tf.reshape(y, tf.concat([tf.shape(inputs)[:2], tf.shape(y)[1:]], axis=0))
+        return tf.ensure_shape(whole, [*inputs.shape[:2], *y.shape[1:]])
+
+    kept = _compat.get_mask(rows) if wrapper.supports_masking else None
+    within = kept is not None and 1 < kept.shape.rank < rows.shape.rank
+    return _compat.set_mask(unfolded(rows), unfolded(kept) if within else None)
 
 
-def mend(layer: keras.layers.Layer) -> None:
-    """Repairs each such wrapper within `layer`, in place."""
-    for part in filter(is_time_distributed, _compat.sublayers(layer, include_self=True)):
-        part.supports_masking = True
-        part.call = partial(call, part)
+def compute_mask(wrapper: keras.Layer, inputs: tf.Tensor, mask: Mask) -> Mask:
+    """If the wrapped layer sums up a step's words, the step is valid where any of them is."""
+    if mask is None:
+        makes = isinstance(wrapper.layer, keras.layers.Embedding)
+        return wrapper.layer.compute_mask(inputs) if makes else None
+    rank = len(mask.shape)
+    if rank > 2 and rank >= len(wrapper.compute_output_shape(tuple(inputs.shape))):
+        return keras.ops.any(mask, axis=list(range(2, rank)))
+    return mask
+
+
+def mend(wrapper: keras.Layer) -> None:
+    wrapper.supports_masking = True
+    wrapper.call, wrapper.compute_mask = partial(call, wrapper), partial(compute_mask, wrapper)
+
+
+def mended_view(wrapper: keras.Layer) -> keras.Layer:
+    """Takes any length, and treats masks as the wrapper does, mended or not."""
+    view = _compat.view_of(wrapper)
+    view.call = partial(call, wrapper)
+    return view

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from keras_rnnbook import _checks
+from keras_rnnbook import _checks, trials
 from keras_rnnbook._types import Config
 from keras_rnnbook.layers.core import Core
 from keras_rnnbook.layers.recurrent import Recurrent, shared_dtype
@@ -29,6 +29,16 @@ def build_inner(layer: Recurrent, width: int) -> None:
         stateful, layer.stateful = layer.stateful, False
         layer.build((None, None, width))
         layer.stateful = stateful
+    check_core(layer, width)
+
+
+def check_core(layer: Recurrent, width: int) -> None:
+    """Refuses a layer that would be run by its core, if its own `call` does more than that."""
+    if trials.override_matters(layer, Recurrent, (3, 8, width)):
+        raise ValueError(
+            f"{_checks.describe(layer)} overrides `call`, which a wrapper or a decoder would "
+            "skip. Make it a layer of the model itself, or move that work into its cell."
+        )
 
 
 def inherited(layer: Recurrent, kwargs: Config) -> Config:

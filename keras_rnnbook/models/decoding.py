@@ -10,6 +10,7 @@ import tensorflow as tf
 from keras_rnnbook._types import State
 from keras_rnnbook.engines import Context
 from keras_rnnbook.layers.recurrent import Recurrent, core_of
+from keras_rnnbook.layers.wrapping import check_core
 from keras_rnnbook.ops import fold, shaped_like, swap
 
 
@@ -36,6 +37,7 @@ class Decoder(NamedTuple):
     def step(self, previous: tf.Tensor, state: State) -> tuple[tf.Tensor, State]:
         """The next values, or the next token's log-probabilities, which rule out padding."""
         x = tf.identity(self.read(tf.expand_dims(previous, 1)))
+        check_core(self.layer, x.shape[-1])
         result = core_of(self.layer).advance(x, state, Context(), every_step=False)
         y = self.head(result.last)
         if self.end_token:

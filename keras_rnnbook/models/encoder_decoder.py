@@ -105,7 +105,7 @@ class EncoderDecoder(parts.TaskModel):
         tokens = start_token, end_token if ids else None
         pieces = _compat.Functional(source, state), reread, decoder, head, previous
         self._decoder = _compat.Untracked(Decoder(*pieces, *tokens))
-        self._searches = _compat.Cache()
+        self._searches = _compat.Programs()
 
     def generate(
         self,
@@ -153,11 +153,12 @@ class EncoderDecoder(parts.TaskModel):
                     return decoder_of(self).unfold(x, length, sample if sampled else None)
                 return decoder_of(self).beam_search(x, length, width, setting)
 
-        run = self._searches.get(
-            (width, sampled), lambda: _compat.function(search, input_signature=specs)
-        )
         length = _checks.integer("max_length", max_length)
-        return run(given, length, temperature or length_penalty, key).numpy()
+        with self._searches.of(self):
+            run = self._searches.get(
+                (width, sampled), lambda: _compat.function(search, input_signature=specs)
+            )
+            return run(given, length, temperature or length_penalty, key).numpy()
 
     def _completed(self, data: Data) -> Data:
         """Teacher forcing: given just a source, the decoder reads the target a valid step late."""

@@ -93,7 +93,7 @@ def _graph(
     dtype, name = layer.dtype_policy, "features" if vocabulary_size is None else "tokens"
     inputs, enter = parts.entrance(name, "", vocabulary_size, features, embedding_dim, dtype)
     x = layer(parts.dropped(enter(inputs), dropout if vocabulary_size else 0, "embedding"))
-    x = MaskedMean(dtype=dtype, name="mean")(x) if pool else x
+    x = MaskedMean(dtype=dtype.name, name="mean")(x) if pool else x
     classes = _checks.integer("num_classes", num_classes, 2)
     head = parts.head("probabilities", classes, "softmax", dtype)
     return inputs, head(parts.dropped(x, dropout, "head")), arguments

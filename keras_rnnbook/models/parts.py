@@ -10,7 +10,8 @@ from keras_rnnbook.layers.masking import MaskNaN
 from keras_rnnbook.layers.recurrent import Recurrent, core_of
 from keras_rnnbook.layers.stock import counterpart
 from keras_rnnbook.ops import wide
-from keras_rnnbook.training import Functional
+from keras_rnnbook.training import Functional, settings
+from keras_rnnbook.training.model import same_config
 
 
 class TaskModel(Functional):
@@ -22,14 +23,25 @@ class TaskModel(Functional):
 
     def get_config(self) -> Config:
         config = {"name": self.name, "trainable": self.trainable, "dtype": self.dtype_policy}
-        return keras.saving.serialize_keras_object(config | self._arguments.value)
+        config = keras.saving.serialize_keras_object(config | self._arguments.value)
+        return settings.with_settings(config, self)
 
     @classmethod
     def from_config(cls, config: Config, custom_objects: Config | None = None) -> keras.Model:
-        config = keras.saving.deserialize_keras_object(config, custom_objects)
-        if config.get("trainable"):
-            del config["trainable"]  # Setting it would thaw the layers that were frozen.
-        return cls(**config)
+        def make(config: Config) -> keras.Model:
+            config = keras.saving.deserialize_keras_object(config, custom_objects)
+            if config.get("trainable"):
+                del config["trainable"]  # Setting it would thaw the layers that were frozen.
+            return cls(**config)
+
+        return settings.from_settings(make, config)
+
+    def _on_graph_of(self, clone: keras.Model) -> keras.Model:
+        pairs = zip(clone.layers, self.layers, strict=False)
+        own = [(a, b) for a, b in pairs if not isinstance(a, keras.layers.InputLayer)]
+        if all(a is not b and type(a) is type(b) and same_config(a, b) for a, b in own):
+            return self.from_config(self.get_config(), _compat.custom_objects(self))
+        return super()._on_graph_of(clone)
 
 
 def recurrent(name: str, layer: keras.Layer, **flags: bool) -> Recurrent:
@@ -66,7 +78,7 @@ def entrance(
     if features is not None:
         shape = (None, _checks.integer(f"{prefix}features", features))
         x = keras.Input(shape, dtype=dtype.variable_dtype, name=name)
-        return x, MaskNaN(dtype=dtype, name=f"{prefix}mask")
+        return x, MaskNaN(dtype=dtype.name, name=f"{prefix}mask")
     embedding = keras.layers.Embedding(
         _checks.integer(f"{prefix}vocabulary_size", vocabulary, 2),
         _checks.integer("embedding_dim", width),

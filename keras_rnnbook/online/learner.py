@@ -1,11 +1,13 @@
 """Checks each chunk, hands whole windows to the update step, and keeps the rest waiting."""
 
 import tempfile
-import warnings
-from collections.abc import Mapping
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import keras
 import numpy as np
@@ -15,9 +17,19 @@ from keras_rnnbook import _checks, _compat, _files
 from keras_rnnbook._types import ArrayLike, Arrays, Config, Data, State
 from keras_rnnbook.gradients import BPTT, Carry, PureModel
 from keras_rnnbook.graph import Batch, Runner, reading
-from keras_rnnbook.online.program import Program, summary_targets
+from keras_rnnbook.online.program import Program, changes_within_windows, summary_targets
 from keras_rnnbook.ops import apply, flatten, masks
-from keras_rnnbook.training import Trainer, UpdateStep, objective_of, read_targets
+from keras_rnnbook.training import (
+    Trainer,
+    UpdateStep,
+    books_of,
+    discarded_values,
+    objective_of,
+    read_targets,
+)
+
+# A call reads the weights and writes them at its end, so learners of one model take turns.
+_LOCKS: WeakKeyDictionary[keras.Model, Any] = WeakKeyDictionary()
 
 
 class OnlineLearner:
@@ -53,36 +65,42 @@ class OnlineLearner:
                 '`gradient="rtrl"`, `"snap1"` or `rb.BPTT(truncate=k)`.'
             )
         self.model, self.update_every = model, period or 1
-        self._pure = pure = PureModel(model, "Online learning")
-        self._runner = Runner(pure)
-        self._step = UpdateStep(model, objective_of(model, pure), guarded=True)
-        self._step.gradient.influence.check_memory(1)
-        self._made_for, self._programs = self._setup(), _compat.Cache()
         self._rows: int | None = None
         self._carry: Carry | None = None  # after the last whole window
         self._waiting: Batch | None = None  # the steps since then
         self._state: State = []  # after those too
+        self._made_for, self._lock = self._setup(), _LOCKS.setdefault(model, threading.RLock())
+        self._derive()
+        self._watch = _compat.Watch(
+            model, model.optimizer, *(t.loss for t in self._step.objective.terms)
+        )
 
     def predict(self, chunk: Data, mask: Data = None) -> Any:
         """The outputs for `chunk`, `(batch, time, ...)`, as things stand. Changes nothing."""
-        return self._pure.graph.pack_outputs(self._runner(self._read(chunk, mask), self._state)[0])
+        with self._current():
+            outputs, _ = self._runner(self._read(chunk, mask), self._state)
+        return self._pure.graph.pack_outputs(outputs)
 
     def learn(self, chunk: Data, targets: Data, mask: Data = None) -> Any:
         """Advances over `chunk` and learns from it. Returns the predictions before each update.
 
         Args:
-            targets: As for `fit`. A step whose target holds NaN advances the state and gives no
+            targets: As for `fit`. A missing target, NaN, advances the state and gives no
                 loss. The target of an output without a time axis is for the chunk's end.
             mask: `(batch, time)`, False at steps to skip.
         """
-        if self._setup() != self._made_for:
-            raise ValueError(
-                "The model was compiled again, or some of its weights were frozen or thawed. "
-                "Make a new `OnlineLearner` for it."
-            )
+        self._check_setup()
+        with self._current():
+            outputs, skipped, discarded = self._advance(chunk, targets, mask)
+        _warn_of(skipped)
+        books_of(self.model).warn_of_discarded(discarded)
+        return outputs
+
+    def _advance(self, chunk: Data, targets: Data, mask: Data) -> tuple[Any, int, int]:
         inputs, graph, objective = self._read(chunk, mask), self._pure.graph, self._step.objective
         last, (rows, steps) = self._runner.last_steps(inputs), inputs.mask.shape
         batch = read_targets(objective, inputs, targets, last)
+        discarded = discarded_values(objective, batch)
         # An output without a time axis is not kept by step, so its target ends the window.
         closes = any(not np.isnan(y).all() for y in summary_targets(objective, batch))
         if self._waiting is not None:
@@ -97,10 +115,10 @@ class OnlineLearner:
         if rest := min(total - done, steps):
             pieces.append(self._look_ahead(inputs.map(lambda x: x[:, -rest:])))
         self._rows = rows
-        _warn_of(skipped)
         joined = [np.concatenate(ys, axis=1) for ys in zip(*pieces, strict=True)]
         pairs = zip(graph.outputs, joined, strict=True)
-        return graph.pack_outputs([y if signal.timed else y[last] for signal, y in pairs])
+        outputs = [y if signal.timed else y[last] for signal, y in pairs]
+        return graph.pack_outputs(outputs), skipped, discarded
 
     def reset(self, rows: ArrayLike | None = None) -> None:
         """Starts all rows afresh, or those given by number or by one flag each.
@@ -108,7 +126,8 @@ class OnlineLearner:
         Steps that wait for their window to fill are learned from first.
         """
         keep = None if rows is None or self._rows is None else reading.kept_rows(rows, self._rows)
-        skipped = 0 if self._waiting is None else self._learn(self._waiting)[1]
+        with self._current():
+            skipped = 0 if self._waiting is None else self._learn(self._waiting)[1]
         self._waiting = None
         if keep is None:
             self._rows, self._carry, self._state = None, None, []
@@ -122,15 +141,10 @@ class OnlineLearner:
 
         The file is replaced atomically.
         """
-        with tempfile.TemporaryDirectory() as folder:
+        self._check_setup()
+        with self._lock, tempfile.TemporaryDirectory() as folder:
             self.model.save(file := Path(folder, "model.keras"))
-            arrays = {"model": np.fromfile(file, np.uint8)}
-        w = self._waiting
-        waiting = [] if w is None else [*w.inputs, *w.targets, w.mask]
-        lists = {"carry": flatten(self._carry), "waiting": waiting, "seeds": self._seeds()}
-        arrays |= {f"{k}/{i}": np.array(x) for k, xs in lists.items() for i, x in enumerate(xs)}
-        state = zip(self._pure.state, self._state, strict=False)
-        arrays |= {f"state/{name}": np.array(x) for name, x in state}
+            arrays = {"model": np.fromfile(file, np.uint8)} | self._arrays()
         _files.save_archive(path, "learner", arrays, {"update_every": self.update_every})
 
     @classmethod
@@ -139,19 +153,32 @@ class OnlineLearner:
         arrays, header = _files.load_archive(path, "learner", "model", "update_every")
         with tempfile.TemporaryDirectory() as folder:
             arrays["model"].tofile(file := Path(folder, "model.keras"))
+            _files.check_inflation(file, f"the model in '{path}'")
             model = keras.saving.load_model(file, custom_objects)
         learner = cls(model, header["update_every"])
-        learner._resume(arrays)
+        learner.__setstate__(arrays)
         return learner
 
-    def _resume(self, arrays: Mapping[str, np.ndarray]) -> None:
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._check_setup()
+        return type(self), (self.model, self.update_every), self._arrays()
+
+    def _arrays(self) -> dict[str, np.ndarray]:
+        w = self._waiting
+        waiting = [] if w is None else [*w.inputs, *w.targets, w.mask]
+        lists = {"carry": flatten(self._carry), "waiting": waiting, "seeds": self._seeds()}
+        arrays = {f"{k}/{i}": np.array(x) for k, xs in lists.items() for i, x in enumerate(xs)}
+        state = zip(self._pure.state, self._state, strict=False)
+        return arrays | {f"state/{name}": np.array(x) for name, x in state}
+
+    def __setstate__(self, arrays: Mapping[str, np.ndarray]) -> None:
         def listed(name: str) -> Arrays:
             stored = _files.section(arrays, name)
             return [stored[str(i)] for i in range(len(stored))]
 
         pure, count = self._pure, len(self._pure.graph.inputs)
         if carry := list(map(tf.constant, listed("carry"))):
-            self._carry = Carry(carry[: len(pure.state)], carry[len(pure.state) :])
+            self._carry = Carry(list(map(tf.cast, carry, pure.dtypes)), carry[len(pure.state) :])
         if waiting := listed("waiting"):
             valid = [waiting[-1] if x.timed else None for x in pure.graph.inputs]
             self._waiting = Batch(waiting[:count], valid, targets=waiting[count:-1])
@@ -162,7 +189,31 @@ class OnlineLearner:
             variable.assign(value)
 
     def _setup(self) -> list[object]:
-        return [self.model.optimizer, *(variable.trainable for variable in self._pure.variables)]
+        flags = [variable.trainable for variable in self.model.weights]
+        return [self.model.optimizer, _compat.compilation(self.model), *flags]
+
+    def _check_setup(self) -> None:
+        if self._setup() != self._made_for:
+            raise ValueError(
+                "The model was compiled again, or some of its weights were frozen or thawed. "
+                "Make a new `OnlineLearner` for it."
+            )
+
+    @contextmanager
+    def _current(self) -> Iterator[None]:
+        """Follows what has been set on the model's layers, optimiser or losses."""
+        with self._lock, self._watch.changes() as changed:
+            if changed:
+                self._check_setup()
+                self._derive()
+            yield
+
+    def _derive(self) -> None:
+        pure = PureModel(self.model, "Online learning")
+        step = UpdateStep(self.model, objective_of(self.model, pure), guarded=True)
+        step.gradient.influence.check_memory(1)
+        self._pure, self._step, self._runner = pure, step, Runner(pure)
+        self._programs = _compat.Cache()
 
     def _seeds(self) -> list[keras.Variable]:
         """The states of the random generators, which a `.keras` file leaves out."""
@@ -175,14 +226,17 @@ class OnlineLearner:
         if not faults.any():
             return batch
         _warn(f"Skipping {reading.describe_faults(faults)}")
-        # The mask hides a faulty step, but not a faulty input that has no time axis.
-        pairs = zip(batch.inputs, batch.masks, strict=True)
-        inputs = [np.nan_to_num(x, posinf=0, neginf=0) if m is None else x for x, m in pairs]
-        return Batch(inputs, apply(lambda valid: valid & ~faults, batch.masks))
+        return Batch(batch.inputs, apply(lambda valid: valid & ~faults, batch.masks))
 
     def _learn(self, batch: Batch) -> tuple[Arrays, int]:
-        rows = len(batch.mask)
-        run = self._programs.get(rows, partial(Program, self._step, self.update_every, batch))
+        rows, stepwise = len(batch.mask), changes_within_windows(batch, self.update_every)
+
+        def program() -> Program:
+            objective = self._step.objective._replace(model=self._pure.stepwise())
+            step = UpdateStep(self.model, objective, guarded=True) if stepwise else self._step
+            return Program(step, self.update_every, batch)
+
+        run = self._programs.get((rows, stepwise), program)
         self._carry, outputs, skipped = run(batch, self._carry or self._step.start(rows))
         self._state = self._carry.state
         return outputs, skipped
@@ -201,4 +255,4 @@ def _warn_of(skipped: int) -> None:
 
 
 def _warn(message: str) -> None:
-    warnings.warn(f"{message}. The learner goes on.", RuntimeWarning, stacklevel=4)
+    _checks.warn(f"{message}. The learner goes on.", RuntimeWarning)

@@ -30,13 +30,14 @@ class Program:
         (rows, steps), pieces, skipped = batch.mask.shape, [], 0
         for start in range(0, steps, self._capacity):
             size = min(self._capacity, steps - start)
-            given = batch.piece(0, rows, start, self._capacity).flat()
+            part = batch.map(lambda x, start=start: x[:, start : start + self._capacity])
+            given = part.filled().piece(0, rows, 0, self._capacity).flat()
             count = tf.constant(-(-size // self._period))
             *flat, unsound = self._run(*given, count, *carry.state, *carry.influence)
             *parts, outputs = partition(flat, [*map(len, carry), len(flat)])
-            carry = Carry(*parts)
+            if part.mask.any():  # If not, it has run on inputs that the model may not take.
+                carry, skipped = Carry(*parts), skipped + int(unsound)
             pieces.append([y.numpy()[:, :size] for y in outputs])
-            skipped += int(unsound)
         return carry, [np.concatenate(ys, axis=1) for ys in zip(*pieces, strict=True)], skipped
 
     def _windows(self, batch: Batch, count: tf.Tensor, carry: Carry) -> tuple[Carry, Tensors, int]:
@@ -54,9 +55,11 @@ class Program:
         draws = model.draws(window.mask.shape[0], per_step=steps)
         draws = apply(lambda x: tf.repeat(x, steps // x.shape[1], axis=1), draws)
         noisy = window._replace(draws=draws, last=[self._last(window)])
-        after, (outputs, _, _, sound) = self._step(before, noisy, steps)
-        if model.noises:
-            clean = model.apply(before.weights, window, before.carry.state, training=False)
+        after, (outputs, _, _, sound) = self._step(before, noisy, list(window.mask.shape))
+        if model.noises or model.random or model.feeds_through():
+            clean = model.apply(
+                before.weights, window.blanked(), before.carry.state, training=False
+            )
             outputs = model.along_time(clean.outputs, steps)
         return after, [tf.cast(~sound, tf.int32), *outputs]
 
@@ -64,9 +67,16 @@ class Program:
         """Where a row has the target of an output without a time axis, or else the window's end."""
         last = masks.last(window.mask) & window.mask
         for y in summary_targets(self._step.objective, window):
-            given = ~tf.reduce_any(tf.math.is_nan(y), axis=list(range(2, y.shape.rank)))
+            given = ~tf.reduce_all(tf.math.is_nan(y), axis=list(range(2, y.shape.rank)))
             last = masks.select(tf.reduce_any(given, axis=1), given, last)
         return last
+
+
+def changes_within_windows(batch: Batch, period: int) -> bool:
+    """Whether an input without a time axis, such as a set point, changes inside some window."""
+    inside = np.arange(1, batch.mask.shape[1]) % period != 0
+    held = [x for x, mask in zip(batch.inputs, batch.masks, strict=True) if mask is None]
+    return any((x[:, 1:] != x[:, :-1])[:, inside].any() for x in held)
 
 
 def summary_targets(objective: Objective, batch: Batch) -> Tensors:

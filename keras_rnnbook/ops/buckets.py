@@ -18,4 +18,5 @@ def pad_to(x: tf.Tensor, size: int | tf.Tensor, axis: int = 1) -> tf.Tensor:
     paddings = [[0, size - tf.shape(x)[axis] if i == axis else 0] for i in range(x.shape.rank)]
     shape = x.shape.as_list()
     shape[axis] = size if isinstance(size, int) else None
-    return tf.ensure_shape(tf.pad(x, paddings), shape)
+    blank = "" if x.dtype == tf.string else 0
+    return tf.ensure_shape(tf.pad(x, paddings, constant_values=blank), shape)

@@ -83,6 +83,15 @@ def pack(x: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
     return take(x, tf.math.top_k(urgency, steps).indices)
 
 
+def pooled(x: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
+    """Just the valid steps: as rows of their own if all have equally many, or else as one row."""
+    own, rank = lengths(tf.reshape(mask, [tf.shape(mask)[0], -1])), mask.shape.rank
+    rows = tf.where(tf.reduce_min(own) == tf.reduce_max(own), tf.maximum(tf.size(own), 1), 1)
+    steps = tf.gather_nd(x, tf.where(mask))
+    shape = tf.concat([[rows, tf.shape(steps)[0] // rows], tf.shape(x)[rank:]], axis=0)
+    return tf.ensure_shape(tf.reshape(steps, shape), [None, None, *x.shape[rank:]])
+
+
 def recall(packed: tf.Tensor, before: tf.Tensor, seen: tf.Tensor) -> tf.Tensor:
     """The output after `seen[b, i]` valid steps, which for none is `before[b]`."""
     return take(tf.concat([before[:, None], packed], axis=1), seen)

@@ -100,7 +100,7 @@ def diagnose(
     _, inputs, outputs = predictor = predictor_of(model)
     warmup = _checks.optional_integer("warmup", warmup, model.lags) or model.lags
     max_lag, z = _checks.integer("max_lag", max_lag), quantile(level)
-    parts = records.unbroken(predictor.read(u, y), warmup, stacklevel=3)
+    parts = records.unbroken(predictor.read(u, y), warmup)
     measured = np.concatenate([b[warmup:] for _, b in parts])
     simulated = np.concatenate(
         [predictor.free_run(a[:warmup], b[:warmup], a[warmup:]) for a, b in parts]

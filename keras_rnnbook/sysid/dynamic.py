@@ -1,6 +1,7 @@
 """What AR and NARX share: a Keras model that is built from records, and predicts on them."""
 
 import warnings
+from functools import partial
 from numbers import Real
 from statistics import NormalDist
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from keras_rnnbook.sysid import indexes, records
 from keras_rnnbook.sysid.network import Network
 from keras_rnnbook.sysid.predictor import Predictor
 from keras_rnnbook.sysid.records import Columns, Pair, Records
-from keras_rnnbook.training import Model
+from keras_rnnbook.training import Model, settings
 
 
 class Forecast(NamedTuple):
@@ -28,7 +29,7 @@ class Forecast(NamedTuple):
 class DynamicModel(Model):
     """A subclass passes its layer's arguments, and defines `identify` and `_spread`.
 
-    A record is `(time, channels)` or `(time,)`: a list, an array, a Series or a DataFrame. A list
+    A record is `(time, channels)` or `(time,)`: a list, an array, a series or a data frame. A list
     of arrays holds several recordings, and gives a list of results. Results take the form of `y`.
     """
 
@@ -124,7 +125,7 @@ class DynamicModel(Model):
         >>> model.forecast(None, [3], steps=2, level=0.95).upper.round(3).tolist()
         [6.0, 12.0]
         """
-        network, inputs, _ = predictor = self._identified()
+        network, inputs, outputs = predictor = self._identified()
         steps, pairs = _checks.integer("steps", steps), predictor.read(u, y)
         futures = records.read_inputs("u_future", u_future, inputs, [steps] * len(pairs))
         if level is not None:
@@ -137,7 +138,9 @@ class DynamicModel(Model):
                     f"Received {len(future.values)}."
                 )
             mean = predictor.free_run(drive.values, past.values, future.values)
-            index = indexes.after(past.index, future.index, steps)
+            if past.times is not past.index and future.times is not future.index:
+                indexes.after(past.times, future.times, steps, outputs.spacing)
+            index = indexes.after(past.index, future.index, steps, outputs.spacing)
             if level is None:
                 results.append(past.like(mean, index))
             else:
@@ -191,12 +194,19 @@ class DynamicModel(Model):
         dtype = self.dtype_policy.name
         config = {"name": self.name, "trainable": self.trainable, "dtype": dtype}
         if self._parts.value:
-            config["columns"] = [list(columns) for columns in self._parts.value[1:]]
+            config["columns"] = [
+                [width, names, spacing and list(spacing)]
+                for width, names, spacing in self._parts.value[1:]
+            ]
             config["errors"] = self._errors.value.tolist()
-        return config
+        return settings.with_settings(config, self)
 
     @classmethod
     def from_config(cls, config: Config, custom_objects: Config | None = None) -> keras.Model:
+        return settings.from_settings(partial(cls._made_from, custom_objects), config)
+
+    @classmethod
+    def _made_from(cls, custom_objects: Config | None, config: Config) -> keras.Model:
         config = keras.saving.deserialize_keras_object(config, custom_objects)
         columns, errors = config.pop("columns", None), config.pop("errors", [])
         model = cls(**config)
@@ -253,7 +263,7 @@ class DynamicModel(Model):
                     f"Expected {before[0]} input(s) and {before[1]} output(s), as before. "
                     f"Received {now[0]} and {now[1]}. Make a new model for another plant."
                 )
-        parts = records.unbroken(pairs, network.lags, stacklevel=4)
+        parts = records.unbroken(pairs, network.lags)
         self._admit(network, sum(len(part[1]) - network.lags for part in parts))
         self._adopt(network, *columns)
         for scaling, values in zip((network.u, network.y), zip(*parts, strict=True), strict=True):

@@ -1,30 +1,71 @@
-"""What a pandas index says about the order of rows. None stands for a record without one."""
+"""What the rows' labels say about their order and spacing. None stands for no labels.
 
-import sys
-from collections.abc import Hashable
-from typing import TYPE_CHECKING, TypeAlias
+The calendar is pandas's, whatever library the table is from. It is imported on use.
+"""
+
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
+
+from keras_rnnbook import _checks
 
 if TYPE_CHECKING:
     import pandas as pd
 
 Index: TypeAlias = "pd.Index"
 _BY_POSITION = "pass `.to_numpy()` to take the rows as they come."
+_DAY = 86_400
 
 
-def is_pandas(x: object, *classes: str) -> bool:
-    """Whoever holds a pandas object has imported pandas, so this library need not."""
-    pandas = sys.modules.get("pandas")
-    return pandas is not None and isinstance(x, tuple(getattr(pandas, c) for c in classes))
+class Spacing(NamedTuple):
+    step: float  # the usual distance between rows
+    unit: str  # "seconds"; "rows" for plain row numbers; or else "labels"
 
 
-def check_order(name: str, index: Index) -> None:
-    timed = is_pandas(index, "DatetimeIndex", "PeriodIndex", "TimedeltaIndex")
-    if timed and not index.dropna().is_monotonic_increasing:
+def of_values(values: list[Any]) -> Index:
+    import pandas as pd
+
+    return pd.Index(values)
+
+
+def is_timed(index: Index) -> bool:
+    return index is not None and _readable(index).dtype.kind in "mM"
+
+
+def spacing(index: Index) -> Spacing | None:
+    if not len(gaps := _gaps(index)):
+        return None
+    step = float(np.sort(gaps)[(len(gaps) - 1) // 2])
+    if is_timed(index):
+        return Spacing(step, "seconds")
+    return Spacing(step, "rows" if step == 1 and index.dtype.kind in "iu" else "labels")
+
+
+def check(name: str, index: Index, fitted: Spacing | None) -> None:
+    """Refuses times that step back. Warns of missing rows, and of another rate than `fitted`."""
+    if (own := spacing(index)) is None:
+        return
+    gaps = _gaps(index)
+    if own.unit == "seconds" and (gaps < 0).any():
         raise ValueError(
-            f"Expected the rows of `{name}` in order of time. Received an index that steps back. "
-            f"Call `.sort_index()`, or {_BY_POSITION}"
+            f"Expected the rows of `{name}` in order of time. Received times that step back. "
+            f"Sort them, as `.sort_index()` does, or {_BY_POSITION}"
+        )
+    if (odd := ~_usual(gaps, own.step, 0.5)).any() and not _frequency(index):
+        _checks.warn(
+            f"The spacing of `{name}` is uneven: in {odd.sum()} place(s), first after "
+            f"{index.dropna()[odd.argmax()]}, rows are missing or repeated. They are taken as "
+            "evenly spaced. Put in a row of NaN for each missing one, as `.asfreq()` does."
+        )
+    comparable = (
+        fitted and own.unit != "rows" and (own.unit == "seconds") == (fitted[1] == "seconds")
+    )
+    slack = 0.12 if own.unit == "seconds" and own.step > 27 * _DAY else 0.02  # Months differ.
+    if fitted and comparable and not _usual(np.array(own.step), fitted[0], slack):
+        _checks.warn(
+            f"The spacing of `{name}` is {own.step:g} {own.unit}, and the model is for one of "
+            f"{fitted[0]:g}. Its lags count rows, so resample the record to that rate."
         )
 
 
@@ -36,14 +77,14 @@ def check_same(what: str, a: Index, b: Index) -> None:
         )
 
 
-def after(past: Index, future: Index, steps: int) -> Index:
+def after(past: Index, future: Index, steps: int, fitted: Spacing | None) -> Index:
     """The index of a forecast: that of its inputs, or the past continued, or row numbers."""
     if past is None:
         return future
-    if future is None or future.equals(sys.modules["pandas"].RangeIndex(steps)):  # not chosen
-        continued = _continued(past, steps)
-        return np.arange(steps) + len(past) if continued is None else continued
-    if not _follows(past, future[0]):
+    if future is None or future.equals(of_values(list(range(steps)))):  # not chosen
+        continued = _continued(past, steps, fitted)
+        return of_values([*range(len(past), len(past) + steps)]) if continued is None else continued
+    if not _follows(past, future, fitted):
         raise ValueError(
             f"Expected `u_future` to begin one row after the end of `y`, which is {past[-1]}. "
             f"Received an index from {future[0]}. Align them, or {_BY_POSITION}"
@@ -51,28 +92,88 @@ def after(past: Index, future: Index, steps: int) -> Index:
     return future
 
 
-def _follows(past: Index, label: Hashable) -> bool:
-    continued = _continued(past, 2)
+def _follows(past: Index, future: Index, fitted: Spacing | None) -> bool:
+    continued, own, label = _continued(past, 2, fitted), _readable(past), _readable(future)[0]
     try:
         if continued is None:
-            return bool(label > past[-1] if past.dtype.kind in "ifmM" else label != past[-1])
-        around = sys.modules["pandas"].Index([past[-1], *continued])
-        return bool(around.get_indexer([label], method="nearest")[0] == 1)
+            return bool(label > own[-1] if own.dtype.kind in "iufmM" else label != own[-1])
+        around = of_values([own[-1], *_readable(continued)])
+        nearest = around.get_indexer([label], method="nearest")[0]
+        if nearest != 2 or _frequency(past):
+            return bool(nearest == 1)
+        # A pause such as a night or a holiday is no mistake if the past has several as long.
+        return bool(np.sum(abs(_gaps(past)) >= abs(_gaps(of_values([own[-1], label])))) > 1)
     except TypeError:  # labels of different kinds
         return False
 
 
-def _continued(index: Index, steps: int) -> Index:
-    """The next labels of a regular index, or None."""
-    ahead = np.arange(1, steps + 1)
-    if is_pandas(index, "DatetimeIndex"):
-        step = index.freq or type(index)(index, "infer").freq
-        dates = sys.modules["pandas"].date_range
-        return dates(index[-1], periods=steps + 1, freq=step)[1:] if step else None
-    if is_pandas(index, "PeriodIndex"):
-        return [index[-1] + int(n) for n in ahead]
-    if index.dtype.kind in "ifm":
-        gaps = np.diff(index) if len(index) > 1 else np.array([getattr(index, "step", 0)])
-        if gaps[0] and np.allclose(gaps / gaps[0], 1):
-            return index[-1] + gaps[0] * ahead
-    return None
+def _continued(index: Index, steps: int, fitted: Spacing | None) -> Index:
+    """The next labels of an index that is regular but for some missing rows, or None."""
+    import pandas as pd
+
+    own, usual, ahead = _readable(index), spacing(index), np.arange(1, steps + 1)
+    if isinstance(index, pd.PeriodIndex):
+        step = int(np.median(np.diff(index.asi8))) // index.freq.n if usual else 1
+        return pd.PeriodIndex([index[-1] + int(n) * max(step, 1) for n in ahead], name=index.name)
+    if not (frequency := _frequency(index)):
+        if isinstance(index, pd.RangeIndex):
+            usual = Spacing(index.step, "labels")
+        elif len(index) == 1 and fitted and is_timed(index) == (fitted[1] == "seconds"):
+            usual = Spacing(*fitted) if own.dtype.kind != "O" else None
+        elif usual and not np.mean(_usual(_gaps(index), usual.step, 0.12)) > 0.5:
+            return None
+        if not usual or not usual.step or pd.isna(own[-1]):
+            return None
+        if own.dtype.kind != "M":
+            step = pd.Timedelta(seconds=usual.step) if is_timed(index) else usual.step
+            labels = own[-1] + (int(step) if own.dtype.kind in "iu" else step) * ahead
+            return pd.Index(labels, None if own.dtype.kind != "u" else own.dtype, name=index.name)
+        frequency = _calendar_step(own, usual.step)
+    times = pd.date_range(own[-1], periods=steps + 1, freq=frequency, name=index.name)[1:]
+    return pd.Index(times.date, name=index.name) if index.inferred_type == "date" else times
+
+
+def _calendar_step(times: Index, seconds: float) -> Any:
+    import pandas as pd
+
+    days, months = seconds / _DAY, round(seconds / _DAY / 30.44)
+    if months and times.is_month_end.all():
+        return pd.offsets.MonthEnd(months)
+    if months and times.day.nunique() == 1:
+        return pd.DateOffset(months=months)
+    if days == 1 and len(times) > 10 and times.dayofweek.max() < 5:
+        return pd.offsets.BusinessDay()
+    return pd.DateOffset(days=int(days)) if days.is_integer() else pd.Timedelta(seconds=seconds)
+
+
+def _readable(index: Index) -> Index:
+    """As NumPy's times or numbers, where they are kept in another form, such as ISO text."""
+    import pandas as pd
+
+    if isinstance(index, pd.PeriodIndex):
+        return index.to_timestamp()
+    if index.dtype.kind == "M" or index.inferred_type in ("date", "datetime", "string"):
+        dated = index.inferred_type != "string" or "-" in str(index[0])
+        with suppress(TypeError, ValueError):
+            if dated and not isinstance(index, pd.DatetimeIndex):
+                return pd.DatetimeIndex(pd.to_datetime(list(index), format="ISO8601"))
+    return index
+
+
+def _gaps(index: Index) -> np.ndarray:
+    if index is None or (own := _readable(index)).dtype.kind not in "iufmM":
+        return np.zeros(0)
+    own = own.dropna()
+    if own.dtype.kind in "mM":
+        return np.asarray((own[1:] - own[:-1]).total_seconds())
+    return np.diff(own.to_numpy(float if own.dtype.kind == "f" else np.int64)).astype(float)
+
+
+def _usual(gaps: np.ndarray, step: float, slack: float) -> np.ndarray:
+    return abs(gaps - step) < slack * abs(step)
+
+
+def _frequency(index: Index) -> Any:
+    """That of dates which keep to a calendar, such as working days."""
+    own = _readable(index)
+    return (own.freq or own.inferred_freq) if own.dtype.kind == "M" else None

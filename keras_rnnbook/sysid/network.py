@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_rnnbook._types import Shape
-from keras_rnnbook.graph import Stream
+from keras_rnnbook.graph import CausalModel, Runner, reading
 from keras_rnnbook.layers.named import NARX
 from keras_rnnbook.ops import longest
 from keras_rnnbook.sysid.least_squares import LeastSquares
@@ -65,13 +65,16 @@ class Network:
         self.u = Scaling(name="u_scaling", dtype=layer.compute_dtype)
         self.y = Scaling(name="y_scaling", dtype=layer.compute_dtype)
         u, y = self._inputs()
-        self._closed = Stream(Model(u, layer(u)))
-        self._open = Stream(Model([u, y], layer([u, y])))
+        self._closed = Model(u, layer(u))
+        # No state is kept here, so threads may share the model.
+        models = self._closed, Model([u, y], layer([u, y]))
+        self._causal = [CausalModel(model, "Simulation") for model in models]
+        self._runners = list(map(Runner, self._causal))
 
     @cached_property
     def problem(self) -> LeastSquares:
         """The closed loop's. It is kept, as compiling it takes seconds."""
-        return LeastSquares(self._closed.model)
+        return LeastSquares(self._closed)
 
     def model(self, name: str, closed: bool) -> Model:
         """A Keras model in the user's units."""
@@ -90,14 +93,15 @@ class Network:
 
     def state_after(self, u: np.ndarray, y: np.ndarray) -> NamedState:
         """The state after measured histories `(batch, time, channels)`."""
-        self._open.reset()
-        self._open([u, y])
-        return self._open.state
+        model = self._causal[1]
+        _, state = self._runners[1](reading.read_finite_batch(model, [u, y]), [])
+        return dict(zip(model.state, map(np.array, state), strict=True))
 
     def run(self, state: NamedState, u: np.ndarray) -> np.ndarray:
         """The closed loop's outputs for `(batch, time, inputs)`."""
-        self._closed.state = state
-        return self._closed(u).astype(np.float64)
+        model = self._causal[0]
+        batch, start = reading.read_finite_batch(model, u), reading.read_state(model, state)
+        return self._runners[0](batch, start)[0][0].astype(np.float64)
 
     def segments(
         self, pairs: Sequence[Pair], length: int, stride: int

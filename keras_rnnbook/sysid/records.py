@@ -1,17 +1,18 @@
 """Records as people hold them, read into `(time, channels)` arrays and given back alike."""
 
-import sys
-import warnings
 from collections.abc import Sequence
+from decimal import Decimal
 from itertools import pairwise
 from numbers import Real
 from typing import Any, NamedTuple, TypeAlias
 
+import narwhals as nw
 import numpy as np
 
+from keras_rnnbook import _checks, _frames
 from keras_rnnbook._types import ArrayLike
 from keras_rnnbook.sysid import indexes
-from keras_rnnbook.sysid.indexes import Index, is_pandas
+from keras_rnnbook.sysid.indexes import Index, Spacing
 
 Records: TypeAlias = ArrayLike | Sequence[ArrayLike]  # one or several; a frame is array-like
 Pair = tuple[np.ndarray, np.ndarray]  # inputs and outputs of one length
@@ -22,35 +23,44 @@ class Columns(NamedTuple):
 
     width: int
     names: list[str] | None
+    spacing: Spacing | None = None
 
 
 class Record(NamedTuple):
     values: np.ndarray  # (time, channels), float64, NaN at gaps
-    source: Any  # what the user gave, cut to the model's columns
+    source: Any  # what the user gave; a table is cut to the model's columns
+    index: Index = None  # its own, or else its column of times
+    times: Index = None  # that column, or else its index
 
     @property
     def columns(self) -> Columns:
-        names = list(map(str, self.source.columns)) if is_pandas(self.source, "DataFrame") else None
-        return Columns(self.values.shape[1], names)
-
-    @property
-    def index(self) -> Index:
-        return self.source.index if is_pandas(self.source, "DataFrame", "Series") else None
+        named = isinstance(self.source, nw.DataFrame)
+        names = list(map(str, self.source.columns)) if named else None
+        return Columns(self.values.shape[1], names, indexes.spacing(self.times))
 
     def like(self, values: np.ndarray, index: Index) -> Any:
-        """`values` in this record's form: a DataFrame, a Series, or an array of the same rank."""
-        if is_pandas(self.source, "DataFrame"):
-            return sys.modules["pandas"].DataFrame(values, index, self.source.columns)
-        if is_pandas(self.source, "Series"):
-            return sys.modules["pandas"].Series(values[:, 0], index, name=self.source.name)
-        return values[:, 0] if np.ndim(self.source) == 1 else values
+        """`values` in this record's form: a frame, a series, or an array of the same rank."""
+        if not isinstance(source := self.source, nw.DataFrame | nw.Series):
+            return values[:, 0] if np.ndim(source) == 1 else values
+        backend, indexed = source.implementation, nw.maybe_get_index(source) is not None
+        if isinstance(source, nw.Series):
+            result = nw.new_series(source.name, values[:, 0], backend=backend).to_native()
+        else:
+            columns = dict(zip(source.columns, values.T, strict=True))
+            if not indexed and self.times is not None and indexes.is_timed(index):
+                columns = {self.times.name: list(index)} | columns
+            result = nw.from_dict(columns, backend=backend).to_native()
+        if indexed and index is not None:
+            result.index = index
+        return result
 
 
 def is_several(given: Any) -> bool:
     """A list of arrays holds recordings, while a plain nested list is one record's rows."""
     if not isinstance(given, list | tuple):
         return getattr(given, "ndim", 0) == 3
-    if not given or not all(hasattr(x, "__len__") and not isinstance(x, str) for x in given):
+    sized = (hasattr(x, "__len__") or hasattr(x, "collect") for x in given)
+    if not given or not all(sized) or any(isinstance(x, str) for x in given):
         return False
     plain = all(isinstance(x, list | tuple) and np.ndim(x[:1]) == 1 for x in given)
     return not plain or len({len(x) for x in given}) > 1
@@ -102,10 +112,12 @@ def read_pairs(
                 f"Received {len(a.values)} and {len(b.values)} rows."
             )
         indexes.check_same(f"`u` and `y`{where}", a.index, b.index)
+        if a.times is not a.index and b.times is not b.index:
+            indexes.check_same(f"`u` and `y`{where}", a.times, b.times)
     return pairs
 
 
-def unbroken(pairs: Sequence[tuple[Record, Record]], lags: int, stacklevel: int) -> list[Pair]:
+def unbroken(pairs: Sequence[tuple[Record, Record]], lags: int) -> list[Pair]:
     """The stretches between gaps that are longer than the lags. It warns of what it leaves out."""
     stretches, missing = [], 0
     for u, y in pairs:
@@ -128,17 +140,23 @@ def unbroken(pairs: Sequence[tuple[Record, Record]], lags: int, stacklevel: int)
     if short := len(stretches) - len(kept):
         notes.append(f"Left out {short} part(s) no longer than the longest lag, {lags}.")
     if notes:
-        warnings.warn(" ".join(notes), stacklevel=stacklevel)
+        _checks.warn(" ".join(notes))
     return kept
 
 
 def _record(name: str, given: Any, columns: Columns | None) -> Record:
-    if is_pandas(given, "DataFrame"):
-        given = _by_name(name, given, columns and columns.names)
-        parts = [_numbers(f"column '{key}' of `{name}`", x) for key, x in given.items()]
+    what, names = f"`{name}`", columns.names if columns else None
+    table = _frames.table(given, what, names)
+    index = times = None if table is None else nw.maybe_get_index(table)
+    if isinstance(table, nw.DataFrame):
+        present = table.columns
+        if not indexes.is_timed(index) and (column := _column_of_times(table)) is not None:
+            times, present = column, [key for key in present if key != column.name]
+        given = _frames.by_name(table, what, names or list(map(str, present)))
+        parts = [_numbers(f"column '{x.name}' of {what}", x) for x in given.iter_columns()]
         values = np.column_stack(parts) if parts else np.zeros((0, 0))
     else:
-        values = _numbers(f"`{name}`", given)
+        values = _numbers(what, given := given if table is None else table)
     shape = values.shape
     if values.ndim not in (1, 2) or not values.size:
         raise ValueError(
@@ -158,31 +176,31 @@ def _record(name: str, given: Any, columns: Columns | None) -> Record:
             f"Expected `{name}` to be finite. Received infinity at row {row}, column {column}. "
             "Replace it by NaN to mark a gap."
         )
-    record = Record(values, given)
-    indexes.check_order(name, record.index)
-    return record
+    indexes.check(name, times, columns.spacing if columns else None)
+    return Record(values, given, times if index is None else index, times)
 
 
-def _by_name(name: str, frame: Any, names: list[str] | None) -> Any:
-    present = list(map(str, frame.columns))
-    if any(present.count(key) != 1 for key in names or present):
-        raise ValueError(
-            f"Expected `{name}` to have each of the columns {names or sorted(set(present))} once. "
-            f"Received: {present}. Pass `.to_numpy()` to match columns by position."
-        )
-    return frame.iloc[:, [present.index(key) for key in names]] if names else frame
+def _column_of_times(frame: nw.DataFrame[Any]) -> Index:
+    """A frame's only column of dates, if that moves on from row to row."""
+    found = [x for x in frame.iter_columns() if isinstance(x.dtype, nw.Date | nw.Datetime)]
+    if len(found) != 1:
+        return None
+    times = indexes.of_values(found[0].to_list()).rename(found[0].name)
+    usual = indexes.spacing(times)
+    return times if len(times) == 1 or (usual and usual.step) else None
 
 
 def _numbers(what: str, given: Any) -> np.ndarray:
-    if is_pandas(given, "Series") and given.dtype.kind in "biuf":
-        return given.to_numpy(np.float64, na_value=np.nan)
+    if isinstance(given, nw.Series):
+        numeric = given.dtype.is_numeric() or given.dtype == nw.Boolean
+        given = (given.cast(nw.Float64) if numeric else given).to_numpy()
     try:
         array = np.asanyarray(given)
     except ValueError:
         raise ValueError(f"Expected the rows of {what} to be of one length.") from None
     if array.dtype.kind not in "biuf":
         for item in array.flat:
-            if array.dtype != object or not (item is None or isinstance(item, Real)):
+            if array.dtype != object or not (item is None or isinstance(item, Real | Decimal)):
                 raise ValueError(
                     f"Expected {what} to hold real numbers. Received {item!r}. "
                     "Drop or encode text and dates."

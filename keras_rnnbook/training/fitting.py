@@ -29,6 +29,7 @@ class WindowedFit:
     def __init__(self, model: keras.Model) -> None:
         self._model, self._pure = model, PureModel(model, model.gradient.name)
         self._steps, self._period = _compat.Cache(), model.gradient.period
+        self.outputs = self._pure.graph.output_structure
 
     def __call__(self, x: Data, y: Data, sample_weight: Data) -> tuple[tf.Tensor, Data]:
         """Returns this replica's share of the loss, and the outputs if metrics need them."""
@@ -65,9 +66,9 @@ class WindowedFit:
 
         def body(i: tf.Tensor, loop: tuple[TrainState, list[Score], list[tf.TensorArray]]) -> Any:
             (before, scores, stores), window = loop, data.window(phase, i * size, size)
-            length = tf.minimum(steps - i * size, size)
+            used = [tf.convert_to_tensor(data.rows), tf.minimum(steps - i * size, size)]
             continued = tf.logical_or(phase != pure.phases[-1], i + 1 < count)
-            after, (outputs, valid, new, _) = step.compiled(before, window, length, continued)
+            after, (outputs, valid, new, _) = step.compiled(before, window, used, continued)
             masked[:] = [valid[j] for j in own]
             kept = [outputs[j] for j in own] + [masks.full(valid[j], outputs[j]) for j in own]
             stores = [store.write(i, x) for store, x in zip(stores, kept, strict=True)]

@@ -1,4 +1,4 @@
-"""The compiled losses and metrics, over the steps that are valid and have a target."""
+"""The compiled losses, over the steps that are valid and have a target."""
 
 from typing import NamedTuple
 
@@ -9,9 +9,11 @@ import tensorflow as tf
 from keras_rnnbook import _compat
 from keras_rnnbook._types import Data, Mask, Tensors
 from keras_rnnbook.gradients import Score
-from keras_rnnbook.graph import is_stock, with_feature_axis
-from keras_rnnbook.ops import fold, masks, wide
+from keras_rnnbook.graph import with_feature_axis
+from keras_rnnbook.ops import masks
 from keras_rnnbook.training import replicas
+from keras_rnnbook.training.anatomy import Anatomy, anatomy, is_mean, values
+from keras_rnnbook.training.books import books_of
 
 
 class Pairing(NamedTuple):
@@ -31,6 +33,12 @@ def pair(model: keras.Model, y: Data, y_pred: Data, sample_weight: Data) -> Pair
     terms = _compat.compiled_losses(model, keras.tree.pack_sequence_as(y_pred, targets), y_pred)
     if terms is None or any(targets[term.output] is None for term in terms):
         return None
+    if books_of(model).missing == "value":
+        flat = keras.tree.flatten(y_pred)
+        found = [anatomy_of(term.loss, targets[term.output], flat[term.output]) for term in terms]
+        terms = [
+            term._replace(by_value=own.additive) for term, own in zip(terms, found, strict=True)
+        ]
     return Pairing(terms, targets, weights)
 
 
@@ -44,12 +52,12 @@ def _align(model: keras.Model, given: object, y_pred: Data) -> Tensors | None:
     return flat if len(flat) == outputs else None
 
 
-def _conform(y: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
+def conform(y: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
     """Restores a last axis of size one, without which Keras would average over time."""
     return with_feature_axis(tf.convert_to_tensor(y), y_pred.shape)
 
 
-def _valid(y: tf.Tensor, y_pred: tf.Tensor, mask: Mask) -> tf.Tensor:
+def valid_steps(y: tf.Tensor, y_pred: tf.Tensor, mask: Mask) -> tf.Tensor:
     """Where a loss counts: at valid steps whose target holds no NaN."""
     rank = max(y_pred.shape.rank - 1, 1)
     valid = masks.select(mask, tf.ones(tf.shape(y_pred)[:rank], tf.bool))
@@ -58,7 +66,7 @@ def _valid(y: tf.Tensor, y_pred: tf.Tensor, mask: Mask) -> tf.Tensor:
     return valid & ~tf.reduce_any(tf.math.is_nan(y), axis=list(range(rank, y.shape.rank)))
 
 
-def _weights(valid: tf.Tensor, sample_weight: tf.Tensor | None, dtype: tf.DType) -> tf.Tensor:
+def step_weights(valid: tf.Tensor, sample_weight: tf.Tensor | None, dtype: tf.DType) -> tf.Tensor:
     """One weight for each step, from one for each row or step."""
     if sample_weight is None:
         return tf.cast(valid, dtype)
@@ -70,59 +78,133 @@ def _weights(valid: tf.Tensor, sample_weight: tf.Tensor | None, dtype: tf.DType)
     return tf.where(valid, weights, 0)
 
 
-def _values(loss: keras.losses.Loss, y: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
-    dtype = wide(tf.float64 if loss.dtype == "float64" else y_pred.dtype)
-    return loss.call(tf.cast(y, dtype), _compat.map_prediction(lambda x: tf.cast(x, dtype), y_pred))
-
-
 def takes_classes(loss: keras.losses.Loss) -> bool:
     """Whether the targets are class numbers, and so lack the output's last axis."""
     return "sparse" in f"{type(loss).__name__} {loss.name}".lower()
 
 
-def is_stepwise(loss: keras.losses.Loss, y: tf.Tensor, y_pred: tf.Tensor) -> bool:
-    """Whether the loss gives a value for each step, as masking needs."""
-    if not (isinstance(y, tf.Tensor | np.ndarray) and isinstance(y_pred, tf.Tensor)):
-        return False
-    y, rank = _conform(y, y_pred), max(y_pred.shape.rank - 1, 1)
-    if y.shape.rank not in (rank, rank + 1) or not y_pred.dtype.is_floating:
-        return False
-    shape = _values(loss, y, y_pred).shape
-    return shape.rank is not None and shape.rank >= rank
+def anatomy_of(loss: keras.Loss, y: tf.Tensor, y_pred: tf.Tensor) -> Anatomy:
+    dense = tf.Tensor | np.ndarray | keras.KerasTensor
+    if not (isinstance(y, dense) and isinstance(y_pred, dense)):
+        return Anatomy()
+    target, output = tuple(y.shape), tuple(y_pred.shape)
+    target += (1,) * (len(target) == len(output) - 1 and output[-1] == 1)
+    rank = max(len(output) - 1, 1)
+    if len(target) not in (rank, rank + 1) or not tf.as_dtype(y_pred.dtype).is_floating:
+        return Anatomy()
+    if (found := anatomy(loss, target, output)) or not isinstance(y_pred, tf.Tensor):
+        return found or Anatomy()
+    shaped = (values(loss, conform(y, y_pred), y_pred).shape.rank or 0) >= rank
+    return Anatomy(shaped, shaped)
 
 
 def score(
-    loss: keras.losses.Loss,
-    y: tf.Tensor,
-    y_pred: tf.Tensor,
-    mask: Mask,
-    sample_weight: tf.Tensor | None,
+    term: _compat.Term, y: tf.Tensor, y_pred: tf.Tensor, mask: Mask, sample_weight: tf.Tensor | None
 ) -> Score:
-    y = _conform(y, y_pred)
-    valid = _valid(y, y_pred, mask)
+    """For a loss that is stepwise."""
+    loss, y = term.loss, conform(y, y_pred)
+    if by_value := term.by_value and y.dtype.is_floating:
+        given = ~tf.math.is_nan(y)
+        y = tf.where(given, y, 1)
+        y_pred = _compat.map_prediction(lambda x: tf.where(given, x, 1), y_pred)
+    valid = valid_steps(y, y_pred, mask)
     # Select on both sides of the loss: a product with zero would let NaN through.
     y_pred = _compat.map_prediction(lambda x: masks.select(valid, x, tf.stop_gradient(x)), y_pred)
-    values = _values(loss, masks.select(valid, y), y_pred)
-    if (counted := _compat.get_mask(values)) is not None:  # by `ignore_class`
+    each, part = values(loss, masks.select(valid, y), y_pred), 1.0
+    if (counted := _compat.get_mask(each)) is not None:  # by `ignore_class`
         valid &= counted
-    if values.shape.rank > valid.shape.rank:
-        valid = masks.select(valid, tf.ones_like(values, tf.bool))
-    weights = _weights(valid, sample_weight, values.dtype)
+    if by_value:
+        # A step counts as the part of it that is given. The ones put in for the rest come off.
+        part = tf.cast(given, each.dtype)
+        part = part if each.shape.rank == part.shape.rank else tf.reduce_mean(part, axis=-1)
+        blank = values(loss, tf.ones_like(y), _compat.map_prediction(tf.ones_like, y_pred))
+        each = tf.where(part > 0, each - (1 - part) * blank, 0)
+    if each.shape.rank > valid.shape.rank:
+        valid = masks.select(valid, tf.ones_like(each, tf.bool))
+    weights = step_weights(valid, sample_weight, each.dtype)
     counted = weights if loss.reduction == "mean_with_sample_weight" else valid
-    summed = tf.reduce_sum(masks.select(valid, values) * weights)
-    return Score(summed, tf.reduce_sum(tf.cast(counted, values.dtype)))
+    summed = tf.reduce_sum(masks.select(valid, each) * weights)
+    return Score(summed, tf.reduce_sum(tf.cast(counted, each.dtype) * part))
+
+
+def score_whole(
+    loss: keras.Loss, y: tf.Tensor, y_pred: tf.Tensor, weight: tf.Tensor | None, own: Anatomy
+) -> Score:
+    """For a loss that looks across steps, and so is handed sequences without their padding."""
+    mask = _compat.get_mask(y_pred)
+
+    def of_rows(value: tf.Tensor) -> Score:
+        rows = tf.cast(keras.ops.shape(y_pred)[0], value.dtype)
+        value = tf.where(rows > 0, tf.reduce_sum(value), 0)
+        return Score(value * rows if is_mean(loss) else value, rows)
+
+    timed = own != Anatomy() and y_pred.shape.rank > (2 if mask is None else 1)
+    y = conform(y, y_pred) if timed else y
+    aligned = timed and (y.shape.rank == y_pred.shape.rank or takes_classes(loss))
+    aligned = aligned and y.shape[:2].is_compatible_with(y_pred.shape[:2])
+    unweighted = weight is None or (own.by_row and weight.shape.rank == 1)
+    able = aligned and unweighted and (own.by_row or own.pooled) and not _compat.inside_xla()
+    if mask is None and (own.takes_nan or not able):
+        return of_rows(loss(y, y_pred, weight))
+    if not able or (mask is not None and mask.shape.rank != 2):
+        raise ValueError(
+            f"Expected the loss '{loss.name}' to give one value for each step, so that masked "
+            "steps can be left out. Reduce over the last axis only. One that reduces over time "
+            "must treat each row alone, and needs `jit_compile=False`. Received targets of shape "
+            f"{tuple(y.shape)} for outputs of shape {tuple(y_pred.shape)}."
+        )
+    valid = masks.full(mask, y_pred)
+    if y.dtype.is_floating and not own.takes_nan:
+        valid &= ~tf.reduce_any(tf.math.is_nan(y), axis=list(range(2, y.shape.rank)))
+
+    def without_padding() -> Score:
+        if not own.by_row:
+            return of_rows(loss(masks.pooled(y, valid), masks.pooled(y_pred, valid)))
+
+        def row(i: tf.Tensor) -> tf.Tensor:
+            return tf.reduce_sum(
+                loss(*(tf.boolean_mask(x[i], valid[i])[None] for x in (y, y_pred)))
+            )
+
+        lengths = masks.lengths(valid)
+        rows = tf.where(lengths > 0)[:, 0]
+        each = tf.map_fn(tf.autograph.experimental.do_not_convert(row), rows, loss.dtype)
+        counts = tf.cast(lengths if own.shaped and is_mean(loss) else lengths > 0, each.dtype)
+        weights = counts if weight is None else counts * tf.cast(weight, each.dtype)
+        counted = weights if loss.reduction == "mean_with_sample_weight" else counts
+        return Score(tf.reduce_sum(each * tf.gather(weights, rows)), tf.reduce_sum(counted))
+
+    if own.by_row and mask is not None:
+        return without_padding()
+    plain = tf.identity(y_pred)
+    return tf.cond(tf.reduce_all(valid), lambda: of_rows(loss(y, plain, weight)), without_padding)
+
+
+def discarded(term: _compat.Term, y: tf.Tensor, output: tf.Tensor) -> tf.Tensor | None:
+    """How many measured values are dropped with a NaN in their step. None if none can be."""
+    shape = tuple(getattr(output, "shape", ()))
+    dense = isinstance(y, tf.Tensor | np.ndarray) and tf.as_dtype(y.dtype).is_floating
+    if (
+        term.by_value
+        or not dense
+        or len(y.shape) != len(shape)
+        or len(shape) < 2
+        or y.shape[-1] == 1
+    ):
+        return None
+    mask = _compat.get_mask(output) if isinstance(output, tf.Tensor) else None
+    gaps = tf.math.is_nan(y)
+    return tf.math.count_nonzero(masks.select(mask, ~gaps & tf.reduce_any(gaps, -1, keepdims=True)))
 
 
 def share(loss: keras.losses.Loss | None, count: tf.Tensor) -> tf.Tensor:
     """The factor that makes a total into the loss, given the count over all replicas."""
-    if loss is None or loss.reduction in ("sum", "none", None):
-        return tf.ones_like(count)
-    return tf.math.reciprocal_no_nan(count)
+    return tf.math.reciprocal_no_nan(count) if loss and is_mean(loss) else tf.ones_like(count)
 
 
-def total(values: list[tf.Tensor]) -> tf.Tensor:
-    dtype = tf.float64 if any(x.dtype == tf.float64 for x in values) else tf.float32
-    return tf.add_n([tf.cast(tf.reduce_sum(x), dtype) for x in values])
+def total(parts: list[tf.Tensor]) -> tf.Tensor:
+    dtype = tf.float64 if any(x.dtype == tf.float64 for x in parts) else tf.float32
+    return tf.add_n([tf.cast(tf.reduce_sum(x), dtype) for x in parts])
 
 
 def track(tracker: keras.metrics.Metric | None, value: tf.Tensor, batch: tf.Tensor) -> None:
@@ -133,46 +215,17 @@ def track(tracker: keras.metrics.Metric | None, value: tf.Tensor, batch: tf.Tens
 
 def compiled_loss(pairing: Pairing, y_pred: Data) -> list[tf.Tensor]:
     """This replica's part of each weighted loss, over whole sequences."""
-    outputs, values = keras.tree.flatten(y_pred), []
+    outputs, parts = keras.tree.flatten(y_pred), []
     for term in pairing.terms:
         y, output, weight = (xs[term.output] for xs in (pairing.targets, outputs, pairing.weights))
-        mask = _compat.get_mask(output)
-        if is_stepwise(term.loss, y, output):
-            summed, count = score(term.loss, y, output, mask, weight)
-            value = summed * share(term.loss, replicas.total(count))
-        elif mask is None:
-            value = term.loss(y, output, weight)
+        mask, own = _compat.get_mask(output), anatomy_of(term.loss, y, output)
+        if mask is not None and mask.shape.rank == output.shape.rank == 2:
+            own = Anatomy(by_row=own.stepwise or own.by_row)  # Its last axis is time.
+        if own.stepwise:
+            summed, count = score(term, y, output, mask, weight)
         else:
-            raise ValueError(
-                f"Expected the loss '{term.loss.name}' to give one value for each step, so that "
-                "masked steps can be left out. Reduce over the last axis only. Received targets "
-                f"of shape {tuple(y.shape)} for outputs of shape {tuple(output.shape)}."
-            )
+            summed, count = score_whole(term.loss, y, output, weight, own)
+        value = summed * share(term.loss, replicas.total(count))
         track(term.tracker, value, tf.shape(output)[0])
-        values.append(value * term.weight)
-    return values
-
-
-def update_metrics(model: keras.Model, pairing: Pairing, y_pred: Data) -> None:
-    """Shows each metric the valid steps as rows, since many of Keras's ignore a mask."""
-    outputs = keras.tree.flatten(y_pred)
-    targets = keras.tree.pack_sequence_as(y_pred, pairing.targets)
-    for i, metric, weighted in _compat.compiled_metrics(model, targets, y_pred):
-        y, output, weight = pairing.targets[i], outputs[i], pairing.weights[i] if weighted else None
-        mask, rank = _compat.get_mask(output), output.shape.rank
-        if rank not in (2, 3) or (mask is None and not _is_plain(metric)):
-            metric.update_state(y, output, sample_weight=weight)
-            continue
-        y = _conform(y, output)
-        valid = _valid(y, output, mask)
-        y, output = masks.select(valid, y), tf.identity(masks.select(valid, output))
-        weight = _weights(valid, weight, metric.dtype)
-        if rank == 3:
-            y, output, weight = fold(y), fold(output), fold(weight)
-        metric.update_state(y, output, sample_weight=weight)
-
-
-def _is_plain(metric: keras.metrics.Metric) -> bool:
-    """Whether it is known to read only the last axis. A user's own may look along time."""
-    stock = is_stock(metric) and type(metric) is not keras.metrics.MeanMetricWrapper
-    return stock and metric.get_config().get("axis", -1) == -1
+        parts.append(value * term.weight)
+    return parts

@@ -1,12 +1,14 @@
 """Keras's models, with a choice of gradient method."""
 
+from functools import partial
 from typing import Any
 
 import keras
 
-from keras_rnnbook import _compat
+from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import Config
-from keras_rnnbook.layers import time_distributed
+from keras_rnnbook.layers.mending import mend
+from keras_rnnbook.training import settings
 from keras_rnnbook.training.trainer import Trainer
 
 
@@ -21,8 +23,16 @@ class Sequential(Trainer, keras.Sequential):
 
     def add(self, layer: keras.Layer, rebuild: bool = True) -> None:
         if isinstance(layer, keras.layers.Layer):
-            time_distributed.mend(layer)
+            mend(layer)
         super().add(layer, rebuild)
+
+    def get_config(self) -> Config:
+        return settings.with_settings(super().get_config(), self)
+
+    @classmethod
+    def from_config(cls, config: Config, custom_objects: Config | None = None) -> keras.Model:
+        make = partial(super().from_config, custom_objects=custom_objects)
+        return settings.from_settings(make, config)
 
 
 class Model(Trainer, keras.Model):
@@ -51,7 +61,8 @@ class Model(Trainer, keras.Model):
     def from_config(cls, config: Config, custom_objects: Config | None = None) -> keras.Model:
         if cls is Model:
             return Functional.from_config(config, custom_objects)
-        return super().from_config(config, custom_objects)
+        make = partial(super().from_config, custom_objects=custom_objects)
+        return settings.from_settings(make, config) if "input_layers" in config else make(config)
 
 
 @keras.saving.register_keras_serializable("keras_rnnbook.training")
@@ -61,7 +72,57 @@ class Functional(Model, _compat.Functional):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         # Keras saves the graph only of a class with this very signature.
         super().__init__(*args, **kwargs)
-        time_distributed.mend(self)
+        mend(self)
+
+    def get_config(self) -> Config:
+        config = super().get_config()
+        return settings.with_settings(config, self) if "input_layers" in config else config
+
+    def _on_graph_of(self, clone: keras.Model) -> keras.Model:
+        """A model of this class, as far as that can be had, on the graph of a clone."""
+        if isinstance(clone, Functional):
+            return clone
+        ends = _compat.input_structure(clone), _compat.output_structure(clone)
+        if _checks.overrides_call(self):
+            return _adopted(Functional(*ends, name=clone.name), self)
+        return Functional(*ends, name=clone.name)
+
+
+def _finished_clone(model: keras.Model, clone: keras.Model) -> keras.Model:
+    """Gives it the class, the settings and the `compile` of the original."""
+    if isinstance(model, Sequential):
+        start = [clone.inputs[0]] if _compat.graph_of(clone) else []
+        clone = _adopted(Sequential([*start, *clone.layers], model.trainable, model.name), model)
+    else:
+        clone = model._on_graph_of(clone)  # noqa: SLF001
+    clone.dtype_policy, own = model.dtype_policy, settings.settings_of(model)
+    # A `clone_function` may have changed a layer on purpose.
+    new, old = settings.parts_of(clone), settings.parts_of(model)
+    alike = {key for key in new.keys() & old.keys() if type(new[key]) is type(old[key])}
+    parts = own.get("parts", {}).items()
+    own["parts"] = {k: x for k, x in parts if k in alike and same_config(new[k], old[k])}
+    settings.restore(clone, own)
+    if model.compiled:
+        clone.compile_from_config(model.get_compile_config())
+    return clone
+
+
+def _adopted(clone: keras.Model, model: keras.Model) -> keras.Model:
+    """A subclass's constructor may take anything, so it is not called."""
+    object.__setattr__(clone, "__class__", type(model))
+    for name, value in _compat.attributes(model).items():
+        if name not in vars(clone):
+            shared = isinstance(value, keras.Layer) and value in model.layers
+            vars(clone)[name] = clone.layers[model.layers.index(value)] if shared else value
+    return clone
+
+
+def same_config(a: keras.Layer, b: keras.Layer) -> bool:
+    first, second = (keras.saving.serialize_keras_object(x.get_config()) for x in (a, b))
+    return first == second
+
+
+_compat.finish_clones(Trainer, _finished_clone)
 
 
 def _is_graph(args: tuple[object, ...], kwargs: Config) -> bool:

@@ -28,21 +28,26 @@ class Objective(NamedTuple):
             if not signal.timed:
                 y, weight = apply(partial(masks.first, mask=window.last[signal.phase]), (y, weight))
             scored = masks.both(self._scored(signal, window), _compat.get_mask(output))
-            scores.append(losses.score(term.loss, y, output, scored, weight))
+            scores.append(losses.score(term, y, output, scored, weight))
         for signal, penalty in self.model.penalties:
             output = tf.cast(computed.tensors[signal], dtype)
-            total = penalty(masks.select(self._scored(signal, window), output))
-            scores.append(Score(total / tf.cast(tf.shape(output)[0], dtype), 0))
+            valid = masks.select(_compat.get_mask(computed.tensors[signal]), output)
+            total = penalty(masks.select(self._scored(signal, window), valid))
+            scores.append(Score(total, 0))
         return apply(lambda x: tf.cast(x, dtype), scores)
 
-    def gradients(self, values: Values, sums: Sums, scale: tf.Tensor, to: tf.Tensor) -> Tensors:
+    def gradients(
+        self, values: Values, sums: Sums, rows: tf.Tensor, scale: tf.Tensor, to: tf.Tensor
+    ) -> Tensors:
         """This replica's share of the whole loss's gradient, from one scale to another."""
         weights = self.model.trainable_of(values)
         with tf.GradientTape() as tape:
             tape.watch(weights)
             penalty = self._weight_penalty(weights) * to
         total = dense(tape.gradient(penalty, weights), weights)
-        for own, (share, weight) in zip(sums.gradients, self._factors(sums.scores), strict=True):
+        for own, (share, weight) in zip(
+            sums.gradients, self._factors(sums.scores, rows), strict=True
+        ):
             factor = share * weight * (to / scale)
             total = add(total, [d * tf.cast(factor, d.dtype) for d in own])
         return total
@@ -50,7 +55,8 @@ class Objective(NamedTuple):
     def report(self, values: Values, scores: list[Score], rows: tf.Tensor) -> tf.Tensor:
         """This replica's share of the whole loss. Each compiled one goes to its tracker."""
         parts = [self._weight_penalty(self.model.trainable_of(values))]
-        for score, (share, weight), term in zip_longest(scores, self._factors(scores), self.terms):
+        factors = self._factors(scores, rows)
+        for score, (share, weight), term in zip_longest(scores, factors, self.terms):
             losses.track(term and term.tracker, score.total * share, rows)
             parts.append(score.total * share * weight)
         return tf.add_n(parts)
@@ -67,11 +73,13 @@ class Objective(NamedTuple):
             return self.model.mask_of(window, signal)
         return tf.reduce_any(window.last[signal.phase], axis=1)
 
-    def _factors(self, scores: list[Score]) -> Iterator[tuple[tf.Tensor, float]]:
+    def _factors(self, scores: list[Score], rows: tf.Tensor) -> Iterator[tuple[tf.Tensor, float]]:
         """For each part, what makes its total into a loss, and that loss's weight."""
         for (_, count), term in zip_longest(scores, self.terms):
             share = losses.share(term and term.loss, replicas.total(count))
-            yield share, term.weight if term else 1 / replicas.count()
+            yield (
+                (share, term.weight) if term else (_compat.per_row(share, replicas.total(rows)), 1)
+            )
 
     def _weight_penalty(self, weights: Values) -> tf.Tensor:
         pairs = zip(self.model.trainable, weights, strict=True)

@@ -17,6 +17,11 @@ def total(x: tf.Tensor) -> tf.Tensor:
     return x if count() == 1 else tf.distribute.get_replica_context().all_reduce("SUM", x)
 
 
+def share(rows: tf.Tensor | int) -> tf.Tensor | float:
+    """This replica's part of the batch."""
+    return 1.0 if count() == 1 else tf.cast(rows, "float64") / total(tf.cast(rows, "float64"))
+
+
 def largest(x: tf.Tensor) -> tf.Tensor:
     if count() == 1:
         return x

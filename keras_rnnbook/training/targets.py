@@ -28,7 +28,7 @@ def pair_by_step(model: keras.Model, causal: CausalModel, y: Data, weights: Data
     graph = causal.graph
     if _checks.is_users(model.compute_loss):
         raise refuse("this model overrides `compute_loss`")
-    pairing = losses.pair(model, y, graph.pack_outputs(_compat.graph_of(model).outputs), weights)
+    pairing = losses.pair(model, y, graph.output_structure, weights)
     if pairing is None or not pairing.terms:
         raise refuse(f"it did not get one target for each of the outputs {graph.output_names}")
     for term in pairing.terms:
@@ -40,7 +40,7 @@ def pair_by_step(model: keras.Model, causal: CausalModel, y: Data, weights: Data
                 f"Received targets of shape {tuple(target.shape)}."
             )
         with tf.init_scope():
-            if not _splits(term.loss, leading, target.shape[leading:], signal.shape[leading:]):
+            if not _splits(term, leading, target.shape[leading:], signal.shape[leading:]):
                 raise refuse(f"the loss '{term.loss.name}' mixes steps or rows")
     return pairing
 
@@ -49,7 +49,7 @@ def objective_of(model: keras.Model, pure: PureModel) -> Objective:
     """The compiled model's, before any target is at hand."""
     if not model.compiled:
         raise ValueError(f"{pure.purpose} needs a loss. Call `compile` on the model first.")
-    graph, like = pure.graph, list(_compat.graph_of(model).outputs)
+    graph, like = pure.graph, keras.tree.flatten(pure.graph.output_structure)
     outputs = graph.pack_outputs(list(like))
     for term in _compat.compiled_losses(model, outputs, outputs) or []:
         if losses.takes_classes(term.loss):
@@ -74,17 +74,26 @@ def read_targets(objective: Objective, batch: Batch, targets: Data, last: Mask) 
     return batch._replace(targets=arrays).repeated()
 
 
-def _splits(loss: keras.losses.Loss, leading: int, target: Shape, output: Shape) -> bool:
+def discarded_values(objective: Objective, batch: Batch) -> int:
+    """How many measured values give no loss, as their step also holds a NaN."""
+    count = 0
+    for term, y in zip(objective.terms, batch.targets, strict=True):
+        if not term.by_value and y.ndim > 2 and (gaps := np.isnan(y[batch.mask])).any():
+            count += np.sum(~gaps & gaps.any(axis=-1, keepdims=True))
+    return int(count)
+
+
+def _splits(term: _compat.Term, leading: int, target: Shape, output: Shape) -> bool:
     """Tries the loss on made-up numbers, whole and one step of one row at a time."""
     generator, shape = np.random.default_rng(0), (2, 3)[:leading]
     y_pred = generator.uniform(0.1, 0.9, (*shape, *output)).astype("float32")
     y = generator.uniform(0.1, 0.9, (*shape, *target)).astype("float32")
     y = y if y.size == y_pred.size else y.round()  # class numbers
-    if not losses.is_stepwise(loss, y, tf.constant(y_pred)):
+    if not losses.anatomy_of(term.loss, y, tf.constant(y_pred)).stepwise:
         return False
 
     def total(at: tuple[slice, ...]) -> float:
-        return float(losses.score(loss, y[at], tf.constant(y_pred[at]), None, None).total)
+        return float(losses.score(term, y[at], tf.constant(y_pred[at]), None, None).total)
 
     steps = sum(total(tuple(slice(i, i + 1) for i in at)) for at in np.ndindex(shape))
     return bool(np.isclose(total(()), steps, rtol=1e-4, equal_nan=True))

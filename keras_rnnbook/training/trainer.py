@@ -1,41 +1,50 @@
 """`train_step`, which keeps Keras's books and leaves the rest to the gradient method."""
 
+import inspect
 import warnings
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_rnnbook import _checks, _compat, _files
-from keras_rnnbook._types import Config, Data
+from keras_rnnbook import _checks, _compat
+from keras_rnnbook._types import Data
 from keras_rnnbook.engines import COMPILED, using
 from keras_rnnbook.gradients import BPTT, Method, PureModel, methods
 from keras_rnnbook.graph import Graph, vocabulary, with_feature_axis
-from keras_rnnbook.training import losses, replicas
+from keras_rnnbook.layers.mending import mend_penalties
+from keras_rnnbook.training import classes, losses, replicas
+from keras_rnnbook.training.books import Books, books_of, open_books
 from keras_rnnbook.training.fitting import WindowedFit
+from keras_rnnbook.training.metrics import update_metrics
+from keras_rnnbook.training.storing import Storing
 
 Logs = dict[str, tf.Tensor]
-_Base: Any = keras.Model if TYPE_CHECKING else object
 
 
-class Trainer(_compat.TrainerHooks, _Base):
+class Trainer(_compat.TrainerHooks, Storing):
     """What `rb.Sequential` and `rb.Model` add to a Keras model."""
 
     _gradient: Method = BPTT()
-    predict_function: Callable[[list[Data]], Data]
+    train_function: Any
+    predict_function: Any
 
     @property
     def gradient(self) -> Method:
         """The compiled gradient method."""
         return self._gradient
 
-    def compile(self, *args: Any, gradient: str | Method = "bptt", **kwargs: Any) -> None:
-        """As in Keras, with `gradient`: "bptt", "rtrl", "snap1", or a method with options.
+    def compile(
+        self, *args: Any, gradient: str | Method = "bptt", missing: str = "step", **kwargs: Any
+    ) -> None:
+        """As in Keras. XLA compiles the time loops; `jit_compile=True` compiles the whole step.
 
-        By default XLA compiles the time loops; `jit_compile=True` compiles the whole step.
+        Args:
+            gradient: "bptt", "rtrl", "snap1", or a method with options.
+            missing: A NaN in a target drops its whole "step", or just that "value".
         """
+        _checks.choice("missing", missing, ("step", "value"))
         method, graph = methods.resolve(gradient), _compat.graph_of(self)
         if method != BPTT() and (graph or not isinstance(self, keras.Sequential)):
             method.influence(PureModel(self, method.name)).check_memory(1)
@@ -43,43 +52,57 @@ class Trainer(_compat.TrainerHooks, _Base):
         if graph and any(None in x.shape[1:] for x in graph.inputs) and len(args) < 8:
             kwargs["jit_compile"] = kwargs.get("jit_compile", False) not in ("auto", False, None)
         super().compile(*args, **kwargs)
-        self._gradient, self._fits = method, _compat.Cache()
-
-    def get_compile_config(self) -> Config:
-        config = super().get_compile_config()
-        return config and config | {"gradient": keras.saving.serialize_keras_object(self._gradient)}
-
-    def compile_from_config(self, config: Config) -> None:
-        self.compile(**keras.saving.deserialize_keras_object(config))
-        if self.optimizer is not None and self.built:
-            self.optimizer.build(self.trainable_variables)
+        self._gradient, books = method, open_books(self, Books(missing))
+        with self.distribute_strategy.scope():
+            books.discarded = keras.metrics.Sum("discarded", "float64")
 
     def fit(self, x: Data = None, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(x, tf.data.Dataset) and len(args) < 7:
-            kwargs.setdefault("shuffle", False)  # A dataset orders itself; Keras would warn.
-        return super().fit(self._dense(x), *args, **kwargs)
+        given = inspect.signature(super().fit).bind_partial(self._dense(x), *args, **kwargs)
+        if isinstance(x, tf.data.Dataset):
+            given.arguments.setdefault("shuffle", False)  # It orders itself; Keras would warn.
+        with books_of(self).running(self), classes.weighing(self, given.arguments):
+            return super().fit(*given.args, **given.kwargs)
+
+    def train_on_batch(
+        self,
+        x: Data,
+        y: Data = None,
+        sample_weight: Data = None,
+        class_weight: Any = None,
+        return_dict: bool = False,
+    ) -> Any:
+        if class_weight and (rank := classes.output_rank(self, x)) > 2:
+            table = classes.checked_table(class_weight)
+            sample_weight, class_weight = (
+                classes.weighted((x, y, sample_weight), table, rank)[2],
+                None,
+            )
+        with books_of(self).running(self):
+            return super().train_on_batch(x, y, sample_weight, class_weight, return_dict)
 
     def evaluate(self, x: Data = None, *args: Any, **kwargs: Any) -> Any:
-        return super().evaluate(self._dense(x), *args, **kwargs)
+        with books_of(self).running(self):
+            return super().evaluate(self._dense(x), *args, **kwargs)
+
+    def test_on_batch(self, *args: Any, **kwargs: Any) -> Any:
+        with books_of(self).running(self):
+            return super().test_on_batch(*args, **kwargs)
+
+    def predict_on_batch(self, x: Data) -> Any:
+        with books_of(self).running(self):
+            return super().predict_on_batch(x)
+
+    def reset_metrics(self) -> None:
+        books_of(self).report_discarded()  # after the first epoch, not only after the last
+        super().reset_metrics()
 
     def predict(self, x: Data, *args: Any, **kwargs: Any) -> Any:
         # Keras joins batches of different lengths raggedly, so that padding would pass for steps.
-        return keras.tree.map_structure(
-            lambda y: y.to_tensor().numpy() if isinstance(y, tf.RaggedTensor) else y,
-            super().predict(self._dense(x), *args, **kwargs),
-        )
-
-    def save(
-        self, filepath: _files.PathLike, overwrite: bool = True, *args: Any, **kwargs: Any
-    ) -> Any:
-        """As in Keras, but a local file is replaced only once the new one is whole."""
-        if self.built and getattr(self, "optimizer", None) and not self.optimizer.built:
-            with self.distribute_strategy.scope():  # Loading expects the optimiser's variables.
-                self.optimizer.build(self.trainable_variables)
-        if not overwrite or "://" in str(filepath) or not str(filepath).endswith(".keras"):
-            return super().save(filepath, overwrite, *args, **kwargs)
-        with _files.replacing(filepath) as draft:
-            return super().save(draft, overwrite, *args, **kwargs)
+        with books_of(self).running(self):
+            return keras.tree.map_structure(
+                lambda y: y.to_tensor().numpy() if isinstance(y, tf.RaggedTensor) else y,
+                super().predict(self._dense(x), *args, **kwargs),
+            )
 
     def export(self, *args: Any, **kwargs: Any) -> Any:
         for layer in _compat.sublayers(self):
@@ -95,6 +118,7 @@ class Trainer(_compat.TrainerHooks, _Base):
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(self._completed(data))
         if not self.built:
             self(x, training=False)
+        mend_penalties(self)
         if not self.trainable_weights:
             warnings.warn("The model does not have any trainable weights.", stacklevel=1)
             return self.test_step(data)
@@ -102,12 +126,12 @@ class Trainer(_compat.TrainerHooks, _Base):
             if self._gradient == BPTT():
                 loss, y_pred = self._backpropagate(x, y, sample_weight)
             else:
-                key = self.optimizer, *map(id, self.trainable_weights)
-                loss, y_pred = self._fits.get(key, lambda: WindowedFit(self))(x, y, sample_weight)
+                loss, y_pred = _windowed(self)(x, y, sample_weight)
         return self._report(loss, x, y, y_pred, sample_weight)
 
     def test_step(self, data: Data) -> Logs:
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(self._completed(data))
+        mend_penalties(self)
         with using(COMPILED):
             y_pred = self(x, training=False)
         loss = _compat.compute_loss(self, x, y, y_pred, sample_weight, training=False)
@@ -136,7 +160,9 @@ class Trainer(_compat.TrainerHooks, _Base):
         pairing = losses.pair(self, y, y_pred, sample_weight)
         if pairing is None or not pairing.terms:
             return super().compute_loss(x, y, y_pred, sample_weight, training)
-        penalties = [penalty / replicas.count() for penalty in self.losses]
+        own = self.losses  # before another replica has its turn, and overwrites them
+        share = replicas.share(keras.ops.shape(keras.tree.flatten(y_pred)[0])[0])
+        penalties = [penalty * tf.cast(share, penalty.dtype) for penalty in own]
         return losses.total(losses.compiled_loss(pairing, y_pred) + penalties)
 
     def compute_metrics(self, x: Data, y: Data, y_pred: Data, sample_weight: Data = None) -> Logs:
@@ -144,7 +170,7 @@ class Trainer(_compat.TrainerHooks, _Base):
             pairing = losses.pair(self, y, y_pred, sample_weight)
             if pairing is None:
                 return super().compute_metrics(x, y, y_pred, sample_weight)
-            losses.update_metrics(self, pairing, y_pred)
+            update_metrics(self, pairing, y_pred)
         return self.get_metrics_result()
 
     def _backpropagate(self, x: Data, y: Data, weights: Data) -> tuple[tf.Tensor, Data]:
@@ -152,14 +178,29 @@ class Trainer(_compat.TrainerHooks, _Base):
             y_pred = self(x, training=True)
             loss = _compat.compute_loss(self, x, y, y_pred, weights, training=True)
             scaled = self.optimizer.scale_loss(loss)
-        self.optimizer.apply(tape.gradient(scaled, self.trainable_weights), self.trainable_weights)
+        gradients = tape.gradient(scaled, self.trainable_weights)
+        _compat.apply_across_replicas(self.optimizer, gradients, self.trainable_weights)
         return loss, y_pred
 
     def _report(self, loss: tf.Tensor, x: Data, y: Data, y_pred: Data, sample_weight: Data) -> Logs:
         tracker = next(metric for metric in self.metrics if metric.name == "loss")
         batch = tf.shape(next(part for part in keras.tree.flatten(x) if part is not None))[0]
         losses.track(tracker, loss, batch)
+        outputs = y_pred if keras.tree.flatten(y_pred) else _windowed(self).outputs
+        if pairing := losses.pair(self, y, outputs, None):
+            for term in pairing.terms:
+                output, target = (
+                    keras.tree.flatten(outputs)[term.output],
+                    pairing.targets[term.output],
+                )
+                books_of(self).count_discarded(losses.discarded(term, target, output))
         return self.compute_metrics(x, y, y_pred, sample_weight)
+
+    def _with_class_weights(self, data: Data) -> Data:
+        if (table := books_of(self).class_weight) is None:
+            return data
+        x = keras.utils.unpack_x_y_sample_weight(self._completed(data))[0]
+        return classes.weighted(data, table, classes.output_rank(self, x))
 
     def _completed(self, data: Data) -> Data:
         return data
@@ -199,3 +240,8 @@ class Trainer(_compat.TrainerHooks, _Base):
         x = np.asarray(x) if listed else x
         flat = single and isinstance(x, np.ndarray) and x.ndim == 2
         return with_feature_axis(x, graph.inputs[0].shape) if graph and flat else x
+
+
+def _windowed(model: Trainer) -> WindowedFit:
+    key = model.optimizer, *map(id, model.trainable_weights)
+    return books_of(model).get(key, lambda: WindowedFit(model))

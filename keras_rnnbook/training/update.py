@@ -10,7 +10,7 @@ from keras_rnnbook import _compat
 from keras_rnnbook._types import Mask, Tensors, Values
 from keras_rnnbook.gradients import Block, Carry, Score, Sums, WindowGradient
 from keras_rnnbook.graph import Batch
-from keras_rnnbook.ops import add, masks
+from keras_rnnbook.ops import add, apply, masks
 from keras_rnnbook.training import replicas
 from keras_rnnbook.training.objective import Objective
 
@@ -53,18 +53,22 @@ class UpdateStep:
         self._gradient = self.gradient if self._optimize else xla(self.gradient.__call__)
 
     def __call__(
-        self, state: TrainState, window: Batch, length: tf.Tensor, continued: tf.Tensor = True
+        self, state: TrainState, window: Batch, size: Tensors, continued: tf.Tensor = True
     ) -> tuple[TrainState, Outcome]:
-        """Learns from the first `length` steps of a window, whose sequence may be `continued`."""
+        """Learns from `size = (rows, steps)` of a window, whose sequence may be `continued`."""
+        rows, length = size
         loss_scale = tf.cast(self._optimizer.scale_loss(tf.ones(())), self.model.dtype)
         scale = loss_scale / tf.cast(tf.size(window.mask), self.model.dtype)  # in float16's range
         start = Block(state.weights, state.carry.state, window, continued)
         carry, own, y, valid = self._gradient(start, state.carry.influence, length, scale)
+        if replicas.count() > 1:  # One without rows has run on zeros, which the model may not take.
+            own = apply(partial(masks.select, tf.greater(rows, 0)), own)
         if not state.pending.scores:
             sums, wanted = own, replicas.total(tf.add_n([abs(n) for _, n in own.scores])) > 0
         else:
             sums, wanted = add(state.pending, own), tf.logical_not(continued)
-        gradients, sound = self.objective.gradients(state.weights, sums, scale, loss_scale), True
+        gradients = self.objective.gradients(state.weights, sums, rows, scale, loss_scale)
+        sound = True
         for _, wrong in self.objective.wrong_classes(sums.scores):
             wanted &= ~wrong
         if self._guarded:
@@ -97,7 +101,8 @@ class UpdateStep:
         if self._optimize:
             update = partial(self._optimize, *state[:2], gradients)
             return tf.cond(wanted, update, lambda: state[:2])
-        replicas.when(wanted, lambda: self._optimizer.apply(gradients, self.model.trainable))
+        given = self._optimizer, gradients, self.model.trainable
+        replicas.when(wanted, partial(_compat.apply_across_replicas, *given))
         return self.read()
 
 

@@ -127,3 +127,11 @@ def test_every_argument_survives_saving(name, tmp_path):
     assert_close(loaded.losses, model.losses, 0)
     assert len(loaded.trainable_weights) == len(model.trainable_weights)
     assert json.dumps(loaded.layers[-1].get_config()) == json.dumps(layer.get_config())
+
+
+@pytest.mark.parametrize("dtype", ["float64", "mixed_float16"])
+def test_bidirectional_hands_its_dtype_to_both_directions(dtype):
+    x, layer = normal(2, 4, 3), randomise(Bidirectional(Stacked([TDNN(2, 1)]), dtype=dtype), 3)
+    spelled_out = randomise(Bidirectional(Stacked([TDNN(2, 1, dtype=dtype)])), 3)
+    assert layer(x).dtype == keras.DTypePolicy(dtype).compute_dtype
+    assert_close(layer(x), spelled_out(x), 0)

@@ -116,3 +116,23 @@ def test_memory_is_flat_over_a_thousand_calls(model):
         assert -memory_after(120) + memory_after(1000) < 100_000
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("lags", [[1, 500], 500])
+def test_what_bptt_keeps_of_a_narx_layer_does_not_grow_with_its_lag(lags):
+    steps, layer = 600, randomise(rb.layers.NARX(1, [0, 400], lags, 2), 1, scale=0.01)
+
+    @tf.function
+    def gradient(x):
+        with tf.GradientTape() as tape:
+            y = layer(x, training=True)
+        return tape.gradient(y, layer.weights)
+
+    x = tf.constant(normal(1, steps, 1, dtype="float32"))
+    graph = gradient.get_concrete_function(x).graph
+    sizes = [y.shape.num_elements() or 0 for op in graph.get_operations() for y in op.outputs]
+    assert max(sizes) < 10 * steps
+
+    with tf.GradientTape() as tape:
+        y = keras.layers.RNN(layer.cell, return_sequences=True)(x)
+    assert_close(gradient(x), tape.gradient(y, layer.weights), 1e-3)

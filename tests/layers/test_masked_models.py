@@ -86,3 +86,18 @@ def test_gradient_with_padding_is_finite_where_the_step_on_zeros_is_not():
         return tape.gradient(y, layer.weights)
 
     assert_close(gradient(X[2:3], MASK[2:3]), gradient(X[2:3, MASK[2]], None))
+
+
+def test_padded_words_and_sentences_change_nothing():
+    documents = [[[1, 2], [3], [4, 5, 6]], [[2], [6, 1]]]
+    ids = np.zeros((2, 4, 3), "int32")
+    for row, sentences in zip(ids, documents, strict=True):
+        row[1 : 1 + len(sentences)] = rb.pad([*sentences, [1] * 3])[:-1]
+    embed, words = keras.layers.Embedding(7, 3, mask_zero=True), rb.layers.GRU(2)
+    parts = [embed, keras.layers.TimeDistributed(words), top := rb.layers.SRN(2)]
+    model = randomise(rb.Sequential([keras.Input((None, 3), dtype="int32"), *parts]))
+    expected = [
+        top(np.stack([words(embed(np.array([s]))) for s in sentences], axis=1))[0]
+        for sentences in documents
+    ]
+    assert_close([model(ids), rb.Stream(model)(ids)], [np.stack(expected)] * 2)

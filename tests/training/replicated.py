@@ -17,6 +17,15 @@ METHODS = {
     "truncated": rb.BPTT(truncate=2),
     "rtrl": rb.RTRL(update_every=3, block=1),
     "snap1": rb.SnAp1(),
+    "bptt_clipped": rb.BPTT(),
+    "bptt_scaled": rb.BPTT(),
+    "bptt_accumulated": rb.BPTT(),
+    "truncated_accumulated": rb.BPTT(truncate=2),
+}
+OPTIONS = {
+    "clipped": {"clipnorm": 0.05},
+    "scaled": {"clipvalue": 0.02, "weight_decay": 0.1},
+    "accumulated": {"global_clipnorm": 0.1, "gradient_accumulation_steps": 3},
 }
 
 
@@ -26,8 +35,10 @@ def train(strategy, name):
     x[0, 2:] = x[3, :1] = y[1, 2:] = y[:4, 6] = np.nan
     data = tf.data.Dataset.from_tensor_slices((x, y, weights)).batch(4)
     with strategy.scope():
-        model = regressor(rb.layers.MaskNaN(), kernel_regularizer="l2")
-        optimizer = keras.optimizers.SGD(0.1, momentum=0.5)
+        model = regressor(rb.layers.MaskNaN(), kernel_regularizer="l2", activity_regularizer="l2")
+        optimizer = keras.optimizers.SGD(0.1, momentum=0.5, **OPTIONS.get(name.split("_")[-1], {}))
+        if name == "bptt_scaled":
+            optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
         model.compile(optimizer, "mse", metrics=["mae"], gradient=METHODS[name])
     validation = data if name == "bptt" else None
     history = model.fit(data, validation_data=validation, epochs=2, verbose=0).history

@@ -26,7 +26,7 @@ def test_the_step_is_a_function_of_its_arguments_alone(name, method):
     ones = tf.ones((2, 3), "float64")
     window = Batch([tf.constant(x)], [valid], [], [tf.constant(y)], [ones], [valid])
     start = TrainState(*step.read(), step.start(2))
-    traced = tf.function(lambda *given: step(*given, 3)[0], autograph=False)
+    traced = tf.function(lambda *given: step(*given, [2, 3])[0], autograph=False)
 
     for _ in range(2):
         assert_close(traced(start, window).weights, by_hand.train(before, x, y, 3, name)[0])

@@ -1,0 +1,59 @@
+"""How Keras clones a model and files its weights."""
+
+import json
+import zipfile
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import wraps
+from pathlib import Path
+from typing import Any
+
+import h5py
+import keras
+from keras.src.models import cloning
+from keras.src.utils.io_utils import ask_to_proceed_with_overwrite
+
+from keras_rnnbook._compat.layers import view_of
+
+may_replace = ask_to_proceed_with_overwrite
+
+
+def finish_clones(kind: type, finish: Callable[[keras.Model, keras.Model], keras.Model]) -> None:
+    """`clone_model` always builds one of Keras's own classes, and offers a subclass no hook.
+
+    From now on, for models of this `kind` alone, `finish(original, clone)` has the last word.
+    """
+
+    def finishing(clone: Callable[..., keras.Model]) -> Callable[..., keras.Model]:
+        @wraps(clone)
+        def finished(model: keras.Model, *args: Any, **kwargs: Any) -> keras.Model:
+            if not isinstance(model, kind):
+                return clone(model, *args, **kwargs)
+            return finish(model, clone(view_of(model, compiled=False), *args, **kwargs))
+
+        return finished
+
+    cloning._clone_sequential_model = finishing(cloning._clone_sequential_model)
+    cloning._clone_functional_model = finishing(cloning._clone_functional_model)
+
+
+def name_class_in_h5(file: h5py.File, model: keras.Model) -> None:
+    """An `.h5` file knows the model by its class's bare name, which may be one of Keras's."""
+    config = json.loads(file.attrs["model_config"])
+    config["class_name"] = keras.saving.get_registered_name(type(model))
+    file.attrs["model_config"] = json.dumps(config).encode()
+
+
+def files_weights_as(path: Any, name: str) -> bool:
+    """Whether a checkpoint has a layer whose class, in snake case, begins with this name."""
+    path = Path(path)
+    if not path.is_file():
+        return False
+    if path.suffix == ".json":
+        return f"/{name}" in path.read_text()
+    with ExitStack() as stack:
+        source: Any = path
+        if path.suffix == ".keras":
+            source = stack.enter_context(zipfile.ZipFile(path)).open("model.weights.h5")
+        file = stack.enter_context(h5py.File(source))
+        return bool(file.visit(lambda key: f"/{name}" in key or None))

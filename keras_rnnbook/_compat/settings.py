@@ -1,0 +1,108 @@
+"""What is set on a layer besides its weights. Traces freeze it, and configs leave some out."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from operator import is_
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_rnnbook import _checks
+from keras_rnnbook._compat.holders import Cache
+from keras_rnnbook._compat.layers import sublayers
+
+# Keras's books, which change with use. The rest of them are private.
+_BOOKS = """
+    build built call_signature_parameters compiled history loss name optimizer predict_function
+    quantization_config steps_per_execution stop_evaluating stop_predicting stop_training
+    test_function train_function unrolled_steps_per_execution
+"""
+_PRIVATE_BOOKS = (
+    *("_books", "_called", "_compil", "_eval_", "_initial_epoch", "_jit_compile", "_lock"),
+    *("_loss", "_parent_path", "_path", "_probed", "_self_", "_trainable"),
+)
+_WATCHED_ITEMS = 1024  # of a list, a dictionary or an array
+
+
+def attributes(x: object) -> dict[str, Any]:
+    """The public ones, without Keras's books."""
+    books = _BOOKS.split()
+    return {k: v for k, v in vars(x).items() if not k.startswith("_") and k not in books}
+
+
+class Watch:
+    """Notices that a trace of some layers, optimisers or losses has gone stale."""
+
+    def __init__(self, *roots: object) -> None:
+        self._roots = roots
+        self._look()
+
+    @contextmanager
+    def changes(self) -> Iterator[bool]:
+        """Whether anything was set since the last block. What a block sets itself is no change."""
+        yield self._changed()
+        if self._changed():
+            self._look()
+
+    def _changed(self) -> bool:
+        places, lists, arrays = self._seen
+        for place, size, keys, values in places:
+            if size not in (None, len(place)) or not all(map(is_, map(place.get, keys), values)):
+                return True
+        moved = any(len(x) != len(was) or not all(map(is_, x, was)) for x, was in lists)
+        return moved or any(x.tobytes() != was for x, was in arrays)
+
+    def _look(self) -> None:
+        places, lists, arrays, visited = [], [], [], set()
+
+        def watch(place: Any, keys: Collection[object], grows: bool = False) -> None:
+            values = [place[key] for key in keys]
+            places.append((place, None if grows else len(place), keys, values))
+            for x in values:
+                visit(x)
+
+        def visit(x: Any) -> None:
+            if id(x) in visited or isinstance(x, Cache) or tf.is_tensor(x):
+                return
+            visited.add(id(x))
+            if isinstance(x, np.ndarray) and x.size <= _WATCHED_ITEMS:
+                arrays.append((x, x.tobytes()))
+            elif isinstance(x, dict) and len(x) <= _WATCHED_ITEMS:
+                watch(x, list(x))
+            elif isinstance(x, list) and len(x) <= _WATCHED_ITEMS:
+                lists.append((x, list(x)))
+            elif isinstance(x, keras.Layer | keras.Optimizer | keras.Loss) or _is_options(x):
+                keys = [*attributes(x), *({"_functional", "_dtype_policy"} & set(vars(x)))]
+                if _checks.is_users(type(x)):
+                    keys += [k for k in vars(x) if k[0] == "_" and not k.startswith(_PRIVATE_BOOKS)]
+                    for kind in filter(_checks.is_users, type(x).__mro__[:-1]):
+                        watch(vars(kind), [k for k in vars(kind) if k[:2] != "__"])
+                watch(vars(x), keys, grows=isinstance(x, keras.Model | keras.Optimizer))
+
+        for root in self._roots:
+            for x in sublayers(root, True) if isinstance(root, keras.Layer) else [root]:
+                visit(x)
+        self._seen = places, lists, arrays
+
+
+class Programs(Cache):
+    """A cache of traces, which empties itself when what was traced has changed."""
+
+    _watch: Watch | None = None
+
+    @contextmanager
+    def of(self, *roots: object) -> Iterator[None]:
+        self._watch = self._watch or Watch(*roots)
+        with self._watch.changes() as changed:
+            if changed:
+                self.clear()
+            yield
+
+
+def _is_options(x: object) -> bool:
+    """Whether it is a plain object, such as a dataclass of a layer's options."""
+    module = type(x).__module__
+    foreign = module.startswith(("builtins", "functools", "keras", "logging", "tensorflow"))
+    return hasattr(x, "__dict__") and not foreign

@@ -1,0 +1,50 @@
+"""Where Keras's own layers break the rule for masks, `rb` models repair them in place."""
+
+from collections.abc import Callable
+from functools import partial
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_rnnbook import _compat, trials
+from keras_rnnbook.layers import time_distributed
+from keras_rnnbook.ops import masks
+
+Regularizer = Callable[[tf.Tensor], tf.Tensor]
+
+
+def mend(layer: keras.Layer) -> None:
+    """Repairs the layer and all within it."""
+    for part in _compat.sublayers(layer, include_self=True):
+        if time_distributed.is_time_distributed(part):
+            time_distributed.mend(part)
+    mend_penalties(layer)
+
+
+def mend_penalties(layer: keras.Layer) -> None:
+    for part in _compat.sublayers(layer, include_self=True):
+        if part.activity_regularizer is not None:
+            _compat.redo_activity_losses(part, partial(_penalty, part))
+
+
+def _penalty(layer: keras.Layer, y: tf.Tensor) -> tf.Tensor:
+    """The activity penalty of an output's valid steps."""
+    regularizer, mask = layer.activity_regularizer, _compat.get_mask(y)
+    if mask is not None and trials.isolated(partial(_ignores_zeros, regularizer, y)):
+        y = masks.select(mask, y)
+    elif mask is not None:
+        y = masks.pooled(y, mask)
+    return regularizer(y)
+
+
+def _ignores_zeros(regularizer: Regularizer, like: tf.Tensor) -> bool:
+    """Whether it is a sum to which a step of zeros adds nothing."""
+    x = np.random.default_rng(0).uniform(0.1, 0.9, [2, 3, *(n or 3 for n in like.shape[2:])])
+    try:
+        plain, padded = (regularizer(tf.cast(y, like.dtype)) for y in (x, np.insert(x, 1, 0, 1)))
+    except Exception:  # It takes one length only.
+        return True
+    return bool(
+        np.isclose(float(plain), float(padded), rtol=trials.tolerance(None, [like.dtype.name]))
+    )

@@ -1,0 +1,140 @@
+"""Over what a loss or a metric may be split, as found by trying it on made-up numbers."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_rnnbook import _checks, _compat, trials
+from keras_rnnbook.ops import wide
+
+Sizes = tuple[int | None, ...]
+_STEPS = 16
+
+
+class Anatomy(NamedTuple):
+    shaped: bool = False  # It gives a value for each step,
+    stepwise: bool = False  # which depends on that step alone,
+    additive: bool = False  # and is a sum over the step's values.
+    by_row: bool = False  # It treats each row alone.
+    pooled: bool = False  # It takes no notice of where one row ends and the next begins.
+    takes_nan: bool = False  # It has its own way with a missing target.
+
+
+def values(loss: keras.Loss, y: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
+    """The loss before its reduction."""
+    dtype = wide(tf.float64 if loss.dtype == "float64" else y_pred.dtype)
+    y, y_pred = tf.cast(y, dtype), _compat.map_prediction(lambda x: tf.cast(x, dtype), y_pred)
+    plain = loss.call(y, y_pred)
+    if not _checks.is_users(type(loss).__call__):
+        return plain
+    unreduced = _compat.view_of(loss, reduction=None)
+    return _compat.set_mask(tf.cast(unreduced(y, y_pred), dtype), _compat.get_mask(plain))
+
+
+def is_mean(loss: keras.Loss) -> bool:
+    return loss.reduction not in ("sum", "none", None)
+
+
+@lru_cache(256)
+def anatomy(loss: keras.Loss, target: Sizes, output: Sizes) -> Anatomy | None:
+    """None if the loss does not run on made-up numbers."""
+
+    sizes: list[tuple[int, int | None]] = [(2, _STEPS), (output[0] or 2, None)]
+
+    def examine() -> Anatomy | None:
+        for rows, steps in sizes:
+            try:
+                with trials.sandbox(None):
+                    return _examine(loss, target, output, rows, steps)
+            except Exception:  # It may need the sizes that it is used on.
+                continue
+        return None
+
+    return trials.isolated(examine)
+
+
+def _examine(
+    loss: keras.Loss, target: Sizes, output: Sizes, rows: int, steps: int | None
+) -> Anatomy:
+    generator, rank = np.random.default_rng(0), max(len(output) - 1, 1)
+
+    def draw(rows: int, steps: int | None) -> list[np.ndarray]:
+        leading = [rows, steps] if steps and rank > 1 else [rows]
+        shapes = [[*leading, *(n or 3 for n in x[len(leading) :])] for x in (target, output)]
+        y, p = (generator.uniform(0.1, 0.9, shape).astype("float32") for shape in shapes)
+        return [y if y.size == p.size else y.round(), p]  # or else class numbers
+
+    def each(y: np.ndarray, p: np.ndarray) -> np.ndarray:
+        return np.asarray(values(loss, y, tf.constant(p)))
+
+    def whole(y: np.ndarray, p: np.ndarray, weights: np.ndarray | None = None) -> float:
+        return float(np.sum(loss(tf.constant(y), tf.constant(p), weights)))
+
+    def reduced(x: Any) -> float:
+        return float(np.mean(x) if is_mean(loss) else np.sum(x))
+
+    y, p = draw(rows, steps)
+    own, leading = each(y, p), p.shape[:rank]
+    shaped = own.shape[:rank] == leading
+
+    def is_local() -> bool:
+        """One step keeps its value among other steps, and among more of them."""
+        at = (0, *(n // 2 for n in leading[1:]))
+        others = draw(rows + 1, steps + 1) if steps else draw(rows, steps)
+        others[0][at], others[1][at] = y[at], p[at]
+        return _close(each(*others)[at], own[at])
+
+    def follows_call() -> bool:
+        """An override of `__call__` may do more than change each value."""
+        weights = generator.uniform(0.5, 2, own.shape).astype("float32")
+        mean = weights.mean() if loss.reduction == "mean_with_sample_weight" else 1
+        return _close(whole(y, p, weights), reduced(own * weights) / mean)
+
+    def is_additive() -> bool:
+        some = generator.random(p.shape) < 0.5
+        halves = (each(np.where(kept, y, 1), np.where(kept, p, 1)) for kept in (some, ~some))
+        return _close(sum(halves), own + each(np.ones_like(y), np.ones_like(p)))
+
+    overridden = _checks.is_users(type(loss).__call__)
+    if shaped and is_local() and (not overridden or _holds(follows_call)):
+        return Anatomy(True, True, y.shape == p.shape and _holds(is_additive))
+    total, gapped = whole(y, p), y.copy()
+    gapped.flat[0] = np.nan
+    return Anatomy(
+        shaped=shaped,
+        by_row=_holds(lambda: _close(reduced([*map(whole, y[:, None], p[:, None])]), total)),
+        pooled=_holds(
+            lambda: _close(whole(*(x.reshape(1, -1, *x.shape[2:]) for x in (y, p))), total)
+        ),
+        takes_nan=_holds(lambda: bool(np.isfinite(whole(gapped, p)))),
+    )
+
+
+def is_elementwise(metric: keras.Metric, width: int) -> bool:
+    """Whether it gives the same if each of a step's values is a step of its own."""
+
+    def result(y: np.ndarray, p: np.ndarray) -> np.ndarray:
+        fresh = type(metric).from_config(metric.get_config())
+        fresh.update_state(tf.constant(y), tf.constant(p))
+        return np.asarray(fresh.result())
+
+    y, p = np.random.default_rng(0).uniform(0, 1, (2, 32, width)).astype("float32")
+    y = y.round()
+    return trials.isolated(
+        lambda: _holds(lambda: _close(result(y, p), result(y.reshape(-1, 1), p.reshape(-1, 1))))
+    )
+
+
+def _close(a: Any, b: Any) -> bool:
+    return np.shape(a) == np.shape(b) and bool(np.allclose(a, b, 1e-4, 1e-6, equal_nan=True))
+
+
+def _holds(test: Callable[[], bool]) -> bool:
+    try:
+        return test()
+    except Exception:  # The loss does not take such arguments.
+        return False

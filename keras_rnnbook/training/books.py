@@ -1,0 +1,66 @@
+"""What a model keeps from `compile` to its steps, and from those back to `fit`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import keras
+import tensorflow as tf
+
+from keras_rnnbook import _checks, _compat
+
+
+class Books(_compat.Cache):
+    """It caches the windowed fits. Keras neither looks into it nor saves it."""
+
+    def __init__(self, missing: str = "step") -> None:
+        super().__init__()
+        self.missing = missing
+        self.class_weight: dict[int, float] | None = None  # during a `fit` that weighs each step
+        self.discarded: keras.Metric | None = None  # counts values that a NaN has taken along
+        self._counting = self._running = False
+        self._watch: _compat.Watch | None = None
+
+    @contextmanager
+    def running(self, model: keras.Model) -> Iterator[None]:
+        """Around `fit` and its like. Keras would keep its traces after an attribute was set."""
+        self._watch = self._watch or _compat.Watch(model)
+        with self._watch.changes() as changed:
+            if changed and not self._running:
+                model.train_function = model.test_function = model.predict_function = None
+                self.clear()
+            outer, self._running = self._running, True
+            try:
+                yield
+            finally:
+                self._running = outer
+        self.report_discarded()
+
+    def count_discarded(self, count: tf.Tensor | None) -> None:
+        if count is not None and self.discarded:
+            self._counting = True
+            self.discarded.update_state(count)
+
+    def report_discarded(self) -> None:
+        if self._counting and self.discarded and (count := int(self.discarded.result())):
+            self.discarded.reset_state()
+            self.warn_of_discarded(count)
+
+    def warn_of_discarded(self, count: int) -> None:
+        advice = 'Compile with `missing="value"` to drop only the values that are missing'
+        if self.missing == "value":
+            advice = 'The loss is not a sum over a step\'s values, as `missing="value"` needs'
+        if count:
+            _checks.warn(
+                f"{count} measured target value(s) gave no loss, as another value of the same "
+                f"step is missing (NaN). {advice}."
+            )
+
+
+def books_of(model: keras.Model) -> Books:
+    """They are made on first use, since a subclass's constructor is the user's."""
+    return vars(model).get("_books") or open_books(model, Books())
+
+
+def open_books(model: keras.Model, books: Books) -> Books:
+    vars(model)["_books"] = books
+    return books

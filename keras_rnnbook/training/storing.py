@@ -1,0 +1,126 @@
+"""Files and copies of a model, which keep all that affects its next output or update."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import h5py
+import keras
+import numpy as np
+
+from keras_rnnbook import _compat, _files
+from keras_rnnbook._types import Arrays, Config
+from keras_rnnbook.cells import SRNCell
+from keras_rnnbook.gradients import BPTT
+from keras_rnnbook.layers import SRN
+from keras_rnnbook.training import settings
+from keras_rnnbook.training.books import books_of
+
+_Base: Any = keras.Model if TYPE_CHECKING else object
+# Keras files a layer's weights under the name of its class.
+_STOCK_NAMES = {SRN: type("SimpleRNN", (SRN,), {}), SRNCell: type("SimpleRNNCell", (SRNCell,), {})}
+
+
+class Storing(_Base):
+    def get_compile_config(self) -> Config:
+        if not (config := super().get_compile_config()):
+            return config
+        own: Config = {"gradient": self.gradient}
+        if (missing := books_of(self).missing) != "step":
+            own["missing"] = missing
+        if self.optimizer is not None:
+            # The optimiser in use, so that the dtype policy at loading does not wrap it anew.
+            own |= {"optimizer": self.optimizer, "auto_scale_loss": False}
+            own |= _compat.optimizer_settings(self.optimizer, self)
+        return config | keras.saving.serialize_keras_object(own)
+
+    def compile_from_config(self, config: Config) -> None:
+        config = keras.saving.deserialize_keras_object(config)
+        optimized, undecayed = config.pop("optimized", None), config.pop("undecayed", [])
+        self.compile(**config)
+        if self.optimizer is not None and self.built:
+            if undecayed:
+                inner: Any = getattr(self.optimizer, "inner_optimizer", self.optimizer)
+                inner.exclude_from_weight_decay([self.weights[i] for i in undecayed])
+            chosen = [self.weights[i] for i in optimized or []]
+            self.optimizer.build(chosen or self.trainable_variables)
+
+    def get_build_config(self) -> Config:
+        config = super().get_build_config()
+        subclassed = config and not _compat.is_graph(self)
+        return settings.with_settings(config, self) if subclassed else config
+
+    def build_from_config(self, config: Config) -> None:
+        def built(config: Config) -> keras.Model:
+            super(Storing, self).build_from_config(config)
+            return self
+
+        settings.from_settings(built, config)
+
+    def save(
+        self, filepath: _files.PathLike, overwrite: bool = True, *args: Any, **kwargs: Any
+    ) -> Any:
+        """As in Keras, but a local file is replaced only once the new one is whole."""
+        self._build_optimizer()
+        legacy = str(filepath).endswith((".h5", ".hdf5"))
+        if legacy and (self.gradient != BPTT() or books_of(self).missing != "step"):
+            raise ValueError(
+                "Expected a path that ends in `.keras`, as an `.h5` file cannot hold the "
+                f"`gradient` or `missing` that the model is compiled with. Received: {filepath}"
+            )
+        if "://" in str(filepath) or not (legacy or str(filepath).endswith(".keras")):
+            return super().save(filepath, overwrite, *args, **kwargs)
+        if not overwrite and _files.local(filepath).exists() and not _compat.may_replace(filepath):
+            return None
+        with _files.replacing(filepath) as draft:
+            super().save(draft, True, *args, **kwargs)
+            if legacy:
+                with h5py.File(draft, "r+") as file:
+                    _compat.name_class_in_h5(file, self)
+        return None
+
+    def load_weights(self, filepath: _files.PathLike, *args: Any, **kwargs: Any) -> None:
+        """As in Keras. The file may also be that of the stock model which this was made from."""
+        renamed = [x for x in _compat.sublayers(self) if type(x) in _STOCK_NAMES]
+        if renamed and _compat.files_weights_as(filepath, "simple_rnn"):
+            copies = _compat.ShallowCopies()
+            for layer in renamed:
+                object.__setattr__(copies(layer), "__class__", _STOCK_NAMES[type(layer)])
+            super(Storing, copies(self)).load_weights(filepath, *args, **kwargs)
+            for layer in _compat.sublayers(self):
+                if isinstance(layer, keras.layers.Normalization):
+                    layer.finalize_state()  # It computes from a copy of its weights.
+        else:
+            super().load_weights(filepath, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As in Keras, by way of a `.keras` file, but with the states and the random generators."""
+        self._build_optimizer()
+        classes = _compat.custom_objects(self).items()
+        unregistered = {k: c for k, c in classes if keras.saving.get_registered_name(c) == k}
+        held = [np.array(variable) for variable in held_variables(self)]
+        return _unpickled, (*super().__reduce__(), unregistered, settings.settings_of(self), held)
+
+    def _build_optimizer(self) -> None:
+        """Loading expects the optimiser's variables."""
+        if self.built and getattr(self, "optimizer", None) and not self.optimizer.built:
+            with self.distribute_strategy.scope():
+                self.optimizer.build(self.trainable_variables)
+
+
+def held_variables(layer: keras.Layer) -> list[keras.Variable]:
+    """The states of stateful layers and of random generators, which are not among the weights."""
+    found = [*_compat.generator_states(layer)]
+    if getattr(layer, "stateful", False):
+        found += [x for x in keras.tree.flatten(getattr(layer, "states", None)) if x is not None]
+    return found + [x for part in settings.parts_of(layer).values() for x in held_variables(part)]
+
+
+def _unpickled(
+    load: Callable[..., keras.Model], args: Any, classes: Config, own: Config, held: Arrays
+) -> keras.Model:
+    with keras.saving.custom_object_scope(classes):
+        model = load(*args)
+    settings.restore(model, own)
+    for variable, value in zip(held_variables(model), held, strict=True):
+        variable.assign(value)
+    return model

@@ -1,0 +1,179 @@
+"""Runs a user's code on made-up numbers, and leaves no trace of it.
+
+Whatever the library derives from a model is held to the model's own `call` in such a trial.
+"""
+
+import random
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_rnnbook import _checks, _compat
+from keras_rnnbook._types import Arrays, Shape, T
+from keras_rnnbook.engines import Engine, Job, Result, using, ways
+
+# A layer that takes logarithms, say, is defined on only some of these ranges.
+DOMAINS = [(-2.0, 2.0), (0.1, 0.9), (1.0, 1000.0)]
+_LONGEST_BY_HAND = 256
+_ROUNDINGS = 32  # how many roundings of its inputs a sound computation may be off by
+
+
+class _Stepwise(Engine):
+    """To compile a loop takes longer than to run a short one by hand."""
+
+    def choose(self, job: Job) -> ways.Way:
+        way, steps = super().choose(job), job.x.shape[1]
+        if way in (ways.single_step, ways.convolution):
+            return way
+
+        def compiled(job: Job) -> Result:
+            with _compat.inlining(False):
+                return way(job)
+
+        return ways.stepwise if 0 < (steps or 0) <= _LONGEST_BY_HAND else compiled
+
+
+def isolated(body: Callable[[], T]) -> T:
+    """Runs eagerly on the CPU, also during a trace, and moves no global random generator."""
+
+    def run() -> T:
+        sources: list[Any] = [*filter(None, [random, _compat.seed_source()])]
+        states, numpy_state = [source.getstate() for source in sources], np.random.get_state()
+        try:
+            with tf.device("CPU"), _compat.inlining(), using(_Stepwise(xla=True)):
+                return body()
+        finally:
+            np.random.set_state(numpy_state)
+            for source, state in zip(sources, states, strict=True):
+                source.setstate(state)
+
+    return _compat.eagerly(run)
+
+
+@contextmanager
+def sandbox(layer: object, lively: bool = False, nudge: "Nudge | None" = None) -> Iterator[None]:
+    """Stateful layers start from zero in it, and no variable keeps what it is assigned.
+
+    If `lively`, a weight that is still constant varies, as zeros would hide what they multiply.
+    """
+    parts = _compat.sublayers(layer, True) if isinstance(layer, keras.Layer) else []
+    held = keras.tree.flatten([x.states for x in parts if getattr(x, "stateful", False)])
+    values = [(v, tf.zeros(v.shape, v.dtype)) for v in held if isinstance(v, keras.Variable)]
+    for weight in parts[0].trainable_weights if parts and (lively or nudge) else []:
+        value = np.asarray(weight.value)
+        if lively and value.size and (value == value.flat[0]).all():
+            value = value + np.random.default_rng(0).uniform(0, 0.1, value.shape).astype(
+                value.dtype
+            )
+        elif not nudge:
+            continue
+        values.append((weight, nudge(value) if nudge else value))
+    with keras.StatelessScope(values, initialize_variables=False):
+        yield
+
+
+def made_up(
+    shape: Shape, dtype: str, domain: int, generator: np.random.Generator, ids: int | None = None
+) -> np.ndarray:
+    """Values from one of the `DOMAINS`, or below a number of `ids`."""
+    kind, (low, high) = tf.as_dtype(dtype), DOMAINS[domain]
+    if kind == tf.string:
+        return generator.choice(["a", "b c", "the"], shape).astype(object)
+    if ids or kind.is_bool or kind.is_integer:
+        top = ids or (2 if kind.is_bool else [2, 10, 100][domain])
+        return generator.integers(0, top, shape).astype(kind.as_numpy_dtype)
+    return generator.uniform(low, high, shape).astype(kind.as_numpy_dtype)
+
+
+def tolerance(layer: object, dtypes: Iterable[str] = ()) -> float:
+    """The share of an output's scale by which two sound ways to compute it may differ."""
+    parts = _compat.sublayers(layer, True) if isinstance(layer, keras.Layer) else []
+    found = {*dtypes, *(part.compute_dtype for part in parts)}
+    return 1e-1 if "bfloat16" in found else 2e-2 if "float16" in found else 1e-4
+
+
+class Nudge:
+    """Moves numbers by about one rounding, in the precision that goes with a tolerance."""
+
+    def __init__(self, tolerance: float) -> None:
+        self._size, self._random = 2e-7 if tolerance < 1e-2 else 4e-3, np.random.default_rng(0)
+
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        if not tf.as_dtype(x.dtype).is_floating:
+            return x
+        return np.asarray(x * (1 + self._random.uniform(-1, 1, x.shape) * self._size), x.dtype)
+
+
+def distance(found: np.ndarray, expected: np.ndarray) -> float:
+    """The largest difference where `expected` is finite."""
+    if found.shape != expected.shape:
+        return np.inf
+    if expected.dtype.kind in "OSU":
+        return 0.0 if np.array_equal(found, expected) else np.inf
+    exact = complex if expected.dtype.kind == "c" else float
+    found, expected = found.astype(exact), expected.astype(exact)
+    finite = np.isfinite(expected)
+    return float(
+        np.nan_to_num(abs(found[finite] - expected[finite]), nan=np.inf, posinf=np.inf).max(
+            initial=0
+        )
+    )
+
+
+def scale(x: np.ndarray) -> float:
+    return 0.0 if x.dtype.kind in "OSU" else distance(np.zeros_like(x), x)
+
+
+def rounding(expected: Arrays, nudged: Callable[[Nudge], Arrays], close: float) -> list[float]:
+    """How far rounding alone may move each output. In a chaotic network that is far."""
+    nudge = Nudge(close)
+    moves = [list(map(distance, nudged(nudge), expected)) for _ in range(3)]
+    return [_ROUNDINGS * max(own) for own in zip(*moves, strict=True)]
+
+
+def agree(
+    found: Arrays, expected: Arrays, close: float, nudged: Callable[[Nudge], Arrays] | None = None
+) -> bool:
+    """`nudged` computes `expected` again from nudged numbers, to tell a fault from rounding."""
+    if [x.shape for x in found] != [x.shape for x in expected]:
+        return False
+    excess = [distance(x, y) - close * scale(y) for x, y in zip(found, expected, strict=True)]
+    if nudged and max(excess) > 0:
+        return all(a <= b for a, b in zip(excess, rounding(expected, nudged, close), strict=True))
+    return max(excess) <= 0
+
+
+def arrays(outputs: object) -> Arrays:
+    """Flat, and zero where they are masked."""
+    flat = [y for y in keras.tree.flatten(outputs) if y is not None]
+    masks = list(map(_compat.get_mask, flat))
+    flat = [np.array(y.to_tensor() if isinstance(y, tf.RaggedTensor) else y) for y in flat]
+    for y, mask in zip(flat, masks, strict=True):
+        if mask is not None and tuple(mask.shape) == y.shape[: len(mask.shape)]:
+            y[~np.asarray(mask, bool)] = 0
+    return flat
+
+
+def override_matters(layer: keras.Layer, base: Any, *shapes: Sequence[Any]) -> bool:
+    """Whether a user's `call` gives other numbers than that of `base`, on inputs of such shapes."""
+
+    def differs() -> bool:
+        generator = np.random.default_rng(0)
+
+        def draw(shape: Shape) -> tf.Tensor:
+            return tf.cast(generator.uniform(0.1, 0.9, shape), layer.compute_dtype)
+
+        args = keras.tree.map_shape_structure(draw, list(shapes))
+        # During `build` the weights may have no values yet.
+        values = [(w, generator.uniform(-0.5, 0.5, w.shape).astype(w.dtype)) for w in layer.weights]
+        results = []
+        for call in layer, lambda *args: base.call(layer, *args):
+            with keras.StatelessScope(values, initialize_variables=False):
+                results.append(arrays(call(*args)))
+        return not agree(results[0], results[1], tolerance(layer))
+
+    return _checks.overrides_call(layer) and isolated(differs)

@@ -1,0 +1,143 @@
+"""What was derived from a model follows it, and state belongs to one caller."""
+
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import keras
+import numpy as np
+import onnxruntime
+import pytest
+import tensorflow as tf
+from keras import layers
+from reference.tools import assert_close, normal, randomise
+from training.support import chain, regressor
+
+import keras_rnnbook as rb
+
+X, Y = normal(2, 6, 2, dtype="float32"), normal(2, 6, 1, dtype="float32")
+
+
+class Leaky(rb.cells.Cell):
+    state_size = 2
+
+    def __init__(self):
+        super().__init__()
+        self.leak, self.options = 0.5, SimpleNamespace(gain=1.0)
+
+    def step(self, weights, projected, state):
+        return [self.leak * state[0] + self.options.gain * projected]
+
+
+def leaked(x, leak, state=0):
+    return np.stack([state := leak * state + step for step in x.swapaxes(0, 1)], axis=1)
+
+
+def test_a_cells_attribute_is_followed_by_the_layer_a_stream_and_predict():
+    model = chain(rb.layers.RNN(cell := Leaky(), return_sequences=True))
+    stream, first = rb.Stream(model), leaked(X, 0.5)
+    assert_close([model(X), model.predict(X, verbose=0), stream(X)], [first] * 3)
+    cell.leak = 0.9
+    assert_close([model(X), model.predict(X, verbose=0)], [leaked(X, 0.9)] * 2)
+    assert_close(stream(X), second := leaked(X, 0.9, first[:, -1]))
+    cell.options.gain = 2.0
+    assert_close(stream(X), leaked(2 * X, 0.9, second[:, -1]))
+
+
+def test_a_learner_follows_an_adapted_normalisation_and_its_optimiser():
+    model = rb.Sequential([keras.Input((None, 2)), norm := layers.Normalization(), layers.Dense(1)])
+    model.compile(keras.optimizers.SGD(0.1), "mse", gradient=rb.BPTT(6))
+    learner = rb.OnlineLearner(model)
+    learner.learn(X, Y)
+    norm.adapt(3 * X + 5)
+    model.optimizer.clipvalue, expected, before = 1e-3, model(X), model.layers[1].kernel.numpy()
+    assert_close([learner.predict(X), learner.learn(X, Y)], [expected] * 2)
+    assert_close(abs(model.layers[1].kernel.numpy() - before), np.full((2, 1), 1e-4), 1e-6)
+
+
+def test_a_change_that_ends_causality_is_refused_until_it_is_undone():
+    model = chain(dense := layers.Dense(2))
+    stream = rb.Stream(model)
+    dense.activation = lambda x: tf.cumsum(x, axis=1)
+    for _ in range(2):
+        with pytest.raises(ValueError, match="across steps"):
+            stream(X)
+    dense.activation = tf.tanh
+    assert_close(stream(X), model(X))
+
+
+def test_compiling_again_is_noticed_whatever_stays():
+    model, optimizer = regressor(), keras.optimizers.SGD()
+    model.compile(optimizer, "mse", gradient="rtrl")
+    learner = rb.OnlineLearner(model)
+    model.compile(optimizer, "mae", gradient="rtrl")
+    with pytest.raises(ValueError, match="compiled again"):
+        learner.learn(X, Y)
+
+
+def test_threads_share_an_identified_model():
+    model = rb.models.AR(1)
+    model.identify(None, 0.5 ** np.arange(20))
+    starts = np.arange(1.0, 101)
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(lambda start: model.forecast(None, [start], 2), starts))
+    assert_close(np.array(found), starts[:, None] * [0.5, 0.25], 1e-8)
+
+
+def test_learners_of_one_model_lose_none_of_each_others_updates():
+    model = rb.Sequential([keras.Input((None, 2)), layers.Dense(1)])
+    model.compile(keras.optimizers.SGD(1.0), lambda y, p: p[..., 0], gradient=rb.BPTT(1))
+
+    def work(_):
+        learner = rb.OnlineLearner(model)
+        for _ in range(20):
+            learner.learn(np.zeros((1, 50, 2)), np.zeros((1, 50, 1)))
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(work, range(2)))
+    assert model.layers[0].bias.numpy() == -2000
+
+
+@pytest.mark.usefixtures("float64")
+@pytest.mark.parametrize("method", [rb.BPTT(4), rb.RTRL(4, block=2)])
+def test_a_set_point_that_changes_inside_a_window_acts_as_a_sequence_of_them(method):
+    def learner(timed):
+        x, point = keras.Input((None, 2)), keras.Input((None, 1) if timed else (1,))
+        shift = layers.Dense(2)(point)
+        h = rb.layers.SRN(1, return_sequences=True)(x + (shift if timed else shift[:, None]))
+        model = rb.Model([x, point], h)
+        model.compile(keras.optimizers.SGD(0.5), "mse", gradient=method)
+        model.set_weights([normal(*w.shape) for w in model.weights])
+        return rb.OnlineLearner(model)
+
+    static, timed = learner(False), learner(True)
+    for i, steps in enumerate([1, 2, 2, 3, 4]):
+        x, y, point = normal(2, steps, 2, seed=i), normal(2, steps, 1), normal(2, 1, seed=i)
+        expected = timed.learn([x, np.repeat(point[:, None], steps, 1)], y)
+        assert_close(static.learn([x, point], y), expected, 1e-12)
+    assert_close(static.model.get_weights(), timed.model.get_weights(), 1e-12)
+
+
+def running_mean(dtype="float32"):
+    pool = layers.GlobalAveragePooling1D(name="mean", dtype=dtype)
+    return randomise(rb.Sequential([keras.Input((None, 1), name="x"), pool]))
+
+
+def test_a_running_mean_counts_past_the_range_of_float32(tmp_path):
+    stream = rb.Stream(running_mean())
+    stream(np.ones((1, 1, 1)))
+    assert {x.dtype.name for x in stream.state.values()} == {"float32"}
+    stream.state = {"mean_sum": [[2.0**24]], "mean_count": [[2.0**24]]}
+    for _ in range(100):
+        stream.state = stream.state
+        y = stream(np.zeros((1, 1, 1)))
+    assert y == np.float32(2**24 / (2**24 + 100)) < 1
+    stream.save(tmp_path / "state")
+    assert rb.Stream.load(tmp_path / "state", stream.model).state["mean_count"] == 2**24 + 100
+
+
+@pytest.mark.parametrize(("dtype", "expected"), [("float32", np.nan), ("float64", 2.0)])
+def test_a_file_that_cannot_count_further_gives_nan(tmp_path, dtype, expected):
+    path = rb.export.to_onnx(running_mean(dtype), tmp_path / "m.onnx", streaming=True).path
+    full, x = np.full((1, 1), 2**24, dtype), np.full((1, 1, 1), 2**24 + 2, "float32")
+    feed = {"x": x, "state_mean_sum": full, "state_mean_count": full}
+    np.testing.assert_equal(onnxruntime.InferenceSession(path).run(None, feed)[0].item(), expected)

@@ -1,0 +1,134 @@
+"""Tables of any library, and what their times say."""
+
+import warnings
+
+import keras
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+
+import keras_rnnbook as rb
+
+pytestmark = pytest.mark.filterwarnings("error:.*spacing")
+A, B = np.random.default_rng(0).normal(size=(2, 60))
+Y = np.convolve(5 * A - B, 0.5 ** np.arange(60))[:60]
+HOURS = pd.date_range("2024-03-30", periods=60, freq="h")
+TABLE = pd.DataFrame({"a": A, "b": B, "y": Y}, HOURS)
+KINDS = {"pandas": pd.DataFrame, "polars": pl.DataFrame, "lazy": pl.LazyFrame, "arrow": pa.table}
+
+
+@pytest.fixture(scope="module")
+def model():
+    model = rb.models.AR(1)
+    model.identify(TABLE[["a", "b"]], TABLE[["y"]])
+    return model
+
+
+@pytest.fixture(scope="module")
+def series():
+    model = rb.models.AR(1)
+    model.identify(None, Y)
+    return model
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_columns_are_matched_by_name(kind):
+    make, model = KINDS[kind], rb.models.AR(1)
+    model.identify(make({"a": A, "b": B}), make({"y": Y}))
+    table = make({"y": Y, "note": ["text"] * 60, "b": B, "a": A})
+    result = model.predict_ahead(table, table)
+    assert type(result) is (pl.DataFrame if kind == "lazy" else type(table))
+    np.testing.assert_allclose(np.asarray(result["y"])[1:], Y[1:], atol=1e-9)
+    with pytest.raises(ValueError, match=r"\['a', 'b'\] once"):
+        model.predict_ahead(make({"a": A, "c": B}), table)
+    padded = rb.pad([make({"a": A, "b": B}), make({"b": B, "a": A})])
+    np.testing.assert_array_equal(padded[0], padded[1])
+
+
+def test_nulls_decimals_and_repeated_columns_that_are_not_used(model):
+    a = pl.Series([None, *A[1:].round(6)]).cast(pl.Decimal(scale=6))
+    result = model.predict_ahead(pl.DataFrame({"a": a, "b": B}), pl.Series("y", Y))
+    np.testing.assert_allclose(result, [np.nan, np.nan, *Y[2:]], atol=1e-4)
+    twice = pd.concat([TABLE.assign(site=1), TABLE[[]].assign(site=2)], axis=1)
+    np.testing.assert_allclose(model.predict_ahead(twice, twice)["y"][1:], Y[1:], atol=1e-9)
+
+
+@pytest.mark.parametrize("kind", ["polars", "arrow", "pandas"])
+def test_a_column_of_times_serves_as_an_index(kind):
+    def table(rows, *names):
+        return KINDS[kind](
+            {"at": list(HOURS[rows]), **{k: TABLE[k].to_numpy()[rows] for k in names}}
+        )
+
+    model, past = rb.models.AR(1), table(np.s_[:50], "a", "b", "y")
+    model.identify(table(np.s_[:], "a", "b"), table(np.s_[:], "y"))
+    result = model.forecast(past, past, 2, table(np.s_[50:52], "a", "b"))
+    np.testing.assert_allclose(result["y"], Y[50:52], atol=1e-9)
+    assert kind == "pandas" or list(pd.Index(np.asarray(result["at"]))) == list(HOURS[50:52])
+    with pytest.raises(ValueError, match="one row after"):
+        model.forecast(past, past, 2, table(np.s_[51:53], "a", "b"))
+    with pytest.warns(UserWarning, match="spacing"):
+        model.predict_ahead(*[table(np.s_[::2], "a", "b", "y")] * 2)
+    with pytest.raises(ValueError, match="order of time"):
+        model.predict_ahead(*[table(np.s_[::-1], "a", "b", "y")] * 2)
+
+
+def test_another_rate_is_reported_also_after_loading(model, tmp_path):
+    model.save(tmp_path / "m.keras")
+    with pytest.warns(UserWarning, match="spacing of `.` is 7200 seconds.*3600") as caught:
+        keras.saving.load_model(tmp_path / "m.keras").predict_ahead(TABLE[::2], TABLE[::2])
+    assert caught.pop(UserWarning).filename == __file__
+    model.predict_ahead(*[TABLE.reset_index(drop=True)] * 2)
+
+
+REGULAR = {
+    "hours": HOURS,
+    "days_over_a_clock_change": pd.date_range("2024-02-03", periods=60, tz="Europe/Paris"),
+    "hours_over_a_clock_change": pd.date_range(
+        "2024-03-29", periods=60, freq="h", tz="Europe/Paris"
+    ),
+    "working_days": pd.bdate_range("2024-01-01", periods=60),
+    "month_ends": pd.date_range("2020-01-31", periods=60, freq="ME"),
+    "mid_months": pd.date_range("2020-01-01", periods=60, freq="MS") + pd.Timedelta(days=14),
+    "years": pd.date_range("1950", periods=60, freq="YS"),
+    "dates": pd.Index(pd.date_range("2024-01-01", periods=60, freq="W").date),
+    "arrow": pd.Index(HOURS, dtype="timestamp[us][pyarrow]"),
+    "every_other_month": pd.period_range("2000-01", periods=120, freq="M")[::2],
+    "unsigned": pd.Index(np.arange(60, dtype="uint16") * 5),
+    "seconds": pd.Index(np.arange(60) * 0.1),
+    "falling": pd.Index(np.arange(60) * -2),
+    "durations": pd.to_timedelta(np.arange(60), "ms"),
+}
+
+
+@pytest.mark.parametrize("name", REGULAR)
+def test_a_regular_index_is_continued_and_a_lost_row_reported(series, name):
+    y = pd.Series(Y, REGULAR[name][list(range(60))])
+
+    def check(past):
+        found, expected = (list(x.index) for x in (series.forecast(None, past, 5), y.iloc[55:]))
+        assert found == (pytest.approx(expected) if name == "seconds" else expected)
+
+    check(y.iloc[:55])
+    with pytest.warns(UserWarning, match="spacing of `y` is uneven: in \\d+ place"):
+        check(y.iloc[[*range(8), *range(9, 55)]])
+
+
+def test_short_records_and_times_as_text_are_continued(model, series):
+    assert list(series.forecast(None, pd.Series(Y[:2], list(HOURS[:2])), 1).index) == [HOURS[2]]
+    assert list(model.forecast(*[TABLE.iloc[[7]]] * 2, 1, [[0, 0]]).index) == [HOURS[8]]
+    assert list(series.forecast(None, pd.Series(Y, HOURS.astype(str))[:9], 1).index) == [HOURS[9]]
+
+
+def test_a_lost_row_leaves_the_check_on_but_a_usual_pause_passes(model):
+    warnings.simplefilter("ignore")
+    past = TABLE[:40].drop(HOURS[5])
+    for late in TABLE[41:43], TABLE[58:]:
+        with pytest.raises(ValueError, match="one row after"):
+            model.forecast(past, past, 2, late)
+    days = TABLE.set_axis(
+        pd.date_range("2024", periods=180, freq="h")[np.arange(180) % 24 < 10][:60]
+    )
+    assert model.forecast(days[:40], days[:40], 2, days[40:42]).index.equals(days.index[40:42])
