@@ -56,7 +56,9 @@ class CausalModel:
             self.noises = [(rule, noise) for rule in self.rules for noise in rule.noises]
             self._probe(model)
         except NotCausalError as error:
-            raise NotCausalError(f"{purpose} needs a causal model, but {error}") from None
+            raise NotCausalError(
+                f"{purpose} needs a causal model, but {error}"
+            ) from error.__cause__
 
     def __call__(
         self, batch: Batch, state: State, training: bool = False, noted: Transitions = None

@@ -43,6 +43,7 @@ def probe_call(rule: Rule, training: bool) -> bool:
     inputs = list(dict.fromkeys(call.inputs))
     parameters = _compat.parameters(layer) if isinstance(layer, keras.Layer) else []
     masked = "mask" in parameters and layer.supports_masking and "mask" not in call.kwargs
+    masked = masked and inputs[0].dtype == layer.input_dtype  # In an older Keras a cast drops it.
 
     def whole(xs: Tensors) -> Any:
         args, kwargs = substitute((call.args, call.kwargs), dict(zip(inputs, xs, strict=True)).get)
@@ -60,7 +61,7 @@ def probe_call(rule: Rule, training: bool) -> bool:
     trial = _Trial(layer, inputs, call.outputs, whole, chunk, zeros, masked=masked)
     verdict = trials.isolated(lambda: trial.run(_FEW_STEPS if built_in else _STEPS))
     if verdict == "differs":
-        raise NotCausalError(_fault(rule, mode))
+        raise NotCausalError(_fault(rule, mode)) from trial.error
     return verdict == "random" and not rule.noises
 
 
@@ -73,7 +74,8 @@ def probe_model(causal: "CausalModel", model: keras.Model, training: bool) -> No
 
     def whole(xs: Tensors) -> Any:
         x = keras.tree.pack_sequence_as(graph.input_structure, xs)
-        return _compat.of_any_length(model)(x, training=training)
+        mode = training if training or _compat.GRAPHS_FIX_MODES else None
+        return _compat.of_any_length(model)(x, training=mode)
 
     def chunk(xs: Tensors, state: State, mask: Mask) -> tuple[Any, State]:
         batch = causal.batch(xs, mask)
@@ -89,7 +91,7 @@ def probe_model(causal: "CausalModel", model: keras.Model, training: bool) -> No
         raise NotCausalError(
             f"on random inputs the `call` of {names} does not give what its layers give step by "
             f"step{' in training' * training}. Put that work into layers of the model."
-        )
+        ) from trial.error
 
 
 def same_call(original: keras.Layer, copy: keras.Layer, training: bool) -> bool:
@@ -125,6 +127,7 @@ class _Trial:
     cut: bool = True
     masked: bool = False  # whether to hang a Keras mask on the first sequence
     padded: bool = False  # whether to pad the inputs as the model expects it
+    error: Exception | None = None  # from a chunk
 
     def run(self, steps: int, strict: bool = False) -> str:
         """The verdict: "agrees", "differs", or "random" if two calls of its own differ.
@@ -135,7 +138,8 @@ class _Trial:
         for xs, others, expected in self._cases(steps):
             try:
                 found = self._in_chunks(xs, others, expected)
-            except Exception:  # as a layer does that needs its whole length
+            except Exception as error:  # as a layer does that needs its whole length
+                self.error = error
                 return "differs"
 
             def nudged(nudge: trials.Nudge, xs: Arrays = xs) -> Arrays:

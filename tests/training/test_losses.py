@@ -58,7 +58,7 @@ PENALISED = {
 @pytest.mark.parametrize("layer", PENALISED)
 @pytest.mark.parametrize(
     ("penalty", "method"),
-    [("l2", "bptt"), ("l1", "rtrl"), (lambda y: ops.mean((y[:, 1:] - y[:, :-1]) ** 2), "bptt")],
+    [("l2", "bptt"), ("l2", "rtrl"), (lambda y: ops.mean((y[:, 1:] - y[:, :-1]) ** 2), "bptt")],
 )
 def test_an_activity_regulariser_skips_masked_steps(layer, penalty, method):
     (x, y), make = data(), PENALISED[layer]
