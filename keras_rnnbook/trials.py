@@ -38,20 +38,26 @@ class _Stepwise(Engine):
 
 
 def isolated(body: Callable[[], T]) -> T:
-    """Runs eagerly on the CPU, also during a trace, and moves no global random generator."""
+    """Runs eagerly on the CPU, also during a trace."""
 
     def run() -> T:
-        sources: list[Any] = [*filter(None, [random, _compat.seed_source()])]
-        states, numpy_state = [source.getstate() for source in sources], np.random.get_state()
-        try:
-            with tf.device("CPU"), _compat.inlining(), using(_Stepwise(xla=True)):
-                return body()
-        finally:
-            np.random.set_state(numpy_state)
-            for source, state in zip(sources, states, strict=True):
-                source.setstate(state)
+        with tf.device("CPU"), _compat.inlining(), using(_Stepwise(xla=True)):
+            return body()
 
     return _compat.eagerly(run)
+
+
+@contextmanager
+def rewinding() -> Iterator[None]:
+    """Puts the global random generators back. Other threads share them, so use it sparingly."""
+    sources: list[Any] = [*filter(None, [random, _compat.seed_source()])]
+    states, numpy_state = [source.getstate() for source in sources], np.random.get_state()
+    try:
+        yield
+    finally:
+        np.random.set_state(numpy_state)
+        for source, state in zip(sources, states, strict=True):
+            source.setstate(state)
 
 
 @contextmanager

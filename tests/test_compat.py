@@ -206,3 +206,61 @@ def test_training_and_validation_on_many_lengths_warn_of_no_retracing(caplog):
     data = rb.batches(sequences, sequences, batch_size=2, shuffle=False)
     model.fit(data, validation_data=data, verbose=0)
     assert "retracing" not in caplog.text
+
+
+def test_inlining_holds_for_one_thread_and_is_undone():
+    eager = tf.function(lambda: tf.constant(tf.executing_eagerly()))
+    with _compat.inlining():
+        assert eager() and not _compat.eagerly(eager)
+        with _compat.inlining(False):
+            assert not eager()
+    assert tf.config.functions_run_eagerly() is False
+
+
+def test_the_seed_source_is_what_eager_operations_draw_from():
+    state, first = _compat.seed_source().getstate(), tf.random.uniform(())
+    assert _compat.seed_source().getstate() != state
+    tf.random.set_seed(0)
+    assert tf.random.uniform(()) == first
+
+
+def test_operations_are_found_inside_called_functions():
+    outer = tf.function(lambda: tf.function(lambda: tf.random.uniform(()))())
+    assert "RandomUniform" in _compat.operation_types(outer.get_concrete_function())
+
+
+def test_a_view_takes_any_length_and_the_model_still_does_not():
+    model = keras.Model(x := keras.Input((4, 1)), -x)
+    assert _compat.of_any_length(model)(np.ones((1, 2, 1))).shape == (1, 2, 1)
+    with pytest.raises(ValueError, match="incompatible"):
+        model(np.ones((1, 2, 1)))
+
+
+def test_activity_penalties_are_counted_as_keras_counts_them():
+    layer = keras.layers.Identity(activity_regularizer=tf.reduce_sum)
+    layer(tf.ones((4, 1)))
+    assert _compat.per_row(tf.constant(4.0), 4) == layer.losses[0]
+
+
+def test_use_is_no_change_to_a_watch():
+    class Own(rb.Sequential):
+        pass
+
+    model, x = Own([keras.Input((None, 2)), rb.layers.TDNN(2, 1)]), np.ones((2, 3, 2))
+    model.compile("sgd", "mse")
+    model.fit(x, x, verbose=0)
+    watch = _compat.Watch(model, model.optimizer)
+    model.fit(x, x, validation_split=0.5, verbose=0), model.predict(x, verbose=0), rb.Stream(model)
+    with watch.changes() as changed:
+        assert not changed
+    model.layers[0].cell.activation = tf.sin
+    with watch.changes() as changed:
+        assert changed
+
+
+def test_a_saved_model_lists_its_assets(tmp_path):
+    (words := tmp_path / "words.txt").write_text("a")
+    holder = tf.Module()
+    holder.asset = tf.saved_model.Asset(str(words))
+    tf.saved_model.save(holder, str(tmp_path / "m"))
+    assert _compat.saved_assets(tmp_path / "m") == ["words.txt"]

@@ -100,8 +100,9 @@ class Graph:
         self.output_names = names_of(self.output_structure, names)
         self.inputs = list(map(_signal, self.input_names, graph.inputs))
         self.outputs = self._inline(model, graph, self.inputs, "", None)
+        masks = [x for call in self.calls for x in signals(call.kwargs.get("mask"))]
         for x in self.inputs:
-            x.timed = _has_time(x)
+            x.timed = x in masks or _has_time(x)
 
     def pack_outputs(self, flat: Sequence[T]) -> Nested[T]:
         return keras.tree.pack_sequence_as(self.output_structure, flat)

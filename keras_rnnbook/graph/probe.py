@@ -6,6 +6,7 @@ that depends on a later step or on another row.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -59,7 +60,7 @@ def probe_call(rule: Rule, training: bool) -> bool:
         return [tf.zeros((rows, n), wide(call.outputs[0].dtype)) for n in rule.sizes.values()]
 
     trial = _Trial(layer, inputs, call.outputs, whole, chunk, zeros, masked=masked)
-    verdict = trials.isolated(lambda: trial.run(_FEW_STEPS if built_in else _STEPS))
+    verdict = trial.run(_FEW_STEPS if built_in else _STEPS)
     if verdict == "differs":
         raise NotCausalError(_fault(rule, mode)) from trial.error
     return verdict == "random" and not rule.noises
@@ -86,7 +87,7 @@ def probe_model(causal: "CausalModel", model: keras.Model, training: bool) -> No
     # A decoder starts from where its encoder ends, and noise is drawn for a whole batch.
     cut = len(causal.phases) == 1 and not training
     trial = _Trial(model, graph.inputs, graph.outputs, whole, chunk, causal.zeros, cut, padded=True)
-    if trials.isolated(lambda: trial.run(_STEPS if owners else _FEW_STEPS, training)) == "differs":
+    if trial.run(_STEPS if owners else _FEW_STEPS, training) == "differs":
         names = " and ".join(map(_checks.describe, owners or [model]))
         raise NotCausalError(
             f"on random inputs the `call` of {names} does not give what its layers give step by "
@@ -113,7 +114,7 @@ def same_call(original: keras.Layer, copy: keras.Layer, training: bool) -> bool:
             return call(copy, xs), state
 
     trial = _Trial(original, inputs, [], partial(call, original), copied, lambda _: [], False)
-    return trials.isolated(lambda: trial.run(_FEW_STEPS, strict=training)) != "differs"
+    return trial.run(_FEW_STEPS, strict=training) != "differs"
 
 
 @dataclass
@@ -134,6 +135,10 @@ class _Trial:
 
         If `strict`, it must agree even so, as it does when both sides draw from the same seeds.
         """
+        with trials.rewinding() if _holds_users_code(self.layer) else nullcontext():
+            return trials.isolated(lambda: self._verdict(steps, strict))
+
+    def _verdict(self, steps: int, strict: bool) -> str:
         close = trials.tolerance(self.layer, [x.dtype for x in (*self.inputs, *self.outputs)])
         for xs, others, expected in self._cases(steps):
             try:

@@ -141,7 +141,6 @@ class OnlineLearner:
 
         The file is replaced atomically.
         """
-        self._check_setup()
         with self._lock, tempfile.TemporaryDirectory() as folder:
             self.model.save(file := Path(folder, "model.keras"))
             arrays = {"model": np.fromfile(file, np.uint8)} | self._arrays()
@@ -160,7 +159,6 @@ class OnlineLearner:
         return learner
 
     def __reduce__(self) -> tuple[Any, ...]:
-        self._check_setup()
         return type(self), (self.model, self.update_every), self._arrays()
 
     def _arrays(self) -> dict[str, np.ndarray]:

@@ -1,6 +1,7 @@
 """Files and copies of a model, which keep all that affects its next output or update."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import h5py
@@ -81,7 +82,8 @@ class Storing(_Base):
     def load_weights(self, filepath: _files.PathLike, *args: Any, **kwargs: Any) -> None:
         """As in Keras. The file may also be that of the stock model which this was made from."""
         renamed = [x for x in _compat.sublayers(self) if type(x) in _STOCK_NAMES]
-        if renamed and _compat.files_weights_as(filepath, "simple_rnn"):
+        holds = partial(_compat.files_weights_as, filepath)
+        if renamed and holds("simple_rnn") and not holds("srn"):
             copies = _compat.ShallowCopies()
             for layer in renamed:
                 object.__setattr__(copies(layer), "__class__", _STOCK_NAMES[type(layer)])

@@ -16,6 +16,7 @@ from keras_rnnbook.graph import Graph, vocabulary, with_feature_axis
 from keras_rnnbook.layers.mending import mend_penalties
 from keras_rnnbook.training import classes, losses, replicas
 from keras_rnnbook.training.books import Books, books_of, open_books
+from keras_rnnbook.training.filling import fill_masked_steps
 from keras_rnnbook.training.fitting import WindowedFit
 from keras_rnnbook.training.metrics import update_metrics
 from keras_rnnbook.training.storing import Storing
@@ -46,6 +47,7 @@ class Trainer(_compat.TrainerHooks, Storing):
         """
         _checks.choice("missing", missing, ("step", "value"))
         method, graph = methods.resolve(gradient), _compat.graph_of(self)
+        fill_masked_steps(self)
         if method != BPTT() and (graph or not isinstance(self, keras.Sequential)):
             method.influence(PureModel(self, method.name)).check_memory(1)
         # Under a compiled step every new length would compile again.
@@ -118,6 +120,7 @@ class Trainer(_compat.TrainerHooks, Storing):
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(self._completed(data))
         if not self.built:
             self(x, training=False)
+            fill_masked_steps(self)
         mend_penalties(self)
         if not self.trainable_weights:
             warnings.warn("The model does not have any trainable weights.", stacklevel=1)

@@ -9,7 +9,7 @@ import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from keras import layers, ops
-from reference.tools import assert_close, hide, normal, randomise, streamed
+from reference.tools import MASK, assert_close, hide, normal, randomise, streamed
 from training.support import chain, gradient
 
 import keras_rnnbook as rb
@@ -200,6 +200,12 @@ def test_a_restricted_domain_is_no_fault():
     model = chain(declared(kelvin), declared(ops.arccosh, "other"), SRN(2, **SEQ))
     x = 5010 + abs(X)
     assert_close(streamed(rb.Stream(model), x, [3]), model(x))
+
+
+def test_a_mask_input_of_fixed_length_is_a_sequence():
+    x, mask = keras.Input((7, 2)), keras.Input((7,), dtype="bool")
+    model = randomise(rb.Model([x, mask], GRU(2, **SEQ)(x, mask=mask)))
+    assert_close(streamed(rb.Stream(model), [X, MASK], [3]), model([X, MASK]))
 
 
 def test_a_chaotic_network_is_no_fault():

@@ -49,6 +49,26 @@ def test_a_learners_masked_steps_stay_in_it_too():
     assert_close([found[:, mask[0]], *gapped.get_weights()], [expected, *whole.get_weights()])
 
 
+@pytest.mark.parametrize(("masking", "method"), [(MaskNaN, "rtrl"), (layers.Masking, "bptt")])
+def test_and_so_do_the_steps_that_the_model_masks(masking, method):
+    def network():
+        log = layers.Activation(ops.log)
+        log.per_step = True
+        return regressor(masking(), log, layers.Dense(2))
+
+    x, y = 1 + abs(data()[0]), data()[1]
+    gapped = padded(x) if masking is MaskNaN else np.nan_to_num(padded(x))
+    expected = gradient(network(), "bptt", x, y)[0]
+    assert_close(gradient(network(), method, gapped, padded(y))[0], expected)
+
+
+def test_zeros_that_a_model_reads_stay():
+    model, x = chain(MaskNaN(), layers.Conv1D(1, 2, padding="causal")), hide(data()[0])
+    before = model(x)
+    model.compile("sgd", "mse")
+    assert_close([model(x)], [before], 0)
+
+
 PENALISED = {
     "recurrent": lambda penalty: SRN(2, activity_regularizer=penalty, **SEQ),
     "stock": lambda penalty: layers.Dense(2, activity_regularizer=penalty),
