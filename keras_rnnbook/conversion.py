@@ -6,6 +6,7 @@ from collections.abc import Callable
 import keras
 
 from keras_rnnbook import _checks, _compat
+from keras_rnnbook.graph.overrides import is_followed, overridden
 from keras_rnnbook.graph.probe import same_call
 from keras_rnnbook.layers.mending import mend_penalties
 from keras_rnnbook.layers.recurrent import Recurrent
@@ -33,6 +34,11 @@ def convert(model: keras.Model) -> keras.Model:
             "Expected a built Sequential or Functional model. In a subclassed one, replace the "
             f"layers yourself and call `set_weights`. Received: {model!r}"
         )
+    if not is_followed(model):
+        raise ValueError(
+            f"Cannot convert {_checks.describe(model)}: its `call` does work that a graph cannot "
+            "hold. Write that with `keras.ops` in `call`, or put it into a layer."
+        )
     if lost := lost_masks(model):
         warnings.warn(
             f"This Keras drops the mask after {lost}, so padding was changing the model's results. "
@@ -42,7 +48,7 @@ def convert(model: keras.Model) -> keras.Model:
 
     def replace(layer: keras.layers.Layer) -> keras.layers.Layer:
         own = counterpart(layer)
-        if own is None and is_stock_recurrent(layer):
+        if own is None and (is_stock_recurrent(layer) or _compat.graph_of(layer)):
             warnings.warn(f"{_checks.describe(layer)} has no counterpart, and stays.", stacklevel=2)
         # Training leaves these alone, and their configuration is not enough to copy them.
         shared = isinstance(layer, keras.layers.Lambda) or hasattr(layer, "adapt")
@@ -65,10 +71,13 @@ def _rebuild(
 ) -> tuple[keras.Model, list[Pair]]:
     """The same graph and weights, with each layer passed through `replace`."""
     pairs: dict[int, Pair] = {}
+    copied: list[Pair] = []
 
     def visit(layer: keras.Operation) -> keras.Operation:
         if id(layer) not in pairs and isinstance(layer, keras.layers.Layer):
-            pairs[id(layer)] = layer, (clone if _compat.graph_of(layer) else replace)(layer)
+            opened = _compat.graph_of(layer) and is_followed(layer)
+            pairs[id(layer)] = layer, (clone if opened else replace)(layer)
+            copied.extend([] if opened else [pairs[id(layer)]])
         return pairs[id(layer)][1] if id(layer) in pairs else layer
 
     def clone(model: keras.Model) -> keras.Model:
@@ -91,8 +100,8 @@ def _rebuild(
         return _like(model, Model(*ends, name=model.name))
 
     result = clone(model)
-    for old, new in pairs.values():
-        if new is not old and not _compat.graph_of(old):
+    for old, new in copied:
+        if new is not old:
             new.set_weights(old.get_weights())
             settings.restore(new, settings.settings_of(old))
             for part in _compat.sublayers(new):
@@ -118,7 +127,7 @@ def _like(model: keras.Model, clone: keras.Model) -> keras.Model:
 def _check(model: keras.Model, result: keras.Model, pairs: list[Pair], mended: bool) -> None:
     """Refuses a result that computes something else than the model, and names the layer."""
     layers = _compat.sublayers(model, include_self=True)
-    own = any(_checks.overrides_call(x) and _compat.graph_of(x) for x in layers)
+    own = overridden(model)
     # This library's recurrent dropout draws other masks, so they could not be compared.
     dropping = any(isinstance(x, keras.layers.RNN | Recurrent) and _drops(x) for x in layers)
     for training in [False, True] if own and not dropping else [False]:

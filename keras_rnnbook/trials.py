@@ -4,8 +4,10 @@ Whatever the library derives from a model is held to the model's own `call` in s
 """
 
 import random
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import keras
@@ -18,6 +20,7 @@ from keras_rnnbook.engines import Engine, Job, Result, using, ways
 
 # A layer that takes logarithms, say, is defined on only some of these ranges.
 DOMAINS = [(-2.0, 2.0), (0.1, 0.9), (1.0, 1000.0)]
+_INERT = {"CheckNumerics", "Const", "EnsureShape", "Identity", "Placeholder"}
 _LONGEST_BY_HAND = 256
 _ROUNDINGS = 32  # how many roundings of its inputs a sound computation may be off by
 
@@ -164,8 +167,35 @@ def arrays(outputs: object) -> Arrays:
     return flat
 
 
+def adds_operations(layer: keras.Layer, base: Callable[..., object], specs: Sequence[Any]) -> bool:
+    """Whether the layer's outputs come of other operations than those of `base`, in either mode.
+
+    Unlike numbers, this also shows what acts only on rare values, or on the gradient.
+    """
+
+    def operations(call: Callable[..., object], training: bool) -> Counter[str]:
+        def body(*args: object) -> object:
+            with sandbox(layer):
+                return call(*args, training=training)
+
+        pending = list(_compat.function(body).get_concrete_function(*specs).outputs)
+        found = set()
+        while pending:
+            if (operation := pending.pop().op) not in found:
+                found.add(operation)
+                pending += operation.inputs
+        return Counter(x.type for x in found if x.type not in _INERT)
+
+    try:
+        return isolated(
+            lambda: any(operations(layer, m) != operations(base, m) for m in (False, True))
+        )
+    except Exception:  # It cannot be traced, so numbers alone decide.
+        return False
+
+
 def override_matters(layer: keras.Layer, base: Any, *shapes: Sequence[Any]) -> bool:
-    """Whether a user's `call` gives other numbers than that of `base`, on inputs of such shapes."""
+    """Whether a user's `call` does more than that of `base`, on inputs of such shapes."""
 
     def differs() -> bool:
         generator = np.random.default_rng(0)
@@ -182,4 +212,13 @@ def override_matters(layer: keras.Layer, base: Any, *shapes: Sequence[Any]) -> b
                 results.append(arrays(call(*args)))
         return not agree(results[0], results[1], tolerance(layer))
 
-    return _checks.overrides_call(layer) and isolated(differs)
+    def plain(*args: object, **kwargs: object) -> object:
+        view = _compat.view_of(layer, call=partial(base.call, layer))
+        return keras.Layer.__call__(view, *args, **kwargs)
+
+    if not _checks.overrides_call(layer):
+        return False
+    specs = keras.tree.map_shape_structure(
+        partial(tf.TensorSpec, dtype=layer.compute_dtype), [*shapes]
+    )
+    return isolated(differs) or adds_operations(layer, plain, specs)

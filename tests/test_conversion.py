@@ -181,3 +181,13 @@ def test_a_call_that_cannot_be_followed_is_refused(extra):
 
     with pytest.raises(ValueError, match="Cannot convert Own 'own'"):
         rb.convert(Own([keras.Input((None, 2)), layers.GRU(2)], name="own"))
+
+
+def test_such_a_model_within_another_stays_as_it_is():
+    class Floored(keras.Sequential):
+        def call(self, inputs, training=None, mask=None):
+            return super().call(tf.maximum(inputs, -5))
+
+    stock = sequential(Floored([layers.Dense(2)], name="own"), layers.GRU(2))
+    with pytest.warns(UserWarning, match="'own' has no counterpart"):
+        assert_close(rb.convert(stock)(10 * X), stock(10 * X))

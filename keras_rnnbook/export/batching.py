@@ -15,6 +15,8 @@ from keras_rnnbook.export.endpoints import Endpoint, Exported
 from keras_rnnbook.export.samples import Case
 from keras_rnnbook.ops import pad_to
 
+_LENGTHS = "Expected one `*_length` for each row, from 1 up to the steps that were sent."
+
 
 def batched(endpoint: Endpoint, traced: Callable[..., Tensors]) -> Endpoint | None:
     """The same function by way of its trace. None if it needs no other form."""
@@ -40,7 +42,15 @@ def batched(endpoint: Endpoint, traced: Callable[..., Tensors]) -> Endpoint | No
                 xs[i] = key[k] if i in scalars else tf.gather(xs[i], tf.range(key[k]), axis=1)
             return traced(*xs)
 
-        return _by_group(group, tf.stack([*flat[count:], *(flat[i] for i in scalars)], axis=1))
+        keys, rows = [*flat[count:], *(flat[i] for i in scalars)], tf.shape(flat[0])[0]
+        sound = [tf.shape(x)[0] == rows for x in flat] + [tf.reduce_all(x > 0) for x in keys]
+        sound += [
+            tf.reduce_all(n <= tf.shape(flat[i])[1]) for i, n in zip(timed, keys, strict=False)
+        ]
+        with tf.control_dependencies(
+            [tf.raw_ops.Assert(condition=tf.reduce_all(sound), data=[_LENGTHS])]
+        ):
+            return _by_group(group, tf.stack(keys, axis=1))
 
     def as_a_server(run: Exported) -> Exported:
         def padded(inputs: Arrays) -> Arrays:

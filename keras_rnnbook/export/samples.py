@@ -69,7 +69,8 @@ class Samples:
         remainders = range(1, min(self._stride, _LONGEST_STRIDE) + 1) if self._stride > 1 else []
         sizes = _MORE_SIZES + [(2, 2 * self._stride + n) for n in remainders]
         free = [(b if any_batch else None, t if any_length else None) for b, t in sizes]
-        for size in dict.fromkeys(free):
+        declared = any(x.shape[1] for x in self.signals if x.timed) and not self._given
+        for size in dict.fromkeys(free + [(None, None)] * declared):
             cases.append(Case(self._resized(*size) if self._given else self.made_up(*size), False))
         usual = 4 if any_batch else None, 8 if any_length else None
         for kind in [] if self._given else _KINDS:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
+from itertools import filterfalse, pairwise
 from math import prod
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +21,7 @@ from keras_rnnbook import _checks, _compat, trials
 from keras_rnnbook._types import Arrays, Mask, State, Tensors
 from keras_rnnbook.engines import Context
 from keras_rnnbook.graph.calls import Graph, Signal, Signals, padding_value, substitute, vocabulary
+from keras_rnnbook.graph.overrides import is_followed, overridden
 from keras_rnnbook.graph.per_step import is_declared
 from keras_rnnbook.graph.rules import LayerRule, NoiseRule, Rule
 from keras_rnnbook.layers.recurrent import Recurrent
@@ -68,10 +69,14 @@ def probe_call(rule: Rule, training: bool) -> bool:
 
 def probe_model(causal: "CausalModel", model: keras.Model, training: bool) -> None:
     """Refuses a model whose own `call` gives something else than its calls' rules together."""
-    graph, layers = causal.graph, _compat.sublayers(model, include_self=True)
-    owners = [x for x in layers if _checks.overrides_call(x) and _compat.graph_of(x)]
+    graph, owners = causal.graph, overridden(model)
     if training and not owners:
         return
+    if not training and (owner := next(filterfalse(is_followed, owners), None)):
+        raise NotCausalError(
+            f"the `call` of {_checks.describe(owner)} does work that its graph cannot hold. Write "
+            "it with `keras.ops` in `call`, or put it into a layer of the model."
+        )
 
     def whole(xs: Tensors) -> Any:
         x = keras.tree.pack_sequence_as(graph.input_structure, xs)

@@ -96,7 +96,8 @@ class Recurrent(Streamable, keras.layers.Layer):
         for variable, piece in zip(self.states or [], result.state, strict=False):
             variable.assign(tf.cast(piece, variable.dtype))
         begun = None if initial_state is None else tf.zeros([1], tf.bool)
-        return self._present(result, mask, begun, mask)
+        onward = None if _checks.is_users(self.compute_mask) else mask
+        return self._present(result, mask, begun, onward)
 
     def stream_state(self, input_shape: Shape, /, initial_state: object = None) -> dict[str, int]:
         """The layer's own pieces, and then what its flags need to carry from chunk to chunk."""

@@ -34,7 +34,7 @@ def build_inner(layer: Recurrent, width: int) -> None:
 
 def check_core(layer: Recurrent, width: int) -> None:
     """Refuses a layer that would be run by its core, if its own `call` does more than that."""
-    if trials.override_matters(layer, Recurrent, (3, 8, width)):
+    if trials.override_matters(layer, Recurrent, (2, 3, width)):
         raise ValueError(
             f"{_checks.describe(layer)} overrides `call`, which a wrapper or a decoder would "
             "skip. Make it a layer of the model itself, or move that work into its cell."

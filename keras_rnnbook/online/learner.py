@@ -112,6 +112,8 @@ class OnlineLearner:
             learned, skipped = self._learn(batch.map(lambda x: x[:, :done]))
             pieces.append([y[:, total - steps :] for y in learned])
         self._waiting = batch.map(lambda x: x[:, done:].copy()) if done < total else None
+        if self._waiting is not None:
+            self._program(self._waiting)  # traced now, before the model can change
         if rest := min(total - done, steps):
             pieces.append(self._look_ahead(inputs.map(lambda x: x[:, -rest:])))
         self._rows = rows
@@ -203,6 +205,10 @@ class OnlineLearner:
         with self._lock, self._watch.changes() as changed:
             if changed:
                 self._check_setup()
+                # Steps that wait were predicted by the model as it was, and are learned by that.
+                if self._waiting is not None:
+                    _warn_of(self._learn(self._waiting)[1])
+                    self._waiting = None
                 self._derive()
             yield
 
@@ -226,7 +232,7 @@ class OnlineLearner:
         _warn(f"Skipping {reading.describe_faults(faults)}")
         return Batch(batch.inputs, apply(lambda valid: valid & ~faults, batch.masks))
 
-    def _learn(self, batch: Batch) -> tuple[Arrays, int]:
+    def _program(self, batch: Batch) -> Program:
         rows, stepwise = len(batch.mask), changes_within_windows(batch, self.update_every)
 
         def program() -> Program:
@@ -234,7 +240,10 @@ class OnlineLearner:
             step = UpdateStep(self.model, objective, guarded=True) if stepwise else self._step
             return Program(step, self.update_every, batch)
 
-        run = self._programs.get((rows, stepwise), program)
+        return self._programs.get((rows, stepwise), program)
+
+    def _learn(self, batch: Batch) -> tuple[Arrays, int]:
+        run, rows = self._program(batch), len(batch.mask)
         self._carry, outputs, skipped = run(batch, self._carry or self._step.start(rows))
         self._state = self._carry.state
         return outputs, skipped

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 
+import keras
 import tensorflow as tf
 
 from keras_rnnbook._types import T, Tensors
@@ -46,7 +47,7 @@ def swap(x: tf.Tensor) -> tf.Tensor:
 
 def fold(x: tf.Tensor) -> tf.Tensor:
     """Merges the two leading axes."""
-    return tf.reshape(x, [-1, *x.shape[2:]])
+    return tf.reshape(x, [-1, *keras.ops.shape(x)[2:]])
 
 
 def wide(dtype: tf.DType | str) -> tf.DType:

@@ -1,7 +1,9 @@
 """Over what a loss or a metric may be split, as found by trying it on made-up numbers."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache
+from operator import and_
 from typing import Any, NamedTuple
 
 import keras
@@ -49,16 +51,21 @@ def anatomy(loss: keras.Loss, target: Sizes, output: Sizes) -> Anatomy | None:
         for rows, steps in sizes:
             try:
                 with trials.sandbox(None):
-                    return _examine(loss, target, output, rows, steps)
+                    found = _examine(loss, target, output, rows, steps, marks=())
             except Exception:  # It may need the sizes that it is used on.
                 continue
+            # Many a loss skips targets with such a mark, and divides by the number of the rest.
+            with suppress(Exception), trials.sandbox(None):
+                marked = _examine(loss, target, output, rows, steps, marks=(0, -1, -999))
+                found = Anatomy(*map(and_, found, marked._replace(takes_nan=True)))
+            return found
         return None
 
     return trials.isolated(examine)
 
 
 def _examine(
-    loss: keras.Loss, target: Sizes, output: Sizes, rows: int, steps: int | None
+    loss: keras.Loss, target: Sizes, output: Sizes, rows: int, steps: int | None, marks: Sizes
 ) -> Anatomy:
     generator, rank = np.random.default_rng(0), max(len(output) - 1, 1)
 
@@ -66,7 +73,11 @@ def _examine(
         leading = [rows, steps] if steps and rank > 1 else [rows]
         shapes = [[*leading, *(n or 3 for n in x[len(leading) :])] for x in (target, output)]
         y, p = (generator.uniform(0.1, 0.9, shape).astype("float32") for shape in shapes)
-        return [y if y.size == p.size else y.round(), p]  # or else class numbers
+        if y.size != p.size:
+            return [y.round(), p]  # class numbers
+        for mark in marks:
+            y[generator.random(y.shape) < 0.15] = mark
+        return [y, p]
 
     def each(y: np.ndarray, p: np.ndarray) -> np.ndarray:
         return np.asarray(values(loss, y, tf.constant(p)))
@@ -82,8 +93,8 @@ def _examine(
     shaped = own.shape[:rank] == leading
 
     def is_local() -> bool:
-        """One step keeps its value among other steps, and among more of them."""
-        at = (0, *(n // 2 for n in leading[1:]))
+        """Some steps keep their values among other steps, and among more of them."""
+        at = (0, *(slice(0, n, 2) for n in leading[1:]))
         others = draw(rows + 1, steps + 1) if steps else draw(rows, steps)
         others[0][at], others[1][at] = y[at], p[at]
         return _close(each(*others)[at], own[at])
@@ -100,16 +111,24 @@ def _examine(
         return _close(sum(halves), own + each(np.ones_like(y), np.ones_like(p)))
 
     overridden = _checks.is_users(type(loss).__call__)
-    if shaped and is_local() and (not overridden or _holds(follows_call)):
-        return Anatomy(True, True, y.shape == p.shape and _holds(is_additive))
+    stepwise = shaped and is_local() and (not overridden or _holds(follows_call))
     total, gapped = whole(y, p), y.copy()
     gapped.flat[0] = np.nan
+
+    def is_by_row() -> bool:
+        """One that has itself reduced over rows may weigh them by their values."""
+        alone = [*map(whole, y[:, None], p[:, None])]
+        return own.shape[:1] == (rows,) and _close(reduced(alone), total)
+
+    def is_pooled() -> bool:
+        return _close(whole(*(x.reshape(1, -1, *x.shape[2:]) for x in (y, p))), total)
+
     return Anatomy(
         shaped=shaped,
-        by_row=_holds(lambda: _close(reduced([*map(whole, y[:, None], p[:, None])]), total)),
-        pooled=_holds(
-            lambda: _close(whole(*(x.reshape(1, -1, *x.shape[2:]) for x in (y, p))), total)
-        ),
+        stepwise=stepwise,
+        additive=stepwise and y.shape == p.shape and (bool(marks) or _holds(is_additive)),
+        by_row=_holds(is_by_row),
+        pooled=_holds(is_pooled),
         takes_nan=_holds(lambda: bool(np.isfinite(whole(gapped, p)))),
     )
 

@@ -1,5 +1,7 @@
 """The compiled metrics, over the steps that are valid and have a target."""
 
+from functools import partial
+
 import keras
 import tensorflow as tf
 
@@ -30,6 +32,9 @@ def update_metrics(model: keras.Model, pairing: losses.Pairing, y_pred: Data) ->
         rows = [y, output, losses.step_weights(valid, weight, metric.dtype)]
         while rows[1].shape.rank > 2:
             rows = apply(fold, rows)
+        if not (_is_plain(metric) or _compat.inside_xla()):  # It may take no notice of weights.
+            rows = apply(partial(tf.boolean_mask, mask=tf.reshape(valid, [-1])), rows)
+            rows[2] = None if weight is None else rows[2]
         metric.update_state(*rows[:2], sample_weight=rows[2])
 
 

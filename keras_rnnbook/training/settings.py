@@ -5,12 +5,13 @@ from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from keras_rnnbook import _checks, _compat, trials
 from keras_rnnbook._types import Config
 
 _KEY = "keras_rnnbook"
-_LARGEST_ARRAY = 1024
+_LARGEST_BUILT = 1024  # values of a table that `build` has made, and so will make again
 
 
 def settings_of(layer: keras.Layer) -> Config:
@@ -64,7 +65,7 @@ def _settings(layer: keras.Layer, fresh: keras.Layer | None, parent: keras.Layer
     if users and graph:
         changed = set(own) - {*vars(keras.Layer(name="plain")), "output_names"}
     else:
-        changed = {name for name, x in own.items() if not _equal(getattr(fresh, name, x), x)}
+        changed = {name for name, x in own.items() if _differs(x, getattr(fresh, name, x))}
     flags = [variable.trainable for variable in _compat.own_variables(layer)]
     parts = parts_of(layer)
     fellows = parts_of(fresh) if fresh is not None else {}
@@ -98,13 +99,16 @@ def _fresh(layer: keras.Layer) -> keras.Layer | None:
 
 
 def _is_plain(x: object) -> bool:
-    if isinstance(x, np.ndarray | np.generic):
-        return x.size <= _LARGEST_ARRAY and x.dtype.kind in "biuf"
+    if isinstance(x, np.ndarray | np.generic | tf.Tensor):
+        return not tf.is_symbolic_tensor(x) and np.asarray(x).dtype.kind in "biuf"
     if isinstance(x, list | tuple | dict):
         return all(map(_is_plain, [*x.keys(), *x.values()] if isinstance(x, dict) else x))
     return x is None or isinstance(x, bool | int | float | str)
 
 
-def _equal(a: Any, b: Any) -> bool:
-    serialize = keras.saving.serialize_keras_object
-    return _is_plain(a) and serialize(a) == serialize(b)
+def _differs(x: Any, fresh: Any) -> bool:
+    own, theirs = keras.tree.flatten(x), keras.tree.flatten(fresh)
+    if fresh is None and sum(map(np.size, own)) > _LARGEST_BUILT:
+        return False
+    same = _is_plain(fresh) and len(own) == len(theirs) and all(map(np.array_equal, own, theirs))
+    return not same

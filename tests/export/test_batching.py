@@ -30,6 +30,9 @@ def test_each_row_gets_what_it_would_alone_even_from_a_model_that_reads_ahead(ki
     for row, x, n in zip(y, REQUESTS, LENGTHS, strict=True):
         assert_allclose(row[:n], model(x)[0], atol=1e-6)
         assert not row[n:].any()
+    for wrong in LENGTHS[:1], LENGTHS - 1, LENGTHS + 1:
+        with pytest.raises(tf.errors.InvalidArgumentError, match="for each row"):
+            loaded.signatures["batched_default"](x=JOINED, x_length=wrong)
     with pytest.warns(UserWarning, match="Replacing version 1"):
         rb.export.to_saved_model(model, tmp_path, version=1, verify=False)
 

@@ -83,6 +83,12 @@ def test_a_fault_at_another_scale_or_size_is_caught(tmp_path, functions):
         rb.export.to_onnx(chain(Unfaithful(*functions)), tmp_path / "m.onnx")
 
 
+def test_the_declared_length_is_tried(tmp_path):
+    recent = layers.Lambda(lambda x: ops.sum(x[:, -99:] if (x.shape[1] or 0) > 99 else x, axis=1))
+    with pytest.raises(rb.export.ExportError, match="200, 3"):
+        rb.export.to_onnx(rb.Sequential([keras.Input((200, 3)), recent]), tmp_path / "m.onnx")
+
+
 def test_samples_say_which_values_matter(tmp_path):
     model = chain(Unfaithful(tf.identity, tf.abs))
     assert rb.export.to_onnx(model, tmp_path / "m.onnx", samples=abs(normal(2, 4, 3))).error == 0

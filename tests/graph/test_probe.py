@@ -113,6 +113,45 @@ def test_an_overridden_call_streams_and_trains_by_rtrl(kind):
     assert_close(gradient(model, "rtrl", x, Y)[0], gradient(model, "bptt", x, Y)[0], 1e-9)
 
 
+HIDDEN = {
+    "rare_values": lambda x, training: tf.where(x == -999, 0.0, x),
+    "gradient": lambda x, training: tf.stop_gradient(x),
+    "noise": lambda x, training: tf.nn.dropout(tf.identity(x), 0.5) if training else tf.identity(x),
+}
+
+
+@pytest.mark.parametrize("name", [*HIDDEN, "harmless"])
+def test_an_override_is_not_dropped_because_numbers_do_not_show_it(name):
+    extra = HIDDEN.get(name, lambda x, training: tf.debugging.check_numerics(x, "input"))
+
+    class Model(rb.Sequential):
+        def call(self, inputs, training=None, mask=None):
+            return super().call(extra(inputs, training), training=training)
+
+    class Layer(SRN):
+        def call(self, sequences, training=None):
+            return super().call(extra(sequences, training), training=training)
+
+    model = randomise(Model([keras.Input((None, 2)), SRN(2)], name="own"))
+    uses = [rb.Stream, rb.convert, lambda _: chain(rb.layers.Stacked([Layer(2, name="own")]))]
+    for use in uses:
+        if name in HIDDEN:
+            with pytest.raises(ValueError, match="'own'"):
+                use(model)
+        else:
+            assert use(model)(X).shape == (5, 2)
+
+
+def test_a_subclass_that_drops_its_mask_is_obeyed():
+    class Dropping(SRN):
+        def compute_mask(self, inputs, previous_mask):
+            return None
+
+    model = chain(MaskNaN(), Dropping(2, **SEQ), top := SRN(1, **SEQ))
+    expected = top(chain(MaskNaN(), SRN(2, **SEQ))(hide(X)).numpy())
+    assert_close([model(hide(X)), streamed(rb.Stream(model), hide(X), [3])], [expected] * 2)
+
+
 def test_a_cell_that_overrides_step_is_not_taken_for_a_convolution():
     class Halved(rb.cells.TDNNCell):
         def step(self, weights, projected, state):

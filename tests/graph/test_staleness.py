@@ -54,6 +54,16 @@ def test_a_learner_follows_an_adapted_normalisation_and_its_optimiser():
     assert_close(abs(model.layers[1].kernel.numpy() - before), np.full((2, 1), 1e-4), 1e-6)
 
 
+def test_a_change_inside_a_window_leaves_the_past_alone():
+    norm = layers.Normalization()
+    model = rb.Sequential([keras.Input((None, 2)), norm, rb.layers.SRN(1, return_sequences=True)])
+    model.compile(keras.optimizers.SGD(0.0), "mse", gradient=rb.BPTT(4))
+    learner, stream = rb.OnlineLearner(model), rb.Stream(model)
+    for steps in np.s_[:, :3], np.s_[:, 3:]:
+        assert_close(learner.learn(X[steps], Y[steps]), stream(X[steps]))
+        norm.adapt(3 * X + 5)
+
+
 def test_a_change_that_ends_causality_is_refused_until_it_is_undone():
     model = chain(dense := layers.Dense(2))
     stream = rb.Stream(model)

@@ -95,7 +95,7 @@ def test_padded_words_and_sentences_change_nothing():
         row[1 : 1 + len(sentences)] = rb.pad([*sentences, [1] * 3])[:-1]
     embed, words = keras.layers.Embedding(7, 3, mask_zero=True), rb.layers.GRU(2)
     parts = [embed, keras.layers.TimeDistributed(words), top := rb.layers.SRN(2)]
-    model = randomise(rb.Sequential([keras.Input((None, 3), dtype="int32"), *parts]))
+    model = randomise(rb.Sequential([keras.Input((None, None), dtype="int32"), *parts]))
     expected = [
         top(np.stack([words(embed(np.array([s]))) for s in sentences], axis=1))[0]
         for sentences in documents

@@ -34,7 +34,7 @@ def tinkered(kind):
     for layer in parts:
         y = layer(y)
     model = randomise(rb.Sequential([x, *parts]) if kind == "sequential" else rb.Model(x, y))
-    gain.gain, gain.per_step, gain.inner.trainable = 3.0, True, False
+    gain.gain, gain.per_step, gain.inner.trainable = keras.ops.ones(2) * 3, True, False
     parts[1].cell.kernel.trainable = False
     optimizer = keras.optimizers.AdamW(0.1, 0.5)
     optimizer.exclude_from_weight_decay(var_names=["bias"])

@@ -126,6 +126,30 @@ def test_a_loss_that_looks_across_steps_sees_no_padding(loss, expected):
     assert moves[-1] == pytest.approx((ahead - behind) / 2 / step)
 
 
+@pytest.mark.parametrize("axis", [None, 2])
+def test_a_loss_that_skips_some_targets_weighs_the_rest_alike(axis):
+    def loss(y, p):
+        kept = ops.cast(y != 0, p.dtype)
+        return ops.mean(kept * (y - p) ** 2, axis) / ops.mean(kept)
+
+    model, (x, y) = regressor(MaskNaN()), data()
+    y[0, 1:] = y[4, :2] = 0
+    expected = np.mean((y - model(hide(x)).numpy())[MASK & (y[..., 0] != 0)] ** 2)
+    assert gradient(model, "bptt", hide(x), hide(y), loss=loss)[1]["loss"] == pytest.approx(
+        expected
+    )
+
+
+def test_a_metric_that_ignores_weights_sees_no_padding():
+    class Unweighted(keras.metrics.Mean):
+        def update_state(self, y_true, y_pred, sample_weight=None):
+            super().update_state(abs(y_true - y_pred))
+
+    model, (x, y) = regressor(MaskNaN()), data()
+    logs = gradient(model, "bptt", hide(x), y, metrics=[Unweighted("own")])[1]
+    assert logs["own"] == pytest.approx(np.mean(abs(y - model(hide(x)).numpy())[MASK]))
+
+
 def test_one_that_mixes_rows_and_steps_is_refused_on_masked_outputs():
     model, (x, y) = regressor(MaskNaN()), data()
     model.compile("sgd", lambda y, p: ops.max(ops.mean(y - p, axis=0)) * ops.std(p[:, 0]))
