@@ -6,7 +6,7 @@ import keras
 from keras.src.models.functional import Functional
 
 from keras_rnnbook import _checks
-from keras_rnnbook._compat.layers import view_of
+from keras_rnnbook._compat.layers import parameters, view_of
 from keras_rnnbook._types import Config, Nested
 
 # Whether `layer(x, training=False)` in a graph outlasts the model's own mode. Older versions note
@@ -46,6 +46,8 @@ def graph_of_call(model: keras.Model) -> Functional:
         return graph
     inputs = graph._inputs_struct
     try:
+        if "training" in parameters(model):
+            model.call(inputs, training=True)  # That branch must run on them too.
         return Functional(inputs, model.call(inputs), name=model.name)
     except Exception:
         return graph

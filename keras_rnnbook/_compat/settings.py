@@ -58,6 +58,8 @@ class Watch:
         places, lists, arrays, visited = [], [], [], set()
 
         def watch(place: Any, keys: Collection[object], grows: bool = False) -> None:
+            # What a trace has left there is the layer's own note, not a setting.
+            keys = [k for k in keys if not any(map(tf.is_symbolic_tensor, _leaves(place[k])))]
             values = [place[key] for key in keys]
             places.append((place, None if grows else len(place), keys, values))
             for x in values:
@@ -99,6 +101,10 @@ class Programs(Cache):
             if changed:
                 self.clear()
             yield
+
+
+def _leaves(x: object) -> Collection[object]:
+    return x if isinstance(x, list | tuple) else [x]
 
 
 def _is_options(x: object) -> bool:

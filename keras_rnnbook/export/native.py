@@ -16,7 +16,7 @@ from keras_rnnbook._types import Arrays, State
 from keras_rnnbook.cells import Cell, GRUCell, LSTMCell, NARXCell, SRNCell, StackedCell
 from keras_rnnbook.engines import Engine, Job, ways
 from keras_rnnbook.layers.streamable import Streamed
-from keras_rnnbook.ops import masks, pad_to, swap
+from keras_rnnbook.ops import masks, swap
 
 PLACEHOLDER = "PyFunc"
 # Each operator, and the places of its gates in Keras's order: ONNX has `iofc` and `zrh`.
@@ -49,25 +49,31 @@ class NativeNodes(Engine):
 
     def _emit(self, parts: list[Cell], state: State, x: tf.Tensor, lengths: tf.Tensor) -> Streamed:
         # ONNX Runtime dies of an empty batch, and before 1.26 of a row without steps.
-        rows, steps, valid = tf.shape(x)[0], tf.shape(x)[1], lengths > 0
-        height = tf.maximum(rows, 1)
-        poison = _poison(x, state, lengths)
-        x = tf.pad(
-            swap(x), [[0, tf.maximum(1 - steps, 0)], [0, height - rows], [0, 0]]
-        )  # time first
-        lengths, after = tf.maximum(pad_to(lengths, height, 0), 1), list[tf.Tensor]()
+        rows, valid, poison = tf.shape(x)[:1], lengths > 0, _poison(x, state)
+        extra = tf.maximum(1 - rows, 0)
+        margins = extra * tf.constant([[0, 0], [0, 1], [0, 0]])
+
+        def padded(x: tf.Tensor) -> tf.Tensor:
+            return tf.pad(x, margins)
+
+        x, after = padded(swap(x)), list[tf.Tensor]()  # It takes time-major sequences only.
+        lengths = tf.maximum(tf.pad(lengths, margins[1:2]), 1)
         for cell in parts:
             own = state[len(after) : len(after) + len(cell.state_size)]
             token = f"rnnbook_{len(self._cells)}"
             with tf.init_scope():
                 self._cells[token] = cell, _weights(cell)
-            given = [x, lengths, *(pad_to(piece, height, 0)[None] for piece in own)]
+            given = [x, lengths, *(padded(tf.expand_dims(piece, 0)) for piece in own)]
             dtypes = [tf.float32] * (1 + len(own))
             y, *final = tf.raw_ops.PyFunc(input=given, token=token, Tout=dtypes)
             x = tf.squeeze(tf.ensure_shape(y, [None, 1, None, cell.units]), 1)
             after += [tf.squeeze(tf.ensure_shape(s, [1, None, cell.units]), 0) for s in final]
-        after = [piece[:rows] + tf.reduce_sum(poison, axis=1) for piece in after]
-        return swap(x[:steps, :rows]) + poison, masks.select_state(valid, after, state)
+
+        def unpadded(y: tf.Tensor) -> tf.Tensor:
+            return tf.ensure_shape(tf.strided_slice(y, [0], rows), y.shape)
+
+        after = [unpadded(piece) + tf.reduce_sum(poison, axis=1) for piece in after]
+        return unpadded(swap(x)) + poison, masks.select_state(valid, after, state)
 
     def convert(self, graph: Any, node: Any, name: str, _: object) -> None:
         """tf2onnx's handler for a placeholder."""
@@ -89,12 +95,14 @@ class NativeNodes(Engine):
         graph.make_node(operator, [x, *constants, *rest], attributes, name=name, **results)
 
 
-def _poison(x: tf.Tensor, state: State, lengths: tf.Tensor) -> tf.Tensor:
-    """`(batch, time, 1)`: NaN from a row's first NaN on, or else zero. The nodes would clip it."""
-    start = tf.add_n([tf.reduce_sum(tf.abs(piece), axis=1, keepdims=True) for piece in state])
-    seen = tf.cumsum(tf.reduce_sum(tf.abs(x), axis=2) + start, axis=1)
-    poisoned = tf.math.is_nan(seen) & (tf.range(tf.shape(x)[1]) < lengths[:, None])
-    return tf.where(poisoned, float("nan"), 0.0)[..., None]
+def _poison(x: tf.Tensor, state: State) -> tf.Tensor:
+    """`(batch, time, 1)`: zero, and NaN once a row has held a value that is not finite.
+
+    The nodes would clip a NaN to a number.
+    """
+    start = tf.reduce_sum(tf.expand_dims(state[0], 1), axis=2, keepdims=True)
+    seen = tf.cumsum(tf.reduce_sum(x, axis=2, keepdims=True), axis=1) + start
+    return seen - seen
 
 
 def _parts(cell: Cell) -> list[Cell]:

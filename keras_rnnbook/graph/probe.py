@@ -92,6 +92,9 @@ def probe_model(causal: "CausalModel", model: keras.Model, training: bool) -> No
     # A decoder starts from where its encoder ends, and noise is drawn for a whole batch.
     cut = len(causal.phases) == 1 and not training
     trial = _Trial(model, graph.inputs, graph.outputs, whole, chunk, causal.zeros, cut, padded=True)
+    # An export's stand-ins have weights of their own, which would not vary with the model's.
+    used = {id(w) for rule in causal.rules for w in getattr(rule.operation, "weights", [])}
+    trial.lively = used <= set(map(id, model.weights))
     if trial.run(_STEPS if owners else _FEW_STEPS, training) == "differs":
         names = " and ".join(map(_checks.describe, owners or [model]))
         raise NotCausalError(
@@ -133,6 +136,7 @@ class _Trial:
     cut: bool = True
     masked: bool = False  # whether to hang a Keras mask on the first sequence
     padded: bool = False  # whether to pad the inputs as the model expects it
+    lively: bool = True  # as `trials.sandbox` takes it
     error: Exception | None = None  # from a chunk
 
     def run(self, steps: int, strict: bool = False) -> str:
@@ -202,7 +206,7 @@ class _Trial:
 
     def _at_once(self, xs: Arrays, nudge: Any = None, times: int = 1) -> list[Arrays]:
         xs = list(map(nudge, xs)) if nudge else xs
-        with trials.sandbox(self.layer, lively=True, nudge=nudge):
+        with trials.sandbox(self.layer, self.lively, nudge=nudge):
             held = [v for x in _stateful(self.layer) for v in keras.tree.flatten(x.states)]
             results = []
             for _ in range(times):
@@ -216,7 +220,7 @@ class _Trial:
         rows, steps = xs[-1].shape
         timed = [x.timed for x in self.inputs] + [True]
         if not self.cut:
-            with trials.sandbox(self.layer, lively=True):
+            with trials.sandbox(self.layer, self.lively):
                 mask = tf.ones((rows, steps), tf.bool)
                 return trials.arrays(self.chunk(self._tensors(xs), self.zeros(rows), mask)[0])
 
@@ -244,7 +248,7 @@ class _Trial:
                 for x, other, own in zip(xs, skipped or xs, timed, strict=True)
             ]
             mask = np.broadcast_to(np.arange(extra + stop - start) >= extra, part[-1].shape)
-            with trials.sandbox(self.layer, lively=True):
+            with trials.sandbox(self.layer, self.lively):
                 outputs, state = self.chunk(self._tensors(part), state, tf.constant(mask))
             pairs = zip(self.outputs, trials.arrays(outputs), strict=True)
             parts.append([y[:, extra:] if signal.timed else y for signal, y in pairs])

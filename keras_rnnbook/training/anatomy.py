@@ -51,13 +51,14 @@ def anatomy(loss: keras.Loss, target: Sizes, output: Sizes) -> Anatomy | None:
         for rows, steps in sizes:
             try:
                 with trials.sandbox(None):
-                    found = _examine(loss, target, output, rows, steps, marks=())
+                    found = _examine(loss, target, output, rows, steps, None)
             except Exception:  # It may need the sizes that it is used on.
                 continue
             # Many a loss skips targets with such a mark, and divides by the number of the rest.
-            with suppress(Exception), trials.sandbox(None):
-                marked = _examine(loss, target, output, rows, steps, marks=(0, -1, -999))
-                found = Anatomy(*map(and_, found, marked._replace(takes_nan=True)))
+            for mark in 0, -1, -999:
+                with suppress(Exception), trials.sandbox(None):
+                    marked = _examine(loss, target, output, rows, steps, mark)
+                    found = Anatomy(*map(and_, found, marked._replace(takes_nan=True)))
             return found
         return None
 
@@ -65,7 +66,7 @@ def anatomy(loss: keras.Loss, target: Sizes, output: Sizes) -> Anatomy | None:
 
 
 def _examine(
-    loss: keras.Loss, target: Sizes, output: Sizes, rows: int, steps: int | None, marks: Sizes
+    loss: keras.Loss, target: Sizes, output: Sizes, rows: int, steps: int | None, mark: int | None
 ) -> Anatomy:
     generator, rank = np.random.default_rng(0), max(len(output) - 1, 1)
 
@@ -75,8 +76,8 @@ def _examine(
         y, p = (generator.uniform(0.1, 0.9, shape).astype("float32") for shape in shapes)
         if y.size != p.size:
             return [y.round(), p]  # class numbers
-        for mark in marks:
-            y[generator.random(y.shape) < 0.15] = mark
+        if mark is not None:
+            y[0].flat[::3] = mark
         return [y, p]
 
     def each(y: np.ndarray, p: np.ndarray) -> np.ndarray:
@@ -94,7 +95,7 @@ def _examine(
 
     def is_local() -> bool:
         """Some steps keep their values among other steps, and among more of them."""
-        at = (0, *(slice(0, n, 2) for n in leading[1:]))
+        at: Any = (0, *(slice(0, n, 2) for n in leading[1:]))
         others = draw(rows + 1, steps + 1) if steps else draw(rows, steps)
         others[0][at], others[1][at] = y[at], p[at]
         return _close(each(*others)[at], own[at])
@@ -126,7 +127,7 @@ def _examine(
     return Anatomy(
         shaped=shaped,
         stepwise=stepwise,
-        additive=stepwise and y.shape == p.shape and (bool(marks) or _holds(is_additive)),
+        additive=stepwise and y.shape == p.shape and (mark is not None or _holds(is_additive)),
         by_row=_holds(is_by_row),
         pooled=_holds(is_pooled),
         takes_nan=_holds(lambda: bool(np.isfinite(whole(gapped, p)))),

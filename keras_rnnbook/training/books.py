@@ -17,22 +17,11 @@ class Books(_compat.Cache):
         self.missing = missing
         self.class_weight: dict[int, float] | None = None  # during a `fit` that weighs each step
         self.discarded: keras.Metric | None = None  # counts values that a NaN has taken along
-        self._counting = self._running = False
-        self._watch: _compat.Watch | None = None
+        self._counting = False
 
     @contextmanager
-    def running(self, model: keras.Model) -> Iterator[None]:
-        """Around `fit` and its like. Keras would keep its traces after an attribute was set."""
-        self._watch = self._watch or _compat.Watch(model)
-        with self._watch.changes() as changed:
-            if changed and not self._running:
-                model.train_function = model.test_function = model.predict_function = None
-                self.clear()
-            outer, self._running = self._running, True
-            try:
-                yield
-            finally:
-                self._running = outer
+    def reporting(self) -> Iterator[None]:
+        yield
         self.report_discarded()
 
     def count_discarded(self, count: tf.Tensor | None) -> None:

@@ -28,7 +28,6 @@ class Trainer(_compat.TrainerHooks, Storing):
     """What `rb.Sequential` and `rb.Model` add to a Keras model."""
 
     _gradient: Method = BPTT()
-    train_function: Any
     predict_function: Any
 
     @property
@@ -62,7 +61,7 @@ class Trainer(_compat.TrainerHooks, Storing):
         given = inspect.signature(super().fit).bind_partial(self._dense(x), *args, **kwargs)
         if isinstance(x, tf.data.Dataset):
             given.arguments.setdefault("shuffle", False)  # It orders itself; Keras would warn.
-        with books_of(self).running(self), classes.weighing(self, given.arguments):
+        with books_of(self).reporting(), classes.weighing(self, given.arguments):
             return super().fit(*given.args, **given.kwargs)
 
     def train_on_batch(
@@ -79,20 +78,16 @@ class Trainer(_compat.TrainerHooks, Storing):
                 classes.weighted((x, y, sample_weight), table, rank)[2],
                 None,
             )
-        with books_of(self).running(self):
+        with books_of(self).reporting():
             return super().train_on_batch(x, y, sample_weight, class_weight, return_dict)
 
     def evaluate(self, x: Data = None, *args: Any, **kwargs: Any) -> Any:
-        with books_of(self).running(self):
+        with books_of(self).reporting():
             return super().evaluate(self._dense(x), *args, **kwargs)
 
     def test_on_batch(self, *args: Any, **kwargs: Any) -> Any:
-        with books_of(self).running(self):
+        with books_of(self).reporting():
             return super().test_on_batch(*args, **kwargs)
-
-    def predict_on_batch(self, x: Data) -> Any:
-        with books_of(self).running(self):
-            return super().predict_on_batch(x)
 
     def reset_metrics(self) -> None:
         books_of(self).report_discarded()  # after the first epoch, not only after the last
@@ -100,11 +95,10 @@ class Trainer(_compat.TrainerHooks, Storing):
 
     def predict(self, x: Data, *args: Any, **kwargs: Any) -> Any:
         # Keras joins batches of different lengths raggedly, so that padding would pass for steps.
-        with books_of(self).running(self):
-            return keras.tree.map_structure(
-                lambda y: y.to_tensor().numpy() if isinstance(y, tf.RaggedTensor) else y,
-                super().predict(self._dense(x), *args, **kwargs),
-            )
+        return keras.tree.map_structure(
+            lambda y: y.to_tensor().numpy() if isinstance(y, tf.RaggedTensor) else y,
+            super().predict(self._dense(x), *args, **kwargs),
+        )
 
     def export(self, *args: Any, **kwargs: Any) -> Any:
         for layer in _compat.sublayers(self):

@@ -179,3 +179,8 @@ def test_labels_as_text(tmp_path):
     rb.export.to_saved_model(model, tmp_path / "m")
     loaded, x = tf.saved_model.load(tmp_path / "m"), normal(2, 5, 3)
     assert_array_equal(loaded.signatures["serving_default"](x=x)["label"], model(x))
+
+
+def test_an_untrained_stock_model_streams(tmp_path):
+    model = chain(layers.GRU(2, name="gru"), kind=keras.Sequential)
+    assert "state_gru_h" in rb.export.to_onnx(model, tmp_path / "m.onnx", streaming=True).inputs

@@ -116,7 +116,7 @@ def test_an_overridden_call_streams_and_trains_by_rtrl(kind):
 HIDDEN = {
     "rare_values": lambda x, training: tf.where(x == -999, 0.0, x),
     "gradient": lambda x, training: tf.stop_gradient(x),
-    "noise": lambda x, training: tf.nn.dropout(tf.identity(x), 0.5) if training else tf.identity(x),
+    "noise": lambda x, training: tf.nn.dropout(x, 0.5) if training else x,
 }
 
 

@@ -37,6 +37,7 @@ def test_a_cells_attribute_is_followed_by_the_layer_a_stream_and_predict():
     stream, first = rb.Stream(model), leaked(X, 0.5)
     assert_close([model(X), model.predict(X, verbose=0), stream(X)], [first] * 3)
     cell.leak = 0.9
+    model.compile()
     assert_close([model(X), model.predict(X, verbose=0)], [leaked(X, 0.9)] * 2)
     assert_close(stream(X), second := leaked(X, 0.9, first[:, -1]))
     cell.options.gain = 2.0
@@ -62,6 +63,21 @@ def test_a_change_inside_a_window_leaves_the_past_alone():
     for steps in np.s_[:, :3], np.s_[:, 3:]:
         assert_close(learner.learn(X[steps], Y[steps]), stream(X[steps]))
         norm.adapt(3 * X + 5)
+
+
+def test_what_a_layer_notes_in_its_call_closes_no_window():
+    class Noting(layers.Layer):
+        per_step = True
+
+        def call(self, x):
+            self.last = x
+            return x
+
+    model = chain(Noting(), layers.Dense(1))
+    model.compile("sgd", "mse", gradient=rb.BPTT(12))
+    learner = rb.OnlineLearner(model)
+    learner.learn(X, Y), model(X), learner.predict(X)
+    assert model.optimizer.iterations.numpy() == 0
 
 
 def test_a_change_that_ends_causality_is_refused_until_it_is_undone():
