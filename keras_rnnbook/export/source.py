@@ -157,10 +157,11 @@ def _skips_steps(layer: keras.Layer) -> bool:
 def _padded_call(layer: keras.Layer, x: tf.Tensor, **_: Any) -> tf.Tensor:
     margins = [[0, 0]] * x.shape.rank
     for axis, (size, stride) in enumerate(zip(layer.kernel_size, layer.strides, strict=True), 1):
-        total = tf.maximum(size - 1 - (keras.ops.shape(x)[axis] - 1) % stride, 0)
+        total = size - 1 - (keras.ops.shape(x)[axis] - 1) % stride
+        # In Python where it can be, so that later layers still know this axis's size.
+        total = tf.maximum(total, 0) if tf.is_tensor(total) else max(total, 0)
         margins[axis] = [total // 2, total - total // 2]
-    padded = tf.ensure_shape(tf.pad(x, margins), [*[None] * (x.shape.rank - 1), x.shape[-1]])
-    return type(layer).call(layer, padded)
+    return type(layer).call(layer, tf.pad(x, margins))
 
 
 @contextmanager

@@ -184,3 +184,10 @@ def test_labels_as_text(tmp_path):
 def test_an_untrained_stock_model_streams(tmp_path):
     model = chain(layers.GRU(2, name="gru"), kind=keras.Sequential)
     assert "state_gru_h" in rb.export.to_onnx(model, tmp_path / "m.onnx", streaming=True).inputs
+
+
+def test_a_stride_past_the_kernel_keeps_the_size_of_a_fixed_axis(kit, tmp_path):
+    parts = [layers.Conv2D(2, 2, 3, "same"), layers.TimeDistributed(layers.Flatten()), GRU(2)]
+    model = kit.randomised(rb.Sequential([keras.Input((None, 7, 1), name="x"), *parts]))
+    x = normal(2, 10, 7, 1)
+    assert_allclose(exported(kit, model, tmp_path)(x=x)[0], model(x), atol=1e-5)
