@@ -63,16 +63,26 @@ def rewinding() -> Iterator[None]:
             source.setstate(state)
 
 
+def layers_of(operation: object) -> list[keras.Layer]:
+    """It and all within it, if it is a layer."""
+    return _compat.sublayers(operation, True) if isinstance(operation, keras.Layer) else []
+
+
+def held_states(operation: object) -> list[keras.Variable]:
+    stateful = [x for x in layers_of(operation) if getattr(x, "stateful", False)]
+    held = keras.tree.flatten([x.states for x in stateful])
+    return [v for v in held if isinstance(v, keras.Variable)]
+
+
 @contextmanager
 def sandbox(layer: object, lively: bool = False, nudge: "Nudge | None" = None) -> Iterator[None]:
     """Stateful layers start from zero in it, and no variable keeps what it is assigned.
 
     If `lively`, a weight that is still constant varies, as zeros would hide what they multiply.
     """
-    parts = _compat.sublayers(layer, True) if isinstance(layer, keras.Layer) else []
-    held = keras.tree.flatten([x.states for x in parts if getattr(x, "stateful", False)])
-    values = [(v, tf.zeros(v.shape, v.dtype)) for v in held if isinstance(v, keras.Variable)]
-    for weight in parts[0].trainable_weights if parts and (lively or nudge) else []:
+    values = [(v, tf.zeros(v.shape, v.dtype)) for v in held_states(layer)]
+    varied = isinstance(layer, keras.Layer) and (lively or nudge) and layer.trainable_weights
+    for weight in varied or []:
         value = np.asarray(weight.value)
         if lively and value.size and (value == value.flat[0]).all():
             value = value + np.random.default_rng(0).uniform(0, 0.1, value.shape).astype(
@@ -100,8 +110,7 @@ def made_up(
 
 def tolerance(layer: object, dtypes: Iterable[str] = ()) -> float:
     """The share of an output's scale by which two sound ways to compute it may differ."""
-    parts = _compat.sublayers(layer, True) if isinstance(layer, keras.Layer) else []
-    found = {*dtypes, *(part.compute_dtype for part in parts)}
+    found = {*dtypes, *(part.compute_dtype for part in layers_of(layer))}
     return 1e-1 if "bfloat16" in found else 2e-2 if "float16" in found else 1e-4
 
 

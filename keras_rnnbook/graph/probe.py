@@ -207,11 +207,10 @@ class _Trial:
     def _at_once(self, xs: Arrays, nudge: Any = None, times: int = 1) -> list[Arrays]:
         xs = list(map(nudge, xs)) if nudge else xs
         with trials.sandbox(self.layer, self.lively, nudge=nudge):
-            held = [v for x in _stateful(self.layer) for v in keras.tree.flatten(x.states)]
             results = []
             for _ in range(times):
                 results.append(trials.arrays(self.whole(self._tensors(xs))))
-                for variable in held:
+                for variable in trials.held_states(self.layer):
                     variable.assign(tf.zeros(variable.shape, variable.dtype))
             return results
 
@@ -263,14 +262,9 @@ def _joined(signal: Signal, parts: Arrays) -> np.ndarray:
 
 def _holds_users_code(layer: object) -> bool:
     """If so, it is tried on every range of values, and not just on the first that it takes."""
-    parts = _compat.sublayers(layer, True) if isinstance(layer, keras.Layer) else []
+    parts = trials.layers_of(layer)
     held = [x for part in parts for x in (type(part), *_compat.attributes(part).values())]
     return any(map(_checks.is_users, filter(callable, held)))
-
-
-def _stateful(layer: object) -> list[keras.Layer]:
-    parts = _compat.sublayers(layer, True) if isinstance(layer, keras.Layer) else []
-    return [x for x in parts if getattr(x, "stateful", False) and getattr(x, "states", None)]
 
 
 def _fault(rule: Rule, training: bool) -> str:

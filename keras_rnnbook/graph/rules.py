@@ -212,7 +212,7 @@ _STOCK_RULES = {keras.layers.Conv1D: _convolution, keras.layers.GlobalAveragePoo
 def rule_of(call: Call) -> Rule:
     """The rule for a call, or a refusal that names it."""
     operation, inner, timed = call.operation, _unwrap(call.operation), bool(call.follows)
-    for part in _compat.sublayers(operation, True) if isinstance(operation, keras.Layer) else []:
+    for part in trials.layers_of(operation):
         if getattr(part, "stateful", False) and not (timed and isinstance(operation, Recurrent)):
             raise NotCausalError(f"{call} hides a state. Try `rb.convert(model)`.")
     if isinstance(inner, _SCALING_NOISE | keras.layers.GaussianNoise) and is_stock(inner):
