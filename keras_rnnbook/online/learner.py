@@ -258,7 +258,7 @@ class OnlineLearner:
 def _warn_of(skipped: int) -> None:
     """Comes last in a call, so that all is in order even if warnings are errors."""
     if skipped:
-        _warn(f"The loss, gradient or state was not finite in {skipped} update(s), left out")
+        _warn(f"Left out a gradient, state or influence that was not finite in {skipped} update(s)")
 
 
 def _warn(message: str) -> None:
