@@ -46,7 +46,13 @@ def check(name: str, index: Index, fitted: Spacing | None) -> None:
     """Refuses times that step back. Warns of missing rows, and of another rate than `fitted`."""
     if (own := spacing(index)) is None:
         return
-    gaps = _gaps(index)
+    gaps, untimed = _gaps(index), _readable(index).isna()
+    if untimed.any():
+        _checks.warn(
+            f"The spacing of `{name}` is unknown at {untimed.sum()} row(s) without a time, first "
+            f"row {untimed.argmax()}, labelled {index[untimed.argmax()]!r}. They are taken as "
+            "steps. Drop those that are not, such as totals and blank lines."
+        )
     if own.unit == "seconds" and (gaps < 0).any():
         raise ValueError(
             f"Expected the rows of `{name}` in order of time. Received times that step back. "
@@ -55,7 +61,7 @@ def check(name: str, index: Index, fitted: Spacing | None) -> None:
     if (odd := ~_usual(gaps, own.step, 0.5)).any() and not _frequency(index):
         _checks.warn(
             f"The spacing of `{name}` is uneven: in {odd.sum()} place(s), first after "
-            f"{index.dropna()[odd.argmax()]}, rows are missing or repeated. They are taken as "
+            f"{index[~untimed][odd.argmax()]}, rows are missing or repeated. They are taken as "
             "evenly spaced. Put in a row of NaN for each missing one, as `.asfreq()` does."
         )
     comparable = (
@@ -141,7 +147,7 @@ def _calendar_step(times: Index, seconds: float) -> Any:
         return pd.offsets.MonthEnd(months)
     if months and times.day.nunique() == 1:
         return pd.DateOffset(months=months)
-    if days == 1 and len(times) > 10 and times.dayofweek.max() < 5:
+    if days == 1 and len(times) > 10 and times.day_of_week.max() < 5:
         return pd.offsets.BusinessDay()
     return pd.DateOffset(days=int(days)) if days.is_integer() else pd.Timedelta(seconds=seconds)
 
@@ -156,7 +162,8 @@ def _readable(index: Index) -> Index:
         dated = index.inferred_type != "string" or "-" in str(index[0])
         with suppress(TypeError, ValueError):
             if dated and not isinstance(index, pd.DatetimeIndex):
-                return pd.DatetimeIndex(pd.to_datetime(list(index), format="ISO8601"))
+                times = pd.to_datetime(list(index), format="ISO8601", errors="coerce")
+                return pd.DatetimeIndex(times) if times.notna().mean() > 0.5 else index
     return index
 
 
@@ -176,4 +183,4 @@ def _usual(gaps: np.ndarray, step: float, slack: float) -> np.ndarray:
 def _frequency(index: Index) -> Any:
     """That of dates which keep to a calendar, such as working days."""
     own = _readable(index)
-    return (own.freq or own.inferred_freq) if own.dtype.kind == "M" else None
+    return (own.freq or type(own)(own, freq="infer").freq) if own.dtype.kind == "M" else None

@@ -181,12 +181,12 @@ def _record(name: str, given: Any, columns: Columns | None) -> Record:
 
 
 def _column_of_times(frame: nw.DataFrame[Any]) -> Index:
-    """A frame's only column of dates, if that moves on from row to row."""
-    found = [x for x in frame.iter_columns() if isinstance(x.dtype, nw.Date | nw.Datetime)]
-    if len(found) != 1:
+    """A frame's only column of dates, as such or in ISO text, if that moves on from row to row."""
+    dated = (x for x in frame.iter_columns() if x.dtype in (nw.Date, nw.Datetime, nw.String))
+    labels = (indexes.of_values(x.to_list()).rename(x.name) for x in dated)
+    if len(found := list(filter(indexes.is_timed, labels))) != 1:
         return None
-    times = indexes.of_values(found[0].to_list()).rename(found[0].name)
-    usual = indexes.spacing(times)
+    usual = indexes.spacing(times := found[0])
     return times if len(times) == 1 or (usual and usual.step) else None
 
 

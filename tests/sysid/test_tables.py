@@ -1,5 +1,6 @@
 """Tables of any library, and what their times say."""
 
+import io
 import warnings
 
 import keras
@@ -11,7 +12,7 @@ import pytest
 
 import keras_rnnbook as rb
 
-pytestmark = pytest.mark.filterwarnings("error:.*spacing")
+pytestmark = pytest.mark.filterwarnings("error:.*spacing", "error:::keras_rnnbook.sysid.indexes")
 A, B = np.random.default_rng(0).normal(size=(2, 60))
 Y = np.convolve(5 * A - B, 0.5 ** np.arange(60))[:60]
 HOURS = pd.date_range("2024-03-30", periods=60, freq="h")
@@ -55,18 +56,20 @@ def test_nulls_decimals_and_repeated_columns_that_are_not_used(model):
     np.testing.assert_allclose(model.predict_ahead(twice, twice)["y"][1:], Y[1:], atol=1e-9)
 
 
+@pytest.mark.parametrize("written", [pd.Timestamp, str])
 @pytest.mark.parametrize("kind", ["polars", "arrow", "pandas"])
-def test_a_column_of_times_serves_as_an_index(kind):
+def test_a_column_of_times_serves_as_an_index(kind, written):
+    def times(rows):
+        return list(map(written, HOURS[rows]))
+
     def table(rows, *names):
-        return KINDS[kind](
-            {"at": list(HOURS[rows]), **{k: TABLE[k].to_numpy()[rows] for k in names}}
-        )
+        return KINDS[kind]({"at": times(rows), **{k: TABLE[k].to_numpy()[rows] for k in names}})
 
     model, past = rb.models.AR(1), table(np.s_[:50], "a", "b", "y")
     model.identify(table(np.s_[:], "a", "b"), table(np.s_[:], "y"))
     result = model.forecast(past, past, 2, table(np.s_[50:52], "a", "b"))
     np.testing.assert_allclose(result["y"], Y[50:52], atol=1e-9)
-    assert kind == "pandas" or list(pd.Index(np.asarray(result["at"]))) == list(HOURS[50:52])
+    assert kind == "pandas" or list(pd.Index(np.asarray(result["at"]))) == times(np.s_[50:52])
     with pytest.raises(ValueError, match="one row after"):
         model.forecast(past, past, 2, table(np.s_[51:53], "a", "b"))
     with pytest.warns(UserWarning, match="spacing"):
@@ -132,3 +135,19 @@ def test_a_lost_row_leaves_the_check_on_but_a_usual_pause_passes(model):
         pd.date_range("2024", periods=180, freq="h")[np.arange(180) % 24 < 10][:60]
     )
     assert model.forecast(days[:40], days[:40], 2, days[40:42]).index.equals(days.index[40:42])
+
+
+@pytest.mark.parametrize("label", ["Total", ""])
+@pytest.mark.parametrize("options", [{}, {"index_col": 0, "parse_dates": True}])
+@pytest.mark.filterwarnings("ignore:Could not infer format")
+def test_a_row_of_totals_is_pointed_out(model, label, options):
+    table = pd.read_csv(io.StringIO(f"{TABLE.to_csv()}{label},9,9,9"), **options)
+    with pytest.warns(UserWarning, match="spacing .* 1 row.* without a time, first row 60"):
+        result = model.predict_ahead(table, table)
+    np.testing.assert_allclose(result["y"][1:60], Y[1:], atol=1e-9)
+
+
+@pytest.mark.parametrize("text", [["pump-1"] * 60, [None] * 59 + ["a-b"], ["2024-03-30"] * 60])
+def test_other_text_is_not_taken_for_times(model, text):
+    table = pl.DataFrame({"note": text, "a": A, "b": B, "y": Y})
+    assert model.predict_ahead(table, table).columns == ["y"]
