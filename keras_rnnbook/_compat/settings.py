@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from itertools import repeat
 from operator import is_
 from typing import Any
 
@@ -24,6 +25,7 @@ _PRIVATE_BOOKS = (
     *("_loss", "_parent_path", "_path", "_probed", "_self_", "_trainable"),
 )
 _WATCHED_ITEMS = 1024  # of a list, a dictionary or an array
+_ABSENT = object()
 
 
 def attributes(x: object) -> dict[str, Any]:
@@ -49,7 +51,8 @@ class Watch:
     def _changed(self) -> bool:
         places, lists, arrays = self._seen
         for place, size, keys, values in places:
-            if size not in (None, len(place)) or not all(map(is_, map(place.get, keys), values)):
+            now = map(place.get, keys, repeat(_ABSENT))
+            if size not in (None, len(place)) or not all(map(is_, now, values)):
                 return True
         moved = any(len(x) != len(was) or not all(map(is_, x, was)) for x, was in lists)
         return moved or any(x.tobytes() != was for x, was in arrays)
@@ -59,8 +62,8 @@ class Watch:
 
         def watch(place: Any, keys: Collection[object], grows: bool = False) -> None:
             # What a trace has left there is the layer's own note, not a setting.
-            keys = [k for k in keys if not any(map(tf.is_symbolic_tensor, _leaves(place[k])))]
-            values = [place[key] for key in keys]
+            keys = [k for k in keys if not any(map(tf.is_symbolic_tensor, _leaves(place.get(k))))]
+            values = [place.get(key, _ABSENT) for key in keys]
             places.append((place, None if grows else len(place), keys, values))
             for x in values:
                 visit(x)
@@ -80,7 +83,8 @@ class Watch:
                 if _checks.is_users(type(x)):
                     keys += [k for k in vars(x) if k[0] == "_" and not k.startswith(_PRIVATE_BOOKS)]
                     for kind in filter(_checks.is_users, type(x).__mro__[:-1]):
-                        watch(vars(kind), [k for k in vars(kind) if k[:2] != "__"])
+                        watch(vars(kind), defaults := [k for k in vars(kind) if k[:2] != "__"])
+                        keys += [k for k in defaults if k not in vars(x)]  # until one is set
                 watch(vars(x), keys, grows=isinstance(x, keras.Model | keras.Optimizer))
 
         for root in self._roots:

@@ -3,7 +3,7 @@
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -70,10 +70,10 @@ class OnlineLearner:
         self._waiting: Batch | None = None  # the steps since then
         self._state: State = []  # after those too
         self._made_for, self._lock = self._setup(), _LOCKS.setdefault(model, threading.RLock())
-        self._derive()
-        self._watch = _compat.Watch(
-            model, model.optimizer, *(t.loss for t in self._step.objective.terms)
-        )
+        with self._lock:  # Keras builds the losses and the optimiser on first use.
+            self._derive()
+            losses = [term.loss for term in self._step.objective.terms]
+            self._watch = _compat.Watch(model, model.optimizer, *losses)
 
     def predict(self, chunk: Data, mask: Data = None) -> Any:
         """The outputs for `chunk`, `(batch, time, ...)`, as things stand. Changes nothing."""
@@ -143,7 +143,7 @@ class OnlineLearner:
 
         The file is replaced atomically.
         """
-        with self._lock, tempfile.TemporaryDirectory() as folder:
+        with self._settled(), tempfile.TemporaryDirectory() as folder:
             self.model.save(file := Path(folder, "model.keras"))
             arrays = {"model": np.fromfile(file, np.uint8)} | self._arrays()
         _files.save_archive(path, "learner", arrays, {"update_every": self.update_every})
@@ -161,7 +161,12 @@ class OnlineLearner:
         return learner
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.model, self.update_every), self._arrays()
+        with self._settled():
+            return type(self), (self.model, self.update_every), self._arrays()
+
+    def _settled(self) -> AbstractContextManager[Any]:
+        """A copy cannot know what has changed, so that is followed first, if it can be."""
+        return self._current() if self._setup() == self._made_for else self._lock
 
     def _arrays(self) -> dict[str, np.ndarray]:
         w = self._waiting

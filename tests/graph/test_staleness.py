@@ -1,5 +1,7 @@
 """What was derived from a model follows it, and state belongs to one caller."""
 
+import copy
+import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -42,6 +44,34 @@ def test_a_cells_attribute_is_followed_by_the_layer_a_stream_and_predict():
     assert_close(stream(X), second := leaked(X, 0.9, first[:, -1]))
     cell.options.gain = 2.0
     assert_close(stream(X), leaked(2 * X, 0.9, second[:, -1]))
+
+
+@pytest.mark.parametrize("gain", [5.0, None])
+def test_a_models_attribute_that_hides_that_of_its_class_is_followed(gain):
+    class Scaled(rb.Sequential):
+        gain = 3.0
+
+        def call(self, x, training=None, mask=None):
+            return super().call(x, training=training) * (self.gain or 1)
+
+    model = Scaled([keras.Input((None, 2)), dense := layers.Dense(1)])
+    stream = rb.Stream(model)
+    assert_close(stream(X), 3 * dense(X))
+    model.gain = gain
+    assert_close(stream(X), (gain or 1) * dense(X))
+
+
+@pytest.mark.parametrize("saved", [True, False])
+def test_a_copy_of_a_learner_treats_a_change_inside_a_window_alike(saved, tmp_path):
+    model = regressor()
+    model.compile(keras.optimizers.SGD(0.3, momentum=0.5), "mse", gradient=rb.BPTT(4))
+    learner = rb.OnlineLearner(model)
+    learner.learn(X, Y)
+    model.optimizer.momentum = 0.9
+    if saved:
+        learner.save(tmp_path / "learner")
+    other = rb.OnlineLearner.load(tmp_path / "learner") if saved else copy.deepcopy(learner)
+    assert_close(other.learn(X, Y), learner.learn(X, Y), 0)
 
 
 def test_a_learner_follows_an_adapted_normalisation_and_its_optimiser():
@@ -110,8 +140,19 @@ def test_threads_share_an_identified_model():
 
 
 def test_learners_of_one_model_lose_none_of_each_others_updates():
+    class Dawdling:
+        """Keras reads the name while it sets up the loss, which lets the other thread in."""
+
+        @property
+        def __name__(self):
+            time.sleep(0.3)
+            return "output"
+
+        def __call__(self, y, p):
+            return p[..., 0]
+
     model = rb.Sequential([keras.Input((None, 2)), layers.Dense(1)])
-    model.compile(keras.optimizers.SGD(1.0), lambda y, p: p[..., 0], gradient=rb.BPTT(1))
+    model.compile(keras.optimizers.SGD(1.0), Dawdling(), gradient=rb.BPTT(1))
 
     def work(_):
         learner = rb.OnlineLearner(model)
