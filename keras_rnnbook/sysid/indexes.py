@@ -21,6 +21,7 @@ _DAY = 86_400
 class Spacing(NamedTuple):
     step: float  # the usual distance between rows
     unit: str  # "seconds"; "rows" for plain row numbers; or else "labels"
+    gapless: bool = False  # whether the rows go on without a pause, such as a weekend
 
 
 def of_values(values: list[Any]) -> Index:
@@ -38,7 +39,7 @@ def spacing(index: Index) -> Spacing | None:
         return None
     step = float(np.sort(gaps)[(len(gaps) - 1) // 2])
     if is_timed(index):
-        return Spacing(step, "seconds")
+        return Spacing(step, "seconds", bool(_usual(gaps, step, 0.5).all()))
     return Spacing(step, "rows" if step == 1 and index.dtype.kind in "iu" else "labels")
 
 
@@ -58,20 +59,22 @@ def check(name: str, index: Index, fitted: Spacing | None) -> None:
             f"Expected the rows of `{name}` in order of time. Received times that step back. "
             f"Sort them, as `.sort_index()` does, or {_BY_POSITION}"
         )
-    if (odd := ~_usual(gaps, own.step, 0.5)).any() and not _frequency(index):
+    fitted = fitted and Spacing(*fitted)
+    odd = ~_usual(gaps, own.step, 0.5)
+    if odd.any() and (not _frequency(index) or (fitted and fitted.gapless)):
         _checks.warn(
             f"The spacing of `{name}` is uneven: in {odd.sum()} place(s), first after "
             f"{index[~untimed][odd.argmax()]}, rows are missing or repeated. They are taken as "
             "evenly spaced. Put in a row of NaN for each missing one, as `.asfreq()` does."
         )
     comparable = (
-        fitted and own.unit != "rows" and (own.unit == "seconds") == (fitted[1] == "seconds")
+        fitted and own.unit != "rows" and (own.unit == "seconds") == (fitted.unit == "seconds")
     )
     slack = 0.12 if own.unit == "seconds" and own.step > 27 * _DAY else 0.02  # Months differ.
-    if fitted and comparable and not _usual(np.array(own.step), fitted[0], slack):
+    if fitted and comparable and not _usual(np.array(own.step), fitted.step, slack):
         _checks.warn(
             f"The spacing of `{name}` is {own.step:g} {own.unit}, and the model is for one of "
-            f"{fitted[0]:g}. Its lags count rows, so resample the record to that rate."
+            f"{fitted.step:g}. Its lags count rows, so resample the record to that rate."
         )
 
 
@@ -134,22 +137,36 @@ def _continued(index: Index, steps: int, fitted: Spacing | None) -> Index:
             step = pd.Timedelta(seconds=usual.step) if is_timed(index) else usual.step
             labels = own[-1] + (int(step) if own.dtype.kind in "iu" else step) * ahead
             return pd.Index(labels, None if own.dtype.kind != "u" else own.dtype, name=index.name)
-        frequency = _calendar_step(own, usual.step)
+        if (frequency := _calendar_step(own, usual.step)) is None:
+            return None
     times = pd.date_range(own[-1], periods=steps + 1, freq=frequency, name=index.name)[1:]
     return pd.Index(times.date, name=index.name) if index.inferred_type == "date" else times
 
 
 def _calendar_step(times: Index, seconds: float) -> Any:
+    """The rule that best gives the latest dates. None if they keep to no rule."""
     import pandas as pd
 
     days, months = seconds / _DAY, round(seconds / _DAY / 30.44)
-    if months and times.is_month_end.all():
-        return pd.offsets.MonthEnd(months)
-    if months and times.day.nunique() == 1:
-        return pd.DateOffset(months=months)
-    if days == 1 and len(times) > 10 and times.day_of_week.max() < 5:
-        return pd.offsets.BusinessDay()
-    return pd.DateOffset(days=int(days)) if days.is_integer() else pd.Timedelta(seconds=seconds)
+    plain = pd.DateOffset(days=int(days)) if days.is_integer() else pd.Timedelta(seconds=seconds)
+    if not (months or days.is_integer()):
+        return plain
+    offsets, recent = pd.offsets, times.dropna()[-100:]
+    rules = [offsets.SemiMonthBegin(), offsets.SemiMonthEnd()]
+    rules += map(offsets.BusinessDay, range(1, 5))
+    if months:
+        ends = offsets.MonthEnd, offsets.BMonthEnd, offsets.BMonthBegin
+        rules = [*(end(months) for end in ends), pd.DateOffset(months=months)]
+
+    def fit(rule: Any) -> float:
+        grid = pd.date_range(end=dates[-1], periods=len(dates), freq=rule)
+        own, given = (set(x[x >= max(grid[0], dates[0])]) for x in (dates, grid))
+        return len(own & given) / len(own | given)
+
+    dates = recent.tz_localize(None).normalize()
+    best = max([*rules, plain] if months else [plain, *rules], key=fit)
+    # Clock times that jitter have no exact rule.
+    return best if fit(best) > 0.5 else plain if len(set(recent.time)) > 1 else None
 
 
 def _readable(index: Index) -> Index:

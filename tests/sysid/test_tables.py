@@ -95,6 +95,8 @@ REGULAR = {
     "working_days": pd.bdate_range("2024-01-01", periods=60),
     "month_ends": pd.date_range("2020-01-31", periods=60, freq="ME"),
     "mid_months": pd.date_range("2020-01-01", periods=60, freq="MS") + pd.Timedelta(days=14),
+    "half_months": pd.date_range("2021-03-01", periods=60, freq="SMS"),
+    "last_working_days": pd.date_range("2020-01-01", periods=60, freq="BME"),
     "years": pd.date_range("1950", periods=60, freq="YS"),
     "dates": pd.Index(pd.date_range("2024-01-01", periods=60, freq="W").date),
     "arrow": pd.Index(HOURS, dtype="timestamp[us][pyarrow]"),
@@ -117,6 +119,26 @@ def test_a_regular_index_is_continued_and_a_lost_row_reported(series, name):
     check(y.iloc[:55])
     with pytest.warns(UserWarning, match="spacing of `y` is uneven: in \\d+ place"):
         check(y.iloc[[*range(8), *range(9, 55)]])
+
+
+def test_dates_are_continued_only_by_a_rule_that_gives_them(series):
+    warnings.simplefilter("ignore")
+    days = pd.DatetimeIndex(list(pd.date_range("2021-03-01", periods=60, freq="2B")))
+    assert list(series.forecast(None, pd.Series(Y, days)[:55], 5).index) == list(days[55:])
+    paydays = pd.to_datetime([f"2021-{m:02}-{d:02}" for m in range(1, 13) for d in (5, 20)])
+    assert list(series.forecast(None, pd.Series(Y[:24], paydays), 2).index) == [24, 25]
+    slow = pd.date_range("2024-01-01 09:00", periods=60, freq="86403s")
+    assert series.forecast(None, pd.Series(Y, slow).drop(slow[3])[:-7], 7).index.equals(slow[-7:])
+
+
+def test_weekends_are_missed_only_by_a_model_that_had_them():
+    daily, model = pd.Series(Y, pd.date_range("2024", periods=60)), rb.models.AR(1)
+    working = daily[daily.index.day_of_week < 5]
+    model.identify(None, working)
+    model.predict_ahead(None, working)
+    (model := rb.models.AR(1)).identify(None, daily)
+    with pytest.warns(UserWarning, match="spacing of `y` is uneven"):
+        model.predict_ahead(None, working)
 
 
 def test_short_records_and_times_as_text_are_continued(model, series):
