@@ -20,6 +20,7 @@ from keras_rnnbook.engines import Engine, Job, Result, using, ways
 
 # A layer that takes logarithms, say, is defined on only some of these ranges.
 DOMAINS = [(-2.0, 2.0), (0.1, 0.9), (1.0, 1000.0)]
+MARKS = (0, -1, -999)  # which often stand for a missing value
 _INERT = {"CheckNumerics", "Const", "EnsureShape", "Identity", "Placeholder"}
 _LONGEST_BY_HAND = 256
 _ROUNDINGS = 32  # how many roundings of its inputs a sound computation may be off by

@@ -34,7 +34,8 @@ class PureModel(CausalModel):
         for layer in _compat.sublayers(model, include_self=True):
             penalty = layer.activity_regularizer
             if penalty and (type(penalty) not in _ELEMENTWISE_PENALTIES or id(layer) not in called):
-                self._refuse(layer, "has an activity regularizer that is not L1 or L2 on a layer")
+                advice = "Use L1 or L2, on a layer that is not inside a wrapper or a cell"
+                self._refuse(layer, f"has an activity regularizer that does not split. {advice}")
         for rule in self.rules:
             if isinstance(rule.operation, keras.Layer) and rule.operation.activity_regularizer:
                 own = [(y, rule.operation.activity_regularizer) for y in rule.call.outputs]

@@ -76,11 +76,16 @@ def first(x: tf.Tensor, mask: Mask) -> tf.Tensor:
     return tf.gather(x, tf.argmax(tf.cast(mask, tf.int32), axis=1), batch_dims=1)
 
 
-def pack(x: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
-    """Moves each row's valid steps to its front, in order."""
+def valid_first(mask: tf.Tensor) -> tf.Tensor:
+    """The positions of each row's valid steps, in order, and then those of the rest."""
     steps = tf.shape(mask)[1]
     urgency = tf.cast(mask, tf.int32) * steps - tf.range(steps)
-    return take(x, tf.math.top_k(urgency, steps).indices)
+    return tf.math.top_k(urgency, steps).indices
+
+
+def pack(x: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
+    """Moves each row's valid steps to its front."""
+    return take(x, valid_first(mask))
 
 
 def pooled(x: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:

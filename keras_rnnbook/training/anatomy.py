@@ -15,12 +15,15 @@ from keras_rnnbook.ops import wide
 
 Sizes = tuple[int | None, ...]
 _STEPS = 16
+_LONGEST, _VALUES = 2**14, 2**18  # of the row on which a loss shows a warm-up
 
 
 class Anatomy(NamedTuple):
     shaped: bool = False  # It gives a value for each step,
-    stepwise: bool = False  # which depends on that step alone,
+    stepwise: bool = False  # which depends on no other step,
+    timeless: bool = False  # nor on the step's number,
     additive: bool = False  # and is a sum over the step's values.
+    any_length: bool = False  # It takes sequences of any length.
     by_row: bool = False  # It treats each row alone.
     pooled: bool = False  # It takes no notice of where one row ends and the next begins.
     takes_nan: bool = False  # It has its own way with a missing target.
@@ -55,7 +58,7 @@ def anatomy(loss: keras.Loss, target: Sizes, output: Sizes) -> Anatomy | None:
             except Exception:  # It may need the sizes that it is used on.
                 continue
             # Many a loss skips targets with such a mark, and divides by the number of the rest.
-            for mark in 0, -1, -999:
+            for mark in trials.MARKS:
                 with suppress(Exception), trials.sandbox(None):
                     marked = _examine(loss, target, output, rows, steps, mark)
                     found = Anatomy(*map(and_, found, marked._replace(takes_nan=True)))
@@ -100,6 +103,20 @@ def _examine(
         others[0][at], others[1][at] = y[at], p[at]
         return _close(each(*others)[at], own[at])
 
+    def keeps_values(order: Any, first: int | None = None) -> bool:
+        """Whether the steps, or the `first` few, keep their values when laid out in this order."""
+        return _close(each(y[:, order], p[:, order])[:, :first], own[:, order][:, :first])
+
+    def positions() -> tuple[bool, bool]:
+        """Whether a step's value is free of the row's length, and of the step's own number."""
+        if rank == 1:
+            return True, True
+        length, more = p.shape[1], min(_VALUES // p[0, 0].size, _LONGEST)
+        with suppress(Exception):  # It may not take so many steps.
+            order = np.append(np.arange(length), generator.integers(0, length, more))
+            return keeps_values(order, length), keeps_values(order)
+        return True, keeps_values(np.roll(np.arange(length), 1))
+
     def follows_call() -> bool:
         """An override of `__call__` may do more than change each value."""
         weights = generator.uniform(0.5, 2, own.shape).astype("float32")
@@ -112,7 +129,8 @@ def _examine(
         return _close(sum(halves), own + each(np.ones_like(y), np.ones_like(p)))
 
     overridden = _checks.is_users(type(loss).__call__)
-    stepwise = shaped and is_local() and (not overridden or _holds(follows_call))
+    local = shaped and is_local() and (not overridden or _holds(follows_call))
+    stepwise, timeless = positions() if local else (False, False)
     total, gapped = whole(y, p), y.copy()
     gapped.flat[0] = np.nan
 
@@ -127,6 +145,8 @@ def _examine(
     return Anatomy(
         shaped=shaped,
         stepwise=stepwise,
+        timeless=timeless,
+        any_length=steps is not None,
         additive=stepwise and y.shape == p.shape and (mark is not None or _holds(is_additive)),
         by_row=_holds(is_by_row),
         pooled=_holds(is_pooled),

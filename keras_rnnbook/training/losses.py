@@ -1,5 +1,6 @@
 """The compiled losses, over the steps that are valid and have a target."""
 
+from functools import partial
 from typing import NamedTuple
 
 import keras
@@ -95,7 +96,7 @@ def anatomy_of(loss: keras.Loss, y: tf.Tensor, y_pred: tf.Tensor) -> Anatomy:
     if (found := anatomy(loss, target, output)) or not isinstance(y_pred, tf.Tensor):
         return found or Anatomy()
     shaped = (values(loss, conform(y, y_pred), y_pred).shape.rank or 0) >= rank
-    return Anatomy(shaped, shaped)
+    return Anatomy(shaped, stepwise=shaped, timeless=shaped)
 
 
 def score(
@@ -221,7 +222,9 @@ def compiled_loss(pairing: Pairing, y_pred: Data) -> list[tf.Tensor]:
         mask, own = _compat.get_mask(output), anatomy_of(term.loss, y, output)
         if mask is not None and mask.shape.rank == output.shape.rank == 2:
             own = Anatomy(by_row=own.stepwise or own.by_row)  # Its last axis is time.
-        if own.stepwise:
+        if own.stepwise and own.any_length and not own.timeless:
+            summed, count = score(term, *_packed(y, output, mask, weight))
+        elif own.stepwise:
             summed, count = score(term, y, output, mask, weight)
         else:
             summed, count = score_whole(term.loss, y, output, weight, own)
@@ -229,3 +232,13 @@ def compiled_loss(pairing: Pairing, y_pred: Data) -> list[tf.Tensor]:
         track(term.tracker, value, tf.shape(output)[0])
         parts.append(value * term.weight)
     return parts
+
+
+def _packed(y: tf.Tensor, y_pred: tf.Tensor, mask: Mask, weight: tf.Tensor | None) -> Tensors:
+    """With the valid steps first, so that a loss which numbers the steps counts no padding."""
+    if mask is None or mask.shape.rank != 2:
+        return [y, y_pred, mask, weight]
+    pack = partial(tf.gather, indices=masks.valid_first(mask), batch_dims=1)
+    by_step = weight is not None and weight.shape.rank > 1 and weight.shape[1] != 1
+    weight = pack(weight) if by_step else weight
+    return [pack(y), _compat.map_prediction(pack, y_pred), pack(mask), weight]

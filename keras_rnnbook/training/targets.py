@@ -41,7 +41,10 @@ def pair_by_step(model: keras.Model, causal: CausalModel, y: Data, weights: Data
             )
         with tf.init_scope():
             if not _splits(term, leading, target.shape[leading:], signal.shape[leading:]):
-                raise refuse(f"the loss '{term.loss.name}' mixes steps or rows")
+                raise refuse(
+                    f"the loss '{term.loss.name}' mixes steps or rows, or weighs steps by their "
+                    "position, which is a job for `sample_weight`"
+                )
     return pairing
 
 
@@ -89,7 +92,7 @@ def _splits(term: _compat.Term, leading: int, target: Shape, output: Shape) -> b
     y_pred = generator.uniform(0.1, 0.9, (*shape, *output)).astype("float32")
     y = generator.uniform(0.1, 0.9, (*shape, *target)).astype("float32")
     y = y if y.size == y_pred.size else y.round()  # class numbers
-    if not losses.anatomy_of(term.loss, y, tf.constant(y_pred)).stepwise:
+    if not losses.anatomy_of(term.loss, y, tf.constant(y_pred)).timeless:
         return False
 
     def total(at: tuple[slice, ...]) -> float:

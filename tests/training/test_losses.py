@@ -126,6 +126,42 @@ def test_a_loss_that_looks_across_steps_sees_no_padding(loss, expected):
     assert moves[-1] == pytest.approx((ahead - behind) / 2 / step)
 
 
+def by_position(weigh):
+    def loss(y, p):
+        steps = ops.shape(p)[1]
+        return (y - p)[..., 0] ** 2 * ops.cast(weigh(ops.arange(steps), steps), p.dtype)
+
+    return loss
+
+
+POSITIONS = {
+    "warm_up": lambda t, steps: t >= 20,
+    "last_steps": lambda t, steps: t >= steps - 20,
+    "every_fourth": lambda t, steps: t % 4 == 0,
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "jit"), [*((name, False) for name in POSITIONS), ("warm_up", True)]
+)
+def test_a_loss_that_numbers_the_steps_counts_no_padding(name, jit):
+    model, x, y = regressor(MaskNaN()), normal(2, 30, 2), normal(2, 30, 1)
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_mean((model(x) - y)[..., 0] ** 2 * POSITIONS[name](np.arange(30), 30))
+    x, y = (np.insert(z, [0, 0, 9, 30, 30], np.nan, axis=1) for z in (x, y))
+    weights = np.isfinite(y[..., 0]) * 1.0 if jit else None
+    moves, logs = gradient(
+        model, "bptt", x, y, weights, by_position(POSITIONS[name]), jit_compile=jit
+    )
+    assert_close([logs["loss"], *moves], [loss, *tape.gradient(loss, model.weights)], 1e-7)
+
+
+@pytest.mark.parametrize("weigh", [*POSITIONS.values(), lambda t, steps: t < 5000])
+def test_and_is_refused_piece_by_piece(weigh):
+    with pytest.raises(ValueError, match=r"by their position.*sample_weight"):
+        gradient(regressor(), rb.BPTT(3), *data(), loss=by_position(weigh))
+
+
 @pytest.mark.parametrize("axis", [None, 2])
 def test_a_loss_that_skips_some_targets_weighs_the_rest_alike(axis):
     def loss(y, p):
