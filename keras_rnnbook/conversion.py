@@ -12,7 +12,7 @@ from keras_rnnbook.layers.mending import mend_penalties
 from keras_rnnbook.layers.recurrent import Recurrent
 from keras_rnnbook.layers.stock import counterpart, is_stock_recurrent
 from keras_rnnbook.training import Model, Sequential, settings
-from keras_rnnbook.training.storing import held_variables
+from keras_rnnbook.training.storing import held_variables, refresh_statistics
 
 Pair = tuple[keras.Layer, keras.Layer]  # an original, and what stands for it
 
@@ -104,9 +104,7 @@ def _rebuild(
         if new is not old:
             new.set_weights(old.get_weights())
             settings.restore(new, settings.settings_of(old))
-            for part in _compat.sublayers(new):
-                if isinstance(part, keras.layers.Normalization):
-                    part.finalize_state()  # It computes from a copy of its weights.
+            refresh_statistics(new)
             for own, theirs in zip(_held_state(new), _held_state(old), strict=True):
                 own.assign(theirs)
     return result, list(pairs.values())
@@ -133,7 +131,8 @@ def _check(model: keras.Model, result: keras.Model, pairs: list[Pair], mended: b
     for training in [False, True] if own and not dropping else [False]:
         if not same_call(model, result, training):
             wrong = (old for old, new in pairs if not same_call(old, new, training))
-            if (culprit := next(wrong, model)) is model and mended and not own:
+            excused = (culprit := next(wrong, model)) is model and mended and not own
+            if excused and same_call(model, result, training, exact=False):
                 return  # The random inputs held padding.
             raise ValueError(
                 f"Cannot convert {_checks.describe(culprit)}: on random inputs its copy "

@@ -191,3 +191,32 @@ def test_such_a_model_within_another_stays_as_it_is():
     stock = sequential(Floored([layers.Dense(2)], name="own"), layers.GRU(2))
     with pytest.warns(UserWarning, match="'own' has no counterpart"):
         assert_close(rb.convert(stock)(10 * X), stock(10 * X))
+
+
+@pytest.mark.filterwarnings("ignore:.*mask")
+@pytest.mark.parametrize(("axis", "width"), [(-1, 5), (-1, 3), (1, 1)])
+def test_a_softmax_layer_takes_the_mask_for_one_of_steps(axis, width, tmp_path):
+    x = keras.Input((None,), dtype="int32")
+    h = layers.LSTM(3, return_sequences=True)(layers.Embedding(9, 3, mask_zero=True)(x))
+    scores = randomise(keras.Model(x, layers.Dense(width)(h)))
+    stock = keras.Model(x, layers.Softmax(axis)(scores.output))
+    rb.convert(stock).save(tmp_path / "m.keras")
+    model, ids = keras.saving.load_model(tmp_path / "m.keras"), np.int32([[1, 2, 3, 0, 0]] * 2)
+    expected = keras.ops.softmax(scores(ids[:, :3]), axis)
+    assert_close([model(ids)[:, :3], model.predict(ids, verbose=0)[:, :3]], [expected] * 2)
+    if axis == -1:
+        assert_close(rb.Stream(model)(ids)[:, :3], expected)
+    assert rb.export.to_onnx(model, tmp_path / "m.onnx")
+
+
+@pytest.mark.filterwarnings("ignore:.*mask")
+def test_a_layer_that_fails_on_the_mask_that_it_now_gets_is_not_passed():
+    class Softmax(layers.Softmax):
+        pass
+
+    reading = [layers.Embedding(9, 3, mask_zero=True), layers.LSTM(5, return_sequences=True)]
+    stock = keras.Sequential([keras.Input((None,), dtype="int32"), *reading, Softmax()])
+    if reading[1].supports_masking:
+        pytest.skip("This Keras hands the mask on itself.")
+    with pytest.raises(ValueError, match="Cannot convert"):
+        rb.convert(stock)

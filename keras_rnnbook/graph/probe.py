@@ -61,6 +61,7 @@ def probe_call(rule: Rule, training: bool) -> bool:
         return [tf.zeros((rows, n), wide(call.outputs[0].dtype)) for n in rule.sizes.values()]
 
     trial = _Trial(layer, inputs, call.outputs, whole, chunk, zeros, masked=masked)
+    trial.marks = () if rule.sizes else (*trials.MARKS, np.nan)
     verdict = trial.run(_FEW_STEPS if built_in else _STEPS)
     if verdict == "differs":
         raise NotCausalError(_fault(rule, mode)) from trial.error
@@ -103,8 +104,11 @@ def probe_model(causal: "CausalModel", model: keras.Model, training: bool) -> No
         ) from trial.error
 
 
-def same_call(original: keras.Layer, copy: keras.Layer, training: bool) -> bool:
-    """Whether a copy computes what the original does, on inputs like those it first had."""
+def same_call(original: keras.Layer, copy: keras.Layer, training: bool, exact: bool = True) -> bool:
+    """Whether a copy computes what the original does, on inputs like those it first had.
+
+    If not `exact`, it is enough that the copy takes them.
+    """
     if _compat.graph_of(original):
         graph = Graph(original, "Conversion")
         structure, inputs = graph.input_structure, graph.inputs
@@ -122,7 +126,7 @@ def same_call(original: keras.Layer, copy: keras.Layer, training: bool) -> bool:
             return call(copy, xs), state
 
     trial = _Trial(original, inputs, [], partial(call, original), copied, lambda _: [], False)
-    return trial.run(_FEW_STEPS, strict=training) != "differs"
+    return trial.run(_FEW_STEPS, strict=training) != "differs" or not (exact or trial.error)
 
 
 @dataclass
@@ -137,6 +141,7 @@ class _Trial:
     masked: bool = False  # whether to hang a Keras mask on the first sequence
     padded: bool = False  # whether to pad the inputs as the model expects it
     lively: bool = True  # as `trials.sandbox` takes it
+    marks: Sequence[float] = ()  # values to try at every other step, as a gap filler needs them
     error: Exception | None = None  # from a chunk
 
     def run(self, steps: int, strict: bool = False) -> str:
@@ -175,14 +180,21 @@ class _Trial:
         width = max((prod(n or 1 for n in x.shape[2:]) for x in timed), default=1)
         lengths = [max(min(steps, _VALUES // width), 4), *{x.shape[1] for x in timed} - {None}]
         rows = next((x.shape[0] for x in self.inputs if x.shape and x.shape[0]), _ROWS)
-        for domain in range(len(trials.DOMAINS)):
+        plain = [(domain, None) for domain in range(len(trials.DOMAINS))]
+        for domain, mark in [*plain, *((1, mark) for mark in self.marks)]:
             for length in lengths:
                 xs, others = (self._made_up(rows, length, domain, generator) for _ in range(2))
+                for signal, x in zip(self.inputs, xs, strict=False):
+                    if mark is not None and signal.timed and x.dtype.kind == "f":
+                        x[:, 1::2] = mark
                 try:
                     (expected,) = self._at_once(xs)
                 except Exception:  # outside its domain
                     continue
-                yield xs, others, expected
+                if mark is None or all(
+                    y.dtype.kind != "f" or np.isfinite(y).all() for y in expected
+                ):
+                    yield xs, others, expected
                 break
 
     def _made_up(self, rows: int, steps: int, domain: int, generator: Any) -> Arrays:
@@ -205,7 +217,7 @@ class _Trial:
         return tensors
 
     def _at_once(self, xs: Arrays, nudge: Any = None, times: int = 1) -> list[Arrays]:
-        xs = list(map(nudge, xs)) if nudge else xs
+        xs = [np.where(np.isin(x, self.marks), x, nudge(x)) for x in xs] if nudge else xs
         with trials.sandbox(self.layer, self.lively, nudge=nudge):
             results = []
             for _ in range(times):

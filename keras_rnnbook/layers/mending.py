@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_rnnbook import _compat, trials
+from keras_rnnbook._types import Mask
 from keras_rnnbook.layers import time_distributed
 from keras_rnnbook.ops import masks
 
@@ -19,7 +20,18 @@ def mend(layer: keras.Layer) -> None:
     for part in _compat.sublayers(layer, include_self=True):
         if time_distributed.is_time_distributed(part):
             time_distributed.mend(part)
+        elif type(part) is keras.layers.Softmax:
+            part.call = partial(_softmax, part)
     mend_penalties(layer)
+
+
+def _softmax(layer: keras.Layer, inputs: tf.Tensor, mask: Mask = None) -> tf.Tensor:
+    """Keras lines a mask up with the last axes, so that one of steps would hide classes."""
+    steps, rank = _compat.get_mask(inputs), len(inputs.shape)
+    if mask is not None and steps is not None and tuple(mask.shape) == tuple(steps.shape):
+        across = any(axis % rank < len(mask.shape) for axis in keras.tree.flatten(layer.axis))
+        mask = mask[(..., *[None] * (rank - len(mask.shape)))] if across else None
+    return type(layer).call(layer, inputs, mask)
 
 
 def mend_penalties(layer: keras.Layer) -> None:

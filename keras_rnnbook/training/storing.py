@@ -88,11 +88,14 @@ class Storing(_Base):
             for layer in renamed:
                 object.__setattr__(copies(layer), "__class__", _STOCK_NAMES[type(layer)])
             super(Storing, copies(self)).load_weights(filepath, *args, **kwargs)
-            for layer in _compat.sublayers(self):
-                if isinstance(layer, keras.layers.Normalization):
-                    layer.finalize_state()  # It computes from a copy of its weights.
+            refresh_statistics(self)
         else:
             super().load_weights(filepath, *args, **kwargs)
+
+    def set_weights(self, weights: Arrays) -> None:
+        """As in Keras, but a `Normalization` goes by the statistics that it is given."""
+        super().set_weights(weights)
+        refresh_statistics(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """As in Keras, by way of a `.keras` file, but with the states and the random generators."""
@@ -107,6 +110,16 @@ class Storing(_Base):
         if self.built and getattr(self, "optimizer", None) and not self.optimizer.built:
             with self.distribute_strategy.scope():
                 self.optimizer.build(self.trainable_variables)
+
+
+def refresh_statistics(layer: keras.Layer) -> None:
+    """A `Normalization` computes from a copy of its weights. A new copy outdates its traces."""
+    for part in _compat.sublayers(layer, include_self=True):
+        if isinstance(part, keras.layers.Normalization) and part.weights:
+            before = part.mean, part.variance
+            part.finalize_state()
+            if all(map(np.array_equal, before, (part.mean, part.variance))):
+                part.mean, part.variance = before
 
 
 def held_variables(layer: keras.Layer) -> list[keras.Variable]:

@@ -288,3 +288,14 @@ def test_the_probe_leaves_no_trace():
     parts[0].bias.assign([1, 2])
     assert_close(parts[0](X), X + np.array([1, 2]))
     assert tf.config.functions_run_eagerly() is False
+
+
+@pytest.mark.parametrize("gap", [lambda x: x == 0, lambda x: x == -999, ops.isnan])
+def test_a_layer_that_fills_gaps_is_sound_only_if_it_needs_no_earlier_step(gap):
+    def earlier(x):
+        return ops.where(gap(x), ops.concatenate([x[:, :1], x[:, :-1]], 1), x)
+
+    with pytest.raises(ValueError, match=r"'it'.*across steps"):
+        rb.Stream(chain(declared(earlier)))
+    model = chain(declared(lambda x: ops.where(gap(x), 1.0, x)))
+    assert_close(rb.Stream(model)(X), X)

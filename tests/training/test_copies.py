@@ -170,3 +170,9 @@ def test_checkpoints_of_the_stock_original_and_of_the_converted_model_load(name,
         (source.save if name.endswith("keras") else source.save_weights)(tmp_path / name)
         model.load_weights(tmp_path / name)
         assert_close(model(X), source(X))
+
+
+def test_a_clone_given_the_weights_has_the_adapted_statistics():
+    model = rb.Sequential([keras.Input((None, 2)), norm := layers.Normalization()])
+    norm.adapt(3 * X + 2)
+    assert_close(cloned(model, None)(3 * X + 2), (X - X.mean((0, 1))) / X.std((0, 1)))
