@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -11,6 +12,12 @@ os.environ.setdefault(
 
 import keras
 import pytest
+
+
+def pytest_collection_finish():
+    # Traces leave millions of objects, which the collector would otherwise walk again and again.
+    gc.freeze()
+    gc.set_threshold(100_000, 20, 20)
 
 
 @pytest.fixture(autouse=True)
