@@ -183,21 +183,19 @@ class _Trial:
         plain = [(domain, None) for domain in range(len(trials.DOMAINS))]
         for domain, mark in [*plain, *((1, mark) for mark in self.marks)]:
             for length in lengths:
-                xs, others = (self._made_up(rows, length, domain, generator) for _ in range(2))
-                for signal, x in zip(self.inputs, xs, strict=False):
-                    if mark is not None and signal.timed and x.dtype.kind == "f":
-                        x[:, 1::2] = mark
+                xs = self._made_up(rows, length, domain, generator, mark)
+                others = self._made_up(rows, length, domain, generator, None)
                 try:
                     (expected,) = self._at_once(xs)
                 except Exception:  # outside its domain
                     continue
-                if mark is None or all(
-                    y.dtype.kind != "f" or np.isfinite(y).all() for y in expected
-                ):
+                if mark is None or all(map(_is_finite, expected)):
                     yield xs, others, expected
                 break
 
-    def _made_up(self, rows: int, steps: int, domain: int, generator: Any) -> Arrays:
+    def _made_up(
+        self, rows: int, steps: int, domain: int, generator: Any, mark: float | None
+    ) -> Arrays:
         """The inputs, and last a mask."""
         xs, valid = [], np.ones((rows, steps), bool)
         valid[1:, 0] = valid[::2, 2 % steps] = domain != 0 or steps < 3
@@ -208,6 +206,8 @@ class _Trial:
                 xs[-1][xs[-1] == value] = 1
                 if self.padded:
                     xs[-1][~valid] = value
+            if mark is not None and x.timed and xs[-1].dtype.kind == "f":
+                xs[-1][:, 1::2] = mark
         return [*xs, valid]
 
     def _tensors(self, xs: Arrays) -> Tensors:
@@ -264,6 +264,10 @@ class _Trial:
             pairs = zip(self.outputs, trials.arrays(outputs), strict=True)
             parts.append([y[:, extra:] if signal.timed else y for signal, y in pairs])
         return [_joined(signal, ys) for signal, *ys in zip(self.outputs, *parts, strict=True)]
+
+
+def _is_finite(x: np.ndarray) -> bool:
+    return x.dtype.kind != "f" or bool(np.isfinite(x).all())
 
 
 def _joined(signal: Signal, parts: Arrays) -> np.ndarray:

@@ -211,7 +211,7 @@ class DynamicModel(Model):
         columns, errors = config.pop("columns", None), config.pop("errors", [])
         model = cls(**config)
         if columns:
-            columns = [Columns(*entry) for entry in columns]
+            columns = [Columns.from_list(*entry) for entry in columns]
             model._adopt(model._new_network(*columns), *columns)
             model._errors.value = np.array(errors)
         return model

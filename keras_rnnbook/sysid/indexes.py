@@ -59,7 +59,6 @@ def check(name: str, index: Index, fitted: Spacing | None) -> None:
             f"Expected the rows of `{name}` in order of time. Received times that step back. "
             f"Sort them, as `.sort_index()` does, or {_BY_POSITION}"
         )
-    fitted = fitted and Spacing(*fitted)
     odd = ~_usual(gaps, own.step, 0.5)
     if odd.any() and (not _frequency(index) or (fitted and fitted.gapless)):
         _checks.warn(
@@ -127,8 +126,8 @@ def _continued(index: Index, steps: int, fitted: Spacing | None) -> Index:
     if not (frequency := _frequency(index)):
         if isinstance(index, pd.RangeIndex):
             usual = Spacing(index.step, "labels")
-        elif len(index) == 1 and fitted and is_timed(index) == (fitted[1] == "seconds"):
-            usual = Spacing(*fitted) if own.dtype.kind != "O" else None
+        elif len(index) == 1 and fitted and is_timed(index) == (fitted.unit == "seconds"):
+            usual = fitted if own.dtype.kind != "O" else None
         elif usual and not np.mean(_usual(_gaps(index), usual.step, 0.12)) > 0.5:
             return None
         if not usual or not usual.step or pd.isna(own[-1]):

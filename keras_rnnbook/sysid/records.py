@@ -25,6 +25,11 @@ class Columns(NamedTuple):
     names: list[str] | None
     spacing: Spacing | None = None
 
+    @classmethod
+    def from_list(cls, width: int, names: Any, spacing: list[Any] | None = None) -> "Columns":
+        """As a config holds them. Format version 1 has no spacing."""
+        return cls(width, names, Spacing(*spacing) if spacing else None)
+
 
 class Record(NamedTuple):
     values: np.ndarray  # (time, channels), float64, NaN at gaps

@@ -103,10 +103,6 @@ def _examine(
         others[0][at], others[1][at] = y[at], p[at]
         return _close(each(*others)[at], own[at])
 
-    def keeps_values(order: Any, first: int | None = None) -> bool:
-        """Whether the steps, or the `first` few, keep their values when laid out in this order."""
-        return _close(each(y[:, order], p[:, order])[:, :first], own[:, order][:, :first])
-
     def positions() -> tuple[bool, bool]:
         """Whether a step's value is free of the row's length, and of the step's own number."""
         if rank == 1:
@@ -114,8 +110,10 @@ def _examine(
         length, more = p.shape[1], min(_VALUES // p[0, 0].size, _LONGEST)
         with suppress(Exception):  # It may not take so many steps.
             order = np.append(np.arange(length), generator.integers(0, length, more))
-            return keeps_values(order, length), keeps_values(order)
-        return True, keeps_values(np.roll(np.arange(length), 1))
+            found = each(y[:, order], p[:, order])
+            return _close(found[:, :length], own), _close(found, own[:, order])
+        y_next, p_next, expected = (np.roll(x, 1, axis=1) for x in (y, p, own))
+        return True, _close(each(y_next, p_next), expected)
 
     def follows_call() -> bool:
         """An override of `__call__` may do more than change each value."""
