@@ -1,7 +1,8 @@
 """From lists of unequal sequences to arrays and batches."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sized
+from contextlib import suppress
+from typing import Any, TypeGuard
 
 import keras
 import narwhals as nw
@@ -46,7 +47,8 @@ def batches(
     """A dataset for `fit` of batches padded as by `rb.pad`, each of similar lengths.
 
     Args:
-        sequences: A list of sequences; for several inputs, a tuple or dictionary of such lists.
+        sequences: A list of sequences; for several inputs, a tuple or dictionary of such lists, or
+            a list of them where that cannot be taken for one input.
         targets: One label, vector or sequence for each, nested likewise for several outputs.
         shuffle: Group by length and draw a new order in each epoch. It is the default when there
             are targets. Otherwise the order is kept, so that predictions line up.
@@ -58,7 +60,7 @@ def batches(
     batch_size = _checks.integer("batch_size", batch_size)
     columns: list[Arrays] = []
 
-    def collect(part: object, name: str) -> Nested[int]:
+    def collect(part: Any, name: str) -> Nested[int]:
         if isinstance(part, dict):
             return {key: collect(value, name) for key, value in part.items()}
         if isinstance(part, tuple):
@@ -66,15 +68,17 @@ def batches(
         columns.append(_arrays(part, name, least_rank=0))
         return len(columns) - 1
 
-    layout = collect(sequences, "sequences")
+    layout = collect(
+        _as_tuple(sequences, len(targets) if _is_column(targets) else None), "sequences"
+    )
     if targets is not None:
-        layout = (layout, collect(targets, "targets"))
+        layout = (layout, collect(_as_tuple(targets, len(columns[0])), "targets"))
     elif isinstance(layout, tuple):
         layout = (layout,)  # Keras would read a bare tuple as inputs and targets.
     if len({len(column) for column in columns}) != 1:
         raise ValueError(
             "Expected as many targets as sequences, in every list. Received lists of lengths "
-            f"{[len(column) for column in columns]}."
+            f"{[len(column) for column in columns]}. Pass several inputs or outputs as a tuple."
         )
     lengths = np.array([len(x) if x.ndim else 0 for x in columns[0]])
     count = -(-len(lengths) // batch_size)
@@ -113,6 +117,23 @@ def batches(
     plain = tf.autograph.experimental.do_not_convert
     dataset = tf.data.Dataset.range(1).flat_map(plain(tables)).map(plain(batch))
     return dataset.apply(tf.data.experimental.assert_cardinality(count)).prefetch(2)
+
+
+def _as_tuple(given: Any, count: int | None) -> Any:
+    """Keras takes several inputs as a list too. Here one is a column of `count`, if it can be."""
+    if not isinstance(given, list) or not all(map(_is_column, given)):
+        return given
+    if len(sizes := set(map(len, given))) != 1:
+        return given
+    with suppress(ValueError):
+        flat = _arrays(given, "", least_rank=0)[0].ndim == 1
+        if flat or count == len(given) or count not in sizes:
+            return given
+    return tuple(given)
+
+
+def _is_column(x: Any) -> TypeGuard[Sized]:
+    return isinstance(x, list) or (isinstance(x, np.ndarray) and x.ndim > 0)
 
 
 def _arrays(items: Any, name: str, least_rank: int) -> Arrays:

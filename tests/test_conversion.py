@@ -122,7 +122,7 @@ def test_subclassed_layer_stays_with_a_warning():
 
 @pytest.mark.parametrize("make", [lambda: keras.Sequential([layers.GRU(2)]), lambda: layers.GRU(2)])
 def test_what_has_no_graph_is_refused(make):
-    with pytest.raises(ValueError, match="built Sequential or Functional"):
+    with pytest.raises(ValueError, match=r"never been called|Expected a Keras model"):
         rb.convert(make())
 
 

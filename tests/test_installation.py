@@ -25,7 +25,9 @@ def test_the_wheel_holds_only_the_package_and_its_command_and_does_the_job_quiet
     def run(*command, **options):
         return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, **options)
 
-    skipped = shutil.ignore_patterns(".*", "build", "output", "*.egg-info", "__pycache__")
+    skipped = shutil.ignore_patterns(
+        "node_modules", ".*", "build", "output", "*.egg-info", "__pycache__"
+    )
     shutil.copytree(ROOT, tmp_path / "source", ignore=skipped)
     pip = sys.executable, "-m", "pip"
     run(*pip, "wheel", "--no-deps", "./source", check=True)

@@ -109,3 +109,20 @@ def test_predictions_of_sequences_on_batches_of_unequal_padding():
     assert isinstance(predictions, np.ndarray)
     for x, y in zip(sequences, predictions, strict=True):
         assert_close(y[: len(x)], model(x[None])[0])
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_several_inputs_may_come_as_a_list(count):
+    words, frames = [[1, 2, 3], [4], [5, 6]][:count], [np.ones((n, 2)) for n in (2, 5, 3)][:count]
+    for given in [words, frames], [frames, np.ones((count, 4))]:
+        (found, _), (expected, _) = (
+            next(iter(rb.batches(x, [0, 1, 0][:count], shuffle=False)))
+            for x in (given, tuple(given))
+        )
+        np.testing.assert_equal([x.numpy() for x in found], [x.numpy() for x in expected])
+
+
+def test_a_list_of_equal_sequences_is_one_input_unless_the_targets_say_otherwise():
+    sequences = [np.ones((3, 2)), np.ones((3, 2))]
+    assert rb.batches(sequences, [0, 1]).element_spec[0].shape.as_list() == [None, 3, 2]
+    assert len(rb.batches([[[1], [2], [3]], [[4], [5], [6]]], [0, 1, 0]).element_spec[0]) == 2

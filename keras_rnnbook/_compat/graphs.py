@@ -14,6 +14,13 @@ from keras_rnnbook._types import Config, Nested
 GRAPHS_FIX_MODES = tuple(map(int, keras.__version__.split(".")[:2])) >= (3, 16)
 
 
+class _Inherited(int):
+    """True, but told apart from a `training=True` that a user has written."""
+
+
+INHERITED = _Inherited(1)  # A graph that is traced in this mode follows its caller's.
+
+
 class Node(NamedTuple):
     operation: keras.Operation
     args: tuple[Any, ...]
@@ -76,8 +83,14 @@ def output_structure(graph: Functional) -> Nested[keras.KerasTensor]:
 
 def nodes(graph: Functional) -> list[Node]:
     """The graph's calls, in the order in which Keras makes them."""
+
+    def call_of(node: Any) -> Node:
+        args = tuple(None if x is INHERITED else x for x in node.arguments.args)
+        kwargs = {key: x for key, x in node.arguments.kwargs.items() if x is not INHERITED}
+        return Node(node.operation, args, kwargs, node.outputs)
+
     return [
-        Node(node.operation, tuple(node.arguments.args), dict(node.arguments.kwargs), node.outputs)
+        call_of(node)
         for _, level in sorted(graph._nodes_by_depth.items(), reverse=True)
         for node in level
         if node.operation and not node.is_input

@@ -26,6 +26,11 @@ def set_mask(x: tf.Tensor, mask: Mask) -> tf.Tensor:
     return x
 
 
+def with_mask(x: tf.Tensor, function: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tensor:
+    """Applies `function` to a tensor, and to its mask if it has one."""
+    return set_mask(function(x), None if (mask := get_mask(x)) is None else function(mask))
+
+
 def map_prediction(function: Callable[[tf.Tensor], tf.Tensor], x: tf.Tensor) -> tf.Tensor:
     """Applies `function`, also to the logits that a softmax leaves for the cross-entropy."""
     result = function(x)

@@ -1,6 +1,7 @@
 """Tracing, XLA and the SavedModel format."""
 
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -77,11 +78,11 @@ def seed_source() -> object:
     return getattr(context.context(), "_rng", None)
 
 
-def operation_types(traced: tf.types.experimental.ConcreteFunction) -> set[str]:
+def operation_types(traced: tf.types.experimental.ConcreteFunction) -> Counter[str]:
     """Those in its graph, and in all the functions that it calls."""
     graph = traced.graph.as_graph_def()
     bodies = [graph.node, *(body.node_def for body in graph.library.function)]
-    return {node.op for body in bodies for node in body}
+    return Counter(node.op for body in bodies for node in body)
 
 
 def inside_xla() -> bool:

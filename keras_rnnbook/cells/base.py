@@ -1,6 +1,7 @@
 """The contract from which the layer, the fast loop, RTRL, streaming and export all derive."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import singledispatch
 from typing import Any
 
@@ -168,7 +169,16 @@ def advance(
     cell: Cell, weights: Weights, x: tf.Tensor, state: State, valid: Mask = None
 ) -> tuple[tf.Tensor, State]:
     """One whole step: the output and the next state. Rows that are not `valid` keep theirs."""
-    projected = cell.project(weights, drop_inputs(cell, weights, x))
+    return transition(
+        cell, weights, cell.project(weights, drop_inputs(cell, weights, x)), state, valid
+    )
+
+
+@singledispatch
+def transition(
+    cell: Cell, weights: Weights, projected: tf.Tensor, state: State, valid: Mask = None
+) -> tuple[tf.Tensor, State]:
+    """The same, from an input that has been projected."""
     state = masks.select_state(valid, next_state(cell, weights, projected, state), state)
     return read_out(cell, weights, projected, state), state
 
@@ -183,11 +193,17 @@ def read_out(cell: Cell, weights: Weights, projected: tf.Tensor, state: State) -
     return _checked(cell, "step_output", [cell.output_size], weights, projected, list(state))[0]
 
 
-def _checked(cell: Cell, method: str, widths: list[int], weights: Weights, *rest: object) -> State:
-    # In this scope a sublayer, or a variable read directly, also sees the given values.
+@contextmanager
+def seeing(weights: Weights) -> Iterator[None]:
+    """In it a sublayer, or a variable that is read directly, also sees the given values."""
     with keras.StatelessScope() as scope:
         for update in zip(weights.variables, weights.values, strict=True):
             scope.add_update(update)  # Unlike the scope's argument, this keeps the dtype.
+        yield
+
+
+def _checked(cell: Cell, method: str, widths: list[int], weights: Weights, *rest: object) -> State:
+    with seeing(weights):
         result = getattr(cell, method)(weights, *rest)
     result = list(result) if isinstance(result, list | tuple) else [result]
     expected = [(None, width) for width in widths]

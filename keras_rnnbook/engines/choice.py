@@ -30,6 +30,14 @@ class Engine:
         return partial(ways.loop, xla=self.xla, bare=self.portable)
 
 
+class Unrolled(Engine):
+    """Writes each step out, for where a loop cannot go. The length must be known."""
+
+    def choose(self, job: Job) -> ways.Way:
+        way = super().choose(job)
+        return way if way in (ways.single_step, ways.convolution) else ways.stepwise
+
+
 COMPILED, PLAIN, PORTABLE = Engine(xla=True), Engine(), Engine(portable=True)
 # Keras has no way to pass an argument down through a model to its layers.
 _chosen: ContextVar[Engine | None] = ContextVar("engine", default=None)

@@ -1,7 +1,7 @@
 """The time loop: joins the two passes by a custom gradient, on a few padded lengths."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -92,6 +92,10 @@ class TimeLoop:
         return unflatten(shape, run(*flatten(primals)))
 
 
+def random_operations(kinds: Iterable[str]) -> list[str]:
+    return sorted(filter(re.compile("Random|^Rng|TruncatedNormal|Multinomial").search, kinds))
+
+
 def _plan(step: Step, example: Primals, draws: Tensors) -> tuple[list[Matrix], list[int]]:
     """Traces the step once to learn how it uses its weights."""
     matrices: list[Matrix] = []
@@ -113,10 +117,10 @@ def _plan(step: Step, example: Primals, draws: Tensors) -> tuple[list[Matrix], l
     values = list(map(tf.TensorSpec.from_tensor, example.values))
     specs = rows(example.inputs), apply(rows, example.state), values, apply(rows, draws)
     kinds = _compat.operation_types(_compat.function(probe).get_concrete_function(*specs))
-    if random := set(filter(re.compile("Random|^Rng|TruncatedNormal|Multinomial").search, kinds)):
+    if random := random_operations(kinds):
         raise ValueError(
             "Expected a cell's `step` to be a pure function, as the backward pass runs it again. "
-            f"It draws random numbers: {sorted(random)}. Use the cell's `dropout` and "
+            f"It draws random numbers: {random}. Use the cell's `dropout` and "
             "`recurrent_dropout` instead."
         )
     return matrices, direct

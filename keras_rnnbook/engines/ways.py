@@ -25,9 +25,9 @@ def single_step(job: Job) -> Result:
 
 
 def stepwise(job: Job) -> Result:
-    """In Python, so that nothing is traced or compiled. It suits a few steps, run once."""
+    """In Python, so that no loop is traced or compiled. It suits a few steps."""
     cell, weights, x, state, context, *_ = job
-    outputs = [tf.zeros((x.shape[0], cell.output_size), x.dtype)]
+    outputs = [tf.zeros((tf.shape(x)[0], cell.output_size), x.dtype)]
     if (piece := base.output_piece(cell)) is not None:
         outputs = [state[piece]]
     for t in range(x.shape[1]):
@@ -83,8 +83,8 @@ def loop(job: Job, xla: bool = False, bare: bool = False) -> Result:
 
     def step(values: Values, draws: Tensors, x: tf.Tensor, state: State, dot: Product) -> State:
         bound = Weights(variables, values, dict(zip(noises, draws, strict=True)), dot)
-        after = base.next_state(cell, bound, x, state[:count])
-        return [*after, base.read_out(cell, bound, x, after)] if piece == count else after
+        y, after = base.transition(cell, bound, x, state[:count])
+        return [*after, y] if piece == count else after
 
     primals = Primals(projected, state, list(weights.values))
     key = noises, projected.shape[-1], projected.dtype

@@ -9,8 +9,13 @@ from pathlib import Path
 import keras
 
 from keras_rnnbook import _files
-from keras_rnnbook.export import Report, to_onnx, to_saved_model
+from keras_rnnbook.export import Report, to_litert, to_onnx, to_saved_model
 from keras_rnnbook.export.source import Source
+
+_KINDS = {
+    ".onnx": ("ONNX", ["part", "opset"]),
+    ".tflite": ("LiteRT", ["steps"]),
+}  # with their flags
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -19,10 +24,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     add = parser.add_argument
     add("model", type=Path, help="a .keras file; it is opened in Keras's safe mode")
-    add("target", type=Path, help="a file ending in .onnx, or else a SavedModel folder")
+    add("target", type=Path, help="a file ending in .onnx or .tflite, or else a SavedModel folder")
     add("--streaming", action="store_true", help="require explicit state inputs and outputs")
     add("--part", choices=["generate", "encoder", "decoder"], help="ONNX: of an EncoderDecoder")
     add("--opset", type=int, help="ONNX: the operator set (default 17)")
+    add("--steps", type=int, help="LiteRT: the length of a chunk (default: the model's hop)")
     add("--version", type=int, help="SavedModel: write to TARGET/VERSION")
     add("--tolerance", type=float, help="the largest error allowed (default 1e-4)")
     add("--no-verify", action="store_true", help="skip the comparison with Keras")
@@ -36,15 +42,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _export(options: argparse.Namespace) -> Report:
-    onnx = options.target.suffix.lower() == ".onnx"
-    own, other = (("part", "opset"), ("version",))[:: 1 if onnx else -1]
-    for flag in other:
-        if getattr(options, flag) is not None:
-            raise ValueError(f"--{flag} does not apply to {'ONNX' if onnx else 'a SavedModel'}.")
+    kind, own = _KINDS.get(options.target.suffix.lower(), ("a SavedModel", ["version"]))
+    for flag in "part", "opset", "steps", "version":
+        if flag not in own and getattr(options, flag) is not None:
+            raise ValueError(f"--{flag} does not apply to {kind}.")
     settings = {flag: value for flag in own if (value := getattr(options, flag)) is not None}
     settings |= {"tolerance": options.tolerance, "verify": not options.no_verify}
     model = _load(options.model)
-    if onnx:
+    if kind == "LiteRT":
+        return to_litert(model, options.target, **settings)
+    if kind == "ONNX":
         return to_onnx(model, options.target, streaming=options.streaming, **settings)
     if options.streaming:
         Source(model, None).causal()  # A SavedModel streams whenever it can.

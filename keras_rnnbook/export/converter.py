@@ -105,7 +105,8 @@ def _describe(model: "ModelProto", endpoint: Endpoint) -> None:
     for name, given in zip(endpoint.state, state_names(endpoint.state), strict=True):
         spec, ends = endpoint.inputs[given], {"input": given, "output": f"next_{given}"}
         state.append({"name": name, **ends, "size": spec.shape[1], "dtype": spec.dtype.name})
-    model.metadata_props.add(key=METADATA_KEY, value=json.dumps({"version": 1, "state": state}))
+    entry = {"version": 1, "state": state, **endpoint.timing}
+    model.metadata_props.add(key=METADATA_KEY, value=json.dumps(entry))
     used = [entry for entry in model.opset_import if not entry.domain]
     del model.opset_import[:]
     model.opset_import.extend(used)

@@ -1,6 +1,7 @@
 """The functions that a file can offer, each with its own comparison against Keras."""
 
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
@@ -9,6 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_rnnbook import _checks
 from keras_rnnbook._types import Arrays, Tensors
 from keras_rnnbook.export.samples import Case
 from keras_rnnbook.export.source import Source
@@ -26,6 +28,7 @@ class Endpoint(NamedTuple):
     reference: Callable[[Arrays, Nudge | None], Arrays]  # what Keras gives for one
     drive: Callable[[Exported, Arrays], Arrays] = lambda run, inputs: run(inputs)
     state: tuple[str, ...] = ()  # the names of its pieces, which come last in both
+    timing: Mapping[str, int] = {}  # a stream's hop and latency
 
     def specs(self, names: Iterable[str]) -> list[tf.TensorSpec]:
         """Those of the inputs, under names that TensorFlow takes."""
@@ -36,6 +39,15 @@ def state_names(names: Iterable[str], prefix: str = "") -> list[str]:
     return [f"{prefix}state_{name}" for name in names]
 
 
+def signature_keys(names: Iterable[str]) -> list[str]:
+    """A signature's inputs become Python arguments on loading, so other characters turn to `_`."""
+    keys: list[str] = []
+    for name in names:
+        key = re.sub(r"^(?=[\d_])", "x", re.sub(r"\W", "_", name, flags=re.A))
+        keys.append(_checks.unique(key, keys))
+    return keys
+
+
 def whole(source: Source) -> Endpoint:
     """The model on whole sequences. A stateful one starts from zero at every call."""
     free = _freedom(source)
@@ -44,7 +56,9 @@ def whole(source: Source) -> Endpoint:
     def function(*inputs: tf.Tensor) -> Tensors:
         if model is None:
             return keras.tree.flatten(source.call(source.copy, inputs))
-        return model(model.batch(inputs, None), _zeros(model, tf.shape(inputs[0])[0])).outputs
+        if model.at_input_rate:
+            return model(model.batch(inputs, None), _zeros(model, tf.shape(inputs[0])[0])).outputs
+        return model.whole(list(inputs))
 
     def spec(x: Signal) -> tf.TensorSpec:
         rows, steps = (True, True) if model else free
@@ -55,40 +69,81 @@ def whole(source: Source) -> Endpoint:
     return Endpoint(inputs, source.output_names, function, cases, source.expected)
 
 
-def step(source: Source, model: CausalModel) -> Endpoint:
-    """One chunk of a stream, with the state going in and coming out."""
-    count, graph = len(model.graph.inputs), model.graph
+def step(
+    source: Source, model: CausalModel, steps: int | None = None, cut: bool = True
+) -> Endpoint:
+    """One chunk of a stream, with the state going in and coming out.
+
+    With `steps` it takes one row of that length. Unless it is to `cut` an output's warm-up, it
+    gives zeros there.
+    """
+    graph, clock, free = model.graph, model.clock, _freedom(source)
+    count, timed, unit = len(graph.inputs), [x.timed for x in graph.inputs], steps or clock.hop
 
     def function(*flat: tf.Tensor) -> Tensors:
-        computed = model(model.batch(flat[:count], None), list(flat[count:]))
-        return computed.outputs + computed.state
+        xs = [_in_whole_hops(x, clock.hop) if t else x for x, t in zip(flat, timed, strict=False)]
+        computed = model(batch := model.batch(xs, None), list(flat[count:]))
+        return model.present(computed.outputs, batch, computed.seen, cut) + computed.state
 
     def in_chunks(run: Exported, inputs: Arrays) -> Arrays:
-        timed = [x.timed for x in graph.inputs]
-        steps = inputs[timed.index(True)].shape[1]
+        if steps and len(inputs[0]) > 1:
+            rows = [in_chunks(run, [x[i : i + 1] for x in inputs]) for i in range(len(inputs[0]))]
+            return list(map(np.concatenate, zip(*rows, strict=True)))
+        length = inputs[timed.index(True)].shape[1]
+        inputs = [x.astype(s.dtype.as_numpy_dtype) for x, s in zip(inputs, specs, strict=False)]
         state, parts = [x.numpy() for x in _zeros(model, len(inputs[0]))], []
-        for start, stop in pairwise(sorted({0, 1, min(3, steps), steps})):
+        for start, stop in pairwise(range(0, length + 1, steps) if steps else clock.cuts(length)):
             chunk = [x[:, start:stop] if t else x for x, t in zip(inputs, timed, strict=True)]
             results = run(chunk + state)
             parts.append(results[: len(graph.outputs)])
             state = results[len(graph.outputs) :]
         return [
-            np.concatenate(ys, axis=1) if signal.timed else ys[-1]
+            np.hstack(ys)[:, 0 if cut else signal.timing.warm_up :] if signal.timed else ys[-1]
             for signal, *ys in zip(graph.outputs, *parts, strict=True)
         ]
 
+    def in_whole_chunks(case: Case) -> Case:
+        length = case.inputs[timed.index(True)].shape[1]
+        if (wanted := -(-max(length, clock.latency + 1) // unit) * unit) == length:
+            return case
+        pairs = zip(case.inputs, timed, strict=True)
+        inputs = [x.take(np.arange(wanted), 1, mode="wrap") if t else x for x, t in pairs]
+        return case._replace(inputs=inputs)
+
+    def reference(inputs: Arrays, nudge: Nudge | None) -> Arrays:
+        lengths = [
+            (x.shape[1], s.shape[1])
+            for x, s in zip(inputs, source.samples.signals, strict=True)
+            if s.timed
+        ]
+        if free[1] or all(given == declared for given, declared in lengths):
+            return source.expected(inputs, nudge)
+        # The model's `call` takes one length only, at which the probe has held this form to it.
+        return source.evaluate(lambda *xs: model.whole(list(xs)), inputs, nudge)
+
     def cases() -> list[Case]:
-        return source.cases(*_freedom(source))
+        return list(map(in_whole_chunks, source.cases(*free)))
 
     names = [*graph.input_names, *state_names(model.state)]
     if len(set(names)) < len(names):
         raise ValueError(f"Expected no input to be named like a piece of state. Received: {names}")
-    specs = [*(x.spec(None, None) for x in graph.inputs), *model.state.values()]
+    rows = 1 if steps else None
+    specs = [x.spec(rows, steps) for x in graph.inputs]
+    specs += [tf.TensorSpec((rows, x.shape[1]), x.dtype) for x in model.state.values()]
     inputs = dict(zip(names, specs, strict=True))
     outputs = source.output_names + state_names(model.state, "next_")
-    return Endpoint(
-        inputs, outputs, function, cases, source.expected, in_chunks, tuple(model.state)
-    )
+    rest = tuple(model.state), {"hop": clock.hop, "latency": model.latency}
+    return Endpoint(inputs, outputs, function, cases, reference, in_chunks, *rest)
+
+
+def _in_whole_hops(x: tf.Tensor, hop: int) -> tf.Tensor:
+    """Fails on any other length, by an index out of range: ONNX has no assertion."""
+    if hop == 1 or x.shape[1] is not None:
+        return x
+    length = tf.shape(x)[1]
+    return x[
+        :, : length + tf.gather([0], length % hop, name="length_must_be_a_multiple_of_the_hop")
+    ]
 
 
 def initial_state(model: CausalModel) -> Endpoint:

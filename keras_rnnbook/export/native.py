@@ -14,6 +14,7 @@ import tensorflow as tf
 from keras_rnnbook import _checks
 from keras_rnnbook._types import Arrays, State
 from keras_rnnbook.cells import Cell, GRUCell, LSTMCell, NARXCell, SRNCell, StackedCell
+from keras_rnnbook.cells.foreign import given_cell
 from keras_rnnbook.engines import Engine, Job, ways
 from keras_rnnbook.layers.streamable import Streamed
 from keras_rnnbook.ops import masks, swap
@@ -37,13 +38,13 @@ class NativeNodes(Engine):
         self._cells: dict[str, tuple[Cell, Arrays]] = {}
 
     def choose(self, job: Job) -> ways.Way:
-        way, parts = super().choose(job), _parts(job.cell)
+        way, parts, cell = super().choose(job), _parts(job.cell), given_cell(job.cell)
         if way in _WITHOUT_LOOP:
-            self.outcomes[job.cell] = _WITHOUT_LOOP[way]
+            self.outcomes[cell] = _WITHOUT_LOOP[way]
         elif reason := next(filter(None, map(_obstacle, parts)), None):
-            self.outcomes[job.cell] = f"Loop: ONNX Runtime has no node for {reason}"
+            self.outcomes[cell] = f"Loop: ONNX Runtime has no node for {reason}"
         else:
-            self.outcomes[job.cell] = ", ".join(f"{_OPERATORS[type(c)][0]} node" for c in parts)
+            self.outcomes[cell] = ", ".join(f"{_OPERATORS[type(c)][0]} node" for c in parts)
             return partial(ways.packed, kernel=partial(self._emit, parts, job.state))
         return way
 
@@ -114,7 +115,7 @@ def _obstacle(cell: Cell) -> str | None:
     if type(cell) is NARXCell:
         return "a closed NARX loop"
     if type(cell) not in _OPERATORS:
-        return f"the cell {type(cell).__name__}"
+        return f"the cell {type(given_cell(cell)).__name__}"
     if _checks.is_users(cell.step) or _checks.is_users(cell.project):
         return "a step of your own"
     if cell.layer_norm:

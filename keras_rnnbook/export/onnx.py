@@ -15,6 +15,7 @@ from keras_rnnbook.export.source import Source
 from keras_rnnbook.models.encoder_decoder import EncoderDecoder
 
 _OPSETS = range(13, 19)  # tf2onnx goes no higher
+_ADVICE = "Export a SavedModel, or leave out layers that only training needs, such as a loss's."
 
 
 def to_onnx(
@@ -56,7 +57,7 @@ def to_onnx(
     source = Source(model, samples)
     tolerance = verification.checked_tolerance(tolerance, source.tolerance)
     endpoint, nodes = _endpoint(source, streaming, part), NativeNodes()
-    with failing_as("Converting the model failed"):
+    with failing_as("Converting the model failed", _ADVICE):
         proto, outputs = converter.convert(endpoint, nodes, opset)
 
     with _files.replacing(path) as draft:

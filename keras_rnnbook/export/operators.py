@@ -54,6 +54,28 @@ def _erfc(op: Builder) -> None:
     op.become("Sub", op.constant(1), op("Erf", *op.inputs))
 
 
+def _log1p(op: Builder) -> None:
+    """Corrected for the rounding of `1 + x`, in which a small `x` would lose its digits."""
+    (x,), one = op.inputs, op.constant(1)
+    total = op("Add", one, x)
+    ratio = op("Where", op("Less", x, one), op("Div", x, op("Sub", total, one)), one)
+    op.become("Where", op("Equal", total, one), x, op("Mul", op("Log", total), ratio))
+
+
+def _sign_bit(op: Builder) -> None:
+    """A bit cast, if only its sign is read, as in Keras's `argmax`. ONNX has no other."""
+    (x,), sign = op.inputs, np.iinfo(np.int32).min
+    readers = op.graph.find_output_consumers(op.node.output[0])
+    masks = [node.inputs[1] for node in readers if node.type == "BitwiseAnd"]
+    kept = [mask.get_tensor_value() for mask in masks if mask.is_const()]
+    if op.dtypes[0] == np.float32 and kept == [sign] * len(readers):
+        # The reciprocal tells -0 from 0.
+        negative = op("Less", op("Add", x, op("Reciprocal", x)), op.constant(0))
+        op.become("Mul", op.cast(negative, np.int32), op.constant(sign, np.int32))
+        for node in readers:
+            Builder(op.graph, node).become("Identity", op.node.output[0])
+
+
 def _sigmoid(op: Builder) -> None:
     """ONNX Runtime's is right to about 1e-7: enough for a gate, not for a small probability."""
     readers = [node.type for node in op.graph.find_output_consumers(op.node.output[0])]
@@ -114,6 +136,8 @@ def _handler(convert: Callable[[Builder], None]) -> Callable[..., None]:
 HANDLERS = {
     "SelectV2": _handler(_select),
     "Erfc": _handler(_erfc),
+    "Log1p": _handler(_log1p),
+    "Bitcast": _handler(_sign_bit),
     "Sigmoid": _handler(_sigmoid),
     "OneHot": _handler(_one_hot),
     "FloorDiv": _handler(partial(_divide, floor=True, remainder=False)),

@@ -59,11 +59,15 @@ def describe(specs: dict[str, tf.TensorSpec]) -> dict[str, str]:
 
 
 @contextmanager
-def failing_as(stage: str) -> Iterator[None]:
+def failing_as(stage: str, advice: str = "") -> Iterator[None]:
     """Other libraries' errors, as an `ExportError` that names the stage."""
     try:
         yield
     except (ExportError, OSError):
         raise
     except Exception as error:
-        raise ExportError(f"{stage}: {str(error).strip() or type(error).__name__}") from error
+        cause = str(error).strip() or type(error).__name__
+        # A converter's message can hold a whole graph, which would bury the advice.
+        raise ExportError(
+            f"{stage}. {advice} The cause: {cause[:600]}" if advice else f"{stage}: {cause}"
+        ) from error

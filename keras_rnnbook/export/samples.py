@@ -1,6 +1,7 @@
 """What a model takes, and valid inputs on which to compare an export with it."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 import keras
@@ -9,11 +10,22 @@ import tensorflow as tf
 
 from keras_rnnbook import _compat
 from keras_rnnbook._types import Arrays, Data, Nested, Tensors
-from keras_rnnbook.graph import Graph, Signal, Signals, conform, padding_value, vocabulary
+from keras_rnnbook.graph import (
+    Graph,
+    Signal,
+    Signals,
+    conform,
+    padding_value,
+    steps_consumed,
+    tracing,
+    vocabulary,
+)
 
 # Short, because a chaotic network amplifies the rounding in which two correct runtimes differ.
 _SIZES = [(4, 8), (1, 1), (2, 5)]
 _MORE_SIZES = [(3, 2), (1, 3), (33, 7), (2, 12), (3, 67)]
+# Where the model refuses short sequences: steps to add to each, and else factors for each length.
+_LEADS, _UNITS = (16, 64, 256, 1024, 4096), (1, 12, 60)
 _LONGEST_STRIDE = 16  # for which each remainder of the length is tried
 # From standard normal values, those of other kinds: as floats, and as integers.
 _KINDS: dict[str, tuple[Callable[[np.ndarray], np.ndarray], ...]] = {
@@ -37,18 +49,47 @@ class Samples:
     def __init__(self, model: keras.Model, given: Data) -> None:
         if not model.built and given is not None:
             model(keras.tree.map_structure(np.asarray, given))
-        if _compat.graph_of(model) is None:
+        self._declares = bool(_compat.graph_of(model))
+        if not self._declares:
             self.structure, self.signals = _subclass_inputs(model, given)
             flat = keras.tree.flatten(given)
         else:
             graph = Graph(model, "Export")
             self.structure, self.signals = graph.input_structure, graph.inputs
             flat = [] if given is None else graph.flatten_inputs(given)
-        self._lead, self._stride = _steps_consumed(model)
+        self._lead, self._stride = steps_consumed(model)
+        self._unit = 1  # of which made-up lengths are multiples, after the lead
+        self._has_users_layers = any(map(tracing.is_unknown, _compat.sublayers(model, True)))
         self._given = None if given is None else list(map(_conformed, self.signals, flat))
 
     def pack(self, flat: Tensors) -> Nested[tf.Tensor]:
         return keras.tree.pack_sequence_as(self.structure, flat)
+
+    def lengthen(self, call: Callable[[Arrays], Arrays]) -> None:
+        """Finds lengths that the model takes, where its layers' windows do not show them all."""
+        if self._given or any(x.shape[1] for x in self.signals if x.timed and self._declares):
+            return
+        first, rows = (self._lead, 1), self.signals[0].shape[0] or 1
+        # A user's layer may cut no frame at all, and the model still give an answer.
+        may_be_deaf = self._has_users_layers and any(
+            x.timed and "float" in x.dtype for x in self.signals
+        )
+
+        def serves() -> bool:
+            try:
+                one, two = (call(self.made_up(rows, steps)) for steps in (1, 2))
+                other = call(self.made_up(rows, 1, "large")) if may_be_deaf else None
+            except Exception:
+                return False
+            deaf = other is not None and all(map(np.array_equal, one, other))
+            return not deaf and all(y.size for y in one + two)
+
+        longer = [(self._lead + n, 1) for n in _LEADS] + [(0, n * self._stride) for n in _UNITS]
+        for lead, unit in [first, *longer]:
+            self._lead, self._unit = lead, unit
+            if serves():
+                return
+        self._lead, self._unit = first
 
     def batches(self, any_batch: bool, any_length: bool) -> Iterator[Arrays]:
         """Inputs of several sizes, as far as the model takes them."""
@@ -95,7 +136,8 @@ class Samples:
         """None stands for the declared size."""
         random, inputs = np.random.default_rng([batch or 0, steps or 0]), []
         for signal in self.signals:
-            length = steps + self._lead if steps else signal.shape[signal.timed] or 8 + self._lead
+            length = (steps or 8) * self._unit + self._lead
+            length = length if steps else signal.shape[signal.timed] or length
             declared = signal.spec(batch or signal.shape[0] or 4, length)
             shape = [n or 8 for n in declared.shape]
             if signal.dtype == "string":
@@ -111,18 +153,6 @@ class Samples:
                 x[_padded_steps(*shape[:2])] = value
             inputs.append(x.astype(declared.dtype.as_numpy_dtype))
         return inputs
-
-
-def _steps_consumed(model: keras.Model) -> tuple[int, int]:
-    """A bound on the steps that unpadded windows need beyond the first, and their joint stride."""
-    lost, stride = 0, 1
-    for layer in _compat.sublayers(model):
-        window = getattr(layer, "kernel_size", None) or getattr(layer, "pool_size", None)
-        if isinstance(window, tuple | list) and window:
-            stride *= getattr(layer, "strides", (1,))[0]
-            if getattr(layer, "padding", None) == "valid":
-                lost += (window[0] - 1) * getattr(layer, "dilation_rate", (1,))[0]
-    return lost * stride, stride
 
 
 def _padded_steps(batch: int, steps: int) -> np.ndarray:
@@ -147,6 +177,14 @@ def _subclass_inputs(model: keras.Model, given: Data) -> tuple[Nested[tf.TensorS
         arrays = keras.tree.map_structure(np.asarray, given)
         specs = keras.tree.map_structure(lambda x: tf.TensorSpec(x.shape, x.dtype), arrays)
     elif shapes := _compat.built_shapes(model):
+        with suppress(
+            tracing.UntraceableError
+        ):  # A graph shows which inputs are ids, or sequences.
+            graph, built = Graph(model, "Export"), tracing.built_inputs(model)
+            for signal, spec in zip(graph.inputs, keras.tree.flatten(built), strict=True):
+                signal.shape = tuple(spec.shape)
+                signal.dtype = signal.dtype if "int" in signal.dtype else model.variable_dtype
+            return built, graph.inputs
         embeds = any(isinstance(layer, keras.layers.Embedding) for layer in layers)
         dtypes = {2: "int32"} if embeds else {}
         specs = keras.tree.map_shape_structure(
@@ -158,10 +196,8 @@ def _subclass_inputs(model: keras.Model, given: Data) -> tuple[Nested[tf.TensorS
             "Pass `samples=`, or start it with `keras.Input(...)`."
         )
     signals = []
-    for path, spec in keras.tree.flatten_with_path(specs):
+    for name, spec in zip(tracing.input_names(specs), keras.tree.flatten(specs), strict=True):
         ids, rank = spec.dtype.is_integer, spec.shape.rank
-        keyed = path and isinstance(path[-1], str)
-        name = path[-1] if keyed else "_".join(["input", *map(str, path)])
         readers = [x for x in layers if isinstance(x, keras.layers.Embedding) == ids]
         dtype = model.variable_dtype if spec.dtype.is_floating else spec.dtype.name
         timed = rank > 2 or (ids and rank == 2)

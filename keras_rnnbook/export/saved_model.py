@@ -16,7 +16,7 @@ from keras_rnnbook._types import Arrays, Data, Tensors
 from keras_rnnbook.engines import PORTABLE, using
 from keras_rnnbook.export import endpoints, generation
 from keras_rnnbook.export.batching import batched
-from keras_rnnbook.export.endpoints import Endpoint
+from keras_rnnbook.export.endpoints import Endpoint, signature_keys
 from keras_rnnbook.export.report import ExportError, Report, describe, failing_as
 from keras_rnnbook.export.source import Source, quiet_masks
 from keras_rnnbook.export.verification import Verifier, checked_tolerance
@@ -68,18 +68,21 @@ def to_saved_model(
         )
     source = Source(model, samples)
     tolerance = checked_tolerance(tolerance, source.tolerance)
-    offered = _endpoints(source)
+    offered, uncut = _endpoints(source)
 
     with _files.replacing(target) as draft:
         with failing_as("Writing the SavedModel failed"):
-            holder = _holder(source)
+            # Copies of the weights, free of their names and devices.
+            copies = [tf.Variable(w.numpy(), name="weight") for w in source.weights]
+            trace = partial(_traced, values=list(zip(source.weights, copies, strict=True)))
             with using(PORTABLE), quiet_masks():
-                functions = {name: _traced(e, source, holder) for name, e in offered.items()}
-                for name, endpoint in list(offered.items()):
-                    if own := batched(endpoint, partial(_flat, functions[name], endpoint)):
+                functions = {name: trace(endpoint) for name, endpoint in offered.items()}
+                for name, endpoint in (offered | uncut).items():
+                    function = trace(endpoint) if name in uncut else functions[name]
+                    if own := batched(endpoint, partial(_flat, function, endpoint)):
                         name = f"batched_{name.removeprefix('serving_')}"
-                        offered[name], functions[name] = own, _traced(own, source, holder)
-            tf.saved_model.save(holder, str(draft), functions)
+                        offered[name], functions[name] = own, trace(own)
+            tf.saved_model.save(_holder(source, functions.values()), str(draft), functions)
             _check_portable(draft)
             with tf.device("CPU"):
                 loaded = tf.saved_model.load(str(draft))
@@ -94,42 +97,42 @@ def to_saved_model(
     return Report(target, layers, inputs, outputs, tuple(offered), max(errors, default=None))
 
 
-def _endpoints(source: Source) -> dict[str, Endpoint]:
+def _endpoints(source: Source) -> tuple[dict[str, Endpoint], dict[str, Endpoint]]:
+    """Also what stands for some in a server's batch, where a row must not shape the others."""
     if isinstance(source.model, EncoderDecoder):
         parts = generation.endpoints(source)
-        return {_DEFAULT: parts.pop("generate"), **parts}
+        return {_DEFAULT: parts.pop("generate"), **parts}, {}
     offered = {_DEFAULT: endpoints.whole(source)}
     try:
-        causal = _compat.graph_of(source.model) and source.causal()
+        causal = source.causal()
     except NotCausalError:
-        return offered
-    if causal and causal.state:
+        return offered, {}
+    if causal.state:
         offered["initial_state"] = endpoints.initial_state(causal)
         offered["step"] = endpoints.step(source, causal)
-    return offered
+    return offered, {
+        "step": endpoints.step(source, causal, cut=False)
+    } if causal.clock.latency else {}
 
 
-def _keys(names: Iterable[str]) -> list[str]:
-    """A signature's inputs become Python arguments on loading, so other characters turn to `_`."""
-    keys: list[str] = []
-    for name in names:
-        key = re.sub(r"^(?=[\d_])", "x", re.sub(r"\W", "_", name, flags=re.A))
-        keys.append(_checks.unique(key, keys))
-    return keys
-
-
-def _traced(endpoint: Endpoint, source: Source, holder: tf.Module) -> ConcreteFunction:
+def _traced(
+    endpoint: Endpoint, values: list[tuple[keras.Variable, tf.Variable]]
+) -> ConcreteFunction:
     def serve(*inputs: tf.Tensor) -> dict[str, tf.Tensor]:
-        with keras.StatelessScope(list(zip(source.weights, holder.weights, strict=True))):
-            return dict(zip(_keys(endpoint.outputs), endpoint.function(*inputs), strict=True))
+        with keras.StatelessScope(values):
+            return dict(
+                zip(signature_keys(endpoint.outputs), endpoint.function(*inputs), strict=True)
+            )
 
-    return _compat.function(serve).get_concrete_function(*endpoint.specs(_keys(endpoint.inputs)))
+    return _compat.function(serve).get_concrete_function(
+        *endpoint.specs(signature_keys(endpoint.inputs))
+    )
 
 
-def _holder(source: Source) -> tf.Module:
-    """Owns copies of the weights, free of their names and devices, and any lookup table."""
+def _holder(source: Source, functions: Iterable[ConcreteFunction]) -> tf.Module:
+    """Owns the weights that the functions use, and any lookup table."""
     holder = tf.Module()
-    holder.weights = [tf.Variable(w.numpy(), name="weight") for w in source.weights]
+    holder.weights = list({id(v): v for f in functions for v in f.variables}.values())
     tables = [getattr(layer, "lookup_table", None) for layer in source.layers]
     resource = tf.saved_model.experimental.TrackableResource
     holder.tables = [table for table in tables if isinstance(table, resource)]
@@ -137,8 +140,8 @@ def _holder(source: Source) -> tf.Module:
 
 
 def _flat(signature: ConcreteFunction, endpoint: Endpoint, *inputs: tf.Tensor) -> Tensors:
-    results = signature(**dict(zip(_keys(endpoint.inputs), inputs, strict=True)))
-    return [results[key] for key in _keys(endpoint.outputs)]
+    results = signature(**dict(zip(signature_keys(endpoint.inputs), inputs, strict=True)))
+    return [results[key] for key in signature_keys(endpoint.outputs)]
 
 
 def _run(signature: ConcreteFunction, endpoint: Endpoint, inputs: Arrays) -> Arrays:

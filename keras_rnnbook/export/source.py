@@ -33,6 +33,7 @@ class Source:
         self.cases = cache(lambda *free: self.samples.cases(*free))
         with quiet_masks():
             self.samples = Samples(model, samples)
+            self.samples.lengthen(self.expected)
         self.layers = _compat.sublayers(model, include_self=True)
         self.stateful = [layer for layer in self.layers if getattr(layer, "stateful", False)]
         if lost := lost_masks(model):
@@ -49,9 +50,8 @@ class Source:
         for root in model, *self._stand_ins.values():
             for layer in _compat.sublayers(root, include_self=True):
                 self._prepare(layer)
-        replaced = {id(w) for layer in self._stand_ins for w in layer.weights}
-        self.weights = [w for w in model.weights if id(w) not in replaced]
-        self.weights += [w for layer in self._stand_ins.values() for w in layer.weights]
+        owners = [model, *self._stand_ins.values()]
+        self.weights = list({id(w): w for layer in owners for w in layer.weights}.values())
 
     @property
     def tolerance(self) -> float:

@@ -40,7 +40,8 @@ class Verifier:
                 errors += self._errors(endpoint, case, found, expected, [*map(max, scales, least)])
         if not finite:
             raise ExportError(
-                "Keras gives no finite output to compare. Pass valid inputs as `samples=`."
+                "Keras gives no finite output to compare. Check the weights, and that `samples=` "
+                "holds inputs which the model takes."
             )
         return max(errors)
 
@@ -93,7 +94,7 @@ class Verifier:
                     f"The exported output '{name}', of shape {ours.shape}, differs from Keras by "
                     f"{distance / (scales[i] or 1):.2e} of its scale on {case}, over the tolerance "
                     f"of {self._tolerance:.2e}. A layer may be random or converted wrongly. If the "
-                    "model never meets such inputs, pass its own as `samples=`. If it is chaotic, "
-                    "pass shorter ones, or a larger `tolerance=`."
+                    "model is chaotic, pass shorter `samples=`, or a larger `tolerance=`. If these "
+                    "inputs were made up and it never meets their like, pass its own."
                 )
         return errors

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from copy import copy
+from functools import partial
 from typing import Any, Self
 
 import keras
@@ -10,8 +11,17 @@ import tensorflow as tf
 from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import Mask, State, Tensors, Values
 from keras_rnnbook.cells import Cell
-from keras_rnnbook.graph import Batch, CausalModel, Computed, LayerRule, Rule, Signal
-from keras_rnnbook.layers.recurrent import Recurrent
+from keras_rnnbook.cells.foreign import KerasCell
+from keras_rnnbook.graph import (
+    Batch,
+    CausalModel,
+    Computed,
+    LayerRule,
+    NormalizationRule,
+    Rule,
+    Signal,
+)
+from keras_rnnbook.layers.recurrent import Recurrent, core_of
 from keras_rnnbook.ops import join, masks, scan, split
 
 _ELEMENTWISE_PENALTIES = (keras.regularizers.L1, keras.regularizers.L2, keras.regularizers.L1L2)
@@ -20,8 +30,12 @@ _ELEMENTWISE_PENALTIES = (keras.regularizers.L1, keras.regularizers.L2, keras.re
 class PureModel(CausalModel):
     _stepwise = False
 
-    def __init__(self, model: keras.Model, purpose: str, training: bool = True) -> None:
-        self.training = training
+    def __init__(
+        self, model: keras.Model, purpose: str, training: bool = True, pooled: bool = False
+    ) -> None:
+        """If `pooled`, all rows of a window run at once and once only, so it has statistics."""
+        self.training, self._pooled = training, pooled
+        self.statistics: list[keras.Variable] = []  # the moving ones, which a window changes
         self.random: list[Rule] = []  # those that draw noise of their own in training
         super().__init__(model, purpose)
         self.variables, self.trainable = model.weights, model.trainable_weights
@@ -52,9 +66,13 @@ class PureModel(CausalModel):
         return [by_id[id(variable)] for variable in self.trainable]
 
     def along_time(self, outputs: Tensors, steps: int) -> Tensors:
-        """Repeats the outputs that have no time axis along one."""
-        pairs = zip(self.graph.outputs, outputs, strict=True)
-        return [y if signal.timed else tf.repeat(y[:, None], steps, 1) for signal, y in pairs]
+        """Folds the outputs as in a batch. Those that have no time axis are repeated along one."""
+        return [
+            _compat.with_mask(y, partial(self.clock.fold, timing=x.timing))
+            if x.timed
+            else tf.repeat(y[:, None], steps, 1)
+            for x, y in zip(self.graph.outputs, outputs, strict=True)
+        ]
 
     def feeds_through(self) -> bool:
         """Whether an output shows what a masked step holds. A recurrent layer's does not."""
@@ -81,13 +99,15 @@ class PureModel(CausalModel):
         if self._stepwise and batch.mask.shape[1] > 1:
             return self._step_by_step(values, batch, state, options["training"])
         with keras.StatelessScope(mapping, collect_losses=True) as scope:
+            before = [tf.convert_to_tensor(v.value) for v in self.statistics]
             computed = self(batch, state, **options)
+            moved = [v.value - old for v, old in zip(self.statistics, before, strict=True)]
         if len(scope.losses) > self._own_penalties:
             raise ValueError(
                 f"{self.purpose} needs a loss that splits over time, but a layer of this model "
                 "calls `add_loss`. Make that loss an output of the model, or train by BPTT."
             )
-        return computed
+        return computed._replace(statistics=moved)
 
     def stepwise(self) -> Self:
         """The same, for batches in which an input without a time axis changes from step to step."""
@@ -109,19 +129,20 @@ class PureModel(CausalModel):
             return computed.state, ys + list(map(masks.full, own, ys))
 
         dtypes = [x.dtype for x in wanted] + [tf.bool] * len(wanted)
-        rows = Batch(batch.inputs, batch.masks, batch.draws).map(lambda x: split(x, 1))
-        state, stacks = scan(step, state, rows, dtypes, taped=True)
+        hop_by_hop = Batch(batch.inputs, batch.masks, batch.draws).map(lambda x: split(x, 1))
+        seen, (state, stacks) = self.seen(state), scan(step, state, hop_by_hop, dtypes, taped=True)
         last = batch.last[0] if batch.last else masks.last(batch.mask)
         tensors, whole = {}, list(map(join, stacks))
         for x, y, mask, valid in zip(wanted, whole, own, whole[len(wanted) :], strict=False):
-            y.set_shape([*batch.mask.shape, *y.shape[2:]])
+            rows, hops = batch.mask.shape
+            y.set_shape([rows, hops * (self.clock.rate(x.timing) if x.timed else 1), *y.shape[2:]])
             y = (
                 y
                 if x.timed
                 else masks.first(y, masks.last(last | (batch.mask & ~tf.reduce_any(last, 1, True))))
             )
             tensors[x] = _compat.set_mask(y, None if mask is None else valid)
-        return Computed([tensors[x] for x in self.graph.outputs], state, tensors)
+        return Computed([tensors[x] for x in self.graph.outputs], state, tensors, seen)
 
     def _probe(self, model: keras.Model) -> None:
         for rule in self.rules:
@@ -131,10 +152,25 @@ class PureModel(CausalModel):
         self.random = self._random_calls(model, training=True) if self.training else []
 
     def _admit(self, rule: Rule) -> None:
+        if self._pooled and isinstance(rule, NormalizationRule) and rule.learns(self.training):
+            known = set(map(id, self.statistics))
+            self.statistics += [
+                v for v in rule.operation.non_trainable_weights if id(v) not in known
+            ]
+            return
+        if isinstance(rule, LayerRule) and isinstance(rule.layer, Recurrent):
+            for cell, _ in core_of(rule.layer).cells(rule.width):
+                if isinstance(cell, KerasCell) and cell.modal:
+                    advice = "Write it as an `rb.cells.Cell`, which takes `dropout`"
+                    self._refuse(
+                        cell.cell, f"does other work in training, such as dropout. {advice}"
+                    )
         replayed = Cell | Recurrent if isinstance(rule, LayerRule) else keras.Layer
         for layer in _compat.sublayers(rule.operation, include_self=True):
             if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable:
                 advice = "Use LayerNormalization, or freeze it with `trainable=False`"
+                if isinstance(rule, NormalizationRule):
+                    advice += "; or use `fit` with `rb.BPTT(truncate=k)`"
                 self._refuse(layer, f"takes statistics over all steps in training. {advice}")
             dropping = getattr(layer, "dropout", True) or getattr(layer, "recurrent_dropout", True)
             own = len(layer.variables) > len(layer.weights) and dropping

@@ -13,7 +13,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_rnnbook._types import State, Tensors, Values
-from keras_rnnbook.engines import Transition
+from keras_rnnbook.engines import Transition, Unrolled, using
 from keras_rnnbook.gradients.influence import Advanced, Block, Influence
 from keras_rnnbook.gradients.pure import PureModel
 from keras_rnnbook.graph import Batch, Computed
@@ -132,7 +132,8 @@ class ExactInfluence(Influence):
         pieces = tf.split(state, self._widths, axis=1) if self._widths else []
         pieces = list(map(tf.cast, pieces, self._model.dtypes))
         batch = row.map(lambda x: tf.expand_dims(x, 1))
-        return self.join(read(self._model.apply(values, batch, pieces)))
+        with using(Unrolled()):  # A cell before a stride takes several steps, to be vectorised.
+            return self.join(read(self._model.apply(values, batch, pieces)))
 
     def join(self, pieces: Tensors, rows: tf.Tensor | None = None) -> tf.Tensor:
         flat = [tf.reshape(x, [tf.shape(x)[0], x.shape[1:].num_elements()]) for x in pieces]

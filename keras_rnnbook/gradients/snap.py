@@ -11,6 +11,7 @@ from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import State, Tensors, Values
 from keras_rnnbook.cells.base import Cell, advance, output_piece, sizes
 from keras_rnnbook.cells.delayed import recurrence
+from keras_rnnbook.cells.foreign import KerasCell, given_cell
 from keras_rnnbook.engines import Transition
 from keras_rnnbook.gradients.influence import Advanced, Block, Influence
 from keras_rnnbook.gradients.pure import PureModel
@@ -33,6 +34,11 @@ class SparseInfluence(Influence):
             if isinstance(rule, LayerRule) and isinstance(rule.layer, Recurrent):
                 for cell, width in core_of(rule.layer).cells(rule.width):
                     self._add(cell, width, rule.layer)
+                    if cell in self._learned and model.clock.rate(rule.call.timing) > 1:
+                        raise ValueError(
+                            f"SnAp1 takes one step at a time, but {rule.call} comes before a "
+                            "stride, and takes several. Use RTRL or `rb.BPTT(truncate=k)`."
+                        )
 
     def block_size(self, steps: int) -> int:
         return 1
@@ -72,12 +78,12 @@ class SparseInfluence(Influence):
             return
         if (traced := _compat.eagerly(lambda: _unitwise_weights(cell, learned, width))) is None:
             parts = _compat.sublayers(layer, include_self=True)
-            owner = next(x for x in parts if getattr(x, "cell", None) is cell)
+            owner = next(x for x in parts if getattr(x, "cell", None) is given_cell(cell))
             raise ValueError(
                 "SnAp1 needs each weight to reach one unit in a step, and units to meet only in "
                 f"`weights.dot`. In {_checks.describe(owner)} they mix otherwise, as they do with "
-                "`layer_norm`, `reset_after=False`, a StackedCell or a closed NARX loop. Use RTRL "
-                "or `rb.BPTT(truncate=k)`."
+                "`layer_norm`, `reset_after=False`, a StackedCell, a closed NARX loop or a cell "
+                "written for Keras. Use RTRL or `rb.BPTT(truncate=k)`."
             )
         self._learned[cell], (units, *_) = traced, sizes(cell)
         for i in traced:
@@ -121,6 +127,8 @@ def _diagonal_product(weights: Weights, x: tf.Tensor, matrix: Matrix, plus: tf.T
 
 def _unitwise_weights(cell: Cell, learned: list[int], width: int) -> list[int] | None:
     """The weights to trace, if at random values the shortcut agrees with the tape."""
+    if isinstance(cell, KerasCell) and cell.piece is None:  # Its output passes the state by.
+        return None
     units, generator = sizes(cell)[0], np.random.default_rng(0)
 
     def random(*shape: int) -> tf.Tensor:

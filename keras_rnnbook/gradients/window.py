@@ -4,7 +4,7 @@ Truncated BPTT, RTRL and SnAp-1 all differentiate one block of steps by the tape
 the `Influence` that stands for the steps before the block.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -35,6 +35,7 @@ class Sums(NamedTuple):
 
     gradients: list[Tensors]
     scores: list[Score]
+    statistics: Sequence[tf.Tensor] = ()  # how far the model's moving ones have moved
 
 
 class WindowGradient(NamedTuple):
@@ -46,7 +47,8 @@ class WindowGradient(NamedTuple):
     def zeros(self) -> Sums:
         zero, parts = tf.zeros((), self.model.dtype), range(self.parts)
         gradients = [[tf.zeros(v.shape, v.dtype) for v in self.model.trainable] for _ in parts]
-        return Sums(gradients, [Score(zero, zero) for _ in parts])
+        statistics = [tf.zeros(v.shape, v.dtype) for v in self.model.statistics]
+        return Sums(gradients, [Score(zero, zero) for _ in parts], statistics)
 
     def __call__(
         self, start: Block, influence: Tensors, length: tf.Tensor, scale: tf.Tensor
@@ -64,7 +66,8 @@ class WindowGradient(NamedTuple):
             needed = continued is True or tf.logical_or(continued, end < length)
             block = Block(values, carry.state, batch, needed)
             carry, sums, outputs = self._block(block, carry.influence, scale)
-            own[:], outputs = map(_compat.get_mask, outputs), self.model.along_time(outputs, size)
+            outputs = self.model.along_time(outputs, size)
+            own[:] = map(_compat.get_mask, outputs)
             return (carry, add(earlier, sums)), outputs + list(map(masks.full, own, outputs))
 
         loop = Carry(state, influence), self.zeros()
@@ -93,4 +96,5 @@ class WindowGradient(NamedTuple):
             direct, d_states = dense(tape.gradient(score.total, sources, scale), sources)
             earlier = pull(d_states)
             gradients.append([d + earlier.get(i, 0) for i, d in enumerate(direct)])
-        return Carry(computed.state, influence), Sums(gradients, scores), computed.outputs
+        sums = Sums(gradients, scores, list(computed.statistics))
+        return Carry(computed.state, influence), sums, computed.outputs

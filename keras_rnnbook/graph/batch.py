@@ -13,7 +13,8 @@ from keras_rnnbook.ops import masks, pad_to
 class Batch(NamedTuple):
     """Arrays or tensors, each `(batch, time, ...)` or None. A window is a batch of fixed length.
 
-    What has no time axis of its own has one of size 1, or is repeated along one.
+    What has no time axis of its own has one of size 1, or is repeated along one. Time
+    counts the model's hops, and what has several steps in each is folded: see `Clock`.
     """
 
     inputs: Sequence[tf.Tensor]
@@ -24,9 +25,14 @@ class Batch(NamedTuple):
     last: Sequence[Mask] = ()  # for each phase: where outputs without a time axis are scored
 
     @property
-    def mask(self) -> tf.Tensor:
+    def step_mask(self) -> tf.Tensor:
         """That of the first sequence, which all share outside `fit`."""
         return next(mask for mask in self.masks if mask is not None)
+
+    @property
+    def mask(self) -> tf.Tensor:
+        """The same, `(batch, time)`."""
+        return by_hop(self.step_mask)
 
     def flat(self) -> Tensors:
         return [x for field in self for x in field if x is not None]
@@ -86,6 +92,11 @@ class Batch(NamedTuple):
         def fill(x: np.ndarray, mask: Mask) -> np.ndarray:
             if mask is None:
                 return np.where(np.isfinite(x), x, x[donor]) if x.dtype.kind == "f" else x
-            return np.where(mask.reshape(mask.shape + (1,) * (x.ndim - 2)), x, x[donor])
+            return np.where(mask.reshape(mask.shape + (1,) * (x.ndim - mask.ndim)), x, x[donor])
 
         return self._replace(inputs=list(map(fill, self.inputs, self.masks)))
+
+
+def by_hop(mask: Mask) -> Mask:
+    """A hop is valid if its first step is."""
+    return mask if mask is None or len(mask.shape) == 2 else mask[:, :, 0]

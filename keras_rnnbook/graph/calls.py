@@ -1,6 +1,8 @@
 """A Keras model as a flat list of calls, with nested models opened up."""
 
+import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +11,10 @@ import tensorflow as tf
 
 from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import Config, Data, Mask, Nested, Shape, T
+from keras_rnnbook.graph import tracing
+from keras_rnnbook.graph.timing import Timing
 from keras_rnnbook.layers.masking import MaskNaN
+from keras_rnnbook.layers.streamable import Streamable
 from keras_rnnbook.layers.time_distributed import is_time_distributed
 
 StandIn = Callable[[keras.Operation], keras.Operation]  # gives what runs in its place
@@ -28,6 +33,7 @@ class Signal:
     follows: set["Signal"] = field(default_factory=set)  # the input sequences whose steps it has
     sources: set["Signal"] = field(default_factory=set)  # all those on which it depends
     waits: int = 0  # for an input: the phases that must end before it is read
+    timing: Timing = field(default_factory=Timing)
 
     @property
     def phase(self) -> int:
@@ -58,6 +64,11 @@ class Call:
     def follows(self) -> set[Signal]:
         return {x for signal in self.inputs for x in signal.follows}
 
+    @property
+    def timing(self) -> Timing:
+        """That of its sequences, which agree but for the step of a hop that completes them."""
+        return max((x.timing for x in self.inputs if x.timed), default=Timing())
+
     def __str__(self) -> str:
         owner = f" in the `call` of {_checks.describe(self.within)}" if self.within else ""
         return _checks.describe(self.operation) + owner
@@ -79,36 +90,63 @@ class Graph:
         """Without a `stand_in` it is only looked at, so overrides of `call` are not followed."""
         self._stand_in = stand_in or (lambda x: x)
         self._open = _compat.graph_of_call if stand_in else _compat.graph_of
-        graph = self._open(model)
-        if graph is None and isinstance(model, keras.Model) and not model.built:
-            raise ValueError(
-                f"{purpose} needs a built model. Start '{model.name}' with `keras.Input(...)`, or "
-                "call it once. A subclassed model has no graph even then."
-            )
-        if graph is None:
-            raise ValueError(
-                f"{purpose} needs the graph of a Sequential or Functional model. Received "
-                f"{model!r}. Build it as `rb.Model(inputs, outputs)`; a subclassed model trains "
-                "by BPTT and exports whole sequences."
-            )
+        self._traces = stand_in is not None
+        self.traced: list[keras.Layer] = []  # subclasses, whose `call` has been made a graph
+        if not isinstance(model, keras.Model):
+            raise ValueError(f"{purpose} needs a Keras model. Received: {model!r}")
+        if (graph := self._open(model)) is None:
+            try:
+                graph, self.traced = tracing.trace_as_built(model).graph, [model]
+            except tracing.UntraceableError as error:
+                raise type(error)(
+                    f"{purpose} needs a model's graph, but {error} Without one it still trains by "
+                    "untruncated BPTT, and exports whole sequences."
+                ) from error.__cause__
         self.calls: list[Call] = []
         self.input_structure = _compat.input_structure(graph)
         self.output_structure = _compat.output_structure(graph)
         self.input_names = names_of(self.input_structure, [*map(_compat.input_name, graph.inputs)])
-        names = _compat.graph_of(model).output_names  # which `compile` and `fit` go by
+        names = (_compat.graph_of(model) or graph).output_names  # which `compile` and `fit` go by
         names = names if len(names) == len(graph.outputs) else graph.output_names
         self.output_names = names_of(self.output_structure, names)
         self.inputs = list(map(_signal, self.input_names, graph.inputs))
         self.outputs = self._inline(model, graph, self.inputs, "", None)
-        masks = [x for call in self.calls for x in signals(call.kwargs.get("mask"))]
+        masks = self._masks()
         for x in self.inputs:
             x.timed = x in masks or _has_time(x)
+        if not any(x.timed for x in self.inputs):
+            for x in self.inputs:  # a waveform of fixed length
+                x.timed = len(x.shape) == 2 and any(map(_adds_features, x.readers))
 
     def pack_outputs(self, flat: Sequence[T]) -> Nested[T]:
         return keras.tree.pack_sequence_as(self.output_structure, flat)
 
     def flatten_inputs(self, x: Data) -> list[Data]:
         return arrange(x, self.input_names, "inputs")
+
+    def _masks(self) -> set[Signal]:
+        """The signals that serve as masks, or are made into one step by step."""
+        found = {x for call in self.calls for x in signals(call.kwargs.get("mask"))}
+        for call in reversed(self.calls):
+            if isinstance(call.operation, AttachMask):
+                found.add(call.inputs[1])
+            for y in found.intersection(call.outputs):
+                found.update(x for x in call.inputs if x.shape[1:] == y.shape[1:])
+        return found
+
+    def _traced(self, node: _compat.Node) -> keras.Model | None:
+        """The graph of a user's block of layers, or of a function that sums up a sequence."""
+        layer, given = node.operation, keras.tree.flatten(node.args[:1])
+        if not (self._traces and isinstance(layer, keras.Layer) and tracing.is_unknown(layer)):
+            return None
+        if not tracing.is_plain(node):
+            return None
+        if _compat.children(layer) or len(node.outputs[0].shape) < len(given[0].shape):
+            with suppress(tracing.UntraceableError):
+                graph = tracing.trace(layer, node.args[0]).graph
+                self.traced.append(layer)
+                return graph
+        return None
 
     def _inline(
         self, model: keras.Model, graph: keras.Model, inputs: Signals, prefix: str, training: Any
@@ -122,7 +160,9 @@ class Graph:
             if training is not None and isinstance(node.operation, keras.layers.Layer):
                 kwargs["training"] = kwargs.get("training") or training
             name = prefix + node.operation.name
-            if nested := self._open(node.operation):
+            if graph is not _compat.graph_of(model) and not isinstance(node.operation, keras.Layer):
+                name = re.sub(r"_\d+$", "", name)  # Each trace would number it anew.
+            if nested := self._open(node.operation) or self._traced(node):
                 fed = signals(args[0] if args else kwargs["inputs"])
                 for i, mask in enumerate(keras.tree.flatten(kwargs.get("mask"))):
                     if mask is not None:
@@ -170,6 +210,11 @@ def _has_time(x: Signal) -> bool:
     if len(x.shape) != 2 or x.shape[1] is None:
         return len(x.shape) >= 2
     return x.shape[1] > 1 and any(type(op).__name__ in ("Embedding", "OneHot") for op in x.readers)
+
+
+def _adds_features(operation: object) -> bool:
+    kinds = ("ExpandDims", "GetItem", "Reshape")
+    return isinstance(operation, Streamable) or type(operation).__name__ in kinds
 
 
 def signals(structure: object) -> Signals:

@@ -1,9 +1,9 @@
 """The state-passing form of a causal model: `(batch, state) -> (outputs, next state)`."""
 
 from collections.abc import Iterator, Sequence
-from functools import reduce
+from functools import partial, reduce
 from itertools import compress
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import keras
 import tensorflow as tf
@@ -11,10 +11,12 @@ import tensorflow as tf
 from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import Mask, State, T, Tensors
 from keras_rnnbook.engines import Context, Transitions
-from keras_rnnbook.graph.batch import Batch
+from keras_rnnbook.graph.batch import Batch, by_hop
 from keras_rnnbook.graph.calls import Call, Graph, Signal, StandIn, signals, substitute
 from keras_rnnbook.graph.probe import probe_call, probe_model
-from keras_rnnbook.graph.rules import NoiseRule, Rule, rule_of
+from keras_rnnbook.graph.rulebook import rule_of
+from keras_rnnbook.graph.rules import NoiseRule, Rule
+from keras_rnnbook.graph.timing import Clock, Timing
 from keras_rnnbook.layers.streamable import NotCausalError
 from keras_rnnbook.ops import Noise, masks, pad_to, partition, wide
 
@@ -23,6 +25,8 @@ class Computed(NamedTuple):
     outputs: Tensors
     state: State
     tensors: dict[Signal, tf.Tensor]
+    seen: tf.Tensor | None  # the hops before these, if the model has a warm-up
+    statistics: Sequence[tf.Tensor] = ()  # how far the moving ones have moved
 
 
 class CausalModel:
@@ -53,6 +57,7 @@ class CausalModel:
             for call in self.graph.calls:
                 self._add(rule_of(call))
             self.phases = range(max(x.phase for x in self.sequences) + 1)
+            self._set_clock()
             self.noises = [(rule, noise) for rule in self.rules for noise in rule.noises]
             self._probe(model)
         except NotCausalError as error:
@@ -64,24 +69,75 @@ class CausalModel:
         self, batch: Batch, state: State, training: bool = False, noted: Transitions = None
     ) -> Computed:
         """Masked steps are computed too, so a gradient needs inputs there that the model takes."""
-        tensors, valid = {}, reduce(masks.either, batch.masks)
+        clock, seen = self.clock, self.seen(state)
+        tensors, valid = {}, by_hop(reduce(masks.either, batch.masks))
         for signal, x in zip(self.graph.inputs, batch.inputs, strict=True):
-            tensors[signal] = tf.identity(x if signal.timed else masks.first(x, valid))
+            x = clock.unfold(x, signal.timing) if signal.timed else masks.first(x, valid)
+            tensors[signal] = tf.identity(x)
         draws: dict[Rule, dict[Noise, tf.Tensor]] = {rule: {} for rule in self.rules}
         for (rule, noise), draw in zip(self.noises, batch.draws, strict=False):
             if draw is not None:
-                draws[rule][noise] = draw if noise.per_step else draw[:, 0]
+                draws[rule][noise] = (
+                    clock.unfold(draw, rule.call.timing) if noise.per_step else draw[:, 0]
+                )
 
         after: State = []
         for rule, own in self.by_rule(state):
             inputs, options = substitute((rule.inputs, rule.options), tensors.__getitem__)
-            mask = self.mask_of(batch, rule.call)
+            mask = self.mask_of(batch, rule.call, seen)
+            if rule.blanks_warm_up and rule.call.timing.warm_up:
+                inputs, mask = [masks.select(mask, inputs[0])], self.mask_of(batch, rule.call)
             context = Context(mask, rule.training(training), draws[rule], noted)
             outputs, own = rule.stream_call(inputs, own, context, **options)
-            tensors.update(zip(rule.call.outputs, keras.tree.flatten(outputs), strict=True))
+            for signal, y in zip(rule.call.outputs, keras.tree.flatten(outputs), strict=True):
+                if training and signal.timing.delay > rule.call.timing.delay:
+                    # At zeros a later layer, such as a logarithm, may have no finite gradient.
+                    own_mask, one = self.mask_of(batch, signal, seen), tf.ones((), y.dtype)
+                    y = _compat.set_mask(masks.select(own_mask, y, one), _compat.get_mask(y))
+                tensors[signal] = y
             after += own
+        if seen is not None:
+            after.append(clock.count(seen, self._every_hop(batch) if valid is None else valid))
         after = [tf.cast(new, old.dtype) for new, old in zip(after, state, strict=True)]
-        return Computed([tensors[signal] for signal in self.graph.outputs], after, tensors)
+        return Computed([tensors[signal] for signal in self.graph.outputs], after, tensors, seen)
+
+    def whole(self, inputs: Tensors, draws: bool = False) -> Tensors:
+        """What the model's `call` gives on sequences of any length. With `draws`, in training."""
+        batch, rows = self.ragged_batch(inputs), tf.shape(inputs[0])[0]
+        length = tf.shape(inputs[self.graph.inputs.index(self.sequences[0])])[1]
+        if draws:  # From the same seeds, these are the draws that `call` makes.
+            batch = batch._replace(draws=self.draws(rows, self.clock.hops(length), length))
+        outputs = self(batch, self.zeros(rows), draws).outputs
+        return [
+            _compat.with_mask(y, partial(self.clock.trimmed, timing=x.timing, length=length))
+            if x.timed and not self.at_input_rate
+            else y
+            for x, y in zip(self.graph.outputs, outputs, strict=True)
+        ]
+
+    def present(self, outputs: Tensors, batch: Batch, seen: tf.Tensor, cut: bool = True) -> Tensors:
+        """A chunk's outputs, zero in a row's warm-up, and `cut` where that holds for all rows."""
+        shown = list(outputs)
+        for i, signal in enumerate(self.graph.outputs):
+            if signal.timed and signal.timing.warm_up:
+                y = masks.select(self._begun(batch, signal, seen), tf.convert_to_tensor(shown[i]))
+                shown[i] = y[:, self.silent_steps(batch, signal, seen) :] if cut else y
+        return shown
+
+    def silent_steps(self, batch: Batch, output: Signal, seen: tf.Tensor) -> tf.Tensor | int:
+        """How many of an output's steps in this chunk are warm-up in every row."""
+        if not (output.timed and output.timing.warm_up):
+            return 0
+        heard = tf.reduce_sum(tf.cast(self._begun(batch, output, seen), tf.int32), axis=0)
+        return tf.reduce_sum(1 - tf.minimum(heard, 1))
+
+    @property
+    def at_input_rate(self) -> bool:
+        """Whether each signal has just the steps of the inputs."""
+        return self.clock.hop == 1 and not self.clock.latency
+
+    def seen(self, state: State) -> tf.Tensor | None:
+        return state[-1] if self.clock.latency else None
 
     def in_one_phase(self) -> Self:
         if len(self.phases) > 1:
@@ -95,37 +151,71 @@ class CausalModel:
         pairs = zip(self.state.values(), self.dtypes, strict=True)
         return [tf.zeros((rows, spec.shape[1]), dtype) for spec, dtype in pairs]
 
-    def draws(self, rows: tf.Tensor | int, per_step: int | None) -> list[tf.Tensor | None]:
-        """Training noise, as a batch holds it. That which varies is drawn for `per_step` steps."""
-        draws = []
+    def draws(self, rows: Any, hops: Any, length: Any = None) -> list[tf.Tensor | None]:
+        """Training noise, as a batch holds it. That which varies is drawn if `hops` is not None.
+
+        With the inputs' `length`, it is drawn just as the model's `call` would draw it.
+        """
+        draws: list[tf.Tensor | None] = []
         for rule, noise in self.noises:
-            wanted = rule.training(True) and (per_step or not noise.per_step)
-            draw = noise.draw(rows, per_step) if wanted else None
-            draws.append(draw if draw is None or noise.per_step else draw[:, None])
+            clock, timing = self.clock, rule.call.timing
+            if not rule.training(True) or (noise.per_step and hops is None):
+                draws.append(None)
+            elif not noise.per_step:
+                draws.append(noise.draw(rows, 1)[:, None])
+            elif length is None:
+                draws.append(clock.fold(noise.draw(rows, hops * clock.rate(timing)), timing))
+            else:
+                draws.append(clock.aligned(noise.draw(rows, timing.steps(length)), timing, hops))
         return draws
 
     def by_rule(self, state: Sequence[T]) -> Iterator[tuple[Rule, list[T]]]:
         return zip(self.rules, partition(state, [len(r.sizes) for r in self.rules]), strict=True)
 
     def batch(self, inputs: Sequence[tf.Tensor], mask: Mask) -> Batch:
-        """From inputs as the model's `call` takes them, and a mask that all sequences share."""
-        timed = [signal.timed for signal in self.graph.inputs]
-        inputs = [x if own else x[:, None] for x, own in zip(inputs, timed, strict=True)]
-        return Batch(inputs, [mask if own else None for own in timed])
+        """From inputs of whole hops as `call` takes them, and a mask that all sequences share."""
+        timed, fold = (
+            [x.timed for x in self.graph.inputs],
+            partial(self.clock.fold, timing=Timing()),
+        )
+        inputs = [fold(x) if own else x[:, None] for x, own in zip(inputs, timed, strict=True)]
+        return Batch(inputs, [fold(mask) if own else None for own in timed])
 
-    def mask_of(self, batch: Batch, part: Signal | Call) -> Mask:
-        """The batch's mask on the steps of a signal or a call."""
+    def ragged_batch(self, inputs: Sequence[tf.Tensor], mask: Mask = None) -> Batch:
+        """From whole sequences, each of any length. Masked steps fill up the last hop."""
+        inputs, valid = list(inputs), list[Mask]()
+        for i, (signal, x) in enumerate(zip(self.graph.inputs, inputs, strict=True)):
+            own = masks.full(mask, x) if signal.timed else None
+            if signal.timed and self.clock.hop > 1:
+                size = self.clock.hops(steps := keras.ops.shape(x)[1]) * self.clock.hop
+                inputs[i] = tf.gather(x, tf.minimum(tf.range(size), steps - 1), axis=1)
+                own = self.clock.fold(pad_to(own, size), Timing())
+            valid.append(own)
+        return self.batch(inputs, None)._replace(masks=valid)
+
+    def mask_of(self, batch: Batch, part: Signal | Call, seen: tf.Tensor | None = None) -> Mask:
+        """The batch's mask on the steps of a signal or a call; with `seen`, less their warm-up."""
         pairs = zip(self.graph.inputs, batch.masks, strict=True)
-        return reduce(masks.both, [mask for x, mask in pairs if x in part.follows], None)
+        mask = reduce(masks.both, [mask for x, mask in pairs if x in part.follows], None)
+        warming = seen is not None and part.timing.warm_up
+        begun = self._begun(batch, part, seen) if warming else None
+        return masks.both(self.clock.at(mask, part.timing), begun)
 
     def valid_steps(self, batch: Batch, phase: int = 0) -> tf.Tensor:
         """The steps, `(batch, time)`, at which some state moves in this phase."""
         # Only masks are taken from this pass, so a graph drops the rest of it.
         whole = batch._replace(masks=[None] * len(batch.masks))
         tensors = self(whole, self.zeros(tf.shape(batch.mask)[0])).tensors
-        read = [x for rule in self.rules if rule.sizes for x in signals(rule.inputs)]
-        read = [x for x in read if x.timed and x.phase == phase]
-        valid = [masks.both(_compat.get_mask(tensors[x]), self.mask_of(batch, x)) for x in read]
+        rules = [rule for rule in self.rules if rule.sizes]
+        if self.clock.hop > 1:  # A sequence's last steps may reach no summary.
+            rules = [x for x in rules if not all(y.timed for y in x.call.outputs)] or rules
+        valid = []
+        for x in [
+            x for rule in rules for x in signals(rule.inputs) if x.timed and x.phase == phase
+        ]:
+            own = masks.both(_compat.get_mask(tensors[x]), self.mask_of(batch, x))
+            own = self.clock.fold(own, x.timing)
+            valid.append(own if own.shape.rank == 2 else tf.reduce_any(own, axis=2))
         valid = valid or [batch.mask]
         size = reduce(tf.maximum, [tf.shape(mask)[1] for mask in valid])
         return reduce(tf.logical_or, [pad_to(mask, size) for mask in valid])
@@ -136,6 +226,30 @@ class CausalModel:
         It is the last valid one: from past it, an approximate gradient would not reach the row.
         """
         return masks.last(self.valid_steps(batch, phase))
+
+    def _begun(self, batch: Batch, part: Signal | Call, seen: tf.Tensor) -> tf.Tensor:
+        if (valid := self.mask_of(batch, part)) is None:
+            rows, hops = keras.ops.shape(self._every_hop(batch))
+            valid = tf.ones((rows, hops * self.clock.rate(part.timing)), tf.bool)
+        return self.clock.begun(valid, part.timing, seen)
+
+    def _every_hop(self, batch: Batch) -> tf.Tensor:
+        return masks.full(None, batch.inputs[self.graph.inputs.index(self.sequences[0])])
+
+    def _set_clock(self) -> None:
+        self.clock = Clock(y.timing for rule in self.rules for y in rule.call.outputs)
+        summed = [x.call.timing for x in self.rules if not all(y.timed for y in x.call.outputs)]
+        self.latency = Clock([*summed, *(y.timing for y in self.graph.outputs)]).latency
+        if padded := [y.name for y in self.graph.outputs if y.timing.padding]:
+            raise NotCausalError(f"its output '{padded[0]}' starts with steps of padding.")
+        if len(self.phases) > 1 and not self.at_input_rate:
+            raise NotCausalError(
+                "it starts one sequence from the end of another, and has a stride or an unpadded "
+                "window. Use whole sequences, or stream its encoder and its decoder separately."
+            )
+        if self.clock.latency:
+            self.state[_checks.unique("warm_up", self.state)] = tf.TensorSpec((None, 1))
+            self.dtypes.append(tf.float32)
 
     def _probe(self, model: keras.Model) -> None:
         for rule, noise in self.noises:
@@ -175,10 +289,21 @@ class CausalModel:
                 )
             for x in follows if signal.sources else ():
                 x.waits = max(x.waits, signal.phase + 1)
+        if (
+            len(
+                {(x.timing.hop, x.timing.warm_up, x.timing.padding) for x in call.inputs if x.timed}
+            )
+            > 1
+        ):
+            raise NotCausalError(
+                f"{call} joins sequences whose steps fall at different times. Crop or pad their "
+                "starts, so that they have one length."
+            )
+        timing = rule.timing()
         for y in call.outputs:
             y.sources = {source for x in call.inputs for source in x.sources}
             y.timed = bool(follows) and rule.keeps_time(y)
-            y.follows = follows if y.timed else set()
+            y.follows, y.timing = (follows, timing) if y.timed else (set(), Timing())
         for piece, size in rule.sizes.items():
             spec = tf.TensorSpec((None, size), wide(call.outputs[0].dtype))
             self.state[_checks.unique(f"{call.name}_{piece}", self.state)] = spec

@@ -1,27 +1,31 @@
 """Which operations treat every step of a sequence alone. Nothing is assumed to."""
 
+from typing import Any
+
 import keras
 
 from keras_rnnbook.graph.calls import AttachMask, Call, signals
 from keras_rnnbook.layers.masking import MaskNaN
 
 _LAYERS = """
-    Activation Add AlphaDropout Average BatchNormalization Concatenate Dense Dropout ELU Embedding
-    GaussianDropout GaussianNoise Identity LayerNormalization LeakyReLU Masking Maximum Minimum
-    Multiply Normalization RMSNormalization ReLU Rescaling Softmax SpatialDropout1D Subtract
-    TimeDistributed UnitNormalization
+    Activation ActivityRegularization Add AlphaDropout Average BatchNormalization Concatenate Dense
+    Dropout ELU EinsumDense Embedding GaussianDropout GaussianNoise Identity LayerNormalization
+    LeakyReLU Masking Maximum Minimum Multiply Normalization RMSNormalization ReLU Rescaling Softmax
+    SpatialDropout1D Subtract TimeDistributed UnitNormalization
 """
 # The operations behind `keras.ops` and the operators of a symbolic tensor.
 _OPERATIONS = """
-    Abs Absolute Add All Any Arctan Arctan2 Argmax Cast Ceil Clip Concatenate ConvertToTensor Copy
-    Cos Divide DivideNoNan Elu Equal Exp ExpandDims Expm1 Floor Gelu Greater GreaterEqual
-    HardSigmoid Isnan LeakyRelu Less LessEqual Log Log1p LogSigmoid LogSoftmax LogicalAnd LogicalNot
-    LogicalOr Max Maximum Mean Min Minimum Mod Multiply NanToNum Negative Norm Normalize NotEqual
-    OneHot OnesLike Power Prod Reciprocal Relu Relu6 Round Rsqrt Selu Sigmoid Sign Silu Sin Softmax
-    Softplus Softsign Split Sqrt Square Squeeze Stack Std StopGradient Subtract Sum Tan Tanh
-    TrueDivide Var Where ZerosLike
+    Abs Absolute Add All Amax Amin Any Arctan Arctan2 Argmax Argmin Cast Ceil Clip Concatenate
+    ConvertToTensor Copy Cos Cosh Cumsum Diff Divide DivideNoNan Elu Equal Erf Exp ExpandDims Expm1
+    Flip Floor Gelu Glu Greater GreaterEqual HardSigmoid HardSilu HardTanh Isnan LeakyRelu Less
+    LessEqual Log Log10 Log1p Log2 LogSigmoid LogSoftmax LogicalAnd LogicalNot LogicalOr Logsumexp
+    Max Maximum Mean Min Minimum Mod Multiply NanToNum Negative Norm Normalize NotEqual OneHot
+    OnesLike Power Prod Reciprocal Relu Relu6 Repeat Roll Round Rsqrt Selu Sigmoid Sign Silu Sin
+    Sinh Softmax Softplus Softsign Sort Split Sqrt Square Squeeze Stack Std StopGradient Subtract
+    Sum Take Tan Tanh TrueDivide Unstack Var Where ZerosLike
 """
 _ADD_AN_AXIS = ("ExpandDims", "OneHot", "Stack")
+_PRODUCTS = ("Dot", "Einsum", "Matmul")  # of `keras.ops`; the probe sees which axes they sum
 
 
 def is_stock(operation: object) -> bool:
@@ -33,6 +37,28 @@ def is_declared(operation: object) -> bool:
     return own or getattr(operation, "per_step", False) is True
 
 
+def keeps_zeros(operation: object) -> bool:
+    """Whether it only moves a step's values about."""
+    kinds = ("ExpandDims", "GetItem", "Identity", "Permute", "Squeeze", "Transpose")
+    return is_stock(operation) and type(operation).__name__ in kinds
+
+
+def argument(call: Call, place: int, name: str) -> Any:
+    return call.args[place] if call.args[place:] else call.kwargs.get(name)
+
+
+def time_key(call: Call) -> int | slice | None:
+    """What `x[...]` takes of the time axis, if it takes all rows and goes by no other signal."""
+    key, rank = argument(call, 1, "key"), len(call.inputs[0].shape)
+    key = [*key] if isinstance(key, tuple) else [key]
+    if signals(key) or not all(k is None or k is ... or isinstance(k, int | slice) for k in key):
+        return None
+    rest = [slice(None)] * (rank - sum(isinstance(k, int | slice) for k in key))
+    at = key.index(...) if ... in key else len(key)
+    key = [*key[:at], *rest, *key[at + 1 :]]
+    return key[1] if key[0] == slice(None) else None
+
+
 def is_per_step(call: Call) -> bool:
     """Whether step t of the call's outputs depends on step t of its sequences alone."""
     operation, kind = call.operation, type(call.operation).__name__
@@ -42,11 +68,17 @@ def is_per_step(call: Call) -> bool:
         return False
     rank = max(len(signal.shape) for signal in call.inputs)
     if kind == "GetItem":
-        key = call.args[1] if call.args[1:] else call.kwargs["key"]
-        key = key if isinstance(key, tuple) else (key,)
-        whole = [isinstance(k, slice) and k == slice(None) for k in key[:2]] == [True, True]
-        consumed = sum(k is not None for k in key[1:])
-        return not signals(key) and (whole or (key[0] is Ellipsis and consumed <= rank - 2))
+        return time_key(call) == slice(None)
+    if kind in ("Permute", "Transpose"):
+        order = (0, *operation.dims) if kind == "Permute" else operation.axes or ()
+        return tuple(order[:2]) == (0, 1)
+    if kind in _PRODUCTS and not isinstance(operation, keras.Layer):
+        leading = {x.shape[:2] for x in (*call.inputs, *call.outputs) if len(x.shape) > 2}
+        return len(leading) == 1 and len(call.outputs[0].shape) > 2 and len(call.inputs) == 1
+    if kind in ("SpatialDropout2D", "SpatialDropout3D"):
+        return operation.data_format == "channels_last"
+    if kind == "UpSampling2D":
+        return operation.data_format == "channels_last" and operation.size[0] == 1
     if kind == "PReLU":
         return 1 in (operation.shared_axes or [])
     if kind == "Conv1D":

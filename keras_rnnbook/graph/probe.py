@@ -7,7 +7,7 @@ that depends on a later step or on another row.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import filterfalse, pairwise
 from math import prod
@@ -23,7 +23,8 @@ from keras_rnnbook.engines import Context
 from keras_rnnbook.graph.calls import Graph, Signal, Signals, padding_value, substitute, vocabulary
 from keras_rnnbook.graph.overrides import is_followed, overridden
 from keras_rnnbook.graph.per_step import is_declared
-from keras_rnnbook.graph.rules import LayerRule, NoiseRule, Rule
+from keras_rnnbook.graph.rules import LayerRule, NoiseRule, NormalizationRule, Rule
+from keras_rnnbook.graph.timing import Clock, Timing, steps_consumed
 from keras_rnnbook.layers.recurrent import Recurrent
 from keras_rnnbook.layers.streamable import NotCausalError
 from keras_rnnbook.ops import wide
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from keras_rnnbook.graph.causal import CausalModel
 
 _ROWS, _FEW_STEPS, _STEPS = 3, 6, 64
+_MORE_STEPS = (60, 960)  # for a layer that refuses those, as one that cuts frames may
 _VALUES = 2**14  # in a row, past which the steps get fewer
 
 
@@ -40,16 +42,18 @@ def probe_call(rule: Rule, training: bool) -> bool:
     call, layer, mode = rule.call, rule.operation, rule.training(training)
     built_in = isinstance(layer, Recurrent) and not _checks.is_users(type(layer))
     known = built_in or rule.noises or not isinstance(layer, keras.Layer)
+    known = known or isinstance(rule, NormalizationRule)
     if isinstance(rule, NoiseRule) or (training and known):
         return False
-    inputs = list(dict.fromkeys(call.inputs))
+    inputs, (rule, timing) = list(dict.fromkeys(call.inputs)), rule.alone()
     parameters = _compat.parameters(layer) if isinstance(layer, keras.Layer) else []
     masked = "mask" in parameters and layer.supports_masking and "mask" not in call.kwargs
     masked = masked and inputs[0].dtype == layer.input_dtype  # In an older Keras a cast drops it.
 
     def whole(xs: Tensors) -> Any:
         args, kwargs = substitute((call.args, call.kwargs), dict(zip(inputs, xs, strict=True)).get)
-        return layer(*args, **kwargs | {"training": mode} if "training" in parameters else kwargs)
+        y = layer(*args, **kwargs | {"training": mode} if "training" in parameters else kwargs)
+        return y[:, timing.padding :] if timing.padding else y
 
     def chunk(xs: Tensors, state: State, mask: Mask) -> tuple[Any, State]:
         own, options = substitute(
@@ -60,7 +64,8 @@ def probe_call(rule: Rule, training: bool) -> bool:
     def zeros(rows: int) -> State:
         return [tf.zeros((rows, n), wide(call.outputs[0].dtype)) for n in rule.sizes.values()]
 
-    trial = _Trial(layer, inputs, call.outputs, whole, chunk, zeros, masked=masked)
+    outputs = [replace(y, timing=timing) for y in call.outputs]
+    trial = _Trial(layer, inputs, outputs, whole, chunk, zeros, Clock([timing]), masked=masked)
     trial.marks = () if rule.sizes else (*trials.MARKS, np.nan)
     verdict = trial.run(_FEW_STEPS if built_in else _STEPS)
     if verdict == "differs":
@@ -70,10 +75,10 @@ def probe_call(rule: Rule, training: bool) -> bool:
 
 def probe_model(causal: "CausalModel", model: keras.Model, training: bool) -> None:
     """Refuses a model whose own `call` gives something else than its calls' rules together."""
-    graph, owners = causal.graph, overridden(model)
+    graph, owners = causal.graph, overridden(model) + causal.graph.traced
     if training and not owners:
         return
-    if not training and (owner := next(filterfalse(is_followed, owners), None)):
+    if not training and (owner := next(filterfalse(is_followed, overridden(model)), None)):
         raise NotCausalError(
             f"the `call` of {_checks.describe(owner)} does work that its graph cannot hold. Write "
             "it with `keras.ops` in `call`, or put it into a layer of the model."
@@ -85,14 +90,14 @@ def probe_model(causal: "CausalModel", model: keras.Model, training: bool) -> No
         return _compat.of_any_length(model)(x, training=mode)
 
     def chunk(xs: Tensors, state: State, mask: Mask) -> tuple[Any, State]:
-        batch = causal.batch(xs, mask)
-        if training:  # From the same seeds, these are the draws that `call` makes.
-            batch = batch._replace(draws=causal.draws(*batch.mask.shape))
-        return causal(batch, state, training)[:2]
+        if not cut:
+            return causal.whole(xs, draws=training), state
+        return causal(causal.ragged_batch(xs, mask), state)[:2]
 
     # A decoder starts from where its encoder ends, and noise is drawn for a whole batch.
     cut = len(causal.phases) == 1 and not training
-    trial = _Trial(model, graph.inputs, graph.outputs, whole, chunk, causal.zeros, cut, padded=True)
+    ends = graph.inputs, graph.outputs
+    trial = _Trial(model, *ends, whole, chunk, causal.zeros, causal.clock, cut, padded=True)
     # An export's stand-ins have weights of their own, which would not vary with the model's.
     used = {id(w) for rule in causal.rules for w in getattr(rule.operation, "weights", [])}
     trial.lively = used <= set(map(id, model.weights))
@@ -109,11 +114,12 @@ def same_call(original: keras.Layer, copy: keras.Layer, training: bool, exact: b
 
     If not `exact`, it is enough that the copy takes them.
     """
-    if _compat.graph_of(original):
-        graph = Graph(original, "Conversion")
+    if _compat.graph_of(original) or _compat.graph_of(copy):
+        graph = Graph(original if _compat.graph_of(original) else copy, "Conversion")
         structure, inputs = graph.input_structure, graph.inputs
+    elif (structure := getattr(original, "input", None)) is None:
+        return True  # It runs within a wrapper, and is tried with that.
     else:
-        structure = original.input
         flat = keras.tree.flatten(structure)
         inputs = [Signal("x", x.shape, x.dtype, len(x.shape) > 2, [original]) for x in flat]
 
@@ -125,7 +131,10 @@ def same_call(original: keras.Layer, copy: keras.Layer, training: bool, exact: b
         with trials.sandbox(copy, lively=True):
             return call(copy, xs), state
 
-    trial = _Trial(original, inputs, [], partial(call, original), copied, lambda _: [], False)
+    clock = Clock([Timing(delay=steps_consumed(original)[0])])
+    trial = _Trial(
+        original, inputs, [], partial(call, original), copied, lambda _: [], clock, False
+    )
     return trial.run(_FEW_STEPS, strict=training) != "differs" or not (exact or trial.error)
 
 
@@ -137,6 +146,7 @@ class _Trial:
     whole: Callable[[Tensors], Any]
     chunk: Callable[[Tensors, State, Mask], tuple[Any, State]]
     zeros: Callable[[int], State]
+    clock: Clock
     cut: bool = True
     masked: bool = False  # whether to hang a Keras mask on the first sequence
     padded: bool = False  # whether to pad the inputs as the model expects it
@@ -178,7 +188,9 @@ class _Trial:
         """Inputs that the layer takes, as many other ones, and its outputs for the former."""
         generator, timed = np.random.default_rng(0), [x for x in self.inputs if x.timed]
         width = max((prod(n or 1 for n in x.shape[2:]) for x in timed), default=1)
-        lengths = [max(min(steps, _VALUES // width), 4), *{x.shape[1] for x in timed} - {None}]
+        hop, lead = self.clock.hop, self.clock.hops(self.clock.latency)
+        lengths = [(lead + max(min(steps, _VALUES // (width * hop)), 4)) * hop]
+        lengths += {x.shape[1] for x in timed} - {None} or [(lead + n) * hop for n in _MORE_STEPS]
         rows = next((x.shape[0] for x in self.inputs if x.shape and x.shape[0]), _ROWS)
         plain = [(domain, None) for domain in range(len(trials.DOMAINS))]
         for domain, mark in [*plain, *((1, mark) for mark in self.marks)]:
@@ -241,7 +253,7 @@ class _Trial:
         def has_rows(x: np.ndarray) -> bool:
             return rows > 1 and x.shape[:1] == (rows,)
 
-        cuts = sorted({0, 1, min(3, steps), steps}) if any(timed[:-1]) else [0, steps]
+        cuts = self.clock.cuts(steps) if any(timed[:-1]) else [0, steps]
         skipped = others if self.zeros(1) else None
         found = self._streamed(list(map(shifted, others, xs)), timed, cuts, skipped)
         pairs = zip(found, expected, strict=True)
@@ -250,10 +262,10 @@ class _Trial:
     def _streamed(
         self, xs: Arrays, timed: list[bool], cuts: Sequence[int], skipped: Arrays | None
     ) -> Arrays:
-        """Each chunk after the first begins with a step of `skipped`, which is masked."""
+        """Each chunk after the first begins with a hop of `skipped`, which is masked."""
         state, parts = self.zeros(len(xs[-1])), []
         for start, stop in pairwise(cuts):
-            extra = int(skipped is not None and start > 0)
+            extra = self.clock.hop * (skipped is not None and start > 0)
             part = [
                 np.concatenate([other[:, :extra], x[:, start:stop]], axis=1) if own else x
                 for x, other, own in zip(xs, skipped or xs, timed, strict=True)
@@ -262,18 +274,18 @@ class _Trial:
             with trials.sandbox(self.layer, self.lively):
                 outputs, state = self.chunk(self._tensors(part), state, tf.constant(mask))
             pairs = zip(self.outputs, trials.arrays(outputs), strict=True)
-            parts.append([y[:, extra:] if signal.timed else y for signal, y in pairs])
-        return [_joined(signal, ys) for signal, *ys in zip(self.outputs, *parts, strict=True)]
+            parts.append([y[:, extra // x.timing.hop :] if x.timed else y for x, y in pairs])
+        return [
+            # A sequence that was taken for a summary fails to stack.
+            self.clock.trimmed(np.hstack(ys), x.timing, cuts[-1])
+            if x.timed
+            else np.stack(ys)[-1, ...]
+            for x, *ys in zip(self.outputs, *parts, strict=True)
+        ]
 
 
 def _is_finite(x: np.ndarray) -> bool:
     return x.dtype.kind != "f" or bool(np.isfinite(x).all())
-
-
-def _joined(signal: Signal, parts: Arrays) -> np.ndarray:
-    if signal.timed:
-        return np.concatenate(parts, axis=1)
-    return np.stack(parts)[-1, ...]  # fails if a sequence was taken for a summary
 
 
 def _holds_users_code(layer: object) -> bool:
@@ -289,7 +301,8 @@ def _fault(rule: Rule, training: bool) -> str:
         return (
             f"on random inputs{mode} `stream_call` of {rule.call} does not give what its `call` "
             "gives. It must start from a state of zeros, and pass over the steps at which "
-            "`context.mask` is False. A sequence that it returns needs an axis of features."
+            "`context.mask` is False. A sequence that it returns needs an axis of features. If "
+            "that has other steps than its input, set `stream_hop` and `stream_latency`."
         )
     advice = "Give it an `activation`, and any `call` of its own, that treat each step of each "
     advice += "row alone, or use whole sequences"

@@ -11,6 +11,7 @@ from keras_rnnbook.graph.batch import Batch
 from keras_rnnbook.graph.calls import Signal, vocabulary
 from keras_rnnbook.graph.causal import CausalModel
 from keras_rnnbook.layers.masking import MaskNaN
+from keras_rnnbook.ops import wide
 
 Sizes = tuple[int | str | None, ...]  # Text or None stands for any size.
 
@@ -58,13 +59,24 @@ def read_batch(
     if 0 in leading:
         raise ValueError(f"Expected at least one row and one step. Received {leading} of them.")
     valid = np.ones(leading, bool) if mask is None else conform(mask, "`mask`", leading, "bool")
-    batch, faults = model.batch(inputs, valid), np.zeros_like(valid)
-    for signal, array, own in zip(model.graph.inputs, batch.inputs, batch.masks, strict=True):
-        check_ids(signal, array if own is None else array[own])
+    faults, hop = np.zeros_like(valid), model.clock.hop
+    for signal, array in zip(model.graph.inputs, inputs, strict=True):
+        check_ids(signal, array[valid] if signal.timed else array)
         if array.dtype.kind not in "biu" and not np.isfinite(array).all():
-            steps = array.reshape(*array.shape[:2], -1)
+            steps = array.reshape(len(array), array.shape[1] if signal.timed else 1, -1)
             skipped = np.isnan(steps).any(-1) & _masks_nan(signal)
             faults |= ~np.isfinite(steps).all(-1) & ~skipped
+    if valid.shape[1] % hop:
+        raise ValueError(
+            f"Expected a chunk whose length is a multiple of the model's hop, {hop}. Received "
+            f"{valid.shape[1]} steps. Keep the last {valid.shape[1] % hop} for the next chunk."
+        )
+    batch = model.batch(inputs, valid)
+    if hop > 1 and (batch.step_mask != batch.mask[..., None]).any():
+        raise ValueError(
+            f"Expected `mask` to skip whole hops of {hop} steps. Received one that changes within "
+            "a hop. Mask all of that hop, or fill its gap."
+        )
     return batch, faults & valid
 
 
@@ -79,16 +91,24 @@ def read_finite_batch(model: CausalModel, *args: Any) -> Batch:
 
 
 def read_target(
-    output: Signal, y: Data, what: str, batch: Batch, last: Mask, dtype: tf.DType
+    model: CausalModel, output: Signal, y: Any, what: str, batch: Batch, last: Mask, seen: Any = 0
 ) -> np.ndarray:
-    """A target or NaN at every step. That of an output without a time axis stands at `last`."""
-    shape = (*batch.mask.shape[: 1 + output.timed], *output.shape[1 + output.timed :])
-    array = conform(np.full(shape, np.nan) if y is None else y, what, shape, dtype)
+    """A target or NaN at every step. That of an output without a time axis stands at `last`.
+
+    Those of the steps of warm-up, if any is left after `seen` hops, may be left out.
+    """
+    clock, silent = model.clock, int(model.silent_steps(batch, output, seen))
+    rows, steps = len(batch.mask), batch.mask.shape[1] * clock.rate(output.timing)
+    silent *= y is not None and (not silent or np.shape(y)[1:2] != (steps,))
+    shape = (*(rows, steps - silent)[: 1 + output.timed], *output.shape[1 + output.timed :])
+    array = conform(np.full(shape, np.nan) if y is None else y, what, shape, wide(output.dtype))
     if output.timed:
-        return array
-    steps = np.full((*batch.mask.shape, *array.shape[1:]), np.nan, array.dtype)
-    steps[last] = array
-    return steps
+        if silent:
+            array = np.hstack([np.full((rows, silent, *shape[2:]), np.nan, array.dtype), array])
+        return clock.fold(array, output.timing)
+    spread = np.full((*batch.mask.shape, *array.shape[1:]), np.nan, array.dtype)
+    spread[last] = array
+    return spread
 
 
 def describe_faults(faults: np.ndarray) -> str:

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property, partial, reduce
-from typing import Any
+from math import prod
+from typing import Any, Self
 
 import keras
 import tensorflow as tf
@@ -12,15 +13,13 @@ from keras_rnnbook import _checks, _compat, trials
 from keras_rnnbook._types import Mask, Shape, State
 from keras_rnnbook.engines import PORTABLE, Context, using
 from keras_rnnbook.graph.calls import Call, Signal, signals, substitute
-from keras_rnnbook.graph.per_step import is_declared, is_per_step, is_stock
+from keras_rnnbook.graph.per_step import keeps_zeros
+from keras_rnnbook.graph.timing import Timing
 from keras_rnnbook.layers import time_distributed
 from keras_rnnbook.layers.masking import MaskedMean
 from keras_rnnbook.layers.recurrent import Recurrent, core_of, diverting
-from keras_rnnbook.layers.stock import is_stock_recurrent
 from keras_rnnbook.layers.streamable import NotCausalError, Streamable, Streamed
-from keras_rnnbook.ops import DelayLine, Noise, apply, drop, masks
-
-_SCALING_NOISE = keras.layers.Dropout | keras.layers.SpatialDropout1D | keras.layers.GaussianDropout
+from keras_rnnbook.ops import Noise, apply, drop, masks
 
 
 class Rule(Streamable):
@@ -28,6 +27,8 @@ class Rule(Streamable):
 
     calls_layer = True  # so Keras sees to its activity regularizer
     exact_state = False  # whether its state is held in float64, whatever the layer's dtype
+    blanks_warm_up = False  # whether it wants those steps as zeros, and not masked
+    whole_hops = False  # whether it is right only for a sequence that ends with a hop
 
     def __init__(self, call: Call) -> None:
         self.call, self.operation = call, call.operation
@@ -42,6 +43,31 @@ class Rule(Streamable):
 
     def keeps_time(self, output: Signal) -> bool:
         return True
+
+    def timing(self) -> Timing:
+        """That of the call's outputs."""
+        if self.call.timing.padding and not keeps_zeros(self.operation):
+            raise NotCausalError(
+                f"{self.call} reads steps of padding. Put the padding just before the convolution "
+                "or the pooling that it is for."
+            )
+        return self.call.timing
+
+    def alone(self) -> tuple[Self, Timing]:
+        """The rule, and the timing of its outputs, as if it were a model's first."""
+        return self, Timing()
+
+    def step_size(self) -> int:
+        """The number of values in a step of its first input."""
+        if None in (shape := self.call.inputs[0].shape)[2:]:
+            raise NotCausalError(f"{self.call} reads steps of no fixed size, in shape {shape}.")
+        return prod(shape[2:])
+
+    def replay(self, x: tf.Tensor, operation: keras.Operation | None = None) -> tf.Tensor:
+        """Makes a call that has one sequence on another, and without a mask."""
+        args, kwargs = substitute((self.call.args, self.call.kwargs), lambda _: x)
+        kwargs = {key: value for key, value in kwargs.items() if key not in ("mask", "training")}
+        return (operation or self.operation)(*args, **kwargs)
 
     def training(self, training: bool) -> bool:
         """The graph may fix a layer's mode, as in `layer(x, training=False)`."""
@@ -65,9 +91,12 @@ class LayerRule(Rule):
 
     calls_layer = False
 
-    def __init__(self, call: Call, layer: keras.Layer | None = None) -> None:
+    def __init__(self, call: Call) -> None:
         super().__init__(call)
-        self.layer = layer or call.operation
+        self.layer = layer = call.operation
+        self._hop = _checks.integer("stream_hop", layer.stream_hop)
+        self._latency = _checks.integer("stream_latency", layer.stream_latency, 0)
+        self.whole_hops = self._hop > 1
         self.exact_state = isinstance(self.layer, MaskedMean)  # float32 counts to 2^24 only
         first, *_ = names = _compat.parameters(self.layer)
         self.options = dict(zip(names, call.args, strict=False)) | self.options
@@ -78,6 +107,17 @@ class LayerRule(Rule):
 
     def keeps_time(self, output: Signal) -> bool:
         return len(output.shape) > 2 or output.shape[1:] == (None,)
+
+    def timing(self) -> Timing:
+        if (before := super().timing()).warm_up % self._hop:
+            raise NotCausalError(
+                f"{self.call} has a hop of {self._hop}, and the layers before it drop the first "
+                f"{before.warm_up} steps. Pad or crop there, so that they drop whole hops."
+            )
+        return before.windowed(self._latency + self._hop - 1, self._hop)
+
+    def alone(self) -> tuple[Self, Timing]:
+        return self, Timing().windowed(self._latency + self._hop - 1, self._hop)
 
     def stream_state(self, input_shape: Shape, /, **options: object) -> Mapping[str, int]:
         options.pop("mask", None)
@@ -149,7 +189,7 @@ class NoiseRule(Rule):
 
     def __init__(self, call: Call) -> None:
         super().__init__(call)
-        layer, (x,), timed = _unwrap(call.operation), call.outputs, bool(call.follows)
+        layer, (x,), timed = unwrap(call.operation), call.outputs, bool(call.follows)
         self.additive = isinstance(layer, keras.layers.GaussianNoise)
         shared: Shape = getattr(layer, "noise_shape", None) or ()
         spatial = isinstance(call.operation, keras.layers.SpatialDropout1D)
@@ -173,71 +213,31 @@ class NoiseRule(Rule):
         return _compat.set_mask(y, _compat.get_mask(x)), state
 
 
-class ConvolutionRule(Rule):
-    """A causal `Conv1D`. Like the layer itself, it takes no notice of a Keras mask."""
+class NormalizationRule(Rule):
+    """`BatchNormalization`. In training it takes the statistics of the chunk's valid steps."""
 
-    def __init__(self, call: Call) -> None:
-        super().__init__(call)
-        if tuple(self.operation.strides) != (1,):
-            raise NotCausalError(f"{call} has a stride, so its steps are not the stream's.")
-        depth = (self.operation.kernel_size[0] - 1) * self.operation.dilation_rate[0]
-        self.line = DelayLine(((depth, 0),), call.inputs[0].shape[-1] or 0)
-
-    def stream_state(self, input_shape: Shape, /, **options: object) -> Mapping[str, int]:
-        return {"inputs": self.line.size}
+    def learns(self, training: bool) -> bool:
+        return self.training(training) and self.operation.trainable
 
     def stream_call(self, xs: Any, state: State, context: Context, /, **options: Any) -> Streamed:
-        x = tf.cast(xs[0], state[0].dtype)
-        mask = masks.full(context.mask, x)
-        signal = self.line.extend(state[0], masks.pack(x, mask))
-        packed = self.operation(signal)[:, self.line.depth :]
-        outputs = masks.recall(packed, tf.zeros_like(packed[:, 0]), masks.counts(mask))
-        outputs.set_shape([*x.shape[:2], None])
-        return outputs, [self.line.after(signal, masks.lengths(mask))]
+        layer, x = self.operation, xs[0] if xs else options["inputs"]
+        if not self.learns(context.training) or context.mask is None:
+            return super().stream_call(xs, state, context, **options)
+        own = _compat.get_mask(x) if options.get("mask") is None else options["mask"]
+        valid = tf.ones(tf.shape(x)[:-1], tf.bool)
+        valid = masks.select(context.mask, masks.select(own, valid))
+        before = [tf.convert_to_tensor(v.value) for v in layer.non_trainable_weights]
+        y = layer(x, training=True, mask=valid)
+        for variable, value in zip(layer.non_trainable_weights, before, strict=True):
+            variable.assign(tf.where(tf.reduce_any(valid), variable.value, value))
+        return _compat.set_mask(tf.identity(y), own), state
 
 
-def _convolution(call: Call) -> Rule | None:
-    return ConvolutionRule(call) if call.operation.padding == "causal" else None
+def flat_steps(x: tf.Tensor) -> tf.Tensor:
+    """`(batch, time, ...) -> (batch, time, features)`."""
+    size = x.shape[2:].num_elements()
+    return x if x.shape.rank == 3 else tf.reshape(x, [*keras.ops.shape(x)[:2], size])
 
 
-def _mean(call: Call) -> Rule | None:
-    mean = MaskedMean(name="mean", dtype=call.operation.dtype_policy)
-    return None if call.operation.keepdims else LayerRule(call, mean)
-
-
-# For the stock layers that have a memory, by their exact class: a subclass may compute anything.
-_STOCK_RULES = {keras.layers.Conv1D: _convolution, keras.layers.GlobalAveragePooling1D: _mean}
-
-
-def rule_of(call: Call) -> Rule:
-    """The rule for a call, or a refusal that names it."""
-    operation, inner, timed = call.operation, _unwrap(call.operation), bool(call.follows)
-    for part in trials.layers_of(operation):
-        if getattr(part, "stateful", False) and not (timed and isinstance(operation, Recurrent)):
-            raise NotCausalError(f"{call} hides a state. Try `rb.convert(model)`.")
-    if isinstance(inner, _SCALING_NOISE | keras.layers.GaussianNoise) and is_stock(inner):
-        return NoiseRule(call)
-    if timed and isinstance(operation, Recurrent) and _is_overridden(operation):
-        return OverriddenRule(call)
-    if isinstance(operation, Streamable):
-        return LayerRule(call) if timed else Rule(call)
-    if is_per_step(call) if timed else is_stock(operation) or is_declared(operation):
-        return Rule(call)
-    last = getattr(operation, "data_format", None) == "channels_last"
-    if last and (make := _STOCK_RULES.get(type(operation))) and (rule := make(call)):
-        return rule
-    if is_stock_recurrent(operation):
-        raise NotCausalError(f"{call} is a stock layer. `rb.convert(model)` rebuilds it.")
-    raise NotCausalError(
-        f"{call} looks across steps, or is not known not to. If a layer treats each step of each "
-        "row alone, declare that with `per_step = True` on its class or on the instance. If it "
-        "remembers earlier steps, make it an `rb.Streamable`."
-    )
-
-
-def _is_overridden(layer: Recurrent) -> bool:
-    return _checks.overrides_call(layer) and not _checks.is_users(layer.stream_call)
-
-
-def _unwrap(operation: keras.Operation) -> keras.Operation:
+def unwrap(operation: keras.Operation) -> keras.Operation:
     return operation.layer if time_distributed.is_time_distributed(operation) else operation

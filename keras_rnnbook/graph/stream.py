@@ -1,18 +1,20 @@
 """Runs a causal model on a stream, chunk by chunk."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_rnnbook import _compat, _files
+from keras_rnnbook import _checks, _compat, _files
 from keras_rnnbook._types import ArrayLike, Arrays, Data, Mask, State, Tensors
 from keras_rnnbook.engines import COMPILED, using
 from keras_rnnbook.graph import reading
 from keras_rnnbook.graph.batch import Batch
 from keras_rnnbook.graph.causal import CausalModel
+from keras_rnnbook.graph.sampling import Sampler
 from keras_rnnbook.ops import masks
 
 # Past this, float32 would soon lose a running sum's last terms.
@@ -27,11 +29,11 @@ class Runner:
         shapes = [spec.shape for spec in model.state.values()]
         self._specs = list(map(tf.TensorSpec, shapes, model.dtypes))
 
-    def __call__(self, batch: Batch, state: State) -> tuple[Arrays, State]:
-        """The outputs and the next state. An empty state stands for zeros."""
+    def __call__(self, batch: Batch, state: State, cut: bool = True) -> tuple[Arrays, State]:
+        """The outputs, `cut` of their warm-up, and the next state. An empty one means zeros."""
         rows, steps = batch.mask.shape
         # A single step needs no loop, so it has a graph of its own.
-        run = self._program(self._advance, 1 if steps == 1 else None, *self._specs)
+        run = self._program(self._advance, 1 if steps == 1 else None, cut, *self._specs)
         flat = run(*map(tf.constant, batch.flat()), *(state or self._model.zeros(rows)))
         count = len(self._model.graph.outputs)
         return [y.numpy() for y in flat[:count]], flat[count:]
@@ -43,22 +45,24 @@ class Runner:
         (last,) = self._program(self._last_steps, None)(*map(tf.constant, batch.flat()))
         return last.numpy()
 
-    def _advance(self, batch: Batch, *state: tf.Tensor) -> tuple[Tensors, State]:
-        return self._model(batch.blanked(), list(state))[:2]
+    def _advance(self, batch: Batch, cut: bool, *state: tf.Tensor) -> tuple[Tensors, State]:
+        computed = self._model(batch.blanked(), list(state))
+        return self._model.present(computed.outputs, batch, computed.seen, cut), computed.state
 
     def _last_steps(self, batch: Batch) -> tf.Tensor:
         return self._model.last_steps(batch.blanked())
 
     def _program(self, body: Callable[..., object], steps: int | None, *rest: Any) -> _compat.Flat:
         def trace() -> _compat.Flat:
-            xs, mask = self._model.graph.inputs, tf.TensorSpec((None, steps), tf.bool)
-            shapes = [(None, steps if x.timed else 1, *x.shape[1 + x.timed :]) for x in xs]
+            xs, hop = self._model.graph.inputs, self._model.clock.hop
+            leading = (None, steps, hop)[: 2 + (hop > 1)]
+            shapes = [(*(leading if x.timed else (None, 1)), *x.shape[1 + x.timed :]) for x in xs]
             specs = list(map(tf.TensorSpec, shapes, [x.dtype for x in xs]))
-            batch = Batch(specs, [mask if x.timed else None for x in xs])
+            batch = Batch(specs, [tf.TensorSpec(leading, tf.bool) if x.timed else None for x in xs])
             with using(COMPILED):
                 return _compat.program(body, [batch, *rest])
 
-        return self._programs.get((body, steps), trace)
+        return self._programs.get((body, steps, *rest[:1]), trace)
 
 
 class Stream:
@@ -86,15 +90,47 @@ class Stream:
     def __call__(self, chunk: Data, mask: Data = None) -> Any:
         """Advances over `chunk`, `(batch, time, ...)`, and returns its outputs as NumPy arrays.
 
+        Its length is a multiple of `hop`, and the first `latency` steps of a stream give none.
         `mask`, `(batch, time)`, is False at steps to skip. On an error the state stays as it was.
         """
-        with self._watch.changes() as changed:
-            if changed:
-                self._derive()
+        with self._current():
             batch = reading.read_finite_batch(self._causal, chunk, mask, self._rows)
             outputs, self._state = self._run(batch, self._state)
         self._rows = len(batch.mask)
         return self._causal.graph.pack_outputs(outputs)
+
+    @property
+    def hop(self) -> int:
+        """The input steps for each output step."""
+        return self._causal.clock.hop
+
+    @property
+    def latency(self) -> int:
+        """The input steps of warm-up, which unpadded windows read before their first output."""
+        return self._causal.latency
+
+    def generate(
+        self,
+        prompt: ArrayLike,
+        length: int,
+        *,
+        temperature: float | None = None,
+        seed: int | None = None,
+    ) -> np.ndarray:
+        """Advances a language model over `prompt`, and returns `(batch, length)` further tokens.
+
+        Each is the likeliest, or with a `temperature` is sampled, and is fed back inside the
+        graph. The last is yet to be read: pass it as the next prompt to go on.
+
+        Args:
+            prompt: `(batch, time)` ids, or `(batch, time, tokens)` if the model reads one-hot.
+        """
+        length = _checks.integer("length", length)
+        with self._current():
+            batch = reading.read_finite_batch(self._causal, prompt, None, self._rows)
+            tokens, self._state = self._sample(batch, self._state, length, temperature, seed)
+        self._rows = len(tokens)
+        return tokens
 
     @property
     def state(self) -> dict[str, np.ndarray]:
@@ -144,6 +180,13 @@ class Stream:
     def _exact_state(self) -> dict[str, np.ndarray]:
         return {name: np.array(x) for name, x in zip(self._causal.state, self._state, strict=False)}
 
+    @contextmanager
+    def _current(self) -> Iterator[None]:
+        with self._watch.changes() as changed:
+            if changed:
+                self._derive()
+            yield
+
     def _derive(self) -> None:
         """Reads the model as it now is."""
         causal = CausalModel(self.model, "Streaming")
@@ -152,4 +195,4 @@ class Stream:
                 f"Expected the model to keep the state {list(self._causal.state)}. It has changed "
                 f"to {list(causal.state)}. Call `reset()` to start afresh."
             )
-        self._causal, self._run = causal, Runner(causal)
+        self._causal, self._run, self._sample = causal, Runner(causal), Sampler(causal)

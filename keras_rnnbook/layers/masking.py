@@ -54,18 +54,14 @@ class MaskedMean(Streamable, keras.layers.Layer):
     """The mean over valid steps, `(batch, time, n) -> (batch, n)`; zero for a row with none."""
 
     def call(self, inputs: tf.Tensor, mask: Mask = None) -> tf.Tensor:
-        return tf.cast(_mean(*_totals(inputs, mask)), inputs.dtype)
+        return tf.cast(mean_of(*_totals(inputs, mask)), inputs.dtype)
 
     def stream_state(self, input_shape: Shape, /) -> dict[str, int]:
         return {"sum": input_shape[-1], "count": 1}
 
     def stream_call(self, x: tf.Tensor, state: State, context: Context, /) -> Streamed:
-        parts = zip(state, _totals(x, context.mask), strict=True)
-        total, count = (tf.cast(old, tf.float64) + tf.cast(new, tf.float64) for old, new in parts)
-        state = [tf.cast(piece, state[0].dtype) for piece in (total, count)]
-        # An exported file keeps them in float32. Once that cannot count the steps, it gives NaN.
-        state[0] = tf.where(tf.cast(state[1], tf.float64) == count, state[0], float("nan"))
-        return tf.cast(_mean(*state), self.compute_dtype), state
+        state = running_totals(x, state, context.mask)
+        return tf.cast(mean_of(*state), self.compute_dtype), state
 
     def compute_mask(self, inputs: tf.Tensor, previous_mask: Mask) -> None:
         return None
@@ -74,11 +70,19 @@ class MaskedMean(Streamable, keras.layers.Layer):
         return input_shape[0], input_shape[2]
 
 
+def running_totals(x: tf.Tensor, state: State, mask: Mask) -> State:
+    """The sum and the number of the valid steps, after those of `x` too."""
+    total, count = (tf.cast(part, state[0].dtype) for part in _totals(x, mask))
+    counted = state[1] + count
+    # An exported file keeps them in float32. Once that cannot count the steps, it gives NaN.
+    return [tf.where(counted - state[1] == count, state[0] + total, float("nan")), counted]
+
+
 def _totals(x: tf.Tensor, mask: Mask) -> tuple[tf.Tensor, tf.Tensor]:
     """The sum `(batch, n)` and the number `(batch, 1)` of the valid steps."""
     x = tf.cast(masks.select(mask, x), wide(x.dtype))
     return tf.reduce_sum(x, axis=1), tf.cast(masks.lengths(masks.full(mask, x))[:, None], x.dtype)
 
 
-def _mean(total: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
+def mean_of(total: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
     return total / tf.maximum(count, 1)

@@ -23,16 +23,21 @@ _IGNORED = {"use_cudnn", "implementation"}
 class _Named(RNN):
     def __init__(self, cell_class: type[Cell], *args: object, **kwargs: Any) -> None:
         own = {key: kwargs.pop(key) for key in _LAYER_ARGUMENTS & kwargs.keys()}
+        kernel = kwargs.get("use_cudnn", "auto")
         kwargs = {key: value for key, value in kwargs.items() if key not in _IGNORED}
         cell = cell_class(*args, name="cell", trainable=own.get("trainable", True), **kwargs)
         super().__init__(cell, **own)
+        if cell_class in (GRUCell, LSTMCell):
+            self.use_cudnn = kernel
 
     @property
     def units(self) -> int:
         return self.cell.output_size
 
     def get_config(self) -> Config:
-        return self.cell.get_config() | Recurrent.get_config(self)
+        kernel = getattr(self, "use_cudnn", "auto")
+        own = {} if kernel == "auto" else {"use_cudnn": kernel}
+        return self.cell.get_config() | Recurrent.get_config(self) | own
 
 
 @keras.saving.register_keras_serializable("keras_rnnbook.layers")

@@ -12,6 +12,7 @@ import tensorflow as tf
 from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import Config, Mask, Nested, Shape, State
 from keras_rnnbook.cells.base import output_piece
+from keras_rnnbook.cells.foreign import has_own_start
 from keras_rnnbook.engines import Context, Result, current_engine
 from keras_rnnbook.layers.core import Core
 from keras_rnnbook.layers.mending import mend_penalties
@@ -73,6 +74,8 @@ class Recurrent(Streamable, keras.layers.Layer):
                 keras.Variable("zeros", (shape[0], size), self.variable_dtype, trainable=False)
                 for size in self._core().state_sizes.values()
             ]
+            for variable, piece in zip(self._held.value, self._start(shape[0]) or [], strict=False):
+                variable.assign(piece)
 
     def call(
         self, sequences: Any, initial_state: Any = None, mask: Mask = None, training: Any = None
@@ -82,7 +85,7 @@ class Recurrent(Streamable, keras.layers.Layer):
         core, x = self._core(), self._joined(sequences)
         mask, batch, steps = self._checked_mask(sequences, mask, x), tf.shape(x)[0], tf.shape(x)[1]
         if initial_state is None:
-            initial_state = self.states
+            initial_state = self.states or self._start(batch)
         if initial_state is None:
             state = [tf.zeros((batch, n), x.dtype) for n in core.state_sizes.values()]
         else:
@@ -110,7 +113,7 @@ class Recurrent(Streamable, keras.layers.Layer):
         sizes = dict(self._core().state_sizes)
         if self._reads_out():
             sizes[_checks.unique("output", sizes)] = self._core().output_widths[0]
-        if initial_state is not None:
+        if initial_state is not None or (self._has_own_start() and not self.stateful):
             sizes["started"] = 1  # Zero marks a row that has yet to take its initial state.
         return sizes
 
@@ -119,12 +122,15 @@ class Recurrent(Streamable, keras.layers.Layer):
     ) -> tuple[Nested[tf.Tensor], State]:
         x, mask = self._joined(sequences), context.mask
         state = [tf.cast(piece, x.dtype) for piece in state]
+        if initial_state is None and not self.stateful:
+            initial_state = self._start(tf.shape(x)[0])
         begun = state.pop()[:, 0] > 0 if initial_state is not None else None
         held = state.pop() if self._reads_out() else None
         if begun is not None:
             state = masks.select_state(begun, state, self._checked_state(initial_state, x))
         result = self._core().advance(x, state, context, self.return_sequences)
         if held is not None and mask is not None:
+            held = tf.cast(held, result.last.dtype)
             # A read-out cannot be had again from the state, so masked steps repeat the kept one.
             y, seen = result.outputs, masks.counts(mask) > 0
             y = masks.select(seen, y, held[:, None]) if self.return_sequences else y
@@ -158,7 +164,8 @@ class Recurrent(Streamable, keras.layers.Layer):
         leading = (batch, steps) if self.return_sequences else (batch,)
         shapes = [(*leading, width) for width in self._core().output_widths]
         if self.return_state:
-            shapes += [(batch, size) for size in self._core().state_sizes.values()]
+            sizes = self._returned_state(list(self._core().state_sizes.values()))
+            shapes += keras.tree.map_structure(lambda size: (batch, size), sizes)
         return shapes[0] if len(shapes) == 1 else tuple(shapes)
 
     def get_config(self) -> Config:
@@ -170,6 +177,19 @@ class Recurrent(Streamable, keras.layers.Layer):
 
     def _core(self) -> Core:
         raise NotImplementedError
+
+    def _returned_state(self, pieces: list[Any]) -> list[Any]:
+        return pieces
+
+    def _has_own_start(self) -> bool:
+        return any(has_own_start(cell) for cell, _ in self._core().cells(self._width))
+
+    def _start(self, rows: tf.Tensor | int) -> State | None:
+        """The state before the first step, unless it is zero."""
+        if not self._has_own_start():
+            return None
+        cells = self._core().cells(self._width)
+        return [piece for cell, _ in cells for piece in cell.get_initial_state(rows)]
 
     def _reads_out(self) -> bool:
         return any(output_piece(cell) is None for cell, _ in self._core().cells(self._width))
@@ -217,7 +237,7 @@ class Recurrent(Streamable, keras.layers.Layer):
         if self.return_sequences and self.supports_masking:
             outputs = [_compat.set_mask(y, onward) for y in outputs]
         if self.return_state:
-            outputs += [tf.cast(piece, self.compute_dtype) for piece in result.state]
+            outputs += self._returned_state([tf.cast(x, self.compute_dtype) for x in result.state])
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def _checked_shape(self, shape: Shape) -> Shape:

@@ -8,9 +8,11 @@ import tensorflow as tf
 from keras_rnnbook import _checks, _compat, trials
 from keras_rnnbook._types import Config, State
 from keras_rnnbook.cells.base import Cell, bind, names, noises, output_piece, sizes
+from keras_rnnbook.cells.foreign import KerasCell
 from keras_rnnbook.cells.stacked import StackedCell
 from keras_rnnbook.engines import Context, Job, Result, current_engine
 from keras_rnnbook.layers.core import Core
+from keras_rnnbook.layers.foreign import examine, stock_loop
 from keras_rnnbook.layers.recurrent import Recurrent, shared_dtype
 from keras_rnnbook.ops import Noise, masks
 
@@ -20,7 +22,7 @@ class RNN(Recurrent):
     """Runs a cell over sequences `(batch, time, features)`.
 
     Args:
-        cell: An `rb.cells.Cell`, or a list of them to stack.
+        cell: An `rb.cells.Cell`, a cell written for `keras.layers.RNN`, or a list to stack.
         return_sequences: Return `(batch, time, units)`, not the last valid `(batch, units)`.
         return_state: Also return each piece of the final state, `(batch, size)`.
         go_backwards: Read from the end. As in Keras the outputs stay in reading order.
@@ -35,14 +37,11 @@ class RNN(Recurrent):
     TensorShape([2, 5, 4])
     """
 
-    def __init__(self, cell: Cell | list[Cell], return_sequences: bool = False, **kwargs: Any):
+    def __init__(self, cell: keras.Layer, return_sequences: bool = False, **kwargs: Any) -> None:
         if isinstance(cell, list | tuple):
-            cell = StackedCell(cell)
-        if not isinstance(cell, Cell):
-            raise ValueError(
-                "Expected `cell` to be an `rb.cells.Cell`; a stock cell runs in "
-                f"`keras.layers.RNN`. Received: cell={cell!r}"
-            )
+            ours = all(isinstance(part, Cell) for part in cell)
+            cell = StackedCell(cell) if ours else keras.layers.StackedRNNCells(cell)
+        given, cell = cell, cell if isinstance(cell, Cell) else KerasCell(cell)
         names(cell)
         _checks.choice("recurrence_kind", cell.recurrence_kind, ("none", "elementwise", "dense"))
         if (i := output_piece(cell)) is not None and cell.output_size != sizes(cell)[i]:
@@ -50,11 +49,18 @@ class RNN(Recurrent):
                 f"Expected an `output_size` of {sizes(cell)[i]}, as {_checks.describe(cell)} has "
                 f"no `step_output` of its own. Received {cell.output_size}."
             )
-        super().__init__(return_sequences=return_sequences, **shared_dtype(cell, kwargs))
-        self.cell = cell
-        self._programs = _compat.Programs()
+        # As in Keras, a cell of its kind may have another dtype than the layer.
+        kwargs = (
+            shared_dtype(cell, kwargs) if cell is given else {"dtype": cell.dtype_policy} | kwargs
+        )
+        super().__init__(return_sequences=return_sequences, **kwargs)
+        self.cell = given
+        self._programs, self._adapter = _compat.Programs(), _compat.Untracked(cell)
 
     def get_config(self) -> Config:
+        # Keras marks an object as shared once it has met it twice. By the time a model's own call
+        # of the cell is met, this config has been copied.
+        keras.layers.serialize(self.cell)
         return {**super().get_config(), "cell": keras.layers.serialize(self.cell)}
 
     @classmethod
@@ -64,14 +70,14 @@ class RNN(Recurrent):
         return cls(**config)
 
     def _build(self, width: int) -> None:
-        cell = self.cell
+        cell = self._equations()
         if not cell.built:
             cell.build((None, width))
             cell.built = True
-        for shape in _compat.built_shapes(cell)[:1]:
+        for shape in _compat.built_shapes(self.cell)[:1]:
             if shape[-1] != width:
                 raise ValueError(
-                    f"Expected {shape[-1]} features, for which {_checks.describe(cell)} is "
+                    f"Expected {shape[-1]} features, for which {_checks.describe(self.cell)} is "
                     f"already built. Received {width}."
                 )
         if not all(layer.built for layer in _compat.sublayers(cell)):
@@ -81,6 +87,9 @@ class RNN(Recurrent):
                 projected = cell.project(weights := bind(cell, {}), x)
                 cell.step(weights, projected, state)
                 cell.step_output(weights, projected, state)
+        if isinstance(cell, KerasCell):
+            examine(cell, width)
+            return
         _check_pure(cell)
         shapes = [(3, width), [(3, size) for size in sizes(cell)]]
         if trials.override_matters(cell, Cell, *shapes):
@@ -91,7 +100,14 @@ class RNN(Recurrent):
             )
 
     def _core(self) -> Core:
-        return _CellCore(self.cell, self._programs)
+        return _CellCore(self._equations(), self._programs)
+
+    def _returned_state(self, pieces: list[Any]) -> list[Any]:
+        cell = self._equations()
+        return cell.nested(pieces) if isinstance(cell, KerasCell) else pieces
+
+    def _equations(self) -> Cell:
+        return self.cell if isinstance(self.cell, Cell) else self._adapter.value
 
 
 class _CellCore(Core):
@@ -104,6 +120,8 @@ class _CellCore(Core):
         # A masked step still runs, so it gets an input at which gradients are usually finite.
         x = masks.select(context.mask, tf.cast(x, dtype), tf.ones((), dtype))
         state = [tf.cast(piece, dtype) for piece in state]
+        if context.training and isinstance(cell, KerasCell) and cell.modal:
+            return stock_loop(cell, x, state, context)
         job = Job(cell, bind(cell, context.draws), x, state, context, every_step, self.programs)
         with self.programs.of(cell):
             return current_engine().choose(job)(job)

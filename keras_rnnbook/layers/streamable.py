@@ -37,6 +37,9 @@ class Streamable:
     ([1.0, 3.0], [6.0])
     """
 
+    stream_hop = 1  # input steps for each output step; chunks and masks come in whole hops
+    stream_latency = 0  # input steps that its first output needs, besides one hop
+
     def stream_state(self, input_shape: Shape, /) -> Mapping[str, int]:
         """The width of each piece of the state, by name. Zeros start a sequence."""
         raise NotImplementedError(f"{type(self).__name__} must define `stream_state`.")

@@ -40,7 +40,7 @@ class OnlineLearner:
 
     Args:
         update_every: The steps between updates. It defaults to the method's `update_every` or
-            `truncate`, and otherwise to 1.
+            `truncate`, and otherwise to 1. It is rounded up to whole hops.
 
     Attributes:
         model: The model, whose weights are updated in place.
@@ -99,14 +99,15 @@ class OnlineLearner:
     def _advance(self, chunk: Data, targets: Data, mask: Data) -> tuple[Any, int, int]:
         inputs, graph, objective = self._read(chunk, mask), self._pure.graph, self._step.objective
         last, (rows, steps) = self._runner.last_steps(inputs), inputs.mask.shape
-        batch = read_targets(objective, inputs, targets, last)
+        seen = self._pure.seen(self._state) if self._state else 0
+        batch = read_targets(objective, inputs, targets, last, seen)
         discarded = discarded_values(objective, batch)
         # An output without a time axis is not kept by step, so its target ends the window.
         closes = any(not np.isnan(y).all() for y in summary_targets(objective, batch))
         if self._waiting is not None:
             batch = self._waiting.map(lambda *both: np.concatenate(both, axis=1), batch)
         total = batch.mask.shape[1]
-        done = total if closes else total - total % self.update_every
+        done = total if closes else total - total % self._period
         pieces, skipped = [], 0
         if done:
             learned, skipped = self._learn(batch.map(lambda x: x[:, :done]))
@@ -119,7 +120,8 @@ class OnlineLearner:
         self._rows = rows
         joined = [np.concatenate(ys, axis=1) for ys in zip(*pieces, strict=True)]
         pairs = zip(graph.outputs, joined, strict=True)
-        outputs = [y if signal.timed else y[last] for signal, y in pairs]
+        outputs = [self._pure.clock.unfold(y, x.timing) if x.timed else y[last] for x, y in pairs]
+        outputs = list(map(np.asarray, self._pure.present(outputs, inputs, seen)))
         return graph.pack_outputs(outputs), skipped, discarded
 
     def reset(self, rows: ArrayLike | None = None) -> None:
@@ -170,7 +172,7 @@ class OnlineLearner:
 
     def _arrays(self) -> dict[str, np.ndarray]:
         w = self._waiting
-        waiting = [] if w is None else [*w.inputs, *w.targets, w.mask]
+        waiting = [] if w is None else [*w.inputs, *w.targets, w.step_mask]
         lists = {"carry": flatten(self._carry), "waiting": waiting, "seeds": self._seeds()}
         arrays = {f"{k}/{i}": np.array(x) for k, xs in lists.items() for i, x in enumerate(xs)}
         state = zip(self._pure.state, self._state, strict=False)
@@ -222,7 +224,7 @@ class OnlineLearner:
         step = UpdateStep(self.model, objective_of(self.model, pure), guarded=True)
         step.gradient.influence.check_memory(1)
         self._pure, self._step, self._runner = pure, step, Runner(pure)
-        self._programs = _compat.Cache()
+        self._programs, self._period = _compat.Cache(), pure.clock.hops(self.update_every)
 
     def _seeds(self) -> list[keras.Variable]:
         """The states of the random generators, which a `.keras` file leaves out."""
@@ -234,16 +236,18 @@ class OnlineLearner:
         batch, faults = reading.read_batch(self._pure, chunk, mask, self._rows)
         if not faults.any():
             return batch
-        _warn(f"Skipping {reading.describe_faults(faults)}")
-        return Batch(batch.inputs, apply(lambda valid: valid & ~faults, batch.masks))
+        hop = self._pure.clock.hop
+        _warn(f"Skipping {reading.describe_faults(faults)}" + ", each with its hop" * (hop > 1))
+        sound = ~faults.reshape(len(faults), -1, hop).any(axis=2, keepdims=hop > 1)
+        return Batch(batch.inputs, apply(lambda valid: valid & sound, batch.masks))
 
     def _program(self, batch: Batch) -> Program:
-        rows, stepwise = len(batch.mask), changes_within_windows(batch, self.update_every)
+        rows, stepwise = len(batch.mask), changes_within_windows(batch, self._period)
 
         def program() -> Program:
             objective = self._step.objective._replace(model=self._pure.stepwise())
             step = UpdateStep(self.model, objective, guarded=True) if stepwise else self._step
-            return Program(step, self.update_every, batch)
+            return Program(step, self._period, batch)
 
         return self._programs.get((rows, stepwise), program)
 
@@ -254,7 +258,7 @@ class OnlineLearner:
         return outputs, skipped
 
     def _look_ahead(self, batch: Batch) -> Arrays:
-        outputs, state = self._runner(batch, self._state)
+        outputs, state = self._runner(batch, self._state, cut=False)
         if all(np.isfinite(piece).all() for piece in state):
             self._state = state
         return list(map(np.asarray, self._pure.along_time(outputs, batch.mask.shape[1])))

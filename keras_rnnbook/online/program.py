@@ -52,7 +52,7 @@ class Program:
     def _window(self, before: TrainState, window: Batch) -> tuple[TrainState, Tensors]:
         model, steps = self._step.model, self._period
         # Noise that holds for a sequence is drawn for each window, as a stream never ends.
-        draws = model.draws(window.mask.shape[0], per_step=steps)
+        draws = model.draws(window.mask.shape[0], steps)
         draws = apply(lambda x: tf.repeat(x, steps // x.shape[1], axis=1), draws)
         noisy = window._replace(draws=draws, last=[self._last(window)])
         after, (outputs, _, _, sound) = self._step(before, noisy, list(window.mask.shape))

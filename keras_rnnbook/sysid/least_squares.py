@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import keras
@@ -37,6 +38,11 @@ class LeastSquares:
 
     def __init__(self, model: keras.Model) -> None:
         self.pure = pure = PureModel(model, "Levenberg–Marquardt", training=False)
+        if not pure.at_input_rate:
+            raise ValueError(
+                "Levenberg–Marquardt needs an output for each input step, but this model has a "
+                "stride or an unpadded window. Train it with `fit`."
+            )
         self._runner = Runner(pure)
         self.size = sum(math.prod(variable.shape) for variable in pure.trainable)
         self._influence = ExactInfluence(pure, 1, MEMORY_LIMIT, every_weight=True)
@@ -56,7 +62,9 @@ class LeastSquares:
         last, (rows, steps) = self._runner.last_steps(batch), batch.mask.shape
         given = arrange(y, graph.output_names, "targets")
         for signal, own in zip(graph.outputs, given, strict=True):
-            target = reading.read_target(signal, own, "targets", batch, last, tf.float64)
+            target = reading.read_target(
+                model, replace(signal, dtype="float64"), own, "targets", batch, last
+            )
             columns.append(target.reshape(rows, steps, -1))
         targets = np.concatenate(columns, axis=2)
         if np.isinf(targets).any() or np.isnan(targets).all():

@@ -27,6 +27,7 @@ class Anatomy(NamedTuple):
     by_row: bool = False  # It treats each row alone.
     pooled: bool = False  # It takes no notice of where one row ends and the next begins.
     takes_nan: bool = False  # It has its own way with a missing target.
+    own_length: bool = False  # Its targets need not be as long as the outputs, as in CTC.
 
 
 def values(loss: keras.Loss, y: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
@@ -149,6 +150,9 @@ def _examine(
         by_row=_holds(is_by_row),
         pooled=_holds(is_pooled),
         takes_nan=_holds(lambda: bool(np.isfinite(whole(gapped, p)))),
+        own_length=not shaped
+        and rank > 1
+        and _holds(lambda: bool(np.isfinite(whole(y[:, :3], p)))),
     )
 
 

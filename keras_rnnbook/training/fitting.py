@@ -1,5 +1,6 @@
 """One batch of `fit` by a method that works through its sequences window by window."""
 
+from functools import partial
 from typing import Any
 
 import keras
@@ -7,7 +8,7 @@ import tensorflow as tf
 
 from keras_rnnbook import _compat
 from keras_rnnbook._types import Data, Mask
-from keras_rnnbook.gradients import PureModel, Score, Sums
+from keras_rnnbook.gradients import BPTT, Method, PureModel, Score, Sums
 from keras_rnnbook.graph import Signal
 from keras_rnnbook.layers.recurrent import Recurrent
 from keras_rnnbook.ops import add, join, masks, shaped_like
@@ -23,11 +24,15 @@ _WINDOW = 1024
 _WRONG_CLASS = "Expected classes in [0, {}), and finite inputs. Received a loss of NaN."
 
 
+def pure_for_fit(model: keras.Model, method: Method) -> PureModel:
+    return PureModel(model, method.name, pooled=isinstance(method, BPTT))
+
+
 class WindowedFit:
     """Keras traces `train_step` more than once, so this keeps what is slow to trace."""
 
     def __init__(self, model: keras.Model) -> None:
-        self._model, self._pure = model, PureModel(model, model.gradient.name)
+        self._model, self._pure = model, pure_for_fit(model, model.gradient)
         self._steps, self._period = _compat.Cache(), model.gradient.period
         self.outputs = self._pure.graph.output_structure
 
@@ -58,8 +63,9 @@ class WindowedFit:
     def _read(
         self, phase: int, step: UpdateStep, data: Slicer, state: TrainState, scores: list[Score]
     ) -> tuple[TrainState, list[Score], dict[Signal, tf.Tensor]]:
-        pure, size, signals = self._pure, self._period or _WINDOW, self._pure.graph.outputs
-        steps = replicas.largest(data.steps([x for x in pure.sequences if x.phase == phase]))
+        pure, clock, signals = self._pure, self._pure.clock, self._pure.graph.outputs
+        size = clock.hops(self._period or _WINDOW)
+        steps = replicas.largest(data.hops([x for x in pure.sequences if x.phase == phase]))
         count, masked = (steps + size - 1) // size, list[Mask]()
         wanted = _compat.has_metrics(self._model)
         own = [j for j, y in enumerate(signals) if wanted and y.phase == phase]
@@ -80,9 +86,12 @@ class WindowedFit:
         whole, outputs = [join(store.stack())[: data.rows] for store in stores], {}
         for j, given, y, mask in zip(own, masked, whole, whole[len(own) :], strict=False):
             if (signal := signals[j]).timed:
-                end = data.steps(signal.follows)
-                valid = None if given is None else mask[:, :end]
-                outputs[signal] = _compat.set_mask(y[:, :end], valid)
+                end, timing = data.steps(signal.follows), signal.timing
+                y = _compat.set_mask(y, None if given is None else mask)
+                y = _compat.with_mask(y, partial(clock.unfold, timing=timing))
+                outputs[signal] = _compat.with_mask(
+                    y, partial(clock.trimmed, timing=timing, length=end)
+                )
             else:
                 outputs[signal] = masks.first(y, data.batch.last[phase])
         return state, scores, outputs

@@ -33,7 +33,7 @@ class GradientFlow:
 def gradient_flow(model: keras.Model, x: Data, y: Data, max_lag: int | None = None) -> GradientFlow:
     """Measures `‖∂L_t/∂h_k‖` against the lag, to show vanishing and exploding gradients.
 
-    `L_t` is a row's compiled loss at its last valid step, and lags count valid steps.
+    `L_t` is a row's compiled loss at its last valid step, and lags count valid hops.
 
     Args:
         model: A compiled causal model.
@@ -80,4 +80,5 @@ def gradient_flow(model: keras.Model, x: Data, y: Data, max_lag: int | None = No
     norms, lags, kept = apply(np.array, _compat.function(measure)(batch))
     rows = np.bincount(lags[kept], minlength=1)[1:][:max_lag]
     means = [np.bincount(lags[kept], n[kept], 1)[1:][:max_lag] / rows for n in norms]
-    return GradientFlow(np.arange(1, len(rows) + 1), dict(zip(pure.state, means, strict=True)))
+    names = list(pure.state)[: -1 if pure.clock.latency else None]  # but the count of the warm-up
+    return GradientFlow(np.arange(1, len(rows) + 1), dict(zip(names, means, strict=False)))

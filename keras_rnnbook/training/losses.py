@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_rnnbook import _compat
+from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import Data, Mask, Tensors
 from keras_rnnbook.gradients import Score
 from keras_rnnbook.graph import with_feature_axis
@@ -133,6 +133,8 @@ def score_whole(
 ) -> Score:
     """For a loss that looks across steps, and so is handed sequences without their padding."""
     mask = _compat.get_mask(y_pred)
+    if mask is not None and mask.shape.rank == 2 and _is_ctc(loss):
+        return _score_ctc(loss, y, y_pred, mask, weight)
 
     def of_rows(value: tf.Tensor) -> Score:
         rows = tf.cast(keras.ops.shape(y_pred)[0], value.dtype)
@@ -143,8 +145,14 @@ def score_whole(
     y = conform(y, y_pred) if timed else y
     aligned = timed and (y.shape.rank == y_pred.shape.rank or takes_classes(loss))
     aligned = aligned and y.shape[:2].is_compatible_with(y_pred.shape[:2])
+    apart = own.own_length and own.by_row and mask is not None and y.shape.rank < y_pred.shape.rank
     unweighted = weight is None or (own.by_row and weight.shape.rank == 1)
-    able = aligned and unweighted and (own.by_row or own.pooled) and not _compat.inside_xla()
+    able = (
+        (aligned or apart)
+        and unweighted
+        and (own.by_row or own.pooled)
+        and not _compat.inside_xla()
+    )
     if mask is None and (own.takes_nan or not able):
         return of_rows(loss(y, y_pred, weight))
     if not able or (mask is not None and mask.shape.rank != 2):
@@ -155,7 +163,7 @@ def score_whole(
             f"{tuple(y.shape)} for outputs of shape {tuple(y_pred.shape)}."
         )
     valid = masks.full(mask, y_pred)
-    if y.dtype.is_floating and not own.takes_nan:
+    if y.dtype.is_floating and not (own.takes_nan or apart):
         valid &= ~tf.reduce_any(tf.math.is_nan(y), axis=list(range(2, y.shape.rank)))
 
     def without_padding() -> Score:
@@ -163,9 +171,8 @@ def score_whole(
             return of_rows(loss(masks.pooled(y, valid), masks.pooled(y_pred, valid)))
 
         def row(i: tf.Tensor) -> tf.Tensor:
-            return tf.reduce_sum(
-                loss(*(tf.boolean_mask(x[i], valid[i])[None] for x in (y, y_pred)))
-            )
+            target = y[i] if apart else tf.boolean_mask(y[i], valid[i])
+            return tf.reduce_sum(loss(target[None], tf.boolean_mask(y_pred[i], valid[i])[None]))
 
         lengths = masks.lengths(valid)
         rows = tf.where(lengths > 0)[:, 0]
@@ -179,6 +186,29 @@ def score_whole(
         return without_padding()
     plain = tf.identity(y_pred)
     return tf.cond(tf.reduce_all(valid), lambda: of_rows(loss(y, plain, weight)), without_padding)
+
+
+def _is_ctc(loss: keras.Loss) -> bool:
+    return getattr(loss, "fn", None) is keras.losses.ctc and not _checks.is_users(type(loss))
+
+
+def _score_ctc(
+    loss: keras.Loss,
+    labels: tf.Tensor,
+    logits: tf.Tensor,
+    mask: tf.Tensor,
+    weight: tf.Tensor | None,
+) -> Score:
+    """Keras's own takes every row for as long as the batch. Label 0 is the blank, and padding."""
+    if labels.dtype.is_floating:
+        labels = masks.select(~tf.math.is_nan(labels), labels)
+    lengths, packed = masks.lengths(mask), masks.pack(masks.select(mask, logits), mask)
+    labelled = masks.lengths(tf.not_equal(labels, 0))
+    each = keras.ops.ctc_loss(labels, packed, labelled, tf.maximum(lengths, 1))
+    weights = step_weights(lengths > 0, weight, each.dtype)
+    counted = weights if loss.reduction == "mean_with_sample_weight" else lengths > 0
+    summed = tf.reduce_sum(masks.select(lengths > 0, each) * weights)
+    return Score(summed, tf.reduce_sum(tf.cast(counted, each.dtype)))
 
 
 def discarded(term: _compat.Term, y: tf.Tensor, output: tf.Tensor) -> tf.Tensor | None:

@@ -38,8 +38,8 @@ class Sequential(Trainer, keras.Sequential):
 class Model(Trainer, keras.Model):
     """`keras.Model`, whose `compile` also takes `gradient=`.
 
-    Build it as `Model(inputs, outputs)`. A subclass with its own `call` has no graph, so it
-    trains by untruncated BPTT only.
+    Build it as `Model(inputs, outputs)`. A subclass trains by the other methods too, if its `call`
+    uses only layers and `keras.ops`.
 
     >>> x = keras.Input((None, 3))
     >>> model = rb.Model(x, keras.layers.Dense(1)(rb.layers.GRU(4)(x)))

@@ -27,12 +27,14 @@ class Objective(NamedTuple):
             signal, output = self.model.graph.outputs[term.output], computed.outputs[term.output]
             if not signal.timed:
                 y, weight = apply(partial(masks.first, mask=window.last[signal.phase]), (y, weight))
-            scored = masks.both(self._scored(signal, window), _compat.get_mask(output))
+            else:
+                y, weight = (self._unfolded(x, signal) for x in (y, weight))
+            scored = masks.both(self._scored(signal, window, computed), _compat.get_mask(output))
             scores.append(losses.score(term, y, output, scored, weight))
         for signal, penalty in self.model.penalties:
             output = tf.cast(computed.tensors[signal], dtype)
             valid = masks.select(_compat.get_mask(computed.tensors[signal]), output)
-            total = penalty(masks.select(self._scored(signal, window), valid))
+            total = penalty(masks.select(self._scored(signal, window, computed), valid))
             scores.append(Score(total, 0))
         return apply(lambda x: tf.cast(x, dtype), scores)
 
@@ -67,10 +69,20 @@ class Objective(NamedTuple):
             if losses.takes_classes(term.loss):
                 yield self.model.graph.outputs[term.output], tf.math.is_nan(replicas.total(total))
 
-    def _scored(self, signal: Signal, window: Batch) -> tf.Tensor:
+    def _unfolded(self, x: tf.Tensor | None, signal: Signal) -> tf.Tensor | None:
+        """A weight for each row has no steps within a hop."""
+        if (
+            x is not None
+            and x.shape.rank == 2
+            and (rate := self.model.clock.rate(signal.timing)) > 1
+        ):
+            return tf.repeat(x, rate, axis=1)
+        return self.model.clock.unfold(x, signal.timing)
+
+    def _scored(self, signal: Signal, window: Batch, computed: Computed) -> tf.Tensor:
         """The steps at which a signal counts; or if it has no time axis, the rows."""
         if signal.timed:
-            return self.model.mask_of(window, signal)
+            return self.model.mask_of(window, signal, computed.seen)
         return tf.reduce_any(window.last[signal.phase], axis=1)
 
     def _factors(self, scores: list[Score], rows: tf.Tensor) -> Iterator[tuple[tf.Tensor, float]]:

@@ -9,7 +9,7 @@ import tensorflow as tf
 from keras_rnnbook._types import Data, Mask
 from keras_rnnbook.gradients import PureModel
 from keras_rnnbook.graph import Batch, Rule, Signal, reading
-from keras_rnnbook.ops import Noise, apply, masks, pad_to
+from keras_rnnbook.ops import Noise, apply, pad_to
 from keras_rnnbook.training.losses import Pairing
 
 
@@ -22,11 +22,11 @@ class Slicer:
         self.rows = keras.ops.shape(inputs[0])[0]  # an integer where it is known
         # A replica that was dealt no rows gets a masked one.
         self.height = tf.maximum(self.rows, 1) if tf.is_tensor(self.rows) else max(self.rows, 1)
-        valid = [masks.full(None, x) if s.timed else None for s, x in self._inputs.items()]
-        batch, outputs = model.batch(inputs, None)._replace(masks=valid), graph.outputs
+        with tf.control_dependencies(self._length_checks()):
+            batch, outputs = model.ragged_batch(list(map(tf.identity, inputs))), graph.outputs
         scored = [term.output for term in pairing.terms]
         self.batch = batch._replace(
-            draws=model.draws(self.rows, per_step=None),
+            draws=model.draws(self.rows, hops=None),
             targets=[self._with_time(outputs[i], pairing.targets[i]) for i in scored],
             sample_weights=[self._with_time(outputs[i], pairing.weights[i]) for i in scored],
             last=[model.last_steps(batch, phase) for phase in model.phases if model.has_summaries],
@@ -36,13 +36,19 @@ class Slicer:
         """The length of the longest of these inputs."""
         return reduce(tf.maximum, [tf.shape(x)[1] for s, x in self._inputs.items() if s in inputs])
 
+    def hops(self, inputs: Iterable[Signal]) -> tf.Tensor:
+        return self._model.clock.hops(self.steps(inputs))
+
     def window(self, phase: int, start: tf.Tensor, size: int) -> Batch:
-        """Steps past a sequence's end, and all those of other phases, are masked."""
+        """Hops past a sequence's end, and all those of other phases, are masked."""
         model, batch, at = self._model, self.batch, start + tf.range(size)
         window = batch.map(lambda x: tf.gather(x, tf.minimum(at, tf.shape(x)[1] - 1), axis=1))
 
         def within(mask: Mask, whole: Mask, own: int) -> Mask:
-            return None if mask is None else mask & (at < tf.shape(whole)[1]) & (own == phase)
+            if mask is None:
+                return None
+            inside = (at < tf.shape(whole)[1]) & (own == phase)
+            return mask & (inside if mask.shape.rank == 2 else inside[:, None])
 
         def drawn(site: tuple[Rule, Noise], held: tf.Tensor) -> tf.Tensor:
             rule, noise = site
@@ -50,6 +56,11 @@ class Slicer:
                 return held
             if any(x.phase != phase for x in rule.call.follows):
                 return tf.zeros([self.rows, size, *noise.shape], noise.dtype)
+            if not model.at_input_rate:
+                timing = rule.call.timing
+                return model.clock.fold(
+                    noise.draw(self.rows, size * model.clock.rate(timing)), timing
+                )
             # A sequence that fits in one window gets the very draw that BPTT would make.
             steps = tf.minimum(self.steps(rule.call.follows), size)
             return pad_to(noise.draw(self.rows, steps), size)
@@ -66,7 +77,23 @@ class Slicer:
     def _with_time(self, output: Signal, x: tf.Tensor) -> tf.Tensor:
         if x is None or not output.timed or len(x.shape) < 2:
             return apply(lambda x: tf.expand_dims(x, 1), x)
-        message = "Expected one target, and one weight if they vary in time, for each input step."
-        check = tf.debugging.assert_equal(tf.shape(x)[1], self.steps(output.follows), message)
-        with tf.control_dependencies([check]):
-            return tf.identity(x)
+        message = "Expected one target, and one weight if they vary in time, for each output step."
+        steps = output.timing.steps(self.steps(output.follows))
+        with tf.control_dependencies([tf.debugging.assert_equal(tf.shape(x)[1], steps, message)]):
+            return self._model.clock.aligned(
+                tf.identity(x), output.timing, self.hops(output.follows)
+            )
+
+    def _length_checks(self) -> list[tf.Operation]:
+        """The model's own `call` would fail on too few steps, or go on with a part of a hop."""
+        model, checks = self._model, []
+        if model.at_input_rate:
+            return []
+        steps, hop = self.steps(model.sequences), model.clock.hop
+        least = 1 + max(y.timing.delay for rule in model.rules for y in rule.call.outputs)
+        message = f"Expected at least {least} steps, which the model's windows span. Received:"
+        checks.append(tf.debugging.Assert(steps >= least, [message, steps]))
+        for rule in [rule for rule in model.rules if rule.whole_hops][:1]:
+            message = f"Expected a multiple of {hop} steps for {rule.call}. Crop them. Received:"
+            checks.append(tf.debugging.Assert(steps % hop == 0, [message, steps]))
+        return checks

@@ -10,7 +10,6 @@ from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import Data, Mask, Shape
 from keras_rnnbook.gradients import PureModel
 from keras_rnnbook.graph import Batch, CausalModel, arrange, reading
-from keras_rnnbook.ops import wide
 from keras_rnnbook.training import losses
 from keras_rnnbook.training.losses import Pairing
 from keras_rnnbook.training.objective import Objective
@@ -34,6 +33,8 @@ def pair_by_step(model: keras.Model, causal: CausalModel, y: Data, weights: Data
     for term in pairing.terms:
         signal, target = graph.outputs[term.output], pairing.targets[term.output]
         leading = 1 + signal.timed
+        if "ctc" in term.loss.name.lower():
+            raise refuse(f"the loss '{term.loss.name}', CTC, aligns whole sequences")
         if len(target.shape) not in (len(signal.shape) - 1, len(signal.shape)):
             raise ValueError(
                 f"Expected a target for each step of the output of shape {signal.shape}. "
@@ -60,14 +61,17 @@ def objective_of(model: keras.Model, pure: PureModel) -> Objective:
     return Objective(pure, pair_by_step(model, pure, graph.pack_outputs(like), None).terms)
 
 
-def read_targets(objective: Objective, batch: Batch, targets: Data, last: Mask) -> Batch:
+def read_targets(
+    objective: Objective, batch: Batch, targets: Data, last: Mask, seen: tf.Tensor = 0
+) -> Batch:
     """The batch with a target for each loss, checked against it. None is missing throughout."""
-    graph, arrays, names = objective.model.graph, [], objective.model.graph.output_names
+    pure, graph, arrays = objective.model, objective.model.graph, []
+    names = graph.output_names
     given = [None] * len(names) if targets is None else arrange(targets, names, "targets")
     for i, loss, *_ in objective.terms:
         signal, what, classes = graph.outputs[i], f"target '{names[i]}'", losses.takes_classes(loss)
         like = replace(signal, shape=(*signal.shape[:-1], 1)) if classes else signal
-        arrays.append(y := reading.read_target(like, given[i], what, batch, last, wide(like.dtype)))
+        arrays.append(y := reading.read_target(pure, like, given[i], what, batch, last, seen))
         wrong = y[(y < 0) | (y >= signal.shape[-1])] if classes else y[:0]
         if wrong.size and (wrong := wrong[wrong != loss.get_config().get("ignore_class")]).size:
             raise ValueError(

@@ -11,13 +11,13 @@ import tensorflow as tf
 from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import Data
 from keras_rnnbook.engines import COMPILED, using
-from keras_rnnbook.gradients import BPTT, Method, PureModel, methods
+from keras_rnnbook.gradients import BPTT, Method, methods
 from keras_rnnbook.graph import Graph, vocabulary, with_feature_axis
 from keras_rnnbook.layers.mending import mend_penalties
 from keras_rnnbook.training import classes, losses, replicas
 from keras_rnnbook.training.books import Books, books_of, open_books
 from keras_rnnbook.training.filling import fill_masked_steps
-from keras_rnnbook.training.fitting import WindowedFit
+from keras_rnnbook.training.fitting import WindowedFit, pure_for_fit
 from keras_rnnbook.training.metrics import update_metrics
 from keras_rnnbook.training.storing import Storing
 
@@ -47,8 +47,8 @@ class Trainer(_compat.TrainerHooks, Storing):
         _checks.choice("missing", missing, ("step", "value"))
         method, graph = methods.resolve(gradient), _compat.graph_of(self)
         fill_masked_steps(self)
-        if method != BPTT() and (graph or not isinstance(self, keras.Sequential)):
-            method.influence(PureModel(self, method.name)).check_memory(1)
+        if method != BPTT() and (graph or (self.built and not isinstance(self, keras.Sequential))):
+            method.influence(pure_for_fit(self, method)).check_memory(1)
         # Under a compiled step every new length would compile again.
         if graph and any(None in x.shape[1:] for x in graph.inputs) and len(args) < 8:
             kwargs["jit_compile"] = kwargs.get("jit_compile", False) not in ("auto", False, None)

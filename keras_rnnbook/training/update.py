@@ -79,7 +79,13 @@ class UpdateStep:
             carry, tracked = _finite_carry(state.carry, carry, window.mask.shape[0])
             wanted, sound = wanted & sound, sound & tracked
         pending = sums if state.pending.scores else state.pending
-        after = TrainState(*self._apply(state, gradients, wanted), carry, pending)
+        weights, slots = self._apply(state, gradients, wanted)
+        moved = dict(zip(map(id, self.model.statistics), own.statistics, strict=True))
+        weights = [
+            old + moved[id(v)] if id(v) in moved else new
+            for v, old, new in zip(self.model.variables, state.weights, weights, strict=True)
+        ]
+        after = TrainState(weights, slots, carry, pending)
         return after, Outcome(y, valid, own.scores, sound)
 
     def start(self, rows: tf.Tensor | int) -> Carry:
@@ -93,6 +99,10 @@ class UpdateStep:
         values = self.model.trainable_of(state.weights) + state.optimizer
         for variable, value in zip(self.model.trainable + self._slots, values, strict=True):
             if self._optimize:
+                variable.assign(value)
+        moving = set(map(id, self.model.statistics))
+        for variable, value in zip(self.model.variables, state.weights, strict=True):
+            if id(variable) in moving:
                 variable.assign(value)
 
     def _apply(

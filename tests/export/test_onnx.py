@@ -161,8 +161,6 @@ def test_a_subclassed_model_keeps_a_dynamic_length(kit, tmp_path):
     rb.export.to_onnx(model, path)
     assert "Loop" not in kit.operators(path)
     assert_allclose(kit.run(path, input=x)["output"], model(x), atol=1e-5)
-    with pytest.raises(ValueError, match="Sequential or Functional"):
-        rb.export.to_onnx(model, path, streaming=True)
 
 
 def test_a_length_that_the_model_needs_stays_fixed(kit, tmp_path):

@@ -100,6 +100,15 @@ def test_small_probabilities_keep_their_digits(kit, tmp_path):
     assert_allclose(exported(kit, model, tmp_path)(x=x)[0], model(x), 1e-4)
 
 
+def test_compressed_energies_and_their_largest(kit, tmp_path):
+    given = keras.Input((None, 3), name="x")
+    model = rb.Model(given, [ops.log1p(given), ops.argmax(given, axis=-1)])
+    x = np.array([[[-0.0, 0, -0.5], [1e-9, 3e-6, -1e-4], [7, 1e30, np.inf]]], "float32")
+    logarithms, places = exported(kit, model, tmp_path, samples=x[:, :2])(x=x)
+    assert_allclose(logarithms, np.log1p(x), 1e-6)
+    assert_array_equal(places, [[1, 1, 2]])
+
+
 @pytest.mark.parametrize(
     "make",
     [lambda: layers.Conv1D(1, 3, 6, "same"), lambda: layers.SeparableConv1D(1, 1, 4, "same")],

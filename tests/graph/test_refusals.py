@@ -23,7 +23,6 @@ REFUSED = {
     "GRU 'it'": lambda x: GRU(2, go_backwards=True, name="it")(x),
     "LSTM 'it'.*rb.convert": lambda x: layers.LSTM(2, name="it")(x),
     "Conv1D 'it'": lambda x: layers.Conv1D(2, 3, padding="same", name="it")(x),
-    "'it' has a stride": lambda x: layers.Conv1D(2, 2, 2, "causal", name="it")(x),
     "Lambda 'it'.*per_step = True": lambda x: layers.Lambda(lambda x: x, name="it")(x),
     "Dense 'it'.*per_step = True": lambda x: Dense(2, name="it")(x),
     "Attention": lambda x: layers.Attention()([x, x]),
@@ -39,7 +38,7 @@ REFUSED = {
     "Add": lambda x: x + np.ones((4, 4), "float32"),
     "sums up a whole sequence": summary_into_steps,
     "whole sequence": lambda x: GRU(2)(x, initial_state=GRU(2)(x)),
-    "Cropping1D": lambda x: keras.Sequential([TDNN(2, 1), layers.Cropping1D()])(x),
+    "UpSampling1D": lambda x: keras.Sequential([TDNN(2, 1), layers.UpSampling1D()])(x),
 }
 
 
@@ -51,15 +50,7 @@ def test_graph_that_is_not_causal(message):
         rb.Stream(model)
 
 
-def test_model_without_a_graph():
-    class Subclassed(rb.Model):
-        def call(self, x):
-            return x
-
-    subclassed = Subclassed()
-    subclassed(np.ones((1, 2, 3)))
-    with pytest.raises(ValueError, match="Sequential or Functional"):
-        rb.Stream(subclassed)
+def test_model_that_is_not_built():
     with pytest.raises(ValueError, match=r"keras\.Input"):
         rb.Stream(rb.Sequential([GRU(2)]))
 

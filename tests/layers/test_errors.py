@@ -30,7 +30,7 @@ ARGUMENTS = {
     "3 channels.*2 lists": lambda: built(TDNN(2, [[0], [1]])),
     "output_delays=0": lambda: NARX(1, 1, [0, 1]),
     "hidden_units=0": lambda: NARX(1, 1, 1, (0,)),
-    "stock cell": lambda: RNN(keras.layers.GRUCell(2)),
+    "rb.cells.Cell.*Dense": lambda: RNN(keras.layers.Dense(2)),
     r"layers=\[\]": lambda: Stacked([]),
     "rb.layers.*Dense": lambda: Stacked([GRU(2), keras.layers.Dense(2)]),
     r"residual.*\[2, 3\]": lambda: Stacked([GRU(2), GRU(3)], residual=True),

@@ -166,19 +166,19 @@ def test_a_saved_model_remembers_its_method(method, functional, tmp_path):
     assert_close(loaded.get_weights(), model.get_weights(), 0)
 
 
-def test_a_subclassed_model_trains_by_bptt_alone():
+def test_a_model_without_a_graph_trains_by_bptt_alone():
     class Own(rb.Model):
         def __init__(self):
             super().__init__()
             self.srn, self.head = rb.layers.SRN(3, return_sequences=True), layers.Dense(1)
 
         def call(self, x):
-            return self.head(self.srn(x))
+            return tf.identity(self.head(self.srn(x)))
 
     model, x, y = Own(), normal(2, 4, 2), normal(2, 4, 1)
     model(x)
     expected, _ = by_hand.train(randomised(model).get_weights(), x, y, 4, "bptt")
-    with pytest.raises(ValueError, match=r"(?i)subclass"):
+    with pytest.raises(ValueError, match="cannot be traced"):
         model.compile("sgd", "mse", gradient="rtrl")
     model.compile(keras.optimizers.SGD(0.1), "mse")
     model.fit(x, y, verbose=0)

@@ -34,17 +34,22 @@ def refused_in_training(model, x, y, match, loss="mse", **options):
     [
         (lambda **name: rb.layers.Bidirectional(rb.layers.GRU(2), **name), "BPTT"),
         (lambda **name: rb.layers.GRU(2, go_backwards=True, **name), "forward"),
-        (lambda **name: layers.Conv1D(2, 3, padding="same", **name), "across steps"),
+        (lambda **name: layers.Conv1D(2, 3, padding="same", **name), "future"),
         (lambda **name: layers.Softmax(axis=1, **name), "across steps"),
         (lambda **name: layers.Lambda(lambda x: x[:, ::-1], **name), "per_step"),
         (lambda **name: layers.LSTM(2, **name), "rb.convert"),
-        (layers.BatchNormalization, "LayerNormalization"),
     ],
 )
 def test_compile_names_the_layer(method, make, advice):
     model = chain(make(name="culprit"), layers.Dense(1))
     with pytest.raises(ValueError, match=f"(?s)culprit.*{advice}"):
         model.compile("sgd", "mse", gradient=method)
+
+
+@pytest.mark.parametrize("method", ["rtrl", "snap1"])
+def test_batch_statistics_have_no_influence(method):
+    with pytest.raises(ValueError, match=r"(?s)culprit.*LayerNormalization"):
+        chain(layers.BatchNormalization(name="culprit")).compile("sgd", "mse", gradient=method)
 
 
 @pytest.mark.parametrize(
@@ -114,7 +119,7 @@ def test_bad_arguments(kind, name, value):
     ("x", "y", "match"),
     [
         ((2, 4, 3), (2, 4, 1), r"Expected.*\(None, None, 2\).*Received.*3\)"),
-        ((2, 4, 2), (2, 5, 1), "one target.*for each input step"),
+        ((2, 4, 2), (2, 5, 1), "one target.*for each output step"),
         ((2, 4, 2), (2,), "target for each step"),
     ],
 )

@@ -1,0 +1,100 @@
+"""A cell in Keras's manner, `call(inputs, states) -> (output, states)`, behind our contract."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_rnnbook import _checks, _compat
+from keras_rnnbook._types import Mask, Shape, State
+from keras_rnnbook.cells import base
+from keras_rnnbook.cells.base import Cell
+from keras_rnnbook.ops import Weights, masks
+
+
+class KerasCell(Cell):
+    """The layer keeps the user's `cell` as its own, so this stands in no file and no config.
+
+    Attributes:
+        piece: Which piece of the state the output is, if any.
+        modal: Whether the cell does other work in training, such as dropout. A step that draws or
+            assigns cannot be run again for its gradient.
+    """
+
+    def __init__(self, cell: keras.Layer) -> None:
+        widths = keras.tree.flatten(getattr(cell, "state_size", None))
+        if not isinstance(cell, keras.Layer) or not all(isinstance(n, int) for n in widths):
+            raise ValueError(
+                "Expected `cell` to be an `rb.cells.Cell`, or a layer with `call(inputs, states)` "
+                f"and a `state_size` that is an integer or a list of them. Received: cell={cell!r}"
+            )
+        super().__init__(name=cell.name, dtype=cell.dtype_policy)
+        self.cell, self.modal = cell, False
+        self.output_size = getattr(cell, "output_size", None) or 0  # else the first piece's
+        self.supports_jit = all(part.supports_jit for part in _compat.sublayers(self))
+        self.piece: int | None = None
+
+    @property
+    def state_size(self) -> list[int]:
+        return keras.tree.flatten(self.cell.state_size)
+
+    @property
+    def compute_dtype(self) -> str:
+        return self.cell.compute_dtype
+
+    def build(self, input_shape: Shape) -> None:
+        if not self.cell.built:
+            self.cell.build(input_shape)
+            self.cell.built = True
+
+    def step(self, weights: Weights, projected: tf.Tensor, state: State) -> State:
+        with base.seeing(weights):
+            return self.call(projected, state)[1]
+
+    def call(self, inputs: tf.Tensor, states: State, training: bool = False) -> tuple[Any, State]:
+        mode = {"training": training} if "training" in _compat.parameters(self.cell) else {}
+        output, after = self.cell(inputs, self.nested(states), **mode)
+        return output, keras.tree.flatten(after)
+
+    def nested(self, state: State) -> list[Any]:
+        """As the stock layer hands it over: a list, with one for each cell of a stack within."""
+        sizes = keras.tree.lists_to_tuples(self.cell.state_size)
+        pieces = iter(state)
+        return [
+            [next(pieces) for _ in size] if isinstance(size, tuple) else next(pieces)
+            for size in (sizes if isinstance(sizes, tuple) else [sizes])
+        ]
+
+    def get_initial_state(self, batch_size: tf.Tensor | int | None = None) -> State:
+        if not has_own_start(self):
+            return super().get_initial_state(batch_size)
+        with _compat.autocast(self.cell):
+            return keras.tree.flatten(self.cell.get_initial_state(batch_size=batch_size))
+
+
+def has_own_start(cell: Cell) -> bool:
+    """Whether its state starts from a user's `get_initial_state`, and not from zero."""
+    if not (isinstance(cell, KerasCell) and hasattr(cell.cell, "get_initial_state")):
+        return False
+    starts = [getattr(x, "get_initial_state", None) for x in _compat.sublayers(cell)]
+    return any(map(_checks.is_users, filter(None, starts)))
+
+
+def given_cell(cell: Cell) -> keras.Layer:
+    """The one that the user knows."""
+    return cell.cell if isinstance(cell, KerasCell) else cell
+
+
+@base.output_piece.register
+def _(cell: KerasCell) -> int | None:
+    return cell.piece
+
+
+@base.transition.register
+def _(
+    cell: KerasCell, weights: Weights, projected: tf.Tensor, state: State, valid: Mask = None
+) -> tuple[tf.Tensor, State]:
+    with base.seeing(weights):
+        output, after = cell.call(projected, state)
+    after = masks.select_state(valid, after, state)
+    return output if cell.piece is None else after[cell.piece], after

@@ -1,0 +1,109 @@
+"""Export to one LiteRT file, for phones and small devices."""
+
+from pathlib import Path
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_rnnbook import _checks, _compat, _files
+from keras_rnnbook._types import Arrays, Data
+from keras_rnnbook.engines import Job, Unrolled, using, ways
+from keras_rnnbook.export import endpoints, verification
+from keras_rnnbook.export.endpoints import Endpoint, signature_keys
+from keras_rnnbook.export.report import ExportError, Report, describe, failing_as
+from keras_rnnbook.export.source import Source, quiet_masks
+
+_LONGEST = 512  # steps of one recurrent layer in a chunk, each of which is written out
+_ADVICE = (
+    "Replace any layer that LiteRT has no built-in operator for, or export ONNX or a SavedModel."
+)
+
+
+class _Loopless(Unrolled):
+    """Many delegates and microcontrollers take no loop."""
+
+    def choose(self, job: Job) -> ways.Way:
+        way, steps = super().choose(job), job.x.shape[1]
+        if way is ways.stepwise and steps > _LONGEST:
+            raise ExportError(
+                f"Expected a chunk to give a recurrent layer at most {_LONGEST} steps, as each is "
+                f"written out. It gives {steps}. Pass fewer `steps`."
+            )
+        return way
+
+
+def to_litert(
+    model: keras.Model,
+    path: _files.PathLike,
+    *,
+    steps: int | None = None,
+    samples: Data = None,
+    tolerance: float | None = None,
+    verify: bool = True,
+) -> Report:
+    """Writes one chunk of one stream as a `.tflite` file, with built-in operators only.
+
+    Its signature takes `(1, steps, ...)` and each `state_<name>`, and gives the outputs and each
+    `next_state_<name>`. Zeros start a stream. The file takes the place of `path` only once the
+    LiteRT interpreter has loaded it and agreed with Keras.
+
+    Args:
+        steps: The length of a chunk: a multiple of the model's hop, and by default one hop.
+        samples, tolerance, verify: As for `to_onnx`.
+
+    >>> model = rb.Sequential([keras.Input((None, 3), name="x"), rb.layers.GRU(4, name="gru")])
+    >>> rb.export.to_litert(model, "model.tflite", steps=4).inputs
+    {'x': 'float32 (1, 4, 3)', 'state_gru_h': 'float32 (1, 4)'}
+    """
+    from ai_edge_litert.interpreter import Interpreter
+
+    steps = _checks.optional_integer("steps", steps)
+    if _files.local(path).is_dir():
+        raise ValueError(f"Expected `path` to name a file. Received the folder '{path}'.")
+    source = Source(model, samples)
+    tolerance, causal = verification.checked_tolerance(tolerance, source.tolerance), source.causal()
+    if (steps := steps or causal.clock.hop) % causal.clock.hop:
+        raise ValueError(
+            f"Expected `steps` to be a multiple of the model's hop, {causal.clock.hop}. "
+            f"Received: steps={steps}"
+        )
+    endpoint = endpoints.step(source, causal, steps, cut=False)
+    inputs, outputs = signature_keys(endpoint.inputs), signature_keys(endpoint.outputs)
+    with failing_as("Converting the model failed", _ADVICE):
+        content, specs = _convert(endpoint)
+
+    with _files.replacing(path) as draft:
+        draft.write_bytes(content)
+        with failing_as("LiteRT cannot load the converted model"):
+            signature = Interpreter(model_content=content).get_signature_runner()
+
+        def run(given: Arrays) -> Arrays:
+            results = signature(**dict(zip(inputs, map(np.asarray, given), strict=True)))
+            return [results[key] for key in outputs]
+
+        verifier = verification.Verifier(tolerance, source.tolerance)
+        error = verifier.largest_error(endpoint, run) if verify else None
+        verifier.warn()
+
+    layers = dict.fromkeys(source.leaves(), "built-in operators, no loop")
+    given = describe(dict(zip(inputs, endpoint.inputs.values(), strict=True)))
+    return Report(
+        Path(path), layers, given, describe({key: specs[key] for key in outputs}), (), error
+    )
+
+
+def _convert(endpoint: Endpoint) -> tuple[bytes, dict[str, tf.TensorSpec]]:
+    """The file's content, and the specs of its outputs."""
+
+    def serve(*inputs: tf.Tensor) -> dict[str, tf.Tensor]:
+        return dict(zip(signature_keys(endpoint.outputs), endpoint.function(*inputs), strict=True))
+
+    specs = endpoint.specs(signature_keys(endpoint.inputs))
+    with using(_Loopless(portable=True)), quiet_masks():
+        traced = _compat.function(serve).get_concrete_function(*specs)
+    holder = tf.Module()
+    holder.weights = list(traced.variables)
+    converter = tf.lite.TFLiteConverter.from_concrete_functions([traced], holder)
+    converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS]
+    return converter.convert(), traced.structured_outputs

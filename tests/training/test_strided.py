@@ -1,0 +1,101 @@
+"""Models that change rate or lag, under the methods that work window by window."""
+
+import pickle
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers
+from reference.fronts import FRONTS, model_on
+from training.support import assert_close, chain, gradient, normal, randomised
+
+import keras_rnnbook as rb
+from keras_rnnbook.layers import GRU
+
+slow = pytest.mark.slow
+QUICK = [("separable", rb.BPTT(truncate=32))]
+LONG = [(name, rb.RTRL(block=2)) for name in ("two strides", "pyramid", "frames")]
+
+
+@pytest.mark.parametrize(("front", "method"), QUICK + [pytest.param(*x, marks=slow) for x in LONG])
+def test_the_gradient_and_the_logs_are_those_of_bptt(float64, front, method):
+    model = model_on(front)
+    # Where the model takes it, the last hop is not whole.
+    x = normal(3, 18 + (front not in ("pyramid", "frames")), 4)
+    y = normal(*model(x).shape)
+    given = x, y, abs(normal(*y.shape[:2]))
+    found, expected = (gradient(model, m, *given, metrics=["mae"]) for m in (method, "bptt"))
+    assert_close(found[0], expected[0])
+    assert_close(found[1], expected[1], 1e-6)
+
+
+def test_a_summary_is_scored_in_the_last_window_that_reaches_it(float64):
+    model = chain(layers.MaxPooling1D(2), GRU(3), layers.Dense(1))
+    x, y = normal(3, 9, 2), normal(3, 1)  # Pooling drops the ninth step.
+    found, expected = (gradient(model, m, x, y)[0] for m in (rb.BPTT(truncate=7), "bptt"))
+    assert_close(found, expected)
+
+
+def test_outputs_at_two_rates_and_a_running_maximum(float64):
+    inputs, x = keras.Input((None, 2)), normal(2, 11, 2)
+    fast = layers.Conv1D(2, 2)(inputs)
+    coarse = GRU(2, return_sequences=True)(layers.AveragePooling1D(3)(fast))
+    model = randomised(rb.Model(inputs, [fast, coarse, layers.GlobalMaxPooling1D()(coarse)]))
+    y, weights = [normal(*y.shape) for y in model(x)], abs(normal(2))
+    found, expected = (
+        gradient(model, m, x, y, [weights] * 3, ["mse"] * 3)[0] for m in (rb.RTRL(block=2), "bptt")
+    )
+    assert_close(found, expected)
+
+
+def test_a_logarithm_after_the_warm_up_has_a_finite_gradient(float64):
+    inputs, x = keras.Input((None, 2)), normal(2, 8, 2)
+    energy = layers.AveragePooling1D(2, 1)(keras.ops.square(layers.Conv1D(2, 3)(inputs)))
+    model, y = randomised(rb.Model(inputs, GRU(1)(keras.ops.log(energy)))), normal(2, 1)
+    assert_close(*(gradient(model, m, x, y)[0] for m in (rb.BPTT(truncate=8), "bptt")))
+
+
+@pytest.mark.parametrize(
+    ("front", "steps", "message"),
+    [("same pooling", 7, "multiple of 2"), ("residual", 4, "least 5")],
+)
+def test_lengths_on_which_windows_would_differ_from_the_whole(front, steps, message):
+    model = model_on(front, return_sequences=False)
+    model.compile("sgd", "mse", gradient=rb.BPTT(truncate=4))
+    with pytest.raises(tf.errors.InvalidArgumentError, match=message):
+        model.train_on_batch(normal(2, steps, 4), normal(2, 2))
+
+
+@pytest.mark.parametrize("method", [rb.RTRL(update_every=7), pytest.param(rb.SnAp1(8), marks=slow)])
+def test_the_learner_follows_fit_however_the_stream_is_cut(float64, method):
+    fitted, model = model_on("two strides"), model_on("two strides")
+    x, (_, hop, latency) = normal(2, 24, 4), FRONTS["two strides"]
+    y, untrained = normal(2, (24 - latency) // hop, 2), model(x)
+    for own in fitted, model:
+        own.compile(keras.optimizers.SGD(0.1), "mse", gradient=method)
+    fitted.train_on_batch(x, y)
+
+    learner = rb.OnlineLearner(model)
+    assert learner.learn(x[:, :4], y[:, :0]).shape == (2, 0, 2)
+    assert_close([learner.predict(x[:, 4:8])], [untrained[:, :1]])
+    first = learner.learn(x[:, 4:12], y[:, :2])
+    learner = pickle.loads(pickle.dumps(learner))
+    assert learner.learn(x[:, 12:], y[:, 2:]).shape == (2, 3, 2)
+    assert_close([first[:, :1]], [untrained[:, :1]])
+    assert_close(learner.model.get_weights(), fitted.get_weights())
+
+
+def test_the_learner_skips_the_hop_of_a_faulty_step():
+    model = model_on("unpadded", between=layers.Dropout(0.0))
+    model.compile(keras.optimizers.SGD(0.0), "mse", gradient=rb.BPTT(truncate=3))
+    x = normal(1, 12, 4)
+    expected, x[0, 7, 0] = model(np.delete(x, [6, 7, 8], axis=1)), np.nan
+    with pytest.warns(RuntimeWarning, match="with its hop"):
+        found = rb.OnlineLearner(model).learn(x, normal(1, 3, 2))
+    assert_close([found[:, [0, 2]]], [expected], 1e-5)
+
+
+def test_snap_refuses_a_recurrence_before_a_stride():
+    with pytest.raises(ValueError, match="before a stride"):
+        model_on("pyramid").compile("sgd", "mse", gradient="snap1")
