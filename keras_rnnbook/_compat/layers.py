@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import cache, partial
+from types import MethodType
 from typing import Any
 
 import keras
@@ -107,6 +108,13 @@ def view_of(layer: keras.Layer, **changes: object) -> keras.Layer:
     """Another object with the same attributes, which can be set without touching the layer."""
     view = object.__new__(type(layer))
     vars(view).update(vars(layer), **changes)
+    return view
+
+
+def variant_of(layer: keras.Layer, **changes: object) -> keras.Layer:
+    """A view whose `call` sees the changes. Keras binds that method to the layer itself."""
+    view = view_of(layer, **changes)
+    vars(view)["call"] = MethodType(type(layer).call, view)
     return view
 
 

@@ -53,12 +53,15 @@ class KerasCell(Cell):
 
     def call(self, inputs: tf.Tensor, states: State, training: bool = False) -> tuple[Any, State]:
         mode = {"training": training} if "training" in _compat.parameters(self.cell) else {}
-        output, after = self.cell(inputs, self.nested(states), **mode)
+        cell = self.cell if training else _without_idle_draws(self.cell)
+        output, after = cell(inputs, self.nested(states), **mode)
         return output, keras.tree.flatten(after)
 
     def nested(self, state: State) -> list[Any]:
         """As the stock layer hands it over: a list, with one for each cell of a stack within."""
         sizes = keras.tree.lists_to_tuples(self.cell.state_size)
+        if isinstance(self.cell, keras.layers.StackedRNNCells):
+            sizes = tuple(tuple(keras.tree.flatten(size)) for size in sizes)
         pieces = iter(state)
         return [
             [next(pieces) for _ in size] if isinstance(size, tuple) else next(pieces)
@@ -70,6 +73,15 @@ class KerasCell(Cell):
             return super().get_initial_state(batch_size)
         with _compat.autocast(self.cell):
             return keras.tree.flatten(self.cell.get_initial_state(batch_size=batch_size))
+
+
+def _without_idle_draws(cell: keras.Layer) -> keras.Layer:
+    """Keras's simple cell draws its dropout masks outside training too, and leaves them unused."""
+    if type(cell) is keras.layers.StackedRNNCells:
+        return _compat.variant_of(cell, cells=list(map(_without_idle_draws, cell.cells)))
+    if type(cell).call is keras.layers.SimpleRNNCell.call:
+        return _compat.variant_of(cell, dropout=0, recurrent_dropout=0)
+    return cell
 
 
 def has_own_start(cell: Cell) -> bool:

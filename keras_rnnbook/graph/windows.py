@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from copy import copy
 from math import prod
-from types import MethodType
 from typing import Any, Self
 
 import keras
@@ -66,11 +65,8 @@ class WindowRule(Rule):
         return self._unpacked(y, mask), [self._line.after(signal, masks.lengths(mask))]
 
     def _apply(self, x: tf.Tensor) -> tf.Tensor:
-        layer = self.operation
-        if self.padding:
-            layer = _compat.view_of(layer, padding="valid")
-            vars(layer)["call"] = MethodType(type(layer).call, layer)
-        return self.replay(x, layer)
+        unpadded = _compat.variant_of(self.operation, padding="valid") if self.padding else None
+        return self.replay(x, unpadded)
 
     def _unpacked(self, y: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
         flat, ends = flat_steps(y), mask[:, self._phase :: self.stride]

@@ -57,7 +57,11 @@ def stock_model(cell, **flags):
     return randomise(keras.Model(x, layers.RNN(cell, return_sequences=True, **flags)(x)))
 
 
-@pytest.mark.parametrize("make", [Peeking, Primed, lambda: [Peeking(), layers.LSTMCell(2)]])
+def stack():
+    return [Peeking(), layers.LSTMCell(2), layers.SimpleRNNCell(2, recurrent_dropout=0.5)]
+
+
+@pytest.mark.parametrize("make", [Peeking, Primed, stack])
 def test_outputs_states_and_gradients_are_the_stock_layers(make):
     cell, x, found = make(), tf.constant(normal(5, 7, 2, dtype="float32")), []
     stock = randomise(layers.RNN(cell, return_sequences=True, return_state=True), 2)
