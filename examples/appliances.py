@@ -4,6 +4,7 @@ It is converted in one line, and streamed in ONNX Runtime and in LiteRT. The dat
 """
 
 import time
+from functools import partial
 
 import common
 import keras
@@ -97,16 +98,19 @@ model = rb.convert(stock)
 stream = rb.Stream(model)
 print(f"A frame is {stream.hop} samples, and the first {stream.latency} are warm-up.")
 args.output.mkdir(parents=True, exist_ok=True)
-folder, checked = args.output, {"samples": x[:2, :CROP]}
+
+
+def export(write, file, **options):
+    return write(model, args.output / f"appliances_{file}", samples=x[:2, :CROP], **options).path
+
+
+onnx, litert = partial(export, rb.export.to_onnx), partial(export, rb.export.to_litert)
+frame_file = onnx("frame.onnx", streaming=True, steps=stream.hop)
+chunk_file, window_file = onnx("chunk.onnx", streaming=True), onnx("window.onnx")
 runtimes = {
-    "ONNX Runtime": [
-        in_onnx_runtime(rb.export.to_onnx(model, folder / file, streaming=own, **checked).path)
-        for file, own in [("appliances_frame.onnx", True), ("appliances_window.onnx", False)]
-    ],
-    "LiteRT": [
-        in_litert(rb.export.to_litert(model, folder / file, steps=steps, **checked).path)
-        for file, steps in [("appliances_frame.tflite", None), ("appliances_window.tflite", window)]
-    ],
+    "ONNX Runtime": map(in_onnx_runtime, [frame_file, window_file]),
+    "ONNX Runtime with dynamic shapes": map(in_onnx_runtime, [chunk_file, window_file]),
+    "LiteRT": map(in_litert, [litert("frame.tflite"), litert("window.tflite", steps=window)]),
 }
 
 whole = stock.predict(x_scored, verbose=0)

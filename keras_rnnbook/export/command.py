@@ -12,10 +12,8 @@ from keras_rnnbook import _files
 from keras_rnnbook.export import Report, to_litert, to_onnx, to_saved_model
 from keras_rnnbook.export.source import Source
 
-_KINDS = {
-    ".onnx": ("ONNX", ["part", "opset"]),
-    ".tflite": ("LiteRT", ["steps"]),
-}  # with their flags
+# With their flags.
+_KINDS = {".onnx": ("ONNX", ["part", "opset", "steps"]), ".tflite": ("LiteRT", ["steps"])}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -28,7 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     add("--streaming", action="store_true", help="require explicit state inputs and outputs")
     add("--part", choices=["generate", "encoder", "decoder"], help="ONNX: of an EncoderDecoder")
     add("--opset", type=int, help="ONNX: the operator set (default 17)")
-    add("--steps", type=int, help="LiteRT: the length of a chunk (default: the model's hop)")
+    add("--steps", type=int, help="the fixed length of a chunk (LiteRT's default: one hop)")
     add("--version", type=int, help="SavedModel: write to TARGET/VERSION")
     add("--tolerance", type=float, help="the largest error allowed (default 1e-4)")
     add("--no-verify", action="store_true", help="skip the comparison with Keras")

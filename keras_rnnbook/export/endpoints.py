@@ -69,6 +69,17 @@ def whole(source: Source) -> Endpoint:
     return Endpoint(inputs, source.output_names, function, cases, source.expected)
 
 
+def fixed_step(source: Source, steps: int | None) -> Endpoint:
+    """A chunk of one stream in which every shape is known. It is one hop long by default."""
+    steps, model = _checks.optional_integer("steps", steps), source.causal()
+    if (steps := steps or model.clock.hop) % model.clock.hop:
+        raise ValueError(
+            f"Expected `steps` to be a multiple of the model's hop, {model.clock.hop}. "
+            f"Received: steps={steps}"
+        )
+    return step(source, model, steps, cut=False)
+
+
 def step(
     source: Source, model: CausalModel, steps: int | None = None, cut: bool = True
 ) -> Endpoint:

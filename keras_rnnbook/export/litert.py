@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_rnnbook import _checks, _compat, _files
+from keras_rnnbook import _compat, _files
 from keras_rnnbook._types import Arrays, Data
 from keras_rnnbook.engines import Job, Unrolled, using, ways
 from keras_rnnbook.export import endpoints, verification
@@ -58,17 +58,11 @@ def to_litert(
     """
     from ai_edge_litert.interpreter import Interpreter
 
-    steps = _checks.optional_integer("steps", steps)
     if _files.local(path).is_dir():
         raise ValueError(f"Expected `path` to name a file. Received the folder '{path}'.")
     source = Source(model, samples)
-    tolerance, causal = verification.checked_tolerance(tolerance, source.tolerance), source.causal()
-    if (steps := steps or causal.clock.hop) % causal.clock.hop:
-        raise ValueError(
-            f"Expected `steps` to be a multiple of the model's hop, {causal.clock.hop}. "
-            f"Received: steps={steps}"
-        )
-    endpoint = endpoints.step(source, causal, steps, cut=False)
+    tolerance = verification.checked_tolerance(tolerance, source.tolerance)
+    endpoint = endpoints.fixed_step(source, steps)
     inputs, outputs = signature_keys(endpoint.inputs), signature_keys(endpoint.outputs)
     with failing_as("Converting the model failed", _ADVICE):
         content, specs = _convert(endpoint)

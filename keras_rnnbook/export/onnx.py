@@ -23,6 +23,7 @@ def to_onnx(
     path: _files.PathLike,
     *,
     streaming: bool = False,
+    steps: int | None = None,
     part: str | None = None,
     opset: int = 17,
     samples: Data = None,
@@ -37,6 +38,8 @@ def to_onnx(
     Args:
         streaming: Add an input `state_<name>` and an output `next_state_<name>`, each
             `(batch, size)`, for every piece of a causal model's state. Zeros start a stream.
+        steps: Fix a streaming file to one row and this many steps, which makes a call much
+            cheaper. As in LiteRT, the steps of warm-up then come out as zeros.
         part: For an EncoderDecoder: "generate" (the default), "encoder" or "decoder".
         opset: The ONNX operator set, 13 to 18.
         samples: A batch of inputs to compare on, instead of made-up ones.
@@ -56,7 +59,7 @@ def to_onnx(
         raise ValueError(f"Expected `path` to name a file. Received the folder '{path}'.")
     source = Source(model, samples)
     tolerance = verification.checked_tolerance(tolerance, source.tolerance)
-    endpoint, nodes = _endpoint(source, streaming, part), NativeNodes()
+    endpoint, nodes = _endpoint(source, streaming, steps, part), NativeNodes()
     with failing_as("Converting the model failed", _ADVICE):
         proto, outputs = converter.convert(endpoint, nodes, opset)
 
@@ -86,7 +89,9 @@ def to_onnx(
     return Report(Path(path), layers, describe(endpoint.inputs), results, (), error)
 
 
-def _endpoint(source: Source, streaming: bool, part: str | None) -> Endpoint:
+def _endpoint(source: Source, streaming: bool, steps: int | None, part: str | None) -> Endpoint:
+    if steps is not None and not streaming:
+        raise ValueError(f"Expected `steps` only for a streaming file. Received: steps={steps}")
     if isinstance(source.model, EncoderDecoder):
         if streaming:
             raise ValueError('An EncoderDecoder steps by `part="encoder"` and `part="decoder"`.')
@@ -94,6 +99,8 @@ def _endpoint(source: Source, streaming: bool, part: str | None) -> Endpoint:
         return parts[_checks.choice("part", part or "generate", parts)]
     if part is not None:
         raise ValueError(f"Expected `part` only for an EncoderDecoder. Received: part={part!r}")
+    if steps is not None:
+        return endpoints.fixed_step(source, steps)
     if streaming:
         return endpoints.step(source, source.causal())
     if source.stateful:

@@ -35,6 +35,14 @@ def test_vowels_beats_the_mean_frame(tmp_path):
     assert scores["Bidirectional LSTM"] > scores["Nearest mean frame"] > 70
 
 
+def test_appliances_gives_the_stock_models_answers_frame_by_frame(tmp_path):
+    output, scores = run("appliances", tmp_path, "--validate")
+    streamed = [score for method, score in scores.items() if "frame by frame" in method]
+    assert streamed == [scores["Stock model, whole window"]] * 3
+    assert streamed[0] > 10  # by chance
+    assert max(map(float, re.findall(r"within (\S+);", output))) < 1e-4
+
+
 def test_atis_uses_later_words_and_survives_new_words_and_tags(tmp_path):
     def write(split, sentences):
         lines = []

@@ -26,6 +26,14 @@ def in_chunks(run, state, x, steps):
     return outputs
 
 
+def onnx_runtime(path):
+    session = onnxruntime.InferenceSession(path)
+    names = [y.name for y in session.get_outputs()]
+    metadata = json.loads(session.get_modelmeta().custom_metadata_map["keras_rnnbook"])
+    state = {piece["input"]: np.zeros((1, piece["size"]), "float32") for piece in metadata["state"]}
+    return lambda **feed: dict(zip(names, session.run(None, feed), strict=True)), state, metadata
+
+
 def litert(path, x, steps):
     plain = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
     interpreter = Interpreter(str(path), experimental_op_resolver_type=plain)
@@ -40,24 +48,15 @@ def litert(path, x, steps):
     "front",
     [
         x if x == "two strides" else pytest.param(x, marks=pytest.mark.slow)
-        for x in ("two strides", "picture", "separable", "frames")
+        for x in ("two strides", "picture", "separable", "frames", "spectrogram")
     ],
 )
 def test_onnx_and_litert_stream_as_the_model_does(front, tmp_path):
     model, (_, hop, latency) = model_on(front), FRONTS[front]
     x = normal(1, 8 * hop, 4, dtype="float32")
-    session = onnxruntime.InferenceSession(
-        rb.export.to_onnx(model, tmp_path / "m.onnx", streaming=True).path
-    )
-    metadata = json.loads(session.get_modelmeta().custom_metadata_map["keras_rnnbook"])
+    path = rb.export.to_onnx(model, tmp_path / "m.onnx", streaming=True).path
+    run, state, metadata = onnx_runtime(path)
     assert (metadata["hop"], metadata["latency"]) == (hop, latency)
-    state = {piece["input"]: np.zeros((1, piece["size"]), "float32") for piece in metadata["state"]}
-
-    def run(**feed):
-        return dict(
-            zip([y.name for y in session.get_outputs()], session.run(None, feed), strict=True)
-        )
-
     assert_close(np.hstack(in_chunks(run, state, x, hop)), model(x))
     with pytest.raises(Exception, match="multiple_of_the_hop"):
         run(x=x[:, : hop + 1], **state)
@@ -66,6 +65,17 @@ def test_onnx_and_litert_stream_as_the_model_does(front, tmp_path):
     found = np.hstack(litert(path, x, 2 * hop))
     assert_close(found[:, latency // hop :], model(x))
     assert not found[:, : latency // hop].any()
+
+
+@pytest.mark.parametrize("hops", [1, pytest.param(3, marks=pytest.mark.slow)])
+def test_an_onnx_file_of_fixed_shapes_gives_zeros_for_the_warm_up(hops, tmp_path):
+    model, x = model_on("unpadded"), normal(1, 18, 4, dtype="float32")
+    report = rb.export.to_onnx(model, tmp_path / "m.onnx", streaming=True, steps=3 * hops)
+    assert report.inputs["x"] == f"float32 (1, {3 * hops}, 4)"
+    run, state, _ = onnx_runtime(report.path)
+    found = np.hstack(in_chunks(run, state, x, 3 * hops))
+    assert_close(found[:, 1:], model(x))
+    assert not found[:, 0].any()
 
 
 def test_a_saved_model_cuts_the_warm_up_except_in_a_servers_batch(tmp_path):
@@ -89,7 +99,7 @@ def test_the_command_writes_a_stock_model_with_masks_and_pooling_for_litert(tmp_
     x = np.array([[3, 0, 8, 1, 5, 0]], "int32")
     assert_close(litert(path, x, 3)[-1], model(x))
     assert command.main([str(source), str(tmp_path / "m.onnx"), "--steps", "3"]) == 1
-    assert "--steps does not apply to ONNX" in capsys.readouterr().err
+    assert "only for a streaming file" in capsys.readouterr().err
 
 
 def test_what_litert_cannot_take_is_refused_and_an_old_file_stays(tmp_path):
