@@ -1,6 +1,8 @@
 """A stock model, rebuilt on this library's layers."""
 
+import inspect
 import warnings
+from contextlib import suppress
 
 import keras
 
@@ -69,6 +71,11 @@ def _graph_of_model(model: keras.Model) -> keras.Model:
 
 def _graph_of(layer: keras.Layer) -> keras.Model:
     """One that holds all that the layer's `call` does, in either mode."""
+    if getattr(inspect.signature(layer.call).parameters.get("training"), "default", None) is True:
+        _checks.warn(
+            f"The `call` of {_checks.describe(layer)} has `training=True` by default, and its copy "
+            "does not. Pass that where you call the converted model."
+        )
     if _compat.graph_of(layer):
         if not is_followed(layer):
             raise tracing.UntraceableError(
@@ -136,16 +143,18 @@ class _Rebuilder:
         if not (_compat.graph_of(layer) or (within and not is_stock_recurrent(layer))):
             return None
         try:
-            openable = tracing.is_unknown(layer) and layer not in self._given_more
-            if not (_compat.graph_of(layer) or openable):
-                raise tracing.UntraceableError(
-                    "it is called with more than its inputs, or has a streaming form of its own."
-                )
-            graph = _graph_of(layer)
+            return self._as_model(layer)
         except tracing.UntraceableError as error:
             _checks.warn(f"{_checks.describe(layer)} has no counterpart, and stays, as {error}")
             return None
-        return self.model(layer, graph)
+
+    def _as_model(self, layer: keras.Layer) -> keras.Model:
+        block = tracing.is_unknown(layer) and layer not in self._given_more
+        if not (block or _compat.graph_of(layer)):
+            raise tracing.UntraceableError(
+                "it is called with more than its inputs, or has a streaming form of its own."
+            )
+        return self.model(layer, _graph_of(layer))
 
     def _copy(self, layer: keras.Layer) -> keras.Layer:
         # Training leaves these alone, and their configuration is not enough to copy them.
@@ -153,9 +162,18 @@ class _Rebuilder:
             return layer
         if is_stock_recurrent(layer) and (reason := obstacle(layer)):
             _checks.warn(f"{_checks.describe(layer)} has no counterpart, and stays. {reason}")
-        new = (
-            counterpart(layer, self._visit) or cell_counterpart(layer) or _compat.fresh_copy(layer)
-        )
+        new = counterpart(layer, self._visit) or cell_counterpart(layer)
+        try:
+            new = new or _compat.fresh_copy(layer)
+        except (NotImplementedError, TypeError) as error:
+            with suppress(tracing.UntraceableError):
+                return self._as_model(layer)
+            raise ValueError(
+                f"Cannot convert {_checks.describe(layer)}: Keras cannot make another from its "
+                "config. Give your layers a `get_config`, and `**kwargs` in `__init__`; or put "
+                "`rb.layers` into the model by hand. `rb.export` takes it as it is."
+            ) from error
+        new.name = layer.name  # which a user's config may lack
         self._copied.append((layer, new))
         return new
 
@@ -195,7 +213,8 @@ def _check(model: keras.Model, result: keras.Model, pairs: list[Pair], mended: b
             raise ValueError(
                 f"Cannot convert {_checks.describe(culprit)}: on random inputs its copy "
                 f"computes something else{' in training' * training}. A layer's `get_config` must "
-                "hold all its settings, and a model's own `call` must use layers and `keras.ops`."
+                "hold all its settings, and a model's own `call` must use layers and `keras.ops`, "
+                "and no tensor's size: use `Reshape` or `TimeDistributed`."
             )
 
 

@@ -66,8 +66,16 @@ def custom_objects(layer: keras.Layer) -> dict[str, type]:
 
 def fresh_copy(layer: keras.Layer, **changes: object) -> keras.Layer:
     """The same layer with new weights."""
+    config, taken = layer.get_config() | changes, inspect.signature(type(layer).__init__).parameters
+    # Keras puts these into every config, though a constructor without `**kwargs` refuses them.
+    closed = all(x.kind is not x.VAR_KEYWORD for x in taken.values())
+    refused = {"name", "dtype", "trainable"} - set(taken) if closed else set()
+    later = {key: config.pop(key) for key in refused & set(config)}
     with keras.saving.custom_object_scope(custom_objects(layer)):
-        return type(layer).from_config(layer.get_config() | changes)
+        copy = type(layer).from_config(config)
+    for key, value in later.items():
+        setattr(copy, "dtype_policy" if key == "dtype" else key, value)
+    return copy
 
 
 def retyped_copy(layer: keras.Layer, dtype: str, **changes: object) -> keras.Layer:
@@ -114,7 +122,7 @@ def view_of(layer: keras.Layer, **changes: object) -> keras.Layer:
 def variant_of(layer: keras.Layer, **changes: object) -> keras.Layer:
     """A view whose `call` sees the changes. Keras binds that method to the layer itself."""
     view = view_of(layer, **changes)
-    vars(view)["call"] = MethodType(type(layer).call, view)
+    vars(view)["call"] = MethodType(getattr(layer.call, "__func__", type(layer).call), view)
     return view
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from operator import gt
+from types import MethodType
 from typing import Any
 
 import keras
@@ -134,6 +135,8 @@ class Source:
             copy.call = _call_of(self._copies(self._stand_ins[layer]))
         elif time_distributed.is_time_distributed(layer):
             copy.call = partial(time_distributed.call, copy)
+        elif _is_grouped(layer):
+            copy.call = MethodType(_grouped_call, copy)
         elif _skips_steps(layer):
             copy.padding, copy.call = "valid", partial(_padded_call, copy)
 
@@ -144,6 +147,20 @@ def _call_of(layer: Recurrent) -> Callable[..., tf.Tensor]:
         return layer(tf.identity(sequences), initial_state=initial_state, mask=mask, training=False)
 
     return call
+
+
+def _is_grouped(layer: keras.Layer) -> bool:
+    """Keras would run it through XLA, which no file may hold."""
+    grouped = is_stock(layer) and getattr(layer, "groups", 1) > 1 and hasattr(layer, "kernel_size")
+    return grouped and layer.data_format == "channels_last"
+
+
+def _grouped_call(layer: keras.Layer, x: tf.Tensor, **_: Any) -> tf.Tensor:
+    if layer.padding == "causal":
+        x = tf.pad(x, [[0, 0], [(layer.kernel_size[0] - 1) * layer.dilation_rate[0], 0], [0, 0]])
+    padding = "SAME" if layer.padding == "same" else "VALID"
+    y = tf.nn.convolution(x, layer.kernel, layer.strides, padding, dilations=layer.dilation_rate)
+    return layer.activation(y + layer.bias if layer.use_bias else y)
 
 
 def _skips_steps(layer: keras.Layer) -> bool:

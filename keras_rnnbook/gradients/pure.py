@@ -173,7 +173,7 @@ class PureModel(CausalModel):
                     advice += "; or use `fit` with `rb.BPTT(truncate=k)`"
                 self._refuse(layer, f"takes statistics over all steps in training. {advice}")
             dropping = getattr(layer, "dropout", True) or getattr(layer, "recurrent_dropout", True)
-            own = len(layer.variables) > len(layer.weights) and dropping
+            own = dropping and _seeds(layer).difference(*map(_seeds, _compat.children(layer)))
             if own and not (rule.noises and isinstance(layer, replayed)):
                 self._refuse(layer, "draws noise that cannot be replayed. Use a separate Dropout")
 
@@ -182,3 +182,7 @@ class PureModel(CausalModel):
             f"{self.purpose} works through a sequence piece by piece, but "
             f"{_checks.describe(layer)} {reason}; or train by untruncated BPTT."
         )
+
+
+def _seeds(layer: keras.Layer) -> set[int]:
+    return set(map(id, layer.variables)) - set(map(id, layer.weights))

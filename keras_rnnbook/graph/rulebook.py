@@ -53,6 +53,11 @@ def rule_of(call: Call) -> Rule:
         return rule
     if is_stock_recurrent(operation):
         raise NotCausalError(f"{call} is a stock layer. {_advice(call)}")
+    if type(operation) is keras.layers.Flatten:
+        raise NotCausalError(
+            f"{call} looks across steps, and a stream has no fixed number of them. Use whole "
+            "sequences, or in its place global pooling or a recurrent layer."
+        )
     if is_stock(operation) and not isinstance(operation, keras.layers.Lambda):
         raise NotCausalError(
             f"{call} looks across steps, or is not known not to. Use whole sequences: untruncated "

@@ -48,6 +48,15 @@ class Sampler:
             raise ValueError("Expected finite scores for the tokens. The model has given NaN.")
         return tokens, state
 
+    def encoded(self, prompt: Any) -> Any:
+        """Ids as one-hot vectors, if the model reads those."""
+        shape = self._model.graph.inputs[0].shape
+        if len(shape) != 3 or (ids := np.asarray(prompt)).ndim != 2 or ids.dtype.kind not in "iu":
+            return prompt
+        if not (vectors := ids[..., None] == np.arange(shape[2])).any(2).all():
+            raise ValueError(f"Expected ids in [0, {shape[2]}). Received: {prompt=}")
+        return vectors
+
     def _check(self, prompt: np.ndarray) -> None:
         model, (x, *_), (y, *_) = self._model, self._model.graph.inputs, self._model.graph.outputs
         read = (vocabulary(x) or y.shape[-1]) if len(x.shape) == 2 else x.shape[-1]

@@ -123,10 +123,11 @@ class Stream:
         graph. The last is yet to be read: pass it as the next prompt to go on.
 
         Args:
-            prompt: `(batch, time)` ids, or `(batch, time, tokens)` if the model reads one-hot.
+            prompt: `(batch, time)` ids. A model that reads one-hot vectors also takes those.
         """
         length = _checks.integer("length", length)
         with self._current():
+            prompt = self._sample.encoded(prompt)
             batch = reading.read_finite_batch(self._causal, prompt, None, self._rows)
             tokens, self._state = self._sample(batch, self._state, length, temperature, seed)
         self._rows = len(tokens)

@@ -66,7 +66,9 @@ class WindowRule(Rule):
 
     def _apply(self, x: tf.Tensor) -> tf.Tensor:
         unpadded = _compat.variant_of(self.operation, padding="valid") if self.padding else None
-        return self.replay(x, unpadded)
+        y = self.replay(x, unpadded)
+        y.set_shape([None, None, *self.call.outputs[0].shape[2:]])  # A dilation would lose it.
+        return y
 
     def _unpacked(self, y: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
         flat, ends = flat_steps(y), mask[:, self._phase :: self.stride]
@@ -136,8 +138,9 @@ def sliding(call: Call) -> Rule | None:
     if layer.padding == "same" and span > 1:
         # On whole strides, windows that do not overlap get no padding.
         if span > stride or (before.warm_up - before.padding) % stride:
+            causal = '"causal", or ' * isinstance(layer, keras.layers.Conv1D)
             raise NotCausalError(
-                f'{call} reads the future, by `padding="same"`. Use "causal", or "valid" after a '
+                f'{call} reads the future, by `padding="same"`. Use {causal}"valid" after a '
                 f"`ZeroPadding` of ({span - 1}, 0) steps, and train again."
             )
         rule.whole_hops = True

@@ -44,12 +44,11 @@ def litert(path, x, steps):
     return in_chunks(run, state, x, steps)
 
 
+LONG = ["picture", "dilated picture", "groups", "separable", "frames", "spectrogram"]
+
+
 @pytest.mark.parametrize(
-    "front",
-    [
-        x if x == "two strides" else pytest.param(x, marks=pytest.mark.slow)
-        for x in ("two strides", "picture", "separable", "frames", "spectrogram")
-    ],
+    "front", ["two strides", *(pytest.param(x, marks=pytest.mark.slow) for x in LONG)]
 )
 def test_onnx_and_litert_stream_as_the_model_does(front, tmp_path):
     model, (_, hop, latency) = model_on(front), FRONTS[front]
@@ -58,8 +57,9 @@ def test_onnx_and_litert_stream_as_the_model_does(front, tmp_path):
     run, state, metadata = onnx_runtime(path)
     assert (metadata["hop"], metadata["latency"]) == (hop, latency)
     assert_close(np.hstack(in_chunks(run, state, x, hop)), model(x))
-    with pytest.raises(Exception, match="multiple_of_the_hop"):
-        run(x=x[:, : hop + 1], **state)
+    if hop > 1:
+        with pytest.raises(Exception, match="multiple_of_the_hop"):
+            run(x=x[:, : hop + 1], **state)
 
     path = rb.export.to_litert(model, tmp_path / "m.tflite", steps=2 * hop).path
     found = np.hstack(litert(path, x, 2 * hop))

@@ -99,6 +99,7 @@ REFUSED = {
     "different times": lambda x: layers.Conv1D(4, 3)(x) + x,
     "drop whole hops": lambda x: Frames()(x[:, 1:]),
     "stream_latency": lambda x: Mislabelled()(x),
+    "global pooling": lambda x: layers.Flatten()(x),
     "UpSampling1D": lambda x: layers.UpSampling1D()(x),
     "looks across steps": lambda x: layers.Conv1D(2, 2, 2, activation=ops.flip)(x),
 }

@@ -22,7 +22,7 @@ def test_greedy_tokens_are_those_of_calling_the_model_again_and_again(one_hot):
     code = (lambda ids: np.eye(6)[ids]) if one_hot else (lambda ids: ids)
     stream = rb.Stream(model)
     first = stream.generate(code(text), 4)
-    found = np.hstack([first, stream.generate(code(first[:, -1:]), 3)])
+    found = np.hstack([first, stream.generate(first[:, -1:], 3)])
     for _ in range(7):
         scores = np.array(model(code(text)))
         token = scores.argmax(1) if one_hot else scores[:, -1, 1:].argmax(1) + 1  # 0 is padding
@@ -48,6 +48,8 @@ def test_what_is_no_language_model_is_refused():
     stream = rb.Stream(language_model(one_hot=True))
     with pytest.raises(ValueError, match="Expected a language model"):
         stream.generate(np.full((1, 2, 6), 0.3), 3)
+    with pytest.raises(ValueError, match=r"ids in \[0, 6\)"):
+        stream.generate([[1, -1]], 3)
     with pytest.raises(ValueError, match="positive temperature"):
         stream.generate(np.eye(6)[None], 3, temperature=0)
     assert stream.state == {}

@@ -106,6 +106,37 @@ def test_a_recurrent_layer_within_time_distributed_converts():
     assert_close(in_chunks(rb.Stream(model), x, [1])[-1], stock(x))
 
 
+def test_layers_that_keras_cannot_make_from_a_config_convert():
+    class Gain(keras.Layer):
+        def __init__(self, size):
+            super().__init__()
+            self.gain = self.add_weight((size,))
+
+        def call(self, x):
+            return x * self.gain
+
+        def compute_output_shape(self, shape):
+            return shape
+
+    class Residual(keras.Layer):
+        def __init__(self, inner):
+            super().__init__()
+            self.inner = inner
+
+        def call(self, x, training=True):
+            return x + self.inner(x)
+
+    gain, x = Gain(2), normal(2, 5, 2)
+    stock = randomise(keras.Sequential([keras.Input((None, 2)), gain, Residual(layers.Dense(2))]))
+    gain.trainable = False
+    with pytest.warns(UserWarning, match="`training=True` by default"):
+        model = rb.convert(stock)
+    assert_close(model(x), stock(x))
+    assert (model.layers[0].name, len(model.trainable_weights)) == (gain.name, 2)
+    with pytest.raises(ValueError, match=r"\*\*kwargs"):
+        rb.convert(keras.Sequential([keras.Input((None, 2)), layers.TimeDistributed(gain)]))
+
+
 def model_with(body):
     class Custom(keras.Model):
         def __init__(self):

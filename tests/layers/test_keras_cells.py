@@ -119,6 +119,22 @@ def test_dropout_within_a_cell_trains_as_in_keras_and_by_whole_sequences_only():
         model.compile("sgd", "mse", gradient="rtrl")
 
 
+def test_a_cell_without_kwargs_around_a_stock_one_trains_window_by_window():
+    class Wrapper(keras.Layer):
+        def __init__(self, units):
+            super().__init__()
+            self.inner, self.state_size = layers.GRUCell(units), units
+
+        def build(self, shape):
+            self.inner.build(shape)
+
+        def call(self, inputs, states):
+            return self.inner(inputs, states)
+
+    model, x, y = rb.convert(stock_model(Wrapper(3))), normal(2, 4, 2), normal(2, 4, 3)
+    assert_close(*(gradient(model, m, x, y)[0] for m in (rb.BPTT(truncate=4), "bptt")))
+
+
 class Noisy(Primed):
     def call(self, inputs, states):
         return super().call(inputs + tf.random.normal(tf.shape(inputs)), states)

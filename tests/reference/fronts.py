@@ -42,6 +42,11 @@ def picture(x):
     return layers.Reshape((-1, 4))(layers.Permute((1, 3, 2))(x))
 
 
+def dilated_picture(x):
+    x = layers.DepthwiseConv2D((3, 2), dilation_rate=2)(layers.Reshape((-1, 4, 1))(x))
+    return layers.TimeDistributed(layers.Flatten())(x)
+
+
 def residual(x):
     return layers.Add()([layers.Conv1D(4, 3, dilation_rate=2)(x), layers.Cropping1D((4, 0))(x)])
 
@@ -63,6 +68,7 @@ def pyramid(x):
 FRONTS = {
     "strided": (lambda x: layers.Conv1D(3, 4, strides=2, padding="causal")(x), 2, 0),
     "unpadded": (lambda x: layers.Conv1D(3, 5, strides=3)(x), 3, 3),
+    "overlapping": (lambda x: layers.Conv1D(2, 7, strides=4)(x), 4, 4),
     "skipping": (lambda x: layers.Conv1D(3, 2, strides=4)(layers.Conv1D(2, 2)(x)), 4, 0),
     "residual": (residual, 1, 4),
     "separable": (separable, 2, 2),
@@ -72,6 +78,8 @@ FRONTS = {
     "differences": (lambda x: (x[:, 1:] - x[:, :-1])[:, 1::2], 2, 2),
     "padded by ops": (lambda x: ops.pad(x, [[0, 0], [1, 0], [0, 1]])[:, :-1], 1, 0),
     "spectrogram": (lambda x: layers.STFTSpectrogram("magnitude", 6, 4)(x), 4, 4),
+    "dilated picture": (dilated_picture, 1, 4),
+    "groups": (lambda x: layers.Conv1D(4, 3, 2, "causal", groups=2, activation="tanh")(x), 2, 0),
     "pyramid": (pyramid, 3, 0),
     "frames": (lambda x: Frames()(layers.Conv1D(2, 3)(x)), 2, 4),
 }

@@ -37,6 +37,7 @@ def test_a_summary_is_scored_in_the_last_window_that_reaches_it(float64):
     assert_close(found, expected)
 
 
+@slow
 def test_outputs_at_two_rates_and_a_running_maximum(float64):
     inputs, x = keras.Input((None, 2)), normal(2, 11, 2)
     fast = layers.Conv1D(2, 2)(inputs)
@@ -67,10 +68,10 @@ def test_lengths_on_which_windows_would_differ_from_the_whole(front, steps, mess
         model.train_on_batch(normal(2, steps, 4), normal(2, 2))
 
 
-@pytest.mark.parametrize("method", [rb.RTRL(update_every=7), pytest.param(rb.SnAp1(8), marks=slow)])
+@pytest.mark.parametrize("method", [rb.BPTT(7), pytest.param(rb.RTRL(update_every=7), marks=slow)])
 def test_the_learner_follows_fit_however_the_stream_is_cut(float64, method):
-    fitted, model = model_on("two strides"), model_on("two strides")
-    x, (_, hop, latency) = normal(2, 24, 4), FRONTS["two strides"]
+    fitted, model = model_on("overlapping"), model_on("overlapping")
+    x, (_, hop, latency) = normal(2, 24, 4), FRONTS["overlapping"]
     y, untrained = normal(2, (24 - latency) // hop, 2), model(x)
     for own in fitted, model:
         own.compile(keras.optimizers.SGD(0.1), "mse", gradient=method)
