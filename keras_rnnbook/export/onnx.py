@@ -38,7 +38,7 @@ def to_onnx(
     Args:
         streaming: Add an input `state_<name>` and an output `next_state_<name>`, each
             `(batch, size)`, for every piece of a causal model's state. Zeros start a stream.
-        steps: Fix a streaming file to one row and this many steps, which makes a call much
+        steps: Fix a streaming file to one row and this many steps, which makes a call
             cheaper. As in LiteRT, the steps of warm-up then come out as zeros.
         part: For an EncoderDecoder: "generate" (the default), "encoder" or "decoder".
         opset: The ONNX operator set, 13 to 18.
