@@ -63,6 +63,7 @@ PLACES = {
 AROUND = [lambda: layers.Dense(2, "relu"), lambda: TDNN(2, 1), lambda: layers.Activation("tanh")]
 
 
+@pytest.mark.slow
 @settings(max_examples=25, derandomize=True, deadline=None, database=None)
 @given(
     st.sampled_from(list(PLACES)),

@@ -61,6 +61,7 @@ def test_a_models_attribute_that_hides_that_of_its_class_is_followed(gain):
     assert_close(stream(X), (gain or 1) * dense(X))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("saved", [True, False])
 def test_a_copy_of_a_learner_treats_a_change_inside_a_window_alike(saved, tmp_path):
     model = regressor()
@@ -164,6 +165,7 @@ def test_learners_of_one_model_lose_none_of_each_others_updates():
     assert model.layers[0].bias.numpy() == -2000
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("float64")
 @pytest.mark.parametrize("method", [rb.BPTT(4), rb.RTRL(4, block=2)])
 def test_a_set_point_that_changes_inside_a_window_acts_as_a_sequence_of_them(method):

@@ -55,6 +55,7 @@ def test_rtrl_through_the_layer_equals_the_tape_through_its_call():
     assert_close(gradient(model, rb.RTRL(block=2), X, Y)[0], expected, 1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("float64")
 def test_a_saved_learner_goes_on_as_fit_does(tmp_path):
     fitted, model = network(), network()

@@ -52,6 +52,7 @@ def test_a_subclass_converts_with_its_blocks_and_its_dropout(tmp_path):
     assert_close(rb.Stream(model)(x), stock(x))
 
 
+@pytest.mark.slow
 def test_a_subclass_on_our_layers_streams_as_it_is_and_keeps_its_states_names(tmp_path):
     model, x = built(Net(rb.layers.GRU), data()), data(9)
     (stream := rb.Stream(model))(x | {"ids": x["ids"][:, :4]})

@@ -118,6 +118,7 @@ def test_memory_is_flat_over_a_thousand_calls(model):
         tracemalloc.stop()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lags", [[1, 500], 500])
 def test_what_bptt_keeps_of_a_narx_layer_does_not_grow_with_its_lag(lags):
     steps, layer = 600, randomise(rb.layers.NARX(1, [0, 400], lags, 2), 1, scale=0.01)
