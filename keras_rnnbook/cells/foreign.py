@@ -55,7 +55,7 @@ class KerasCell(Cell):
         mode = {"training": training} if "training" in _compat.parameters(self.cell) else {}
         cell = self.cell if training else _without_idle_draws(self.cell)
         output, after = cell(inputs, self.nested(states), **mode)
-        return output, keras.tree.flatten(after)
+        return _sized([output], [self.output_size])[0], _sized(after, self.state_size)
 
     def nested(self, state: State) -> list[Any]:
         """As the stock layer hands it over: a list, with one for each cell of a stack within."""
@@ -72,7 +72,16 @@ class KerasCell(Cell):
         if not has_own_start(self):
             return super().get_initial_state(batch_size)
         with _compat.autocast(self.cell):
-            return keras.tree.flatten(self.cell.get_initial_state(batch_size=batch_size))
+            return _sized(self.cell.get_initial_state(batch_size=batch_size), self.state_size)
+
+
+def _sized(tensors: Any, widths: list[int]) -> State:
+    """A flat list. A width that a trace has lost, as after `tile`, is checked when it runs."""
+    flat = keras.tree.flatten(tensors)
+    for i, (x, width) in enumerate(zip(flat, widths, strict=False)):
+        if tf.is_tensor(x) and x.shape.rank == 2 and x.shape[1] is None:
+            flat[i] = tf.ensure_shape(x, (None, width))
+    return flat
 
 
 def _without_idle_draws(cell: keras.Layer) -> keras.Layer:
