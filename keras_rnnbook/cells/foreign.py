@@ -61,7 +61,11 @@ class KerasCell(Cell):
         """As the stock layer hands it over: a list, with one for each cell of a stack within."""
         sizes = keras.tree.lists_to_tuples(self.cell.state_size)
         if isinstance(self.cell, keras.layers.StackedRNNCells):
-            sizes = tuple(tuple(keras.tree.flatten(size)) for size in sizes)
+            # A cell that makes its own initial state makes a list, even of one piece.
+            sizes = tuple(
+                tuple(keras.tree.flatten(size)) if hasattr(cell, "get_initial_state") else size
+                for cell, size in zip(self.cell.cells, sizes, strict=True)
+            )
         pieces = iter(state)
         return [
             [next(pieces) for _ in size] if isinstance(size, tuple) else next(pieces)

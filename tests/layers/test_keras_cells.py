@@ -57,8 +57,16 @@ def stock_model(cell, **flags):
     return randomise(keras.Model(x, layers.RNN(cell, return_sequences=True, **flags)(x)))
 
 
+class Plain(keras.Layer):
+    state_size = 2
+
+    def call(self, inputs, states):
+        h = ops.tanh(inputs + states[0])
+        return h, [h]
+
+
 def stack():
-    return [Peeking(), layers.LSTMCell(2), layers.SimpleRNNCell(2, recurrent_dropout=0.5)]
+    return [Plain(), Peeking(), layers.LSTMCell(2), layers.SimpleRNNCell(2, recurrent_dropout=0.5)]
 
 
 @pytest.mark.parametrize("make", [Peeking, Primed, stack])
