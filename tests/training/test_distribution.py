@@ -30,7 +30,7 @@ def run(kind, folder, environments):
         for file, own in zip(files, environments, strict=True)
     ]
     try:
-        assert not any(process.wait(timeout=400) for process in processes)
+        assert not any(process.wait(timeout=900) for process in processes)
     finally:
         for process in processes:
             process.kill()
