@@ -34,6 +34,12 @@ def rate(name: str, value: object) -> float:
     return float(value)
 
 
+def share(name: str, value: object) -> float:
+    if not isinstance(value, Real) or not 0 < float(value) < 1:
+        raise ValueError(f"Expected `{name}` to be a number in (0, 1). Received: {name}={value!r}")
+    return float(value)
+
+
 def choice(name: str, value: T, options: Collection[object]) -> T:
     if value not in list(options):
         raise ValueError(

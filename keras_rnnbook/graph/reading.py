@@ -1,6 +1,7 @@
 """What users hand over, checked and converted once, before any state moves."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -15,6 +16,8 @@ from keras_rnnbook.layers.masking import MaskNaN
 from keras_rnnbook.ops import wide
 
 Sizes = tuple[int | str | None, ...]  # Text or None stands for any size.
+# Past this, float32 would soon lose a running sum's last terms.
+_EXACT_FROM = 2**20
 
 
 def conform(x: Data, what: str, shape: Sizes, dtype: tf.DType | str) -> tf.Tensor:
@@ -50,27 +53,26 @@ def read_input(signal: Signal, x: Data, leading: Sizes) -> tf.Tensor:
 
 
 def read_batch(
-    model: CausalModel, x: Data, mask: Data = None, rows: int | None = None
-) -> tuple[Batch, np.ndarray | None]:
-    """A chunk of the model's inputs, and its unmasked steps that hold NaN or infinity, if any."""
+    model: CausalModel,
+    x: Data,
+    mask: Data = None,
+    rows: int | None = None,
+    raw: Collection[int] = (),
+) -> Batch:
+    """A chunk of the model's inputs. Those at the places `raw` keep all their digits."""
     leading: Shape = (rows or "batch", "time")
-    inputs = []
+    inputs: list[np.ndarray] = []
     for signal, given in zip(model.graph.inputs, model.graph.flatten_inputs(x), strict=True):
+        signal = replace(signal, dtype="float64") if len(inputs) in raw else signal
         inputs.append(array := read_input(signal, given, leading[: 1 + signal.timed]))
         leading = array.shape[:2] if signal.timed else (len(array), leading[1])
     if 0 in leading:
         raise ValueError(f"Expected at least one row and one step. Received {leading} of them.")
     valid = np.ones(leading, bool) if mask is None else conform(mask, "`mask`", leading, "bool")
-    faults, hop = None, model.clock.hop
     for signal, array in zip(model.graph.inputs, inputs, strict=True):
         if vocabulary(signal):
             check_ids(signal, array[valid] if signal.timed else array)
-        if array.dtype.kind not in "biuO" and not np.isfinite(array).all():
-            steps = array.reshape(len(array), array.shape[1] if signal.timed else 1, -1)
-            skipped = np.isnan(steps).any(-1) & _masks_nan(signal)
-            own = ~np.isfinite(steps).all(-1) & ~skipped & valid
-            faults = own if faults is None else faults | own
-    if valid.shape[1] % hop:
+    if valid.shape[1] % (hop := model.clock.hop):
         raise ValueError(
             f"Expected a chunk whose length is a multiple of the model's hop, {hop}. Received "
             f"{valid.shape[1]} steps. Keep the last {valid.shape[1] % hop} for the next chunk."
@@ -81,12 +83,25 @@ def read_batch(
             f"Expected `mask` to skip whole hops of {hop} steps. Received one that changes within "
             "a hop. Mask all of that hop, or fill its gap."
         )
-    return batch, faults if faults is not None and faults.any() else None
+    return batch
+
+
+def faults_in(model: CausalModel, batch: Batch) -> np.ndarray | None:
+    """The unmasked steps, `(batch, time)`, that hold NaN or infinity, if there are any."""
+    faults = None
+    for signal, array in zip(model.graph.inputs, batch.inputs, strict=True):
+        if array.dtype.kind not in "biuO" and not np.isfinite(array).all():
+            valid = batch.step_mask.reshape(len(array), -1)
+            steps = array.reshape(len(array), valid.shape[1] if signal.timed else 1, -1)
+            skipped = np.isnan(steps).any(-1) & _masks_nan(signal)
+            own = ~np.isfinite(steps).all(-1) & ~skipped & valid
+            faults = own if faults is None else faults | own
+    return faults if faults is not None and faults.any() else None
 
 
 def read_finite_batch(model: CausalModel, *args: Any) -> Batch:
-    batch, faults = read_batch(model, *args)
-    if faults is not None:
+    batch = read_batch(model, *args)
+    if (faults := faults_in(model, batch)) is not None:
         raise ValueError(
             f"Expected finite inputs. Received {describe_faults(faults)}. Mask those steps, as "
             "`rb.layers.MaskNaN()` at the model's start does. Nothing has changed."
@@ -141,7 +156,16 @@ def read_state(model: CausalModel, state: Mapping[str, ArrayLike]) -> State:
     return pieces
 
 
-def kept_rows(rows: ArrayLike, count: int) -> tf.Tensor:
+def shown_state(model: CausalModel, state: State) -> dict[str, np.ndarray]:
+    """A copy by name, in the dtypes that the model's files take unless those would lose much."""
+    exact = {name: np.array(x) for name, x in zip(model.state, state, strict=False)}
+    dtypes = {name: spec.dtype.name for name, spec in model.state.items()}
+    if any(x.dtype != dtypes[name] and abs(x).max() >= _EXACT_FROM for name, x in exact.items()):
+        return exact
+    return {name: x.astype(dtypes[name]) for name, x in exact.items()}
+
+
+def kept_rows(rows: ArrayLike, count: int) -> np.ndarray:
     """Which rows a reset leaves alone. `rows` holds row numbers, or one flag a row."""
     chosen, keep = np.asarray(rows), np.ones(count, bool)
     try:
@@ -151,7 +175,7 @@ def kept_rows(rows: ArrayLike, count: int) -> tf.Tensor:
             f"Expected `rows` to be row numbers below {count}, or {count} flags. "
             f"Received: rows={rows!r}"
         ) from None
-    return tf.constant(keep)
+    return keep
 
 
 def _fits(found: Shape, shape: Sizes) -> bool:

@@ -17,9 +17,6 @@ from keras_rnnbook.graph.causal import CausalModel
 from keras_rnnbook.graph.sampling import Sampler
 from keras_rnnbook.ops import masks
 
-# Past this, float32 would soon lose a running sum's last terms.
-_EXACT_FROM = 2**20
-
 
 class Runner:
     """A causal model on checked arrays. It holds traced programs, and no state."""
@@ -139,11 +136,7 @@ class Stream:
 
         Assign such a mapping to continue from it.
         """
-        state, specs = self._exact_state(), self._causal.state
-        wider = [x for name, x in state.items() if x.dtype != specs[name].dtype.name]
-        if any(abs(x).max() >= _EXACT_FROM for x in wider):
-            return state
-        return {name: x.astype(specs[name].dtype.name) for name, x in state.items()}
+        return reading.shown_state(self._causal, self._state)
 
     @state.setter
     def state(self, state: Mapping[str, ArrayLike]) -> None:
@@ -156,7 +149,7 @@ class Stream:
         if rows is None:
             self.state = {}
         elif self._rows is not None:
-            keep = reading.kept_rows(rows, self._rows)
+            keep = tf.constant(reading.kept_rows(rows, self._rows))
             self._state = [masks.select(keep, piece) for piece in self._state]
 
     def save(self, path: _files.PathLike) -> None:

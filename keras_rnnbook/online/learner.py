@@ -1,4 +1,4 @@
-"""Checks each chunk, hands whole windows to the update step, and keeps the rest waiting."""
+"""A chunk's way through the learner: checked, conditioned, learned from, scored and returned."""
 
 import tempfile
 import threading
@@ -11,22 +11,17 @@ from weakref import WeakKeyDictionary
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from keras_rnnbook import _checks, _compat, _files
-from keras_rnnbook._types import ArrayLike, Arrays, Config, Data, State
-from keras_rnnbook.gradients import BPTT, Carry, PureModel
-from keras_rnnbook.graph import Batch, Runner, reading
-from keras_rnnbook.online.program import Program, changes_within_windows, joined, summary_targets
-from keras_rnnbook.ops import apply, flatten, masks
-from keras_rnnbook.training import (
-    Trainer,
-    UpdateStep,
-    books_of,
-    discarded_values,
-    objective_of,
-    read_targets,
-)
+from keras_rnnbook._types import ArrayLike, Config, Data
+from keras_rnnbook.gradients import BPTT
+from keras_rnnbook.graph import Batch, reading
+from keras_rnnbook.online.feed import Feed
+from keras_rnnbook.online.memory import FRESH, check_size
+from keras_rnnbook.online.scores import RunningError
+from keras_rnnbook.online.windows import Windows
+from keras_rnnbook.ops import apply
+from keras_rnnbook.training import Trainer, books_of, discarded_values, read_targets
 
 # A call reads the weights and writes them at its end, so learners of one model take turns.
 _LOCKS: WeakKeyDictionary[keras.Model, Any] = WeakKeyDictionary()
@@ -41,6 +36,12 @@ class OnlineLearner:
     Args:
         update_every: The steps between updates. It defaults to the method's `update_every` or
             `truncate`, and otherwise to 1. It is rounded up to whole hops.
+        delay: The target that is passed with step `t` belongs to step `t - delay`.
+        standardize: Whether the model works in running standard units, and the caller in raw
+            ones. With `"inputs"`, targets are left as they are.
+        guard: Whether to leave out wild readings, to undo diverging updates, and to go on
+            without a dead sensor.
+        coverage: The share of targets that intervals are to hold, such as 0.9.
 
     Attributes:
         model: The model, whose weights are updated in place.
@@ -52,7 +53,16 @@ class OnlineLearner:
     (1, 5, 2)
     """
 
-    def __init__(self, model: keras.Model, update_every: int | None = None) -> None:
+    def __init__(
+        self,
+        model: keras.Model,
+        update_every: int | None = None,
+        *,
+        delay: int = 0,
+        standardize: bool | str = False,
+        guard: bool = False,
+        coverage: float | None = None,
+    ) -> None:
         if not isinstance(model, Trainer) or not model.compiled or not model.trainable_weights:
             raise ValueError(
                 "Expected a built and compiled `rb.Sequential` or `rb.Model` with trainable "
@@ -64,138 +74,170 @@ class OnlineLearner:
                 "Untruncated BPTT cannot run on a stream. Pass `update_every=k`, or compile with "
                 '`gradient="rtrl"`, `"snap1"` or `rb.BPTT(truncate=k)`.'
             )
-        self.model, self.update_every = model, period or 1
-        self._rows: int | None = None
-        self._carry: Carry | None = None  # after the last whole window
-        self._waiting: Batch | None = None  # the steps since then
-        self._state: State = []  # after those too
+        standardize = _checks.choice("standardize", standardize, (False, True, "inputs"))
+        self.model, self.update_every, self._rows = model, period or 1, 0
+        self._options: Config = {
+            "delay": _checks.integer("delay", delay, 0),
+            "standardize": "inputs" if standardize == "inputs" else bool(standardize),
+            "guard": bool(_checks.choice("guard", guard, (False, True))),
+            "coverage": None if coverage is None else _checks.share("coverage", coverage),
+        }
         self._weights = model.weights  # Keras takes long to list them.
         self._made_for, self._lock = self._setup(), _LOCKS.setdefault(model, threading.RLock())
         with self._lock:  # Keras builds the losses and the optimiser on first use.
-            self._derive()
-            losses = [term.loss for term in self._step.objective.terms]
+            self._windows = Windows(model, self.update_every, delay, guard)
+            objective = self._windows.step.objective
+            self._feed = Feed(objective, **self._options)
+            losses = [term.loss for term in objective.terms]
             self._watch = _compat.Watch(model, model.optimizer, *losses)
+        self._check_rows(1)
 
-    def predict(self, chunk: Data, mask: Data = None) -> Any:
-        """The outputs for `chunk`, `(batch, time, ...)`, as things stand. Changes nothing."""
+    def predict(
+        self, chunk: Data, mask: Data = None, *, row: int | None = None, interval: bool = False
+    ) -> Any:
+        """The outputs for `chunk`, `(batch, time, ...)`, as things stand. Changes nothing.
+
+        Args:
+            row: Each row of the chunk is a candidate that goes on from this row's state. A
+                learner of one row takes any number of candidates without being told.
+            interval: Whether to return `(prediction, lower, upper)`.
+        """
+        self._feed.check_interval(interval)
+        if row is not None and not _checks.integer("row", row, 0) < max(self._rows, 1):
+            raise ValueError(f"Expected `row` below {max(self._rows, 1)}. Received: row={row}")
         with self._current():
-            outputs, _ = self._runner(self._read(chunk, mask), self._state)
-        return self._pure.graph.pack_outputs(outputs)
+            pure, shared = self._windows.pure, row is not None or self._rows < 2
+            batch = self._read(chunk, mask, 0 if shared else self._rows)
+            count, state = len(batch.mask), self._windows.state
+            rows = np.arange(count)
+            if shared:
+                rows = np.full(count, (row or 0) if self._rows else FRESH)
+                state = [x.numpy()[rows] for x in state]
+            _, batch, told = self._feed.inputs(batch, rows)
+            batch = self._without_faults(batch)
+            outputs, _ = self._windows.runner(batch, state, cut=False)
+            seen = pure.seen(state) if state else 0
+            result = self._feed.predictions(outputs, batch, seen, rows, interval)
+        tell(told)
+        return result
 
-    def learn(self, chunk: Data, targets: Data, mask: Data = None) -> Any:
+    def learn(
+        self, chunk: Data, targets: Data, mask: Data = None, *, interval: bool = False
+    ) -> Any:
         """Advances over `chunk` and learns from it. Returns the predictions before each update.
 
         Args:
-            targets: As for `fit`. A missing target, NaN, advances the state and gives no
+            targets: As for `fit`, but late by the `delay`. A missing target, NaN, gives no
                 loss. The target of an output without a time axis is for the chunk's end.
             mask: `(batch, time)`, False at steps to skip.
+            interval: Whether to return `(prediction, lower, upper)`.
         """
         self._check_setup(self._weights)
+        self._feed.check_interval(interval)
         with self._current():
-            outputs, skipped, discarded = self._advance(chunk, targets, mask)
-        _warn_of(skipped)
-        books_of(self.model).warn_of_discarded(discarded)
-        return outputs
+            windows, feed = self._windows, self._feed
+            batch = self._read(chunk, mask, self._rows)
+            if not self._rows:
+                feed.take(np.full(self._check_rows(len(batch.mask)), FRESH))
+            inputs, present, told = feed.inputs(batch)
+            present, objective = self._without_faults(present), windows.step.objective
+            last = windows.runner.last_steps(present)
+            seen = windows.pure.seen(windows.state) if windows.state else 0
+            batch = read_targets(objective, present, targets, last, seen, feed.raw_targets)
+            feed.inputs = inputs  # All is checked, so the stream moves.
+            arrival = feed.arrival(batch)
+            outputs, self._rows = windows.advance(present, arrival.due), len(batch.mask)
+            result = feed.results(outputs, present, arrival, last, seen, interval)
+        tell(told + arrival.told + windows.report())
+        books_of(self.model).warn_of_discarded(discarded_values(objective, arrival.due))
+        return result
 
-    def _advance(self, chunk: Data, targets: Data, mask: Data) -> tuple[Any, int, int]:
-        inputs, graph, objective = self._read(chunk, mask), self._pure.graph, self._step.objective
-        last, (rows, steps) = self._runner.last_steps(inputs), inputs.mask.shape
-        seen = self._pure.seen(self._state) if self._state else 0
-        batch = read_targets(objective, inputs, targets, last, seen)
-        discarded = discarded_values(objective, batch)
-        # An output without a time axis is not kept by step, so its target ends the window.
-        closes = any(not np.isnan(y).all() for y in summary_targets(objective, batch))
-        if self._waiting is not None:
-            batch = self._waiting.map(lambda *both: np.concatenate(both, axis=1), batch)
-        total = batch.mask.shape[1]
-        done = total if closes else total - total % self._period
-        pieces, skipped = [], 0
-        if done:
-            learned, skipped = self._learn(
-                batch.map(lambda x: x[:, :done]) if done < total else batch
-            )
-            pieces.append([y[:, total - steps :] for y in learned])
-        self._waiting = batch.map(lambda x: x[:, done:].copy()) if done < total else None
-        if self._waiting is not None:
-            self._program(self._waiting)  # traced now, before the model can change
-        if rest := min(total - done, steps):
-            pieces.append(self._look_ahead(inputs.map(lambda x: x[:, -rest:])))
-        self._rows = rows
-        pairs = zip(graph.outputs, joined(pieces), strict=True)
-        outputs = [self._pure.clock.unfold(y, x.timing) if x.timed else y[last] for x, y in pairs]
-        outputs = list(map(np.asarray, self._pure.present(outputs, inputs, seen)))
-        return graph.pack_outputs(outputs), skipped, discarded
+    @property
+    def error(self) -> RunningError:
+        """`(model, last_value)`: the running RMSE of each output's channels, and the naive one."""
+        return self._feed.error()
+
+    @property
+    def state(self) -> dict[str, np.ndarray]:
+        """A copy of the state from which it predicts, as that of a `rb.Stream`.
+
+        Assign such a mapping to go on from it, as after a `reset` that ends there.
+        """
+        return reading.shown_state(self._windows.pure, self._windows.state)
+
+    @state.setter
+    def state(self, state: Mapping[str, ArrayLike]) -> None:
+        fresh = isinstance(state, Mapping) and not state
+        pieces = [] if fresh else reading.read_state(self._windows.pure, state)
+        rows = self._check_rows(len(pieces[0])) if pieces else 0
+        with self._closed():
+            self._feed.take(np.full(rows, FRESH))
+            self._windows.start(pieces)
+            self._rows = rows
 
     def reset(self, rows: ArrayLike | None = None) -> None:
         """Starts all rows afresh, or those given by number or by one flag each.
 
-        Steps that wait for their window to fill are learned from first.
+        Steps that wait for their window to fill are learned from first. Those that wait for
+        their targets are dropped.
         """
-        keep = None if rows is None or self._rows is None else reading.kept_rows(rows, self._rows)
-        with self._current():
-            skipped = 0 if self._waiting is None else self._learn(self._waiting)[1]
-        self._waiting = None
-        if keep is None:
-            self._rows, self._carry, self._state = None, None, []
+        if rows is None or not self._rows:
+            self.state = {}
         else:
-            cleared = apply(partial(masks.select, keep), (self._carry, self._state))
-            self._carry, self._state = cleared
-        _warn_of(skipped)
+            self._take(np.where(reading.kept_rows(rows, self._rows), range(self._rows), FRESH))
+
+    def add_rows(self, count: int = 1) -> None:
+        """Appends fresh rows to those that the first chunk has set."""
+        count = _checks.integer("count", count)
+        if self._rows:
+            self._check_rows(self._rows + count)
+            self._take(np.append(np.arange(self._rows), np.full(count, FRESH)))
+
+    def remove_rows(self, rows: ArrayLike) -> None:
+        """Drops the rows given by number or by one flag each. The others keep their order."""
+        if len(kept := np.flatnonzero(reading.kept_rows(rows, self._rows))):
+            self._take(kept)
+        else:
+            self.reset()
 
     def save(self, path: _files.PathLike) -> None:
         """Writes everything needed to continue exactly, the model included, to one file.
 
         The file is replaced atomically.
         """
-        with self._settled(), tempfile.TemporaryDirectory() as folder:
-            self.model.save(file := Path(folder, "model.keras"))
-            arrays = {"model": np.fromfile(file, np.uint8)} | self._arrays()
-        _files.save_archive(path, "learner", arrays, {"update_every": self.update_every})
+        with self._settled():
+            arrays = {"model": packed(self.model)} | self._arrays()
+        header = {"update_every": self.update_every, "options": _chosen(self._options)}
+        _files.save_archive(path, "learner", arrays, header)
 
     @classmethod
     def load(cls, path: _files.PathLike, custom_objects: Config | None = None) -> "OnlineLearner":
         """Opens a saved learner, with Keras's safe mode on."""
         arrays, header = _files.load_archive(path, "learner", "model", "update_every")
-        with tempfile.TemporaryDirectory() as folder:
-            arrays["model"].tofile(file := Path(folder, "model.keras"))
-            _files.check_inflation(file, f"the model in '{path}'")
-            model = keras.saving.load_model(file, custom_objects)
-        learner = cls(model, header["update_every"])
+        model = unpacked(arrays["model"], path, custom_objects)
+        learner = cls(model, header["update_every"], **header.get("options", {}))
         learner.__setstate__(arrays)
         return learner
 
     def __reduce__(self) -> tuple[Any, ...]:
         with self._settled():
-            return type(self), (self.model, self.update_every), self._arrays()
+            make = partial(type(self), **_chosen(self._options))
+            return make, (self.model, self.update_every), self._arrays()
 
     def _settled(self) -> AbstractContextManager[Any]:
         """A copy cannot know what has changed, so that is followed first, if it can be."""
         return self._current() if self._setup() == self._made_for else self._lock
 
     def _arrays(self) -> dict[str, np.ndarray]:
-        w = self._waiting
-        waiting = [] if w is None else [*w.inputs, *w.targets, w.step_mask]
-        lists = {"carry": flatten(self._carry), "waiting": waiting, "seeds": self._seeds()}
-        arrays = {f"{k}/{i}": np.array(x) for k, xs in lists.items() for i, x in enumerate(xs)}
-        state = zip(self._pure.state, self._state, strict=False)
-        return arrays | {f"state/{name}": np.array(x) for name, x in state}
+        feed = {f"feed/{name}": x for name, x in self._feed.arrays().items()}
+        return self._windows.arrays() | feed | {"rows": np.array(self._rows)}
 
     def __setstate__(self, arrays: Mapping[str, np.ndarray]) -> None:
-        def listed(name: str) -> Arrays:
-            stored = _files.section(arrays, name)
-            return [stored[str(i)] for i in range(len(stored))]
-
-        pure, count = self._pure, len(self._pure.graph.inputs)
-        if carry := list(map(tf.constant, listed("carry"))):
-            self._carry = Carry(list(map(tf.cast, carry, pure.dtypes)), carry[len(pure.state) :])
-        if waiting := listed("waiting"):
-            valid = [waiting[-1] if x.timed else None for x in pure.graph.inputs]
-            self._waiting = Batch(waiting[:count], valid, targets=waiting[count:-1])
-        if state := _files.section(arrays, "state"):
-            self._state = reading.read_state(pure, state)
-        self._rows = next(map(len, [*self._state, *waiting]), None)
-        for variable, value in zip(self._seeds(), listed("seeds"), strict=True):
-            variable.assign(value)
+        self._windows.restore(arrays)
+        held = [x for name, x in arrays.items() if name.startswith(("state/", "waiting/"))]
+        self._rows = int(arrays.get("rows", len(held[0]) if held else 0))  # Format 1 has none.
+        self._feed.take(np.full(self._check_rows(self._rows), FRESH))
+        self._feed.restore(_files.section(arrays, "feed"))
 
     def _setup(self, weights: Sequence[keras.Variable] = ()) -> list[object]:
         flags = [variable.trainable for variable in weights or self.model.weights]
@@ -208,6 +250,13 @@ class OnlineLearner:
                 "Make a new `OnlineLearner` for it."
             )
 
+    def _check_rows(self, rows: int) -> int:
+        self._windows.step.gradient.influence.check_memory(rows)
+        if delay := self._options["delay"]:
+            advice = f"That is for {rows} row(s). Use fewer rows, or a coarser step"
+            check_size(rows * self._feed.row_bytes(), "delay", delay, advice)
+        return rows
+
     @contextmanager
     def _current(self) -> Iterator[None]:
         """Follows what has been set on the model's layers, optimiser or losses."""
@@ -215,62 +264,57 @@ class OnlineLearner:
             if changed:
                 self._check_setup()
                 # Steps that wait were predicted by the model as it was, and are learned by that.
-                if self._waiting is not None:
-                    _warn_of(self._learn(self._waiting)[1])
-                    self._waiting = None
-                self._derive()
+                self._windows.close()
+                tell(self._windows.report())
+                self._windows.derive()
             yield
 
-    def _derive(self) -> None:
-        pure = PureModel(self.model, "Online learning")
-        step = UpdateStep(self.model, objective_of(self.model, pure), guarded=True)
-        step.gradient.influence.check_memory(1)
-        self._pure, self._step, self._runner = pure, step, Runner(pure)
-        self._programs, self._period = _compat.Cache(), pure.clock.hops(self.update_every)
+    @contextmanager
+    def _closed(self) -> Iterator[None]:
+        with self._current():
+            self._windows.close()
+            yield
+        tell(self._windows.report())
 
-    def _seeds(self) -> list[keras.Variable]:
-        """The states of the random generators, which a `.keras` file leaves out."""
-        weights = set(map(id, self.model.weights))
-        layers = [r.operation for r in self._pure.rules if isinstance(r.operation, keras.Layer)]
-        return [v for layer in layers for v in layer.variables if id(v) not in weights]
+    def _take(self, rows: np.ndarray) -> None:
+        with self._closed():
+            self._windows.take(rows)
+            self._feed.take(rows)
+            self._rows = len(rows)
 
-    def _read(self, chunk: Data, mask: Data) -> Batch:
-        batch, faults = reading.read_batch(self._pure, chunk, mask, self._rows)
-        if faults is None:
+    def _read(self, chunk: Data, mask: Data, rows: int) -> Batch:
+        raw = self._feed.inputs.readings
+        return reading.read_batch(self._windows.pure, chunk, mask, rows or None, raw)
+
+    def _without_faults(self, batch: Batch) -> Batch:
+        if (faults := reading.faults_in(self._windows.pure, batch)) is None:
             return batch
-        hop = self._pure.clock.hop
-        _warn(f"Skipping {reading.describe_faults(faults)}" + ", each with its hop" * (hop > 1))
+        hop = self._windows.pure.clock.hop
+        tell([f"Skipping {reading.describe_faults(faults)}" + ", each with its hop" * (hop > 1)])
         sound = ~faults.reshape(len(faults), -1, hop).any(axis=2, keepdims=hop > 1)
         return Batch(batch.inputs, apply(lambda valid: valid & sound, batch.masks))
 
-    def _program(self, batch: Batch) -> Program:
-        rows, stepwise = len(batch.mask), changes_within_windows(batch, self._period)
 
-        def program() -> Program:
-            objective = self._step.objective._replace(model=self._pure.stepwise())
-            step = UpdateStep(self.model, objective, guarded=True) if stepwise else self._step
-            return Program(step, self._period, batch)
-
-        return self._programs.get((rows, stepwise), program)
-
-    def _learn(self, batch: Batch) -> tuple[Arrays, int]:
-        run, rows = self._program(batch), len(batch.mask)
-        self._carry, outputs, skipped = run(batch, self._carry or self._step.start(rows))
-        self._state = self._carry.state
-        return outputs, skipped
-
-    def _look_ahead(self, batch: Batch) -> Arrays:
-        outputs, state = self._runner(batch, self._state, cut=False)
-        if all(np.isfinite(piece).all() for piece in state):
-            self._state = state
-        return list(map(np.asarray, self._pure.along_time(outputs, batch.mask.shape[1])))
+def packed(model: keras.Model) -> np.ndarray:
+    """The bytes of its `.keras` file."""
+    with tempfile.TemporaryDirectory() as folder:
+        model.save(file := Path(folder, "model.keras"))
+        return np.fromfile(file, np.uint8)
 
 
-def _warn_of(skipped: int) -> None:
+def unpacked(data: np.ndarray, path: _files.PathLike, custom_objects: Config | None) -> keras.Model:
+    with tempfile.TemporaryDirectory() as folder:
+        data.tofile(file := Path(folder, "model.keras"))
+        _files.check_inflation(file, f"the model in '{path}'")
+        return keras.saving.load_model(file, custom_objects)
+
+
+def _chosen(options: Config) -> Config:
+    """A subclass's constructor may know none of them."""
+    return {name: value for name, value in options.items() if value}
+
+
+def tell(messages: list[str]) -> None:
     """Comes last in a call, so that all is in order even if warnings are errors."""
-    if skipped:
-        _warn(f"Left out a gradient, state or influence that was not finite in {skipped} update(s)")
-
-
-def _warn(message: str) -> None:
-    _checks.warn(f"{message}. The learner goes on.", RuntimeWarning)
+    for message in messages:
+        _checks.warn(f"{message}. The learner goes on.", RuntimeWarning)

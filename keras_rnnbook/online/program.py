@@ -1,69 +1,100 @@
 """The learner's compiled loop: the update step, window after window."""
 
+from collections.abc import Sequence
 from operator import itemgetter
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from keras_rnnbook import _compat
-from keras_rnnbook._types import Arrays, Tensors
+from keras_rnnbook._types import Arrays, State, Tensors
 from keras_rnnbook.engines import using
 from keras_rnnbook.gradients import Carry
 from keras_rnnbook.graph import Batch
 from keras_rnnbook.ops import apply, join, masks, partition, scan, split
-from keras_rnnbook.training import Objective, TrainState, UpdateStep
+from keras_rnnbook.training import Objective, TrainState, UpdateStep, Usual, finite_carry
 
 # One call takes as many whole windows as fit in this many steps, and at least one.
 _STEPS = 64
 
 
-class Program:
-    """Always runs on arrays of one length, so that chunking cannot change even the rounding."""
+class Progress(NamedTuple):
+    """What passes from window to window, besides the weights and the optimiser."""
 
-    def __init__(self, step: UpdateStep, period: int, example: Batch) -> None:
-        self._step, self._period, rows = step, period, len(example.mask)
+    carry: Carry  # of the steps that have been learned from
+    ahead: State  # of those that have been predicted, if targets are late
+    usual: Sequence[tf.Tensor]  # if updates are judged
+
+    def flat(self) -> Tensors:
+        return [*self.carry.state, *self.carry.influence, *self.ahead, *self.usual]
+
+
+class Program:
+    """Always runs on arrays of one length, so that chunking cannot change even the rounding.
+
+    If targets are `late`, a batch has each row twice: first the earlier steps to which its
+    targets belong, and in its second half the present ones, which are only predicted.
+    """
+
+    def __init__(
+        self, step: UpdateStep, period: int, late: bool, example: Batch, progress: Progress
+    ) -> None:
+        self._step, self._period, self._late = step, period, late
         self._capacity = max(_STEPS // period, 1) * period
-        given = example.piece(0, rows, 0, self._capacity), np.int32(0), step.start(rows)
+        given = example.piece(0, len(example.mask), 0, self._capacity), np.int32(0), progress
         specs = apply(lambda x: tf.TensorSpec(x.shape, x.dtype), given)
         self._run = _compat.program(self._windows, specs, step.model.xla)
 
-    def __call__(self, batch: Batch, carry: Carry) -> tuple[Carry, Arrays, int]:
-        """Runs windows, of which the last may be short. Also counts those that were left out."""
-        (rows, steps), pieces, skipped = batch.mask.shape, [], 0
+    def __call__(self, batch: Batch, progress: Progress) -> tuple[Progress, Arrays, np.ndarray]:
+        """Runs windows, of which the last may be short. Counts the unsound and the undone."""
+        (rows, steps), pieces, mishaps = batch.mask.shape, [], np.zeros(2, int)
+        sizes = list(map(len, [*progress.carry, *progress[1:]]))
         for start in range(0, steps, self._capacity):
             size = min(self._capacity, steps - start)
             part = batch if size == steps else batch.map(itemgetter(np.s_[:, start : start + size]))
             given = part.filled().piece(0, rows, 0, self._capacity).flat()
             count = np.array(-(-size // self._period), np.int32)
-            *flat, unsound = self._run(*given, count, *carry.state, *carry.influence)
-            state, influence, outputs = partition(flat, [*map(len, carry), len(flat)])
+            *flat, counts = self._run(*given, count, *progress.flat())
+            state, influence, ahead, usual, outputs = partition(flat, [*sizes, len(flat)])
             if part.mask.any():  # If not, it has run on inputs that the model may not take.
-                carry, skipped = Carry(state, influence), skipped + int(unsound)
+                progress = Progress(Carry(state, influence), ahead, usual)
+                mishaps += counts.numpy()
             pieces.append([y.numpy()[:, :size] for y in outputs])
-        return carry, joined(pieces), skipped
+        return progress, joined(pieces), mishaps
 
-    def _windows(self, batch: Batch, count: tf.Tensor, carry: Carry) -> tuple[Carry, Tensors, int]:
-        state = TrainState(*self._step.read(), carry)
+    def _windows(
+        self, batch: Batch, count: tf.Tensor, progress: Progress
+    ) -> tuple[Progress, Tensors, tf.Tensor]:
+        usual = Usual(*progress.usual) if progress.usual else ()
+        start = TrainState(*self._step.read(), progress.carry, usual=usual), progress.ahead
         windows = batch.map(lambda x: split(x, self._period))
         dtypes = [tf.int32, *(y.dtype for y in self._step.model.graph.outputs)]
         with using(self._step.model.engine):
-            state, (unsound, *outputs) = scan(self._window, state, windows, dtypes, length=count)
+            end, (mishaps, *outputs) = scan(self._window, start, windows, dtypes, length=count)
+        state, ahead = end
         self._step.write(state)
-        return state.carry, list(map(join, outputs)), tf.reduce_sum(unsound)
+        progress = Progress(state.carry, ahead, state.usual)
+        return progress, list(map(join, outputs)), tf.reduce_sum(mishaps, 0)
 
-    def _window(self, before: TrainState, window: Batch) -> tuple[TrainState, Tensors]:
-        model, steps = self._step.model, self._period
+    def _window(
+        self, start: tuple[TrainState, State], both: Batch
+    ) -> tuple[tuple[TrainState, State], Tensors]:
+        (before, ahead), model, steps = start, self._step.model, self._period
+        rows, window, present = both.mask.shape[0] // (1 + self._late), both, both
+        if self._late:
+            window, present = both.map(lambda x: x[:rows]), both.map(lambda x: x[rows:])
         # Noise that holds for a sequence is drawn for each window, as a stream never ends.
-        draws = model.draws(window.mask.shape[0], steps)
-        draws = apply(lambda x: tf.repeat(x, steps // x.shape[1], axis=1), draws)
+        draws = apply(lambda x: tf.repeat(x, steps // x.shape[1], axis=1), model.draws(rows, steps))
         noisy = window._replace(draws=draws, last=[self._last(window)])
-        after, (outputs, _, _, sound) = self._step(before, noisy, list(window.mask.shape))
-        if model.noises or model.random or model.feeds_through():
-            clean = model.apply(
-                before.weights, window.blanked(), before.carry.state, training=False
-            )
+        after, (outputs, _, _, sound, undone) = self._step(before, noisy, [rows, steps])
+        if self._late or model.noises or model.random or model.feeds_through():
+            state = ahead if self._late else before.carry.state
+            clean = model.apply(before.weights, present.blanked(), state, training=False)
             outputs = model.along_time(clean.outputs, steps)
-        return after, [tf.cast(~sound, tf.int32), *outputs]
+            if self._late:
+                (ahead, _), _ = finite_carry(Carry(ahead, []), Carry(clean.state, []), rows)
+        return (after, ahead), [tf.cast([~sound, undone], tf.int32), *outputs]
 
     def _last(self, window: Batch) -> tf.Tensor:
         """Where a row has the target of an output without a time axis, or else the window's end."""

@@ -75,7 +75,7 @@ class WindowedFit:
             (before, scores, stores), window = loop, data.window(phase, i * size, size)
             used = [tf.convert_to_tensor(data.rows), tf.minimum(steps - i * size, size)]
             continued = tf.logical_or(phase != pure.phases[-1], i + 1 < count)
-            after, (outputs, valid, new, _) = step.compiled(before, window, used, continued)
+            after, (outputs, valid, new, *_) = step.compiled(before, window, used, continued)
             masked[:] = [valid[j] for j in own]
             kept = [outputs[j] for j in own] + [masks.full(valid[j], outputs[j]) for j in own]
             stores = [store.write(i, x) for store, x in zip(stores, kept, strict=True)]

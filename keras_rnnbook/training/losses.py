@@ -23,7 +23,9 @@ class Pairing(NamedTuple):
     weights: Tensors
 
 
-def pair(model: keras.Model, y: Data, y_pred: Data, sample_weight: Data) -> Pairing | None:
+def pair(
+    model: keras.Model, y: Data, y_pred: Data, sample_weight: Data, by_value: bool = False
+) -> Pairing | None:
     """Pairs targets and weights with outputs. None if only Keras can make sense of them."""
     outputs = len(keras.tree.flatten(y_pred))
     targets = _align(model, y, y_pred)
@@ -34,7 +36,7 @@ def pair(model: keras.Model, y: Data, y_pred: Data, sample_weight: Data) -> Pair
     terms = _compat.compiled_losses(model, keras.tree.pack_sequence_as(y_pred, targets), y_pred)
     if terms is None or any(targets[term.output] is None for term in terms):
         return None
-    if books_of(model).missing == "value":
+    if by_value or books_of(model).missing == "value":
         flat = keras.tree.flatten(y_pred)
         found = [anatomy_of(term.loss, targets[term.output], flat[term.output]) for term in terms]
         terms = [
@@ -82,6 +84,15 @@ def step_weights(valid: tf.Tensor, sample_weight: tf.Tensor | None, dtype: tf.DT
 def takes_classes(loss: keras.losses.Loss) -> bool:
     """Whether the targets are class numbers, and so lack the output's last axis."""
     return "sparse" in f"{type(loss).__name__} {loss.name}".lower()
+
+
+def is_distance(loss: keras.Loss, shape: tuple[int, ...]) -> bool:
+    """Whether it goes by the error alone, on outputs of this shape: not so a cross-entropy."""
+    if takes_classes(loss):
+        return False
+    y, y_pred = np.random.default_rng(0).uniform(0.1, 0.9, (2, *shape)).astype("float32")
+    here, there = (values(loss, y + shift, tf.constant(y_pred + shift)) for shift in (0, 2))
+    return np.allclose(here, there, rtol=1e-3, atol=1e-5)
 
 
 def anatomy_of(loss: keras.Loss, y: tf.Tensor, y_pred: tf.Tensor) -> Anatomy:

@@ -54,14 +54,17 @@ class Objective(NamedTuple):
             total = add(total, [d * tf.cast(factor, d.dtype) for d in own])
         return total
 
+    def loss(self, scores: list[Score], rows: tf.Tensor) -> tf.Tensor:
+        """That of some steps, without the weight penalties."""
+        pairs = zip(scores, self._factors(scores, rows), strict=True)
+        return tf.add_n([score.total * share * weight for score, (share, weight) in pairs])
+
     def report(self, values: Values, scores: list[Score], rows: tf.Tensor) -> tf.Tensor:
         """This replica's share of the whole loss. Each compiled one goes to its tracker."""
-        parts = [self._weight_penalty(self.model.trainable_of(values))]
         factors = self._factors(scores, rows)
-        for score, (share, weight), term in zip_longest(scores, factors, self.terms):
+        for score, (share, _), term in zip_longest(scores, factors, self.terms):
             losses.track(term and term.tracker, score.total * share, rows)
-            parts.append(score.total * share * weight)
-        return tf.add_n(parts)
+        return self._weight_penalty(self.model.trainable_of(values)) + self.loss(scores, rows)
 
     def wrong_classes(self, scores: list[Score]) -> Iterator[tuple[Signal, tf.Tensor]]:
         """For a class out of range XLA gives a loss of NaN, where TensorFlow would raise."""

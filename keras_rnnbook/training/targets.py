@@ -1,5 +1,6 @@
 """Targets for a loss that is a sum over steps, as every method but whole BPTT needs."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
 import keras
@@ -15,7 +16,9 @@ from keras_rnnbook.training.losses import Pairing
 from keras_rnnbook.training.objective import Objective
 
 
-def pair_by_step(model: keras.Model, causal: CausalModel, y: Data, weights: Data) -> Pairing:
+def pair_by_step(
+    model: keras.Model, causal: CausalModel, y: Data, weights: Data, by_value: bool = False
+) -> Pairing:
     """The model's losses with these targets and sample weights, or a refusal."""
 
     def refuse(reason: str) -> ValueError:
@@ -27,7 +30,7 @@ def pair_by_step(model: keras.Model, causal: CausalModel, y: Data, weights: Data
     graph = causal.graph
     if _checks.is_users(model.compute_loss):
         raise refuse("this model overrides `compute_loss`")
-    pairing = losses.pair(model, y, graph.output_structure, weights)
+    pairing = losses.pair(model, y, graph.output_structure, weights, by_value)
     if pairing is None or not pairing.terms:
         raise refuse(f"it did not get one target for each of the outputs {graph.output_names}")
     for term in pairing.terms:
@@ -49,8 +52,8 @@ def pair_by_step(model: keras.Model, causal: CausalModel, y: Data, weights: Data
     return pairing
 
 
-def objective_of(model: keras.Model, pure: PureModel) -> Objective:
-    """The compiled model's, before any target is at hand."""
+def objective_of(model: keras.Model, pure: PureModel, by_value: bool = False) -> Objective:
+    """The compiled model's, before any target is at hand. `by_value` is `missing="value"`."""
     if not model.compiled:
         raise ValueError(f"{pure.purpose} needs a loss. Call `compile` on the model first.")
     graph, like = pure.graph, keras.tree.flatten(pure.graph.output_structure)
@@ -58,19 +61,30 @@ def objective_of(model: keras.Model, pure: PureModel) -> Objective:
     for term in _compat.compiled_losses(model, outputs, outputs) or []:
         if losses.takes_classes(term.loss):
             like[term.output] = keras.KerasTensor(graph.outputs[term.output].shape[:-1])
-    return Objective(pure, pair_by_step(model, pure, graph.pack_outputs(like), None).terms)
+    return Objective(
+        pure, pair_by_step(model, pure, graph.pack_outputs(like), None, by_value).terms
+    )
 
 
 def read_targets(
-    objective: Objective, batch: Batch, targets: Data, last: Mask, seen: tf.Tensor = 0
+    objective: Objective,
+    batch: Batch,
+    targets: Data,
+    last: Mask,
+    seen: tf.Tensor = 0,
+    raw: Collection[int] = (),
 ) -> Batch:
-    """The batch with a target for each loss, checked against it. None is missing throughout."""
+    """The batch with a target for each loss, checked against it. None is missing throughout.
+
+    Those at the places `raw` are yet to be standardised, and keep all their digits.
+    """
     pure, graph, arrays = objective.model, objective.model.graph, []
     names = graph.output_names
     given = [None] * len(names) if targets is None else arrange(targets, names, "targets")
-    for i, loss, *_ in objective.terms:
+    for place, (i, loss, *_) in enumerate(objective.terms):
         signal, what, classes = graph.outputs[i], f"target '{names[i]}'", losses.takes_classes(loss)
         like = replace(signal, shape=(*signal.shape[:-1], 1)) if classes else signal
+        like = replace(like, dtype="float64") if place in raw else like
         arrays.append(y := reading.read_target(pure, like, given[i], what, batch, last, seen))
         wrong = y[(y < 0) | (y >= signal.shape[-1])] if classes else y[:0]
         if wrong.size and (wrong := wrong[wrong != loss.get_config().get("ignore_class")]).size:

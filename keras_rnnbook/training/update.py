@@ -1,5 +1,6 @@
 """The one update step, which `fit` and the learner share."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from keras_rnnbook.gradients import Block, Carry, Score, Sums, WindowGradient
 from keras_rnnbook.graph import Batch
 from keras_rnnbook.ops import add, apply, masks
 from keras_rnnbook.training import replicas
+from keras_rnnbook.training.guard import Usual, norm_of
 from keras_rnnbook.training.objective import Objective
 
 
@@ -20,13 +22,15 @@ class TrainState(NamedTuple):
     optimizer: Values
     carry: Carry
     pending: Sums = Sums([], [])  # of earlier windows; not empty if updates wait for the end
+    usual: Sequence[tf.Tensor] = ()  # a `Usual`, if each update is to be judged
 
 
 class Outcome(NamedTuple):
     outputs: Tensors  # from before the update
     masks: list[Mask]
     scores: list[Score]
-    sound: tf.Tensor  # False if the guard stepped in
+    sound: tf.Tensor  # False if something that was not finite was left out
+    undone: tf.Tensor  # True if the update diverged
 
 
 class UpdateStep:
@@ -74,17 +78,22 @@ class UpdateStep:
             scaling = isinstance(self._optimizer, keras.optimizers.LossScaleOptimizer)
             norms = [tf.norm(g / tf.cast(loss_scale, g.dtype)) for g in gradients if not scaling]
             sound = _finite([total for total, _ in own.scores] + norms + carry.state)
-            carry, tracked = _finite_carry(state.carry, carry, window.mask.shape[0])
+            carry, tracked = finite_carry(state.carry, carry, window.mask.shape[0])
             wanted, sound = wanted & sound, sound & tracked
         pending = sums if state.pending.scores else state.pending
-        weights, slots = self._apply(state, gradients, wanted)
+        if state.usual:
+            loss = self.objective.loss(own.scores, rows)
+            new, undone = self._apply_judged(state, gradients, wanted, window, loss, loss_scale)
+            weights, slots, usual = new
+        else:
+            (weights, slots), usual, undone = self._apply(state, gradients, wanted), (), False
         moved = dict(zip(map(id, self.model.statistics), own.statistics, strict=True))
         weights = [
             old + moved[id(v)] if id(v) in moved else new
             for v, old, new in zip(self.model.variables, state.weights, weights, strict=True)
         ]
-        after = TrainState(weights, slots, carry, pending)
-        return after, Outcome(y, valid, own.scores, sound)
+        after = TrainState(weights, slots, carry, pending, usual)
+        return after, Outcome(y, valid, own.scores, sound, undone)
 
     def start(self, rows: tf.Tensor | int) -> Carry:
         return Carry(self.model.zeros(rows), self.gradient.influence.zeros(rows))
@@ -113,8 +122,39 @@ class UpdateStep:
         replicas.when(wanted, partial(_compat.apply_across_replicas, *given))
         return self.read()
 
+    def _apply_judged(
+        self,
+        state: TrainState,
+        gradients: Tensors,
+        wanted: tf.Tensor,
+        window: Batch,
+        loss: tf.Tensor,
+        loss_scale: tf.Tensor,
+    ) -> tuple[tuple[Values, Values, Sequence[tf.Tensor]], tf.Tensor]:
+        """Clips a steep gradient, and undoes a far move that raises the window's loss."""
+        model, usual = self.model, Usual(*state.usual)
+        in_place = [] if self._optimize else model.trainable + self._optimizer.variables
+        held = [tf.identity(variable) for variable in in_place]
+        norm = norm_of(gradients, model.dtype) / loss_scale
+        factor = usual.clipping(norm)
+        new = self._apply(state, [g * tf.cast(factor, g.dtype) for g in gradients], wanted)
+        before, after = map(model.trainable_of, (state.weights, new[0]))
+        move = norm_of(list(map(tf.subtract, after, before)), model.dtype)
 
-def _finite_carry(before: Carry, after: Carry, rows: int) -> tuple[Carry, tf.Tensor]:
+        def worse() -> tf.Tensor:
+            scores = self.objective.scores(model.apply(new[0], window, state.carry.state), window)
+            return usual.is_worse(loss, self.objective.loss(scores, window.mask.shape[0]))
+
+        undone = tf.cond(wanted & usual.is_far(move, before), worse, lambda: tf.constant(False))
+        for variable, old in zip(in_place, held, strict=True):
+            variable.assign(tf.where(undone, old, variable))
+        weights, slots = tf.nest.map_structure(partial(tf.where, undone), state[:2], tuple(new))
+        counted = partial(tf.where, wanted & ~undone & tf.math.is_finite(norm))
+        usual = Usual(*map(counted, usual.after(norm * factor, move, loss), usual))
+        return (weights, slots, usual), undone
+
+
+def finite_carry(before: Carry, after: Carry, rows: int) -> tuple[Carry, tf.Tensor]:
     """A row whose state overflows keeps its old one. Also says whether all influence was finite."""
 
     def finite_rows(tensors: Tensors) -> tf.Tensor:

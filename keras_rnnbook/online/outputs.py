@@ -1,0 +1,113 @@
+"""What a learner does for a measured output: targets to the model's units, and predictions back."""
+
+import math
+from contextlib import suppress
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_rnnbook import _checks
+from keras_rnnbook.gradients import PureModel
+from keras_rnnbook.graph import Batch, Signal, padding_value
+from keras_rnnbook.online.memory import DelayLine, Memory, only
+from keras_rnnbook.online.readings import Read, Readings
+from keras_rnnbook.online.scores import Errors, Intervals, RunningError, carried_forward
+from keras_rnnbook.ops import wide
+from keras_rnnbook.training import Objective, is_distance
+
+
+class Output(Memory):
+    """It takes arrays as a batch holds them, so `delay` counts hops."""
+
+    def __init__(
+        self,
+        model: PureModel,
+        index: int,
+        delay: int,
+        standardize: bool,
+        guard: bool,
+        coverage: float | None,
+    ) -> None:
+        self.index, self._standardize, signal = index, standardize, model.graph.outputs[index]
+        self._name, self._dtype = model.graph.output_names[index], wide(signal.dtype)
+        rate = model.clock.rate(signal.timing) if signal.timed else 1
+        self._rate, shape = rate, (rate,) * (rate > 1) + tuple(signal.shape[1 + signal.timed :])
+        self.readings = Readings(math.prod(shape), guard) if standardize or guard else None
+        self.errors = Errors(shape, delay)
+        self.intervals = Intervals(shape, delay, coverage) if coverage else None
+        # Without a delay, a step's own target comes too late to be repeated.
+        self._known = DelayLine(int(not delay), shape)
+        self.latest, self.blanks = np.zeros((0, *shape)), {"latest": np.nan}
+        if standardize:
+            _check_unbounded(model, signal)
+
+    def read(self, y: np.ndarray, counted: np.ndarray) -> tuple[np.ndarray, Read | None, list[str]]:
+        """The targets for the model, all that was found out, and what to tell."""
+        if self.readings is None:
+            return y, None, []
+        read = self.readings(y.reshape(*counted.shape, -1), counted)
+        taught = np.where(read.good, read.standard if self._standardize else read.values, np.nan)
+        with np.errstate(over="ignore"):
+            taught = taught.reshape(y.shape).astype(self._dtype.as_numpy_dtype)
+        return taught, read, read.report(f"target '{self._name}'")
+
+    def in_units(self, predicted: np.ndarray, read: Read | None = None) -> np.ndarray:
+        """By the statistics before each step of `read`, or else by the present ones."""
+        if not (self._standardize and self.readings):
+            return predicted
+        mean, deviation = self.readings.mean, np.sqrt(self.readings.variance)
+        if read is not None:
+            mean, deviation = read.mean, read.deviation
+        flat = predicted.reshape(len(predicted), -1, mean.shape[-1]).astype(float)
+        return (mean + deviation * flat).reshape(predicted.shape)
+
+    def score(
+        self, predicted: np.ndarray, y: np.ndarray, counted: np.ndarray, read: Read | None
+    ) -> np.ndarray | None:
+        """Takes NaN for a prediction that was not made. Returns the intervals' radii."""
+        y = only(counted, y) if read is None else only(read.good.reshape(y.shape), y)
+        y = np.where(np.isfinite(y), y, np.nan).astype(float)
+        latest = carried_forward(y, self.latest)
+        self.latest = latest[:, -1].copy()
+        errors = self.errors(predicted.astype(float), self._known(latest), y)
+        return self.intervals(errors) if self.intervals else None
+
+    def error(self) -> RunningError:
+        """For each channel, over all the steps of a hop."""
+        both = self.errors.result()
+        return RunningError(*np.sqrt(np.square(both).mean(1))) if self._rate > 1 else both
+
+
+def measured(objective: Objective) -> dict[int, int]:
+    """For the place of each loss that is a distance, its output."""
+    found = {}
+    for place, term in enumerate(objective.terms):
+        signal = objective.model.graph.outputs[term.output]
+        shape = (2, 3)[: 1 + signal.timed] + tuple(signal.shape[1 + signal.timed :])
+        with suppress(tf.errors.InvalidArgumentError):  # A loss may assert a range.
+            if None not in shape and is_distance(term.loss, shape):
+                found[place] = term.output
+    return found
+
+
+def counted_steps(model: PureModel, batch: Batch) -> np.ndarray:
+    """Those that neither the batch's mask nor the model's own skips, `(batch, time)`."""
+    valid = batch.mask
+    for signal, x in zip(model.graph.inputs, batch.inputs, strict=True):
+        if signal.timed and (padding := padding_value(signal)) is not None:
+            x = x.reshape(*valid.shape, -1)
+            valid = valid & ~(np.isnan(x).any(-1) if np.isnan(padding) else (x == padding).all(-1))
+    return valid
+
+
+def _check_unbounded(model: PureModel, output: Signal) -> None:
+    makers = (rule.operation for rule in model.rules if output in rule.call.outputs)
+    for layer in (getattr(x, "layer", x) for x in makers):
+        bounding = getattr(layer, "activation", None) not in (None, keras.activations.linear)
+        if bounding or isinstance(layer, keras.layers.ReLU | keras.layers.Softmax):
+            raise ValueError(
+                "Expected a last layer without an activation, as standardised targets take any "
+                f"sign and size. Received {_checks.describe(layer)}. End the model with a plain "
+                '`Dense`, or pass `standardize="inputs"`.'
+            )

@@ -1,0 +1,171 @@
+"""Hands whole windows of a stream to the update step, and keeps the rest waiting."""
+
+from collections.abc import Mapping, Sequence
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_rnnbook import _compat, _files
+from keras_rnnbook._types import Arrays, State
+from keras_rnnbook.gradients import Carry, PureModel
+from keras_rnnbook.graph import Batch, Runner, reading
+from keras_rnnbook.online.memory import taken
+from keras_rnnbook.online.program import (
+    Program,
+    Progress,
+    changes_within_windows,
+    joined,
+    summary_targets,
+)
+from keras_rnnbook.ops import apply, flatten
+from keras_rnnbook.training import UpdateStep, Usual, objective_of
+
+
+class Windows:
+    """With a delay, learning runs that many steps behind prediction, on a state of its own.
+
+    So the weights are those of a learner without delay, which gets each step once its target is in.
+    """
+
+    def __init__(self, model: keras.Model, update_every: int, delay: int, guard: bool) -> None:
+        self._model, self._every, self._delay, self._guard = model, update_every, delay, guard
+        self.derive()
+        zero = tf.zeros((), self.pure.dtype)
+        self._usual: Sequence[tf.Tensor] = [zero] * len(Usual._fields) if guard else []
+        self._mishaps = np.zeros(2, int)
+        self.start([])
+
+    def derive(self) -> None:
+        """Reads the model as it now is."""
+        pure = PureModel(self._model, "Online learning")
+        step = UpdateStep(self._model, objective_of(self._model, pure, self._guard), guarded=True)
+        step.gradient.influence.check_memory(1)
+        self.pure, self.step, self.runner = pure, step, Runner(pure)
+        self._programs, self._period = _compat.Cache(), pure.clock.hops(self._every)
+
+    def start(self, state: State) -> None:
+        """From this state, or from zeros if it is empty, and with no influence."""
+        self._carry: Carry | None = None  # after the last whole window
+        self._ahead = state  # that of prediction, at the same point
+        self._waiting: Batch | None = None  # the steps since then
+        self.state = state  # after those too
+
+    def advance(self, present: Batch, due: Batch) -> Arrays:
+        """Predicts the `present` steps, and learns from as many whose targets are `due`."""
+        batch, steps, waiting = due, present.mask.shape[1], self._waiting
+        if self._delay:
+            unknown = present._replace(targets=[np.full_like(y, np.nan) for y in due.targets])
+            batch = due.map(lambda *both: np.concatenate(both), unknown)
+            if self._carry is None and waiting is None:
+                waiting = self._lead_in(batch)
+        # An output without a time axis is not kept by step, so its target ends the window.
+        closes = any(not np.isnan(y).all() for y in summary_targets(self.step.objective, due))
+        if waiting is not None:
+            batch = waiting.map(lambda *both: np.concatenate(both, axis=1), batch)
+        total = batch.mask.shape[1]
+        done, pieces = total if closes else total - total % self._period, []
+        if done:
+            learned = self._learn(batch.map(lambda x: x[:, :done]) if done < total else batch)
+            pieces.append([y[:, total - steps :] for y in learned])
+        self._waiting = batch.map(lambda x: x[:, done:].copy()) if done < total else None
+        if self._waiting is not None:
+            self._program(self._waiting)  # traced now, before the model can change
+        if rest := min(total - done, steps):
+            pieces.append(self._look_ahead(present.map(lambda x: x[:, -rest:])))
+        return joined(pieces)
+
+    def close(self) -> None:
+        """Learns from the steps that wait for their window to fill."""
+        if self._waiting is not None:
+            self._learn(self._waiting)
+            self._waiting = None
+
+    def take(self, rows: np.ndarray) -> None:
+        """As a `Memory` does, once the window is closed."""
+        own = self._carry, self._ahead, self.state
+        own = apply(lambda x: tf.constant(taken(x.numpy(), rows)), own)
+        self._carry, self._ahead, self.state = own
+
+    def report(self) -> list[str]:
+        """What has gone wrong since the last report."""
+        counts, self._mishaps = self._mishaps, np.zeros(2, int)
+        texts = (
+            "Left out a gradient, state or influence that was not finite in {} update(s)",
+            "Undid {} diverging update(s). If that goes on, lower the learning rate",
+        )
+        return [text.format(count) for text, count in zip(texts, counts, strict=True) if count]
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        w = self._waiting
+        lists = {
+            "carry": flatten(self._carry),
+            "ahead": self._ahead,
+            "usual": self._usual,
+            "waiting": [] if w is None else [*w.inputs, *w.targets, w.step_mask],
+            "seeds": self._seeds(),
+        }
+        arrays = {f"{k}/{i}": np.array(x) for k, xs in lists.items() for i, x in enumerate(xs)}
+        state = zip(self.pure.state, self.state, strict=False)
+        return arrays | {f"state/{name}": np.array(x) for name, x in state}
+
+    def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
+        def listed(name: str) -> Arrays:
+            stored = _files.section(arrays, name)
+            return [stored[str(i)] for i in range(len(stored))]
+
+        pure, count = self.pure, len(self.pure.graph.inputs)
+        if carry := list(map(tf.constant, listed("carry"))):
+            self._carry = Carry(list(map(tf.cast, carry, pure.dtypes)), carry[len(pure.state) :])
+        self._ahead = list(map(tf.cast, listed("ahead"), pure.dtypes))
+        self._usual = list(map(tf.constant, listed("usual")))
+        if waiting := listed("waiting"):
+            valid = [waiting[-1] if x.timed else None for x in pure.graph.inputs]
+            self._waiting = Batch(waiting[:count], valid, targets=waiting[count:-1])
+        if state := _files.section(arrays, "state"):
+            self.state = reading.read_state(pure, state)
+        for variable, value in zip(self._seeds(), listed("seeds"), strict=True):
+            variable.assign(value)
+
+    def _lead_in(self, batch: Batch) -> Batch:
+        """Masked steps that make a window begin with the first target."""
+        steps = -self.pure.clock.hops(self._delay) % self._period
+        first = batch.map(lambda x: np.repeat(x[:, :1], steps, axis=1))
+        targets = [np.full_like(y, np.nan) for y in first.targets]
+        return first._replace(masks=apply(np.zeros_like, first.masks), targets=targets)
+
+    def _seeds(self) -> list[keras.Variable]:
+        """The states of the random generators, which a `.keras` file leaves out."""
+        weights = set(map(id, self._model.weights))
+        layers = [r.operation for r in self.pure.rules if isinstance(r.operation, keras.Layer)]
+        return [v for layer in layers for v in layer.variables if id(v) not in weights]
+
+    def _progress(self, batch: Batch) -> Progress:
+        carry, ahead = self._carry, self._ahead
+        if carry is None:
+            state, influence = self.step.start(len(batch.mask) // (2 if self._delay else 1))
+            carry = Carry(ahead := ahead or state, influence)
+        return Progress(carry, ahead if self._delay else [], self._usual)
+
+    def _program(self, batch: Batch) -> Program:
+        stepwise = changes_within_windows(batch, self._period)
+
+        def program() -> Program:
+            objective = self.step.objective._replace(model=self.pure.stepwise())
+            step = UpdateStep(self._model, objective, guarded=True) if stepwise else self.step
+            return Program(step, self._period, self._delay > 0, batch, self._progress(batch))
+
+        return self._programs.get((len(batch.mask), stepwise), program)
+
+    def _learn(self, batch: Batch) -> Arrays:
+        progress, outputs, mishaps = self._program(batch)(batch, self._progress(batch))
+        self._carry, self._ahead, self._usual = progress
+        self.state = self._ahead or self._carry.state
+        self._mishaps += mishaps
+        return outputs
+
+    def _look_ahead(self, batch: Batch) -> Arrays:
+        outputs, state = self.runner(batch, self.state, cut=False)
+        if all(np.isfinite(piece).all() for piece in state):
+            self.state = state
+        return list(map(np.asarray, self.pure.along_time(outputs, batch.mask.shape[1])))

@@ -1,0 +1,42 @@
+"""Judges each update of a learner against those before it."""
+
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from keras_rnnbook._types import Tensors, Values
+
+_MEMORY = 100  # updates
+_STEEP, _FAR, _WORSE = 10.0, 5.0, 2.0  # times the usual gradient, move and loss
+_FIRST_MOVE = 0.05  # of the weights' norm, stands for the usual one at the start
+
+
+class Usual(NamedTuple):
+    """Running means over the updates that were kept. Zeros start them."""
+
+    updates: tf.Tensor
+    gradient: tf.Tensor  # its squared norm
+    move: tf.Tensor  # how far the weights went
+    loss: tf.Tensor
+
+    def clipping(self, norm: tf.Tensor) -> tf.Tensor:
+        """The factor for a gradient, which would otherwise stay in an optimiser's moments."""
+        limit = _STEEP * tf.sqrt(self.gradient)
+        return tf.where((norm > limit) & (limit > 0) & tf.math.is_finite(norm), limit / norm, 1)
+
+    def is_far(self, move: tf.Tensor, weights: Values) -> tf.Tensor:
+        first = _FIRST_MOVE * norm_of(weights, move.dtype) / (self.updates + 1)
+        return ~(move <= _FAR * tf.maximum(self.move, first))
+
+    def is_worse(self, before: tf.Tensor, after: tf.Tensor) -> tf.Tensor:
+        """A far move that follows a real change lowers its window's loss. A diverging one not."""
+        return ~(after - before <= (_WORSE - 1) * tf.maximum(abs(before), abs(self.loss)))
+
+    def after(self, norm: tf.Tensor, move: tf.Tensor, loss: tf.Tensor) -> "Usual":
+        count = self.updates + 1
+        pairs = zip(self[1:], (norm**2, move, loss), strict=True)
+        return Usual(count, *(old + (x - old) / tf.minimum(count, _MEMORY) for old, x in pairs))
+
+
+def norm_of(tensors: Tensors, dtype: tf.DType) -> tf.Tensor:
+    return tf.sqrt(tf.add_n([tf.reduce_sum(tf.cast(x, dtype) ** 2) for x in tensors]))
