@@ -58,6 +58,14 @@ def make_learner(width, units, method, rate):
     return rb.OnlineLearner(model)
 
 
+def one_line(table, seed):
+    """The forecaster on its defaults and raw counts: each hour's forecast, and its bounds."""
+    known = np.pad(features(table)[:, 1:], [(0, 1), (0, 0)], constant_values=np.nan)
+    forecaster = rb.OnlineForecaster(horizon=1, seed=seed)
+    ahead = forecaster.update(table.cnt, known, interval=True)
+    return [pd.Series(x[:, 0, 0]).shift().to_numpy() for x in ahead]
+
+
 def plot(table, forecasts):
     figure = Figure(figsize=(10, 7), layout="constrained")
     top, bottom = figure.subplots(2)
@@ -95,10 +103,13 @@ def main():
         # `learn` returns what it predicted before each update, so no target leaks into a score.
         forecasts[name] = decode(learner.learn(x[:, split:], y[:, split:]))
 
+    forecasts["OnlineForecaster"], lower, upper = (x[split:] for x in one_line(table, args.seed))
+
     scored = table[split:]
     print("RMSE over 2012, in rentals an hour")
     for name, forecast in forecasts.items():
         print(f"{name:<25}{np.mean((forecast - scored.cnt) ** 2) ** 0.5:7.1f}")
+    print(f"{'Within its 90% interval':<25}{scored.cnt.between(lower, upper).mean():8.1%}")
     common.save(plot(scored, forecasts), args.output / "bikes.png")
 
 

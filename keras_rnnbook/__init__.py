@@ -7,6 +7,7 @@ from keras_rnnbook.conversion import convert
 from keras_rnnbook.gradients import BPTT, RTRL, SnAp1
 from keras_rnnbook.graph import Stream
 from keras_rnnbook.layers.streamable import Streamable
+from keras_rnnbook.online.forecaster import OnlineForecaster
 from keras_rnnbook.online.learner import OnlineLearner
 from keras_rnnbook.padding import batches, pad
 from keras_rnnbook.sysid.marquardt import levenberg_marquardt
@@ -21,6 +22,7 @@ __all__ = [
     "BPTT",
     "RTRL",
     "Model",
+    "OnlineForecaster",
     "OnlineLearner",
     "Sequential",
     "SnAp1",

@@ -50,7 +50,7 @@ def argument(call: Call, place: int, name: str) -> Any:
 def time_key(call: Call) -> int | slice | None:
     """What `x[...]` takes of the time axis, if it takes all rows and goes by no other signal."""
     key, rank = argument(call, 1, "key"), len(call.inputs[0].shape)
-    key = [*key] if isinstance(key, tuple) else [key]
+    key = [*key] if isinstance(key, tuple | list) else [key]  # A file gives a tuple back as a list.
     if signals(key) or not all(k is None or k is ... or isinstance(k, int | slice) for k in key):
         return None
     rest = [slice(None)] * (rank - sum(isinstance(k, int | slice) for k in key))

@@ -30,10 +30,11 @@ class Feed(Memory):
         objective: Objective,
         delay: int,
         standardize: bool | str,
-        guard: bool,
+        guard: bool | str,
         coverage: float | None,
     ) -> None:
         self._model, self._coverage = objective.model, coverage
+        guard = guard is True
         hops, within = divmod(delay, hop := self._model.clock.hop)
         if within:
             raise ValueError(

@@ -40,7 +40,7 @@ class OnlineLearner:
         standardize: Whether the model works in running standard units, and the caller in raw
             ones. With `"inputs"`, targets are left as they are.
         guard: Whether to leave out wild readings, to undo diverging updates, and to go on
-            without a dead sensor.
+            without a dead sensor. With `"updates"`, readings are taken as they come.
         coverage: The share of targets that intervals are to hold, such as 0.9.
 
     Attributes:
@@ -60,7 +60,7 @@ class OnlineLearner:
         *,
         delay: int = 0,
         standardize: bool | str = False,
-        guard: bool = False,
+        guard: bool | str = False,
         coverage: float | None = None,
     ) -> None:
         if not isinstance(model, Trainer) or not model.compiled or not model.trainable_weights:
@@ -74,18 +74,17 @@ class OnlineLearner:
                 "Untruncated BPTT cannot run on a stream. Pass `update_every=k`, or compile with "
                 '`gradient="rtrl"`, `"snap1"` or `rb.BPTT(truncate=k)`.'
             )
-        standardize = _checks.choice("standardize", standardize, (False, True, "inputs"))
         self.model, self.update_every, self._rows = model, period or 1, 0
         self._options: Config = {
             "delay": _checks.integer("delay", delay, 0),
-            "standardize": "inputs" if standardize == "inputs" else bool(standardize),
-            "guard": bool(_checks.choice("guard", guard, (False, True))),
+            "standardize": _switch("standardize", standardize, "inputs"),
+            "guard": _switch("guard", guard, "updates"),
             "coverage": None if coverage is None else _checks.share("coverage", coverage),
         }
         self._weights = model.weights  # Keras takes long to list them.
         self._made_for, self._lock = self._setup(), _LOCKS.setdefault(model, threading.RLock())
         with self._lock:  # Keras builds the losses and the optimiser on first use.
-            self._windows = Windows(model, self.update_every, delay, guard)
+            self._windows = Windows(model, self.update_every, delay, bool(guard))
             objective = self._windows.step.objective
             self._feed = Feed(objective, **self._options)
             losses = [term.loss for term in objective.terms]
@@ -118,7 +117,7 @@ class OnlineLearner:
             outputs, _ = self._windows.runner(batch, state, cut=False)
             seen = pure.seen(state) if state else 0
             result = self._feed.predictions(outputs, batch, seen, rows, interval)
-        tell(told)
+        self._tell(told)
         return result
 
     def learn(
@@ -148,7 +147,7 @@ class OnlineLearner:
             arrival = feed.arrival(batch)
             outputs, self._rows = windows.advance(present, arrival.due), len(batch.mask)
             result = feed.results(outputs, present, arrival, last, seen, interval)
-        tell(told + arrival.told + windows.report())
+        self._tell(told + arrival.told + windows.report())
         books_of(self.model).warn_of_discarded(discarded_values(objective, arrival.due))
         return result
 
@@ -205,10 +204,8 @@ class OnlineLearner:
 
         The file is replaced atomically.
         """
-        with self._settled():
-            arrays = {"model": packed(self.model)} | self._arrays()
         header = {"update_every": self.update_every, "options": _chosen(self._options)}
-        _files.save_archive(path, "learner", arrays, header)
+        _files.save_archive(path, "learner", self._stored(), header)
 
     @classmethod
     def load(cls, path: _files.PathLike, custom_objects: Config | None = None) -> "OnlineLearner":
@@ -227,6 +224,11 @@ class OnlineLearner:
     def _settled(self) -> AbstractContextManager[Any]:
         """A copy cannot know what has changed, so that is followed first, if it can be."""
         return self._current() if self._setup() == self._made_for else self._lock
+
+    def _stored(self) -> dict[str, np.ndarray]:
+        with self._settled(), tempfile.TemporaryDirectory() as folder:
+            self.model.save(file := Path(folder, "model.keras"))
+            return {"model": np.fromfile(file, np.uint8)} | self._arrays()
 
     def _arrays(self) -> dict[str, np.ndarray]:
         feed = {f"feed/{name}": x for name, x in self._feed.arrays().items()}
@@ -265,7 +267,7 @@ class OnlineLearner:
                 self._check_setup()
                 # Steps that wait were predicted by the model as it was, and are learned by that.
                 self._windows.close()
-                tell(self._windows.report())
+                self._tell(self._windows.report())
                 self._windows.derive()
             yield
 
@@ -274,7 +276,10 @@ class OnlineLearner:
         with self._current():
             self._windows.close()
             yield
-        tell(self._windows.report())
+        self._tell(self._windows.report())
+
+    def _tell(self, messages: list[str]) -> None:
+        tell(messages)
 
     def _take(self, rows: np.ndarray) -> None:
         with self._closed():
@@ -290,23 +295,23 @@ class OnlineLearner:
         if (faults := reading.faults_in(self._windows.pure, batch)) is None:
             return batch
         hop = self._windows.pure.clock.hop
-        tell([f"Skipping {reading.describe_faults(faults)}" + ", each with its hop" * (hop > 1)])
+        self._tell(
+            [f"Skipping {reading.describe_faults(faults)}" + ", each with its hop" * (hop > 1)]
+        )
         sound = ~faults.reshape(len(faults), -1, hop).any(axis=2, keepdims=hop > 1)
         return Batch(batch.inputs, apply(lambda valid: valid & sound, batch.masks))
 
 
-def packed(model: keras.Model) -> np.ndarray:
-    """The bytes of its `.keras` file."""
-    with tempfile.TemporaryDirectory() as folder:
-        model.save(file := Path(folder, "model.keras"))
-        return np.fromfile(file, np.uint8)
-
-
 def unpacked(data: np.ndarray, path: _files.PathLike, custom_objects: Config | None) -> keras.Model:
+    """From the bytes of a `.keras` file, which were stored at `path`."""
     with tempfile.TemporaryDirectory() as folder:
         data.tofile(file := Path(folder, "model.keras"))
         _files.check_inflation(file, f"the model in '{path}'")
         return keras.saving.load_model(file, custom_objects)
+
+
+def _switch(name: str, value: object, part: str) -> bool | str:
+    return part if _checks.choice(name, value, (False, True, part)) == part else bool(value)
 
 
 def _chosen(options: Config) -> Config:

@@ -47,7 +47,7 @@ class Program:
         self._run = _compat.program(self._windows, specs, step.model.xla)
 
     def __call__(self, batch: Batch, progress: Progress) -> tuple[Progress, Arrays, np.ndarray]:
-        """Runs windows, of which the last may be short. Counts the unsound and the undone."""
+        """Runs windows, of which the last may be short. Counts the unsound and the diverging."""
         (rows, steps), pieces, mishaps = batch.mask.shape, [], np.zeros(2, int)
         sizes = list(map(len, [*progress.carry, *progress[1:]]))
         for start in range(0, steps, self._capacity):
@@ -87,14 +87,14 @@ class Program:
         # Noise that holds for a sequence is drawn for each window, as a stream never ends.
         draws = apply(lambda x: tf.repeat(x, steps // x.shape[1], axis=1), model.draws(rows, steps))
         noisy = window._replace(draws=draws, last=[self._last(window)])
-        after, (outputs, _, _, sound, undone) = self._step(before, noisy, [rows, steps])
+        after, (outputs, _, _, sound, diverged) = self._step(before, noisy, [rows, steps])
         if self._late or model.noises or model.random or model.feeds_through():
             state = ahead if self._late else before.carry.state
             clean = model.apply(before.weights, present.blanked(), state, training=False)
             outputs = model.along_time(clean.outputs, steps)
             if self._late:
                 (ahead, _), _ = finite_carry(Carry(ahead, []), Carry(clean.state, []), rows)
-        return (after, ahead), [tf.cast([~sound, undone], tf.int32), *outputs]
+        return (after, ahead), [tf.cast([~sound, diverged], tf.int32), *outputs]
 
     def _last(self, window: Batch) -> tf.Tensor:
         """Where a row has the target of an output without a time axis, or else the window's end."""

@@ -8,10 +8,13 @@ import numpy as np
 from keras_rnnbook.online.memory import Memory
 
 _MEMORY = 4096  # steps, of the mean and the variance
+_SCALE_MEMORY, _LARGEST_CHANGE = 1000, 5
 _LARGEST = 1e100  # so that squares stay finite
 _DEVIATIONS = 100  # from the mean, past which even a value within the range is wild
 _RATIO = 300  # the same, in times the smaller value, for a channel that has never moved
-_PATIENCE = 3  # wild readings that agree, which make a change of level
+_RESIDUE = 1e-9  # what rounding may leave of a zero, which gives no size to go by
+_MOST_REPEATS = 1500  # of which a first reading counts for a third
+_NEAR = 10  # a distance up to which two wild readings that agree make a change of level
 _EVENTS = (
     "Left out a wild reading in {}",
     "Following a change of level in {}",
@@ -27,18 +30,43 @@ class Read(NamedTuple):
     standard: np.ndarray  # the values, by the mean and the deviation
     mean: np.ndarray  # of the steps before
     deviation: np.ndarray
-    jump: np.ndarray  # at a change of level, its size
     events: np.ndarray  # one of `_EVENTS` from 1, at the step where it begins
 
-    def report(self, what: str) -> list[str]:
+    def report(self, what: str, start: int = 0) -> list[str]:
         messages = []
         for kind, text in enumerate(_EVENTS, 1):
             if len(found := np.argwhere(self.events == kind)):
                 row, step, channel = found[0]
-                place = f"row {row}, " * (len(self.events) > 1) + f"step {step}, channel {channel}"
+                place = (
+                    f"row {row}, " * (len(self.events) > 1)
+                    + f"step {start + step}, channel {channel}"
+                )
                 more = f", and in {len(found) - 1} later place(s)" * (len(found) > 1)
                 messages.append(text.format(f"{what}, at {place}{more}"))
         return messages
+
+
+class Scale(Memory):
+    """The usual size of some changes, which one large change hardly moves."""
+
+    def __init__(self, *shape: int) -> None:
+        self.count, self.size = np.zeros((2, *shape))
+
+    def __call__(self, x: np.ndarray, counted: np.ndarray | bool = True) -> np.ndarray:
+        """Counts `x`, and returns it without its excess over a few usual sizes."""
+        x = self.clipped(x)
+        moved = counted & (abs(x) > 0)  # A stuck sensor says nothing about its changes.
+        rate = _rate(self.count, _SCALE_MEMORY)
+        variance = (1 - rate) * self.size**2 + rate * x**2
+        self.count, self.size = self.count + moved, np.where(moved, np.sqrt(variance), self.size)
+        return x
+
+    def clipped(self, x: np.ndarray) -> np.ndarray:
+        limit = np.where(self.size > 0, _LARGEST_CHANGE * self.size, np.inf)
+        return np.minimum(np.maximum(x, -limit), limit)
+
+    def standard(self, x: np.ndarray) -> np.ndarray:
+        return x / np.where(self.size > 0, self.size, np.inf)
 
 
 class Readings(Memory):
@@ -46,7 +74,7 @@ class Readings(Memory):
 
     def __init__(self, channels: int, guard: bool) -> None:
         self.guard = guard
-        self.count, self.mean, self.variance = np.zeros((3, 1, channels))
+        self.count, self.mean, self.variance, self.jump = np.zeros((4, 1, channels))
         self.low, self.high = np.full((1, channels), np.inf), np.full((1, channels), -np.inf)
         # For each row: its last good reading, its last of any kind, and the case for a new level.
         self.last, self.previous, self.evidence = np.zeros((3, 0, channels))
@@ -56,7 +84,7 @@ class Readings(Memory):
     def __call__(self, x: np.ndarray, valid: np.ndarray) -> Read:
         """Advances over the `valid` steps of `(batch, time, channels)`."""
         x = np.where(valid[..., None] & (abs(x) < _LARGEST), x, np.nan)
-        read = Read(*(np.empty(x.shape, t) for t in (float, bool, *[float] * 4, np.int8)))
+        read = Read(*(np.empty(x.shape, t) for t in (float, bool, *[float] * 3, np.int8)))
         with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
             for t in range(x.shape[1]):
                 for array, value in zip(read, self._step(x[:, t], valid[:, t, None]), strict=True):
@@ -72,16 +100,12 @@ class Readings(Memory):
         return Read(*map(np.concatenate, zip(*reads, strict=True)))
 
     def _step(self, x: np.ndarray, valid: np.ndarray) -> tuple[np.ndarray, ...]:
-        good, jump, events = ~np.isnan(x), np.zeros(x.shape), np.zeros((), int)
+        good, mean, events = ~np.isnan(x), self.mean, np.zeros((), int)
         held = np.where(np.isnan(self.last), self.mean, self.last)
         if self.guard:
             good, changed, events = self._judge(x, good, valid, held)
-            jump = np.where(changed, x - held, 0)
-        rows = good.sum(0, keepdims=True)
-        # A new level moves the mean along, so the network sees what it has learned from.
-        mean = self.mean + jump.sum(0) / np.maximum(rows, 1)
-        # Early readings fade faster than in a plain mean: the guard cannot judge them.
-        rate = np.maximum(3 / (self.count + 3), 1 / _MEMORY)
+            mean = self._recentred(x, good, changed, held)
+        rate = _rate(self.count, _MEMORY)
         self.last = np.where(good, x, self.last)
         values, deviation = np.where(good, x, held), np.sqrt(self.variance)
         # No reading stands out further than it would once it is counted.
@@ -89,14 +113,13 @@ class Readings(Memory):
         standard = np.where(scale * self.count > 0, (values - mean) / scale, 0)
         before = self.mean
 
-        error, rate = np.where(good, x - mean, 0), rate * (rows > 0)
-        shift = error.sum(0) / np.maximum(rows, 1)
-        spread = (good * (error - shift) ** 2).sum(0) / np.maximum(rows, 1)
+        heard, shift = good.any(0), _pooled(x - mean, good)
+        rate, spread = rate * heard, _pooled((x - mean - shift) ** 2, good)
         self.variance = (1 - rate) * (self.variance + rate * shift**2) + rate * spread
-        self.mean, self.count = mean + rate * shift, self.count + (rows > 0)
+        self.mean, self.count = mean + rate * shift, self.count + heard
         self.low = np.minimum(self.low, np.where(good, x, np.inf).min(0))
         self.high = np.maximum(self.high, np.where(good, x, -np.inf).max(0))
-        return values, good, standard, before, deviation, jump, events
+        return values, good, standard, before, deviation, events
 
     def _judge(
         self, x: np.ndarray, given: np.ndarray, valid: np.ndarray, held: np.ndarray
@@ -104,11 +127,12 @@ class Readings(Memory):
         """Which readings are good, which of those start a new level, and the events."""
         distance = self._distance(x)
         suspect = distance > 1
-        # A value that only repeats may be an error code, and the more likely the further out.
-        weight = np.where(x == self.previous, 1 / distance, 1)
+        # The further out, the more must agree. A value that only repeats may be an error code.
+        most = np.where(x == self.previous, _MOST_REPEATS, 3)
+        weight = 1 / np.minimum(2 * np.maximum(distance / _NEAR, 1) ** 2, most)
         agrees = abs(x - self.previous) < abs(x - held) / 2
         evidence = np.where(suspect, weight + agrees * self.evidence, 0)
-        changed = evidence >= _PATIENCE
+        changed = evidence >= 1
         # A step with no reading at all is no dead sensor.
         heard = valid & given.any(1, keepdims=True)
         events = (
@@ -119,6 +143,20 @@ class Readings(Memory):
         self.silent = np.where(heard, ~given, self.silent)
         return given & (changed | ~suspect), changed, events
 
+    def _recentred(
+        self, x: np.ndarray, good: np.ndarray, changed: np.ndarray, held: np.ndarray
+    ) -> np.ndarray:
+        """The mean moves along to a new level and back, so a network sees what it has learned.
+
+        A level that comes a second time is part of the feed, and widens the deviation.
+        """
+        jump = _pooled(np.where(changed & ((x < self.low) | (x > self.high)), x - held, 0), good)
+        away = _pooled(x - self.mean, good)
+        back = abs(away + self.jump) < abs(away)
+        move = np.where(jump != 0, jump, -self.jump * back)
+        self.jump = np.where(jump != 0, jump, self.jump * ~back)
+        return self.mean + move
+
     def _distance(self, x: np.ndarray) -> np.ndarray:
         """Above 1 where `x` is further outside the range so far than that is wide."""
         away, size = abs(x - self.mean), np.minimum(abs(x), abs(self.mean))
@@ -126,5 +164,15 @@ class Readings(Memory):
         far = np.maximum(outside, away / (_DEVIATIONS * np.sqrt(self.variance)))
         margin = 1 + (100 / self.count) ** 2  # A few readings say little about the range.
         return np.where(
-            self.variance > 0, far / margin, np.where(size > 0, away / size, 0) / _RATIO
+            self.variance > 0, far / margin, np.where(size > _RESIDUE, away / size, 0) / _RATIO
         )
+
+
+def _pooled(x: np.ndarray, good: np.ndarray) -> np.ndarray:
+    """The mean over the rows that are good, or zero."""
+    return np.where(good, x, 0).sum(0) / np.maximum(good.sum(0), 1)
+
+
+def _rate(count: np.ndarray, memory: int) -> np.ndarray:
+    """Early readings fade faster than in a plain mean, as no guard can judge them."""
+    return np.maximum(3 / (count + 3), 1 / memory)

@@ -32,7 +32,7 @@ class Windows:
         self._model, self._every, self._delay, self._guard = model, update_every, delay, guard
         self.derive()
         zero = tf.zeros((), self.pure.dtype)
-        self._usual: Sequence[tf.Tensor] = [zero] * len(Usual._fields) if guard else []
+        self._usual: Sequence[tf.Tensor] = [*Usual(zero, zero, zero, zero)] if guard else []
         self._mishaps = np.zeros(2, int)
         self.start([])
 
@@ -55,7 +55,9 @@ class Windows:
         """Predicts the `present` steps, and learns from as many whose targets are `due`."""
         batch, steps, waiting = due, present.mask.shape[1], self._waiting
         if self._delay:
-            unknown = present._replace(targets=[np.full_like(y, np.nan) for y in due.targets])
+            unknown = present.repeated()._replace(
+                targets=[np.full_like(y, np.nan) for y in due.targets]
+            )
             batch = due.map(lambda *both: np.concatenate(both), unknown)
             if self._carry is None and waiting is None:
                 waiting = self._lead_in(batch)
@@ -92,7 +94,7 @@ class Windows:
         counts, self._mishaps = self._mishaps, np.zeros(2, int)
         texts = (
             "Left out a gradient, state or influence that was not finite in {} update(s)",
-            "Undid {} diverging update(s). If that goes on, lower the learning rate",
+            "Held back {} diverging update(s). If that goes on, lower the learning rate",
         )
         return [text.format(count) for text, count in zip(texts, counts, strict=True) if count]
 

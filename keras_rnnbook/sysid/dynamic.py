@@ -10,10 +10,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_rnnbook import _checks, _compat
+from keras_rnnbook import _checks, _compat, _indexes
 from keras_rnnbook._types import Config, Mask, Shape
 from keras_rnnbook.layers.named import NARX
-from keras_rnnbook.sysid import indexes, records
+from keras_rnnbook.sysid import records
 from keras_rnnbook.sysid.network import Network
 from keras_rnnbook.sysid.predictor import Predictor
 from keras_rnnbook.sysid.records import Columns, Pair, Records
@@ -81,7 +81,7 @@ class DynamicModel(Model):
                     f"simulate. Received {known} rows. To go on after a record, use `forecast`."
                 )
             if drive.index is not None:
-                indexes.check_same(
+                _indexes.check_same(
                     "`y_initial` and the start of `u`", start.index, drive.index[:known]
                 )
             rest = predictor.free_run(drive.values[:known], start.values, drive.values[known:])
@@ -139,8 +139,8 @@ class DynamicModel(Model):
                 )
             mean = predictor.free_run(drive.values, past.values, future.values)
             if past.times is not past.index and future.times is not future.index:
-                indexes.after(past.times, future.times, steps, outputs.spacing)
-            index = indexes.after(past.index, future.index, steps, outputs.spacing)
+                _indexes.after(past.times, future.times, steps, outputs.spacing)
+            index = _indexes.after(past.index, future.index, steps, outputs.spacing)
             if level is None:
                 results.append(past.like(mean, index))
             else:

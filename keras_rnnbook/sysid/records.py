@@ -1,18 +1,15 @@
 """Records as people hold them, read into `(time, channels)` arrays and given back alike."""
 
 from collections.abc import Sequence
-from decimal import Decimal
 from itertools import pairwise
-from numbers import Real
 from typing import Any, NamedTuple, TypeAlias
 
 import narwhals as nw
 import numpy as np
 
-from keras_rnnbook import _checks, _frames
+from keras_rnnbook import _checks, _frames, _indexes
+from keras_rnnbook._indexes import Index, Spacing
 from keras_rnnbook._types import ArrayLike
-from keras_rnnbook.sysid import indexes
-from keras_rnnbook.sysid.indexes import Index, Spacing
 
 Records: TypeAlias = ArrayLike | Sequence[ArrayLike]  # one or several; a frame is array-like
 Pair = tuple[np.ndarray, np.ndarray]  # inputs and outputs of one length
@@ -41,7 +38,7 @@ class Record(NamedTuple):
     def columns(self) -> Columns:
         named = isinstance(self.source, nw.DataFrame)
         names = list(map(str, self.source.columns)) if named else None
-        return Columns(self.values.shape[1], names, indexes.spacing(self.times))
+        return Columns(self.values.shape[1], names, _indexes.spacing(self.times))
 
     def like(self, values: np.ndarray, index: Index) -> Any:
         """`values` in this record's form: a frame, a series, or an array of the same rank."""
@@ -52,7 +49,7 @@ class Record(NamedTuple):
             result = nw.new_series(source.name, values[:, 0], backend=backend).to_native()
         else:
             columns = dict(zip(source.columns, values.T, strict=True))
-            if not indexed and self.times is not None and indexes.is_timed(index):
+            if not indexed and self.times is not None and _indexes.is_timed(index):
                 columns = {self.times.name: list(index)} | columns
             result = nw.from_dict(columns, backend=backend).to_native()
         if indexed and index is not None:
@@ -116,9 +113,9 @@ def read_pairs(
                 f"Expected `u` and `y` of equal length{where}, one row a step. "
                 f"Received {len(a.values)} and {len(b.values)} rows."
             )
-        indexes.check_same(f"`u` and `y`{where}", a.index, b.index)
+        _indexes.check_same(f"`u` and `y`{where}", a.index, b.index)
         if a.times is not a.index and b.times is not b.index:
-            indexes.check_same(f"`u` and `y`{where}", a.times, b.times)
+            _indexes.check_same(f"`u` and `y`{where}", a.times, b.times)
     return pairs
 
 
@@ -150,24 +147,8 @@ def unbroken(pairs: Sequence[tuple[Record, Record]], lags: int) -> list[Pair]:
 
 
 def _record(name: str, given: Any, columns: Columns | None) -> Record:
-    what, names = f"`{name}`", columns.names if columns else None
-    table = _frames.table(given, what, names)
-    index = times = None if table is None else nw.maybe_get_index(table)
-    if isinstance(table, nw.DataFrame):
-        present = table.columns
-        if not indexes.is_timed(index) and (column := _column_of_times(table)) is not None:
-            times, present = column, [key for key in present if key != column.name]
-        given = _frames.by_name(table, what, names or list(map(str, present)))
-        parts = [_numbers(f"column '{x.name}' of {what}", x) for x in given.iter_columns()]
-        values = np.column_stack(parts) if parts else np.zeros((0, 0))
-    else:
-        values = _numbers(what, given := given if table is None else table)
-    shape = values.shape
-    if values.ndim not in (1, 2) or not values.size:
-        raise ValueError(
-            f"Expected `{name}` of shape (time,) or (time, channels). Received shape {shape}."
-        )
-    values = values.reshape(len(values), -1)
+    values, given, index, times = _frames.read(name, given, columns.names if columns else None)
+    shape, values = values.shape, values.reshape(len(values), -1)
     rows, width = values.shape
     if width != (columns.width if columns else min(rows, width)):
         hint = " It looks transposed: pass its `.T`." if width > rows else ""
@@ -181,33 +162,5 @@ def _record(name: str, given: Any, columns: Columns | None) -> Record:
             f"Expected `{name}` to be finite. Received infinity at row {row}, column {column}. "
             "Replace it by NaN to mark a gap."
         )
-    indexes.check(name, times, columns.spacing if columns else None)
+    _indexes.check(name, times, columns.spacing if columns else None)
     return Record(values, given, times if index is None else index, times)
-
-
-def _column_of_times(frame: nw.DataFrame[Any]) -> Index:
-    """A frame's only column of dates, as such or in ISO text, if that moves on from row to row."""
-    dated = (x for x in frame.iter_columns() if x.dtype in (nw.Date, nw.Datetime, nw.String))
-    labels = (indexes.of_values(x.to_list()).rename(x.name) for x in dated)
-    if len(found := list(filter(indexes.is_timed, labels))) != 1:
-        return None
-    usual = indexes.spacing(times := found[0])
-    return times if len(times) == 1 or (usual and usual.step) else None
-
-
-def _numbers(what: str, given: Any) -> np.ndarray:
-    if isinstance(given, nw.Series):
-        numeric = given.dtype.is_numeric() or given.dtype == nw.Boolean
-        given = (given.cast(nw.Float64) if numeric else given).to_numpy()
-    try:
-        array = np.asanyarray(given)
-    except ValueError:
-        raise ValueError(f"Expected the rows of {what} to be of one length.") from None
-    if array.dtype.kind not in "biuf":
-        for item in array.flat:
-            if array.dtype != object or not (item is None or isinstance(item, Real | Decimal)):
-                raise ValueError(
-                    f"Expected {what} to hold real numbers. Received {item!r}. "
-                    "Drop or encode text and dates."
-                )
-    return np.asarray(np.ma.filled(array.astype(np.float64), np.nan))

@@ -24,12 +24,14 @@ class Usual(NamedTuple):
         limit = _STEEP * tf.sqrt(self.gradient)
         return tf.where((norm > limit) & (limit > 0) & tf.math.is_finite(norm), limit / norm, 1)
 
-    def is_far(self, move: tf.Tensor, weights: Values) -> tf.Tensor:
-        first = _FIRST_MOVE * norm_of(weights, move.dtype) / (self.updates + 1)
-        return ~(move <= _FAR * tf.maximum(self.move, first))
+    def reach(self, weights: Values, loss: tf.Tensor) -> tf.Tensor:
+        """How far the weights may move. A larger error than usual calls for a longer way."""
+        first = _FIRST_MOVE * (1 + norm_of(weights, loss.dtype)) / (self.updates + 1)
+        surprise = tf.sqrt(tf.maximum(tf.math.divide_no_nan(loss, self.loss), 1))
+        return _FAR * tf.maximum(self.move * surprise, first)
 
     def is_worse(self, before: tf.Tensor, after: tf.Tensor) -> tf.Tensor:
-        """A far move that follows a real change lowers its window's loss. A diverging one not."""
+        """Whether a move has done harm even to the window from which it was learned."""
         return ~(after - before <= (_WORSE - 1) * tf.maximum(abs(before), abs(self.loss)))
 
     def after(self, norm: tf.Tensor, move: tf.Tensor, loss: tf.Tensor) -> "Usual":

@@ -30,7 +30,7 @@ class Outcome(NamedTuple):
     masks: list[Mask]
     scores: list[Score]
     sound: tf.Tensor  # False if something that was not finite was left out
-    undone: tf.Tensor  # True if the update diverged
+    diverged: tf.Tensor  # True if the update was undone, or cut to less than half
 
 
 class UpdateStep:
@@ -83,17 +83,17 @@ class UpdateStep:
         pending = sums if state.pending.scores else state.pending
         if state.usual:
             loss = self.objective.loss(own.scores, rows)
-            new, undone = self._apply_judged(state, gradients, wanted, window, loss, loss_scale)
+            new, diverged = self._apply_judged(state, gradients, wanted, window, loss, loss_scale)
             weights, slots, usual = new
         else:
-            (weights, slots), usual, undone = self._apply(state, gradients, wanted), (), False
+            (weights, slots), usual, diverged = self._apply(state, gradients, wanted), (), False
         moved = dict(zip(map(id, self.model.statistics), own.statistics, strict=True))
         weights = [
             old + moved[id(v)] if id(v) in moved else new
             for v, old, new in zip(self.model.variables, state.weights, weights, strict=True)
         ]
         after = TrainState(weights, slots, carry, pending, usual)
-        return after, Outcome(y, valid, own.scores, sound, undone)
+        return after, Outcome(y, valid, own.scores, sound, diverged)
 
     def start(self, rows: tf.Tensor | int) -> Carry:
         return Carry(self.model.zeros(rows), self.gradient.influence.zeros(rows))
@@ -131,27 +131,41 @@ class UpdateStep:
         loss: tf.Tensor,
         loss_scale: tf.Tensor,
     ) -> tuple[tuple[Values, Values, Sequence[tf.Tensor]], tf.Tensor]:
-        """Clips a steep gradient, and undoes a far move that raises the window's loss."""
+        """Clips a steep gradient. A far move is cut short, or undone if it raises the loss."""
         model, usual = self.model, Usual(*state.usual)
-        in_place = [] if self._optimize else model.trainable + self._optimizer.variables
-        held = [tf.identity(variable) for variable in in_place]
+        held = [] if self._optimize else list(map(tf.identity, self._optimizer.variables))
         norm = norm_of(gradients, model.dtype) / loss_scale
         factor = usual.clipping(norm)
-        new = self._apply(state, [g * tf.cast(factor, g.dtype) for g in gradients], wanted)
-        before, after = map(model.trainable_of, (state.weights, new[0]))
+        clipped = [g * tf.cast(factor, g.dtype) for g in gradients]
+        moved, slots = self._apply(state, clipped, wanted)
+        before, after = map(model.trainable_of, (state.weights, moved))
         move = norm_of(list(map(tf.subtract, after, before)), model.dtype)
+        reach = usual.reach(before, loss)
+        far = wanted & ~(move <= reach)
 
         def worse() -> tf.Tensor:
-            scores = self.objective.scores(model.apply(new[0], window, state.carry.state), window)
-            return usual.is_worse(loss, self.objective.loss(scores, window.mask.shape[0]))
+            scores = self.objective.scores(model.apply(moved, window, state.carry.state), window)
+            harm = usual.is_worse(loss, self.objective.loss(scores, window.mask.shape[0]))
+            return harm | ~tf.math.is_finite(move)
 
-        undone = tf.cond(wanted & usual.is_far(move, before), worse, lambda: tf.constant(False))
-        for variable, old in zip(in_place, held, strict=True):
-            variable.assign(tf.where(undone, old, variable))
-        weights, slots = tf.nest.map_structure(partial(tf.where, undone), state[:2], tuple(new))
-        counted = partial(tf.where, wanted & ~undone & tf.math.is_finite(norm))
-        usual = Usual(*map(counted, usual.after(norm * factor, move, loss), usual))
-        return (weights, slots, usual), undone
+        def kept(old: tf.Tensor, new: tf.Tensor) -> tf.Tensor:
+            short = old + tf.cast(reach / move, old.dtype) * (new - old)
+            return tf.where(undone, old, tf.where(far, short, new))
+
+        undone = tf.cond(far, worse, lambda: tf.constant(False))
+        own = dict(zip(map(id, model.trainable), map(kept, before, after), strict=True))
+        weights = [own.get(id(v), x) for v, x in zip(model.variables, moved, strict=True)]
+        slots = list(map(partial(tf.where, undone), state.optimizer, slots))
+        if not self._optimize:
+            for variable, old in zip(self._optimizer.variables, held, strict=True):
+                variable.assign(tf.where(undone, old, variable))
+            for variable in model.trainable:
+                variable.assign(own[id(variable)])
+        telling = wanted & ~undone & tf.math.is_finite(norm) & (norm > 0)
+        # A far move counts for little, or a run of them would soon be usual.
+        counted = usual.after(norm * factor, tf.where(far, reach / 2, move), loss)
+        usual = Usual(*map(partial(tf.where, telling), counted, usual))
+        return (weights, slots, usual), undone | (far & (move > 2 * reach))
 
 
 def finite_carry(before: Carry, after: Carry, rows: int) -> tuple[Carry, tf.Tensor]:

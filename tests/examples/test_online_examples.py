@@ -40,8 +40,25 @@ def test_bikes(tmp_path):
     errors = run("bikes", tmp_path)
     previous = (table.cnt.diff()[table.yr == 1] ** 2).mean() ** 0.5
     assert errors["Previous hour"] == pytest.approx(previous, abs=0.06)
-    for name in ("Online linear", "RTRL", "SnAp1", "BPTT(truncate=8)"):
+    for name in ("Online linear", "RTRL", "SnAp1", "BPTT(truncate=8)", "OnlineForecaster"):
         assert errors[name] < min(previous, errors["RTRL, frozen after 2011"])
+    assert 85 < errors["Within its 90% interval"] < 95
+
+
+def test_ett(tmp_path):
+    t, generator = np.arange(1800)[:, None], np.random.default_rng(0)
+    x = 30 + 5 * np.sin(t * np.pi / 12 + [0, 1]) + generator.normal(size=(1800, 2))
+    (tmp_path / "ett").mkdir()
+    hours = pd.date_range("2016-07-01", periods=1800, freq="h", name="date")
+    pd.DataFrame(x, hours, ["HUFL", "OT"]).to_csv(tmp_path / "ett" / "ETTh2.csv")
+
+    errors, z = run("ett", tmp_path), x / x[:360].std(axis=0)
+    last = np.mean([(z[t + 1 : t + 25] - z[t]) ** 2 for t in range(449, 1776)])
+    assert errors["Last value"] == pytest.approx(last, abs=6e-4)
+    # No honest forecast is below the noise.
+    for name in ("Online ridge", "OnlineForecaster"):
+        assert 1 < errors[name] * x[:360].var() < 1.5
+    assert 85 < errors["Within its 90% interval"] < 95
 
 
 def test_reber(tmp_path):

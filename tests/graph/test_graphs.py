@@ -141,3 +141,11 @@ def test_stateful_model_of_fixed_shape_streams_and_keeps_its_own_state(steps):
     y = streamed(rb.Stream(model), X, CUTS)
     assert not any(np.any(piece) for piece in layer.states)
     assert_close(y, np.hstack([model(part) for part in np.split(X, 7 // steps, axis=1)]))
+
+
+def test_a_slice_of_the_features_still_streams_after_loading(tmp_path):
+    inputs, x = keras.Input((None, 3)), np.random.default_rng(0).normal(size=(2, 5, 3))
+    model = rb.Model(inputs, rb.layers.SRN(2, return_sequences=True)(inputs[..., 1:]))
+    model.save(tmp_path / "model.keras")
+    stream = rb.Stream(keras.saving.load_model(tmp_path / "model.keras"))
+    np.testing.assert_allclose(np.hstack([stream(x[:, :2]), stream(x[:, 2:])]), model(x), atol=1e-6)

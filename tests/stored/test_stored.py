@@ -73,6 +73,19 @@ def test_learner_of_several_inputs_and_outputs_inside_a_window(name):
         assert_allclose(found, expected[f"{name}_{key}"], atol=1e-5)
 
 
+@pytest.mark.slow
+def test_a_learner_of_a_raw_feed_and_a_forecaster():
+    folder = Path(__file__).parent / "feeds-2"
+    expected = np.load(folder / "expected.npz")
+    x, known = expected["x"][51:], expected["known"][51:]
+    found = rb.OnlineLearner.load(folder / "learner.npz").learn(x[None], x[None], interval=True)
+    assert_allclose(found, expected["learner"], rtol=1e-5)
+    found = rb.OnlineForecaster.load(folder / "forecaster.npz").update(
+        x[:, :1], known, interval=True
+    )
+    assert_allclose(found, expected["forecaster"], rtol=1e-5)
+
+
 REGISTERED = {
     "cells": "GRUCell LSTMCell NARXCell SRNCell StackedCell TDNNCell",
     "layers": "Bidirectional GRU LSTM MaskNaN MaskedMean NARX RNN SRN Stacked TDNN",

@@ -12,7 +12,7 @@ import pytest
 
 import keras_rnnbook as rb
 
-pytestmark = pytest.mark.filterwarnings("error:.*spacing", "error:::keras_rnnbook.sysid.indexes")
+pytestmark = pytest.mark.filterwarnings("error:.*spacing", "error:::keras_rnnbook._indexes")
 A, B = np.random.default_rng(0).normal(size=(2, 60))
 Y = np.convolve(5 * A - B, 0.5 ** np.arange(60))[:60]
 HOURS = pd.date_range("2024-03-30", periods=60, freq="h")

@@ -34,6 +34,14 @@ def is_timed(index: Index) -> bool:
     return index is not None and _readable(index).dtype.kind in "mM"
 
 
+def seconds(index: Index) -> np.ndarray:
+    """Times as numbers, with NaN where there is none. Other labels give an empty array."""
+    if not is_timed(index):
+        return np.zeros(0)
+    times = _readable(index)
+    return np.where(times.isna(), np.nan, times.as_unit("us").asi8 / 1e6)
+
+
 def spacing(index: Index) -> Spacing | None:
     if not len(gaps := _gaps(index)):
         return None
