@@ -56,7 +56,7 @@ def read(
         values = _numbers(what, given := given if found is None else found)
     if values.ndim not in (1, 2) or not values.size:
         raise ValueError(
-            f"Expected `{name}` of shape (time,) or (time, channels). "
+            f"Expected `{name}` of shape (time,) or (time, channels), and not empty. "
             f"Received shape {values.shape}."
         )
     return values, given, index, times

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from keras_rnnbook.online.memory import Memory
-from keras_rnnbook.online.readings import Scale
+from keras_rnnbook.online.scale import Scale
 
 LAGS = 192
 _REFIT, _MEMORY, _NOISE_MEMORY = 24, 8192, 200  # rows

@@ -7,7 +7,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from keras_rnnbook.online.autoregression import Autoregression
 from keras_rnnbook.online.memory import FRESH, DelayLine, Memory, check_size
-from keras_rnnbook.online.readings import Readings, Scale
+from keras_rnnbook.online.readings import Readings
+from keras_rnnbook.online.scale import Scale
 from keras_rnnbook.online.scores import Errors, Intervals
 
 _BLEND_MEMORY = 2000  # rows

@@ -16,6 +16,8 @@ from keras_rnnbook.online.scores import Errors, Intervals, RunningError, carried
 from keras_rnnbook.ops import wide
 from keras_rnnbook.training import Objective, is_distance
 
+_UNSCORED_CHUNKS, _UNSCORED_VALUES = 64, 1024
+
 
 class Output(Memory):
     """It takes arrays as a batch holds them, so `delay` counts hops."""
@@ -39,6 +41,7 @@ class Output(Memory):
         # Without a delay, a step's own target comes too late to be repeated.
         self._known = DelayLine(int(not delay), shape)
         self.latest, self.blanks = np.zeros((0, *shape)), {"latest": np.nan}
+        self._unscored: list[tuple[np.ndarray, ...]] = []
         if standardize:
             _check_unbounded(model, signal)
 
@@ -66,17 +69,41 @@ class Output(Memory):
         self, predicted: np.ndarray, y: np.ndarray, counted: np.ndarray, read: Read | None
     ) -> np.ndarray | None:
         """Takes NaN for a prediction that was not made. Returns the intervals' radii."""
-        y = only(counted, y) if read is None else only(read.good.reshape(y.shape), y)
-        y = np.where(np.isfinite(y), y, np.nan).astype(float)
-        latest = carried_forward(y, self.latest)
-        self.latest = latest[:, -1].copy()
-        errors = self.errors(predicted.astype(float), self._known(latest), y)
-        return self.intervals(errors) if self.intervals else None
+        good = counted if read is None else read.good.reshape(y.shape)
+        if read is not None and self._standardize:
+            predicted = only(read.begun.reshape(y.shape), predicted)
+        self._unscored.append((predicted.astype(float), y.astype(float), good.copy()))
+        if self.intervals:
+            return self.intervals(self._errors())
+        # Scoring many steps takes no longer than scoring one, which is a third of a short call.
+        if len(self._unscored) >= min(_UNSCORED_CHUNKS, _UNSCORED_VALUES / y.size):
+            self._catch_up()
+        return None
+
+    def take(self, rows: np.ndarray) -> None:
+        self._catch_up()
+        super().take(rows)
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        self._catch_up()
+        return super().arrays()
 
     def error(self) -> RunningError:
         """For each channel, over all the steps of a hop."""
+        self._catch_up()
         both = self.errors.result()
         return RunningError(*np.sqrt(np.square(both).mean(1))) if self._rate > 1 else both
+
+    def _catch_up(self) -> None:
+        if self._unscored:
+            self._errors()
+
+    def _errors(self) -> np.ndarray:
+        predicted, y, good = (np.concatenate(x, axis=1) for x in zip(*self._unscored, strict=True))
+        y, self._unscored = only(good, np.where(np.isfinite(y), y, np.nan)), []
+        latest = carried_forward(y, self.latest)
+        self.latest = latest[:, -1].copy()
+        return self.errors(predicted, self._known(latest), y)
 
 
 def measured(objective: Objective) -> dict[int, int]:

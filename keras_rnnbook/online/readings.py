@@ -8,13 +8,16 @@ import numpy as np
 from keras_rnnbook.online.memory import Memory
 
 _MEMORY = 4096  # steps, of the mean and the variance
-_SCALE_MEMORY, _LARGEST_CHANGE = 1000, 5
 _LARGEST = 1e100  # so that squares stay finite
 _DEVIATIONS = 100  # from the mean, past which even a value within the range is wild
 _RATIO = 300  # the same, in times the smaller value, for a channel that has never moved
 _RESIDUE = 1e-9  # what rounding may leave of a zero, which gives no size to go by
-_MOST_REPEATS = 1500  # of which a first reading counts for a third
+_CODE_WAIT = 1024  # readings, after which even an error code is a level
 _NEAR = 10  # a distance up to which two wild readings that agree make a change of level
+# What loggers write for no reading: nines, the ends of integer types, and some round numbers.
+_NINES = [10.0**k - last for k in range(2, 10) for last in (1, 0.1, 0.01)]
+_ENDS = [2.0**k - 1 for k in range(7, 65)] + [10.0**k for k in range(6, 30)]
+_CODES = np.array([*_NINES, *_ENDS, *np.negative([*_NINES, *_ENDS, 1e3, 1e4, 1e5, 2**15])], "f4")
 _EVENTS = (
     "Left out a wild reading in {}",
     "Following a change of level in {}",
@@ -30,6 +33,7 @@ class Read(NamedTuple):
     standard: np.ndarray  # the values, by the mean and the deviation
     mean: np.ndarray  # of the steps before
     deviation: np.ndarray
+    begun: np.ndarray  # whether there were any
     events: np.ndarray  # one of `_EVENTS` from 1, at the step where it begins
 
     def report(self, what: str, start: int = 0) -> list[str]:
@@ -44,29 +48,6 @@ class Read(NamedTuple):
                 more = f", and in {len(found) - 1} later place(s)" * (len(found) > 1)
                 messages.append(text.format(f"{what}, at {place}{more}"))
         return messages
-
-
-class Scale(Memory):
-    """The usual size of some changes, which one large change hardly moves."""
-
-    def __init__(self, *shape: int) -> None:
-        self.count, self.size = np.zeros((2, *shape))
-
-    def __call__(self, x: np.ndarray, counted: np.ndarray | bool = True) -> np.ndarray:
-        """Counts `x`, and returns it without its excess over a few usual sizes."""
-        x = self.clipped(x)
-        moved = counted & (abs(x) > 0)  # A stuck sensor says nothing about its changes.
-        rate = _rate(self.count, _SCALE_MEMORY)
-        variance = (1 - rate) * self.size**2 + rate * x**2
-        self.count, self.size = self.count + moved, np.where(moved, np.sqrt(variance), self.size)
-        return x
-
-    def clipped(self, x: np.ndarray) -> np.ndarray:
-        limit = np.where(self.size > 0, _LARGEST_CHANGE * self.size, np.inf)
-        return np.minimum(np.maximum(x, -limit), limit)
-
-    def standard(self, x: np.ndarray) -> np.ndarray:
-        return x / np.where(self.size > 0, self.size, np.inf)
 
 
 class Readings(Memory):
@@ -84,10 +65,12 @@ class Readings(Memory):
     def __call__(self, x: np.ndarray, valid: np.ndarray) -> Read:
         """Advances over the `valid` steps of `(batch, time, channels)`."""
         x = np.where(valid[..., None] & (abs(x) < _LARGEST), x, np.nan)
-        read = Read(*(np.empty(x.shape, t) for t in (float, bool, *[float] * 3, np.int8)))
+        read = Read(*(np.empty(x.shape, t) for t in (float, bool, *[float] * 3, bool, np.int8)))
         with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
+            codes = np.isin(x.astype(np.float32), _CODES) | (abs(x) >= 1e30)
             for t in range(x.shape[1]):
-                for array, value in zip(read, self._step(x[:, t], valid[:, t, None]), strict=True):
+                step = self._step(x[:, t], valid[:, t, None], codes[:, t])
+                for array, value in zip(read, step, strict=True):
                     array[:, t] = value
         return read
 
@@ -99,19 +82,19 @@ class Readings(Memory):
             reads.append(own(x[i : i + 1], valid[i : i + 1]))
         return Read(*map(np.concatenate, zip(*reads, strict=True)))
 
-    def _step(self, x: np.ndarray, valid: np.ndarray) -> tuple[np.ndarray, ...]:
+    def _step(self, x: np.ndarray, valid: np.ndarray, code: np.ndarray) -> tuple[np.ndarray, ...]:
         good, mean, events = ~np.isnan(x), self.mean, np.zeros((), int)
         held = np.where(np.isnan(self.last), self.mean, self.last)
         if self.guard:
-            good, changed, events = self._judge(x, good, valid, held)
+            good, changed, events = self._judge(x, good, valid, code, held)
             mean = self._recentred(x, good, changed, held)
-        rate = _rate(self.count, _MEMORY)
+        rate = running_rate(self.count, _MEMORY)
         self.last = np.where(good, x, self.last)
         values, deviation = np.where(good, x, held), np.sqrt(self.variance)
         # No reading stands out further than it would once it is counted.
         scale = np.maximum(deviation, np.sqrt(rate) * abs(values - mean))
         standard = np.where(scale * self.count > 0, (values - mean) / scale, 0)
-        before = self.mean
+        before = self.mean, deviation, self.count > 0
 
         heard, shift = good.any(0), _pooled(x - mean, good)
         rate, spread = rate * heard, _pooled((x - mean - shift) ** 2, good)
@@ -119,18 +102,22 @@ class Readings(Memory):
         self.mean, self.count = mean + rate * shift, self.count + heard
         self.low = np.minimum(self.low, np.where(good, x, np.inf).min(0))
         self.high = np.maximum(self.high, np.where(good, x, -np.inf).max(0))
-        return values, good, standard, before, deviation, events
+        return values, good, standard, *before, events
 
     def _judge(
-        self, x: np.ndarray, given: np.ndarray, valid: np.ndarray, held: np.ndarray
+        self,
+        x: np.ndarray,
+        given: np.ndarray,
+        valid: np.ndarray,
+        code: np.ndarray,
+        held: np.ndarray,
     ) -> tuple[np.ndarray, ...]:
         """Which readings are good, which of those start a new level, and the events."""
         distance = self._distance(x)
-        suspect = distance > 1
-        # The further out, the more must agree. A value that only repeats may be an error code.
-        most = np.where(x == self.previous, _MOST_REPEATS, 3)
-        weight = 1 / np.minimum(2 * np.maximum(distance / _NEAR, 1) ** 2, most)
-        agrees = abs(x - self.previous) < abs(x - held) / 2
+        # Some codes need no history to be doubted, so that a feed may start with them.
+        suspect = (distance > 1) | (code & (x <= -999) & (x < self.low))
+        weight = 1 / np.where(code, _CODE_WAIT, np.where(distance < _NEAR, 2, 3))
+        agrees = abs(x - self.previous) <= abs(x - held) / 2
         evidence = np.where(suspect, weight + agrees * self.evidence, 0)
         changed = evidence >= 1
         # A step with no reading at all is no dead sensor.
@@ -173,6 +160,6 @@ def _pooled(x: np.ndarray, good: np.ndarray) -> np.ndarray:
     return np.where(good, x, 0).sum(0) / np.maximum(good.sum(0), 1)
 
 
-def _rate(count: np.ndarray, memory: int) -> np.ndarray:
+def running_rate(count: np.ndarray, memory: int) -> np.ndarray:
     """Early readings fade faster than in a plain mean, as no guard can judge them."""
     return np.maximum(3 / (count + 3), 1 / memory)

@@ -7,13 +7,13 @@ import numpy as np
 
 from keras_rnnbook.online.memory import DelayLine, Memory, taken
 
-_ERROR_MEMORY, _WIDTH_MEMORY = 1000, 24  # steps
+_BLOCKS, _BLOCK, _WIDTH_MEMORY = 10, 100, 24  # The last two are in steps.
 _CALIBRATION_RATE = 0.05
 _LEEWAY = 2.5  # the most that calibration adds to the logarithm of a width, or takes off
 
 
 class RunningError(NamedTuple):
-    """Root mean squares over about the last thousand steps, NaN until a target has come."""
+    """Root mean squares over the last 901 to 1,000 steps, NaN until a target has come."""
 
     model: Any
     last_value: Any  # that of repeating the latest value that was known
@@ -28,27 +28,29 @@ class Bounded(NamedTuple):
 
 
 class Errors(Memory):
+    """Sums in blocks, the oldest of which is dropped. A fading mean would keep a wild miss."""
+
     def __init__(self, shape: tuple[int, ...], delay: int) -> None:
         self._made = DelayLine(delay, (2, *shape))
-        self.squares, self.weight = np.zeros((2, *shape)), np.zeros(shape)
+        self.sums, self.steps = np.zeros((_BLOCKS, 3, *shape)), np.array(0)
 
     def __call__(self, predicted: np.ndarray, naive: np.ndarray, targets: np.ndarray) -> np.ndarray:
         """Takes the present predictions and the late targets, and returns the latter's errors."""
         errors = self._made(np.stack([predicted, naive], axis=2)) - targets[:, :, None]
         scored = np.isfinite(errors).all(axis=2)
-        # The clock stands still while no target comes.
-        ticks = np.cumsum(scored.any(axis=0)[::-1], axis=0)[::-1]
-        fading = 1 - 1 / _ERROR_MEMORY
-        weights = scored * fading ** (ticks - 1.0)
-        squares = np.where(scored[:, :, None], errors, 0) ** 2
-        self.squares = fading ** ticks[0] * self.squares + (weights[:, :, None] * squares).sum(
-            (0, 1)
-        )
-        self.weight = fading ** ticks[0] * self.weight + weights.sum((0, 1))
+        sums = np.concatenate([errors**2, scored[:, :, None]], axis=2)
+        sums = np.where(scored[:, :, None], sums, 0).sum(axis=0)
+        sums = sums[scored.any(axis=(0, *range(2, scored.ndim)))]  # Other steps do not count.
+        blocks = (self.steps + np.arange(len(sums))) // _BLOCK
+        for block in np.unique(blocks)[-_BLOCKS:]:
+            earlier = self.sums[block % _BLOCKS] if block * _BLOCK < self.steps else 0
+            self.sums[block % _BLOCKS] = earlier + sums[blocks == block].sum(axis=0)
+        self.steps = np.array(self.steps + len(sums))
         return errors[:, :, 0]
 
     def result(self) -> RunningError:
-        return RunningError(*np.sqrt(self.squares / np.where(self.weight, self.weight, np.nan)))
+        *squares, count = self.sums.sum(axis=0)
+        return RunningError(*np.sqrt(squares / np.where(count, count, np.nan)))
 
 
 class Intervals(Memory):

@@ -88,7 +88,7 @@ def _timed(layout: Layout, times: Index) -> tuple[Layout, list[str]]:
     uneven = (gaps > _UNEVEN * step).any() or _UNEVEN * step < (layout.step or 0)
     advice = (
         "The times of `rows` are uneven, and each row is taken as one step. Put in a row of NaN "
-        "for each missing one, as `.asfreq()` does"
+        "for each missing one, as `.asfreq()` does, unless it is a pause such as a weekend"
     )
     after = layout._replace(latest=seconds[-1], step=step if step < np.inf else None)
     return after, [advice] if uneven else []

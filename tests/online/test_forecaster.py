@@ -79,8 +79,8 @@ def test_it_learns_a_season_and_a_known_input_and_knows_how_well(run, traced):
     assert (rmse < [1.15 * 3, x[:, 1].std() / 2]).all()  # The wave's noise is 3.
     within = ((lower <= truth) & (truth <= upper))[500:].mean(axis=0)
     assert within == pytest.approx(np.full((HORIZON, 2), 0.9), abs=0.03)
-    expected = np.sqrt(np.average(misses**2, 1, 0.999 ** np.arange(len(truth))[::-1]))
-    assert_close([np.array(traced[0].error)], [expected], 1e-3)
+    expected = np.sqrt(np.mean(misses[:, 1999:] ** 2, axis=1))  # from the 2,001st forecast on
+    assert_close([np.array(traced[0].error)], [expected])
 
 
 @pytest.mark.parametrize("row", [2, 600])
@@ -126,6 +126,13 @@ def test_the_linear_part_takes_jumps_gaps_and_channels_without_noise_or_readings
     gappy = np.where((t % 17 == 0)[:, None], np.nan, x)
     misses = (changes(gappy)[:-1, 1, 0] - np.diff(x, axis=0))[1020:][t[1020:-1] % 17 != 0]
     assert (np.sqrt(np.mean(misses[:, :3] ** 2, axis=0)) <= [0.01, 1.3, 0]).all()
+
+
+def test_the_linear_part_learns_a_machine_that_starts_after_a_quiet_spell():
+    t = np.arange(2500)
+    x = (100 * ((t % 24 < 8) & (t > 600)) + normal(2500) / 100)[:, None]
+    misses = changes(x)[:-1, 1, 0] - np.diff(x, axis=0)
+    assert misses[2000:].std() < np.diff(x[2000:], axis=0).std() / 10
 
 
 def own_model(width=2, outputs=2 * HORIZON):

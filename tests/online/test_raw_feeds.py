@@ -163,6 +163,7 @@ def judged(x):
         (slice(1000, None, 50), -9999, range(1000, 2000, 50)),
         (slice(1000, 1004), [1e6, -3e7, 5e4, -2e5], range(1000, 1004)),
         (slice(1, 2), 3e38, [1]),
+        (slice(5), -9999, range(5)),
         (slice(1000, 1300), 0, [1000]),  # a machine that stops
     ],
 )
@@ -175,10 +176,10 @@ def test_what_the_guard_leaves_out(at, values, left_out):
     assert abs(standard[1400:].mean()) < 1  # A jump's size is known to one reading's noise.
 
 
-def test_the_wait_for_a_constant_level_grows_smoothly_with_its_distance_and_ends():
+def test_a_set_point_is_followed_at_once_and_an_error_code_only_in_the_end():
     past = np.sin(np.arange(1000)) / 2 - 0.5
-    waits = [len(judged(np.append(past, np.full(1100, d)))[0]) for d in (2, 9, 12, 29, 1e6)]
-    assert waits == pytest.approx([1, 1, 2, 11, 1000], rel=0.002)
+    levels = {2: 1, 100: 2, 5000: 2, -9999: 1023, np.float32(999.9): 1023, 65535: 1023}
+    assert {x: len(judged(np.append(past, np.full(1100, x)))[0]) for x in levels} == levels
 
 
 def test_a_level_that_keeps_coming_back_is_no_longer_doubted():
@@ -217,9 +218,15 @@ def test_the_running_error_is_that_of_the_predictions_and_of_the_last_known_targ
         steps = given[given >= given[0] + lag]
         last = [target[given[given <= t - lag][-1]] for t in steps]
         both = np.array([predicted[steps - delay, channel], last]) - target[steps]
-        weights = 0.999 ** np.arange(len(steps))[::-1]
-        expected = np.sqrt(np.average(both**2, 1, weights))
+        expected = np.sqrt(np.mean(both**2, axis=1))
         assert_close([np.array(learner.error)[:, channel]], [expected], 1e-6)
+
+
+def test_the_zero_before_any_target_is_not_scored(fresh):
+    learner, x = fresh(), 1e5 + normal(1, 200, 2).astype(float)
+    _, lower, upper = learner.learn(x, x, interval=True)
+    assert np.max(learner.error) < 2
+    assert (upper - lower)[0, 30:].max() < 8
 
 
 def test_intervals_cover_and_predict_gives_the_next_one(fresh):
