@@ -17,7 +17,8 @@ export class OnnxStream {
     );
     if (!pieces.length) throw new Error("Expected a file with state. Export it with `streaming=True`.");
     this.session = session;
-    this.state = Object.fromEntries(pieces.map((p) => [p.name, zeros(p.type, batch, p.shape[1])]));
+    const rows = ({ shape }) => (typeof shape[0] === "number" ? shape[0] : batch);
+    this.state = Object.fromEntries(pieces.map((p) => [p.name, zeros(p.type, rows(p), p.shape[1])]));
     this.inputs = session.inputNames.filter((name) => !(name in this.state));
     this.outputs = session.outputNames.filter((name) => !pieces.some((p) => name === `next_${p.name}`));
   }

@@ -19,7 +19,9 @@ class OnnxStream:
         self.pieces = metadata["state"]
         if not self.pieces:
             raise ValueError("Expected a file with state. Export it with `streaming=True`.")
-        self.state = {p["input"]: np.zeros((batch, p["size"]), p["dtype"]) for p in self.pieces}
+        self.state = {
+            p["input"]: np.zeros((p.get("rows", batch), p["size"]), p["dtype"]) for p in self.pieces
+        }
         self.inputs = [x.name for x in session.get_inputs() if x.name not in self.state]
         self.outputs = [y.name for y in session.get_outputs()]
 

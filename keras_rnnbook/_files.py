@@ -101,6 +101,11 @@ def check_inflation(path: PathLike, what: str) -> None:
             )
 
 
+def is_archive(path: PathLike) -> bool:
+    """Whether `save_archive` wrote it, whatever its suffix."""
+    return zipfile.is_zipfile(path) and zipfile.Path(path, f"{_HEADER}.npy").exists()
+
+
 def load_archive(path: PathLike, kind: str, *required: str) -> tuple[dict[str, np.ndarray], Config]:
     """Reads the header first, and the arrays only if that is the right one."""
     expected, file = f"Expected '{path}' to be a saved keras-rnnbook {kind}", local(path)

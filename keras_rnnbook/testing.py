@@ -11,6 +11,7 @@ import tensorflow as tf
 from keras_rnnbook import _compat
 from keras_rnnbook._types import Arrays
 from keras_rnnbook.cells.base import Cell, sizes
+from keras_rnnbook.cells.elementwise import weight_units
 from keras_rnnbook.gradients import RTRL
 from keras_rnnbook.graph import Stream
 from keras_rnnbook.layers.masking import MaskNaN
@@ -113,16 +114,15 @@ class _Trial:
         cell = self.model.layers[-1].cell
         if cell.recurrence_kind == "dense":
             return
+        if cell.recurrence_kind == "elementwise":
+            weight_units(cell, self.x.shape[-1])
+            return
         state = tf.constant(self.random.normal(size=(1, sum(sizes(cell)))))
         with tf.GradientTape() as tape:
             tape.watch(state)
             after = tf.concat(cell(self.x[:1, 0], tf.split(state, sizes(cell), 1))[1], 1)
         reads = tape.batch_jacobian(after, state, "zero")[0].numpy() != 0
-        if cell.recurrence_kind == "none":
-            assert not np.linalg.matrix_power(reads, len(reads)).any(), "the state feeds itself"
-        else:
-            unit = np.concatenate([np.arange(size) for size in sizes(cell)])
-            assert not reads[unit[:, None] != unit].any(), "a unit reads another's past"
+        assert not np.linalg.matrix_power(reads, len(reads)).any(), "the state feeds itself"
 
     def check_xla(self) -> None:
         if self.cell.supports_jit:

@@ -333,3 +333,20 @@ def test_a_saved_model_lists_its_assets(tmp_path):
     holder.asset = tf.saved_model.Asset(str(words))
     tf.saved_model.save(holder, str(tmp_path / "m"))
     assert _compat.saved_assets(tmp_path / "m") == ["words.txt"]
+
+
+def test_a_substitute_takes_the_place_of_an_operation_in_a_trace_alone():
+    def body(x):
+        with _compat.substituting({"LeakyRelu": lambda x, alpha, **_: alpha * x}):
+            return tf.nn.leaky_relu(x, 0.25) + tf.constant(1.0) * 2
+
+    traced = tf.function(body, autograph=False).get_concrete_function(tf.TensorSpec(()))
+    assert (float(traced(8.0)), float(body(tf.constant(8.0)))) == (4, 10)
+    kinds = [node.op for node in _compat.simplified(traced).node]
+    assert "LeakyRelu" not in kinds
+    assert kinds.count("Mul") == 1
+
+
+def test_leaves_are_listed_with_their_paths():
+    found = _compat.flatten_with_tuple_paths({"b": [1, 2], "a": 3})
+    assert found == [(("a",), 3), (("b", 0), 1), (("b", 1), 2)]

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from keras_rnnbook import _checks
 from keras_rnnbook._types import Config, Mask, State
-from keras_rnnbook.ops import Draws, Noise, Weights, masks, noise
+from keras_rnnbook.ops import Draws, Noise, Weights, fold, masks, noise, unfold
 
 
 class Cell(keras.layers.Layer):
@@ -31,6 +31,8 @@ class Cell(keras.layers.Layer):
         state_names: A name for each piece, used by streams and exported files.
         recurrence_kind: "dense" if units read each other's past, "elementwise" if each reads only
             its own, and "none" if the state just remembers recent inputs.
+        linear_in_state: Whether an element-wise step is also `a * state + b`, where `a` and `b`
+            do not depend on the state. Whole sequences can then run by a parallel scan.
 
     Example:
 
@@ -54,6 +56,7 @@ class Cell(keras.layers.Layer):
     state_size: Any
     state_names: Sequence[str] = ()
     recurrence_kind = "dense"
+    linear_in_state = False
 
     def __init__(
         self,
@@ -163,6 +166,11 @@ def bind(cell: Cell, draws: Draws) -> Weights:
 
 def drop_inputs(cell: Cell, weights: Weights, x: tf.Tensor) -> tf.Tensor:
     return weights.drop(x, _input_noise(cell, x.shape[-1]))
+
+
+def project_steps(cell: Cell, weights: Weights, x: tf.Tensor) -> tf.Tensor:
+    """For inputs with two leading axes."""
+    return unfold(cell.project(weights, fold(x)), x)
 
 
 def advance(

@@ -8,7 +8,7 @@ import tensorflow as tf
 from keras_rnnbook import _checks
 from keras_rnnbook._types import Activation
 from keras_rnnbook.cells.base import Cell, lines
-from keras_rnnbook.cells.standard import StandardCell
+from keras_rnnbook.cells.standard import StandardCell, refuse_recurrent_dropout
 from keras_rnnbook.ops import DelayLine, Weights, affine
 
 Affine = tuple[keras.Variable, keras.Variable | None]
@@ -22,11 +22,7 @@ class DelayedCell(StandardCell):
     delay_lines: tuple[DelayLine, ...]  # once built; one for each piece of state after the output
 
     def __init__(self, units: int, activation: Activation, use_bias: bool, **kwargs: Any) -> None:
-        if kwargs.get("recurrent_dropout"):
-            raise ValueError(
-                f"{type(self).__name__} has no recurrent product to drop; use `dropout`. "
-                f"Received: recurrent_dropout={kwargs['recurrent_dropout']}"
-            )
+        refuse_recurrent_dropout(self, kwargs)
         super().__init__(units, activation, use_bias, **kwargs)
         # The lines' widths depend on the input's, and are filled in by `build`.
         self.state_size = [self.units] + [None] * (len(self.state_names) - 1)

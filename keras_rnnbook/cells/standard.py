@@ -46,3 +46,22 @@ class StandardCell(Cell):
 
     def _add(self, name: str, role: str, shape: Shape, **changes: object) -> keras.Variable:
         return self.add_weight(name=name, shape=shape, **self._options.value[role] | changes)
+
+
+class ElementwiseCell(StandardCell):
+    """Each unit reads only its own past, and linearly."""
+
+    recurrence_kind, linear_in_state = "elementwise", True
+
+    def __init__(self, units: int, activation: Activation, use_bias: bool, **kwargs: Any) -> None:
+        refuse_recurrent_dropout(self, kwargs)
+        super().__init__(units, activation, use_bias, **kwargs)
+        self.state_size = [self.units] * len(self.state_names)
+
+
+def refuse_recurrent_dropout(cell: Cell, arguments: Config) -> None:
+    if arguments.get("recurrent_dropout"):
+        raise ValueError(
+            f"{type(cell).__name__} has no recurrent product to drop; use `dropout`. "
+            f"Received: recurrent_dropout={arguments['recurrent_dropout']}"
+        )

@@ -12,8 +12,10 @@ import tensorflow as tf
 from keras_rnnbook import _compat
 from keras_rnnbook.cells.base import output_piece
 from keras_rnnbook.cells.delayed import is_tapped, recurrence
+from keras_rnnbook.cells.elementwise import is_linear
 from keras_rnnbook.engines import shards, ways
 from keras_rnnbook.engines.job import Job
+from keras_rnnbook.ops import device
 
 
 @dataclass
@@ -28,9 +30,15 @@ class Engine:
         tapped = is_tapped(cell) and output_piece(cell) is not None
         if tapped and recurrence(cell, width) == "none":
             return ways.convolution
+        if self.xla and is_linear(cell) and _scan_is_faster(job):
+            return ways.parallel
         loop = partial(ways.loop, xla=self.xla, bare=self.portable)
         count = shards.count(job) if self.xla else 1
         return partial(shards.side_by_side, way=loop, shards=count) if count > 1 else loop
+
+
+def _scan_is_faster(job: Job) -> bool:
+    return device.has_gpu()
 
 
 class Unrolled(Engine):

@@ -12,17 +12,17 @@ from keras_rnnbook.ops import Draws, Weights
 
 
 class Transition(NamedTuple):
-    """One step of one cell."""
+    """Some steps of one cell."""
 
     cell: Cell
     weights: Weights
-    x: tf.Tensor
+    x: tf.Tensor  # (batch, time, features)
     valid: Mask
     before: State
     after: State
 
 
-Transitions = list[Transition] | None  # If given, each cell notes a single step here.
+Transitions = list[Transition] | None  # If given, each cell notes its steps here.
 
 
 @dataclass(frozen=True)

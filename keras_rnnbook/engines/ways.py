@@ -1,15 +1,16 @@
 """The ways to do a job. Where several apply, they give the same numbers."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import tensorflow as tf
 
 from keras_rnnbook._types import State, Tensors, Values
-from keras_rnnbook.cells import base
-from keras_rnnbook.engines.job import Job, Result, Transition
+from keras_rnnbook.cells import base, elementwise
+from keras_rnnbook.engines.job import Job, Result
 from keras_rnnbook.engines.loop import TimeLoop
 from keras_rnnbook.engines.passes import Constants, Primals
-from keras_rnnbook.ops import Product, Weights, fold, masks, swap
+from keras_rnnbook.ops import Product, Weights, fold, linear_scan, masks, swap, unfold, wide
 
 Way = Callable[[Job], Result]
 
@@ -18,8 +19,6 @@ def single_step(job: Job) -> Result:
     cell, weights, x, before, context, *_ = job
     x, valid = tf.squeeze(x, 1), None if context.mask is None else tf.squeeze(context.mask, 1)
     y, after = base.advance(cell, weights, x, before, valid)
-    if context.transitions is not None:
-        context.transitions.append(Transition(cell, weights, x, valid, before, after))
     y = masks.select(valid, y) if base.output_piece(cell) is None else y
     return Result(tf.expand_dims(y, 1), y, after)
 
@@ -72,17 +71,20 @@ def loop(job: Job, xla: bool = False, bare: bool = False) -> Result:
     """Step after step: compiled if `xla`, and with no gradient if `bare`."""
     cell, weights, x, state, context, every_step, programs = job
     x = swap(base.drop_inputs(cell, weights, x))
-    rows = cell.project(weights, fold(x))
-    projected = tf.reshape(rows, [tf.shape(x)[0], tf.shape(x)[1], rows.shape[-1]])
-    projected.set_shape([*x.shape[:2], None])
+    projected, widths = base.project_steps(cell, weights, x), base.sizes(cell)
     noises = tuple(n for n in base.noises(cell, x.shape[-1]) if n in context.draws)
     draws, variables = [context.draws[n] for n in noises], weights.variables
     count, piece = len(state), base.output_piece(cell)
-    if piece is None:  # A read-out rides along as one more piece, so masked steps hold it too.
+    # The read-out is the only product of an element-wise cell, so it is left for after the loop.
+    if later := piece is None and cell.recurrence_kind == "elementwise":
+        state, piece = [tf.concat(state, 1)], 0
+    elif piece is None:  # It rides along as one more piece, so masked steps hold it too.
         state, piece = [*state, tf.zeros((tf.shape(x)[1], cell.output_size), x.dtype)], count
 
     def step(values: Values, draws: Tensors, x: tf.Tensor, state: State, dot: Product) -> State:
         bound = Weights(variables, values, dict(zip(noises, draws, strict=True)), dot)
+        if later:
+            return [tf.concat(base.next_state(cell, bound, x, tf.split(state[0], widths, 1)), 1)]
         y, after = base.transition(cell, bound, x, state[:count])
         return [*after, y] if piece == count else after
 
@@ -93,4 +95,58 @@ def loop(job: Job, xla: bool = False, bare: bool = False) -> Result:
         y, after = run.bare(primals, Constants(draws, swap(context.mask), None, every_step))
     else:
         y, after = run(primals, draws, job, xla and cell.supports_jit)
+    if later:
+        states = None if y is None else tf.split(y, widths, 2)
+        return _read_out(job, projected, states, tf.split(after[0], widths, 1))
     return Result(swap(y), after[piece], after[:count])  # swapped here, as XLA transposes slowly
+
+
+def parallel(job: Job) -> Result:
+    """By a scan of logarithmic depth, for an element-wise cell that is linear in its state."""
+    cell, weights, x, before, context, _, programs = job
+    programs.get("claims", lambda: elementwise.weight_units(cell, x.shape[-1]))
+    projected = base.project_steps(cell, weights, base.drop_inputs(cell, weights, x))
+    a, b = elementwise.coefficients(cell, _for_each_step(weights, x, 1), fold(projected))
+
+    def stacked(pieces: State) -> tf.Tensor:
+        return tf.cast(tf.stack([unfold(piece, x) for piece in pieces], 2), wide(x.dtype))
+
+    a, b = tf.stack(list(map(stacked, a)), 2), stacked(b)
+    a = masks.select(context.mask, a, tf.eye(len(before), dtype=a.dtype)[..., None])
+    # The state comes in as one more step, the first.
+    a = tf.pad(a, [[0, 0], [1, 0], [0, 0], [0, 0], [0, 0]])
+    start = tf.cast(tf.stack(before, 1), b.dtype)[:, None]
+    h = tf.cast(linear_scan(a, tf.concat([start, masks.select(context.mask, b)], 1)), x.dtype)
+    states, after = tf.unstack(h[:, 1:], axis=2), tf.unstack(h[:, -1], axis=1)
+    if (piece := base.output_piece(cell)) is not None:
+        return Result(states[piece], after[piece], after)
+    states = list(map(swap, states)) if job.every_step else None
+    return _read_out(job, swap(projected), states, after)
+
+
+def _read_out(job: Job, projected: tf.Tensor, states: State | None, after: State) -> Result:
+    """At the last valid step, and at all if their `states` are given. Sequences are time-major."""
+    cell, weights, x, _, context, *_ = job
+    valid = masks.full(context.mask, x)
+    ends, rows = masks.ends(valid), tf.shape(x)[0]
+    inputs = masks.recall(x, tf.ones((rows, x.shape[-1]), x.dtype), ends[:, None])[:, 0]
+    latest = cell.project(weights, base.drop_inputs(cell, weights, inputs))
+    last = masks.select(ends > 0, base.read_out(cell, weights, latest, after))
+    if states is None:
+        return Result(None, last, after)
+    y = base.read_out(cell, _for_each_step(weights, x, 0), fold(projected), [*map(fold, states)])
+    y = swap(unfold(y, projected))
+    if context.mask is not None:
+        held = masks.recall(masks.pack(y, valid), tf.zeros_like(last), masks.counts(valid))
+        y = tf.ensure_shape(held, y.shape)
+    return Result(y, last, after)
+
+
+def _for_each_step(weights: Weights, x: tf.Tensor, axis: int) -> Weights:
+    """With the rows' draws repeated as in a folded sequence, whose time was this axis."""
+
+    def repeated(draw: tf.Tensor) -> tf.Tensor:
+        return fold(tf.repeat(tf.expand_dims(draw, axis), tf.shape(x)[1], axis))
+
+    own = {noise: repeated(draw) for noise, draw in weights.draws.items() if not noise.per_step}
+    return replace(weights, draws=own)

@@ -13,6 +13,7 @@ import tensorflow as tf
 from keras_rnnbook import _compat
 from keras_rnnbook._types import Config
 from keras_rnnbook.engines import using
+from keras_rnnbook.export import control_flow
 from keras_rnnbook.export.endpoints import Endpoint, state_names
 from keras_rnnbook.export.native import PLACEHOLDER, NativeNodes
 from keras_rnnbook.export.operators import HANDLERS
@@ -20,13 +21,13 @@ from keras_rnnbook.export.report import ExportError
 from keras_rnnbook.export.source import quiet_masks
 
 if TYPE_CHECKING:
-    from onnx import GraphProto, ModelProto
+    from onnx import ModelProto
 
 METADATA_KEY = "keras_rnnbook"
+Converted = tuple[Any, list[tf.TensorSpec]]  # the ONNX model, and the specs of its outputs
 
 
-def convert(endpoint: Endpoint, nodes: NativeNodes, opset: int) -> tuple[Any, list[tf.TensorSpec]]:
-    """The ONNX model, and the specs of its outputs."""
+def convert(endpoint: Endpoint, nodes: NativeNodes, opset: int) -> Converted:
     import onnx
     import tf2onnx
 
@@ -38,9 +39,12 @@ def convert(endpoint: Endpoint, nodes: NativeNodes, opset: int) -> tuple[Any, li
     with _complaints() as complaints, using(nodes), quiet_masks():
         own = {PLACEHOLDER: nodes.convert, **HANDLERS}
         handlers: Config = {kind: (handler, []) for kind, handler in own.items()}
-        model, _ = tf2onnx.convert.from_function(body, specs, opset, custom_op_handlers=handlers)
         traced = body.get_concrete_function(*specs)
-    graphs = list(_graphs(model.graph))
+        if endpoint.pure:
+            model = control_flow.converted(traced, opset, handlers)
+        else:
+            model, _ = tf2onnx.convert.from_function(body, specs, opset, None, handlers)
+    graphs = list(control_flow.graphs(model.graph))
     used = [node for graph in graphs for node in graph.node]
     if foreign := {x.op_type for x in used if x.domain or not onnx.defs.has(x.op_type)}:
         # tf2onnx only logs this, and returns a model that no runtime can load.
@@ -49,8 +53,9 @@ def convert(endpoint: Endpoint, nodes: NativeNodes, opset: int) -> tuple[Any, li
             f"ONNX has no operator for {sorted(foreign)} at opset {opset}. Replace the layer that "
             f"uses it, or export a SavedModel. {cause}"
         )
+    names = inputs | outputs
     for graph in graphs:
-        _rename(graph, inputs | outputs)
+        control_flow.rename(graph, lambda name: names.get(name, name))
     _describe(model, endpoint)
     # tf2onnx makes an input of a tensor that a layer holds, such as a Normalization's mean.
     held = {x.name: value for value, x in traced.graph.captures}
@@ -75,22 +80,6 @@ def _complaints() -> Iterator[list[logging.LogRecord]]:
         logger.removeHandler(handler)
 
 
-def _graphs(graph: "GraphProto") -> Iterator["GraphProto"]:
-    yield graph
-    for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from _graphs(attribute.g)
-
-
-def _rename(graph: "GraphProto", names: dict[str, str]) -> None:
-    for value in [*graph.input, *graph.output, *graph.value_info]:
-        value.name = names.get(value.name, value.name)
-    for node in graph.node:
-        for edges in (node.input, node.output):
-            edges[:] = [names.get(edge, edge) for edge in edges]
-
-
 def _describe(model: "ModelProto", endpoint: Endpoint) -> None:
     """Names the dynamic axes, and lists the state in the metadata."""
     sequences = [name for name, x in endpoint.inputs.items() if x.shape[1:2].as_list() == [None]]
@@ -104,7 +93,8 @@ def _describe(model: "ModelProto", endpoint: Endpoint) -> None:
     state = []
     for name, given in zip(endpoint.state, state_names(endpoint.state), strict=True):
         spec, ends = endpoint.inputs[given], {"input": given, "output": f"next_{given}"}
-        state.append({"name": name, **ends, "size": spec.shape[1], "dtype": spec.dtype.name})
+        sizes = {"size": spec.shape[1]} | ({"rows": spec.shape[0]} if spec.shape[0] else {})
+        state.append({"name": name, **ends, **sizes, "dtype": spec.dtype.name})
     entry = {"version": 1, "state": state, **endpoint.timing}
     model.metadata_props.add(key=METADATA_KEY, value=json.dumps(entry))
     used = [entry for entry in model.opset_import if not entry.domain]

@@ -29,6 +29,8 @@ class Endpoint(NamedTuple):
     drive: Callable[[Exported, Arrays], Arrays] = lambda run, inputs: run(inputs)
     state: tuple[str, ...] = ()  # the names of its pieces, which come last in both
     timing: Mapping[str, int] = {}  # a stream's hop and latency
+    check: Callable[[], None] = lambda: None  # whatever else must hold once a case has run
+    pure: bool = False  # whether it reads no variable
 
     def specs(self, names: Iterable[str]) -> list[tf.TensorSpec]:
         """Those of the inputs, under names that TensorFlow takes."""
@@ -71,13 +73,17 @@ def whole(source: Source) -> Endpoint:
 
 def fixed_step(source: Source, steps: int | None) -> Endpoint:
     """A chunk of one stream in which every shape is known. It is one hop long by default."""
-    steps, model = _checks.optional_integer("steps", steps), source.causal()
-    if (steps := steps or model.clock.hop) % model.clock.hop:
+    model = source.causal()
+    return step(source, model, checked_steps(model, steps), cut=False)
+
+
+def checked_steps(model: CausalModel, steps: int | None) -> int:
+    if (steps := _checks.optional_integer("steps", steps) or model.clock.hop) % model.clock.hop:
         raise ValueError(
             f"Expected `steps` to be a multiple of the model's hop, {model.clock.hop}. "
             f"Received: steps={steps}"
         )
-    return step(source, model, steps, cut=False)
+    return steps
 
 
 def step(
@@ -92,7 +98,7 @@ def step(
     count, timed, unit = len(graph.inputs), [x.timed for x in graph.inputs], steps or clock.hop
 
     def function(*flat: tf.Tensor) -> Tensors:
-        xs = [_in_whole_hops(x, clock.hop) if t else x for x, t in zip(flat, timed, strict=False)]
+        xs = [in_whole_hops(x, clock.hop) if t else x for x, t in zip(flat, timed, strict=False)]
         computed = model(batch := model.batch(xs, None), list(flat[count:]))
         return model.present(computed.outputs, batch, computed.seen, cut) + computed.state
 
@@ -147,7 +153,7 @@ def step(
     return Endpoint(inputs, outputs, function, cases, reference, in_chunks, *rest)
 
 
-def _in_whole_hops(x: tf.Tensor, hop: int) -> tf.Tensor:
+def in_whole_hops(x: tf.Tensor, hop: int) -> tf.Tensor:
     """Fails on any other length, by an index out of range: ONNX has no assertion."""
     if hop == 1 or x.shape[1] is not None:
         return x
@@ -164,6 +170,18 @@ def initial_state(model: CausalModel) -> Endpoint:
     return Endpoint(
         inputs, state_names(model.state), partial(_zeros, model), cases.copy, lambda *_: zeros
     )
+
+
+def zeros_of(step: Endpoint) -> Endpoint:
+    """The initial state of a step whose rows are fixed. It takes the same argument, unread."""
+    names = state_names(step.state)
+    zeros = [np.zeros(x.shape, x.dtype.as_numpy_dtype) for x in map(step.inputs.__getitem__, names)]
+
+    def function(batch_size: tf.Tensor) -> Tensors:
+        return [tf.zeros(x.shape, x.dtype) for x in zeros]
+
+    inputs, cases = {"batch_size": tf.TensorSpec((), tf.int32)}, [Case([np.array(1, np.int32)])]
+    return Endpoint(inputs, names, function, cases.copy, lambda *_: zeros)
 
 
 def _zeros(model: CausalModel, rows: tf.Tensor) -> Tensors:

@@ -61,7 +61,7 @@ def to_litert(
     if _files.local(path).is_dir():
         raise ValueError(f"Expected `path` to name a file. Received the folder '{path}'.")
     source = Source(model, samples)
-    tolerance = verification.checked_tolerance(tolerance, source.tolerance)
+    verifier = verification.Verifier(tolerance, source.tolerance)
     endpoint = endpoints.fixed_step(source, steps)
     inputs, outputs = signature_keys(endpoint.inputs), signature_keys(endpoint.outputs)
     with failing_as("Converting the model failed", _ADVICE):
@@ -76,7 +76,6 @@ def to_litert(
             results = signature(**dict(zip(inputs, map(np.asarray, given), strict=True)))
             return [results[key] for key in outputs]
 
-        verifier = verification.Verifier(tolerance, source.tolerance)
         error = verifier.largest_error(endpoint, run) if verify else None
         verifier.warn()
 

@@ -5,21 +5,24 @@ from pathlib import Path
 import keras
 import numpy as np
 
-from keras_rnnbook import _checks, _files
+from keras_rnnbook import _checks, _files, trials
 from keras_rnnbook._types import Arrays, Data
-from keras_rnnbook.export import converter, endpoints, generation, verification
+from keras_rnnbook.export import converter, endpoints, generation
 from keras_rnnbook.export.endpoints import Endpoint
+from keras_rnnbook.export.learning import is_learner, learning
 from keras_rnnbook.export.native import NativeNodes
 from keras_rnnbook.export.report import Report, describe, failing_as
 from keras_rnnbook.export.source import Source
+from keras_rnnbook.export.verification import Verifier
 from keras_rnnbook.models.encoder_decoder import EncoderDecoder
+from keras_rnnbook.online.learner import OnlineLearner
 
 _OPSETS = range(13, 19)  # tf2onnx goes no higher
 _ADVICE = "Export a SavedModel, or leave out layers that only training needs, such as a loss's."
 
 
 def to_onnx(
-    model: keras.Model,
+    model: keras.Model | OnlineLearner,
     path: _files.PathLike,
     *,
     streaming: bool = False,
@@ -29,11 +32,15 @@ def to_onnx(
     samples: Data = None,
     tolerance: float | None = None,
     verify: bool = True,
+    rows: int | None = None,
 ) -> Report:
     """Writes a model, with native RNN, LSTM and GRU nodes and a dynamic batch and time.
 
     The layers may be this library's or stock ones. The file takes the place of `path` only once
     ONNX Runtime has loaded it and agreed with Keras.
+
+    An `rb.OnlineLearner` gives a file that predicts and then learns, as its `learn` does. It takes
+    `target` too, and zeros in its `state_*` start it from where the learner stands.
 
     Args:
         streaming: Add an input `state_<name>` and an output `next_state_<name>`, each
@@ -42,27 +49,56 @@ def to_onnx(
             cheaper. As in LiteRT, the steps of warm-up then come out as zeros.
         part: For an EncoderDecoder: "generate" (the default), "encoder" or "decoder".
         opset: The ONNX operator set, 13 to 18.
-        samples: A batch of inputs to compare on, instead of made-up ones.
+        samples: A batch of inputs to compare on, instead of made-up ones. For a learner,
+            `(inputs, targets)`.
         tolerance: The largest error allowed, as a share of each output's largest value. The
             default is 1e-4, or more for half precision.
         verify: False skips the comparison.
+        rows: For a learner that has seen no chunk: how many streams the file takes. One by default.
 
     >>> model = rb.Sequential([keras.Input((None, 3), name="x"), rb.layers.GRU(4, name="gru")])
     >>> list(rb.export.to_onnx(model, "model.onnx", streaming=True).inputs)
     ['x', 'state_gru_h']
     """
-    import onnx
-    import onnxruntime
-
     _checks.choice("opset", opset, _OPSETS)
     if _files.local(path).is_dir():
         raise ValueError(f"Expected `path` to name a file. Received the folder '{path}'.")
+    if is_learner(model, rows):
+        if part is not None:
+            raise ValueError(f"Expected `part` only for an EncoderDecoder. Received: part={part!r}")
+        with learning(model, samples, steps, rows) as (endpoint, layers):
+            verifier = Verifier(tolerance, trials.tolerance(model.model))
+            converted = _converted(endpoint, NativeNodes(), opset)
+            return _written(converted, endpoint, path, verifier if verify else None, layers)
     source = Source(model, samples)
-    tolerance = verification.checked_tolerance(tolerance, source.tolerance)
+    verifier = Verifier(tolerance, source.tolerance)
     endpoint, nodes = _endpoint(source, streaming, steps, part), NativeNodes()
-    with failing_as("Converting the model failed", _ADVICE):
-        proto, outputs = converter.convert(endpoint, nodes, opset)
+    converted = _converted(endpoint, nodes, opset)
+    cells = {name: getattr(layer, "cell", layer) for name, layer in source.leaves().items()}
+    layers = {
+        name: nodes.outcomes.get(cell, "Loop: a stock layer with no counterpart")
+        for name, cell in cells.items()
+        if cell in nodes.outcomes or part is None
+    }
+    return _written(converted, endpoint, path, verifier if verify else None, layers)
 
+
+def _converted(endpoint: Endpoint, nodes: NativeNodes, opset: int) -> converter.Converted:
+    with failing_as("Converting the model failed", _ADVICE):
+        return converter.convert(endpoint, nodes, opset)
+
+
+def _written(
+    converted: converter.Converted,
+    endpoint: Endpoint,
+    path: _files.PathLike,
+    verifier: Verifier | None,
+    layers: dict[str, str],
+) -> Report:
+    import onnx
+    import onnxruntime
+
+    (proto, outputs), error = converted, None
     with _files.replacing(path) as draft:
         with failing_as("The converted model is not valid ONNX"):
             draft.write_bytes(proto.SerializeToString())
@@ -75,16 +111,10 @@ def to_onnx(
             feed = dict(zip(endpoint.inputs, map(np.asarray, inputs), strict=True))
             return session.run(endpoint.outputs, feed)
 
-        verifier = verification.Verifier(tolerance, source.tolerance)
-        error = verifier.largest_error(endpoint, run) if verify else None
-        verifier.warn()
+        if verifier:
+            error = verifier.largest_error(endpoint, run)
+            verifier.warn()
 
-    cells = {name: getattr(layer, "cell", layer) for name, layer in source.leaves().items()}
-    layers = {
-        name: nodes.outcomes.get(cell, "Loop: a stock layer with no counterpart")
-        for name, cell in cells.items()
-        if cell in nodes.outcomes or part is None
-    }
     results = describe(dict(zip(endpoint.outputs, outputs, strict=True)))
     return Report(Path(path), layers, describe(endpoint.inputs), results, (), error)
 

@@ -11,17 +11,19 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_rnnbook import _checks, _compat, _files
+from keras_rnnbook import _checks, _compat, _files, trials
 from keras_rnnbook._types import Arrays, Data, Tensors
 from keras_rnnbook.engines import PORTABLE, using
 from keras_rnnbook.export import endpoints, generation
 from keras_rnnbook.export.batching import batched
 from keras_rnnbook.export.endpoints import Endpoint, signature_keys
+from keras_rnnbook.export.learning import is_learner, learning
 from keras_rnnbook.export.report import ExportError, Report, describe, failing_as
 from keras_rnnbook.export.source import Source, quiet_masks
-from keras_rnnbook.export.verification import Verifier, checked_tolerance
+from keras_rnnbook.export.verification import Verifier
 from keras_rnnbook.layers.streamable import NotCausalError
 from keras_rnnbook.models.encoder_decoder import EncoderDecoder
+from keras_rnnbook.online.learner import OnlineLearner
 
 ConcreteFunction: TypeAlias = tf.types.experimental.ConcreteFunction
 _OWN_FILES = r"saved_model\.pb|fingerprint\.pb|variables/variables\.(index|data-\d+-of-\d+)"
@@ -29,13 +31,14 @@ _DEFAULT = "serving_default"
 
 
 def to_saved_model(
-    model: keras.Model,
+    model: keras.Model | OnlineLearner,
     path: _files.PathLike,
     *,
     version: int | None = None,
     samples: Data = None,
     tolerance: float | None = None,
     verify: bool = True,
+    rows: int | None = None,
 ) -> Report:
     """Writes a folder that TensorFlow serves without Keras, XLA or this package.
 
@@ -45,9 +48,11 @@ def to_saved_model(
     generates greedily, beside `encoder` and `decoder`. For a server that batches requests, each
     has a `batched_*` form in which every row brings its own length.
 
+    For an `rb.OnlineLearner`, `step` and `serving_default` take `target` too, and learn from it.
+
     Args:
         version: Write to `path/<version>`, as TensorFlow Serving expects.
-        samples, tolerance, verify: As for `to_onnx`.
+        samples, tolerance, verify, rows: As for `to_onnx`.
 
     >>> model = rb.Sequential([keras.Input((None, 3)), rb.layers.GRU(4)])
     >>> rb.export.to_saved_model(model, "served", version=1).signatures[:3]
@@ -66,33 +71,53 @@ def to_saved_model(
             "does not load a version again, so pass a higher `version` to have it served.",
             stacklevel=2,
         )
+    if is_learner(model, rows):
+        verifier = Verifier(tolerance, trials.tolerance(model.model))
+        with learning(model, samples, None, rows) as (step, layers):
+            offered = {_DEFAULT: step, "initial_state": endpoints.zeros_of(step), "step": step}
+            with failing_as("Writing the SavedModel failed"), quiet_masks():
+                learn, start = (_traced(x, []) for x in (step, offered["initial_state"]))
+            functions = dict(zip(offered, (learn, start, learn), strict=True))
+            return _written(
+                tf.Module(), functions, offered, target, verifier if verify else None, layers
+            )
     source = Source(model, samples)
-    tolerance = checked_tolerance(tolerance, source.tolerance)
-    offered, uncut = _endpoints(source)
+    verifier, (offered, uncut) = Verifier(tolerance, source.tolerance), _endpoints(source)
+    with failing_as("Writing the SavedModel failed"), using(PORTABLE), quiet_masks():
+        # Copies of the weights, free of their names and devices.
+        copies = [tf.Variable(w.numpy(), name="weight") for w in source.weights]
+        trace = partial(_traced, values=list(zip(source.weights, copies, strict=True)))
+        functions = {name: trace(endpoint) for name, endpoint in offered.items()}
+        for name, endpoint in (offered | uncut).items():
+            function = trace(endpoint) if name in uncut else functions[name]
+            if own := batched(endpoint, partial(_flat, function, endpoint)):
+                name = f"batched_{name.removeprefix('serving_')}"
+                offered[name], functions[name] = own, trace(own)
+    layers = dict.fromkeys(source.leaves(), "plain TensorFlow operations")
+    holder = _holder(source, functions.values())
+    return _written(holder, functions, offered, target, verifier if verify else None, layers)
 
+
+def _written(
+    holder: tf.Module,
+    functions: dict[str, ConcreteFunction],
+    offered: dict[str, Endpoint],
+    target: Path,
+    verifier: Verifier | None,
+    layers: dict[str, str],
+) -> Report:
     with _files.replacing(target) as draft:
         with failing_as("Writing the SavedModel failed"):
-            # Copies of the weights, free of their names and devices.
-            copies = [tf.Variable(w.numpy(), name="weight") for w in source.weights]
-            trace = partial(_traced, values=list(zip(source.weights, copies, strict=True)))
-            with using(PORTABLE), quiet_masks():
-                functions = {name: trace(endpoint) for name, endpoint in offered.items()}
-                for name, endpoint in (offered | uncut).items():
-                    function = trace(endpoint) if name in uncut else functions[name]
-                    if own := batched(endpoint, partial(_flat, function, endpoint)):
-                        name = f"batched_{name.removeprefix('serving_')}"
-                        offered[name], functions[name] = own, trace(own)
-            tf.saved_model.save(_holder(source, functions.values()), str(draft), functions)
+            tf.saved_model.save(holder, str(draft), functions)
             _check_portable(draft)
             with tf.device("CPU"):
                 loaded = tf.saved_model.load(str(draft))
         runs = {name: partial(_run, loaded.signatures[name], e) for name, e in offered.items()}
-        verifier = Verifier(tolerance, source.tolerance)
-        errors = [verifier.largest_error(offered[n], run) for n, run in runs.items() if verify]
-        verifier.warn()
+        errors = [verifier.largest_error(offered[n], run) for n, run in runs.items() if verifier]
+        if verifier:
+            verifier.warn()
 
     main = loaded.signatures[_DEFAULT]
-    layers = dict.fromkeys(source.leaves(), "plain TensorFlow operations")
     inputs, outputs = map(describe, (main.structured_input_signature[1], main.structured_outputs))
     return Report(target, layers, inputs, outputs, tuple(offered), max(errors, default=None))
 

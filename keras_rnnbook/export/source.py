@@ -29,7 +29,10 @@ class Source:
 
     def __init__(self, model: keras.Model, samples: Data) -> None:
         if not isinstance(model, keras.Model):
-            raise ValueError(f"Expected a Keras model. Received: model={model!r}")
+            raise ValueError(
+                "Expected a Keras model, or for `to_onnx` and `to_saved_model` an `OnlineLearner`. "
+                f"Received: model={model!r}"
+            )
         self.model, self._known = model, _compat.Cache()
         self.cases = cache(lambda *free: self.samples.cases(*free))
         with quiet_masks():

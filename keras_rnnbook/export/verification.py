@@ -11,19 +11,15 @@ from keras_rnnbook.export.report import ExportError, failing_as
 from keras_rnnbook.export.samples import Case
 
 
-def checked_tolerance(tolerance: float | None, default: float) -> float:
-    if tolerance is not None and not (isinstance(tolerance, Real) and float(tolerance) >= 0):
-        raise ValueError(
-            f"Expected `tolerance` to be at least 0. Received: tolerance={tolerance!r}"
-        )
-    return default if tolerance is None else tolerance
-
-
 class Verifier:
     """Holds each output within `tolerance` of its own scale. `precision` is the model's default."""
 
-    def __init__(self, tolerance: float, precision: float) -> None:
-        self._tolerance, self._precision = tolerance, precision
+    def __init__(self, tolerance: float | None, precision: float) -> None:
+        if tolerance is not None and not (isinstance(tolerance, Real) and float(tolerance) >= 0):
+            raise ValueError(
+                f"Expected `tolerance` to be at least 0. Received: tolerance={tolerance!r}"
+            )
+        self._tolerance, self._precision = precision if tolerance is None else tolerance, precision
         self._doubts: dict[str, str] = {}
 
     def largest_error(self, endpoint: Endpoint, run: Exported) -> float:
@@ -38,6 +34,7 @@ class Verifier:
                 scales = list(map(trials.scale, expected))
                 least = least or scales
                 errors += self._errors(endpoint, case, found, expected, [*map(max, scales, least)])
+                endpoint.check()
         if not finite:
             raise ExportError(
                 "Keras gives no finite output to compare. Check the weights, and that `samples=` "

@@ -1,5 +1,6 @@
 """What a gradient method remembers of the past: the derivative of the state by the weights."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -29,6 +30,7 @@ class Influence:
 
     def __init__(self, dtype: tf.DType, memory_limit: float = float("inf")) -> None:
         self.dtype, self.memory_limit = dtype, memory_limit
+        self.cause = ""  # of its size, if a smaller one might be expected
         self.shapes: list[tuple[int, ...]] = []  # of each remembered tensor, for one row
 
     def block_size(self, steps: int) -> int:
@@ -36,7 +38,7 @@ class Influence:
         return steps
 
     def advance(self, influence: Tensors, block: Block, steps: list[Transition]) -> Advanced:
-        """`steps` holds each cell's transition, if the block is a single step."""
+        """`steps` holds each cell's transition over the block."""
         return [], [], lambda _: {}
 
     def zeros(self, batch: tf.Tensor | int) -> Tensors:
@@ -50,8 +52,8 @@ class Influence:
         size = "" if rows is None else f"{_bytes(row * int(rows))} for this batch, "
         message = (
             f"The influence matrix would take {size}{_bytes(row)} for each row, and the limit is "
-            f"{_bytes(self.memory_limit)}. Use a smaller batch, `rb.SnAp1()` or truncation with "
-            "`rb.BPTT(truncate=k)`, or raise the method's `memory_limit`."
+            f"{_bytes(self.memory_limit)}. {self.cause}Use a smaller batch, `rb.SnAp1()` or "
+            "truncation with `rb.BPTT(truncate=k)`, or raise the method's `memory_limit`."
         )
         if rows is None:
             within = tf.cast(batch, tf.float64) * row <= self.memory_limit
@@ -59,6 +61,11 @@ class Influence:
         if row * int(rows) > self.memory_limit:
             raise ValueError(message)
         return []
+
+
+def even_blocks(steps: int, longest: int) -> int:
+    """The size of the fewest blocks, all about equal."""
+    return math.ceil(steps / math.ceil(steps / longest))
 
 
 def _bytes(count: float) -> str:

@@ -8,6 +8,7 @@ import keras
 
 from keras_rnnbook import _checks
 from keras_rnnbook._types import Config
+from keras_rnnbook.gradients.elementwise import ElementwiseInfluence, tracked_calls
 from keras_rnnbook.gradients.influence import Influence
 from keras_rnnbook.gradients.pure import PureModel
 from keras_rnnbook.gradients.rtrl import ExactInfluence
@@ -78,7 +79,8 @@ class BPTT(Method):
 class RTRL(Method):
     """Real-time recurrent learning: the exact gradient, with no history kept.
 
-    It carries an influence matrix of shape `(batch, state size, weights)` forward.
+    It carries an influence matrix of shape `(batch, state size, weights)` forward. For an
+    element-wise layer, such as `rb.layers.LRU`, that is only the size of the weights for each row.
 
     Args:
         update_every: Update after this many steps, instead of once a batch.
@@ -101,7 +103,16 @@ class RTRL(Method):
 
     def influence(self, model: PureModel) -> Influence:
         block = None if isinstance(self.block, str) else self.block
-        return ExactInfluence(model, block, self.memory_limit)
+        if calls := tracked_calls(model):
+            return ElementwiseInfluence(model, calls, block, self.memory_limit)
+        influence = ExactInfluence(model, block, self.memory_limit)
+        if any(cell.recurrence_kind == "elementwise" for cell, _ in model.cells()):
+            influence.cause = (
+                "An element-wise layer's is only the size of its weights, but here some weights "
+                "reach many units: those before the layer, of a stack, or shared by its units. "
+                "SnAp-1 keeps each layer's own exact terms. "
+            )
+        return influence
 
 
 @keras.saving.register_keras_serializable("keras_rnnbook.training")

@@ -28,7 +28,7 @@ _ELEMENTWISE_PENALTIES = (keras.regularizers.L1, keras.regularizers.L2, keras.re
 
 
 class PureModel(CausalModel):
-    _stepwise = False
+    by_step = False  # see `stepwise`
 
     def __init__(
         self, model: keras.Model, purpose: str, training: bool = True, pooled: bool = False
@@ -57,6 +57,9 @@ class PureModel(CausalModel):
                 self._own_penalties += len(own) * rule.calls_layer
         scored = [*self.graph.outputs, *(signal for signal, _ in self.penalties)]
         self.has_summaries = not all(x.timed for x in scored)  # that is, values with no time axis
+
+    def cells(self) -> list[tuple[Cell, int]]:
+        return [found for rule in self.rules for found in cells_of(rule)]
 
     def values(self) -> Values:
         return [tf.convert_to_tensor(variable.value) for variable in self.variables]
@@ -96,7 +99,7 @@ class PureModel(CausalModel):
         """Takes the `values` of all weights, and the options of a call."""
         options.setdefault("training", self.training)
         mapping = zip(self.variables, values, strict=True)
-        if self._stepwise and batch.mask.shape[1] > 1:
+        if self.by_step and batch.mask.shape[1] > 1:
             return self._step_by_step(values, batch, state, options["training"])
         with keras.StatelessScope(mapping, collect_losses=True) as scope:
             before = [tf.convert_to_tensor(v.value) for v in self.statistics]
@@ -112,7 +115,7 @@ class PureModel(CausalModel):
     def stepwise(self) -> Self:
         """The same, for batches in which an input without a time axis changes from step to step."""
         model = copy(self)
-        vars(model)["_stepwise"] = True
+        model.by_step = True
         return model
 
     def _step_by_step(self, values: Values, batch: Batch, state: State, training: bool) -> Computed:
@@ -158,13 +161,10 @@ class PureModel(CausalModel):
                 v for v in rule.operation.non_trainable_weights if id(v) not in known
             ]
             return
-        if isinstance(rule, LayerRule) and isinstance(rule.layer, Recurrent):
-            for cell, _ in core_of(rule.layer).cells(rule.width):
-                if isinstance(cell, KerasCell) and cell.modal:
-                    advice = "Write it as an `rb.cells.Cell`, which takes `dropout`"
-                    self._refuse(
-                        cell.cell, f"does other work in training, such as dropout. {advice}"
-                    )
+        for cell, _ in cells_of(rule):
+            if isinstance(cell, KerasCell) and cell.modal:
+                advice = "Write it as an `rb.cells.Cell`, which takes `dropout`"
+                self._refuse(cell.cell, f"does other work in training, such as dropout. {advice}")
         replayed = Cell | Recurrent if isinstance(rule, LayerRule) else keras.Layer
         for layer in _compat.sublayers(rule.operation, include_self=True):
             if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable:
@@ -182,6 +182,13 @@ class PureModel(CausalModel):
             f"{self.purpose} works through a sequence piece by piece, but "
             f"{_checks.describe(layer)} {reason}; or train by untruncated BPTT."
         )
+
+
+def cells_of(rule: Rule) -> list[tuple[Cell, int]]:
+    """Those that a call runs, each with the width of its input."""
+    if isinstance(rule, LayerRule) and isinstance(rule.layer, Recurrent):
+        return core_of(rule.layer).cells(rule.width)
+    return []
 
 
 def _seeds(layer: keras.Layer) -> set[int]:

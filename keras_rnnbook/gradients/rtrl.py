@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from keras_rnnbook._types import State, Tensors, Values
 from keras_rnnbook.engines import Transition, Unrolled, using
-from keras_rnnbook.gradients.influence import Advanced, Block, Influence
+from keras_rnnbook.gradients.influence import Advanced, Block, Influence, even_blocks
 from keras_rnnbook.gradients.pure import PureModel
 from keras_rnnbook.graph import Batch, Computed
 from keras_rnnbook.ops import dense, flatten, map_rows, scan, swap, unflatten
@@ -43,8 +43,7 @@ class ExactInfluence(Influence):
     def block_size(self, steps: int) -> int:
         # `J M` costs about as much as one step for each element of the state, so it is spread
         # over more steps than that.
-        longest = self._block or min(max(2 * sum(self._widths), 16), 256)
-        return math.ceil(steps / math.ceil(steps / longest))
+        return even_blocks(steps, self._block or min(max(2 * sum(self._widths), 16), 256))
 
     def advance(self, influence: Tensors, block: Block, steps: list[Transition]) -> Advanced:
         if not self.shapes:

@@ -11,13 +11,13 @@ from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import State, Tensors, Values
 from keras_rnnbook.cells.base import Cell, advance, output_piece, sizes
 from keras_rnnbook.cells.delayed import recurrence
+from keras_rnnbook.cells.elementwise import weight_units
 from keras_rnnbook.cells.foreign import KerasCell, given_cell
 from keras_rnnbook.engines import Transition
 from keras_rnnbook.gradients.influence import Advanced, Block, Influence
-from keras_rnnbook.gradients.pure import PureModel
-from keras_rnnbook.graph import LayerRule
-from keras_rnnbook.layers.recurrent import Recurrent, core_of
-from keras_rnnbook.ops import Matrix, Weights, affine, apply, dense, map_rows, partition
+from keras_rnnbook.gradients.pure import PureModel, cells_of
+from keras_rnnbook.layers.recurrent import Recurrent
+from keras_rnnbook.ops import Matrix, Weights, affine, apply, dense, map_rows, masks, partition
 
 
 class SparseInfluence(Influence):
@@ -31,14 +31,13 @@ class SparseInfluence(Influence):
         self._places = {id(variable): i for i, variable in enumerate(model.trainable)}
         self._learned: dict[Cell, list[int]] = {}  # the places of each cell's traced weights
         for rule in model.rules:
-            if isinstance(rule, LayerRule) and isinstance(rule.layer, Recurrent):
-                for cell, width in core_of(rule.layer).cells(rule.width):
-                    self._add(cell, width, rule.layer)
-                    if cell in self._learned and model.clock.rate(rule.call.timing) > 1:
-                        raise ValueError(
-                            f"SnAp1 takes one step at a time, but {rule.call} comes before a "
-                            "stride, and takes several. Use RTRL or `rb.BPTT(truncate=k)`."
-                        )
+            for cell, width in cells_of(rule):
+                self._add(cell, width, rule.operation)
+                if cell in self._learned and model.clock.rate(rule.call.timing) > 1:
+                    raise ValueError(
+                        f"SnAp1 takes one step at a time, but {rule.call} comes before a "
+                        "stride, and takes several. Use RTRL or `rb.BPTT(truncate=k)`."
+                    )
 
     def block_size(self, steps: int) -> int:
         return 1
@@ -76,6 +75,8 @@ class SparseInfluence(Influence):
         learned = [i for i, variable in enumerate(cell.weights) if id(variable) in self._places]
         if not learned or recurrence(cell, width) == "none":
             return
+        if cell.recurrence_kind == "elementwise":
+            weight_units(cell, width)  # A false claim is refused.
         if (traced := _compat.eagerly(lambda: _unitwise_weights(cell, learned, width))) is None:
             parts = _compat.sublayers(layer, include_self=True)
             owner = next(x for x in parts if getattr(x, "cell", None) is given_cell(cell))
@@ -111,7 +112,8 @@ def _unitwise_jacobians(step: Transition, learned: list[int]) -> tuple[list[Stat
         both = [dense(tape.gradient(p, (before, sources)), (before, sources)) for p in after]
         return [[d[0] for d in d_before] for d_before, _ in both], [d for _, d in both]
 
-    return map_rows(example, [step.x, step.valid, *step.before, *weights.draws.values()])
+    x, valid = step.x[:, 0], masks.full(step.valid, step.x)[:, 0]
+    return map_rows(example, [x, valid, *step.before, *weights.draws.values()])
 
 
 def _diagonal_product(weights: Weights, x: tf.Tensor, matrix: Matrix, plus: tf.Tensor) -> tf.Tensor:
@@ -146,7 +148,7 @@ def _unitwise_weights(cell: Cell, learned: list[int], width: int) -> list[int] |
     if set(sizes(cell)) != {units} or not all(s and s[-1] % units == 0 for s in shapes):
         return None
     sources = (before, [weights.values[i] for i in learned])
-    step = Transition(cell, weights, x, tf.ones(1, tf.bool), before, after)
+    step = Transition(cell, weights, x[:, None], tf.ones((1, 1), tf.bool), before, after)
     for piece, by_state, by_weights in zip(after, *_unitwise_jacobians(step, learned), strict=True):
         for unit in range(min(units, 4)):
             own = tf.one_hot([unit], units, dtype=piece.dtype)

@@ -22,7 +22,7 @@ _EXACT_FROM = 2**20
 
 def conform(x: Data, what: str, shape: Sizes, dtype: tf.DType | str) -> tf.Tensor:
     """`x` with this shape and dtype: an array, or inside a trace a tensor."""
-    if type(x) is np.ndarray and x.dtype == _numpy_dtype(dtype) and _fits(x.shape, shape):
+    if type(x) is np.ndarray and x.dtype == numpy_dtype(dtype) and _fits(x.shape, shape):
         return x
     traced = tf.is_symbolic_tensor(x)
     given: tf.Tensor = x if traced else _array(x, what, dtype)
@@ -33,7 +33,7 @@ def conform(x: Data, what: str, shape: Sizes, dtype: tf.DType | str) -> tf.Tenso
     if traced:
         fixed = [n if isinstance(n, int) else None for n in shape]
         return tf.ensure_shape(tf.cast(found, dtype), fixed)
-    if found.dtype == (dtype := _numpy_dtype(dtype)):
+    if found.dtype == (dtype := numpy_dtype(dtype)):
         return found
     with np.errstate(over="ignore", invalid="ignore"):
         cast = found.astype(dtype)
@@ -88,15 +88,26 @@ def read_batch(
 
 def faults_in(model: CausalModel, batch: Batch) -> np.ndarray | None:
     """The unmasked steps, `(batch, time)`, that hold NaN or infinity, if there are any."""
-    faults = None
+    if all(x.dtype.kind in "biuO" or np.isfinite(x).all() for x in batch.inputs):
+        return None
+    return faults if (faults := faulty_steps(model, batch)).any() else None
+
+
+def faulty_steps(model: CausalModel, batch: Batch) -> np.ndarray:
+    valid = sound = batch.step_mask.reshape(len(batch.mask), -1)
     for signal, array in zip(model.graph.inputs, batch.inputs, strict=True):
-        if array.dtype.kind not in "biuO" and not np.isfinite(array).all():
-            valid = batch.step_mask.reshape(len(array), -1)
+        if array.dtype.kind not in "biuO":
             steps = array.reshape(len(array), valid.shape[1] if signal.timed else 1, -1)
-            skipped = np.isnan(steps).any(-1) & _masks_nan(signal)
-            own = ~np.isfinite(steps).all(-1) & ~skipped & valid
-            faults = own if faults is None else faults | own
-    return faults if faults is not None and faults.any() else None
+            finite = np.isfinite(steps).all(-1)
+            sound = sound & (finite | np.isnan(steps).any(-1) if _masks_nan(signal) else finite)
+    return valid & ~sound
+
+
+def without(model: CausalModel, batch: Batch, faults: np.ndarray) -> Batch:
+    """With each hop masked that holds one of these steps."""
+    hop = model.clock.hop
+    sound = ~faults.reshape(len(faults), -1, hop).any(2, keepdims=hop > 1)
+    return batch._replace(masks=[x if x is None else x & sound for x in batch.masks])
 
 
 def read_finite_batch(model: CausalModel, *args: Any) -> Batch:
@@ -186,7 +197,7 @@ def _fits(found: Shape, shape: Sizes) -> bool:
 
 
 @cache
-def _numpy_dtype(dtype: tf.DType | str) -> np.dtype:
+def numpy_dtype(dtype: tf.DType | str) -> np.dtype:
     return np.dtype(tf.as_dtype(dtype).as_numpy_dtype)
 
 

@@ -8,7 +8,16 @@ import tensorflow as tf
 
 from keras_rnnbook import _checks
 from keras_rnnbook._types import Activation, Config, Delays, Shape
-from keras_rnnbook.cells import Cell, GRUCell, LSTMCell, NARXCell, SRNCell, TDNNCell
+from keras_rnnbook.cells import (
+    Cell,
+    GRUCell,
+    LRUCell,
+    LSTMCell,
+    MinGRUCell,
+    NARXCell,
+    SRNCell,
+    TDNNCell,
+)
 from keras_rnnbook.layers.recurrent import Recurrent
 from keras_rnnbook.layers.rnn import RNN
 
@@ -100,6 +109,42 @@ class GRU(_Named):
         **kwargs: Any,
     ) -> None:
         super().__init__(GRUCell, units, activation, recurrent_activation, use_bias, **kwargs)
+
+
+@keras.saving.register_keras_serializable("keras_rnnbook.layers")
+class LRU(_Named):
+    """The linear recurrent unit: `(batch, time, features) -> (batch, units)`.
+
+    Its recurrence is element-wise, so RTRL is exact at any width. It is linear, so put a
+    non-linear layer after it. See `rb.cells.LRUCell` for the equations and how long it remembers,
+    and `rb.layers.RNN` for the flags.
+
+    >>> y, real, imaginary = rb.layers.LRU(4, return_state=True)(np.ones((2, 5, 3)))
+    >>> y.shape, real.shape
+    (TensorShape([2, 4]), TensorShape([2, 4]))
+    """
+
+    def __init__(
+        self, units: int, activation: Activation = None, use_bias: bool = True, **kwargs: Any
+    ) -> None:
+        super().__init__(LRUCell, units, activation, use_bias, **kwargs)
+
+
+@keras.saving.register_keras_serializable("keras_rnnbook.layers")
+class MinGRU(_Named):
+    """The minimal GRU: `(batch, time, features) -> (batch, units)`.
+
+    Its recurrence is element-wise, so RTRL is exact at any width. See `rb.cells.MinGRUCell` for
+    the equations and `rb.layers.RNN` for the flags.
+
+    >>> rb.layers.MinGRU(4, return_sequences=True)(np.ones((2, 5, 3))).shape
+    TensorShape([2, 5, 4])
+    """
+
+    def __init__(
+        self, units: int, activation: Activation = "tanh", use_bias: bool = True, **kwargs: Any
+    ) -> None:
+        super().__init__(MinGRUCell, units, activation, use_bias, **kwargs)
 
 
 @keras.saving.register_keras_serializable("keras_rnnbook.layers")

@@ -10,7 +10,7 @@ from keras_rnnbook._types import Config, State
 from keras_rnnbook.cells.base import Cell, bind, names, noises, output_piece, sizes
 from keras_rnnbook.cells.foreign import KerasCell
 from keras_rnnbook.cells.stacked import StackedCell
-from keras_rnnbook.engines import Context, Job, Result, current_engine
+from keras_rnnbook.engines import Context, Job, Result, Transition, current_engine
 from keras_rnnbook.layers.core import Core
 from keras_rnnbook.layers.foreign import examine, stock_loop
 from keras_rnnbook.layers.recurrent import Recurrent, shared_dtype
@@ -124,7 +124,10 @@ class _CellCore(Core):
             return stock_loop(cell, x, state, context)
         job = Job(cell, bind(cell, context.draws), x, state, context, every_step, self.programs)
         with self.programs.of(cell):
-            return current_engine().choose(job)(job)
+            result = current_engine().choose(job)(job)
+        if (noted := context.transitions) is not None:
+            noted.append(Transition(cell, job.weights, x, context.mask, state, result.state))
+        return result
 
     def cells(self, width: int) -> list[tuple[Cell, int]]:
         return [(self.cell, width)]

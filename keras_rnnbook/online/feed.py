@@ -33,7 +33,7 @@ class Feed(Memory):
         guard: bool | str,
         coverage: float | None,
     ) -> None:
-        self._model, self._coverage = objective.model, coverage
+        self._model, self.coverage = objective.model, coverage
         guard = guard is True
         hops, within = divmod(delay, hop := self._model.clock.hop)
         if within:
@@ -105,13 +105,19 @@ class Feed(Memory):
                 radii[output.index] = radius.repeat(y.size // radius.size, 1).reshape(y.shape)
         return self._shown(outputs, radii, batch, seen)
 
+    def conditioning(self) -> dict[str, np.ndarray]:
+        """Those of its `arrays` that bear on what is learned, and not only on the scores."""
+        parts = {"inputs": self.inputs, "lag": self.lag}
+        parts |= {f"outputs{i}/readings": x.readings for i, x in self.outputs.items() if x.readings}
+        return {f"{k}/{name}": x for k, part in parts.items() for name, x in part.arrays().items()}
+
     def error(self) -> RunningError:
         found = {output.index: output.error() for output in self.outputs.values()}
         each = [found.get(i, (np.nan, np.nan)) for i in range(len(self._model.graph.outputs))]
         return RunningError(*map(self._model.graph.pack_outputs, zip(*each, strict=True)))
 
     def check_interval(self, interval: bool) -> None:
-        if interval and not self._coverage:
+        if interval and not self.coverage:
             raise ValueError(
                 "Expected a learner that calibrates intervals, for `interval=True`. Make it with "
                 "a coverage, as in `OnlineLearner(model, coverage=0.9)`."

@@ -2,13 +2,16 @@
 
 import math
 from copy import copy
+from functools import reduce
+from operator import or_
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from keras_rnnbook.gradients import PureModel
-from keras_rnnbook.graph import Batch, Signal, vocabulary
+from keras_rnnbook.graph import Batch, vocabulary
+from keras_rnnbook.graph.reading import numpy_dtype
 from keras_rnnbook.online.memory import DelayLine, Memory, only
 from keras_rnnbook.online.readings import Readings
 
@@ -47,13 +50,13 @@ class Inputs(Memory):
         after.readings = {i: copy(readings) for i, readings in self.readings.items()}
         valid = batch.step_mask.reshape(len(batch.mask), -1)
         raw = {i: inputs[i].reshape(*valid.shape, -1) for i in self.readings}
-        heard = np.any([np.isfinite(x).any(-1, keepdims=True) for x in raw.values()], axis=0)
+        heard = reduce(or_, [np.isfinite(x).any(-1, keepdims=True) for x in raw.values()])
         for i, own in after.readings.items():
             read = own(raw[i], valid) if trying is None else own.trying(raw[i], valid, trying)
             x = read.standard if self._standardize else read.values
             x = np.where(heard if self._guard else read.good, x, np.nan)
             with np.errstate(over="ignore"):
-                inputs[i] = x.reshape(inputs[i].shape).astype(_dtype(self._signals[i]))
+                inputs[i] = x.reshape(inputs[i].shape).astype(numpy_dtype(self._signals[i].dtype))
             told += read.report(f"input '{self._signals[i].name}'")
         return after, batch._replace(inputs=inputs), told
 
@@ -66,8 +69,8 @@ class Lag(Memory):
         self._valid, self._inputs = DelayLine(delay, within, bool, False), {}
         for i, x in enumerate(model.graph.inputs if delay else ()):
             shape = (*within, *x.shape[2:]) if x.timed else x.shape[1:]
-            blank = np.nan if _dtype(x).kind == "f" else 0
-            self._inputs[i] = DelayLine(delay, shape, _dtype(x), blank)
+            dtype = numpy_dtype(x.dtype)
+            self._inputs[i] = DelayLine(delay, shape, dtype, np.nan if dtype.kind == "f" else 0)
 
     def __call__(self, batch: Batch) -> Batch:
         """The batch's targets, with the steps to which they belong."""
@@ -77,7 +80,3 @@ class Lag(Memory):
         inputs = [line(batch.inputs[i]) for i, line in self._inputs.items()]
         due = Batch(inputs, [None if mask is None else valid for mask in batch.masks])
         return due._replace(targets=[only(due.mask, y) for y in batch.targets])
-
-
-def _dtype(signal: Signal) -> np.dtype:
-    return np.dtype(tf.as_dtype(signal.dtype).as_numpy_dtype)

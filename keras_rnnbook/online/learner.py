@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -20,7 +21,6 @@ from keras_rnnbook.online.feed import Feed
 from keras_rnnbook.online.memory import FRESH, check_size
 from keras_rnnbook.online.scores import RunningError
 from keras_rnnbook.online.windows import Windows
-from keras_rnnbook.ops import apply
 from keras_rnnbook.training import Trainer, books_of, discarded_values, read_targets
 
 # A call reads the weights and writes them at its end, so learners of one model take turns.
@@ -298,8 +298,30 @@ class OnlineLearner:
         self._tell(
             [f"Skipping {reading.describe_faults(faults)}" + ", each with its hop" * (hop > 1)]
         )
-        sound = ~faults.reshape(len(faults), -1, hop).any(axis=2, keepdims=hop > 1)
-        return Batch(batch.inputs, apply(lambda valid: valid & sound, batch.masks))
+        return reading.without(self._windows.pure, batch, faults)
+
+    @contextmanager
+    def _opened(self, rows: int = 0) -> Iterator[tuple[Windows, Feed]]:
+        """For export. With `rows`, so many start afresh, and the steps that wait are dropped."""
+        self._check_setup()
+        with self._current():
+            if rows:
+                self._feed.take(np.full(self._check_rows(rows), FRESH))
+                self._windows.start([])
+                self._rows = rows
+            yield self._windows, self._feed
+
+    def _twin(self, rows: int) -> "OnlineLearner":
+        """One that goes on from here with the same model, and without training noise."""
+        twin = OnlineLearner(self.model, self.update_every, **self._options)
+        twin.__setstate__(self._arrays())
+        with opened(twin, 0 if self._rows else rows) as (windows, _):
+            windows.pure.training, windows.pure.noises = not windows.pure.noises, []
+        return twin
+
+
+opened, twin_of = OnlineLearner._opened, OnlineLearner._twin  # noqa: SLF001
+rows_of = attrgetter("_rows")
 
 
 def unpacked(data: np.ndarray, path: _files.PathLike, custom_objects: Config | None) -> keras.Model:

@@ -32,7 +32,7 @@ class Memory:
         return sum(sizes) + sum(part.row_bytes() for _, part in self._parts())
 
     def arrays(self) -> dict[str, np.ndarray]:
-        found = {name: x.copy() for name, x in vars(self).items() if isinstance(x, np.ndarray)}
+        found = {name: x.copy() for name, x in vars(self).items() if _is_array(x)}
         for prefix, part in self._parts():
             found |= {f"{prefix}/{name}": x for name, x in part.arrays().items()}
         return found
@@ -40,7 +40,7 @@ class Memory:
     def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
         """What an earlier format lacks stays as it is."""
         for name, x in vars(self).items():
-            if isinstance(x, np.ndarray) and name in arrays:
+            if _is_array(x) and name in arrays:
                 setattr(self, name, arrays[name].astype(x.dtype))
         for prefix, part in self._parts():
             part.restore(_files.section(arrays, prefix))
@@ -70,6 +70,16 @@ class DelayLine(Memory):
         self.ring[:, (at + steps - held) % delay] = x[:, steps - held :]
         self.steps = np.array(self.steps + steps)
         return earlier
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """The oldest step first."""
+        delay = self.ring.shape[1]
+        return {"ring": self.ring[:, (self.steps + np.arange(delay)) % delay], "steps": np.array(0)}
+
+
+def _is_array(x: object) -> bool:
+    """Export puts tensors in their place."""
+    return hasattr(x, "__array_function__")
 
 
 def taken(x: np.ndarray, rows: np.ndarray, blank: Any = 0) -> np.ndarray:

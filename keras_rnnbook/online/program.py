@@ -2,18 +2,26 @@
 
 from collections.abc import Sequence
 from operator import itemgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from keras_rnnbook import _compat
-from keras_rnnbook._types import Arrays, State, Tensors
+from keras_rnnbook._types import Arrays, State, Tensors, Values
 from keras_rnnbook.engines import using
-from keras_rnnbook.gradients import Carry
-from keras_rnnbook.graph import Batch
-from keras_rnnbook.ops import apply, join, masks, partition, scan, split
-from keras_rnnbook.training import Objective, TrainState, UpdateStep, Usual, finite_carry
+from keras_rnnbook.gradients import Carry, PureModel
+from keras_rnnbook.graph import Batch, Signal, reading
+from keras_rnnbook.ops import apply, join, masks, partition, scan, split, wide
+from keras_rnnbook.training import (
+    Objective,
+    Outcome,
+    TrainState,
+    UpdateStep,
+    Usual,
+    finite_carry,
+    takes_classes,
+)
 
 # One call takes as many whole windows as fit in this many steps, and at least one.
 _STEPS = 64
@@ -80,29 +88,59 @@ class Program:
     def _window(
         self, start: tuple[TrainState, State], both: Batch
     ) -> tuple[tuple[TrainState, State], Tensors]:
-        (before, ahead), model, steps = start, self._step.model, self._period
+        (before, ahead), model = start, self._step.model
         rows, window, present = both.mask.shape[0] // (1 + self._late), both, both
         if self._late:
             window, present = both.map(lambda x: x[:rows]), both.map(lambda x: x[rows:])
-        # Noise that holds for a sequence is drawn for each window, as a stream never ends.
-        draws = apply(lambda x: tf.repeat(x, steps // x.shape[1], axis=1), model.draws(rows, steps))
-        noisy = window._replace(draws=draws, last=[self._last(window)])
-        after, (outputs, _, _, sound, diverged) = self._step(before, noisy, [rows, steps])
-        if self._late or model.noises or model.random or model.feeds_through():
-            state = ahead if self._late else before.carry.state
-            clean = model.apply(before.weights, present.blanked(), state, training=False)
-            outputs = model.along_time(clean.outputs, steps)
-            if self._late:
-                (ahead, _), _ = finite_carry(Carry(ahead, []), Carry(clean.state, []), rows)
+        after, (outputs, _, _, sound, diverged) = learned(self._step, before, window)
+        if self._late:
+            outputs, ahead = predicted(model, before.weights, present, ahead)
+        elif model.noises or model.random or model.feeds_through():
+            outputs, _ = predicted(model, before.weights, present, before.carry.state)
         return (after, ahead), [tf.cast([~sound, diverged], tf.int32), *outputs]
 
-    def _last(self, window: Batch) -> tf.Tensor:
-        """Where a row has the target of an output without a time axis, or else the window's end."""
-        last = masks.last(window.mask) & window.mask
-        for y in summary_targets(self._step.objective, window):
-            given = ~tf.reduce_all(tf.math.is_nan(y), axis=list(range(2, y.shape.rank)))
-            last = masks.select(tf.reduce_any(given, axis=1), given, last)
-        return last
+
+def learned(step: UpdateStep, before: TrainState, window: Batch) -> tuple[TrainState, Outcome]:
+    """The update for one window of a stream, in Python and in a file."""
+    rows, steps = window.mask.shape
+    # Noise that holds for a sequence is drawn for each window, as a stream never ends.
+    draws = step.model.draws(rows, steps)
+    draws = apply(lambda x: tf.repeat(x, steps // x.shape[1], axis=1), draws)
+    # An output without a time axis is scored where it has a target, or else at the window's end.
+    last = masks.last(window.mask) & window.mask
+    for y in summary_targets(step.objective, window):
+        given = ~tf.reduce_all(tf.math.is_nan(y), axis=list(range(2, y.shape.rank)))
+        last = masks.select(tf.reduce_any(given, axis=1), given, last)
+    return step(before, window._replace(draws=draws, last=[last]), [rows, steps])
+
+
+def predicted(
+    model: PureModel, weights: Values, present: Batch, state: State
+) -> tuple[Tensors, State]:
+    """The outputs without training noise, as a batch holds them, and a finite next state."""
+    (rows, steps), clean = (
+        present.mask.shape,
+        model.apply(weights, present.blanked(), state, training=False),
+    )
+    after, _ = finite_carry(Carry(state, []), Carry(clean.state, []), rows)
+    return model.along_time(clean.outputs, steps), after.state
+
+
+def blank_batch(objective: Objective, rows: int, hops: int) -> Batch:
+    """Masked steps without a target."""
+    model, targets = objective.model, []
+
+    def full(signal: Signal, value: float, dtype: Any, last: int | None = None) -> np.ndarray:
+        rate = model.clock.rate(signal.timing) if signal.timed else 1
+        shape = (rows, hops, rate)[: 2 + (rate > 1)] + signal.shape[1 + signal.timed :]
+        return np.full((*shape[:-1], last) if last else shape, value, reading.numpy_dtype(dtype))
+
+    for term in objective.terms:
+        y = model.graph.outputs[term.output]
+        targets.append(full(y, np.nan, wide(y.dtype), int(takes_classes(term.loss))))
+    valid = np.zeros((rows, hops, model.clock.hop)[: 2 + (model.clock.hop > 1)], bool)
+    inputs = [full(x, 0, x.dtype) for x in model.graph.inputs]
+    return Batch(inputs, [valid if x.timed else None for x in model.graph.inputs], targets=targets)
 
 
 def joined(pieces: list[Arrays]) -> Arrays:

@@ -1,4 +1,7 @@
-"""Running statistics of a feed's channels, which standardise its readings and find wild ones."""
+"""Running statistics of a feed's channels, which standardise its readings and find wild ones.
+
+Export runs this code on tensors, so it does not branch on values.
+"""
 
 from copy import copy
 from typing import NamedTuple
@@ -37,8 +40,9 @@ class Read(NamedTuple):
     events: np.ndarray  # one of `_EVENTS` from 1, at the step where it begins
 
     def report(self, what: str, start: int = 0) -> list[str]:
+        """A trace has no values to tell of."""
         messages = []
-        for kind, text in enumerate(_EVENTS, 1):
+        for kind, text in enumerate(_EVENTS, 1) if type(self.events) is np.ndarray else ():
             if len(found := np.argwhere(self.events == kind)):
                 row, step, channel = found[0]
                 place = (
@@ -65,7 +69,8 @@ class Readings(Memory):
     def __call__(self, x: np.ndarray, valid: np.ndarray) -> Read:
         """Advances over the `valid` steps of `(batch, time, channels)`."""
         x = np.where(valid[..., None] & (abs(x) < _LARGEST), x, np.nan)
-        read = Read(*(np.empty(x.shape, t) for t in (float, bool, *[float] * 3, bool, np.int8)))
+        dtypes = float, bool, float, float, float, bool, np.int8
+        read = Read(*(np.empty(x.shape, dtype, like=x) for dtype in dtypes))
         with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
             codes = np.isin(x.astype(np.float32), _CODES) | (abs(x) >= 1e30)
             for t in range(x.shape[1]):

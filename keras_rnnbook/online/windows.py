@@ -1,6 +1,7 @@
 """Hands whole windows of a stream to the update step, and keeps the rest waiting."""
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import keras
 import numpy as np
@@ -14,12 +15,23 @@ from keras_rnnbook.online.memory import taken
 from keras_rnnbook.online.program import (
     Program,
     Progress,
+    blank_batch,
     changes_within_windows,
     joined,
     summary_targets,
 )
 from keras_rnnbook.ops import apply, flatten
 from keras_rnnbook.training import UpdateStep, Usual, objective_of
+
+
+class Position(NamedTuple):
+    """Where a stream stands, in arrays whose shapes never change."""
+
+    state: State  # of prediction
+    carry: Carry  # of learning, after the last whole window
+    usual: Sequence[tf.Tensor]
+    waiting: Batch  # the steps since then, and blanks up to one short of a window
+    count: tf.Tensor  # how many they are
 
 
 class Windows:
@@ -29,7 +41,7 @@ class Windows:
     """
 
     def __init__(self, model: keras.Model, update_every: int, delay: int, guard: bool) -> None:
-        self._model, self._every, self._delay, self._guard = model, update_every, delay, guard
+        self._model, self._every, self.delay, self._guard = model, update_every, delay, guard
         self.derive()
         zero = tf.zeros((), self.pure.dtype)
         self._usual: Sequence[tf.Tensor] = [*Usual(zero, zero, zero, zero)] if guard else []
@@ -42,7 +54,7 @@ class Windows:
         step = UpdateStep(self._model, objective_of(self._model, pure, self._guard), guarded=True)
         step.gradient.influence.check_memory(1)
         self.pure, self.step, self.runner = pure, step, Runner(pure)
-        self._programs, self._period = _compat.Cache(), pure.clock.hops(self._every)
+        self._programs, self.period = _compat.Cache(), pure.clock.hops(self._every)
 
     def start(self, state: State) -> None:
         """From this state, or from zeros if it is empty, and with no influence."""
@@ -54,7 +66,7 @@ class Windows:
     def advance(self, present: Batch, due: Batch) -> Arrays:
         """Predicts the `present` steps, and learns from as many whose targets are `due`."""
         batch, steps, waiting = due, present.mask.shape[1], self._waiting
-        if self._delay:
+        if self.delay:
             unknown = present.repeated()._replace(
                 targets=[np.full_like(y, np.nan) for y in due.targets]
             )
@@ -66,7 +78,7 @@ class Windows:
         if waiting is not None:
             batch = waiting.map(lambda *both: np.concatenate(both, axis=1), batch)
         total = batch.mask.shape[1]
-        done, pieces = total if closes else total - total % self._period, []
+        done, pieces = total if closes else total - total % self.period, []
         if done:
             learned = self._learn(batch.map(lambda x: x[:, :done]) if done < total else batch)
             pieces.append([y[:, total - steps :] for y in learned])
@@ -88,6 +100,27 @@ class Windows:
         own = self._carry, self._ahead, self.state
         own = apply(lambda x: tf.constant(taken(x.numpy(), rows)), own)
         self._carry, self._ahead, self.state = own
+
+    def position(self, rows: int) -> Position:
+        pure, waiting = self.pure, self._waiting
+        carry = self._carry or self.step.start(rows)._replace(state=self._ahead or pure.zeros(rows))
+        # With no window yet, the steps of `_lead_in` are taken to wait.
+        count = 0 if self._carry else -pure.clock.hops(self.delay) % self.period
+        blank = blank_batch(self.step.objective, rows, self.period - 1)
+        if waiting is not None:
+            count = waiting.mask.shape[1]
+            blank = blank.map(lambda x, own: np.hstack([own[:rows], x[:, count:]]), waiting)
+        return Position(self.state or carry.state, carry, self._usual, blank, np.array(count))
+
+    def go_to(self, position: Position) -> None:
+        own = position.state, position.carry, list(position.usual)
+        self.state, self._carry, self._usual = apply(tf.constant, own)
+        self._ahead, self._waiting = self.state if self.delay else [], None
+        if count := int(position.count):
+            self._waiting = due = position.waiting.map(lambda x: x[:, :count])
+            if self.delay:  # The present steps are in the state already, so they are masked.
+                present = blank_batch(self.step.objective, len(due.mask), count)
+                self._waiting = due.map(lambda *both: np.concatenate(both), present)
 
     def report(self) -> list[str]:
         """What has gone wrong since the last report."""
@@ -131,7 +164,7 @@ class Windows:
 
     def _lead_in(self, batch: Batch) -> Batch:
         """Masked steps that make a window begin with the first target."""
-        steps = -self.pure.clock.hops(self._delay) % self._period
+        steps = -self.pure.clock.hops(self.delay) % self.period
         first = batch.map(lambda x: np.repeat(x[:, :1], steps, axis=1))
         targets = [np.full_like(y, np.nan) for y in first.targets]
         return first._replace(masks=apply(np.zeros_like, first.masks), targets=targets)
@@ -145,17 +178,17 @@ class Windows:
     def _progress(self, batch: Batch) -> Progress:
         carry, ahead = self._carry, self._ahead
         if carry is None:
-            state, influence = self.step.start(len(batch.mask) // (2 if self._delay else 1))
+            state, influence = self.step.start(len(batch.mask) // (2 if self.delay else 1))
             carry = Carry(ahead := ahead or state, influence)
-        return Progress(carry, ahead if self._delay else [], self._usual)
+        return Progress(carry, ahead if self.delay else [], self._usual)
 
     def _program(self, batch: Batch) -> Program:
-        stepwise = changes_within_windows(batch, self._period)
+        stepwise = changes_within_windows(batch, self.period)
 
         def program() -> Program:
             objective = self.step.objective._replace(model=self.pure.stepwise())
             step = UpdateStep(self._model, objective, guarded=True) if stepwise else self.step
-            return Program(step, self._period, self._delay > 0, batch, self._progress(batch))
+            return Program(step, self.period, self.delay > 0, batch, self._progress(batch))
 
         return self._programs.get((len(batch.mask), stepwise), program)
 

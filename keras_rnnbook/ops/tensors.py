@@ -50,6 +50,13 @@ def fold(x: tf.Tensor) -> tf.Tensor:
     return tf.reshape(x, [-1, *keras.ops.shape(x)[2:]])
 
 
+def unfold(rows: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
+    """Gives `(rows, n)` the two leading axes of a tensor that was folded."""
+    x = tf.reshape(rows, [tf.shape(like)[0], tf.shape(like)[1], rows.shape[-1]])
+    x.set_shape([*like.shape[:2], None])
+    return x
+
+
 def wide(dtype: tf.DType | str) -> tf.DType:
     """The dtype for sums over many steps: float32 or wider."""
     return tf.float64 if tf.as_dtype(dtype) == tf.float64 else tf.float32

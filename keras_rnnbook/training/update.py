@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from operator import attrgetter
 from typing import NamedTuple
 
 import keras
@@ -9,7 +10,7 @@ import tensorflow as tf
 
 from keras_rnnbook import _compat
 from keras_rnnbook._types import Mask, Tensors, Values
-from keras_rnnbook.gradients import Block, Carry, Score, Sums, WindowGradient
+from keras_rnnbook.gradients import Block, Carry, Method, Score, Sums, WindowGradient
 from keras_rnnbook.graph import Batch
 from keras_rnnbook.ops import add, apply, masks
 from keras_rnnbook.training import replicas
@@ -40,11 +41,13 @@ class UpdateStep:
     updates them in place, to the same values. If `guarded`, nothing that is not finite is kept.
     """
 
-    def __init__(self, model: keras.Model, objective: Objective, guarded: bool) -> None:
+    def __init__(
+        self, model: keras.Model, objective: Objective, guarded: bool, method: Method | None = None
+    ) -> None:
         self.model = pure = objective.model
         self.objective, self._optimizer, self._guarded = objective, model.optimizer, guarded
         parts = len(objective.terms) + len(pure.penalties)
-        influence = model.gradient.influence(pure)
+        influence = (method or model.gradient).influence(pure)
         self.gradient = WindowGradient(pure, influence, objective.scores, parts)
         _compat.build_optimizer(model.optimizer, pure.trainable)
         self._optimize = _compat.stateless_apply(model.optimizer, pure.variables, pure.trainable)
@@ -76,8 +79,9 @@ class UpdateStep:
         if self._guarded:
             # Optimisers square the gradient. The one that scales the loss needs to see an overflow.
             scaling = isinstance(self._optimizer, keras.optimizers.LossScaleOptimizer)
-            norms = [tf.norm(g / tf.cast(loss_scale, g.dtype)) for g in gradients if not scaling]
-            sound = _finite([total for total, _ in own.scores] + norms + carry.state)
+            squares = [(g / tf.cast(loss_scale, g.dtype)) ** 2 for g in gradients if not scaling]
+            sound = _finite([total for total, _ in own.scores] + squares + carry.state)
+            sound = tf.squeeze(sound)
             carry, tracked = finite_carry(state.carry, carry, window.mask.shape[0])
             wanted, sound = wanted & sound, sound & tracked
         pending = sums if state.pending.scores else state.pending
@@ -170,19 +174,15 @@ class UpdateStep:
 
 def finite_carry(before: Carry, after: Carry, rows: int) -> tuple[Carry, tf.Tensor]:
     """A row whose state overflows keeps its old one. Also says whether all influence was finite."""
-
-    def finite_rows(tensors: Tensors) -> tf.Tensor:
-        each = [tf.reduce_all(tf.math.is_finite(tf.reshape(x, [rows, -1])), 1) for x in tensors]
-        return tf.reduce_all([tf.ones(rows, tf.bool), *each], axis=0)
-
-    # A sum is finite only if its terms are, and takes a fraction of the time.
-    sums = [tf.reduce_sum(tf.reshape(x, [rows, -1]), 1) for x in after.influence]
-    moved, tracked = finite_rows(after.state), finite_rows(sums)
+    moved, tracked = _finite(after.state, rows), _finite(after.influence, rows)
     state = masks.select_state(moved, after.state, before.state)
     # An influence that has overflowed would do so again, so it starts afresh.
     influence = [masks.select(moved & tracked, x) for x in after.influence]
     return Carry(state, influence), tf.reduce_all(tracked)
 
 
-def _finite(tensors: Tensors) -> tf.Tensor:
-    return tf.reduce_all([tf.reduce_all(tf.math.is_finite(x)) for x in tensors])
+def _finite(tensors: Tensors, rows: int = 1) -> tf.Tensor:
+    """For each row. A sum is finite only if its terms are, and takes a fraction of the time."""
+    sums = [tf.reduce_sum(tf.reshape(x, [rows, -1]), 1) for x in tensors] or [tf.zeros(rows)]
+    dtype = max((x.dtype for x in sums), key=attrgetter("size"))
+    return tf.math.is_finite(tf.add_n([tf.cast(x, dtype) for x in sums]))

@@ -26,4 +26,4 @@ def test_stream_equals_the_whole_with_and_without_a_mask(name):
         parts = in_chunks(stream, inputs, [1, 4, 5], mask)
         expected = networks.call(layer, X, mask)
         assert_close([np.hstack([part[0] for part in parts]), *parts[-1][1:]], expected, 1e-12)
-        assert_close(list(stream.state.values()), expected[1:], 1e-12)
+        assert_close(list(stream.state.values())[: len(expected) - 1], expected[1:], 1e-12)

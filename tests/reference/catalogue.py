@@ -15,6 +15,8 @@ CELLS = {
     "srn": lambda d: cells.SRNCell(3, dtype=d),
     "lstm": lambda d: cells.LSTMCell(3, layer_norm=True, dtype=d),
     "gru": lambda d: cells.GRUCell(3, dtype=d),
+    "lru": lambda d: cells.LRUCell(3, dtype=d),
+    "min_gru": lambda d: cells.MinGRUCell(3, dtype=d),
     "tdnn": lambda d: cells.TDNNCell(3, 2, dtype=d),
     "narx": lambda d: cells.NARXCell(2, 1, 2, 3, dtype=d),
     "stacked": lambda d: cells.StackedCell(
@@ -31,6 +33,8 @@ CAUSAL = {
     "gru_reset_before": lambda d, **k: layers.GRU(
         3, reset_after=False, layer_norm=True, dtype=d, **k
     ),
+    "lru": lambda d, **k: layers.LRU(3, dtype=d, **k),
+    "min_gru": lambda d, **k: layers.MinGRU(3, dtype=d, **k),
     "tdnn": lambda d, **k: layers.TDNN(3, [0, 1, 3], dtype=d, **k),
     "narx": lambda d, **k: layers.NARX(2, [[0, 2], [1]], 2, (4, 3), dtype=d, **k),
     "stacked_cell": lambda d, **k: layers.RNN(CELLS["stacked"](d), **k),

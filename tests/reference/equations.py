@@ -43,6 +43,23 @@ def gru(weights, x, state):
     return [z * h + (1 - z) * np.tanh(finish(x @ w[:, n:] + fed_back, b[n:], gains[1]))]
 
 
+def lru(weights, x, state):
+    (b, nu, theta, log_gamma, *_), n = weights, len(state[0])
+    h = np.exp(-np.exp(nu) + 1j * np.exp(theta)) * (state[0] + 1j * state[1])
+    h = h + np.exp(log_gamma) * (x @ (b[:, :n] + 1j * b[:, n:]))
+    return [h.real, h.imag]
+
+
+def lru_output(weights, x, state):
+    (c, d, bias), n = weights[4:], len(state[0])
+    return ((state[0] + 1j * state[1]) @ (c[:n] - 1j * c[n:])).real + x @ d + bias
+
+
+def mingru(weights, x, state):
+    gate, candidate = np.split(x @ weights[0] + weights[1], 2)
+    return [(1 - sigmoid(gate)) * state[0] + sigmoid(gate) * np.tanh(candidate)]
+
+
 def taps(history, lags):
     """`history[k]` is the signal k steps ago. Nested lags hold one list for each channel."""
     if lags and not isinstance(lags[0], int):

@@ -46,10 +46,12 @@ def run(layer, x, state, measured=None):
         return run(layer.cell, x, state, measured)
     if not parts(layer):
         step, outputs = stepper(layer), []
+        read = equations.lru_output if type(layer).__name__ == "LRUCell" else None
         for t in range(len(x)):
             state = step(x[t], state) if measured is None else step(x[t], state, measured[t])
-            outputs.append(state[0])
-        return np.reshape(outputs, (len(x), len(state[0]))), state[0], state
+            outputs.append(state[0] if read is None else read(layer.get_weights(), x[t], state))
+        last = outputs[-1] if outputs else state[0]
+        return np.reshape(outputs, (len(x), len(state[0]))), last, state
     pieces = iter(state)
     states = [list(islice(pieces, len(state_sizes(part)))) for part in parts(layer)]
     if hasattr(layer, "forward_layer"):

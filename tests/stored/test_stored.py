@@ -87,8 +87,8 @@ def test_a_learner_of_a_raw_feed_and_a_forecaster():
 
 
 REGISTERED = {
-    "cells": "GRUCell LSTMCell NARXCell SRNCell StackedCell TDNNCell",
-    "layers": "Bidirectional GRU LSTM MaskNaN MaskedMean NARX RNN SRN Stacked TDNN",
+    "cells": "GRUCell LRUCell LSTMCell MinGRUCell NARXCell SRNCell StackedCell TDNNCell",
+    "layers": "Bidirectional GRU LRU LSTM MaskNaN MaskedMean MinGRU NARX RNN SRN Stacked TDNN",
     "models": "AR EncoderDecoder NARX Scaling SequenceClassifier SequenceTagger",
     "training": "BPTT Functional RTRL Sequential SnAp1",
 }

@@ -1,0 +1,136 @@
+"""What a learning file takes and gives, what it refuses, and how it is held to the learner."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TypeGuard
+
+import keras
+import tensorflow as tf
+
+from keras_rnnbook import _checks, _compat
+from keras_rnnbook._types import Data, Tensors
+from keras_rnnbook.export.endpoints import Endpoint, checked_steps, in_whole_hops, state_names
+from keras_rnnbook.export.learning.state import Layout
+from keras_rnnbook.export.learning.step import LearningStep
+from keras_rnnbook.export.learning.trial import Trial
+from keras_rnnbook.gradients import BPTT
+from keras_rnnbook.gradients.pure import cells_of
+from keras_rnnbook.online.forecaster import OnlineForecaster
+from keras_rnnbook.online.learner import OnlineLearner, opened, rows_of, twin_of
+from keras_rnnbook.ops import partition, wide
+from keras_rnnbook.training import Objective, takes_classes
+
+_OPTIMIZERS = keras.optimizers.SGD, keras.optimizers.RMSprop, keras.optimizers.Adam
+_LONGEST_HOP = 32  # whose readings are written out one by one
+
+
+def is_learner(x: object, rows: int | None) -> TypeGuard[OnlineLearner]:
+    if isinstance(x, OnlineForecaster):
+        raise _refusal("an `OnlineForecaster`", "Export an `OnlineLearner` with a `delay`")
+    if rows is not None and not isinstance(x, OnlineLearner):
+        raise ValueError(f"Expected `rows` only for a learner. Received: rows={rows}")
+    return isinstance(x, OnlineLearner)
+
+
+@contextmanager
+def learning(
+    learner: OnlineLearner, samples: Data, steps: int | None, rows: int | None
+) -> Iterator[tuple[Endpoint, dict[str, str]]]:
+    """With what became of each recurrent layer. The learner waits, and is afterwards as it was."""
+    with opened(learner) as (windows, _):
+        _check_covered(learner)
+        if (own := rows_of(learner)) and rows not in (None, own):
+            raise ValueError(
+                f"Expected `rows` to be the learner's, {own}. Received: rows={rows}. Change its "
+                "rows by `add_rows`, `remove_rows` or `reset`."
+            )
+        rows = own or _checks.optional_integer("rows", rows) or 1
+        steps = steps if steps is None else checked_steps(windows.pure, steps)
+        outcome = f"plain operations, with {learner.model.gradient.name}"
+        layers = {rule.call.name: outcome for rule in windows.pure.rules if cells_of(rule)}
+        yield _endpoint(learner, samples, steps, rows), layers
+
+
+def _endpoint(learner: OnlineLearner, samples: Data, steps: int | None, rows: int) -> Endpoint:
+    twin = twin_of(learner, rows)
+    layout, step = Layout(twin, rows), LearningStep(twin, rows)
+    graph, hop, first = step.pure.graph, step.pure.clock.hop, layout.first()
+    inputs = dict(zip(graph.input_names, (x.spec(rows, steps) for x in graph.inputs), strict=True))
+    targets = _targets(step.objective, steps, rows)
+    state = dict(zip(state_names(layout.specs), layout.specs.values(), strict=True))
+    if taken := [name for name in inputs if name in targets | state]:
+        raise ValueError(
+            f"Expected no input to be named like a target or a piece of state. Received: {taken}"
+        )
+
+    def function(*flat: tf.Tensor) -> Tensors:
+        xs, ys, own = partition(list(flat), [len(inputs), len(targets), len(state)])
+        pieces = dict(zip(layout.specs, own, strict=True))
+        fresh = 1 - pieces[layout.started][:1]
+        for name, x in first.items():
+            pieces[name] += tf.cast(fresh, x.dtype) * x
+        xs = [
+            in_whole_hops(x, hop) if s.timed else x for s, x in zip(graph.inputs, xs, strict=True)
+        ]
+        outputs, held = step(xs, ys, layout.read(pieces))
+        return outputs + list(map(tf.identity, layout.written(held).values()))
+
+    specs = inputs | targets | state
+    outputs = [_checks.unique(name, specs) for name in graph.output_names]
+    trial = Trial(learner, layout, [*inputs.values(), *targets.values()], samples)
+    return Endpoint(
+        specs,
+        outputs + state_names(layout.specs, "next_"),
+        function,
+        trial.cases,
+        trial.reference,
+        trial.drive,
+        state=tuple(layout.specs),
+        timing={"hop": hop, "latency": step.pure.latency},
+        check=trial.check_weights,
+        pure=True,
+    )
+
+
+def _targets(objective: Objective, steps: int | None, rows: int) -> dict[str, tf.TensorSpec]:
+    graph, specs = objective.model.graph, {}
+    for term in objective.terms:
+        y, name = graph.outputs[term.output], graph.output_names[term.output]
+        shape = y.spec(rows, steps and steps // y.timing.hop).shape
+        spec = tf.TensorSpec(shape[:-1] if takes_classes(term.loss) else shape, wide(y.dtype))
+        specs["target" if len(graph.outputs) == 1 else f"target_{name}"] = spec
+    return specs
+
+
+def _check_covered(learner: OnlineLearner) -> None:
+    model, optimizer = learner.model, learner.model.optimizer
+    with opened(learner) as (windows, feed):
+        pure = windows.pure
+    if isinstance(model.gradient, BPTT):
+        raise _refusal("truncated BPTT", 'Compile with `gradient="rtrl"` or `"snap1"`')
+    for layer in _compat.sublayers(model):
+        if layer.compute_dtype in ("float16", "bfloat16"):
+            raise _refusal(f"{layer.compute_dtype}, as in {_checks.describe(layer)}", "Use float32")
+    if type(optimizer) not in _OPTIMIZERS:
+        raise _refusal(f"the optimiser {type(optimizer).__name__}", "Use SGD, RMSprop or Adam")
+    for option in "gradient_accumulation_steps", "ema_overwrite_frequency":
+        if getattr(optimizer, option):
+            raise _refusal(f"an optimiser with `{option}`", "Use `update_every` for fewer updates")
+    if feed.coverage:
+        raise _refusal("intervals, which `coverage` asks for", "Make the learner without it")
+    if texts := [x.name for x in pure.graph.inputs if x.dtype == "string"]:
+        raise _refusal(f"text, as in input '{texts[0]}'", "Let the model start from ids")
+    if feed.inputs.readings and pure.clock.hop > _LONGEST_HOP:
+        what = f"`standardize` or `guard` with a hop over {_LONGEST_HOP}"
+        raise _refusal(what, 'Scale in the model, and use `guard="updates"`')
+    if pure.random:
+        raise _refusal(f"the noise of {pure.random[0].call}", "Leave that layer out")
+    if pure.noises:
+        _checks.warn(
+            f"{pure.noises[0][0].call} drops values or adds noise in training. A file draws no "
+            "random numbers, so it learns without that, as it would at a rate of 0."
+        )
+
+
+def _refusal(what: str, advice: str) -> ValueError:
+    return ValueError(f"A file that learns does not cover {what}. {advice}.")

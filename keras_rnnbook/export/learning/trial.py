@@ -1,0 +1,170 @@
+"""Runs a learning file and the Python learner side by side on one feed."""
+
+import warnings
+from itertools import pairwise
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_rnnbook._types import Arrays, Data
+from keras_rnnbook.export.endpoints import Exported
+from keras_rnnbook.export.learning.state import Layout
+from keras_rnnbook.export.report import ExportError
+from keras_rnnbook.export.samples import Case, Samples
+from keras_rnnbook.graph import Signal, arrange, conform
+from keras_rnnbook.online.learner import OnlineLearner, opened, twin_of
+from keras_rnnbook.trials import Nudge
+
+_UPDATES = 24  # on a made-up feed
+_APART = 0.05  # of the way that the weights have gone, by which the two may differ
+
+
+class Trial:
+    """`specs` are those of the file's inputs and targets."""
+
+    def __init__(
+        self, learner: OnlineLearner, layout: Layout, specs: list[tf.TensorSpec], samples: Data
+    ) -> None:
+        with opened(learner) as (self._windows, self._feed):
+            self._pure, self._terms = self._windows.pure, self._windows.step.objective.terms
+        self._learner, self._layout, self._specs = learner, layout, specs
+        graph = self._pure.graph
+        self._signals = [*graph.inputs, *(graph.outputs[term.output] for term in self._terms)]
+        self._rows = specs[0].shape[0]
+        self._steps = next(s.shape[1] for s, x in zip(specs, graph.inputs, strict=False) if x.timed)
+        self._given = None if samples is None else self._read(samples)
+        self._ends: dict[str, Arrays] = {}  # the weights that each side came to
+
+    def cases(self) -> list[Case]:
+        return [Case(self._given or self._made_up())]
+
+    def drive(self, run: Exported, data: Arrays) -> Arrays:
+        specs, count = self._layout.specs, len(self._pure.graph.outputs)
+        state, parts = [np.zeros(s.shape, s.dtype.as_numpy_dtype) for s in specs.values()], []
+        for chunk in self._chunks(data):
+            results = run(chunk + state)
+            parts.append(results[:count])
+            state = results[count:]
+        self._ends["file"] = self._layout.read(dict(zip(specs, state, strict=True))).weights
+        return self._joined(parts)
+
+    def reference(self, data: Arrays, nudge: Nudge | None) -> Arrays:
+        model, graph, parts = self._learner.model, self._pure.graph, []
+        variables = model.trainable_weights + model.optimizer.variables
+        kept, twin = [v.numpy() for v in variables], twin_of(self._learner, self._rows)
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                if nudge:
+                    for variable in model.trainable_weights:
+                        variable.assign(nudge(variable.numpy()))
+                for chunk in self._chunks(data):
+                    targets: list[Data] = [None] * len(graph.outputs)
+                    for term, y in zip(self._terms, chunk[len(graph.inputs) :], strict=True):
+                        targets[term.output] = y
+                    outputs = twin.learn(chunk[: len(graph.inputs)], targets)
+                    pairs = zip(graph.outputs, keras.tree.flatten(outputs), strict=True)
+                    parts.append([_with_warm_up(s, y, self._length(chunk)) for s, y in pairs])
+            if not nudge:
+                self._ends["learner"] = [v.numpy() for v in self._pure.trainable]
+        finally:
+            for variable, value in zip(variables, kept, strict=True):
+                variable.assign(value)
+        return self._joined(parts)
+
+    def check_weights(self) -> None:
+        """At a low learning rate the predictions would hide a wrong gradient."""
+        start, ours, theirs = (
+            np.concatenate([np.ravel(x) for x in xs]).astype(float)
+            for xs in (self._layout.start.weights, self._ends["file"], self._ends["learner"])
+        )
+        apart, way = np.linalg.norm(ours - theirs), np.linalg.norm(theirs - start)
+        if not apart <= _APART * way + 1e-6 * np.linalg.norm(start):
+            raise ExportError(
+                f"The learner's weights moved by {way:.2e}, and the file's ended {apart:.2e} from "
+                "them. A gradient may be converted wrongly. If learning is unstable at this rate, "
+                "lower it, or pass shorter `samples=`."
+            )
+
+    def _chunks(self, data: Arrays) -> list[Arrays]:
+        length, hop = self._length(data), self._pure.clock.hop
+        cuts = range(0, length + 1, self._steps) if self._steps else self._pure.clock.cuts(length)
+        if not (self._steps or all(x.timed for x in self._pure.graph.outputs)):
+            cuts = range(0, length + 1, hop)  # Each chunk gives one update at most.
+        return [
+            [
+                x[:, start // s.timing.hop : stop // s.timing.hop] if s.timed else x
+                for s, x in zip(self._signals, data, strict=True)
+            ]
+            for start, stop in pairwise(cuts)
+        ]
+
+    def _joined(self, parts: list[Arrays]) -> Arrays:
+        pairs = zip(self._pure.graph.outputs, *parts, strict=True)
+        return [np.hstack(ys) if signal.timed else np.stack(ys, 1) for signal, *ys in pairs]
+
+    def _length(self, data: Arrays) -> int:
+        return next(x.shape[1] for s, x in zip(self._signals, data, strict=True) if s.timed)
+
+    def _shape(self, signal: Signal, spec: tf.TensorSpec, time: Any) -> tuple[Any, ...]:
+        return (self._rows, time, *spec.shape[2:]) if signal.timed else tuple(spec.shape)
+
+    def _read(self, samples: Data) -> Arrays:
+        if not isinstance(samples, tuple) or len(samples) != 2:
+            raise ValueError(
+                "Expected `samples` for a learner to be a tuple `(inputs, targets)`, as `learn` "
+                f"takes them. Received: {type(samples).__name__}"
+            )
+        graph = self._pure.graph
+        targets = arrange(samples[1], graph.output_names, "targets")
+        flat = graph.flatten_inputs(samples[0]) + [targets[term.output] for term in self._terms]
+        data = []
+        for signal, spec, x in zip(self._signals, self._specs, flat, strict=True):
+            shape = self._shape(signal, spec, "time")
+            data.append(conform(x, f"samples of '{signal.name}'", shape, spec.dtype))
+        if self._length(data) < (unit := self._steps or self._pure.clock.hop):
+            raise ValueError(
+                f"Expected samples of at least {unit} steps. Received {self._length(data)}."
+            )
+        length = self._length(data) // unit * unit
+        pairs = zip(self._signals, data, strict=True)
+        return [x[:, : length // s.timing.hop] if s.timed else x for s, x in pairs]
+
+    def _made_up(self) -> Arrays:
+        """Random inputs and targets, at the level that the feed has had, and with gaps."""
+        clock, windows, random = self._pure.clock, self._windows, np.random.default_rng(0)
+        unit = self._steps or clock.hop
+        length = clock.latency + windows.delay + _UPDATES * windows.period * clock.hop
+        length += -length % unit
+        # The second row of these is padded, if the model masks.
+        rows = np.arange(1, self._rows + 1) % 3
+        inputs = Samples(self._learner.model, None).made_up(3, length)
+        data = [
+            x[rows, :length] if s.timed else x[rows]
+            for s, x in zip(self._signals, inputs, strict=False)
+        ]
+        for signal, spec in list(zip(self._signals, self._specs, strict=True))[len(data) :]:
+            y = random.uniform(size=self._shape(signal, spec, length // signal.timing.hop))
+            if y.ndim < len(signal.shape):  # classes
+                y = np.floor(y * signal.shape[-1])
+            y = y.astype(spec.dtype.as_numpy_dtype)
+            if signal.timed:
+                y[:, 6::7] = np.nan
+            data.append(y)
+        readings = self._feed.inputs.readings | {
+            len(inputs) + place: x.readings for place, x in self._feed.outputs.items() if x.readings
+        }
+        for i, own in readings.items():
+            flat = data[i].reshape(self._rows, -1, own.mean.size)
+            usual = np.where(own.variance > 0, own.mean + np.sqrt(own.variance) * flat, flat)
+            data[i] = usual.reshape(data[i].shape).astype(flat.dtype)
+        return data
+
+
+def _with_warm_up(signal: Signal, y: np.ndarray, length: int) -> np.ndarray:
+    """The learner leaves out the steps for which the file gives zeros."""
+    if not signal.timed:
+        return y
+    missing = length // signal.timing.hop - y.shape[1]
+    return np.pad(y, [(missing * (axis == 1), 0) for axis in range(y.ndim)])
