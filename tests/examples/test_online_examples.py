@@ -26,7 +26,9 @@ def run(name, folder):
     return {row: float(value) for row, value in rows}
 
 
-def test_bikes(tmp_path):
+@pytest.fixture
+def table(tmp_path):
+    """Of bike rentals, whose demand triples at the new year."""
     generator = np.random.default_rng(0)
     hours = pd.date_range("2011-11-15", "2012-02-15", freq="h")
     table = pd.DataFrame({"dteday": hours.date, "yr": hours.year - 2011, "hr": hours.hour})
@@ -36,13 +38,29 @@ def test_bikes(tmp_path):
     table["cnt"] = generator.poisson((1 + 2 * table.yr) * (60 + 50 * np.sin(table.hr * np.pi / 6)))
     (tmp_path / "bike_sharing").mkdir()
     table.to_csv(tmp_path / "bike_sharing" / "hour.csv")
+    return table
 
+
+def test_bikes(table, tmp_path):
     errors = run("bikes", tmp_path)
     previous = (table.cnt.diff()[table.yr == 1] ** 2).mean() ** 0.5
     assert errors["Previous hour"] == pytest.approx(previous, abs=0.06)
     for name in ("Online linear", "RTRL", "SnAp1", "BPTT(truncate=8)", "OnlineForecaster"):
         assert errors[name] < min(previous, errors["RTRL, frozen after 2011"])
     assert 85 < errors["Within its 90% interval"] < 95
+
+
+def test_bikes_on_device(table, tmp_path):
+    errors = run("bikes_on_device", tmp_path)
+    assert errors["Learning file"] < errors["Frozen file"] / 2
+    assert errors["Learning file"] == pytest.approx(errors["RTRL in Python"], abs=0.011)
+    assert errors["Furthest apart"] < 1e-4 * table.cnt.max()
+
+
+def test_recall(tmp_path):
+    errors = run("recall", tmp_path)
+    assert errors["Always zero"] == pytest.approx(3**-0.5, abs=0.05)
+    assert errors["RTRL"] < errors["Always zero"] / 2 < errors["BPTT(truncate=32)"]
 
 
 def test_ett(tmp_path):
