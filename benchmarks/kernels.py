@@ -49,7 +49,7 @@ gpu_device_info {
   block_dim_limit_z: 65535
 }
 """
-CASES = ["SRN", "LSTM", "GRU", "LN-LSTM", "LSTM rtrl", "LSTM snap1"]
+CASES = ["SRN", "LSTM", "GRU", "LN-LSTM", "LRU", "MinGRU", "LSTM rtrl", "LSTM snap1"]
 _FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "after-all"}
 
 
