@@ -30,15 +30,11 @@ class Engine:
         tapped = is_tapped(cell) and output_piece(cell) is not None
         if tapped and recurrence(cell, width) == "none":
             return ways.convolution
-        if self.xla and is_linear(cell) and _scan_is_faster(job):
+        if self.xla and is_linear(cell) and device.has_gpu():  # On a CPU the loop measures faster.
             return ways.parallel
         loop = partial(ways.loop, xla=self.xla, bare=self.portable)
         count = shards.count(job) if self.xla else 1
         return partial(shards.side_by_side, way=loop, shards=count) if count > 1 else loop
-
-
-def _scan_is_faster(job: Job) -> bool:
-    return device.has_gpu()
 
 
 class Unrolled(Engine):

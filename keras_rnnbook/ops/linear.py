@@ -4,6 +4,9 @@
 `(batch, time, pieces, units)`. `h` is zero before the first step.
 """
 
+from functools import cache
+from typing import Any
+
 import tensorflow as tf
 
 from keras_rnnbook import _compat
@@ -48,7 +51,14 @@ def _halving(a: tf.Tensor, b: tf.Tensor, depth: int = _DEPTH) -> tf.Tensor:
     return tf.reshape(both, [rows, 2 * firsts, *b.shape[2:]])[:, :length]
 
 
-_compiled = _compat.function(_halving, jit_compile=True)
+def _compiled(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
+    return _program(*a.shape, a.dtype)(a, b)
+
+
+@cache
+def _program(*_: object) -> Any:
+    """One for each kind of argument, as TensorFlow warns of a function that is traced often."""
+    return _compat.function(_halving, jit_compile=True)
 
 
 def _times(a: tf.Tensor, h: tf.Tensor) -> tf.Tensor:
