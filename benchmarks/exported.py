@@ -1,5 +1,6 @@
 """In ONNX Runtime: a masked stock model beside Keras's own export, and a learner beside Python."""
 
+import runpy
 import tempfile
 import warnings
 from functools import partial
@@ -16,14 +17,6 @@ warnings.filterwarnings("ignore", message=".*mask")
 options = onnxruntime.SessionOptions()
 # Idle sessions would otherwise spin on the cores that the timed one needs.
 options.add_session_config_entry("session.force_spinning_stop", "1")
-DTYPES = {"tensor(float)": "float32", "tensor(double)": "float64", "tensor(int64)": "int64"}
-
-
-def learn(session, step, state):
-    if not state:
-        state |= {x.name: np.zeros(x.shape, DTYPES[x.type]) for x in session.get_inputs()[2:]}
-    state.update(zip(list(state), session.run(None, step | state)[1:], strict=True))
-
 
 harness.header(
     "64 units, 100 steps", "Batch 1, ms", "× Keras's", "Batch 32, ms", "× Keras's", "Step, µs"
@@ -54,16 +47,25 @@ for kind in ("SimpleRNN", "GRU", "LSTM"):
         kind, *cells, 1e6 * harness.compare({"": partial(step.run, None, feed)}, calls=100)[""]
     )
 
+Client = runpy.run_path(Path(__file__).parents[1] / "export/onnx_learner.py")["OnnxLearner"]
+feed = np.random.default_rng(0).standard_normal((200, 1, 1, 5), "float32")
+feed = [{"x": x[..., :4], "target": x[..., 4:]} for x in feed]
+
+
+def through_feed(learn):
+    return lambda: [learn(step) for step in feed]
+
+
 harness.header("One update by RTRL, under Adam", "Python, ms", "File, ms", "With steps=1, ms")
 for kind, units in (rb.layers.LSTM, 16), (rb.layers.MinGRU, 256):
     stack = [keras.Input((None, 4), name="x"), kind(units, return_sequences=True)]
     model = rb.Sequential([*stack, keras.layers.Dense(1)])
     model.compile("adam", "mse", gradient="rtrl")
-    learner, step = rb.OnlineLearner(model), {"x": x[1:2, :1, :4], "target": x[1:2, :1, 4:5]}
-    runs = {"Python": partial(learner.learn, *step.values())}
+    learner = rb.OnlineLearner(model)
+    runs = {"Python": through_feed(lambda step, own=learner: own.learn(*step.values()))}
     with tempfile.TemporaryDirectory() as folder:
         for steps in None, 1:
             path = rb.export.to_onnx(learner, Path(folder, "learner.onnx"), steps=steps).path
-            runs[steps] = partial(learn, onnxruntime.InferenceSession(path, options), step, {})
-    times = harness.compare(runs, rounds=9, calls=100)
-    harness.row(f"{kind.__name__}({units})", *(1e3 * time for time in times.values()))
+            runs[steps] = through_feed(Client(path, Path(folder, "state.npz")).learn)
+    times = harness.compare(runs, rounds=9)
+    harness.row(f"{kind.__name__}({units})", *(1e3 * time / len(feed) for time in times.values()))

@@ -18,7 +18,9 @@ class OnnxLearner:
 
     def __init__(self, model_path: str, state_path: str) -> None:
         model, self.path = Path(model_path).read_bytes(), Path(state_path)
-        self.session = onnxruntime.InferenceSession(model)
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1  # A step's operations are too small to share out.
+        self.session = onnxruntime.InferenceSession(model, options)
         self.digest = hashlib.sha256(model).hexdigest()
         metadata = json.loads(self.session.get_modelmeta().custom_metadata_map["keras_rnnbook"])
         self.pieces = metadata["state"]
