@@ -1,7 +1,7 @@
 """Learns to hold one value for hundreds of steps, from one unbroken stream of noise.
 
-Now and then a value is marked. Between 200 and 400 steps later it is asked for, and only that step
-has a target. RTRL's gradient reaches back to the mark. Truncated BPTT's does not, unless its window
+Now and then a value is marked. Between 200 and 400 steps later it is the target, and no other step
+has one. RTRL's gradient reaches back to the mark. Truncated BPTT's does not, unless its window
 is so long that it takes many times the memory.
 """
 
@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 import keras_rnnbook as rb
 
 UNITS, MARK = 16, 4
-# RTRL holds 16 states and an influence of 96 numbers, which is less than the 32 states of the next.
+# RTRL keeps the states of 16 steps and an influence of 96 numbers: less than those of 32 steps.
 METHODS = {
     "RTRL": rb.RTRL(update_every=16),
     "BPTT(truncate=32)": rb.BPTT(truncate=32),
