@@ -45,6 +45,8 @@ class OnnxLearner:
 
     def learn(self, chunk: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         """From inputs and targets `(rows, time, ...)` to the predictions before each update."""
+        if set(chunk) != set(self.inputs):
+            raise ValueError(f"Expected {list(self.inputs)}. Received: {list(chunk)}")
         feed = {name: np.asarray(chunk[name], dtype) for name, dtype in self.inputs.items()}
         results = dict(zip(self.outputs, self.session.run(None, feed | self.state), strict=True))
         self.state = {p["input"]: results.pop(p["output"]) for p in self.pieces}

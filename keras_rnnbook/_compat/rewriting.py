@@ -43,10 +43,18 @@ def simplified(traced: tf.types.experimental.ConcreteFunction) -> tf.compat.v1.G
     options.disable_tfg_optimizer, options.min_graph_nodes = True, -1
     graph = traced.graph.as_graph_def(add_shapes=True)
     # The converter wants them whole, and not in the `Switch` and `Merge` that they would become.
-    for body in graph.node, *(function.node_def for function in graph.library.function):
-        for node in body:
-            node.attr.pop("_lower_using_switch_merge", None)
+    for node in _nodes(graph):
+        node.attr.pop("_lower_using_switch_merge", None)
     meta = tf.compat.v1.train.export_meta_graph(graph_def=graph, graph=tf.Graph())
     kept = [x.name for x in traced.inputs + traced.outputs]
     meta.collection_def["train_op"].node_list.value.extend(kept)
-    return OptimizeGraph(config, meta)
+    graph = OptimizeGraph(config, meta)
+    # To fold constants it regroups sums and products, and leaves them the shapes that they had.
+    for node in _nodes(graph):
+        if node.op in ("Add", "AddV2", "Sub", "Mul", "Div", "RealDiv"):
+            node.attr.pop("_output_shapes", None)
+    return graph
+
+
+def _nodes(graph: tf.compat.v1.GraphDef) -> list[tf.compat.v1.NodeDef]:
+    return [*graph.node, *(x for function in graph.library.function for x in function.node_def)]

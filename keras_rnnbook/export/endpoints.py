@@ -154,13 +154,14 @@ def step(
 
 
 def in_whole_hops(x: tf.Tensor, hop: int) -> tf.Tensor:
-    """Fails on any other length, by an index out of range: ONNX has no assertion."""
     if hop == 1 or x.shape[1] is not None:
         return x
-    length = tf.shape(x)[1]
-    return x[
-        :, : length + tf.gather([0], length % hop, name="length_must_be_a_multiple_of_the_hop")
-    ]
+    return if_zero(tf.shape(x)[1] % hop, x, "length_must_be_a_multiple_of_the_hop")
+
+
+def if_zero(fault: tf.Tensor, x: tf.Tensor, rule: str) -> tf.Tensor:
+    """The sequence, or else an index out of range in a node of that name: ONNX has no assertion."""
+    return x[:, : tf.shape(x)[1] + tf.gather([0], fault, name=rule)]
 
 
 def initial_state(model: CausalModel) -> Endpoint:

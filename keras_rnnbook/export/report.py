@@ -43,6 +43,10 @@ class Report:
     def __repr__(self) -> str:
         groups = {"layer": self.layers, "input": self.inputs, "output": self.outputs}
         rows = [(kind, *item) for kind, group in groups.items() for item in group.items()]
+        own = [row for row in rows if row[1].removeprefix("next_").startswith("state_learner_")]
+        if own:  # Dozens of them would bury the model's.
+            rows = [row for row in rows if row not in own]
+            rows.append(("state", "state_learner_*", f"{len(own) // 2} pieces, in and out"))
         width = max(len(name) for _, name, _ in rows)
         lines = [f"{kind:<7} {name:<{width}}  {text}" for kind, name, text in rows]
         if self.signatures:

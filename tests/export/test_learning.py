@@ -93,13 +93,20 @@ def test_200_updates_follow_the_learner(exported, kit):
     assert_close(device(x, y, 1), expected)
     assert_close(Device(report.path)(x, y, 37), expected)
     assert "If" in kit.operators(report.path)  # which also holds all to the standard domain
-    assert report.error < 1e-4
+    assert report.error < 1e-4 and len(str(report).splitlines()) < 15
 
 
 def test_export_leaves_the_learner_as_it_was(exported):
     (learner, before, _), (x, y) = exported, feed(5)
     np.testing.assert_equal(variables(learner), variables(before))
     np.testing.assert_array_equal(*(copy.deepcopy(a).learn(x, y) for a in (learner, before)))
+
+
+def test_targets_of_another_length_are_an_error(exported):
+    x, y = feed(6)
+    for steps in 2, 6:
+        with pytest.raises(Exception, match="must_span_the_same_steps"):
+            Device(exported[2].path)(x[:, :3], y[:, :steps])
 
 
 def test_a_refused_state_changes_nothing(exported):
@@ -211,7 +218,7 @@ CASES = {
     ),
     "lru": lambda: small(rb.layers.LRU, optimizer=optimizers.SGD(0.01, global_clipnorm=1.0)),
     "dilated": lambda: learner_of(
-        layers.Conv1D(2, 2, padding="causal", dilation_rate=2, activation="elu"),
+        layers.Conv1D(2, 2, padding="causal", dilation_rate=2, activation="gelu"),
         rb.layers.NARX(1, 1, 2, hidden_units=(2,)),
     ),
 }

@@ -11,6 +11,7 @@ from training.support import assert_close, chain, gradient, normal, randomised
 
 import keras_rnnbook as rb
 from keras_rnnbook.engines import Engine, using, ways
+from keras_rnnbook.ops import device
 
 pytestmark = pytest.mark.usefixtures("float64")
 L = keras.layers
@@ -140,6 +141,14 @@ def test_the_parallel_scan_equals_numpy_and_has_the_gradient_of_the_loop(name):
         outputs, found = (tf.function(run, any_length) if name == "min_gru" else run)(x)
     assert_close(outputs, networks.call(layer, catalogue.X, MASK, [s.numpy() for s in state]))
     assert_close(found, run(x)[1])
+
+
+@pytest.mark.parametrize("gpu", [False, True])
+def test_a_gpu_gets_no_loop_over_steps(gpu, monkeypatch):
+    monkeypatch.setattr(device, "has_gpu", lambda: gpu)
+    with using(Engine(xla=True)):
+        traced = tf.function(catalogue.make("min_gru")).get_concrete_function(normal(2, 9, 2))
+    assert ("While" not in str(traced.graph.as_graph_def())) == gpu
 
 
 def test_an_lru_starts_on_its_ring_with_unit_gain():

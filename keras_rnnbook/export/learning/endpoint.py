@@ -9,12 +9,19 @@ import tensorflow as tf
 
 from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import Data, Tensors
-from keras_rnnbook.export.endpoints import Endpoint, checked_steps, in_whole_hops, state_names
+from keras_rnnbook.export.endpoints import (
+    Endpoint,
+    checked_steps,
+    if_zero,
+    in_whole_hops,
+    state_names,
+)
 from keras_rnnbook.export.learning.state import Layout
 from keras_rnnbook.export.learning.step import LearningStep
 from keras_rnnbook.export.learning.trial import Trial
 from keras_rnnbook.gradients import BPTT
 from keras_rnnbook.gradients.pure import cells_of
+from keras_rnnbook.graph import Signal
 from keras_rnnbook.online.forecaster import OnlineForecaster
 from keras_rnnbook.online.learner import OnlineLearner, opened, rows_of, twin_of
 from keras_rnnbook.ops import partition, wide
@@ -57,6 +64,7 @@ def _endpoint(learner: OnlineLearner, samples: Data, steps: int | None, rows: in
     graph, hop, first = step.pure.graph, step.pure.clock.hop, layout.first()
     inputs = dict(zip(graph.input_names, (x.spec(rows, steps) for x in graph.inputs), strict=True))
     targets = _targets(step.objective, steps, rows)
+    signals = [*graph.inputs, *(graph.outputs[term.output] for term in step.objective.terms)]
     state = dict(zip(state_names(layout.specs), layout.specs.values(), strict=True))
     if taken := [name for name in inputs if name in targets | state]:
         raise ValueError(
@@ -64,15 +72,13 @@ def _endpoint(learner: OnlineLearner, samples: Data, steps: int | None, rows: in
         )
 
     def function(*flat: tf.Tensor) -> Tensors:
-        xs, ys, own = partition(list(flat), [len(inputs), len(targets), len(state)])
+        given, own = partition(list(flat), [len(signals), len(state)])
+        given = given if steps else _in_step(given, signals, hop)
         pieces = dict(zip(layout.specs, own, strict=True))
         fresh = 1 - pieces[layout.started][:1]
         for name, x in first.items():
             pieces[name] += tf.cast(fresh, x.dtype) * x
-        xs = [
-            in_whole_hops(x, hop) if s.timed else x for s, x in zip(graph.inputs, xs, strict=True)
-        ]
-        outputs, held = step(xs, ys, layout.read(pieces))
+        outputs, held = step(given[: len(inputs)], given[len(inputs) :], layout.read(pieces))
         return outputs + list(map(tf.identity, layout.written(held).values()))
 
     specs = inputs | targets | state
@@ -90,6 +96,16 @@ def _endpoint(learner: OnlineLearner, samples: Data, steps: int | None, rows: in
         check=trial.check_weights,
         pure=True,
     )
+
+
+def _in_step(given: Tensors, signals: list[Signal], hop: int) -> Tensors:
+    """The file fails unless all sequences span the same whole hops."""
+    given, (first, *others) = given.copy(), [i for i, x in enumerate(signals) if x.timed]
+    for i in others:
+        fault = abs(tf.shape(given[i])[1] * signals[i].timing.hop - tf.shape(given[first])[1])
+        given[first] = if_zero(fault, given[first], "inputs_and_targets_must_span_the_same_steps")
+    given[first] = in_whole_hops(given[first], hop)
+    return given
 
 
 def _targets(objective: Objective, steps: int | None, rows: int) -> dict[str, tf.TensorSpec]:
@@ -112,7 +128,8 @@ def _check_covered(learner: OnlineLearner) -> None:
         if layer.compute_dtype in ("float16", "bfloat16"):
             raise _refusal(f"{layer.compute_dtype}, as in {_checks.describe(layer)}", "Use float32")
     if type(optimizer) not in _OPTIMIZERS:
-        raise _refusal(f"the optimiser {type(optimizer).__name__}", "Use SGD, RMSprop or Adam")
+        advice = "Use SGD, RMSprop or Adam, each of which takes `weight_decay`"
+        raise _refusal(f"the optimiser {type(optimizer).__name__}", advice)
     for option in "gradient_accumulation_steps", "ema_overwrite_frequency":
         if getattr(optimizer, option):
             raise _refusal(f"an optimiser with `{option}`", "Use `update_every` for fewer updates")

@@ -123,8 +123,8 @@ def _checked(given: dict[str, ArrayLike], layout: Layout) -> dict[str, np.ndarra
     wanted = dict(zip(signature_keys(state_names(layout.specs)), layout.specs.items(), strict=True))
     if found.keys() != wanted.keys():
         raise ValueError(
-            "Expected the state of a file with this learner's model, optimiser and options. It "
-            f"lacks {sorted(wanted.keys() - found)[:4]}, and has besides "
+            "Expected the state of a file with this learner's model, layer names, optimiser and "
+            f"options. It lacks {sorted(wanted.keys() - found)[:4]}, and has besides "
             f"{sorted(found.keys() - wanted)[:4]}. Load the learner that was exported."
         )
     pieces = {}
