@@ -51,7 +51,7 @@ class ExactInfluence(Influence):
         (matrix,), (values, state, batch, needed) = influence, block
 
         def pull(d_states: list[State]) -> dict[int, tf.Tensor]:
-            flat = tf.reduce_sum(self.join(d_states[0])[:, :, None] * matrix, axis=[0, 1])
+            flat = tf.tensordot(self.join(d_states[0]), matrix, 2)
             variables = self._model.trainable
             return {
                 i: tf.cast(tf.reshape(part, variables[i].shape), variables[i].dtype)

@@ -104,7 +104,8 @@ def _is_small(x: tf.Tensor) -> bool:
 def map_rows(function: Callable[[Row], T], rows: Row) -> T:
     """Applies `function` to all rows at once, vectorised."""
     if flatten(rows)[0].shape[0] == 1:  # Vectorising is slow to trace.
-        return apply(lambda y: y[None], function(apply(lambda x: x[0], rows)))
+        results = function(apply(lambda x: tf.squeeze(x, 0), rows))
+        return apply(lambda y: tf.expand_dims(y, 0), results)
     return tf.vectorized_map(function, rows, warn=False)
 
 
