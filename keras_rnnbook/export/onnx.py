@@ -63,9 +63,9 @@ def to_onnx(
     _checks.choice("opset", opset, _OPSETS)
     if _files.local(path).is_dir():
         raise ValueError(f"Expected `path` to name a file. Received the folder '{path}'.")
+    if part is not None and not isinstance(model, EncoderDecoder):
+        raise ValueError(f"Expected `part` only for an EncoderDecoder. Received: part={part!r}")
     if is_learner(model, rows):
-        if part is not None:
-            raise ValueError(f"Expected `part` only for an EncoderDecoder. Received: part={part!r}")
         with learning(model, samples, steps, rows) as (endpoint, layers):
             verifier = Verifier(tolerance, trials.tolerance(model.model))
             converted = _converted(endpoint, NativeNodes(), opset)
@@ -127,8 +127,6 @@ def _endpoint(source: Source, streaming: bool, steps: int | None, part: str | No
             raise ValueError('An EncoderDecoder steps by `part="encoder"` and `part="decoder"`.')
         parts = generation.endpoints(source)
         return parts[_checks.choice("part", part or "generate", parts)]
-    if part is not None:
-        raise ValueError(f"Expected `part` only for an EncoderDecoder. Received: part={part!r}")
     if steps is not None:
         return endpoints.fixed_step(source, steps)
     if streaming:

@@ -20,8 +20,9 @@ from keras_rnnbook.export.learning.state import Layout
 from keras_rnnbook.export.learning.step import LearningStep
 from keras_rnnbook.export.learning.trial import Trial
 from keras_rnnbook.gradients import BPTT
-from keras_rnnbook.gradients.pure import cells_of
+from keras_rnnbook.gradients.pure import PureModel, cells_of
 from keras_rnnbook.graph import Signal
+from keras_rnnbook.online.feed import Feed
 from keras_rnnbook.online.forecaster import OnlineForecaster
 from keras_rnnbook.online.learner import OnlineLearner, opened, rows_of, twin_of
 from keras_rnnbook.ops import partition, wide
@@ -44,8 +45,8 @@ def learning(
     learner: OnlineLearner, samples: Data, steps: int | None, rows: int | None
 ) -> Iterator[tuple[Endpoint, dict[str, str]]]:
     """With what became of each recurrent layer. The learner waits, and is afterwards as it was."""
-    with opened(learner) as (windows, _):
-        _check_covered(learner)
+    with opened(learner) as (windows, feed):
+        _check_covered(learner.model, windows.pure, feed)
         if (own := rows_of(learner)) and rows not in (None, own):
             raise ValueError(
                 f"Expected `rows` to be the learner's, {own}. Received: rows={rows}. Change its "
@@ -83,7 +84,7 @@ def _endpoint(learner: OnlineLearner, samples: Data, steps: int | None, rows: in
 
     specs = inputs | targets | state
     outputs = [_checks.unique(name, specs) for name in graph.output_names]
-    trial = Trial(learner, layout, [*inputs.values(), *targets.values()], samples)
+    trial = Trial(learner, layout, signals, [*inputs.values(), *targets.values()], samples)
     return Endpoint(
         specs,
         outputs + state_names(layout.specs, "next_"),
@@ -118,10 +119,8 @@ def _targets(objective: Objective, steps: int | None, rows: int) -> dict[str, tf
     return specs
 
 
-def _check_covered(learner: OnlineLearner) -> None:
-    model, optimizer = learner.model, learner.model.optimizer
-    with opened(learner) as (windows, feed):
-        pure = windows.pure
+def _check_covered(model: keras.Model, pure: PureModel, feed: Feed) -> None:
+    optimizer = model.optimizer
     if isinstance(model.gradient, BPTT):
         raise _refusal("truncated BPTT", 'Compile with `gradient="rtrl"` or `"snap1"`')
     for layer in _compat.sublayers(model):

@@ -22,18 +22,21 @@ _APART = 0.05  # of the way that the weights have gone, by which the two may dif
 
 
 class Trial:
-    """`specs` are those of the file's inputs and targets."""
+    """`signals` and `specs` are those of the file's inputs and targets."""
 
     def __init__(
-        self, learner: OnlineLearner, layout: Layout, specs: list[tf.TensorSpec], samples: Data
+        self,
+        learner: OnlineLearner,
+        layout: Layout,
+        signals: list[Signal],
+        specs: list[tf.TensorSpec],
+        samples: Data,
     ) -> None:
         with opened(learner) as (self._windows, self._feed):
             self._pure, self._terms = self._windows.pure, self._windows.step.objective.terms
-        self._learner, self._layout, self._specs = learner, layout, specs
-        graph = self._pure.graph
-        self._signals = [*graph.inputs, *(graph.outputs[term.output] for term in self._terms)]
+        self._learner, self._layout, self._signals, self._specs = learner, layout, signals, specs
         self._rows = specs[0].shape[0]
-        self._steps = next(s.shape[1] for s, x in zip(specs, graph.inputs, strict=False) if x.timed)
+        self._steps = next(s.shape[1] for s, x in zip(specs, signals, strict=True) if x.timed)
         self._given = None if samples is None else self._read(samples)
         self._ends: dict[str, Arrays] = {}  # the weights that each side came to
 
