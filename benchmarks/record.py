@@ -7,7 +7,7 @@ import argparse
 import inspect
 import json
 import re
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -25,6 +25,12 @@ PEERS = {
     "snap1": {"gradient": "snap1"},
     "whole step": {"jit_compile": True},
     "stock XLA": {"jit_compile": True, "stock": True},
+}
+# Their default is a parallel scan, and neither Keras nor cuDNN has them.
+SCANNED = ["LRU", "MinGRU"]
+SCANNED_PEERS = {
+    "whole step": PEERS["whole step"],
+    "as a loop": {"jit_compile": True, "loop": True},
 }
 
 
@@ -94,7 +100,7 @@ def gpu_programs():
         yield programs
 
 
-def record(kind, shape, stock=False, **options):
+def record(kind, shape, stock=False, loop=False, **options):
     model = networks.build(kind, *shape[2:], stock, **options)
     shapes = [tuple(w.shape) for w in model.weights]
     model.set_weights(replay.seeded(shapes))
@@ -104,7 +110,8 @@ def record(kind, shape, stock=False, **options):
         loss = model.train_step((x, y))["loss"]
         return loss, [tf.identity(v.value) for v in model.optimizer.variables]  # hold the gradient
 
-    with gpu_programs() as programs:
+    unscanned = mock.patch("keras_rnnbook.engines.choice.is_linear", return_value=False)
+    with gpu_programs() as programs, unscanned if loop else nullcontext():
         if model.jit_compile:
             model.optimizer.build(model.trainable_weights)
             loss, _ = tf.function(_compat.function(whole_step, jit_compile=True))(*batch)
@@ -117,7 +124,8 @@ def record(kind, shape, stock=False, **options):
 def main():
     flags = argparse.ArgumentParser(description=__doc__)
     flags.add_argument("folder", type=Path)
-    flags.add_argument("--kinds", nargs="+", choices=networks.KINDS, default=networks.KINDS)
+    kinds = networks.KINDS + SCANNED
+    flags.add_argument("--kinds", nargs="+", choices=kinds, default=kinds)
     flags.add_argument(
         "--shapes", nargs="+", type=harness.shape, default=harness.SHAPES, metavar="BxTxIxU"
     )
@@ -126,10 +134,11 @@ def main():
     for kind in options.kinds:
         for shape in options.shapes:
             online = kind in ("SRN", "LSTM", "GRU") and shape[3] <= 32
-            for peer in [name for name in PEERS if online or "gradient" not in PEERS[name]]:
+            peers = SCANNED_PEERS if kind in SCANNED else PEERS
+            for peer in [name for name in peers if online or "gradient" not in peers[name]]:
                 case = {"kind": kind, "shape": shape, "peer": peer}
                 file = options.folder / f"{kind}-{'x'.join(map(str, shape))}-{peer}.json"
-                file.write_text(json.dumps(case | record(kind, shape, **PEERS[peer])))
+                file.write_text(json.dumps(case | record(kind, shape, **peers[peer])))
     print(f"{sum(f.stat().st_size for f in options.folder.iterdir()) / 1e6:.1f} MB")
 
 

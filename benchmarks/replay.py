@@ -13,7 +13,7 @@ from pathlib import Path
 import harness
 import numpy as np
 
-PEERS = ["bptt", "whole step", "stock XLA", "PyTorch", "rtrl", "snap1"]
+PEERS = ["bptt", "whole step", "stock XLA", "PyTorch", "rtrl", "snap1", "as a loop"]
 
 
 def seeded(shapes):
@@ -111,7 +111,7 @@ def main():
     harness.header("Network", "Shape", *(f"{peer}, ms" for peer in PEERS))
     for (kind, *shape), cases in groups.items():
         runs = {case["peer"]: step(case) for case in cases if case["programs"]}
-        if find_spec("torch"):
+        if find_spec("torch") and "as a loop" not in runs:  # PyTorch has no LRU or MinGRU.
             runs["PyTorch"] = torch_step(cases[-1])
         times = harness.compare(runs)
         harness.row(

@@ -22,6 +22,8 @@ SOURCES = {
     "ett": "zhouhaoyi/ETDataset/1d16c8f4f943005d613b5bc962e9eeb06058cf07/ETT-small",
     "ud_english_atis": "UniversalDependencies/UD_English-Atis/"
     "d1b43fe134cae17f65147e69accdf57c521d8af8",
+    "wiener_hammerstein": "daniel-om-weber/tsfast/"
+    "76f0f8287ce66cbe4107b27b98bd9bb68aedae90/test_data/WienerHammerstein",
 }
 
 SHA256 = {
@@ -40,11 +42,20 @@ SHA256 = {
     "ud_english_atis/en_atis-ud-train.conllu": (
         "bf34cac75bf90593720fb7e06fcecb4f3fbaf325e7a2ceefbcca10771f56ac72"
     ),
+    "wiener_hammerstein/WienerHammerstein_test.hdf5": (
+        "49a2453b5fca0c48203df883320400ce2574267c62bb234701e393a934706834"
+    ),
+    "wiener_hammerstein/WienerHammerstein_train.hdf5": (
+        "91a70f74b3b72fd278edce4afcfd8dab41b3a79784069579faa1053737e16899"
+    ),
+    "wiener_hammerstein/WienerHammerstein_valid.hdf5": (
+        "5ea3016f8ee2d382aae0f14cada0773811cafae1d0b785bd3f1d5cde539574d9"
+    ),
 }
 
 
-def fetch(folder: str, file: str) -> Path:
-    """The path of a data file.
+def fetch(folder: str, file: str, within: str = "") -> Path:
+    """The path of a data file, which its source may keep `within` a further folder, as "train/".
 
     When `RNNBOOK_DATA` is set, it is `$RNNBOOK_DATA/<folder>/<file>`, taken as it is, and nothing
     is downloaded. Otherwise the file is downloaded once into `$XDG_CACHE_HOME/keras-rnnbook`
@@ -56,7 +67,7 @@ def fetch(folder: str, file: str) -> Path:
     name = f"{folder}/{file}"
     if name not in SHA256:
         raise ValueError(f"Expected one of {list(SHA256)}. Received: {name}")
-    url, digest = f"{HOST}/{SOURCES[folder]}/{file}", SHA256[name]
+    url, digest = f"{HOST}/{SOURCES[folder]}/{within}{file}", SHA256[name]
 
     if root := os.environ.get("RNNBOOK_DATA"):
         path = Path(root).expanduser() / name

@@ -34,7 +34,7 @@ ORDER = [
 ]
 RELEASED = Path(__file__).parent / "stored" / "signatures.json"
 # What the parts of the package ask of a public class. The manual does not offer these.
-INTERNAL = ["influence", "name", "period", "respond"]
+INTERNAL = ["activations", "influence", "name", "period", "respond", "taps"]
 
 
 def public():
@@ -99,7 +99,7 @@ def test_private_keras_and_tensorflow_are_used_in_one_place():
     texts = {path: path.read_text() for path in SOURCES if path.parent.name != "_compat"}
     everything = "\n".join(texts.values())
     ours = set(re.findall(r"(?:def |self\.|^ +)(_[a-z]\w*)(?:\(|[:,]| =)", everything, re.M))
-    ours |= {path.stem for path in PACKAGE.glob("_*")} | {"_replace"}
+    ours |= {path.stem for path in PACKAGE.glob("_*")} | {"_fields", "_replace"}
     for path, text in texts.items():
         assert not re.search(r"keras\.src|(from|import) tensorflow\.|__internal__", text), path
         assert set(re.findall(r"\.(_[a-z]\w*)", text)) <= ours, path

@@ -1,13 +1,13 @@
 """The nonlinear autoregressive network with exogenous inputs."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import keras
 import tensorflow as tf
 
 from keras_rnnbook import _checks
-from keras_rnnbook._types import Activation, Delays, Shape, State
+from keras_rnnbook._types import Activation, Delays, Shape, State, Tensors
 from keras_rnnbook.cells.delayed import DelayedCell, product
 from keras_rnnbook.ops import DelayLine, Weights, parse_lags
 
@@ -26,7 +26,7 @@ class NARXCell(DelayedCell):
     """
 
     state_names = ("y", "inputs", "outputs")
-    _saved = ("input_delays", "output_delays", "hidden_units", "bypass")
+    _saved: ClassVar[tuple[str, ...]] = ("input_delays", "output_delays", "hidden_units", "bypass")
 
     def __init__(
         self,
@@ -53,21 +53,24 @@ class NARXCell(DelayedCell):
         self.bypass = bypass
 
     def build(self, input_shape: Shape) -> None:
-        self.delay_lines = lines = (
-            DelayLine.of("input_delays", self.input_delays, input_shape[-1]),
-            DelayLine.of("output_delays", self.output_delays, self.units),
-        )
+        fed_back = DelayLine.of("output_delays", self.output_delays, self.units)
+        self._build_network(input_shape[-1], fed_back, self.units)
+
+    def _build_network(self, features: int, fed_back: DelayLine, responses: int) -> None:
+        """The first `units` responses are the outputs, and the last ones enter `fed_back`."""
+        lines = DelayLine.of("input_delays", self.input_delays, features), fed_back
+        self.delay_lines = lines
         self.state_size = [self.units, *(line.size for line in lines)]
         taps = sum(len(line.taps) for line in lines)
         widths = [taps, *self.hidden_units]
         self._affines = [
             self._add_affine(f"hidden_{i}_", widths[i], n) for i, n in enumerate(self.hidden_units)
-        ] + [self._add_affine("output_", widths[-1], self.units)]
+        ] + [self._add_affine("output_", widths[-1], responses)]
         self.bypass_kernel = None
         # Without hidden layers the output layer is already the linear term.
         if self.bypass and self.hidden_units:
             # From zero, since random linear feedback is often unstable.
-            shape = taps, self.units
+            shape = taps, responses
             self.bypass_kernel = self._add("bypass", "kernel", shape, initializer="zeros")
 
     def step(self, weights: Weights, projected: tf.Tensor, state: State) -> State:
@@ -75,14 +78,25 @@ class NARXCell(DelayedCell):
         x, measured = projected, None
         if x.shape[-1] != inputs.channels:  # In open loop the measured outputs follow the inputs.
             x, measured = tf.split(x, [inputs.channels, self.units], axis=1)
-        y = self.respond(weights, tf.concat(inputs.read(past_x, x) + outputs.read(past_y), axis=1))
-        fed_back = y if measured is None else measured
+        y = fed_back = self.respond(weights, self.taps(x, state))
+        if y.shape[1] != self.units:
+            y, fed_back = tf.split(y, [self.units, outputs.channels], axis=1)
+        fed_back = fed_back if measured is None else measured
         return [y, inputs.push(past_x, x), outputs.push(past_y, fed_back)]
 
+    def taps(self, x: tf.Tensor, state: State) -> tf.Tensor:
+        inputs, outputs = self.delay_lines
+        return tf.concat(inputs.read(state[1], x) + outputs.read(state[2]), axis=1)
+
     def respond(self, weights: Weights, taps: tf.Tensor) -> tf.Tensor:
-        *hidden, output = self._affines
-        x = taps
+        return self.activations(weights, taps)[-1]
+
+    def activations(self, weights: Weights, taps: tf.Tensor) -> Tensors:
+        """What each layer reads, and last the response."""
+        (*hidden, output), values = self._affines, [taps]
         for layer in hidden:
-            x = self.activation(self._affine(weights, x, layer))
-        y = self._affine(weights, x, output)
-        return y if self.bypass_kernel is None else product(weights, taps, self.bypass_kernel, y)
+            values.append(self.activation(self._affine(weights, values[-1], layer)))
+        y = self._affine(weights, values[-1], output)
+        if self.bypass_kernel is not None:
+            y = product(weights, taps, self.bypass_kernel, y)
+        return [*values, y]

@@ -1,5 +1,6 @@
 """The linear autoregressive model."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -7,9 +8,12 @@ import numpy as np
 
 from keras_rnnbook._types import Config, Delays
 from keras_rnnbook.ops import parse_lags
+from keras_rnnbook.sysid import records
 from keras_rnnbook.sysid.dynamic import DynamicModel
+from keras_rnnbook.sysid.marquardt import MAX_WEIGHTS
 from keras_rnnbook.sysid.network import Network
-from keras_rnnbook.sysid.records import Records
+from keras_rnnbook.sysid.records import Pair, Records
+from keras_rnnbook.sysid.tracking import Information
 
 
 @keras.saving.register_keras_serializable("keras_rnnbook.models")
@@ -37,7 +41,7 @@ class AR(DynamicModel):
 
         Returns `loss`: a list of one mean squared error, in units of the outputs' variance.
         """
-        parts = self._prepare(u, y)
+        parts = self._prepare(records.read_pairs(u, y))
         lags, taps = self.lags, self._network.taps()
 
         def delayed(signal: int, lag: int) -> np.ndarray:
@@ -49,8 +53,13 @@ class AR(DynamicModel):
         solution = np.linalg.lstsq(regressors, targets, rcond=None)[0]
         self._network.layer.set_weights([solution[:-1], solution[-1]])
         residuals = targets - regressors @ solution
-        self._errors.value = residuals.T @ residuals / len(residuals)
-        return {"loss": [float(np.mean(residuals**2))]}
+        loss = float(np.mean(residuals**2))
+        # Past the size that `adapt` takes, the curvature would only fill the model's files.
+        gram, known = regressors.T @ regressors, None
+        if solution.size <= MAX_WEIGHTS:
+            known = Information(np.kron(gram, np.eye(targets.shape[1])), targets.size, loss, 0, 1)
+        self._learned(residuals.T @ residuals / len(residuals), known)
+        return {"loss": [loss]}
 
     @property
     def intercept(self) -> np.ndarray:
@@ -80,7 +89,8 @@ class AR(DynamicModel):
         own = {"order": given["output_delays"], "input_delays": given["input_delays"]}
         return super().get_config() | own
 
-    def _admit(self, network: Network, rows: int) -> None:
+    def _admit(self, network: Network, parts: Sequence[Pair]) -> None:
+        rows = sum(len(y) - network.lags for _, y in parts)
         if rows <= (unknowns := len(network.taps()) + 1):
             raise ValueError(
                 f"Expected more rows than the {unknowns} coefficients of each output. Received "
@@ -104,7 +114,8 @@ class AR(DynamicModel):
         inputs, outputs = network.widths
         u, y = np.zeros((outputs + 1, lags + steps, inputs)), np.zeros((outputs + 1, lags, outputs))
         y[:-1, -1] = np.eye(outputs)
-        runs = network.run(network.state_after(u[:, :lags], y), u[:, lags:])
+        starts = [network.state_after(*history) for history in zip(u[:, :lags], y, strict=True)]
+        runs = network.run(np.concatenate(starts), u[:, lags:])
         response = np.concatenate([y[:-1, -1:], (runs[:-1] - runs[-1])[:, :-1]], axis=1)
         variance = np.einsum("itk,ij,jtk->tk", response, self._errors.value, response)
         return np.sqrt(np.maximum(variance, 0).cumsum(axis=0))

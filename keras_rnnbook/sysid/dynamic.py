@@ -1,22 +1,26 @@
-"""What AR and NARX share: a Keras model that is built from records, and predicts on them."""
+"""What the plant models share: a Keras model that is built from records, and predicts on them."""
 
-import warnings
+from collections.abc import Sequence
 from functools import partial
 from numbers import Real
 from statistics import NormalDist
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from keras_rnnbook import _checks, _compat, _indexes
-from keras_rnnbook._types import Config, Mask, Shape
+from keras_rnnbook._types import ArrayLike, Config, Mask, Shape
+from keras_rnnbook.cells import NARXCell
 from keras_rnnbook.layers.named import NARX
-from keras_rnnbook.sysid import records
+from keras_rnnbook.sysid import linearization, records, tracking
+from keras_rnnbook.sysid.linearization import Linearization
+from keras_rnnbook.sysid.marquardt import MAX_WEIGHTS
 from keras_rnnbook.sysid.network import Network
 from keras_rnnbook.sysid.predictor import Predictor
-from keras_rnnbook.sysid.records import Columns, Pair, Records
+from keras_rnnbook.sysid.records import Columns, Pair, Record, Records
+from keras_rnnbook.sysid.tracking import Information, Tracker
 from keras_rnnbook.training import Model, settings
 
 
@@ -33,6 +37,8 @@ class DynamicModel(Model):
     of arrays holds several recordings, and gives a list of results. Results take the form of `y`.
     """
 
+    _cell: ClassVar[Any] = NARXCell
+
     def __init__(self, layer: Config, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         if self.compute_dtype not in ("float32", "float64"):
@@ -41,15 +47,17 @@ class DynamicModel(Model):
                 f"Received: dtype={self.dtype_policy.name!r}"
             )
         # The cell checks its arguments at once, and spells out the lags.
-        config = NARX(1, **layer).get_config()
+        config = self._cell(1, **layer).get_config()
         self._arguments = _compat.Untracked({key: config[key] for key in layer})
         self._parts: _compat.Untracked[Predictor | None] = _compat.Untracked(None)
         self._errors = _compat.Untracked[np.ndarray](np.zeros(0))  # for `_spread`; scaled
+        self._information: _compat.Untracked[Information | None] = _compat.Untracked(None)
+        self._follower: _compat.Untracked[Tracker | None] = _compat.Untracked(None)
         self._functional: keras.Model = None
 
     @property
     def lags(self) -> int:
-        """The longest lag, which is how many rows of measured history a start needs."""
+        """The fewest rows of measured history that start it: the longest lag, plus any states."""
         return self._network.lags
 
     def simulate(self, u: Records | None, y_initial: Records, steps: int | None = None) -> Any:
@@ -162,7 +170,78 @@ class DynamicModel(Model):
         """
         predictor = self._identified()
         states = [predictor.state(a.values, b.values) for a, b in predictor.read(u, y)]
-        return {name: np.concatenate([state[name] for state in states]) for name in states[0]}
+        return predictor.network.named(np.concatenate(states))
+
+    def linearize(self, u: ArrayLike | None, y: ArrayLike | None = None) -> Linearization:
+        """The matrices `(A, B, C, D)` for small deviations from an operating point.
+
+        They are in the user's units and in discrete time, as `scipy.signal.StateSpace(*result,
+        dt=dt)` and `control.ss(*result, dt)` take them. The result also has the point's `u` and
+        `y`, a `step_response` and a `frequency_response`.
+
+        Args:
+            u: One value for each input: a number, a list, or a mapping or row with their names.
+            y: The same for the outputs. The default is the steady state that `u` leads to.
+
+        >>> u = np.random.default_rng(0).normal(size=50)
+        >>> model = rb.models.AR(1)
+        >>> history = model.identify(u, np.convolve(u, 0.5 ** np.arange(50))[:50])
+        >>> model.linearize(3.0).y.round(3).tolist(), model.linearize(3.0).A.round(3).tolist()
+        ([6.0], [[0.5]])
+        """
+        network, inputs, outputs = self._identified()
+        point = network.u.exactly(records.point("u", u, inputs))
+        level = None if y is None else network.y.exactly(records.point("y", y, outputs))
+        result = linearization.linearize(network, point, level, inputs.width)
+        if y is None and not result.steady:
+            _checks.warn("The model has no steady state at this `u`. Give the outputs `y` too.")
+        return result
+
+    def adapt(
+        self, u: Records | None, y: Records, *, forgetting: float = 0.99, restart: bool = False
+    ) -> dict[str, list[float]]:
+        """Follows the plant through new records, by recursive Gauss–Newton on the free run.
+
+        The rows continue those of the last call, and may come any number at a time. The weights
+        move after every 32. Outputs may be NaN.
+
+        Args:
+            forgetting: What each row keeps of the past while the errors are unusually large.
+                At other times nothing is forgotten.
+            restart: Whether these rows begin a new recording. Each of a list does.
+
+        Returns:
+            For each update, its `row` of these records, the `forgetting` in force, and the `loss`
+            before it, which is the mean squared error in units of the outputs' variance.
+
+        >>> u = np.random.default_rng(0).normal(size=1000)
+        >>> model = rb.models.AR([], input_delays=0)
+        >>> history = model.identify(u, 2 * u)
+        >>> history = model.adapt(u, 3 * u)
+        >>> model.input_coefficients.round(2).tolist()
+        [[[3.0]]]
+        """
+        network, *_ = predictor = self._identified()
+        if not isinstance(forgetting, Real) or not 0 < float(forgetting) <= 1:
+            raise ValueError(
+                f"Expected `forgetting` above 0 and at most 1. Received: {forgetting!r}"
+            )
+        self._check_trainable()
+        if (size := network.cell.count_params()) > MAX_WEIGHTS:
+            raise ValueError(
+                f"Expected at most {MAX_WEIGHTS} weights for `adapt`. Received {size}."
+            )
+        pairs, entries, first = records.values(predictor.read(u, y)), [], 0
+        tracker = self._follower.value = self._follower.value or Tracker(
+            network, self._information.value
+        )
+        for pair in pairs:
+            if restart or records.is_several(y):
+                tracker.restart()
+            found = tracker.feed(*network.scaled(*pair), forgetting)
+            entries += [(first + row, *rest) for row, *rest in found]
+            first += len(pair[1])
+        return {key: [entry[i] for entry in entries] for i, key in enumerate(tracking.HISTORY)}
 
     def open_loop(self) -> Model:
         """A second model on the same weights and state names, which reads measured outputs.
@@ -184,7 +263,7 @@ class DynamicModel(Model):
         return self._functional(inputs, training=training, mask=mask)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
-        return (*input_shape[:2], self._network.layer.units)
+        return (*input_shape[:2], self._network.cell.units)
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
         self._identified()
@@ -199,7 +278,20 @@ class DynamicModel(Model):
                 for width, names, spacing in self._parts.value[1:]
             ]
             config["errors"] = self._errors.value.tolist()
+            if noises := self._network.noises:
+                config["noises"] = [variable.numpy().tolist() for variable in noises]
         return settings.with_settings(config, self)
+
+    def save_own_variables(self, store: Any) -> None:
+        tracker = self._follower.value
+        known = tracker.known if tracker and not tracker.calibrating else self._information.value
+        for key, value in zip(Information._fields, known or (), strict=False):
+            store[key] = np.asarray(value)
+
+    def load_own_variables(self, store: Any) -> None:
+        keys = Information._fields if len(store.keys()) else ()  # Format version 1 has none.
+        found: list[Any] = [np.asarray(store[key])[()] for key in keys]
+        self._learned(self._errors.value, Information(*found) if found else None)
 
     @classmethod
     def from_config(cls, config: Config, custom_objects: Config | None = None) -> keras.Model:
@@ -209,10 +301,12 @@ class DynamicModel(Model):
     def _made_from(cls, custom_objects: Config | None, config: Config) -> keras.Model:
         config = keras.saving.deserialize_keras_object(config, custom_objects)
         columns, errors = config.pop("columns", None), config.pop("errors", [])
-        model = cls(**config)
+        noises, model = config.pop("noises", []), cls(**config)
         if columns:
             columns = [Columns.from_list(*entry) for entry in columns]
-            model._adopt(model._new_network(*columns), *columns)
+            model._adopt(network := model._network_for(*columns), *columns)
+            for variable, value in zip(network.noises, noises, strict=True):
+                variable.assign(value)
             model._errors.value = np.array(errors)
         return model
 
@@ -232,12 +326,19 @@ class DynamicModel(Model):
     def _network(self) -> Network:
         return self._identified().network
 
-    def _new_network(self, inputs: Columns, outputs: Columns) -> Network:
-        arguments = dict(self._arguments.value)
-        if not inputs.width:
-            arguments["input_delays"] = []
-        layer = NARX(outputs.width, **arguments, name="narx", dtype=self.dtype_policy)
-        return Network(layer, max(inputs.width, 1))
+    def _network_for(self, inputs: Columns, outputs: Columns) -> Network:
+        arguments: Config = self._arguments.value | ({} if inputs.width else {"input_delays": []})
+        return self._new_network(outputs.width, max(inputs.width, 1), arguments)
+
+    def _new_network(self, outputs: int, inputs: int, arguments: Config) -> Network:
+        return Network(NARX(outputs, **arguments, name="narx", dtype=self.dtype_policy), inputs)
+
+    def _learned(self, errors: np.ndarray, known: Information | None) -> None:
+        self._errors.value, self._information.value, self._follower.value = errors, known, None
+
+    def _check_trainable(self) -> None:
+        if not all(layer.trainable for layer in _compat.sublayers(self, include_self=True)):
+            raise ValueError(f"Expected {_checks.describe(self)} to be trainable. It is frozen.")
 
     def _adopt(self, network: Network, inputs: Columns, outputs: Columns) -> None:
         self._parts.value = Predictor(network, inputs, outputs)
@@ -246,14 +347,12 @@ class DynamicModel(Model):
             self._functional.trainable = self.trainable
             self.build((None, None, network.widths[0]))
 
-    def _prepare(self, u: Records | None, y: Records) -> list[Pair]:
+    def _prepare(self, pairs: list[tuple[Record, Record]]) -> list[Pair]:
         """Builds and scales the model for these records. Returns their unbroken parts, scaled."""
-        if not all(layer.trainable for layer in _compat.sublayers(self, include_self=True)):
-            raise ValueError(f"Expected {_checks.describe(self)} to be trainable. It is frozen.")
-        pairs = records.read_pairs(u, y)
-        columns = Columns(0, None) if u is None else pairs[0][0].columns, pairs[0][1].columns
+        self._check_trainable()
+        columns = pairs[0][0].columns, pairs[0][1].columns
         if self._parts.value is None:
-            network = self._new_network(*columns)
+            network = self._network_for(*columns)
         else:
             # The variables stay, since streams and open-loop models refer to them.
             network, *known = self._parts.value
@@ -263,22 +362,21 @@ class DynamicModel(Model):
                     f"Expected {before[0]} input(s) and {before[1]} output(s), as before. "
                     f"Received {now[0]} and {now[1]}. Make a new model for another plant."
                 )
-        parts = records.unbroken(pairs, network.lags)
-        self._admit(network, sum(len(part[1]) - network.lags for part in parts))
+        parts = records.unbroken(records.values(pairs), network.lags, network.sparse)
+        self._admit(network, parts)
         self._adopt(network, *columns)
-        for scaling, values in zip((network.u, network.y), zip(*parts, strict=True), strict=True):
-            scaling.adapt(np.concatenate(values))
+        network.scale_to(parts)
+        for scaling in network.u, network.y:
             offset = np.max(abs(scaling.mean.numpy()) / scaling.scale.numpy())
             if offset > 1e4 and self.compute_dtype == "float32":
-                warnings.warn(
+                _checks.warn(
                     f"A column's mean is {offset:.0e} times its spread. The methods on records "
                     "allow for that, but `fit`, streams and exported files would round the signal "
-                    'to float32. For those, subtract the offset or pass `dtype="float64"`.',
-                    stacklevel=3,
+                    'to float32. For those, subtract the offset or pass `dtype="float64"`.'
                 )
         return [network.scaled(*part) for part in parts]
 
-    def _admit(self, network: Network, rows: int) -> None:
+    def _admit(self, network: Network, parts: Sequence[Pair]) -> None:
         """Refuses a job that `identify` cannot do, before anything changes."""
         raise NotImplementedError
 

@@ -1,7 +1,7 @@
 """The normal equations of a causal regression model, from the RTRL sensitivities."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -31,6 +31,9 @@ class Equations(NamedTuple):
     samples: int
     gradient: np.ndarray  # Jᵀr
     curvature: np.ndarray  # JᵀJ
+    # If the runs' starts are fitted too: the data with those that suit a step of the weights, and
+    # that have gone a share of the way to their own optimum.
+    follow: Callable[[np.ndarray, float], Any] | None = None
 
 
 class LeastSquares:

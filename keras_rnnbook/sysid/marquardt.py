@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from numbers import Real
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import keras
 import numpy as np
@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from keras_rnnbook import _checks
 from keras_rnnbook._types import ArrayLike, Data
-from keras_rnnbook.sysid.least_squares import LeastSquares, Observed
+from keras_rnnbook.sysid.least_squares import Equations, LeastSquares
 from keras_rnnbook.training.filling import fill_masked_steps
 
 MAX_WEIGHTS = 2000
@@ -27,6 +27,13 @@ class Iterate(NamedTuple):
     loss: float  # the mean squared error
     weight_decay: float
     freedom: float  # the weights that the data determine, over its independent targets
+    data: Any = None  # with the starts that go with the weights
+
+
+class Problem(Protocol):
+    def residuals(self, weights: np.ndarray, data: Any, /) -> np.ndarray: ...
+
+    def equations(self, weights: np.ndarray, data: Any, /) -> Equations: ...
 
 
 def levenberg_marquardt(
@@ -101,7 +108,7 @@ def checked_problem(model: keras.Model) -> LeastSquares:
 
 
 def descend(
-    problem: LeastSquares, data: Observed, weights: np.ndarray, decay: float, tuned: bool
+    problem: Problem, data: Any, weights: np.ndarray, decay: float, tuned: bool
 ) -> Iterator[Iterate]:
     """Yields the weights after each accepted step, until none helps. It yields at least once.
 
@@ -110,7 +117,7 @@ def descend(
     damping, residuals = 1e-3, None
     while True:
         first, equations = residuals is None, problem.equations(weights, data)
-        if not all(np.isfinite(part).all() for part in equations):
+        if not all(np.isfinite(part).all() for part in equations[:4]):
             if first:
                 raise FloatingPointError(
                     "The model's outputs or their derivatives overflow at its present weights. "
@@ -136,18 +143,20 @@ def descend(
         squares = sum_of_squares(residuals)
         cost = squares + decay * weights @ weights
         slope = vectors.T @ (equations.gradient + decay * weights)
+        share = 1.0
         while damping < _MAX_DAMPING:
             trial = weights - vectors @ (slope / (values + decay + damping * unit))
-            residuals = problem.residuals(trial, data)
+            moved = equations.follow(trial - weights, share) if equations.follow else data
+            residuals = problem.residuals(trial, moved)
             if sum_of_squares(residuals) + decay * trial @ trial < cost:
                 break
-            damping *= 4
+            damping, share = damping * 4, share / 2
         else:
             if first:
-                yield Iterate(weights, squares / equations.samples, decay, freedom)
+                yield Iterate(weights, squares / equations.samples, decay, freedom, data)
             return
-        weights, damping = trial, max(damping / 5, 1e-15)
-        yield Iterate(weights, sum_of_squares(residuals) / equations.samples, decay, freedom)
+        weights, data, damping = trial, moved, max(damping / 5, 1e-15)
+        yield Iterate(weights, sum_of_squares(residuals) / equations.samples, decay, freedom, data)
 
 
 def sum_of_squares(residuals: np.ndarray) -> float:

@@ -4,10 +4,10 @@ import warnings
 from typing import NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
+from keras_rnnbook import _checks
 from keras_rnnbook.sysid import records
-from keras_rnnbook.sysid.network import NamedState, Network
+from keras_rnnbook.sysid.network import Network, cut
 from keras_rnnbook.sysid.records import Columns, Record, Records
 
 # `ahead` runs about this many steps at a time, whatever the record's length.
@@ -22,15 +22,20 @@ class Predictor(NamedTuple):
     def read(self, u: Records | None, y: Records) -> list[tuple[Record, Record]]:
         return records.read_pairs(u, y, self.inputs, self.outputs)
 
-    def state(self, u: np.ndarray, y: np.ndarray) -> NamedState:
+    def state(self, u: np.ndarray, y: np.ndarray) -> np.ndarray:
         network, lags = self.network, self.network.lags
-        if len(y) < lags or np.isnan(u[-lags:]).any() or np.isnan(y[-lags:]).any():
+        if (
+            len(y) < lags
+            or np.isnan(u[-lags:] if network.sparse else np.c_[u[-lags:], y[-lags:]]).any()
+        ):
             received = f"{len(y)} row(s)" if len(y) < lags else "NaN among them"
             raise ValueError(
-                f"Expected the measured history to end in {lags} complete row(s), the longest "
-                f"lag. Received {received}."
+                f"Expected the measured history to end in {lags} complete row(s), the model's "
+                f"`lags`. Received {received}."
             )
-        return network.state_after(*network.scaled(u[None, -lags:], y[None, -lags:]))
+        if np.isnan(y).all():
+            _checks.warn("The history holds no measured output, so the state is a guess.")
+        return network.state_after(*network.scaled(u, y))
 
     def free_run(self, u: np.ndarray, y: np.ndarray, future: np.ndarray) -> np.ndarray:
         network, state = self.network, self.state(u, y)
@@ -55,16 +60,12 @@ class Predictor(NamedTuple):
                 f"Expected a record of at least {lags + steps} rows: the longest lag, {lags}, and "
                 f"steps={steps}. Received {len(y)}."
             )
-        u, y = (
-            sliding_window_view(x, lags + steps, axis=0).swapaxes(1, 2)
-            for x in network.scaled(u, y)
-        )
-        size = max(_STEPS_AT_ONCE // (lags + steps), 1)
-        for start in range(0, len(y), size):
-            drive, past = u[start : start + size], y[start : start + size, :lags]
-            whole = ~np.isnan(drive).any(axis=(1, 2)) & ~np.isnan(past).any(axis=(1, 2))
+        u, y = network.scaled(u, y)
+        history, size = network.history(u, y), max(_STEPS_AT_ONCE // (lags + steps), 1)
+        for first in range(lags, len(y) - steps + 1, size):
+            rows = np.arange(first, min(first + size, len(y) - steps + 1))
+            state, (drive, _) = history(rows), cut(u, y, rows, steps)
+            whole = ~np.isnan(drive).any(axis=(1, 2)) & ~np.isnan(state).any(axis=1)
             if whole.any():
-                state = network.state_after(drive[whole, :lags], past[whole])
-                rows = start + np.flatnonzero(whole) + lags + steps - 1
-                result[rows] = network.run(state, drive[whole, lags:])[:, -1]
+                result[rows[whole] + steps - 1] = network.run(state[whole], drive[whole])[:, -1]
         return network.y.exactly(result, back=True)

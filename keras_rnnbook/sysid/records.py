@@ -36,6 +36,8 @@ class Record(NamedTuple):
 
     @property
     def columns(self) -> Columns:
+        if self.source is None:  # the inputs of a model that has none
+            return Columns(0, None)
         named = isinstance(self.source, nw.DataFrame)
         names = list(map(str, self.source.columns)) if named else None
         return Columns(self.values.shape[1], names, _indexes.spacing(self.times))
@@ -119,27 +121,62 @@ def read_pairs(
     return pairs
 
 
-def unbroken(pairs: Sequence[tuple[Record, Record]], lags: int) -> list[Pair]:
-    """The stretches between gaps that are longer than the lags. It warns of what it leaves out."""
-    stretches, missing = [], 0
-    for u, y in pairs:
-        gap = np.isnan(u.values).any(axis=1) | np.isnan(y.values).any(axis=1)
-        edges = [-1, *np.flatnonzero(gap), len(gap)]
-        cuts = [slice(a + 1, b) for a, b in pairwise(edges) if b > a + 1]
-        stretches += [(u.values[cut], y.values[cut]) for cut in cuts]
-        missing += int(gap.sum())
-    kept = [pair for pair in stretches if len(pair[1]) > lags]
+def point(name: str, given: Any, columns: Columns) -> np.ndarray:
+    """One row: a number, a sequence, a table, or a mapping by name."""
+    import pandas as pd
+
+    if given is not None and not hasattr(given, "columns"):
+        named = hasattr(given, "keys")
+        given = pd.DataFrame([dict(given)]) if named else np.reshape(given, (1, -1))
+    (record,) = read_inputs(name, given, columns, [1])
+    if len(record.values) != 1 or np.isnan(record.values).any():
+        raise ValueError(f"Expected `{name}` to be one row without NaN. Received: {given!r}")
+    return record.values[0]
+
+
+def values(pairs: Sequence[tuple[Record, Record]]) -> list[Pair]:
+    return [(u.values, y.values) for u, y in pairs]
+
+
+def varies(x: np.ndarray) -> np.ndarray:
+    """For each column, whether it holds two different numbers."""
+    return np.fmax.reduce(x) > np.fmin.reduce(x)
+
+
+def between(gap: np.ndarray) -> list[slice]:
+    """The stretches of rows in which no column is a gap."""
+    edges = [-1, *np.flatnonzero(gap.any(axis=1)), len(gap)]
+    return [slice(a + 1, b) for a, b in pairwise(edges) if b > a + 1]
+
+
+def stretches(pairs: Sequence[Pair], sparse: bool) -> list[Pair]:
+    """The records, cut at their gaps. If `sparse`, a missing output is no gap."""
+    gaps = ((u, y, np.isnan(u if sparse else np.c_[u, y])) for u, y in pairs)
+    return [(u[cut], y[cut]) for u, y, gap in gaps for cut in between(gap)]
+
+
+def unbroken(pairs: Sequence[Pair], lags: int, sparse: bool = False) -> list[Pair]:
+    """The stretches that are longer than the lags. It warns of what it leaves out."""
+    found = stretches(pairs, sparse)
+    missing = sum(len(y) for _, y in pairs) - sum(len(y) for _, y in found)
+    kept = [pair for pair in found if len(pair[1]) > lags]
     if not kept:
-        longest = max((len(y) for _, y in stretches), default=0)
+        longest = max((len(y) for _, y in found), default=0)
         hint = " A list of arrays means several recordings." if len(pairs) > 1 else ""
         raise ValueError(
             f"Expected a record longer than the longest lag, {lags}. Received at most {longest} "
             f"row(s){' between gaps (NaN)' if missing else ''}.{hint}"
         )
+    if unknown := np.flatnonzero(
+        np.all([np.isnan(y).all(axis=0) for _, y in kept], axis=0)
+    ).tolist():
+        raise ValueError(
+            f"Expected some values of each output. Column(s) {unknown} of `y` are all NaN."
+        )
     notes = []
     if missing:
-        notes.append(f"{missing} row(s) hold NaN, which leaves {len(stretches)} unbroken part(s).")
-    if short := len(stretches) - len(kept):
+        notes.append(f"{missing} row(s) hold NaN, which leaves {len(found)} unbroken part(s).")
+    if short := len(found) - len(kept):
         notes.append(f"Left out {short} part(s) no longer than the longest lag, {lags}.")
     if notes:
         _checks.warn(" ".join(notes))

@@ -6,9 +6,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.signal import lfilter
 
 pytestmark = pytest.mark.slow
 
@@ -38,8 +40,19 @@ def test_tanks_on_a_made_up_tank(tmp_path):
     frame = pd.DataFrame(np.r_[u, y].T, columns=["uEst", "uVal", "yEst", "yVal"])
     frame.to_csv(tmp_path / "cascaded_tanks" / "dataBenchmark.csv", index=False)
     scores = run("tanks", tmp_path)
-    assert list(scores) == ["Linear ARX", "Open-loop NARX", "TDNN", "GRU", "NARX"]
-    assert scores["NARX"] < scores["Linear ARX"] / 2
+    assert scores["Selected"] < scores["Linear ARX"] / 2
+
+
+def test_wiener_hammerstein_on_a_made_up_circuit(tmp_path):
+    u = np.random.default_rng(0).normal(size=108_000)
+    y = lfilter([0.2], [1, -1.2, 0.4], np.tanh(lfilter([0.4], [1, -0.6], u) + 0.5))
+    (tmp_path / "wiener_hammerstein").mkdir()
+    for part, rows in zip(("train", "valid", "test"), np.split(np.c_[u, y], 3), strict=True):
+        path = tmp_path / "wiener_hammerstein" / f"WienerHammerstein_{part}.hdf5"
+        with h5py.File(path, "w") as file:
+            file["u"], file["y"] = rows.T
+    scores = run("wiener_hammerstein", tmp_path)
+    assert scores["State space"] < scores["Linear"] / 4
 
 
 def test_sunspots(tmp_path):

@@ -87,9 +87,10 @@ def test_a_learner_of_a_raw_feed_and_a_forecaster():
 
 
 REGISTERED = {
-    "cells": "GRUCell LRUCell LSTMCell MinGRUCell NARXCell SRNCell StackedCell TDNNCell",
+    "cells": "GRUCell KalmanCell LRUCell LSTMCell MinGRUCell NARXCell SRNCell StackedCell "
+    "StateSpaceCell TDNNCell",
     "layers": "Bidirectional GRU LRU LSTM MaskNaN MaskedMean MinGRU NARX RNN SRN Stacked TDNN",
-    "models": "AR EncoderDecoder NARX Scaling SequenceClassifier SequenceTagger",
+    "models": "AR EncoderDecoder NARX Scaling SequenceClassifier SequenceTagger StateSpace",
     "training": "BPTT Functional RTRL Sequential SnAp1",
 }
 

@@ -6,7 +6,7 @@ import tensorflow as tf
 from sysid import plants
 
 import keras_rnnbook as rb
-from keras_rnnbook.sysid import identification
+from keras_rnnbook.sysid import fitting
 
 U, Y = plants.coupled(400, seed=0)
 U, Y = U * [10, 0.1] + [50, 0], plants.noisy(Y, 0.02, seed=0) * [2, 30] + [5, -100]
@@ -128,11 +128,11 @@ def test_a_broken_stage_leaves_the_best_weights(model, monkeypatch, fault):
     stages = iter([good, good + 0.5])
 
     def descend(problem, data, weights, decay, tuned):
-        yield identification.Iterate(found := next(stages), 1.0, decay, 0.0)
+        yield fitting.Iterate(found := next(stages), 1.0, decay, 0.0)
         if found is not good:
             raise fault
 
-    monkeypatch.setattr(identification, "descend", descend)
+    monkeypatch.setattr(fitting, "descend", descend)
     monkeypatch.setattr(model._errors, "value", model._errors.value)
     expected = model.simulate(U, Y[:3])
     stops = fault is KeyboardInterrupt

@@ -1,0 +1,111 @@
+"""The models that `select` tries, and the order in which it does."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import cycle
+from typing import NamedTuple
+
+import numpy as np
+
+from keras_rnnbook.sysid.fitted import FittedModel
+from keras_rnnbook.sysid.fitting import Fit
+from keras_rnnbook.sysid.narx import NARX
+from keras_rnnbook.sysid.state_space import StateSpace
+from keras_rnnbook.sysid.structure import Structure
+
+Kind = type[FittedModel]
+_HELD_OUT_SHARE = 0.632  # as in Efron's (1983) bootstrap estimate
+_DOUBTFUL_STEPS = 10  # A smooth input lets a lag pass for a dead time of about as many.
+
+
+class Candidate(NamedTuple):
+    kind: Kind
+    order: int  # states, or lags of each signal
+    units: int  # 0 for a linear model
+    dead_times: tuple[int, ...]
+
+    def model(self, dtype: str) -> FittedModel:
+        hidden = (self.units,) if self.units else ()
+        if self.kind is StateSpace:
+            delays = [[d] for d in self.dead_times]
+            return StateSpace(self.order, hidden, input_delays=delays, dtype=dtype)
+        delays = [list(range(d, d + self.order + 1)) for d in self.dead_times]
+        return NARX(delays, self.order, hidden, dtype=dtype)
+
+    def sooner(self, steps: int) -> "Candidate":
+        return self._replace(dead_times=tuple(max(d - steps, 0) for d in self.dead_times))
+
+    def neighbours(self, dead_times: tuple[int, ...]) -> list["Candidate"]:
+        """The more promising first. `dead_times` are those first guessed."""
+        order, units, change = self.order, self.units, self._replace
+        more = change(order=order + max(order // 3, 1))
+        fewer = change(order=max(order - max(order // 4, 1), 1))
+        if not units:
+            return [more, fewer, self.sooner(2)]
+        later = change(dead_times=dead_times)
+        wider, narrower = change(units=2 * units), change(units=max(units // 2, 2))
+        return [more, later, wider, fewer, self.sooner(2), narrower, change(order=2 * order)]
+
+
+@dataclass(eq=False)
+class Trial:
+    candidate: Candidate
+    fit: Fit
+    whole: bool  # whether it was fitted to the held-out parts too
+    held_out: float  # the free run's error there
+    fitted: float  # and on the records that it was fitted to
+    unseen: np.ndarray  # its response to inputs that were never applied
+    bounded: bool  # whether that stays within reason
+    seconds: float
+    finished: bool
+
+    @property
+    def score(self) -> float:
+        """A short held-out part alone would favour a model too simple for the rest."""
+        return self.held_out**_HELD_OUT_SHARE * self.fitted ** (1 - _HELD_OUT_SHARE)
+
+
+def ranked(trials: Sequence[Trial], kind: Kind = FittedModel) -> list[Trial]:
+    own = (t for t in trials if not t.whole and issubclass(t.candidate.kind, kind))
+    return sorted(own, key=lambda trial: (not trial.bounded, trial.score))
+
+
+def proposals(
+    guess: Structure, kinds: Sequence[Kind], units: int, trials: Sequence[Trial]
+) -> Iterator[Candidate]:
+    """Without end. `trials` is read as it grows."""
+    orders = {NARX: guess.lags, StateSpace: guess.states}
+    first = {kind: Candidate(kind, orders[kind], 0, tuple(guess.dead_times)) for kind in kinds}
+    larger = first[StateSpace]._replace(order=guess.states + 1)
+    offered = dict.fromkeys([*first.values(), larger, larger.sooner(_DOUBTFUL_STEPS)])
+    yield from list(offered)
+
+    linear = next((t.candidate for t in ranked(trials, StateSpace)), first[StateSpace])
+    guesses = [linear._replace(order=max(linear.order, 2))]
+    guesses += [linear._replace(kind=NARX, order=max(guess.lags, 2))] if NARX in kinds else []
+    guesses += [linear._replace(order=max(guess.states, 2) + n) for n in (0, 1)]
+    for candidate in dict.fromkeys(c._replace(units=units) for c in guesses):
+        offered[candidate] = None
+        yield candidate
+
+    # The leading kind gets most turns, since the other may only have had a poor start.
+    for leads, again in cycle([(True, False), (False, False), (True, False), (True, True)]):
+        leader = ranked(trials)[0].candidate.kind
+        kind = leader if leads else next((k for k in kinds if k is not leader), leader)
+        own = ranked(trials, kind) or ranked(trials)
+        if ranked(trials)[0].candidate.units:  # The plant has proved not to be linear.
+            own.sort(key=lambda trial: not trial.candidate.units)
+        starts = Counter(trial.candidate for trial in trials)
+        good = [t.candidate for t in own[:3] if t.candidate.units and t.finished]
+        fresh = (
+            c
+            for trial in own
+            for c in trial.candidate.neighbours(larger.dead_times)
+            if c not in offered
+        )
+        if again and good:
+            yield min(good, key=starts.__getitem__)
+        else:
+            offered[candidate := next(fresh, own[0].candidate)] = None
+            yield candidate

@@ -1,0 +1,133 @@
+"""Follows a changing plant by recursive Gauss–Newton, a block of rows at a time.
+
+The weights stay as they were identified until the errors have been above their usual size for a
+while. From then on it learns, starting from the curvature of `identify`. It forgets only while the
+errors stay large, and only what the new rows tell anew.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from keras_rnnbook.sysid import loop
+from keras_rnnbook.sysid.marquardt import sum_of_squares
+from keras_rnnbook.sysid.network import Network, cut
+from keras_rnnbook.sysid.runs import FreeRuns, Runs
+
+BLOCK, LONGEST_RUN = 32, 128
+HISTORY = ("row", "loss", "forgetting")
+# Page's (1954) cumulative sum, of each block's squared error over the usual one. An alarm takes
+# seven blocks at least, as one glitch or break in the records can spoil the runs of six.
+_TOLERATED, _OUTLIER, _ALARM = 1.3, 4.0, 17.0
+_HABITUATION = 0.01  # how far a block moves the usual error, as when a sensor gets noisier
+_LEAST_LOSS = 1e-10  # about float32's rounding
+_AT_REST = 0.02  # Inputs with less spread than this, in a whole run, say nothing of the dynamics.
+_FIRST_SAMPLES = 512  # to be seen before any weight moves, if the curvature is not known
+
+
+class Information(NamedTuple):
+    """What the records so far have said about the weights. All is in scaled units."""
+
+    curvature: np.ndarray  # JᵀJ
+    samples: float  # in it
+    loss: float  # the usual mean squared error
+    weight_decay: float
+    horizon: int
+    changed: bool = False  # whether the plant ever has
+
+
+class Tracker:
+    def __init__(self, network: Network, known: Information | None) -> None:
+        self.network, self.problem = network, FreeRuns(network.cell, LONGEST_RUN)
+        self.driven = bool(network.cell.delay_lines[0].taps)
+        size, span = self.problem.size, LONGEST_RUN if self.driven else 1
+        self.known = known or Information(np.zeros((size, size)), 0, 0, 1e-3, span)
+        self.calibrating = known is None
+        self.usual, self.excess = self.known.loss, 0.0
+        self.restart()
+
+    def restart(self) -> None:
+        self.u, self.y = (np.zeros((0, width)) for width in self.network.widths)
+        self.waiting = 0  # the latest rows, which do not fill a block
+
+    def feed(self, u: np.ndarray, y: np.ndarray, forgetting: float) -> list[tuple[float, ...]]:
+        """Returns `HISTORY` for each block that was learned from."""
+        entries: list[tuple[float, ...]] = []
+        kept, row = LONGEST_RUN + self.network.warmup, 0
+        while row < len(y):
+            new = slice(row, row := min(row + BLOCK - self.waiting, len(y)))
+            self.u, self.y = np.r_[self.u, u[new]][-kept:], np.r_[self.y, y[new]][-kept:]
+            self.waiting = (self.waiting + new.stop - new.start) % BLOCK
+            runs = None if self.waiting else self._runs()
+            if runs and (found := self._learn(runs, forgetting)):
+                entries.append((row, *found))
+        return entries
+
+    def _runs(self) -> Runs | None:
+        """Free runs from measured starts to the latest row, unless they have nothing to teach."""
+        network, end, span = self.network, len(self.y), min(int(self.known.horizon), LONGEST_RUN)
+        gaps = np.flatnonzero(np.isnan(self.u).any(axis=1))
+        first = max(gaps, default=-1) + 1
+        rows = np.arange(max(end - max(span, BLOCK), first + network.warmup), end)
+        if not len(rows) or (self.driven and self.u[first:].std(axis=0).max() < _AT_REST):
+            return None
+        states = network.history(self.u, self.y)(rows)
+        known = np.flatnonzero(np.isfinite(states).all(axis=1))
+        chosen = known[np.unique((known - known.min(initial=end)) // span, return_index=True)[1]]
+        free = self.driven and network.sparse
+        runs = Runs(states[chosen], *cut(self.u, self.y, rows[chosen], min(span, len(rows))), free)
+        return None if np.isnan(runs.y[:, -BLOCK:]).all() else runs
+
+    @np.errstate(all="ignore")
+    def _learn(self, runs: Runs, forgetting: float) -> tuple[float, float] | None:
+        weights, known = loop.flatten(self.network.cell), self.known
+        latest = self.problem.residuals(weights, runs)[:, -BLOCK:][~np.isnan(runs.y[:, -BLOCK:])]
+        loss = float(np.mean(latest**2))
+        changing = not self.calibrating and self._alarmed(loss)
+        if not (changing or known.changed or self.calibrating):
+            return loss, 1.0
+        found = self.problem.equations(weights, runs)
+        if not (np.isfinite(found.squares) and np.isfinite(found.curvature).all()):
+            return loss, 1.0
+        share = len(latest) / found.samples  # A row recurs in the runs of the next few blocks.
+        if self.calibrating:
+            samples = known.samples + len(latest)
+            self.usual = (known.loss * known.samples + loss * len(latest)) / samples
+            curvature = known.curvature + share * found.curvature
+            self.known = known._replace(curvature=curvature, samples=samples, loss=self.usual)
+            self.calibrating = samples < _FIRST_SAMPLES
+            return loss, 1.0
+
+        # Until an alarm, large errors are taken for a glitch, and weigh little.
+        worst = max(loss, found.squares / found.samples) / max(self.usual, _LEAST_LOSS)
+        trust = 1.0 if changing else min(_OUTLIER / max(worst, 1), 1) ** 2
+        rate, share, old = forgetting if changing else 1.0, share * trust, known.curvature
+        new, identity = share * found.curvature, np.eye(len(old))
+        ridge = known.weight_decay + 1e-10 * np.trace(old + new) / len(old) + 1e-12
+        if changing:
+            # The parallel sum of two curvatures holds only the directions that both do.
+            excited = 10 * new * known.samples / len(latest)
+            shared = old @ np.linalg.solve(old + excited + ridge * identity, excited)
+            old = old - (1 - rate**BLOCK) * (shared + shared.T) / 2
+
+        def cost(step: np.ndarray) -> float:
+            moved = found.follow(step, 1) if found.follow else runs
+            squares = sum_of_squares(self.problem.residuals(weights + step, moved))
+            return share * squares + step @ old @ step
+
+        before = cost(0 * weights)
+        for damping in ridge + loss * 10.0 ** np.arange(5):
+            step = -np.linalg.solve(old + new + damping * identity, share * found.gradient)
+            if cost(step) < before:
+                loop.assign(self.network.cell, weights + step)
+                break
+        samples = rate**BLOCK * known.samples + trust * len(latest)
+        self.known = known._replace(curvature=old + new, samples=samples, changed=True)
+        return loss, rate
+
+    def _alarmed(self, loss: float) -> bool:
+        ratio = float(np.fmin(loss / max(self.usual, _LEAST_LOSS), _OUTLIER))
+        self.excess = min(max(self.excess + ratio - _TOLERATED, 0), _ALARM + _OUTLIER)
+        if self.excess > _ALARM:
+            self.usual = max(self.usual * (1 + _HABITUATION * (ratio - 1)), self.known.loss)
+        return self.excess > _ALARM and ratio > 1

@@ -1,0 +1,89 @@
+import itertools
+
+import keras
+import numpy as np
+import pandas as pd
+import pytest
+from sysid import plants
+
+import keras_rnnbook as rb
+from keras_rnnbook.sysid import holdout, selection, structure
+
+
+def scaled(*signals):
+    return [((x - x.mean(axis=0)) / x.std(axis=0)).reshape(len(x), -1) for x in signals]
+
+
+@pytest.mark.parametrize(
+    ("plant", "dead_times", "states"),
+    [(plants.exchanger, [11], 2), (plants.resonances, [0], 4), (plants.coupled, [0, 2], 2)],
+)
+def test_dead_times_and_orders_are_guessed(plant, dead_times, states):
+    """A dead time is taken one step short of the first lag that acts."""
+    u, y = plant(3000, seed=1)
+    guess = structure.estimate([scaled(u, plants.noisy(y, 0.02, seed=1))])
+    assert (guess.dead_times, guess.states) == (dead_times, states)
+
+
+@pytest.mark.parametrize("sizes", [[400], [100_000], [150] * 3, [60] * 9, [900, 40, 50]])
+def test_each_row_is_trained_on_or_held_out(sizes):
+    rows = np.split(np.arange(sum(sizes), dtype=float)[:, None], np.cumsum(sizes)[:-1])
+    training, held = holdout.split([(x, x) for x in rows], 50)
+    trained = np.concatenate([y for _, y in training]).ravel()
+    scored = np.concatenate([y[known:] for _, y, known in held]).ravel()
+    assert not set(trained) & set(scored)
+    assert 0.6 < len(trained) / sum(sizes) < 0.8 and len(scored) > 0.1 * sum(sizes)
+
+
+def test_refusals():
+    u, y = plants.duffing(400, seed=0)
+    for message, arguments in {
+        "`seconds`": {"seconds": 0},
+        "at least 100 rows": {"u": u[:99], "y": y[:99]},
+        "measured throughout": {"y": np.where(np.arange(400) < 99, y, np.nan)},
+    }.items():
+        with pytest.raises(ValueError, match=message):
+            rb.models.select(**{"u": u, "y": y} | arguments)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Each look at the time takes a tenth of a second, so that the machine's speed is no matter."""
+    ticks = itertools.count(step=0.1)
+    monkeypatch.setattr(selection, "monotonic", lambda: next(ticks))
+    return ticks
+
+
+@pytest.mark.slow
+def test_it_beats_the_linear_model_in_time_and_keeps_its_table(clock, tmp_path, capsys):
+    records = [plants.exchanger(300, seed) for seed in range(4)]
+    u = [pd.DataFrame({"valve": u}) for u, _ in records]
+    y = [1e-9 * plants.noisy(y, 0.02, seed) for seed, (_, y) in enumerate(records)]
+    model = rb.models.select(u, y, seconds=60)
+    assert next(clock) < 63 and "Chosen" in capsys.readouterr().out
+    table, (new_u, new_y) = model.trials, plants.exchanger(1000, seed=9)
+    assert set(table.model) == {"NARX", "StateSpace"} and table.chosen.sum() == 1
+    linear = table.held_out_error[(table.hidden_units == 0) & (table.data == "training")]
+    assert table.held_out_error[table.chosen].item() < linear.min() / 2
+    assert rb.models.diagnose(model, new_u, 1e-9 * new_y).fit > 95
+    model.save(tmp_path / "m.keras")
+    pd.testing.assert_frame_equal(keras.saving.load_model(tmp_path / "m.keras").trials, table)
+
+
+@pytest.mark.slow
+def test_ctrl_c_keeps_the_best_so_far(monkeypatch):
+    attempt = selection.Search._try
+
+    def interrupted(search, candidate, fit, steps, *rest):
+        def broken():
+            yield from itertools.islice(steps, 5)
+            raise KeyboardInterrupt
+
+        return attempt(search, candidate, fit, broken() if search.trials else steps, *rest)
+
+    monkeypatch.setattr(selection.Search, "_try", interrupted)
+    u, y = plants.resonances(400, seed=0)
+    with pytest.warns(UserWarning, match="interrupted"):
+        model = rb.models.select(np.tanh(u), y + 1e6, verbose=False)
+    assert model.trials.chosen.tolist() == [True]
+    assert rb.models.diagnose(model, np.tanh(u), y + 1e6).fit > 99
