@@ -108,7 +108,7 @@ class AR(DynamicModel):
         scale = (network.u, network.y)[signal].scale.numpy()
         return table * network.y.scale.numpy() / scale[:, None]
 
-    def _spread(self, steps: int) -> np.ndarray:
+    def _spread(self, steps: int, age: int) -> np.ndarray:
         # Row i starts with a unit shock in output i. The last row has none, and is subtracted.
         network, lags = self._network, self.lags
         inputs, outputs = network.widths

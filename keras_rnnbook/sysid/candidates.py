@@ -52,10 +52,10 @@ class Candidate(NamedTuple):
 class Trial:
     candidate: Candidate
     fit: Fit
-    whole: bool  # whether it was fitted to the held-out parts too
+    data: str  # "training"; or "all", with the held-out parts; or that and a "consensus"
     held_out: float  # the free run's error there
     fitted: float  # and on the records that it was fitted to
-    unseen: np.ndarray  # its response to inputs that were never applied
+    unseen: list[np.ndarray]  # its responses to inputs that were never applied
     bounded: bool  # whether that stays within reason
     seconds: float
     finished: bool
@@ -67,7 +67,7 @@ class Trial:
 
 
 def ranked(trials: Sequence[Trial], kind: Kind = FittedModel) -> list[Trial]:
-    own = (t for t in trials if not t.whole and issubclass(t.candidate.kind, kind))
+    own = (t for t in trials if t.data == "training" and issubclass(t.candidate.kind, kind))
     return sorted(own, key=lambda trial: (not trial.bounded, trial.score))
 
 
@@ -78,16 +78,18 @@ def proposals(
     orders = {NARX: guess.lags, StateSpace: guess.states}
     first = {kind: Candidate(kind, orders[kind], 0, tuple(guess.dead_times)) for kind in kinds}
     larger = first[StateSpace]._replace(order=guess.states + 1)
-    offered = dict.fromkeys([*first.values(), larger, larger.sooner(_DOUBTFUL_STEPS)])
+    quick = [first[NARX]._replace(order=max(guess.lags, 2), units=units)] if NARX in kinds else []
+    offered = dict.fromkeys([*first.values(), *quick, larger, larger.sooner(_DOUBTFUL_STEPS)])
     yield from list(offered)
 
     linear = next((t.candidate for t in ranked(trials, StateSpace)), first[StateSpace])
-    guesses = [linear._replace(order=max(linear.order, 2))]
-    guesses += [linear._replace(kind=NARX, order=max(guess.lags, 2))] if NARX in kinds else []
-    guesses += [linear._replace(order=max(guess.states, 2) + n) for n in (0, 1)]
-    for candidate in dict.fromkeys(c._replace(units=units) for c in guesses):
-        offered[candidate] = None
-        yield candidate
+    orders_to_try = linear.order, guess.states, guess.states + 1
+    guesses = [linear._replace(order=max(order, 2), units=units) for order in orders_to_try]
+    guesses[1:1] = [candidate._replace(dead_times=linear.dead_times) for candidate in quick]
+    for candidate in guesses:
+        if candidate not in offered:
+            offered[candidate] = None
+            yield candidate
 
     # The leading kind gets most turns, since the other may only have had a poor start.
     for leads, again in cycle([(True, False), (False, False), (True, False), (True, True)]):

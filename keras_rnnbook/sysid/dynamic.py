@@ -1,7 +1,7 @@
 """What the plant models share: a Keras model that is built from records, and predicts on them."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from numbers import Real
 from statistics import NormalDist
 from typing import Any, ClassVar, NamedTuple
@@ -136,8 +136,7 @@ class DynamicModel(Model):
         network, inputs, outputs = predictor = self._identified()
         steps, pairs = _checks.integer("steps", steps), predictor.read(u, y)
         futures = records.read_inputs("u_future", u_future, inputs, [steps] * len(pairs))
-        if level is not None:
-            margin = quantile(level) * self._spread(steps) * network.y.scale.numpy()
+        spread = cache(partial(self._spread, steps))
         results = []
         for (drive, past), future in zip(pairs, futures, strict=True):
             if len(future.values) != steps:
@@ -152,6 +151,8 @@ class DynamicModel(Model):
             if level is None:
                 results.append(past.like(mean, index))
             else:
+                age = np.logical_and.accumulate(np.isnan(past.values[::-1]).all(axis=1)).sum()
+                margin = quantile(level) * spread(int(age)) * network.y.scale.numpy()
                 bounds = mean, mean - margin, mean + margin
                 results.append(Forecast(*(past.like(x, index) for x in bounds)))
         return results if records.is_several(y) else results[0]
@@ -241,6 +242,9 @@ class DynamicModel(Model):
             found = tracker.feed(*network.scaled(*pair), forgetting)
             entries += [(first + row, *rest) for row, *rest in found]
             first += len(pair[1])
+        gaps = np.concatenate([np.isnan(b).any(axis=1) for _, b in pairs])
+        if gaps.mean() > 0.5 and not (entries or network.sparse or first < tracking.LONGEST_RUN):
+            _checks.warn("Too few outputs are measured to start a run. Use a `StateSpace` model.")
         return {key: [entry[i] for entry in entries] for i, key in enumerate(tracking.HISTORY)}
 
     def open_loop(self) -> Model:
@@ -310,8 +314,11 @@ class DynamicModel(Model):
             model._errors.value = np.array(errors)
         return model
 
-    def _spread(self, steps: int) -> np.ndarray:
-        """The standard deviation of a forecast's error in scaled units, `(steps, outputs)`."""
+    def _spread(self, steps: int, age: int) -> np.ndarray:
+        """The standard deviation of a forecast's error in scaled units, `(steps, outputs)`.
+
+        `age` rows have passed since an output was measured, which only a filter allows.
+        """
         raise NotImplementedError
 
     def _identified(self) -> Predictor:

@@ -22,11 +22,12 @@ class Workshop(NamedTuple):
     recipe: type[Fit]
     finish: Callable[[Fit, list[Config]], "FittedModel"]
 
+    def usable(self, parts: Sequence[Pair]) -> list[Pair]:
+        found = records.stretches(parts, self.network.sparse)
+        return [self.network.scaled(u, y) for u, y in found if len(y) > self.network.lags]
+
     def fit(self, parts: Sequence[Pair], horizon: int) -> Fit:
-        network = self.network
-        found = records.stretches(parts, network.sparse)
-        usable = [network.scaled(u, y) for u, y in found if len(y) > network.lags]
-        return self.recipe(network, usable, horizon, False)
+        return self.recipe(self.network, self.usable(parts), horizon, False)
 
 
 class FittedModel(DynamicModel):
@@ -106,13 +107,13 @@ class FittedModel(DynamicModel):
                 "fewer lags, states or units, or train a recurrent layer with `fit`."
             )
 
-    def _spread(self, steps: int) -> np.ndarray:
+    def _spread(self, steps: int, age: int) -> np.ndarray:
         if steps > len(self._errors.value):
             raise ValueError(
                 f"Expected at most {len(self._errors.value)} steps with `level`, which is as far "
                 f"as `identify` could measure the errors. Received: steps={steps}"
             )
-        return self._errors.value[:steps]
+        return self._errors.value.take(age + np.arange(steps), axis=0, mode="clip")
 
 
 def workshop_of(model: FittedModel, columns: tuple[Columns, Columns]) -> Workshop:

@@ -1,7 +1,9 @@
 """What the recipes behind `identify` share: stages of least squares, and what a fit leaves."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
 from itertools import islice
 from typing import NamedTuple
 
@@ -16,6 +18,7 @@ from keras_rnnbook.sysid.records import Pair, varies
 from keras_rnnbook.sysid.runs import Runs
 from keras_rnnbook.sysid.tracking import BLOCK, LONGEST_RUN, Information
 
+Steps = Generator[None, None, None]  # a fit, which pauses after each iteration
 LONGEST_HORIZON = 1024
 # Stages before the last only supply a start, for which a sample of the record is enough.
 EARLY_SAMPLES, EARLY_STEPS = 16_384, 20
@@ -33,7 +36,7 @@ class Outcome(NamedTuple):
 class Fit:
     """A subclass sets `goal`, the longest runs on all the data, and `best`, which `steps` improves.
 
-    `steps` pauses after each iteration, and may be left at any of them.
+    `steps` may be closed after any iteration.
     """
 
     goal: Runs
@@ -53,17 +56,17 @@ class Fit:
         self.varying = [varies(np.concatenate(x)) for x in zip(*parts, strict=True)]
         self.problem = network.problem
 
-    def steps(self, iterations: int, weight_decay: float | str) -> Iterator[None]:
+    def steps(self, iterations: int, weight_decay: float | str) -> Steps:
         raise NotImplementedError
 
-    def resume(self, other: "Fit", iterations: int) -> Iterator[None]:
+    def resume(self, other: "Fit", iterations: int) -> Steps:
         """Like `steps`, from the best weights of a fit on other records. They are installed."""
         raise NotImplementedError
 
     def run(self, iterations: int, weight_decay: float | str) -> None:
         try:
-            for _ in self.steps(iterations, weight_decay):
-                pass
+            with closing(self.steps(iterations, weight_decay)) as steps:
+                deque(steps, maxlen=0)
         except FloatingPointError:
             message = "The free run diverged in training. The best weights so far are kept."
             _checks.warn(message, RuntimeWarning)

@@ -12,6 +12,7 @@ from keras_rnnbook.sysid.network import Network, cut
 from keras_rnnbook.sysid.records import Pair
 
 _ROWS_A_PIECE, _MOST_HELD = 1500, 4
+_UNSEEN_RUNS = 32
 _BOLDER = 1.2  # how much further from their mean the unseen inputs go
 
 
@@ -33,28 +34,40 @@ class Course(NamedTuple):
     spread: np.ndarray  # of each output; infinite if it is constant
 
     @np.errstate(all="ignore")
-    def errors(self, network: Network, unseen: bool = False) -> np.ndarray:
-        """In units of `spread`, wherever an output that varies was measured.
-
-        If `unseen`, the same starts get other inputs: the recorded ones, backwards and bolder.
-        """
+    def outputs(self, network: Network) -> list[np.ndarray]:
+        """For each stretch: the known rows, and then the free run."""
         found = []
         for u, y, known in self.stretches:
             steps = len(y) - known
             length = math.ceil(steps / math.ceil(steps / self.horizon))
             begins, (u, past) = np.arange(known, len(y), length), network.scaled(u, y)
             past = past if network.sparse else np.nan_to_num(interpolated(past))
-            drive, _ = cut(_BOLDER * u[::-1] if unseen else u, y, begins, length)
-            run = network.run(network.history(u, past)(begins), drive).reshape(-1, y.shape[1])
-            errors = (network.y.exactly(run[:steps], back=True) - y[known:]) / self.spread
-            found.append(errors[~np.isnan(y[known:]) & np.isfinite(self.spread)])
-        return np.concatenate(found)
+            run = network.run(network.history(u, past)(begins), cut(u, y, begins, length)[0])
+            run = network.y.exactly(run.reshape(-1, y.shape[1])[:steps], back=True)
+            found.append(np.r_[y[:known], run])
+        return found
 
+    @np.errstate(all="ignore")
+    def error(self, outputs: Sequence[np.ndarray], truths: Sequence[np.ndarray] = ()) -> float:
+        """The RMS error in units of `spread`, against the measured outputs or others."""
+        found = []
+        for i, (run, (_, y, known)) in enumerate(zip(outputs, self.stretches, strict=True)):
+            y = (truths[i] if truths else y)[known:]
+            found.append(((run[known:] - y) / self.spread)[~np.isnan(y) & np.isfinite(self.spread)])
+        errors = np.concatenate(found)
+        value = math.sqrt(np.sum(errors**2) / max(len(errors), 1))
+        return math.inf if math.isnan(value) else value
 
-@np.errstate(all="ignore")
-def rms(errors: np.ndarray) -> float:
-    value = math.sqrt(np.sum(errors**2) / max(len(errors), 1))
-    return math.inf if math.isnan(value) else value
+    def unseen(self) -> "Course":
+        """Runs from measured starts, on the recorded inputs shifted, or backwards and bolder."""
+        mean, found = np.concatenate([u for u, *_ in self.stretches]).mean(axis=0), []
+        for u, y, known in self.stretches:
+            for other in mean + _BOLDER * (u[::-1] - mean), np.roll(u, len(u) // 3, axis=0):
+                for start in range(0, len(y) - known, self.horizon):
+                    begin, rows = start + known, slice(start, start + known + self.horizon)
+                    drive = np.r_[u[start:begin], other[begin : rows.stop]]
+                    found.append(Stretch(drive, y[rows], known))
+        return self._replace(stretches=found[:: len(found) // _UNSEEN_RUNS + 1])
 
 
 def split(parts: Sequence[Pair], history: int) -> tuple[list[Pair], list[Stretch]]:

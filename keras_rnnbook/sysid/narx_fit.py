@@ -6,14 +6,14 @@ The last repeats the longest runs on all the data, and tunes the weight decay.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import pairwise
 
 import keras
 import numpy as np
 
-from keras_rnnbook.sysid.fitting import EARLY_SAMPLES, EARLY_STEPS, Fit
+from keras_rnnbook.sysid.fitting import EARLY_SAMPLES, EARLY_STEPS, Fit, Steps
 from keras_rnnbook.sysid.marquardt import FIRST_DECAY, Iterate
 from keras_rnnbook.sysid.network import Network
 from keras_rnnbook.sysid.records import Pair
@@ -31,7 +31,7 @@ class NARXFit(Fit):
         self.best = self.latest = self._random_start()
         self.best_loss = math.inf
 
-    def steps(self, iterations: int, weight_decay: float | str) -> Iterator[None]:
+    def steps(self, iterations: int, weight_decay: float | str) -> Steps:
         tuned = weight_decay == "evidence"
         # One-step errors are so small that their evidence allows weights that ruin a free run.
         yield from self._lengthen(iterations, self.first_decay if tuned else weight_decay)
@@ -47,7 +47,7 @@ class NARXFit(Fit):
                 if self.best is not first:
                     yield from self._refine(iterations, weight_decay)
 
-    def resume(self, other: Fit, iterations: int) -> Iterator[None]:
+    def resume(self, other: Fit, iterations: int) -> Steps:
         self.best = self.latest = other.best
         return self._refine(iterations, "evidence")
 
@@ -55,7 +55,7 @@ class NARXFit(Fit):
         self._consider_latest()  # An interrupted stage has not been judged yet.
         super().install()
 
-    def _lengthen(self, iterations: int, decay: float | str) -> Iterator[None]:
+    def _lengthen(self, iterations: int, decay: float | str) -> Steps:
         for horizon in [*(h for h in _HORIZONS if h < self.horizon), self.horizon]:
             runs, most = self._runs(horizon, EARLY_SAMPLES), min(iterations, EARLY_STEPS)
             for iterate in self._stage(self.problem, runs, self.latest, most, decay):
@@ -63,7 +63,7 @@ class NARXFit(Fit):
                 yield
             self._consider_latest()
 
-    def _refine(self, iterations: int, decay: float | str) -> Iterator[None]:
+    def _refine(self, iterations: int, decay: float | str) -> Steps:
         # This stage lowers the goal itself, so each of its steps is the best so far.
         for iterate in self._stage(self.problem, self.goal, self.best, iterations, decay):
             self.best = self.latest = iterate

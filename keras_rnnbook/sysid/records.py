@@ -127,6 +127,11 @@ def point(name: str, given: Any, columns: Columns) -> np.ndarray:
 
     if given is not None and not hasattr(given, "columns"):
         named = hasattr(given, "keys")
+        if not named and columns.width and np.size(given) != columns.width:
+            raise ValueError(
+                f"Expected `{name}` to be one point, of {columns.width} value(s). "
+                f"Received shape {np.shape(given)}."
+            )
         given = pd.DataFrame([dict(given)]) if named else np.reshape(given, (1, -1))
     (record,) = read_inputs(name, given, columns, [1])
     if len(record.values) != 1 or np.isnan(record.values).any():

@@ -12,7 +12,7 @@ import keras
 import numpy as np
 
 from keras_rnnbook.sysid import subspace
-from keras_rnnbook.sysid.fitting import EARLY_SAMPLES, EARLY_STEPS, Fit, until_stalled
+from keras_rnnbook.sysid.fitting import EARLY_SAMPLES, EARLY_STEPS, Fit, Steps, until_stalled
 from keras_rnnbook.sysid.marquardt import FIRST_DECAY, Iterate
 from keras_rnnbook.sysid.network import FilteredNetwork, cut
 from keras_rnnbook.sysid.priors import Layout, Prior
@@ -54,19 +54,28 @@ class StateSpaceFit(Fit):
         self.prior = Prior(self.problem, zeros, zeros)
         self.best = self.position = Iterate(zeros, math.inf, FIRST_DECAY, 0)  # in the prior's terms
 
-    def steps(self, iterations: int, weight_decay: float | str) -> Iterator[None]:
+    def steps(self, iterations: int, weight_decay: float | str) -> Steps:
         yield from self._start()
         if not self.network.cell.hidden_units:
             yield from self._improve(iterations, _LINEAR_DECAY)
             return
         yield from self._improve(min(iterations, 2 * EARLY_STEPS), _LINEAR_DECAY, EARLY_SAMPLES)
-        self._add_network()
-        # While the errors are large, their evidence would silence the network for good.
-        first = self.best.weight_decay if weight_decay == "evidence" else weight_decay
-        yield from self._on_short_runs(min(iterations, EARLY_STEPS), first)
-        yield from self._refine(iterations, weight_decay)
+        linear = self.best, self.goal
+        yield from self._nonlinear(iterations, weight_decay, self.first_decay)
+        # A network that gained little may have been silenced. It gets one more start, held less
+        # tightly, which is taken if it is clearly better.
+        silent = self.best.loss > linear[0].loss / 2
+        if silent and weight_decay == "evidence" and self.samples < EARLY_SAMPLES:
+            first = self.prior, self.position, self.best, self.goal
+            self.best, self.goal = linear
+            try:
+                with suppress(FloatingPointError):
+                    yield from self._nonlinear(iterations, weight_decay, self.first_decay / 30)
+            finally:
+                if not self.best.loss < first[2].loss / 2:
+                    self.prior, self.position, self.best, self.goal = first
 
-    def resume(self, other: Fit, iterations: int) -> Iterator[None]:
+    def resume(self, other: Fit, iterations: int) -> Steps:
         assert isinstance(other, StateSpaceFit)
         self.prior, self.position, self.best = other.prior, other.position, other.best
         histories = (self.network.history(u, y) for u, y in self.parts)
@@ -80,7 +89,7 @@ class StateSpaceFit(Fit):
         super().install()
         tune_filter(self.network, self.parts, self.horizon, *self._transitions())
 
-    def _start(self) -> Iterator[None]:
+    def _start(self) -> Steps:
         """Takes the subspace estimate that runs best after a few iterations."""
         chosen, unstarted, first = self._sample(EARLY_SAMPLES // 4), self.goal, self.position
         least = math.inf
@@ -124,7 +133,14 @@ class StateSpaceFit(Fit):
             # States that the records do not show get poles at random, often nearly unstable.
             yield subspace.estimate(projection, self.order), 1 if order >= self.order else 2
 
-    def _add_network(self) -> None:
+    def _nonlinear(self, iterations: int, decay: float | str, first: float) -> Steps:
+        self._add_network(first)
+        # While the errors are large, their evidence would silence the network for good.
+        fixed = self.best.weight_decay if decay == "evidence" else decay
+        yield from self._on_short_runs(min(iterations, EARLY_STEPS), fixed)
+        yield from self._refine(iterations, decay)
+
+    def _add_network(self, first_decay: float) -> None:
         """Changes to states that suit a network, and gives it a start that leaves the fit alone."""
         self.goal = self._settled(self.goal, 1)
         x, after = self._transitions()
@@ -135,10 +151,10 @@ class StateSpaceFit(Fit):
         self.goal = self.goal.moved((starts - mean) @ turn - starts)
         matrix = self.layout.transformed(self.best.weights, mean, turn)
         self.prior, v = self.layout.nonlinear(matrix, np.sqrt(abs(variances)), self.random)
-        decay = np.clip(50 * self.best.loss, 1e-9, 0.5) * self.first_decay
+        decay = np.clip(50 * self.best.loss, 1e-9, 0.5) * first_decay
         self._accept(Iterate(v, self.best.loss, decay, self.best.freedom))
 
-    def _on_short_runs(self, iterations: int, decay: float | str) -> Iterator[None]:
+    def _on_short_runs(self, iterations: int, decay: float | str) -> Steps:
         """There the loss is smoother. They start at the linear model's states, which the network
         must learn to forget, and that draws it towards a stable model.
         """
@@ -161,16 +177,14 @@ class StateSpaceFit(Fit):
             self.goal = goal
             self._accept(latest)
 
-    def _refine(self, iterations: int, decay: float | str) -> Iterator[None]:
+    def _refine(self, iterations: int, decay: float | str) -> Steps:
         if self.samples > _LONG:
             for _ in self._shown(self._on_draws(decay), self.horizon, _DRAWN_STEPS * iterations):
                 yield
             self.goal, iterations = self._settled(self.goal, 1), min(iterations, EARLY_STEPS)
         yield from self._improve(iterations, decay)
 
-    def _improve(
-        self, iterations: int, decay: float | str, samples: float = math.inf
-    ) -> Iterator[None]:
+    def _improve(self, iterations: int, decay: float | str, samples: float = math.inf) -> Steps:
         chosen = self._sample(samples)
         for step in self._stage(
             self.prior, self.goal.take(chosen), self.position, iterations, decay

@@ -17,15 +17,21 @@ class Structure(NamedTuple):
     lags: int
     states: int
 
+    def within(self, rows: int) -> "Structure":
+        """Cut to what can be started from so many rows of history."""
+        lags, states = (min(order, rows // 3) for order in (self.lags, self.states))
+        room = rows - max(lags, states + 1)
+        return Structure([min(d, room) for d in self.dead_times], lags, states)
+
 
 def estimate(parts: Sequence[Pair]) -> Structure:
     """From scaled records, whose outputs may have gaps."""
     (inputs, outputs), rows = (x.shape[1] for x in parts[0]), sum(len(y) for _, y in parts)
-    typical = rows // len(parts)
+    typical, longest = rows // len(parts), max(len(y) for _, y in parts)
     share = np.mean(np.concatenate([~np.isnan(y) for _, y in parts]))
     parts = subspace.filled(parts, respond=share < 0.9)
     most = max(min(_MOST_LAGS, typical // 8, rows // (10 * (inputs + outputs))), 1)
-    reach = min(_LONGEST_DEAD_TIME, typical // 5, min(rows // 6, _COLUMNS) // inputs)
+    reach = min(_LONGEST_DEAD_TIME, longest // 5, min(rows // 3, _COLUMNS) // inputs)
 
     # One table of products serves every regression: past outputs, then inputs, 1 and the targets.
     tables, depth = [], reach + most + 1

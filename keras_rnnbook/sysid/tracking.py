@@ -21,6 +21,7 @@ HISTORY = ("row", "loss", "forgetting")
 _TOLERATED, _OUTLIER, _ALARM = 1.3, 4.0, 17.0
 _HABITUATION = 0.01  # how far a block moves the usual error, as when a sensor gets noisier
 _LEAST_LOSS = 1e-10  # about float32's rounding
+_SPIKE, _LEAST_SPIKE = 10, 0.5  # times the typical error, and times the outputs' spread
 _AT_REST = 0.02  # Inputs with less spread than this, in a whole run, say nothing of the dynamics.
 _FIRST_SAMPLES = 512  # to be seen before any weight moves, if the curvature is not known
 
@@ -48,6 +49,7 @@ class Tracker:
 
     def restart(self) -> None:
         self.u, self.y = (np.zeros((0, width)) for width in self.network.widths)
+        self.begins = np.zeros(0, int)  # of the latest runs
         self.waiting = 0  # the latest rows, which do not fill a block
 
     def feed(self, u: np.ndarray, y: np.ndarray, forgetting: float) -> list[tuple[float, ...]]:
@@ -59,6 +61,7 @@ class Tracker:
             self.u, self.y = np.r_[self.u, u[new]][-kept:], np.r_[self.y, y[new]][-kept:]
             self.waiting = (self.waiting + new.stop - new.start) % BLOCK
             runs = None if self.waiting else self._runs()
+            runs = self._runs() if runs and self._drop_spikes(runs) else runs
             if runs and (found := self._learn(runs, forgetting)):
                 entries.append((row, *found))
         return entries
@@ -74,9 +77,22 @@ class Tracker:
         states = network.history(self.u, self.y)(rows)
         known = np.flatnonzero(np.isfinite(states).all(axis=1))
         chosen = known[np.unique((known - known.min(initial=end)) // span, return_index=True)[1]]
-        free = self.driven and network.sparse
+        free, self.begins = self.driven and network.sparse, rows[chosen]
         runs = Runs(states[chosen], *cut(self.u, self.y, rows[chosen], min(span, len(rows))), free)
-        return None if np.isnan(runs.y[:, -BLOCK:]).all() else runs
+        scored = not (np.isnan(runs.y[:, -BLOCK:]).all() or np.isnan(self.y[-BLOCK:]).all())
+        return runs if scored else None
+
+    def _drop_spikes(self, runs: Runs) -> bool:
+        """Marks as missing the latest block's outputs that are far off. Says if there were any."""
+        errors = abs(self.problem.residuals(loop.flatten(self.network.cell), runs))
+        rows = self.begins[:, None] + np.arange(runs.y.shape[1])
+        latest = (rows >= len(self.y) - BLOCK)[..., None] & ~np.isnan(runs.y)
+        typical = max(
+            np.median(errors[latest]) if latest.any() else 0, self.usual**0.5, _LEAST_SPIKE / _SPIKE
+        )
+        run, step, column = np.nonzero(latest & (errors > _SPIKE * typical))
+        self.y[rows[run, step], column] = np.nan
+        return len(run) > 0
 
     @np.errstate(all="ignore")
     def _learn(self, runs: Runs, forgetting: float) -> tuple[float, float] | None:

@@ -7,7 +7,7 @@ import pytest
 from sysid import plants
 
 import keras_rnnbook as rb
-from keras_rnnbook.sysid import holdout, selection, structure
+from keras_rnnbook.sysid import experiment, holdout, selection, structure
 
 
 def scaled(*signals):
@@ -23,6 +23,11 @@ def test_dead_times_and_orders_are_guessed(plant, dead_times, states):
     u, y = plant(3000, seed=1)
     guess = structure.estimate([scaled(u, plants.noisy(y, 0.02, seed=1))])
     assert (guess.dead_times, guess.states) == (dead_times, states)
+
+
+def test_a_dead_time_of_nearly_a_fifth_of_the_record_is_found():
+    u, y = plants.coupled(707, seed=0)
+    assert experiment.Experiment(u[107:, 0], y[:-107, 0]).guess.dead_times == [107]
 
 
 @pytest.mark.parametrize("sizes", [[400], [100_000], [150] * 3, [60] * 9, [900, 40, 50]])

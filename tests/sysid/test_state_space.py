@@ -71,6 +71,12 @@ def test_saving_keeps_the_filter_and_intervals(model, tmp_path):
     np.testing.assert_array_equal(loaded.forecast(*arguments), model.forecast(*arguments))
 
 
+def test_an_old_measurement_widens_the_interval_as_more_steps_would(model):
+    stale = np.r_[Y[:50], np.full((3, 2), np.nan)]
+    later = model.forecast(U[:53], stale, 2, U[53:55], level=0.9)
+    close(np.array(later), np.array(model.forecast(U[:50], Y[:50], 5, U[50:55], level=0.9))[:, 3:])
+
+
 def test_a_linear_model_finds_the_poles_and_filters_as_kalman_did(linear):
     y = plants.noisy(RINGING, 0.05, seed=0)
     linear.identify(DRIVE[:800], y[:800], verbose=False)

@@ -38,6 +38,7 @@ def test_it_does_no_harm_and_follows_a_change(name):
 
     assert does_no_harm(changed=False)
     before, errors, (u, y) = error(model), [error(model, True)], record(3, 2048, changed=True)
+    y[330] = 0
     for rows in np.split(np.arange(2048), [256, 512, 1024]):
         model.adapt(u[rows], y[rows])
         errors.append(error(model, True))
@@ -57,6 +58,7 @@ def linear():
 def test_chunks_and_saving_change_nothing_and_the_new_coefficients_are_found(linear, tmp_path):
     linear.save(tmp_path / "m.keras")
     loaded, (u, y) = keras.saving.load_model(tmp_path / "m.keras"), record(1, 1500, True, noise=0)
+    y[300] = -9999  # just as it forgets fastest
     history = linear.adapt(u := np.tanh(2 * u), y)
     for rows in np.split(np.arange(1500), [1, 2, 45, 700]):
         loaded.adapt(u[rows], y[rows])
@@ -76,6 +78,9 @@ def test_a_model_whose_file_has_no_curvature_measures_it_first(linear):
 
 
 def test_refusals(linear):
+    u, y = record(0, 300)
+    with pytest.warns(UserWarning, match="StateSpace"):
+        linear.adapt(u, np.where(np.arange(300) % 5, np.nan, y))
     with pytest.raises(ValueError, match="forgetting"):
         linear.adapt(*record(0, 9), forgetting=0)
     linear.trainable = False

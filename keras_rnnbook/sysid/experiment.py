@@ -1,0 +1,61 @@
+"""The records that `select` was given, made ready to fit and to judge models on."""
+
+import math
+
+import keras
+import numpy as np
+
+from keras_rnnbook.sysid import records, structure
+from keras_rnnbook.sysid.fitting import LONGEST_HORIZON
+from keras_rnnbook.sysid.holdout import Course, Stretch, split
+from keras_rnnbook.sysid.records import Pair, Records
+
+_FEWEST_ROWS, _SHORTEST_PART, _HISTORY = 100, 20, 50
+_HORIZON_ALONE = 8  # for a time series
+_FITTED_RUN = 256  # so that no one start decides how well a model fits
+
+
+class Experiment:
+    def __init__(self, u: Records | None, y: Records) -> None:
+        pairs = records.read_pairs(u, y)
+        self.columns = pairs[0][0].columns, pairs[0][1].columns
+        self.parts = records.unbroken(records.values(pairs), _SHORTEST_PART, sparse=True)
+        signals = [np.concatenate(x) for x in zip(*self.parts, strict=True)]
+        self.rows, self.horizon = len(signals[1]), _HORIZON_ALONE if u is None else LONGEST_HORIZON
+        if self.rows < _FEWEST_ROWS:
+            raise ValueError(
+                f"Expected at least {_FEWEST_ROWS} rows, since a part is held out. Received "
+                f"{self.rows}. Use a longer record, or `rb.models.AR`."
+            )
+        self.training, held = split(self.parts, 0)
+        for name, some in ("training", self.training), ("held-out", held):
+            if np.isnan(np.concatenate([part[1] for part in some])).all(axis=0).any():
+                raise ValueError(
+                    "Expected each output to be measured throughout the records. One has no value "
+                    f"in the {name} parts. Cut the records to where it has, or use `StateSpace`."
+                )
+        means = [np.nanmean(x, axis=0) for x in signals]
+        spreads = [np.where(records.varies(x), np.nanstd(x, axis=0), np.inf) for x in signals]
+        # float32 would lose a small signal on a large offset.
+        offset = np.max(abs(np.concatenate(means)) / np.concatenate(spreads))
+        self.dtype = "float64" if offset > 1e3 else keras.config.floatx()
+        self.measured = float(np.mean(~np.isnan(signals[1]).any(axis=1)))  # the share of rows
+
+        scaled = [((a - means[0]) / spreads[0], (b - means[1]) / spreads[1]) for a, b in self.parts]
+        guess = structure.estimate(scaled)
+        history = _HISTORY * math.ceil(1 / max(4 * self.measured, 0.1))
+        _, held = split(self.parts, max(history, max(guess.dead_times) + _HISTORY // 2))
+        # One short recording must not limit the lags of all.
+        held = [stretch for stretch in held if stretch.known > max(s.known for s in held) / 2]
+        self.known = min(stretch.known for stretch in held)  # rows that start any run
+        self.guess = guess.within(self.known)
+        self.held = Course(held, self.horizon, spreads[1])
+        self.unseen = self._course(self.parts, self.horizon).unseen()
+
+    def fitted(self, parts: list[Pair]) -> Course:
+        return self._course(parts, min(self.horizon, _FITTED_RUN))
+
+    def _course(self, parts: list[Pair], horizon: int) -> Course:
+        long = [(u, y) for u, y in parts if len(y) > self.known]
+        stretches = [Stretch(u, y, self.known) for u, y in long]
+        return Course(stretches or self.held.stretches, horizon, self.held.spread)
