@@ -72,9 +72,10 @@ def ranked(trials: Sequence[Trial], kind: Kind = FittedModel) -> list[Trial]:
 
 
 def proposals(
-    guess: Structure, kinds: Sequence[Kind], units: int, trials: Sequence[Trial]
+    guess: Structure, kinds: Sequence[Kind], short: bool, trials: Sequence[Trial]
 ) -> Iterator[Candidate]:
     """Without end. `trials` is read as it grows."""
+    units = 6 if short else 10
     orders = {NARX: guess.lags, StateSpace: guess.states}
     first = {kind: Candidate(kind, orders[kind], 0, tuple(guess.dead_times)) for kind in kinds}
     larger = first[StateSpace]._replace(order=guess.states + 1)
@@ -83,8 +84,10 @@ def proposals(
     yield from list(offered)
 
     linear = next((t.candidate for t in ranked(trials, StateSpace)), first[StateSpace])
-    orders_to_try = linear.order, guess.states, guess.states + 1
-    guesses = [linear._replace(order=max(order, 2), units=units) for order in orders_to_try]
+    # A nonlinearity hides weak modes from a linear fit. On a long record spare states do no harm.
+    n = linear.order
+    states = (n, guess.states, guess.states + 1) if short else (n + 2, n)
+    guesses = [linear._replace(order=max(order, 2), units=units) for order in states]
     guesses[1:1] = [candidate._replace(dead_times=linear.dead_times) for candidate in quick]
     for candidate in guesses:
         if candidate not in offered:

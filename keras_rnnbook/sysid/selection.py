@@ -80,8 +80,8 @@ class Search:
         names = "Try", "Time", "Model", "Order", "Units", "Data", "Fitted", "Held out", "Dead time"
         self._say(_LINE.format(*names))
         kinds: list[Kind] = [NARX, StateSpace] if self.records.measured > 0.97 else [StateSpace]
-        units, best, idle = 6 if self.records.rows < _SHORT else 10, math.inf, 0
-        for candidate in proposals(self.records.guess, kinds, units, self.trials):
+        short, best, idle = self.records.rows < _SHORT, math.inf, 0
+        for candidate in proposals(self.records.guess, kinds, short, self.trials):
             if self.trials and (self._left() < self._reserve() or idle > _PATIENCE):
                 return
             if candidate.units and not self.trials:
@@ -120,7 +120,9 @@ class Search:
         starts = sum(trial.candidate == candidate for trial in self.trials)
         fit.first_decay = _FIRST_DECAYS[starts % len(_FIRST_DECAYS)]
         steps = fit.steps(_ITERATIONS, "evidence" if candidate.units else 1e-6)
-        seconds = max(_ONE_TRY * self.seconds, min(_LEAST_TRY, self._left()))
+        # A long record leaves time for few tries, and those must get past their first stages.
+        share = _ONE_TRY if self.records.rows < _SHORT else 1.5 * _ONE_TRY
+        seconds = max(share * self.seconds, min(_LEAST_TRY, self._left()))
         return self._try(candidate, fit, steps, seconds, "training")
 
     def _resume(self, trial: Trial, parts: list[Pair], seconds: float, data: str) -> None:

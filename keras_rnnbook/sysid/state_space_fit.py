@@ -21,7 +21,7 @@ from keras_rnnbook.sysid.runs import Runs
 from keras_rnnbook.sysid.tuning import tune_filter
 
 _TRIAL_STEPS, _LINEAR_DECAY = 6, 1e-6
-_SHORT_RUN, _LONG = 64, 2 * EARLY_SAMPLES
+_SHORT_RUN = 64
 # On a long record: iterations on each draw of runs, and in all for each of `iterations`.
 _STEPS_A_DRAW, _DRAWN_STEPS = 10, 3
 
@@ -41,6 +41,7 @@ class StateSpaceFit(Fit):
         for (u, y), rows in zip(parts, self.begins, strict=True):
             found.append((network.at_rest(u, rows), *cut(u, y, rows, self.horizon)))
             ends.append(len(y) - rows)
+        self.long = self.samples > 2 * EARLY_SAMPLES  # Then each draw settles its own starts.
         self.recorded = np.arange(self.horizon) < np.concatenate(ends)[:, None]
         live = np.array([self.varying[0][c] for _, c in network.cell.delay_lines[0].taps], bool)
         # A fitted start can hide an unstable mode, which then ruins every other run.
@@ -59,7 +60,8 @@ class StateSpaceFit(Fit):
         if not self.network.cell.hidden_units:
             yield from self._improve(iterations, _LINEAR_DECAY)
             return
-        yield from self._improve(min(iterations, 2 * EARLY_STEPS), _LINEAR_DECAY, EARLY_SAMPLES)
+        most = EARLY_STEPS // 2 if self.long else 2 * EARLY_STEPS
+        yield from self._improve(min(iterations, most), _LINEAR_DECAY, EARLY_SAMPLES)
         linear = self.best, self.goal
         yield from self._nonlinear(iterations, weight_decay, self.first_decay)
         # A network that gained little may have been silenced. It gets one more start, held less
@@ -80,7 +82,9 @@ class StateSpaceFit(Fit):
         self.prior, self.position, self.best = other.prior, other.position, other.best
         histories = (self.network.history(u, y) for u, y in self.parts)
         starts = np.concatenate([h(rows) for h, rows in zip(histories, self.begins, strict=True)])
-        self.goal = self._settled(self.goal.moved(np.nan_to_num(starts)[:, -self.order :]), 8)
+        self.goal = self._settled(
+            self.goal.moved(np.nan_to_num(starts)[:, -self.order :]), 0 if self.long else 8
+        )
         if self.network.cell.hidden_units:
             return self._refine(iterations, "evidence")
         return self._improve(iterations, _LINEAR_DECAY)
@@ -161,7 +165,7 @@ class StateSpaceFit(Fit):
         length = _SHORT_RUN * math.ceil(self.goal.y.size / np.sum(~np.isnan(self.goal.y)) / 4)
         if (pieces := self.horizon // length) < 2:
             return
-        runs, end = self.goal.take(self._sample(EARLY_SAMPLES)), pieces * length
+        runs, end = self.goal.take(chosen := self._sample(EARLY_SAMPLES)), pieces * length
         states = self.problem.loop.states(self.best.weights, runs.state, runs.u)[:, :end:length]
         u, y = (x[:, :end].reshape(-1, length, x.shape[2]) for x in (runs.u, runs.y))
         short, latest = (
@@ -172,13 +176,12 @@ class StateSpaceFit(Fit):
             latest = iterate
             yield
         weights = self.prior.weights(latest.weights)
-        goal = self._settled(self.goal, 2, weights)
-        if self._loss(weights, goal) < self._loss(self.best.weights, self.goal):
-            self.goal = goal
-            self._accept(latest)
+        settled = self._settled(runs, 2, weights)
+        if self._loss(weights, settled) < self._loss(self.best.weights, runs):
+            self._accept(latest._replace(data=settled), chosen)
 
     def _refine(self, iterations: int, decay: float | str) -> Steps:
-        if self.samples > _LONG:
+        if self.long:
             for _ in self._shown(self._on_draws(decay), self.horizon, _DRAWN_STEPS * iterations):
                 yield
             self.goal, iterations = self._settled(self.goal, 1), min(iterations, EARLY_STEPS)
