@@ -34,6 +34,7 @@ class Equations(NamedTuple):
     # If the runs' starts are fitted too: the data with those that suit a step of the weights, and
     # that have gone a share of the way to their own optimum.
     follow: Callable[[np.ndarray, float], Any] | None = None
+    penalty: Callable[[Any], float] = lambda data: 0.0  # on those starts
 
 
 class LeastSquares:

@@ -141,14 +141,14 @@ def descend(
         # The two passes round differently, and only like can be compared with like.
         residuals = problem.residuals(weights, data) if residuals is None else residuals
         squares = sum_of_squares(residuals)
-        cost = squares + decay * weights @ weights
+        cost = squares + decay * weights @ weights + equations.penalty(data)
         slope = vectors.T @ (equations.gradient + decay * weights)
         share = 1.0
         while damping < _MAX_DAMPING:
             trial = weights - vectors @ (slope / (values + decay + damping * unit))
             moved = equations.follow(trial - weights, share) if equations.follow else data
             residuals = problem.residuals(trial, moved)
-            if sum_of_squares(residuals) + decay * trial @ trial < cost:
+            if sum_of_squares(residuals) + decay * trial @ trial + equations.penalty(moved) < cost:
                 break
             damping, share = damping * 4, share / 2
         else:

@@ -9,6 +9,8 @@ import numpy as np
 from keras_rnnbook.sysid.least_squares import Equations
 from keras_rnnbook.sysid.runs import FreeRuns, Runs
 
+_SLOWEST = 0.995  # A slower pole may be an integrator's.
+
 
 class Prior(NamedTuple):
     """The problem in `v`, for weights `centre + spread * v`. A decay draws them to the centre."""
@@ -67,8 +69,11 @@ class Layout:
         last = np.tile(linear[-1], (self.hidden[-1], 1))
         drawn = [x * random.normal(size=x.shape) / np.sqrt(x.sum(axis=0)) for x in hidden]
         prior = Prior(self.problem, self._packed(matrix), self._packed(linear, [*hidden, last]))
-        # A limit at 1 would stall the fit of an integrator, and the network shifts such poles.
-        prior = prior._replace(allowed=partial(self._within, np.inf))
+        # The network is bounded, so stable poles keep any run so. But a limit would stall the fit
+        # of an integrator, whose pole the network shifts.
+        slowest = abs(np.linalg.eigvals(matrix[self.x, self.outputs :])).max()
+        radius = _SLOWEST if self.stable and slowest < _SLOWEST else np.inf
+        prior = prior._replace(allowed=partial(self._within, radius))
         return prior, self._packed(0 * linear, [*drawn, 0 * last])
 
     def transformed(self, weights: np.ndarray, mean: np.ndarray, turn: np.ndarray) -> np.ndarray:

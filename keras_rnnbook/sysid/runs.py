@@ -20,6 +20,7 @@ from keras_rnnbook.ops import scan
 from keras_rnnbook.sysid.least_squares import Equations
 from keras_rnnbook.sysid.loop import Loop, compiled, unflatten
 
+_CORRELATED = 30  # successive residuals that are taken to be worth one
 _DERIVATIVES = 2**21  # held at a time
 _WRITTEN_OUT = 32  # Up to so many taps, a sum over them is faster than a call of a product.
 
@@ -153,14 +154,15 @@ class FreeRuns:
 def _without_starts(equations: Equations, own: np.ndarray, runs: Runs) -> Equations:
     """The equations of the weights alone, if each start follows them as well as it can."""
     size, free = len(equations.gradient), own.shape[1]
-    # A start has about unit spread, which holds it where its run says little.
-    noise = equations.squares / max(equations.samples, 1)
-    block = own[:, :, size:-1]
-    damping = noise + 1e-9 * np.trace(block, axis1=1, axis2=2)[:, None, None] + 1e-12
+    # A state has about unit spread. A start far outside it would lend its run a model of its own.
+    pull, block = _CORRELATED * equations.squares / max(equations.samples, 1), own[:, :, size:-1]
+    own[:, :, -1] += pull * runs.state[:, -free:]
+    damping = pull + 1e-9 * np.trace(block, axis1=1, axis2=2)[:, None, None] + 1e-12
     moves = -np.linalg.solve(block + damping * np.eye(free), own)
     change = own[:, :, :size].reshape(-1, size).T @ moves.reshape(len(own) * free, -1)
     return equations._replace(
         gradient=equations.gradient + change[:, -1],
         curvature=equations.curvature + change[:, :size],
         follow=lambda step, share: runs.moved(moves[:, :, :size] @ step + share * moves[:, :, -1]),
+        penalty=lambda runs: pull * float(np.sum(runs.state[:, -free:] ** 2)),
     )

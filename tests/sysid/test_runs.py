@@ -45,9 +45,11 @@ def test_the_equations_agree_with_finite_differences(float64, name):
         np.testing.assert_allclose(found.gradient, j.T @ r, atol=1e-6)
         np.testing.assert_allclose(found.curvature, j.T @ j, atol=1e-6)
         return
-    # The starts, damped by the noise variance, are eliminated: the step is that of the whole.
-    damping = np.r_[np.ones(problem.size), np.full(9, np.mean(r**2))]
-    expected = -np.linalg.solve(j.T @ j + np.diag(damping), j.T @ r)
+    # The starts, which are drawn towards zero, are eliminated: the step is that of the whole.
+    starts = np.r_[0 * weights, runs.state[:, -free:].ravel()]
+    pull = found.penalty(runs) / (starts @ starts)
+    damping = np.r_[np.ones(problem.size), np.full(9, pull)]
+    expected = -np.linalg.solve(j.T @ j + np.diag(damping), j.T @ r + pull * starts)
     step = -np.linalg.solve(found.curvature + np.eye(problem.size), found.gradient)
     moves = (found.follow(step, 1).state - runs.state)[:, -free:]
     np.testing.assert_allclose(np.r_[step, moves.ravel()], expected, atol=1e-6)
