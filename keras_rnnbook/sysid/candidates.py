@@ -16,6 +16,7 @@ from keras_rnnbook.sysid.structure import Structure
 
 Kind = type[FittedModel]
 _HELD_OUT_SHARE = 0.632  # as in Efron's (1983) bootstrap estimate
+_OVERFITTED = 3  # A fit so many times closer than on the held-out parts earns no more credit.
 _DOUBTFUL_STEPS = 10  # A smooth input lets a lag pass for a dead time of about as many.
 
 
@@ -59,11 +60,18 @@ class Trial:
     bounded: bool  # whether that stays within reason
     seconds: float
     finished: bool
+    parent: "Trial | None" = None  # the fit that it went on from
 
     @property
     def score(self) -> float:
-        """A short held-out part alone would favour a model too simple for the rest."""
-        return self.held_out**_HELD_OUT_SHARE * self.fitted ** (1 - _HELD_OUT_SHARE)
+        """Mostly the error on records that it had not seen when it was judged.
+
+        A short held-out part alone would favour a model too simple for the rest.
+        """
+        if self.parent:
+            return self.parent.score
+        fitted = max(self.fitted, self.held_out / _OVERFITTED)
+        return self.held_out**_HELD_OUT_SHARE * fitted ** (1 - _HELD_OUT_SHARE)
 
 
 def ranked(trials: Sequence[Trial], kind: Kind = FittedModel) -> list[Trial]:

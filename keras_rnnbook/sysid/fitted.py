@@ -73,6 +73,7 @@ class FittedModel(DynamicModel):
         try:
             fit.run(iterations, decay)
         finally:
+            fit.install()
             self._take(fit, [])
         return fit.history
 
@@ -96,7 +97,6 @@ class FittedModel(DynamicModel):
         return Workshop(self._network_for(*columns), self._recipe, finish)
 
     def _take(self, fit: Fit, trials: list[Config]) -> None:
-        fit.install()
         self._learned(*fit.outcome())
         self._trials.value = trials
 

@@ -60,7 +60,10 @@ class Fit:
         raise NotImplementedError
 
     def resume(self, other: "Fit", iterations: int) -> Steps:
-        """Like `steps`, from the best weights of a fit on other records. They are installed."""
+        """Like `steps`, from the best weights of a fit on other records. Those are installed.
+
+        They are this fit's best at once, before any step.
+        """
         raise NotImplementedError
 
     def run(self, iterations: int, weight_decay: float | str) -> None:

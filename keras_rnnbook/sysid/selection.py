@@ -22,7 +22,7 @@ _ITERATIONS, _MOST_WEIGHTS = 100, 800
 # Shares of the time: the most for one try, and for fitting the best ones to all the records.
 _ONE_TRY, _LAST_FITS = 0.08, 0.4
 _LEAST_TRY = 6.0  # seconds, of which compiling takes a good part
-_FINALISTS, _CLOSE = 6, 1.5  # how many at most, and how much worse than the best a last fit may be
+_FINALISTS, _CLOSE = 6, 1.5  # how many at most, and how much worse than the best one may score
 _SHORT = 4000  # rows
 _PATIENCE = 24  # tries in a row that gain under 2%
 _FIRST_DECAYS = (0.1, 1.0, 0.01)  # for successive starts: a high one can silence a network
@@ -113,7 +113,9 @@ class Search:
                 "No model runs much better than the outputs' mean. Do the inputs drive them?"
             )
         table = [self._row(trial) | {"chosen": trial is chosen} for trial in self.trials]
-        return self.workshops[chosen.candidate].finish(chosen.fit, table)
+        # The intervals must come from all the real records, and from no imagined one.
+        fit, _ = self._moved(chosen, self.records.parts)
+        return self.workshops[chosen.candidate].finish(fit, table)
 
     def _start(self, candidate: Candidate) -> Trial:
         fit = self.workshops[candidate].fit(self.records.training, self.records.horizon)
@@ -126,10 +128,13 @@ class Search:
         return self._try(candidate, fit, steps, seconds, "training")
 
     def _resume(self, trial: Trial, parts: list[Pair], seconds: float, data: str) -> None:
+        self._try(trial.candidate, *self._moved(trial, parts), 0.9 * seconds, data).parent = trial
+
+    def _moved(self, trial: Trial, parts: list[Pair]) -> tuple[Fit, Steps]:
+        """A fit on other records that starts from this one's weights."""
         trial.fit.install()
         fit = self.workshops[trial.candidate].fit(parts, self.records.horizon)
-        steps = fit.resume(trial.fit, _ITERATIONS if trial.finished else 10 * _ITERATIONS)
-        self._try(trial.candidate, fit, steps, 0.9 * seconds, data)
+        return fit, fit.resume(trial.fit, _ITERATIONS if trial.finished else 10 * _ITERATIONS)
 
     def _admissible(self) -> list[Trial]:
         """The best linear model, and what is no worse on the held-out parts."""
@@ -138,14 +143,13 @@ class Search:
         return [t for t in self.trials if t is best or (t.bounded and t.held_out <= best.held_out)]
 
     def _close(self) -> list[Trial]:
-        """Those that fit all the records about as well as any."""
-        whole = [trial for trial in self._admissible() if trial.data != "training"]
-        return [t for t in whole if t.fitted <= _CLOSE * min(other.fitted for other in whole)]
+        """The finalists as they were last fitted."""
+        return [trial for trial in self._admissible() if trial.parent]
 
     def _choice(self) -> Trial:
         if not (close := self._close()):
             return ranked(self._admissible())[0]
-        # Models that fit the records alike can differ elsewhere, where the odd one is likely wrong.
+        # Models that score alike can differ elsewhere, where the odd one is likely wrong.
         middle = _consensus([trial for trial in close if trial.data == "all"] or close)
         return min(
             close, key=lambda t: math.hypot(t.fitted, self.records.unseen.error(t.unseen, middle))
@@ -191,9 +195,9 @@ class Search:
 
     def _finalists(self) -> list[Trial]:
         """If time has cut the best fit short, it is better spent on that one alone."""
-        best, *others = ranked(self.trials)[:_FINALISTS]
+        best, *others = ranked(self._admissible())[:_FINALISTS]
         several = best.finished or best.fit.samples < _SHORT
-        return [best, *(t for t in others if several and t.score < 2 * best.score)]
+        return [best, *(t for t in others if several and t.score <= _CLOSE * best.score)]
 
     def _reserve(self) -> float:
         """The time that the last fits will need."""

@@ -1,6 +1,7 @@
 """First guesses at a plant's dead times and order, from linear regressions on its records."""
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -37,50 +38,51 @@ def estimate(parts: Sequence[Pair]) -> Structure:
     tables, depth = [], reach + most + 1
     for u, y in parts:
         t = np.arange(min(depth, len(y) // 2), len(y), rows // _SAMPLES + 1)
-        past = (
+        lagged = (
             subspace.lagged(y, t, np.arange(1, most + 1)),
             subspace.lagged(u, t, np.arange(depth)),
         )
-        tables.append(np.column_stack([*past, np.ones(len(t)), y[t]]))
+        tables.append(np.column_stack([*lagged, np.ones(len(t)), y[t]]))
     table = np.concatenate(tables)
     products = table.T @ table / len(table) + 1e-9 * np.eye(table.shape[1])
 
-    def criterion(lags: int, spans: Sequence[range]) -> float:
-        """Schwarz's, for an ARX model with these lags of each input."""
-        driving = [most * outputs + k * inputs + i for i, span in enumerate(spans) for k in span]
-        own = [*range(lags * outputs), *driving, -outputs - 1]
-        cross = products[own, -outputs:]
-        explained = cross * np.linalg.solve(products[np.ix_(own, own)], cross)
-        noise = np.diag(products)[-outputs:] - explained.sum(axis=0)
-        return len(table) * np.log(noise.clip(1e-8)).mean() + len(own) * np.log(len(table))
+    targets, past = list(range(-outputs, 0)), [-outputs - 1, *range(most * outputs)]
+
+    def driving(i: int, span: range) -> list[int]:
+        return [most * outputs + lag * inputs + i for lag in span]
+
+    def criterion(products: np.ndarray, regressors: list[int]) -> float:
+        """Schwarz's."""
+        noise = np.diag(_given(products, regressors, targets)).clip(1e-8)
+        return len(table) * np.log(noise).mean() + len(regressors) * np.log(len(table))
 
     spans = [range(depth)] * inputs
     for i in range(inputs):
-
-        def best(options: list[range], i: int = i) -> range:
-            return min(options, key=lambda s: criterion(most, [*spans[:i], s, *spans[i + 1 :]]))
-
+        others = [k for j, span in enumerate(spans) if j != i for k in driving(j, span)]
+        own = _given(products, past + others, driving(i, spans[i]) + targets)
         # A narrow window finds where the input acts most. It may begin to act earlier.
-        peak = best([range(d, d + 2) for d in range(reach + 1)]).start
-        stop = min(peak + most, depth)
-        spans[i] = best([range(d, stop) for d in range(max(peak - 2 * most, 0), peak + 1)])
+        peak = int(np.argmin([criterion(own, [d, d + 1]) for d in range(reach + 1)]))
+        options = [range(d, peak + most) for d in range(max(peak - 2 * most, 0), peak + 1)]
+        spans[i] = options[np.argmin([criterion(own, list(span)) for span in options])]
     # Too long a dead time cannot be made up for, while too short a one costs a state.
     dead_times = [max(span.start - 1, 0) for span in spans]
-    lags = min(
-        range(1, most + 1), key=lambda k: criterion(k, [range(d, d + k + 1) for d in dead_times])
-    )
 
-    delayed = [
-        (
-            np.column_stack(
-                [
-                    subspace.lagged(u[:, [i]], np.arange(len(u)), np.array([d]))
-                    for i, d in enumerate(dead_times)
-                ]
-            ),
-            y,
-        )
-        for u, y in parts
-    ]
+    def arx(lags: int) -> list[int]:
+        driven = (driving(i, range(d, d + lags + 1)) for i, d in enumerate(dead_times))
+        return [*past[: lags * outputs + 1], *chain(*driven)]
+
+    lags = min(range(1, most + 1), key=lambda k: criterion(products, arx(k)))
+    delayed = [(_delayed(u, dead_times), y) for u, y in parts]
     states = subspace.Projection(delayed, max(min(2 * most, typical // 4), 1)).order
     return Structure(dead_times, lags, int(np.clip(states, 1, min(_MOST_STATES, most * outputs))))
+
+
+def _given(products: np.ndarray, regressors: list[int], columns: list[int]) -> np.ndarray:
+    """The products of what a regression leaves of the columns."""
+    cross = products[np.ix_(regressors, columns)]
+    explained = cross.T @ np.linalg.solve(products[np.ix_(regressors, regressors)], cross)
+    return products[np.ix_(columns, columns)] - explained
+
+
+def _delayed(u: np.ndarray, dead_times: list[int]) -> np.ndarray:
+    return np.take_along_axis(u, (np.arange(len(u))[:, None] - dead_times).clip(0), axis=0)

@@ -9,13 +9,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from keras_rnnbook import _checks
 from keras_rnnbook.sysid import loop
-from keras_rnnbook.sysid.marquardt import sum_of_squares
+from keras_rnnbook.sysid.marquardt import MAX_WEIGHTS, sum_of_squares
 from keras_rnnbook.sysid.network import Network, cut
+from keras_rnnbook.sysid.records import Pair
 from keras_rnnbook.sysid.runs import FreeRuns, Runs
 
 BLOCK, LONGEST_RUN = 32, 128
-HISTORY = ("row", "loss", "forgetting")
+_HISTORY = ("row", "loss", "forgetting")
 # Page's (1954) cumulative sum, of each block's squared error over the usual one. An alarm takes
 # seven blocks at least, as one glitch or break in the records can spoil the runs of six.
 _TOLERATED, _OUTLIER, _ALARM = 1.3, 4.0, 17.0
@@ -39,21 +41,39 @@ class Information(NamedTuple):
 
 class Tracker:
     def __init__(self, network: Network, known: Information | None) -> None:
+        if (size := network.cell.count_params()) > MAX_WEIGHTS:
+            raise ValueError(
+                f"Expected at most {MAX_WEIGHTS} weights for `adapt`. Received {size}."
+            )
         self.network, self.problem = network, FreeRuns(network.cell, LONGEST_RUN)
         self.driven = bool(network.cell.delay_lines[0].taps)
-        size, span = self.problem.size, LONGEST_RUN if self.driven else 1
+        span = LONGEST_RUN if self.driven else 1
         self.known = known or Information(np.zeros((size, size)), 0, 0, 1e-3, span)
         self.calibrating = known is None
         self.usual, self.excess = self.known.loss, 0.0
-        self.restart()
+        self._restart()
 
-    def restart(self) -> None:
+    def follow(self, pairs: list[Pair], forgetting: float, apart: bool) -> dict[str, list[float]]:
+        """Takes recordings in the user's units. Unless `apart`, they continue the last."""
+        entries, rows = [], 0
+        for u, y in pairs:
+            if apart:
+                self._restart()
+            found = self._feed(*self.network.scaled(u, y), forgetting)
+            entries += [(rows + row, *rest) for row, *rest in found]
+            rows += len(y)
+        gaps = sum(np.isnan(y).any(axis=1).sum() for _, y in pairs)
+        if gaps > max(rows, LONGEST_RUN) / 2 and not (entries or self.network.sparse):
+            _checks.warn("Too few outputs are measured to start a run. Use a `StateSpace` model.")
+        return {key: [entry[i] for entry in entries] for i, key in enumerate(_HISTORY)}
+
+    def _restart(self) -> None:
         self.u, self.y = (np.zeros((0, width)) for width in self.network.widths)
         self.begins = np.zeros(0, int)  # of the latest runs
         self.waiting = 0  # the latest rows, which do not fill a block
 
-    def feed(self, u: np.ndarray, y: np.ndarray, forgetting: float) -> list[tuple[float, ...]]:
-        """Returns `HISTORY` for each block that was learned from."""
+    def _feed(self, u: np.ndarray, y: np.ndarray, forgetting: float) -> list[tuple[float, ...]]:
+        """Returns `_HISTORY` for each block that was scored."""
         entries: list[tuple[float, ...]] = []
         kept, row = LONGEST_RUN + self.network.warmup, 0
         while row < len(y):
@@ -62,8 +82,8 @@ class Tracker:
             self.waiting = (self.waiting + new.stop - new.start) % BLOCK
             runs = None if self.waiting else self._runs()
             runs = self._runs() if runs and self._drop_spikes(runs) else runs
-            if runs and (found := self._learn(runs, forgetting)):
-                entries.append((row, *found))
+            if runs:
+                entries.append((row, *self._learn(runs, forgetting)))
         return entries
 
     def _runs(self) -> Runs | None:
@@ -95,7 +115,7 @@ class Tracker:
         return len(run) > 0
 
     @np.errstate(all="ignore")
-    def _learn(self, runs: Runs, forgetting: float) -> tuple[float, float] | None:
+    def _learn(self, runs: Runs, forgetting: float) -> tuple[float, float]:
         weights, known = loop.flatten(self.network.cell), self.known
         latest = self.problem.residuals(weights, runs)[:, -BLOCK:][~np.isnan(runs.y[:, -BLOCK:])]
         loss = float(np.mean(latest**2))

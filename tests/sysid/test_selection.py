@@ -71,6 +71,9 @@ def test_it_beats_the_linear_model_in_time_and_keeps_its_table(clock, tmp_path, 
     linear = table.held_out_error[(table.hidden_units == 0) & (table.data == "training")]
     assert table.held_out_error[table.chosen].item() < linear.min() / 2
     assert rb.models.diagnose(model, new_u, 1e-9 * new_y).fit > 95
+    noisy = 1e-9 * plants.noisy(new_y, 0.02, seed=9)
+    _, lower, upper = model.forecast(new_u[:900], noisy[:900], 100, new_u[900:], level=0.95)
+    assert np.mean((lower < noisy[900:]) & (noisy[900:] < upper)) > 0.85
     model.save(tmp_path / "m.keras")
     pd.testing.assert_frame_equal(keras.saving.load_model(tmp_path / "m.keras").trials, table)
 
