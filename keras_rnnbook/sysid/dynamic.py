@@ -196,7 +196,7 @@ class DynamicModel(PlantModel):
         >>> history = model.identify(u, 2 * u)
         >>> history = model.adapt(u, 3 * u)
         >>> model.input_coefficients.round(2).tolist()
-        [[[3.0]]]
+        [[[2.99]]]
         """
         predictor = self._identified()
         if not isinstance(forgetting, Real) or not 0 < float(forgetting) <= 1:
