@@ -10,7 +10,8 @@ test: .venv/with-test
 	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
 
 test-slow: .venv/with-test .venv/with-h100
-	XLA_FLAGS= $(BIN)/pytest -n 2 --dist loadgroup -m slow
+	$(BIN)/pytest -n 2 --dist loadgroup -m "slow and not optimised"
+	XLA_FLAGS= $(BIN)/pytest -n 2 --dist worksteal -m optimised
 
 lint: .venv/with-lint
 	$(BIN)/ruff check .

@@ -1,6 +1,6 @@
 """Runs a streaming ONNX export, with only onnxruntime and NumPy.
 
-python onnx_stream.py model.onnx inputs.npy outputs.npy [steps in a chunk]
+python onnx_stream.py model.onnx inputs.npy outputs.npy [steps in a chunk; by default the fewest]
 """
 
 import json
@@ -16,7 +16,7 @@ class OnnxStream:
     def __init__(self, session: onnxruntime.InferenceSession, batch: int) -> None:
         self.session = session
         metadata = json.loads(session.get_modelmeta().custom_metadata_map["keras_rnnbook"])
-        self.pieces = metadata["state"]
+        self.pieces, self.hop = metadata["state"], metadata.get("hop", 1)
         if not self.pieces:
             raise ValueError("Expected a file with state. Export it with `streaming=True`.")
         self.state = {
@@ -32,10 +32,12 @@ class OnnxStream:
         return results
 
 
-def main(model: str, source: str, target: str, steps: str = "1") -> None:
+def main(model: str, source: str, target: str, steps: str | None = None) -> None:
     x = np.load(source)
     stream = OnnxStream(onnxruntime.InferenceSession(model), len(x))
-    chunks = np.split(x, range(int(steps), x.shape[1], int(steps)), axis=1)
+    fixed = stream.session.get_inputs()[0].shape[1]
+    size = int(steps or (fixed if isinstance(fixed, int) else stream.hop))
+    chunks = np.split(x, range(size, x.shape[1], size), axis=1)
     outputs = [stream({stream.inputs[0]: chunk})[stream.outputs[0]] for chunk in chunks]
     np.save(target, np.concatenate(outputs, axis=1) if outputs[0].ndim > 2 else outputs[-1])
 

@@ -1,6 +1,6 @@
 """Runs a SavedModel's `step` signature, with only TensorFlow and NumPy.
 
-python saved_model_stream.py folder inputs.npy outputs.npy [steps in a chunk]
+python saved_model_stream.py folder inputs.npy outputs.npy [steps in a chunk; by default all]
 """
 
 import sys
@@ -27,10 +27,11 @@ class SavedModelStream:
         return {name: y.numpy() for name, y in results.items()}
 
 
-def main(folder: str, source: str, target: str, steps: str = "1") -> None:
+def main(folder: str, source: str, target: str, steps: str | None = None) -> None:
     x = np.load(source)
     stream = SavedModelStream(tf.saved_model.load(folder), len(x))
-    chunks = np.split(x, range(int(steps), x.shape[1], int(steps)), axis=1)
+    size = int(steps or x.shape[1])
+    chunks = np.split(x, range(size, x.shape[1], size), axis=1)
     outputs = [stream({stream.inputs[0]: chunk}).popitem()[1] for chunk in chunks]
     np.save(target, np.concatenate(outputs, axis=1) if outputs[0].ndim > 2 else outputs[-1])
 

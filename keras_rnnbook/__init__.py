@@ -13,6 +13,8 @@ from keras_rnnbook.padding import batches, pad
 from keras_rnnbook.sysid.marquardt import levenberg_marquardt
 from keras_rnnbook.training import Model, Sequential, gradient_flow
 
+__version__ = "0.2.0"
+
 # A pickle names the module in which a class stood when it was released.
 sys.modules[f"{__name__}.training.methods"] = sys.modules[RTRL.__module__]
 for _name in "ar", "diagnostics", "dynamic", "narx":

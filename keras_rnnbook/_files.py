@@ -33,6 +33,11 @@ def local(path: PathLike) -> Path:
     return Path(path).expanduser()
 
 
+def check_file(path: PathLike) -> None:
+    if local(path).is_dir():
+        raise ValueError(f"Expected `path` to name a file. Received the folder '{path}'.")
+
+
 @contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
     """Yields a draft to write, a file or a folder, which then takes the place of `path`."""
@@ -82,6 +87,7 @@ def save_archive(
     path: PathLike, kind: str, arrays: Mapping[str, np.ndarray], settings: Config
 ) -> None:
     """Writes an `.npz` file of plain arrays, with a JSON header that says what it is."""
+    check_file(path)
     header = {"kind": f"keras-rnnbook {kind}", "version": FORMAT_VERSION, **settings}
     header["arrays"] = list(arrays)
     entries: Config = {_HEADER: json.dumps(header), **arrays}

@@ -92,6 +92,6 @@ def _numbers(what: str, given: Any) -> np.ndarray:
             if array.dtype != object or not (item is None or isinstance(item, Real | Decimal)):
                 raise ValueError(
                     f"Expected {what} to hold real numbers. Received {item!r}. "
-                    "Drop or encode text and dates."
+                    "Drop or encode text and dates, or make them NaN by `pd.to_numeric`."
                 )
     return np.asarray(np.ma.filled(array.astype(np.float64), np.nan))

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 Index: TypeAlias = "pd.Index"
-_BY_POSITION = "pass `.to_numpy()` to take the rows as they come."
+BY_POSITION = "pass `.to_numpy()` to take the rows as they come."
 _DAY = 86_400
 
 
@@ -31,14 +31,14 @@ def of_values(values: list[Any]) -> Index:
 
 
 def is_timed(index: Index) -> bool:
-    return index is not None and _readable(index).dtype.kind in "mM"
+    return index is not None and readable(index).dtype.kind in "mM"
 
 
 def seconds(index: Index) -> np.ndarray:
     """Times as numbers, with NaN where there is none. Other labels give an empty array."""
     if not is_timed(index):
         return np.zeros(0)
-    times = _readable(index)
+    times = readable(index)
     return np.where(times.isna(), np.nan, times.as_unit("us").asi8 / 1e6)
 
 
@@ -55,7 +55,7 @@ def check(name: str, index: Index, fitted: Spacing | None) -> None:
     """Refuses times that step back. Warns of missing rows, and of another rate than `fitted`."""
     if (own := spacing(index)) is None:
         return
-    gaps, untimed = _gaps(index), _readable(index).isna()
+    gaps, untimed = _gaps(index), readable(index).isna()
     if untimed.any():
         _checks.warn(
             f"The spacing of `{name}` is unknown at {untimed.sum()} row(s) without a time, first "
@@ -65,7 +65,7 @@ def check(name: str, index: Index, fitted: Spacing | None) -> None:
     if own.unit == "seconds" and (gaps < 0).any():
         raise ValueError(
             f"Expected the rows of `{name}` in order of time. Received times that step back. "
-            f"Sort them, as `.sort_index()` does, or {_BY_POSITION}"
+            f"Sort them, as `.sort_index()` does, or {BY_POSITION}"
         )
     odd = ~_usual(gaps, own.step, 0.5)
     if odd.any() and (not _frequency(index) or (fitted and fitted.gapless)):
@@ -86,10 +86,13 @@ def check(name: str, index: Index, fitted: Spacing | None) -> None:
 
 
 def check_same(what: str, a: Index, b: Index) -> None:
-    if a is not None and b is not None and not a.equals(b):
+    """Times may be in any form or zone."""
+    if a is None or b is None or a.equals(b):
+        return
+    if not (is_timed(a) and np.array_equal(seconds(a), seconds(b))):
         raise ValueError(
             f"Expected {what} to have the same index. Received {a[0]} … {a[-1]} and "
-            f"{b[0]} … {b[-1]}. Align them, or {_BY_POSITION}"
+            f"{b[0]} … {b[-1]}. Align them, or {BY_POSITION}"
         )
 
 
@@ -100,20 +103,21 @@ def after(past: Index, future: Index, steps: int, fitted: Spacing | None) -> Ind
     if future is None or future.equals(of_values(list(range(steps)))):  # not chosen
         continued = _continued(past, steps, fitted)
         return of_values([*range(len(past), len(past) + steps)]) if continued is None else continued
-    if not _follows(past, future, fitted):
+    if not follows(past, future, fitted):
         raise ValueError(
             f"Expected `u_future` to begin one row after the end of `y`, which is {past[-1]}. "
-            f"Received an index from {future[0]}. Align them, or {_BY_POSITION}"
+            f"Received an index from {future[0]}. Align them, or {BY_POSITION}"
         )
     return future
 
 
-def _follows(past: Index, future: Index, fitted: Spacing | None) -> bool:
-    continued, own, label = _continued(past, 2, fitted), _readable(past), _readable(future)[0]
+def follows(past: Index, future: Index, fitted: Spacing | None) -> bool:
+    """Whether one begins a row after the end of the other."""
+    continued, own, label = _continued(past, 2, fitted), readable(past), readable(future)[0]
     try:
         if continued is None:
             return bool(label > own[-1] if own.dtype.kind in "iufmM" else label != own[-1])
-        around = of_values([own[-1], *_readable(continued)])
+        around = of_values([own[-1], *readable(continued)])
         nearest = around.get_indexer([label], method="nearest")[0]
         if nearest != 2 or _frequency(past):
             return bool(nearest == 1)
@@ -127,7 +131,7 @@ def _continued(index: Index, steps: int, fitted: Spacing | None) -> Index:
     """The next labels of an index that is regular but for some missing rows, or None."""
     import pandas as pd
 
-    own, usual, ahead = _readable(index), spacing(index), np.arange(1, steps + 1)
+    own, usual, ahead = readable(index), spacing(index), np.arange(1, steps + 1)
     if isinstance(index, pd.PeriodIndex):
         step = int(np.median(np.diff(index.asi8))) // index.freq.n if usual else 1
         return pd.PeriodIndex([index[-1] + int(n) * max(step, 1) for n in ahead], name=index.name)
@@ -176,23 +180,26 @@ def _calendar_step(times: Index, seconds: float) -> Any:
     return best if fit(best) > 0.5 else plain if len(set(recent.time)) > 1 else None
 
 
-def _readable(index: Index) -> Index:
+def readable(index: Index) -> Index:
     """As NumPy's times or numbers, where they are kept in another form, such as ISO text."""
     import pandas as pd
 
     if isinstance(index, pd.PeriodIndex):
         return index.to_timestamp()
-    if index.dtype.kind == "M" or index.inferred_type in ("date", "datetime", "string"):
-        dated = index.inferred_type != "string" or "-" in str(index[0])
+    kind = pd.api.types.infer_dtype(index, skipna=True)
+    if index.dtype.kind == "M" or kind in ("date", "datetime", "string"):
+        dated = kind != "string" or "-" in str(index[0])
         with suppress(TypeError, ValueError):
             if dated and not isinstance(index, pd.DatetimeIndex):
-                times = pd.to_datetime(list(index), format="ISO8601", errors="coerce")
-                return pd.DatetimeIndex(times) if times.notna().mean() > 0.5 else index
+                # By way of UTC, as the offset in a text changes with summer time.
+                times = pd.to_datetime(list(index), format="ISO8601", errors="coerce", utc=True)
+                if times.notna().mean() > 0.5:
+                    return times.tz_convert(pd.Timestamp(index[times.notna()][-1]).tzinfo)
     return index
 
 
 def _gaps(index: Index) -> np.ndarray:
-    if index is None or (own := _readable(index)).dtype.kind not in "iufmM":
+    if index is None or (own := readable(index)).dtype.kind not in "iufmM":
         return np.zeros(0)
     own = own.dropna()
     if own.dtype.kind in "mM":
@@ -206,5 +213,5 @@ def _usual(gaps: np.ndarray, step: float, slack: float) -> np.ndarray:
 
 def _frequency(index: Index) -> Any:
     """That of dates which keep to a calendar, such as working days."""
-    own = _readable(index)
+    own = readable(index)
     return (own.freq or type(own)(own, freq="infer").freq) if own.dtype.kind == "M" else None

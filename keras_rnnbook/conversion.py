@@ -1,7 +1,6 @@
 """A stock model, rebuilt on this library's layers."""
 
 import inspect
-import warnings
 from contextlib import suppress
 
 import keras
@@ -35,12 +34,11 @@ def convert(model: keras.Model) -> keras.Model:
     """
     graph = _graph_of_model(model)
     if own := [name for name in _TRAINING if _checks.is_users(getattr(model, name))]:
-        warnings.warn(f"The converted model will lack this one's own {own}.", stacklevel=2)
+        _checks.warn(f"The converted model will lack this one's own {own}.")
     if lost := lost_masks(model, graph):
-        warnings.warn(
+        _checks.warn(
             f"This Keras drops the mask after {lost}, so padding was changing the model's results. "
-            "The converted model keeps the mask, and so differs on padded input.",
-            stacklevel=2,
+            "The converted model keeps the mask, and so differs on padded input."
         )
 
     rebuilt = _Rebuilder()
@@ -48,11 +46,10 @@ def convert(model: keras.Model) -> keras.Model:
     rebuilt.copy_weights()
     _check(model, result, pairs, mended=bool(lost))
     if len(result.weights) != len(model.weights):
-        warnings.warn(
+        _checks.warn(
             f"The converted model has {len(result.weights)} weights in the place of "
             f"{len(model.weights)}, so it will train differently. A layer may use the weights of "
-            "another, which it cannot do in a copy.",
-            stacklevel=2,
+            "another, which it cannot do in a copy."
         )
     return result
 

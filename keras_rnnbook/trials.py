@@ -86,9 +86,8 @@ def sandbox(layer: object, lively: bool = False, nudge: "Nudge | None" = None) -
     for weight in varied or []:
         value = np.asarray(weight.value)
         if lively and value.size and (value == value.flat[0]).all():
-            value = value + np.random.default_rng(0).uniform(0, 0.1, value.shape).astype(
-                value.dtype
-            )
+            variation = np.random.default_rng(0).uniform(0, 0.1, value.shape)
+            value = value + variation.astype(value.dtype)
         elif not nudge:
             continue
         values.append((weight, nudge(value) if nudge else value))
@@ -136,11 +135,8 @@ def distance(found: np.ndarray, expected: np.ndarray) -> float:
     exact = complex if expected.dtype.kind == "c" else float
     found, expected = found.astype(exact), expected.astype(exact)
     finite = np.isfinite(expected)
-    return float(
-        np.nan_to_num(abs(found[finite] - expected[finite]), nan=np.inf, posinf=np.inf).max(
-            initial=0
-        )
-    )
+    differences = np.nan_to_num(abs(found[finite] - expected[finite]), nan=np.inf, posinf=np.inf)
+    return float(differences.max(initial=0))
 
 
 def scale(x: np.ndarray) -> float:

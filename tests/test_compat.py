@@ -287,6 +287,7 @@ def test_inlining_holds_for_one_thread_and_is_undone():
 
 
 def test_the_seed_source_is_what_eager_operations_draw_from():
+    tf.random.set_seed(0)
     state, first = _compat.seed_source().getstate(), tf.random.uniform(())
     assert _compat.seed_source().getstate() != state
     tf.random.set_seed(0)

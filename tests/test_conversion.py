@@ -193,6 +193,7 @@ def test_such_a_model_within_another_stays_as_it_is():
         assert_close(rb.convert(stock)(10 * X), stock(10 * X))
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.filterwarnings("ignore:.*mask")
 @pytest.mark.parametrize(("axis", "width"), [(-1, 5), (-1, 3), (1, 1)])
 def test_a_softmax_layer_takes_the_mask_for_one_of_steps(axis, width, tmp_path):

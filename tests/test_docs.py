@@ -4,22 +4,19 @@ import doctest
 import importlib
 import pkgutil
 import re
-from pathlib import Path
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from reference.manual import PAGES, ROOT, blocks
 
 import keras_rnnbook as rb
 
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "export/README.md"]
 MODULES = [found.name for found in pkgutil.walk_packages(rb.__path__, "keras_rnnbook.")]
-
-
-def blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S)
+CURRENT = {block for page in PAGES for block in blocks(page)}
+# A released page whose code all stands in today's manual is run as that.
+RELEASED = [x for x in sorted(ROOT.glob("tests/stored/manual-*/*")) if set(blocks(x)) - CURRENT]
 
 
 @pytest.fixture(autouse=True)
@@ -28,7 +25,11 @@ def elsewhere(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(page, marks=pytest.mark.optimised) for page in PAGES if blocks(page)] + RELEASED,
+    ids=lambda page: str(page.relative_to(ROOT)),
+)
 def test_the_code_of_a_page_runs(page):
     names = {"__name__": "page"}
     for block in blocks(page):
@@ -42,6 +43,17 @@ def test_the_examples_in_docstrings_hold():
     results = [doctest.testmod(importlib.import_module(m), globs=names) for m in MODULES]
     assert sum(result.attempted for result in results) > 50
     assert sum(result.failed for result in results) == 0
+
+
+def test_the_scripts_that_the_manual_names_take_its_flags():
+    text = "\n".join(page.read_text("utf-8") for page in PAGES)
+    commands = re.findall(r"python ((?:examples|benchmarks|docs)/\w+\.py)([^`#\n]*)", text)
+    assert len(commands) > 20
+    for script, flags in commands:
+        source = (path := ROOT / script).read_text("utf-8")
+        imported = [x for x in path.parent.glob("*.py") if re.search(rf"\b{x.stem}\b", source)]
+        source += "".join(x.read_text("utf-8") for x in imported)
+        assert all(f'"{flag}"' in source for flag in re.findall(r"--[\w-]+", flags)), script
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

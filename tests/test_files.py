@@ -87,6 +87,7 @@ def small():
     return model
 
 
+@pytest.mark.slow_after(3)
 @pytest.mark.parametrize("name", WRITERS)
 def test_permissions_are_kept_and_a_url_is_no_local_name(tmp_path, monkeypatch, name):
     def write(path):

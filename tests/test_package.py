@@ -9,8 +9,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-import keras
 import pytest
+from make_reference import HANDED, PAGE, members, page, public
 
 import keras_rnnbook as rb
 
@@ -18,50 +18,17 @@ PACKAGE = Path(rb.__file__).parent
 SOURCES = sorted(path for path in PACKAGE.rglob("*.py") if path != PACKAGE / "__init__.py")
 # Each part imports only from those before it, and from the modules that start with `_`.
 ORDER = [
-    *[
-        "ops",
-        "cells",
-        "engines",
-        "trials",
-        "layers",
-        "padding",
-        "graph",
-        "gradients",
-        "training",
-        "online",
-    ],
-    *["conversion", "sysid", "models", "testing", "export"],
+    *["ops", "cells", "engines", "trials", "layers", "padding", "graph", "gradients", "training"],
+    *["online", "conversion", "sysid", "models", "testing", "export"],
 ]
 RELEASED = Path(__file__).parent / "stored" / "signatures.json"
-# What the parts of the package ask of a public class. The manual does not offer these.
-INTERNAL = ["activations", "influence", "name", "period", "respond", "taps"]
-
-
-def public():
-    """Each public class and function, and each public method that this package defines."""
-    for prefix in ("", "cells.", "layers.", "models.", "export.", "testing."):
-        module = getattr(rb, prefix[:-1]) if prefix else rb
-        for name in module.__all__:
-            if not inspect.ismodule(item := getattr(module, name)):
-                yield prefix + name, item
 
 
 def signatures():
     found = {}
-    for name, item in public():
-        members = {"": item}
-        if inspect.isclass(item):
-            inherited = INTERNAL + (dir(keras.Model) if issubclass(item, keras.Layer) else [])
-            members = {
-                f".{key}": inspect.getattr_static(item, key)
-                for base in item.__mro__
-                if base.__module__.startswith("keras_rnnbook")
-                for key in vars(base)
-                if key in ("__init__", "__call__") or not (key[0] == "_" or key in inherited)
-            }
-            found[name] = []
-        for key, member in members.items():
-            member = getattr(member, "__func__", member)
+    for name, item in [*public(), *((kind.__name__, kind) for kind in HANDED)]:
+        own = {f".{key}": x for key, x in members(item).items()} if inspect.isclass(item) else {}
+        for key, member in ({"": item} | own).items():
             parameters = inspect.signature(member).parameters if inspect.isfunction(member) else {}
             found[name + key] = [
                 [p.name, p.kind.name, None if p.default is p.empty else repr(p.default)]
@@ -83,6 +50,10 @@ def test_released_names_and_arguments_stay():
 
 def test_every_public_name_has_an_example():
     assert [name for name, item in public() if ">>>" not in (item.__doc__ or "")] == []
+
+
+def test_the_reference_is_that_of_the_docstrings():
+    assert PAGE.read_text("utf-8") == page(), "Run `python docs/make_reference.py`."
 
 
 def test_imports_run_one_way():
@@ -107,6 +78,7 @@ def test_private_keras_and_tensorflow_are_used_in_one_place():
     assert everything.count("noqa: SLF001") < 10
 
 
+@pytest.mark.slow
 def test_the_host_process_is_left_alone(tmp_path):
     script = f"""
 import os, sys, keras, numpy as np, tensorflow as tf
@@ -129,6 +101,7 @@ def python(code, **environment):
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
 
 
+@pytest.mark.slow
 def test_onnx_and_matplotlib_are_imported_only_on_use():
     blocked = "onnx", "onnxruntime", "tf2onnx", "matplotlib", "pandas"
     result = python(
@@ -137,6 +110,7 @@ def test_onnx_and_matplotlib_are_imported_only_on_use():
     assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["jax", "openvino"])
 def test_another_back_end_gets_one_clear_error(backend):
     last = python("import keras_rnnbook", KERAS_BACKEND=backend).stderr.splitlines()[-1]

@@ -135,10 +135,8 @@ def _masks_then_losses(
     layer: keras.Layer, penalty: Callable[..., tf.Tensor], *args: object
 ) -> None:
     type(layer)._set_mask_metadata(layer, *args)
-    outputs, scope = (
-        [y for y in keras.tree.flatten(args[1]) if tf.is_tensor(y)],
-        get_stateless_scope(),
-    )
+    outputs = [y for y in keras.tree.flatten(args[1]) if tf.is_tensor(y)]
+    scope = get_stateless_scope()
     if layer.activity_regularizer is None or (scope and not scope.collect_losses):
         return
     losses = scope.losses if scope else layer._losses

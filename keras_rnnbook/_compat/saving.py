@@ -1,8 +1,8 @@
-"""How Keras clones a model and files its weights."""
+"""How Keras clones a model and files its weights, and what a SavedModel holds."""
 
 import json
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import wraps
 from pathlib import Path
@@ -12,6 +12,7 @@ import h5py
 import keras
 from keras.src.models import cloning
 from keras.src.utils.io_utils import ask_to_proceed_with_overwrite
+from tensorflow.core.protobuf import saved_model_pb2
 
 from keras_rnnbook._compat.layers import view_of
 
@@ -57,3 +58,20 @@ def files_weights_as(path: Any, name: str) -> bool:
             source = stack.enter_context(zipfile.ZipFile(path)).open("model.weights.h5")
         file = stack.enter_context(h5py.File(source))
         return bool(file.visit(lambda key: f"/{name}" in key or None))
+
+
+def _saved(folder: Path) -> Any:
+    saved = saved_model_pb2.SavedModel.FromString((folder / "saved_model.pb").read_bytes())
+    return saved.meta_graphs[0]
+
+
+def saved_assets(folder: Path) -> list[str]:
+    return [asset.filename for asset in _saved(folder).asset_file_def]
+
+
+def saved_operations(folder: Path) -> Iterator[tuple[str, str, bool]]:
+    """For each operation in a SavedModel's functions: its name, its type, whether it needs XLA."""
+    for body in _saved(folder).graph_def.library.function:
+        for node in body.node_def:
+            compiled = node.attr.get("_XlaMustCompile")
+            yield node.name, node.op, compiled is not None and compiled.b

@@ -1,4 +1,4 @@
-"""Tracing, XLA and the SavedModel format."""
+"""Tracing and XLA."""
 
 import threading
 from collections import Counter
@@ -7,12 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
-from pathlib import Path
-from typing import Any
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
-from tensorflow.core.protobuf import saved_model_pb2
 from tensorflow.python.eager import context, record
 from tensorflow.python.eager.polymorphic_function import eager_function_run
 from tensorflow.python.ops.resource_variable_ops import default_variable_creator_v2
@@ -98,20 +95,3 @@ def tape_is_recording() -> bool:
 
 def optimization_barrier(x: tf.Tensor) -> tf.Tensor:
     return xla.optimization_barrier(x)[0]
-
-
-def _saved(folder: Path) -> Any:
-    saved = saved_model_pb2.SavedModel.FromString((folder / "saved_model.pb").read_bytes())
-    return saved.meta_graphs[0]
-
-
-def saved_assets(folder: Path) -> list[str]:
-    return [asset.filename for asset in _saved(folder).asset_file_def]
-
-
-def saved_operations(folder: Path) -> Iterator[tuple[str, str, bool]]:
-    """For each operation in a SavedModel's functions: its name, its type, whether it needs XLA."""
-    for body in _saved(folder).graph_def.library.function:
-        for node in body.node_def:
-            compiled = node.attr.get("_XlaMustCompile")
-            yield node.name, node.op, compiled is not None and compiled.b

@@ -53,10 +53,8 @@ def _tried(cell: Cell, width: int) -> dict[int, np.ndarray | None]:
         own(x) if v.trainable or not x.dtype.is_floating else tf.cast(x, cell.compute_dtype)
         for v, x in zip(cell.weights, values, strict=True)
     ]
-    weights, before = (
-        Weights(cell.weights, values, {}),
-        [random((_ROWS, n), 1) for n in sizes(cell)],
-    )
+    weights = Weights(cell.weights, values, {})
+    before = [random((_ROWS, n), 1) for n in sizes(cell)]
     real = {i: x for i, x in enumerate(values) if x.dtype.is_floating}
     with tf.GradientTape(persistent=True) as tape:
         tape.watch(sources := [*before, *real.values()])

@@ -94,9 +94,8 @@ class Passes:
             x, valid = row
             after = self.step(primals.values, constants.draws, x, state, product)
             after = masks.select_state(valid, after, state)
-            return after, self._kept(after) + products if keep else [
-                after[self.output]
-            ] * every_step
+            outputs = [after[self.output]] * every_step
+            return after, self._kept(after) + products if keep else outputs
 
         count = len(primals.state) + len(self.plan.matrices) if keep else every_step
         rows, dtypes = (primals.inputs, constants.mask), [primals.state[0].dtype] * count

@@ -4,13 +4,13 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_rnnbook import _checks
+from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import Arrays, Tensors
 from keras_rnnbook.export.samples import Case
 from keras_rnnbook.export.source import Source
@@ -18,6 +18,7 @@ from keras_rnnbook.graph import CausalModel, Signal
 from keras_rnnbook.trials import Nudge
 
 Exported = Callable[[Arrays], Arrays]
+ConcreteFunction: TypeAlias = tf.types.experimental.ConcreteFunction
 
 
 class Endpoint(NamedTuple):
@@ -35,6 +36,15 @@ class Endpoint(NamedTuple):
     def specs(self, names: Iterable[str]) -> list[tf.TensorSpec]:
         """Those of the inputs, under names that TensorFlow takes."""
         return list(map(tf.TensorSpec.from_spec, self.inputs.values(), names))
+
+    def signature(self) -> ConcreteFunction:
+        """Its trace, which takes and gives tensors by their `signature_keys`."""
+
+        def serve(*inputs: tf.Tensor) -> dict[str, tf.Tensor]:
+            return dict(zip(signature_keys(self.outputs), self.function(*inputs), strict=True))
+
+        specs = self.specs(signature_keys(self.inputs))
+        return _compat.function(serve).get_concrete_function(*specs)
 
 
 def state_names(names: Iterable[str], prefix: str = "") -> list[str]:

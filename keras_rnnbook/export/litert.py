@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_rnnbook import _compat, _files
+from keras_rnnbook import _checks, _files
 from keras_rnnbook._types import Arrays, Data
 from keras_rnnbook.engines import Job, Unrolled, using, ways
 from keras_rnnbook.export import endpoints, verification
@@ -58,9 +58,14 @@ def to_litert(
     """
     from ai_edge_litert.interpreter import Interpreter
 
-    if _files.local(path).is_dir():
-        raise ValueError(f"Expected `path` to name a file. Received the folder '{path}'.")
+    _files.check_file(path)
     source = Source(model, samples)
+    if wide := [x for x in source.layers if x.weights and x.compute_dtype == "float64"]:
+        raise ValueError(
+            "Expected float32, as LiteRT lacks most operators in float64. Received "
+            f'{_checks.describe(wide[-1])} in float64. Make the model with `dtype="float32"`, '
+            "after taking any large offset off its signals; or export ONNX."
+        )
     verifier = verification.Verifier(tolerance, source.tolerance)
     endpoint = endpoints.fixed_step(source, steps)
     inputs, outputs = signature_keys(endpoint.inputs), signature_keys(endpoint.outputs)
@@ -88,13 +93,8 @@ def to_litert(
 
 def _convert(endpoint: Endpoint) -> tuple[bytes, dict[str, tf.TensorSpec]]:
     """The file's content, and the specs of its outputs."""
-
-    def serve(*inputs: tf.Tensor) -> dict[str, tf.Tensor]:
-        return dict(zip(signature_keys(endpoint.outputs), endpoint.function(*inputs), strict=True))
-
-    specs = endpoint.specs(signature_keys(endpoint.inputs))
     with using(_Loopless(portable=True)), quiet_masks():
-        traced = _compat.function(serve).get_concrete_function(*specs)
+        traced = endpoint.signature()
     holder = tf.Module()
     holder.weights = list(traced.variables)
     converter = tf.lite.TFLiteConverter.from_concrete_functions([traced], holder)

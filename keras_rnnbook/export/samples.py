@@ -177,9 +177,8 @@ def _subclass_inputs(model: keras.Model, given: Data) -> tuple[Nested[tf.TensorS
         arrays = keras.tree.map_structure(np.asarray, given)
         specs = keras.tree.map_structure(lambda x: tf.TensorSpec(x.shape, x.dtype), arrays)
     elif shapes := _compat.built_shapes(model):
-        with suppress(
-            tracing.UntraceableError
-        ):  # A graph shows which inputs are ids, or sequences.
+        # A graph shows which inputs are ids, or sequences.
+        with suppress(tracing.UntraceableError):
             graph, built = Graph(model, "Export"), tracing.built_inputs(model)
             for signal, spec in zip(graph.inputs, keras.tree.flatten(built), strict=True):
                 signal.shape = tuple(spec.shape)

@@ -1,11 +1,9 @@
 """Export to a TensorFlow SavedModel."""
 
 import re
-import warnings
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
-from typing import TypeAlias
 
 import keras
 import numpy as np
@@ -16,7 +14,7 @@ from keras_rnnbook._types import Arrays, Data, Tensors
 from keras_rnnbook.engines import PORTABLE, using
 from keras_rnnbook.export import endpoints, generation
 from keras_rnnbook.export.batching import batched
-from keras_rnnbook.export.endpoints import Endpoint, signature_keys
+from keras_rnnbook.export.endpoints import ConcreteFunction, Endpoint, signature_keys
 from keras_rnnbook.export.learning import is_learner, learning
 from keras_rnnbook.export.report import ExportError, Report, describe, failing_as
 from keras_rnnbook.export.source import Source, quiet_masks
@@ -25,7 +23,6 @@ from keras_rnnbook.layers.streamable import NotCausalError
 from keras_rnnbook.models.encoder_decoder import EncoderDecoder
 from keras_rnnbook.online.learner import OnlineLearner
 
-ConcreteFunction: TypeAlias = tf.types.experimental.ConcreteFunction
 _OWN_FILES = r"saved_model\.pb|fingerprint\.pb|variables/variables\.(index|data-\d+-of-\d+)"
 _DEFAULT = "serving_default"
 
@@ -66,10 +63,9 @@ def to_saved_model(
             f"'{foreign[0].name}', which would be lost. Choose another path."
         )
     if target.name.isdigit() and (target / "saved_model.pb").exists():
-        warnings.warn(
+        _checks.warn(
             f"Replacing version {target.name} in '{target.parent}'. A running TensorFlow Serving "
-            "does not load a version again, so pass a higher `version` to have it served.",
-            stacklevel=2,
+            "does not load a version again, so pass a higher `version` to have it served."
         )
     if is_learner(model, rows):
         verifier = Verifier(tolerance, trials.tolerance(model.model))
@@ -135,23 +131,18 @@ def _endpoints(source: Source) -> tuple[dict[str, Endpoint], dict[str, Endpoint]
     if causal.state:
         offered["initial_state"] = endpoints.initial_state(causal)
         offered["step"] = endpoints.step(source, causal)
-    return offered, {
-        "step": endpoints.step(source, causal, cut=False)
-    } if causal.clock.latency else {}
+    uncut = {"step": endpoints.step(source, causal, cut=False)} if causal.clock.latency else {}
+    return offered, uncut
 
 
 def _traced(
     endpoint: Endpoint, values: list[tuple[keras.Variable, tf.Variable]]
 ) -> ConcreteFunction:
-    def serve(*inputs: tf.Tensor) -> dict[str, tf.Tensor]:
+    def function(*inputs: tf.Tensor) -> Tensors:
         with keras.StatelessScope(values):
-            return dict(
-                zip(signature_keys(endpoint.outputs), endpoint.function(*inputs), strict=True)
-            )
+            return endpoint.function(*inputs)
 
-    return _compat.function(serve).get_concrete_function(
-        *endpoint.specs(signature_keys(endpoint.inputs))
-    )
+    return endpoint._replace(function=function).signature()
 
 
 def _holder(source: Source, functions: Iterable[ConcreteFunction]) -> tf.Module:

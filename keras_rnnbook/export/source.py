@@ -41,10 +41,9 @@ class Source:
         self.layers = _compat.sublayers(model, include_self=True)
         self.stateful = [layer for layer in self.layers if getattr(layer, "stateful", False)]
         if lost := lost_masks(model):
-            warnings.warn(
+            _checks.warn(
                 f"This Keras drops the mask after {lost}, so padding changes the model's results, "
-                "and the exported file will do the same. `rb.convert(model)` keeps the mask.",
-                stacklevel=3,
+                "and the exported file will do the same. `rb.convert(model)` keeps the mask."
             )
         self.output_names, self._copies = self._output_names(), _compat.ShallowCopies()
         self._stand_ins: dict[keras.Layer, Recurrent] = {}

@@ -139,11 +139,8 @@ class PureModel(CausalModel):
         for x, y, mask, valid in zip(wanted, whole, own, whole[len(wanted) :], strict=False):
             rows, hops = batch.mask.shape
             y.set_shape([rows, hops * (self.clock.rate(x.timing) if x.timed else 1), *y.shape[2:]])
-            y = (
-                y
-                if x.timed
-                else masks.first(y, masks.last(last | (batch.mask & ~tf.reduce_any(last, 1, True))))
-            )
+            if not x.timed:
+                y = masks.first(y, masks.last(last | (batch.mask & ~tf.reduce_any(last, 1, True))))
             tensors[x] = _compat.set_mask(y, None if mask is None else valid)
         return Computed([tensors[x] for x in self.graph.outputs], state, tensors, seen)
 

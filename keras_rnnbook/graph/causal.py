@@ -175,10 +175,8 @@ class CausalModel:
 
     def batch(self, inputs: Sequence[tf.Tensor], mask: Mask) -> Batch:
         """From inputs of whole hops as `call` takes them, and a mask that all sequences share."""
-        timed, fold = (
-            [x.timed for x in self.graph.inputs],
-            partial(self.clock.fold, timing=Timing()),
-        )
+        timed = [x.timed for x in self.graph.inputs]
+        fold = partial(self.clock.fold, timing=Timing())
         inputs = [fold(x) if own else x[:, None] for x, own in zip(inputs, timed, strict=True)]
         return Batch(inputs, [fold(mask) if own else None for own in timed])
 
@@ -210,10 +208,8 @@ class CausalModel:
         rules = [rule for rule in self.rules if rule.sizes]
         if self.clock.hop > 1:  # A sequence's last steps may reach no summary.
             rules = [x for x in rules if not all(y.timed for y in x.call.outputs)] or rules
-        valid = []
-        for x in [
-            x for rule in rules for x in signals(rule.inputs) if x.timed and x.phase == phase
-        ]:
+        valid, read = [], signals([rule.inputs for rule in rules])
+        for x in [x for x in read if x.timed and x.phase == phase]:
             own = masks.both(_compat.get_mask(tensors[x]), self.mask_of(batch, x))
             own = self.clock.fold(own, x.timing)
             valid.append(own if own.shape.rank == 2 else tf.reduce_any(own, axis=2))
@@ -290,12 +286,8 @@ class CausalModel:
                 )
             for x in follows if signal.sources else ():
                 x.waits = max(x.waits, signal.phase + 1)
-        if (
-            len(
-                {(x.timing.hop, x.timing.warm_up, x.timing.padding) for x in call.inputs if x.timed}
-            )
-            > 1
-        ):
+        timings = [x.timing for x in call.inputs if x.timed]
+        if len({(x.hop, x.warm_up, x.padding) for x in timings}) > 1:
             raise NotCausalError(
                 f"{call} joins sequences whose steps fall at different times. Crop or pad their "
                 "starts, so that they have one length."

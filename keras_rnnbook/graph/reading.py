@@ -154,9 +154,12 @@ def check_ids(signal: Signal, x: np.ndarray) -> None:
 
 
 def read_state(model: CausalModel, state: Mapping[str, ArrayLike]) -> State:
-    if not isinstance(state, Mapping) or set(state) != set(model.state):
+    """An empty mapping gives an empty list, which stands for zeros of any batch size."""
+    if not isinstance(state, Mapping) or (state and set(state) != set(model.state)):
         given = list(state) if isinstance(state, Mapping) else type(state).__name__
         raise ValueError(f"Expected a state with the names {list(model.state)}. Received: {given}")
+    if not state:
+        return []
     pieces: State = []
     for (name, spec), dtype in zip(model.state.items(), model.dtypes, strict=True):
         shape = (len(pieces[0]) if pieces else "batch", spec.shape[1])
@@ -164,6 +167,11 @@ def read_state(model: CausalModel, state: Mapping[str, ArrayLike]) -> State:
         if not np.isfinite(piece).all():
             raise ValueError(f"Expected state '{name}' to be finite. Received NaN or infinity.")
         pieces.append(tf.constant(piece.copy()))
+    if (seen := model.seen(pieces)) is not None and np.any((seen < 0) | (seen % 1 != 0)):
+        raise ValueError(
+            f"Expected state '{[*model.state][-1]}' to count the hops that a row has read. "
+            f"Received {seen.numpy().ravel()}."
+        )
     return pieces
 
 

@@ -12,7 +12,7 @@ from keras_rnnbook.engines import using
 from keras_rnnbook.graph.batch import Batch
 from keras_rnnbook.graph.calls import padding_value, vocabulary
 from keras_rnnbook.graph.causal import CausalModel
-from keras_rnnbook.ops import masks, shaped_like, swap, wide
+from keras_rnnbook.ops import masks, random_key, shaped_like, swap, wide
 
 
 class Sampler:
@@ -33,8 +33,7 @@ class Sampler:
                 f"Expected a prompt longer than the model's latency, {latency}. Received "
                 f"{x.shape[1]} steps."
             )
-        key = (np.random if seed is None else np.random.RandomState(seed)).randint(2**31, size=2)
-        given = [*map(tf.constant, (x, length, float(temperature or 0), key)), *state]
+        given = [*map(tf.constant, (x, length, float(temperature or 0), random_key(seed))), *state]
 
         def trace() -> _compat.Flat:
             specs = [self._model.graph.inputs[0].spec(None, None)]

@@ -140,8 +140,7 @@ class Stream:
 
     @state.setter
     def state(self, state: Mapping[str, ArrayLike]) -> None:
-        fresh = isinstance(state, Mapping) and not state
-        self._state = [] if fresh else reading.read_state(self._causal, state)
+        self._state = reading.read_state(self._causal, state)
         self._rows = len(self._state[0]) if self._state else None
 
     def reset(self, rows: ArrayLike | None = None) -> None:

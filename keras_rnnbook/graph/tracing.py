@@ -91,12 +91,9 @@ def trace_as_built(layer: keras.Layer) -> Traced:
         shapes = [
             [n or 2 * (m or 1) for n, m in zip(s.shape, x.shape, strict=True)] for s, x in pairs
         ]
+        ones = [tf.ones(n, s.dtype) for n, s in zip(shapes, specs, strict=True)]
         with trials.sandbox(layer):
-            layer(
-                keras.tree.pack_sequence_as(
-                    like, [tf.ones(n, s.dtype) for n, s in zip(shapes, specs, strict=True)]
-                )
-            )
+            layer(keras.tree.pack_sequence_as(like, ones))
 
     with suppress(Exception):  # It takes one length only.
         trials.isolated(partial(call_on_longer, specs := list(map(freed, inputs))))

@@ -14,7 +14,7 @@ from keras_rnnbook.layers.bidirectional import Bidirectional
 from keras_rnnbook.layers.recurrent import Recurrent, core_of
 from keras_rnnbook.models import parts
 from keras_rnnbook.models.decoding import Decoder
-from keras_rnnbook.ops import masks
+from keras_rnnbook.ops import masks, random_key
 
 
 @keras.saving.register_keras_serializable("keras_rnnbook.models")
@@ -139,7 +139,6 @@ class EncoderDecoder(parts.TaskModel):
         reading.check_ids(signal, given)
         if not len(given):
             raise ValueError(f"Expected at least one source. Received shape {given.shape}.")
-        key = (np.random if seed is None else np.random.RandomState(seed)).randint(2**31, size=2)
         specs = [tf.TensorSpec(signal.shape, signal.dtype), tf.TensorSpec((), "int32")]
         specs += [tf.TensorSpec((), self.outputs[0].dtype), tf.TensorSpec((2,), "int64")]
 
@@ -158,7 +157,7 @@ class EncoderDecoder(parts.TaskModel):
             run = self._searches.get(
                 (width, sampled), lambda: _compat.function(search, input_signature=specs)
             )
-            return run(given, length, temperature or length_penalty, key).numpy()
+            return run(given, length, temperature or length_penalty, random_key(seed)).numpy()
 
     def _completed(self, data: Data) -> Data:
         """Teacher forcing: given just a source, the decoder reads the target a valid step late."""

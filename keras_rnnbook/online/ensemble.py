@@ -7,7 +7,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from keras_rnnbook.online.autoregression import Autoregression
 from keras_rnnbook.online.memory import FRESH, DelayLine, Memory, check_size
-from keras_rnnbook.online.readings import Readings
+from keras_rnnbook.online.readings import Place, Readings
 from keras_rnnbook.online.scale import Scale
 from keras_rnnbook.online.scores import Errors, Intervals
 
@@ -37,10 +37,8 @@ class Ensemble(Memory):
         self._rows, self._known = Readings(channels, guard), Readings(horizon * known, guard)
         self._linear, self._blend = Autoregression(*shape), Blend(*shape)
         self._expected, self._changes = Scale(channels), Scale(*shape)
-        self.recent, self._origin = (
-            np.full((horizon - 1, channels), np.nan),
-            DelayLine(horizon, (channels,)),
-        )
+        self.recent = np.full((horizon - 1, channels), np.nan)
+        self._origin = DelayLine(horizon, (channels,))
         self.errors, self._intervals = Errors(shape, horizon), Intervals(shape, horizon, coverage)
         self.take(np.array([FRESH]))
 
@@ -51,14 +49,22 @@ class Ensemble(Memory):
         advice = f"That is for {channels} channel(s). Use fewer, or a coarser step"
         check_size(size, "horizon", horizon, advice)
 
-    def lesson(self, x: np.ndarray, known: np.ndarray, start: int) -> tuple[Lesson, list[str]]:
-        """Advances over some rows, which come `start` after the first of their call."""
+    @property
+    def rows_seen(self) -> int:
+        return int(self._linear.rows)
+
+    def lesson(
+        self, x: np.ndarray, known: np.ndarray, place: Place, known_place: Place
+    ) -> tuple[Lesson, list[str]]:
+        """Advances over some rows. The places are for what it has to tell of each table."""
         every, width = np.ones((1, len(x)), bool), known.shape[1]
         read, ahead = self._rows(x[None], every), self._windows(known[1:]).reshape(1, len(x), -1)
-        told, x = read.report("`rows`", start), np.where(read.good[0], x, np.nan)
+        told, x = read.report("`rows`", place), np.where(read.good[0], x, np.nan)
         if width:
             coming = self._known(ahead, every)
-            told += coming._replace(events=coming.events[..., :width]).report("`known`", start + 1)
+            told += coming._replace(events=coming.events[..., :width]).report(
+                "`known`", known_place
+            )
             ahead = coming.standard
 
         level, linear = map(np.array, zip(*map(self._linear, x), strict=True))

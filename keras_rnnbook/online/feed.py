@@ -41,10 +41,8 @@ class Feed(Memory):
                 f"Expected `delay` to be a multiple of the model's hop, {hop}, as it counts input "
                 f"steps. Received: delay={delay}"
             )
-        self.inputs, self.lag = (
-            Inputs(self._model, bool(standardize), guard),
-            Lag(self._model, hops),
-        )
+        self.inputs = Inputs(self._model, bool(standardize), guard)
+        self.lag = Lag(self._model, hops)
         self.outputs = {
             place: Output(self._model, index, hops, standardize is True, guard, coverage)
             for place, index in measured(objective).items()

@@ -1,5 +1,6 @@
 """Forecasts of a raw feed, in one line."""
 
+import threading
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -14,8 +15,10 @@ from keras_rnnbook.online.ensemble import Ensemble
 from keras_rnnbook.online.learner import tell, unpacked
 from keras_rnnbook.online.network import Network, default_network
 from keras_rnnbook.online.scores import Bounded, RunningError
+from keras_rnnbook.online.turns import Turns
 
 _ROWS = 512  # at a time, so that a long call takes little more memory than its result
+_Held = tuple[list[Any] | None, Mapping[str, np.ndarray]]  # the layout, and all else
 
 
 class OnlineForecaster:
@@ -59,6 +62,7 @@ class OnlineForecaster:
         self._network = None if model is None else Network(model, update_every, self._horizon)
         self._layout: tables.Layout | None = None
         self._ensemble: Ensemble | None = None
+        self._turns = Turns(threading.RLock(), "Load the last file that was saved")
 
     def update(
         self, rows: ArrayLike, known: ArrayLike | None = None, *, interval: bool = False
@@ -73,21 +77,20 @@ class OnlineForecaster:
                 after them: `(time + horizon, inputs)`.
             interval: Whether to return `(prediction, lower, upper)`.
         """
-        x, inputs, layout, told = tables.read(rows, known, self._horizon, self._layout)
-        ensemble, network = self._parts(layout)
-        forecasts = np.empty((len(x), self._horizon, layout.channels))
-        radii = np.empty(forecasts.shape if interval else (len(x), 0, 0))
-        for start in range(0, len(x), _ROWS):
-            at, coming = slice(start, start + _ROWS), slice(start, start + _ROWS + self._horizon)
-            lesson, found = ensemble.lesson(x[at], inputs[coming], start)
-            outputs = network.forecast(lesson.inputs, lesson.targets)
-            forecasts[at], radius = ensemble.forecasts(lesson, outputs)
-            if interval:
-                radii[at] = radius
-            told += found
-        told, network.told = told + network.told, []
+        with self._turns.lock:
+            forecasts, radii, told = self._update(rows, known, interval)
         tell(told)
         return Bounded(forecasts, forecasts - radii, forecasts + radii) if interval else forecasts
+
+    @property
+    def rows_seen(self) -> int:
+        """How many rows it has taken, which is where a feed resumes."""
+        return self._ensemble.rows_seen if self._ensemble else 0
+
+    @property
+    def last_time(self) -> str | None:
+        """That of the last row, as ISO text, which an index compares with. None without times."""
+        return self._layout.label if self._layout else None
 
     @property
     def horizon(self) -> int:
@@ -101,12 +104,15 @@ class OnlineForecaster:
     @property
     def error(self) -> RunningError:
         """`(model, last_value)`: the running RMSE, `(horizon, channels)`, and the naive one."""
-        return self._ensemble.errors.result() if self._ensemble else RunningError(np.nan, np.nan)
+        with self._turns.lock:
+            ensemble = self._ensemble
+            return ensemble.errors.result() if ensemble else RunningError(np.nan, np.nan)
 
     def save(self, path: _files.PathLike) -> None:
         """Writes everything needed to continue exactly to one file, replaced atomically."""
-        header = {"horizon": self._horizon, "options": self._options, "layout": self._layout}
-        _files.save_archive(path, "forecaster", self._arrays(with_model=True), header)
+        layout, arrays = self._held(with_model=True)
+        header = {"horizon": self._horizon, "options": self._options, "layout": layout}
+        _files.save_archive(path, "forecaster", arrays, header)
 
     @classmethod
     def load(
@@ -121,22 +127,47 @@ class OnlineForecaster:
         return forecaster
 
     def __reduce__(self) -> tuple[Any, ...]:
-        held = self._layout and list(self._layout), self._arrays(with_model=False)
+        held = self._held(with_model=False)
         return partial(type(self), **self._options), (self._horizon, self.model), held
 
-    def __setstate__(self, held: tuple[list[Any] | None, Mapping[str, np.ndarray]]) -> None:
+    def __setstate__(self, held: _Held) -> None:
         layout, arrays = held
         if layout:
             ensemble, network = self._parts(tables.Layout(*layout))
             ensemble.restore(_files.section(arrays, "ensemble"))
             network.__setstate__(_files.section(arrays, "network"))
 
-    def _arrays(self, with_model: bool) -> dict[str, np.ndarray]:
-        parts = {
-            "network": self._network.arrays(with_model) if self._network else {},
-            "ensemble": self._ensemble.arrays() if self._ensemble else {},
-        }
-        return {f"{part}/{name}": x for part, own in parts.items() for name, x in own.items()}
+    def _update(
+        self, rows: ArrayLike, known: ArrayLike | None, interval: bool
+    ) -> tuple[np.ndarray, np.ndarray, list[str]]:
+        """The forecasts, their intervals' radii, and what to tell."""
+        x, inputs, times, layout, told = tables.read(rows, known, self._horizon, self._layout)
+        ensemble, network = self._parts(layout)
+        forecasts = np.empty((len(x), self._horizon, layout.channels))
+        radii = np.empty(forecasts.shape if interval else (len(x), 0, 0))
+        for start in range(0, len(x), _ROWS):
+            at, coming = slice(start, start + _ROWS), slice(start, start + _ROWS + self._horizon)
+            labels = layout.labels(times, at, ensemble.rows_seen)
+            with self._turns.moving():
+                lesson, found = ensemble.lesson(x[at], inputs[coming], *labels)
+                outputs = network.forecast(lesson.inputs, lesson.targets)
+                forecasts[at], radius = ensemble.forecasts(lesson, outputs)
+                self._layout = layout.after(times, at)
+            if interval:
+                radii[at] = radius
+            told += found
+        told, network.told = told + network.told, []
+        return forecasts, radii, told
+
+    def _held(self, with_model: bool) -> _Held:
+        with self._turns.lock:
+            self._turns.check()
+            parts = {
+                "network": self._network.arrays(with_model) if self._network else {},
+                "ensemble": self._ensemble.arrays() if self._ensemble else {},
+            }
+            arrays = {f"{key}/{name}": x for key, own in parts.items() for name, x in own.items()}
+            return list(self._layout) if self._layout else None, arrays
 
     def _parts(self, layout: tables.Layout) -> tuple[Ensemble, Network]:
         """Makes them on first use. If they do not fit the layout, nothing changes."""

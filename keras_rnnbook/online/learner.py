@@ -20,6 +20,7 @@ from keras_rnnbook.graph import Batch, reading
 from keras_rnnbook.online.feed import Feed
 from keras_rnnbook.online.memory import FRESH, check_size
 from keras_rnnbook.online.scores import RunningError
+from keras_rnnbook.online.turns import Turns
 from keras_rnnbook.online.windows import Windows
 from keras_rnnbook.training import Trainer, books_of, discarded_values, read_targets
 
@@ -82,8 +83,9 @@ class OnlineLearner:
             "coverage": None if coverage is None else _checks.share("coverage", coverage),
         }
         self._weights = model.weights  # Keras takes long to list them.
-        self._made_for, self._lock = self._setup(), _LOCKS.setdefault(model, threading.RLock())
-        with self._lock:  # Keras builds the losses and the optimiser on first use.
+        self._made_for, lock = self._setup(), _LOCKS.setdefault(model, threading.RLock())
+        self._turns = Turns(lock, "Load the last file that was saved, or call `reset()`")
+        with lock:  # Keras builds the losses and the optimiser on first use.
             self._windows = Windows(model, self.update_every, delay, bool(guard))
             objective = self._windows.step.objective
             self._feed = Feed(objective, **self._options)
@@ -143,10 +145,10 @@ class OnlineLearner:
             last = windows.runner.last_steps(present)
             seen = windows.pure.seen(windows.state) if windows.state else 0
             batch = read_targets(objective, present, targets, last, seen, feed.raw_targets)
-            feed.inputs = inputs  # All is checked, so the stream moves.
-            arrival = feed.arrival(batch)
-            outputs, self._rows = windows.advance(present, arrival.due), len(batch.mask)
-            result = feed.results(outputs, present, arrival, last, seen, interval)
+            with self._turns.moving():  # All is checked.
+                feed.inputs, arrival = inputs, feed.arrival(batch)
+                outputs, self._rows = windows.advance(present, arrival.due), len(batch.mask)
+                result = feed.results(outputs, present, arrival, last, seen, interval)
         self._tell(told + arrival.told + windows.report())
         books_of(self.model).warn_of_discarded(discarded_values(objective, arrival.due))
         return result
@@ -166,9 +168,11 @@ class OnlineLearner:
 
     @state.setter
     def state(self, state: Mapping[str, ArrayLike]) -> None:
-        fresh = isinstance(state, Mapping) and not state
-        pieces = [] if fresh else reading.read_state(self._windows.pure, state)
+        pieces = reading.read_state(self._windows.pure, state)
         rows = self._check_rows(len(pieces[0])) if pieces else 0
+        if self._turns.torn:  # The steps that wait may have been learned from already.
+            self._windows.start([])
+            self._turns.torn = False
         with self._closed():
             self._feed.take(np.full(rows, FRESH))
             self._windows.start(pieces)
@@ -223,7 +227,8 @@ class OnlineLearner:
 
     def _settled(self) -> AbstractContextManager[Any]:
         """A copy cannot know what has changed, so that is followed first, if it can be."""
-        return self._current() if self._setup() == self._made_for else self._lock
+        self._turns.check()
+        return self._current() if self._setup() == self._made_for else self._turns.lock
 
     def _stored(self) -> dict[str, np.ndarray]:
         with self._settled(), tempfile.TemporaryDirectory() as folder:
@@ -262,7 +267,8 @@ class OnlineLearner:
     @contextmanager
     def _current(self) -> Iterator[None]:
         """Follows what has been set on the model's layers, optimiser or losses."""
-        with self._lock, self._watch.changes() as changed:
+        self._turns.check()
+        with self._turns.lock, self._watch.changes() as changed:
             if changed:
                 self._check_setup()
                 # Steps that wait were predicted by the model as it was, and are learned by that.
@@ -295,9 +301,8 @@ class OnlineLearner:
         if (faults := reading.faults_in(self._windows.pure, batch)) is None:
             return batch
         hop = self._windows.pure.clock.hop
-        self._tell(
-            [f"Skipping {reading.describe_faults(faults)}" + ", each with its hop" * (hop > 1)]
-        )
+        whole = ", each with its hop" * (hop > 1)
+        self._tell([f"Skipping {reading.describe_faults(faults)}{whole}"])
         return reading.without(self._windows.pure, batch, faults)
 
     @contextmanager

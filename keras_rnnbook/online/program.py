@@ -118,10 +118,8 @@ def predicted(
     model: PureModel, weights: Values, present: Batch, state: State
 ) -> tuple[Tensors, State]:
     """The outputs without training noise, as a batch holds them, and a finite next state."""
-    (rows, steps), clean = (
-        present.mask.shape,
-        model.apply(weights, present.blanked(), state, training=False),
-    )
+    rows, steps = present.mask.shape
+    clean = model.apply(weights, present.blanked(), state, training=False)
     after, _ = finite_carry(Carry(state, []), Carry(clean.state, []), rows)
     return model.along_time(clean.outputs, steps), after.state
 

@@ -3,6 +3,7 @@
 Export runs this code on tensors, so it does not branch on values.
 """
 
+from collections.abc import Callable
 from copy import copy
 from typing import NamedTuple
 
@@ -28,6 +29,9 @@ _EVENTS = (
 )
 
 
+Place = Callable[[int, int], str]  # names a step and a channel
+
+
 class Read(NamedTuple):
     """Each is `(batch, time, channels)`."""
 
@@ -39,18 +43,15 @@ class Read(NamedTuple):
     begun: np.ndarray  # whether there were any
     events: np.ndarray  # one of `_EVENTS` from 1, at the step where it begins
 
-    def report(self, what: str, start: int = 0) -> list[str]:
+    def report(self, what: str, place: Place = "step {}, channel {}".format) -> list[str]:
         """A trace has no values to tell of."""
         messages = []
         for kind, text in enumerate(_EVENTS, 1) if type(self.events) is np.ndarray else ():
             if len(found := np.argwhere(self.events == kind)):
                 row, step, channel = found[0]
-                place = (
-                    f"row {row}, " * (len(self.events) > 1)
-                    + f"step {start + step}, channel {channel}"
-                )
+                where = f"row {row}, " * (len(self.events) > 1) + place(step, channel)
                 more = f", and in {len(found) - 1} later place(s)" * (len(found) > 1)
-                messages.append(text.format(f"{what}, at {place}{more}"))
+                messages.append(text.format(f"{what}, at {where}{more}"))
         return messages
 
 

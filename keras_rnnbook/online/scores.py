@@ -13,14 +13,14 @@ _LEEWAY = 2.5  # the most that calibration adds to the logarithm of a width, or 
 
 
 class RunningError(NamedTuple):
-    """Root mean squares over the last 901 to 1,000 steps, NaN until a target has come."""
+    """`(model, last_value)`: RMSEs over the last 901 to 1,000 steps, NaN until a target came."""
 
     model: Any
     last_value: Any  # that of repeating the latest value that was known
 
 
 class Bounded(NamedTuple):
-    """Predictions with their intervals, all of one form."""
+    """`(prediction, lower, upper)`, all of one form."""
 
     prediction: Any
     lower: Any

@@ -1,14 +1,15 @@
 """A forecaster's rows and known inputs, as they come from call to call: arrays or frames."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import narwhals as nw
 import numpy as np
 
 from keras_rnnbook import _frames, _indexes
-from keras_rnnbook._indexes import Index
+from keras_rnnbook._indexes import BY_POSITION, Index
+from keras_rnnbook.online.readings import Place
 
-_BY_POSITION = "pass `.to_numpy()` to take the rows as they come"
 _UNEVEN = 1.75  # times the shortest gap; months and jitter stay below it
 
 
@@ -21,12 +22,30 @@ class Layout(NamedTuple):
     known_names: list[str] | None
     latest: float | None = None  # the last row's time, in seconds
     step: float | None = None  # the shortest time from a row to the next
+    label: str | None = None  # the last row's time, as the feed gave it
+
+    def after(self, times: Index, rows: slice) -> "Layout":
+        """Once those rows of a call have been taken."""
+        if times is None:
+            return self._replace(latest=None, label=None)
+        return self._replace(latest=_indexes.seconds(times[rows])[-1], label=str(times[rows][-1]))
+
+    def labels(self, times: Index, rows: slice, seen: int) -> tuple[Place, Place]:
+        """How messages name a reading among those rows, and a known input for the row after."""
+
+        def place(words: str, names: list[str] | None, step: int, channel: int) -> str:
+            when = f"row {seen + step}" if times is None else times[rows][step]
+            return f"{words}{when}, " + (f"'{names[channel]}'" if names else f"channel {channel}")
+
+        return partial(place, "", self.names), partial(place, "the row after ", self.known_names)
 
 
 def read(
     rows: Any, known: Any, horizon: int, layout: Layout | None
-) -> tuple[np.ndarray, np.ndarray, Layout, list[str]]:
-    """Both as `(time, channels)`, the layout after them, and what to tell."""
+) -> tuple[np.ndarray, np.ndarray, Index, Layout, list[str]]:
+    """Both as `(time, channels)`, the rows' times if any, their layout, and what to tell."""
+    if layout and getattr(rows, "shape", ())[:1] == (0,):  # A poll has found nothing new.
+        return np.zeros((0, layout.channels)), np.zeros((horizon, layout.known)), None, layout, []
     x, names, times = _table("rows", rows, layout and layout.channels, layout and layout.names)
     inputs, known_names = np.zeros((len(x) + horizon, 0)), None
     if layout and (known is None) != (layout.known == 0):
@@ -46,11 +65,10 @@ def read(
             )
         if _indexes.is_timed(times) and _indexes.is_timed(known_times):
             _indexes.check_same("`rows` and the start of `known`", times, known_times[: len(x)])
-    return (
-        x,
-        inputs,
-        *_timed(layout or Layout(x.shape[1], inputs.shape[1], names, known_names), times),
-    )
+    layout = layout or Layout(x.shape[1], inputs.shape[1], names, known_names)
+    if not _indexes.is_timed(times):
+        return x, inputs, None, layout, []
+    return x, inputs, _indexes.readable(times), *_timed(layout, times)
 
 
 def _table(
@@ -71,18 +89,17 @@ def _table(
 
 def _timed(layout: Layout, times: Index) -> tuple[Layout, list[str]]:
     """Rows are steps, so their times must go on evenly, also from one call to the next."""
-    if not len(seconds := _indexes.seconds(times)):
-        return layout._replace(latest=None), []
-    if (blank := np.isnan(seconds)).any():
+    if (blank := np.isnan(seconds := _indexes.seconds(times))).any():
         raise ValueError(
             f"Expected a time for each of the `rows`. Received {times[blank.argmax()]!r}. Drop "
-            f"such rows as totals and blank lines, or {_BY_POSITION}."
+            f"such rows as totals and blank lines, or {BY_POSITION}"
         )
     gaps = np.diff(seconds, prepend=np.nan if layout.latest is None else layout.latest)
     if (back := gaps <= 0).any():
         raise ValueError(
             f"Expected each of the `rows` once, in order of time. Received {times[back.argmax()]}, "
-            f"which is no later than the row before. Drop it, use UTC, or {_BY_POSITION}."
+            "which is no later than the row before. Take the rows after `last_time`, "
+            f"{layout.label}, and sort them. If the clocks went back, use UTC."
         )
     step = np.fmin.reduce(gaps, initial=layout.step or np.inf)
     uneven = (gaps > _UNEVEN * step).any() or _UNEVEN * step < (layout.step or 0)
@@ -90,5 +107,4 @@ def _timed(layout: Layout, times: Index) -> tuple[Layout, list[str]]:
         "The times of `rows` are uneven, and each row is taken as one step. Put in a row of NaN "
         "for each missing one, as `.asfreq()` does, unless it is a pause such as a weekend"
     )
-    after = layout._replace(latest=seconds[-1], step=step if step < np.inf else None)
-    return after, [advice] if uneven else []
+    return layout._replace(step=step if step < np.inf else None), [advice] if uneven else []

@@ -157,8 +157,7 @@ class Windows:
         if waiting := listed("waiting"):
             valid = [waiting[-1] if x.timed else None for x in pure.graph.inputs]
             self._waiting = Batch(waiting[:count], valid, targets=waiting[count:-1])
-        if state := _files.section(arrays, "state"):
-            self.state = reading.read_state(pure, state)
+        self.state = reading.read_state(pure, _files.section(arrays, "state"))
         for variable, value in zip(self._seeds(), listed("seeds"), strict=True):
             variable.assign(value)
 

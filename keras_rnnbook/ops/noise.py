@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from keras_rnnbook._types import Shape
@@ -36,6 +37,11 @@ def dropout(
         return keras.random.dropout(ones, rate, seed=layer.seed_generator)
 
     return Noise((layer, place), sample, (width,), layer.compute_dtype, per_step) if rate else None
+
+
+def random_key(seed: int | None) -> np.ndarray:
+    """For stateless sampling. Without a seed it follows `keras.utils.set_random_seed`."""
+    return (np.random if seed is None else np.random.RandomState(seed)).randint(2**31, size=2)
 
 
 def draw(noises: Iterable[Noise], batch: tf.Tensor, steps: tf.Tensor | int) -> Draws:

@@ -1,1 +1,1 @@
-"""System identification: records, AR and NARX, least squares and diagnostics."""
+"""System identification: records, models of plants, how they are fitted, chosen and judged."""

@@ -12,7 +12,7 @@ from keras_rnnbook.sysid.dynamic import DynamicModel, predictor_of, quantile
 from keras_rnnbook.sysid.linearization import Linearization, linearize
 from keras_rnnbook.sysid.records import Records, varies
 
-_UNKNOWN = Linearization(*np.zeros((4, 0, 0)))  # in a diagnosis that the first release pickled
+_UNKNOWN = Linearization(*np.zeros((4, 0, 0)))  # in a diagnosis that version 0.1 pickled
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,7 +144,7 @@ def diagnose(
     default = max(min(network.warmup, min(len(b) for _, b in pairs) // 2), network.lags)
     warmup = _checks.optional_integer("warmup", warmup, model.lags) or default
     max_lag, z = _checks.integer("max_lag", max_lag), quantile(level)
-    parts = records.unbroken(pairs, warmup, network.sparse)
+    parts = records.unbroken(pairs, warmup, network.has_filter)
     measured = np.concatenate([b[warmup:] for _, b in parts])
     simulated = np.concatenate(
         [predictor.free_run(a[:warmup], b[:warmup], a[warmup:]) for a, b in parts]

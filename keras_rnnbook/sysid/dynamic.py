@@ -19,6 +19,8 @@ from keras_rnnbook.training import Model
 
 
 class Forecast(NamedTuple):
+    """`(mean, lower, upper)`, each in the form of `y`."""
+
     mean: Records
     lower: Records
     upper: Records
@@ -185,7 +187,8 @@ class DynamicModel(PlantModel):
         Args:
             forgetting: What each row keeps of the past while the errors are unusually large.
                 At other times nothing is forgotten.
-            restart: Whether these rows begin a new recording. Each of a list does.
+            restart: Whether these rows begin a new recording. Each of a list does, and so do
+                rows whose times show a gap.
 
         Returns:
             For each block, its last `row` in these records, the `forgetting` in force, and its
@@ -204,10 +207,12 @@ class DynamicModel(PlantModel):
                 f"Expected `forgetting` above 0 and at most 1. Received: {forgetting!r}"
             )
         self._check_trainable()
-        pairs = records.values(predictor.read(u, y))
-        if self._follower.value is None:
-            self._follower.value = Tracker(predictor.network, self._information.value)
-        return self._follower.value.follow(pairs, forgetting, restart or records.is_several(y))
+        pairs = predictor.read(u, y)
+        tracker = self._follower.value or Tracker(predictor.network, self._information.value)
+        self._follower.value, (inputs, outputs) = tracker, pairs[-1]
+        times = inputs.times if outputs.times is None else outputs.times
+        apart = tracker.breaks(times, predictor.outputs.spacing, restart or records.is_several(y))
+        return tracker.follow(records.values(pairs), forgetting, apart)
 
     def open_loop(self) -> Model:
         """A second model on the same weights and state names, which reads measured outputs.
@@ -236,8 +241,4 @@ def predictor_of(model: DynamicModel) -> Predictor:
 
 def quantile(level: object) -> float:
     """How many standard deviations either side hold a share `level` of a normal distribution."""
-    if not isinstance(level, Real) or not 0 < float(level) < 1:
-        raise ValueError(
-            f"Expected `level` to be a probability such as 0.95. Received: level={level!r}"
-        )
-    return NormalDist().inv_cdf((1 + float(level)) / 2)
+    return NormalDist().inv_cdf((1 + _checks.share("level", level)) / 2)

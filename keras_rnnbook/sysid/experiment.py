@@ -6,12 +6,11 @@ import keras
 import numpy as np
 
 from keras_rnnbook.sysid import records, structure
-from keras_rnnbook.sysid.fitting import LONGEST_HORIZON
+from keras_rnnbook.sysid.fitting import LONGEST_HORIZON, SERIES_HORIZON
 from keras_rnnbook.sysid.holdout import Course, Stretch, split
 from keras_rnnbook.sysid.records import Pair, Records
 
 _FEWEST_ROWS, _SHORTEST_PART, _HISTORY = 100, 20, 50
-_HORIZON_ALONE = 8  # for a time series
 _FITTED_RUN = 256  # so that no one start decides how well a model fits
 
 
@@ -21,12 +20,13 @@ class Experiment:
         self.columns = pairs[0][0].columns, pairs[0][1].columns
         self.parts = records.unbroken(records.values(pairs), _SHORTEST_PART, sparse=True)
         signals = [np.concatenate(x) for x in zip(*self.parts, strict=True)]
-        self.rows, self.horizon = len(signals[1]), _HORIZON_ALONE if u is None else LONGEST_HORIZON
+        self.rows, self.horizon = len(signals[1]), SERIES_HORIZON if u is None else LONGEST_HORIZON
         if self.rows < _FEWEST_ROWS:
             raise ValueError(
                 f"Expected at least {_FEWEST_ROWS} rows, since a part is held out. Received "
                 f"{self.rows}. Use a longer record, or `rb.models.AR`."
             )
+        records.check_plausible(self.parts)
         self.training, held = split(self.parts, 0)
         for name, some in ("training", self.training), ("held-out", held):
             if np.isnan(np.concatenate([part[1] for part in some])).all(axis=0).any():

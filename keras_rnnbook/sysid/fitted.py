@@ -23,7 +23,7 @@ class Workshop(NamedTuple):
     finish: Callable[[Fit, list[Config]], "FittedModel"]
 
     def usable(self, parts: Sequence[Pair]) -> list[Pair]:
-        found = records.stretches(parts, self.network.sparse)
+        found = records.stretches(parts, self.network.has_filter)
         return [self.network.scaled(u, y) for u, y in found if len(y) > self.network.lags]
 
     def fit(self, parts: Sequence[Pair], horizon: int) -> Fit:

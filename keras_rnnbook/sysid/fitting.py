@@ -20,6 +20,7 @@ from keras_rnnbook.sysid.tracking import BLOCK, LONGEST_RUN, Information
 
 Steps = Generator[None, None, None]  # a fit, which pauses after each iteration
 LONGEST_HORIZON = 1024
+SERIES_HORIZON = 8  # Without inputs a long run only decays to the mean.
 # Stages before the last only supply a start, for which a sample of the record is enough.
 EARLY_SAMPLES, EARLY_STEPS = 16_384, 20
 # A stage ends when this many iterations have changed the loss by less than this share.

@@ -41,7 +41,7 @@ class Course(NamedTuple):
             steps = len(y) - known
             length = math.ceil(steps / math.ceil(steps / self.horizon))
             begins, (u, past) = np.arange(known, len(y), length), network.scaled(u, y)
-            past = past if network.sparse else np.nan_to_num(interpolated(past))
+            past = past if network.has_filter else np.nan_to_num(interpolated(past))
             run = network.run(network.history(u, past)(begins), cut(u, y, begins, length)[0])
             run = network.y.exactly(run.reshape(-1, y.shape[1])[:steps], back=True)
             found.append(np.r_[y[:known], run])

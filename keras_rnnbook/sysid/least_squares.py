@@ -73,7 +73,7 @@ class LeastSquares:
         targets = np.concatenate(columns, axis=2)
         if np.isinf(targets).any() or np.isnan(targets).all():
             raise ValueError("Expected finite targets, or NaN for some that are missing.")
-        start = model.zeros(rows) if state is None else reading.read_state(model, state)
+        start = reading.read_state(model, {} if state is None else state) or model.zeros(rows)
         if start and len(start[0]) != rows:
             raise ValueError(f"Expected a state of {rows} rows. Received {len(start[0])}.")
         return Observed(batch._replace(targets=[targets]).repeated(), list(map(np.array, start)))

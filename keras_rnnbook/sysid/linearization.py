@@ -60,7 +60,7 @@ def linearize(network: Network, u: np.ndarray, y: np.ndarray | None, inputs: int
 
     # A line holds every channel as far back as any is read. Only what some tap reaches is state.
     places, units, (u_scale, y_scale) = [], [], (x.scale.numpy() for x in (network.u, network.y))
-    scales = u_scale, np.ones(len(state[fed])) if network.sparse else y_scale
+    scales = u_scale, np.ones(len(state[fed])) if network.has_filter else y_scale
     for line, start, scale in zip(
         network.cell.delay_lines, (outputs, fed.start), scales, strict=True
     ):

@@ -6,6 +6,7 @@ one row becomes a single kernel, which is faster than a loop over a batch of sma
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -104,7 +105,9 @@ def compiled(body: Callable[..., Any]) -> Callable[..., Any]:
     function = _compat.function(body, jit_compile=True)
 
     def call(*arguments: tf.Tensor) -> Any:
-        with tf.device("CPU"):
+        # Threads that came first together would each count as a trace, and TensorFlow would warn.
+        turn = nullcontext() if function.experimental_get_tracing_count() else _compat.TRACING
+        with turn, tf.device("CPU"):
             return function(*arguments)
 
     return call

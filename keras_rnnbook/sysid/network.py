@@ -24,7 +24,7 @@ History = Callable[[np.ndarray], np.ndarray]
 class Network:
     """Owns the layers of a NARX model. Its methods on arrays work in scaled units."""
 
-    sparse = False  # whether outputs may be missing
+    has_filter = False  # If so, it feeds back a hidden state, and outputs may be missing.
 
     def __init__(self, layer: RNN, inputs: int) -> None:
         self.cell: NARXCell = layer.cell
@@ -104,7 +104,7 @@ class Network:
 class FilteredNetwork(Network):
     """That of a state-space model, which a Kalman filter starts."""
 
-    sparse = True
+    has_filter = True
 
     def __init__(self, layer: RNN, inputs: int) -> None:
         super().__init__(layer, inputs)

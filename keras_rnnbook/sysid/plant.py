@@ -143,8 +143,9 @@ class PlantModel(Model):
                     f"Expected {before[0]} input(s) and {before[1]} output(s), as before. "
                     f"Received {now[0]} and {now[1]}. Make a new model for another plant."
                 )
-        parts = records.unbroken(records.values(pairs), network.lags, network.sparse)
+        parts = records.unbroken(records.values(pairs), network.lags, network.has_filter)
         self._admit(network, parts)
+        records.check_plausible(parts)
         self._adopt(network, *columns)
         network.scale_to(parts)
         for scaling in network.u, network.y:

@@ -1,6 +1,5 @@
 """An identified network on single records, in the user's units."""
 
-import warnings
 from typing import NamedTuple
 
 import numpy as np
@@ -24,11 +23,10 @@ class Predictor(NamedTuple):
 
     def state(self, u: np.ndarray, y: np.ndarray) -> np.ndarray:
         network, lags = self.network, self.network.lags
-        if (
-            len(y) < lags
-            or np.isnan(u[-lags:] if network.sparse else np.c_[u[-lags:], y[-lags:]]).any()
-        ):
-            received = f"{len(y)} row(s)" if len(y) < lags else "NaN among them"
+        needed = u[-lags:] if network.has_filter else np.c_[u[-lags:], y[-lags:]]
+        if len(y) < lags or np.isnan(needed).any():
+            gapped = "u" if np.isnan(u[-lags:]).any() else "y"
+            received = f"{len(y)} row(s)" if len(y) < lags else f"NaN among them, in `{gapped}`"
             raise ValueError(
                 f"Expected the measured history to end in {lags} complete row(s), the model's "
                 f"`lags`. Received {received}."
@@ -50,7 +48,7 @@ class Predictor(NamedTuple):
         outputs = network.run(state, network.u.exactly(future)[None])[0]
         if not np.isfinite(outputs).all():
             message = "The free run overflowed: the model is unstable on these inputs."
-            warnings.warn(message, RuntimeWarning, stacklevel=3)
+            _checks.warn(message, RuntimeWarning)
         return network.y.exactly(outputs, back=True)
 
     def ahead(self, u: np.ndarray, y: np.ndarray, steps: int) -> np.ndarray:

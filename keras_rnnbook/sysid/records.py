@@ -13,6 +13,7 @@ from keras_rnnbook._types import ArrayLike
 
 Records: TypeAlias = ArrayLike | Sequence[ArrayLike]  # one or several; a frame is array-like
 Pair = tuple[np.ndarray, np.ndarray]  # inputs and outputs of one length
+_WILD = 30  # times a column's usual range, by which a value lies outside it
 
 
 class Columns(NamedTuple):
@@ -186,6 +187,24 @@ def unbroken(pairs: Sequence[Pair], lags: int, sparse: bool = False) -> list[Pai
     if notes:
         _checks.warn(" ".join(notes))
     return kept
+
+
+def check_plausible(parts: Sequence[Pair]) -> None:
+    """Warns of what least squares would fit without complaint."""
+    u, y = map(np.concatenate, zip(*parts, strict=True))
+    for name, x in ("u", u), ("y", y):
+        low, high = np.nanquantile(x, [0.02, 0.98], axis=0)
+        wild = (np.maximum(low - x, x - high) > _WILD * (high - low)) & (high > low)
+        for column in np.flatnonzero(wild.any(axis=0)):
+            found = x[wild[:, column], column]
+            _checks.warn(
+                f"Column {column} of `{name}` has {len(found)} value(s), such as {found[0]:g}, far "
+                f"outside its usual {low[column]:g} to {high[column]:g}. If they are faults, they "
+                "will spoil the model: replace them by NaN."
+            )
+    for j in np.flatnonzero(varies(y)):
+        for i in np.flatnonzero(((u == y[:, j, None]) | np.isnan(y[:, j, None])).all(axis=0)):
+            _checks.warn(f"Column {i} of `u` is column {j} of `y`. Leave the outputs out of `u`.")
 
 
 def _record(name: str, given: Any, columns: Columns | None) -> Record:

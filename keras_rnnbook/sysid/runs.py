@@ -70,15 +70,8 @@ class FreeRuns:
         width = self.size + free + 1
         total, own = np.zeros((width, width)), np.zeros((count, free, width))
         for piece in self.loop.pieces(weights, runs.state, runs.u):
-            line, jacobian = self._jacobian(
-                values,
-                start,
-                line,
-                piece.inputs,
-                piece.begins,
-                piece.states,
-                np.int32(piece.length),
-            )
+            given = piece.inputs, piece.begins, piece.states, np.int32(piece.length)
+            line, jacobian = self._jacobian(values, start, line, *given)
             rows = np.empty((piece.length, outputs, width))
             rows[..., :-1] = np.asarray(jacobian)[: piece.length]
             rows[..., -1] = piece.valid(piece.outputs) - targets[piece.span]
@@ -126,11 +119,8 @@ class FreeRuns:
 
     def _derivatives(self, values: tf.Tensor, taps: tf.Tensor, spare: int) -> Tensors:
         """Of each step's responses by its taps, and by the weights and `spare` further columns."""
-        cell, weights, shape = (
-            self.cell,
-            unflatten(self.cell, values),
-            (taps.shape[0], self.responses),
-        )
+        cell, shape = self.cell, (taps.shape[0], self.responses)
+        weights = unflatten(cell, values)
         # With a row for each response, and a bias for each row, one backward pass finds them all.
         rows = tf.repeat(taps, self.responses, axis=0)
         spread = [

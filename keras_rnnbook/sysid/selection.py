@@ -100,9 +100,13 @@ class Search:
                 shares = len(finalists) - i + (len(finalists) > 2)
                 self._resume(trial, self.records.parts, self._left() / shares, "all")
         # Their median errs less on new inputs than most of them do, and one model can learn it.
-        if len(close := self._close()) > 2 and self._left() > 0 and self.records.columns[0].width:
+        if (
+            len(refitted := self._refitted()) > 2
+            and self._left() > 0
+            and self.records.columns[0].width
+        ):
             inputs = (u for u, *_ in self.records.unseen.stretches)
-            imagined = list(zip(inputs, _consensus(close), strict=True))
+            imagined = list(zip(inputs, _consensus(refitted), strict=True))
             self._resume(self._choice(), self.records.parts + imagined, self._left(), "consensus")
 
     def result(self) -> FittedModel:
@@ -112,6 +116,8 @@ class Search:
             _checks.warn(
                 "No model runs much better than the outputs' mean. Do the inputs drive them?"
             )
+        if not any(trial.candidate.units for trial in self.trials):
+            _checks.warn("Only linear models were tried. For a nonlinear plant, raise `seconds`.")
         table = [self._row(trial) | {"chosen": trial is chosen} for trial in self.trials]
         # The intervals must come from all the real records, and from no imagined one.
         fit, _ = self._moved(chosen, self.records.parts)
@@ -142,17 +148,18 @@ class Search:
         best = min(linear, key=lambda trial: trial.held_out)
         return [t for t in self.trials if t is best or (t.bounded and t.held_out <= best.held_out)]
 
-    def _close(self) -> list[Trial]:
+    def _refitted(self) -> list[Trial]:
         """The finalists as they were last fitted."""
         return [trial for trial in self._admissible() if trial.parent]
 
     def _choice(self) -> Trial:
-        if not (close := self._close()):
+        if not (refitted := self._refitted()):
             return ranked(self._admissible())[0]
         # Models that score alike can differ elsewhere, where the odd one is likely wrong.
-        middle = _consensus([trial for trial in close if trial.data == "all"] or close)
+        middle = _consensus([trial for trial in refitted if trial.data == "all"] or refitted)
         return min(
-            close, key=lambda t: math.hypot(t.fitted, self.records.unseen.error(t.unseen, middle))
+            refitted,
+            key=lambda t: math.hypot(t.fitted, self.records.unseen.error(t.unseen, middle)),
         )
 
     def _admits(self, candidate: Candidate) -> bool:

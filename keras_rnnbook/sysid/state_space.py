@@ -10,6 +10,7 @@ from keras_rnnbook._types import Activation, Config, Delays
 from keras_rnnbook.cells.state_space import StateSpaceCell
 from keras_rnnbook.layers import RNN
 from keras_rnnbook.sysid.fitted import FittedModel
+from keras_rnnbook.sysid.fitting import SERIES_HORIZON
 from keras_rnnbook.sysid.network import FilteredNetwork, Network
 from keras_rnnbook.sysid.records import Pair
 from keras_rnnbook.sysid.state_space_fit import StateSpaceFit
@@ -38,7 +39,7 @@ class StateSpace(FittedModel):
     True
     """
 
-    _cell, _recipe, _horizon_alone = StateSpaceCell, StateSpaceFit, 8
+    _cell, _recipe, _horizon_alone = StateSpaceCell, StateSpaceFit, SERIES_HORIZON
 
     def __init__(
         self,

@@ -128,12 +128,8 @@ class StateSpaceFit(Fit):
             projection = subspace.Projection(subspace.filled(parts, respond), window)
             if (order := max(projection.order, 1)) < self.order:
                 evident = subspace.estimate(projection, order)
-                yield (
-                    subspace.padded(
-                        evident, np.linspace(0.5, 0.9, self.order - order), self.random
-                    ),
-                    1,
-                )
+                poles = np.linspace(0.5, 0.9, self.order - order)
+                yield subspace.padded(evident, poles, self.random), 1
             # States that the records do not show get poles at random, often nearly unstable.
             yield subspace.estimate(projection, self.order), 1 if order >= self.order else 2
 
@@ -168,10 +164,7 @@ class StateSpaceFit(Fit):
         runs, end = self.goal.take(chosen := self._sample(EARLY_SAMPLES)), pieces * length
         states = self.problem.loop.states(self.best.weights, runs.state, runs.u)[:, :end:length]
         u, y = (x[:, :end].reshape(-1, length, x.shape[2]) for x in (runs.u, runs.y))
-        short, latest = (
-            Runs(states.reshape(len(u), -1), u, y),
-            self.position,
-        )
+        short, latest = Runs(states.reshape(len(u), -1), u, y), self.position
         for iterate in self._stage(self.prior, short, self.position, iterations, decay):
             latest = iterate
             yield
@@ -189,9 +182,8 @@ class StateSpaceFit(Fit):
 
     def _improve(self, iterations: int, decay: float | str, samples: float = math.inf) -> Steps:
         chosen = self._sample(samples)
-        for step in self._stage(
-            self.prior, self.goal.take(chosen), self.position, iterations, decay
-        ):
+        runs = self.goal.take(chosen)
+        for step in self._stage(self.prior, runs, self.position, iterations, decay):
             self._accept(step, chosen)
             yield
 

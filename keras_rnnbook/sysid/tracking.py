@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from keras_rnnbook import _checks
+from keras_rnnbook import _checks, _indexes
+from keras_rnnbook._indexes import Index, Spacing
 from keras_rnnbook.sysid import loop
 from keras_rnnbook.sysid.marquardt import MAX_WEIGHTS, sum_of_squares
 from keras_rnnbook.sysid.network import Network, cut
@@ -39,6 +40,13 @@ class Information(NamedTuple):
     changed: bool = False  # whether the plant ever has
 
 
+class _Block(NamedTuple):
+    runs: Runs
+    errors: np.ndarray  # of each output that was measured in the latest rows
+    rows: np.ndarray  # where those stand
+    columns: np.ndarray
+
+
 class Tracker:
     def __init__(self, network: Network, known: Information | None) -> None:
         if (size := network.cell.count_params()) > MAX_WEIGHTS:
@@ -51,7 +59,28 @@ class Tracker:
         self.known = known or Information(np.zeros((size, size)), 0, 0, 1e-3, span)
         self.calibrating = known is None
         self.usual, self.excess = self.known.loss, 0.0
+        self.times: Index = None  # of the latest rows
         self._restart()
+
+    def breaks(self, times: Index, fitted: Spacing | None, told: bool) -> bool:
+        """Whether rows at these times begin a new recording. It notes them, or refuses them."""
+        past, times = self.times, _indexes.readable(times) if _indexes.is_timed(times) else None
+        if not (told or past is None or times is None):
+            if _indexes.seconds(times)[0] <= _indexes.seconds(past)[-1]:
+                raise ValueError(
+                    f"Expected rows after those of the last call, which ended at {past[-1]}. "
+                    f"Received rows from {times[0]}. Pass only the new ones, or `restart=True`."
+                )
+            if _indexes.follows(past, times, fitted):
+                self.times = past.append(times)[-LONGEST_RUN:]
+                return False
+            _checks.warn(
+                f"Rows are missing after {past[-1]}, so a new recording begins. One of under "
+                f"{self.network.warmup + BLOCK} rows teaches little. `restart=True` says so."
+            )
+            told = True
+        self.times = times if times is None else times[-LONGEST_RUN:]
+        return told
 
     def follow(self, pairs: list[Pair], forgetting: float, apart: bool) -> dict[str, list[float]]:
         """Takes recordings in the user's units. Unless `apart`, they continue the last."""
@@ -63,13 +92,12 @@ class Tracker:
             entries += [(rows + row, *rest) for row, *rest in found]
             rows += len(y)
         gaps = sum(np.isnan(y).any(axis=1).sum() for _, y in pairs)
-        if gaps > max(rows, LONGEST_RUN) / 2 and not (entries or self.network.sparse):
+        if gaps > max(rows, LONGEST_RUN) / 2 and not (entries or self.network.has_filter):
             _checks.warn("Too few outputs are measured to start a run. Use a `StateSpace` model.")
         return {key: [entry[i] for entry in entries] for i, key in enumerate(_HISTORY)}
 
     def _restart(self) -> None:
         self.u, self.y = (np.zeros((0, width)) for width in self.network.widths)
-        self.begins = np.zeros(0, int)  # of the latest runs
         self.waiting = 0  # the latest rows, which do not fill a block
 
     def _feed(self, u: np.ndarray, y: np.ndarray, forgetting: float) -> list[tuple[float, ...]]:
@@ -80,13 +108,13 @@ class Tracker:
             new = slice(row, row := min(row + BLOCK - self.waiting, len(y)))
             self.u, self.y = np.r_[self.u, u[new]][-kept:], np.r_[self.y, y[new]][-kept:]
             self.waiting = (self.waiting + new.stop - new.start) % BLOCK
-            runs = None if self.waiting else self._runs()
-            runs = self._runs() if runs and self._drop_spikes(runs) else runs
-            if runs:
-                entries.append((row, *self._learn(runs, forgetting)))
+            block = None if self.waiting else self._block()
+            block = self._block() if block and self._drop_spikes(block) else block
+            if block:
+                entries.append((row, *self._learn(block, forgetting)))
         return entries
 
-    def _runs(self) -> Runs | None:
+    def _block(self) -> _Block | None:
         """Free runs from measured starts to the latest row, unless they have nothing to teach."""
         network, end, span = self.network, len(self.y), min(int(self.known.horizon), LONGEST_RUN)
         gaps = np.flatnonzero(np.isnan(self.u).any(axis=1))
@@ -97,27 +125,28 @@ class Tracker:
         states = network.history(self.u, self.y)(rows)
         known = np.flatnonzero(np.isfinite(states).all(axis=1))
         chosen = known[np.unique((known - known.min(initial=end)) // span, return_index=True)[1]]
-        free, self.begins = self.driven and network.sparse, rows[chosen]
-        runs = Runs(states[chosen], *cut(self.u, self.y, rows[chosen], min(span, len(rows))), free)
-        scored = not (np.isnan(runs.y[:, -BLOCK:]).all() or np.isnan(self.y[-BLOCK:]).all())
-        return runs if scored else None
+        free, begins, steps = self.driven and network.has_filter, rows[chosen], min(span, len(rows))
+        runs = Runs(states[chosen], *cut(self.u, self.y, begins, steps), free)
+        rows = begins[:, None] + np.arange(steps)
+        run, step, column = np.nonzero((rows >= end - BLOCK)[..., None] & ~np.isnan(runs.y))
+        if not len(run):
+            return None
+        errors = self.problem.residuals(loop.flatten(network.cell), runs)
+        return _Block(runs, errors[run, step, column], rows[run, step], column)
 
-    def _drop_spikes(self, runs: Runs) -> bool:
-        """Marks as missing the latest block's outputs that are far off. Says if there were any."""
-        errors = abs(self.problem.residuals(loop.flatten(self.network.cell), runs))
-        rows = self.begins[:, None] + np.arange(runs.y.shape[1])
-        latest = (rows >= len(self.y) - BLOCK)[..., None] & ~np.isnan(runs.y)
-        typical = max(
-            np.median(errors[latest]) if latest.any() else 0, self.usual**0.5, _LEAST_SPIKE / _SPIKE
-        )
-        run, step, column = np.nonzero(latest & (errors > _SPIKE * typical))
-        self.y[rows[run, step], column] = np.nan
-        return len(run) > 0
+    def _drop_spikes(self, block: _Block) -> bool:
+        """Marks as missing the block's outputs that are far off or stuck. Says if any are."""
+        typical = max(np.median(abs(block.errors)), self.usual**0.5)
+        spikes = abs(block.errors) > max(_SPIKE * typical, _LEAST_SPIKE)
+        stuck = (np.ptp(self.y[-BLOCK:], axis=0) == 0)[block.columns]
+        spikes |= stuck & (block.errors**2 > _OUTLIER * max(self.usual, _LEAST_LOSS))
+        self.y[block.rows[spikes], block.columns[spikes]] = np.nan
+        return bool(spikes.any())
 
     @np.errstate(all="ignore")
-    def _learn(self, runs: Runs, forgetting: float) -> tuple[float, float]:
+    def _learn(self, block: _Block, forgetting: float) -> tuple[float, float]:
         weights, known = loop.flatten(self.network.cell), self.known
-        latest = self.problem.residuals(weights, runs)[:, -BLOCK:][~np.isnan(runs.y[:, -BLOCK:])]
+        runs, latest, *_ = block
         loss = float(np.mean(latest**2))
         changing = not self.calibrating and self._alarmed(loss)
         if not (changing or known.changed or self.calibrating):

@@ -17,8 +17,15 @@ from keras_rnnbook.training.targets import objective_of, read_targets
 
 @dataclass(frozen=True)
 class GradientFlow:
-    lags: np.ndarray  # t - k, from 1
-    norms: dict[str, np.ndarray]  # for each piece of state, ‖∂L_t/∂state_k‖ as a mean over rows
+    """What `rb.gradient_flow` returns.
+
+    Attributes:
+        lags: `t - k`, from 1.
+        norms: For each piece of state, `‖∂L_t/∂state_k‖` at those lags, as a mean over rows.
+    """
+
+    lags: np.ndarray
+    norms: dict[str, np.ndarray]
 
     def plot(self, ax: Any = None) -> Any:
         """Draws the norms on a logarithmic scale, and returns the Matplotlib axes."""

@@ -158,12 +158,8 @@ def score_whole(
     aligned = aligned and y.shape[:2].is_compatible_with(y_pred.shape[:2])
     apart = own.own_length and own.by_row and mask is not None and y.shape.rank < y_pred.shape.rank
     unweighted = weight is None or (own.by_row and weight.shape.rank == 1)
-    able = (
-        (aligned or apart)
-        and unweighted
-        and (own.by_row or own.pooled)
-        and not _compat.inside_xla()
-    )
+    splits = (own.by_row or own.pooled) and not _compat.inside_xla()
+    able = (aligned or apart) and unweighted and splits
     if mask is None and (own.takes_nan or not able):
         return of_rows(loss(y, y_pred, weight))
     if not able or (mask is not None and mask.shape.rank != 2):
@@ -226,13 +222,8 @@ def discarded(term: _compat.Term, y: tf.Tensor, output: tf.Tensor) -> tf.Tensor 
     """How many measured values are dropped with a NaN in their step. None if none can be."""
     shape = tuple(getattr(output, "shape", ()))
     dense = isinstance(y, tf.Tensor | np.ndarray) and tf.as_dtype(y.dtype).is_floating
-    if (
-        term.by_value
-        or not dense
-        or len(y.shape) != len(shape)
-        or len(shape) < 2
-        or y.shape[-1] == 1
-    ):
+    several = dense and len(y.shape) == len(shape) > 1 and y.shape[-1] != 1
+    if term.by_value or not several:
         return None
     mask = _compat.get_mask(output) if isinstance(output, tf.Tensor) else None
     gaps = tf.math.is_nan(y)

@@ -74,11 +74,8 @@ class Objective(NamedTuple):
 
     def _unfolded(self, x: tf.Tensor | None, signal: Signal) -> tf.Tensor | None:
         """A weight for each row has no steps within a hop."""
-        if (
-            x is not None
-            and x.shape.rank == 2
-            and (rate := self.model.clock.rate(signal.timing)) > 1
-        ):
+        rate = self.model.clock.rate(signal.timing)
+        if x is not None and x.shape.rank == 2 and rate > 1:
             return tf.repeat(x, rate, axis=1)
         return self.model.clock.unfold(x, signal.timing)
 

@@ -1,7 +1,6 @@
 """`train_step`, which keeps Keras's books and leaves the rest to the gradient method."""
 
 import inspect
-import warnings
 from typing import Any
 
 import keras
@@ -74,10 +73,8 @@ class Trainer(_compat.TrainerHooks, Storing):
     ) -> Any:
         if class_weight and (rank := classes.output_rank(self, x)) > 2:
             table = classes.checked_table(class_weight)
-            sample_weight, class_weight = (
-                classes.weighted((x, y, sample_weight), table, rank)[2],
-                None,
-            )
+            sample_weight = classes.weighted((x, y, sample_weight), table, rank)[2]
+            class_weight = None
         with books_of(self).reporting():
             return super().train_on_batch(x, y, sample_weight, class_weight, return_dict)
 
@@ -117,7 +114,7 @@ class Trainer(_compat.TrainerHooks, Storing):
             fill_masked_steps(self)
         mend_penalties(self)
         if not self.trainable_weights:
-            warnings.warn("The model does not have any trainable weights.", stacklevel=1)
+            _checks.warn("The model does not have any trainable weights.")
             return self.test_step(data)
         with using(engine_of(self)):
             if self._gradient == BPTT():
@@ -186,10 +183,8 @@ class Trainer(_compat.TrainerHooks, Storing):
         outputs = y_pred if keras.tree.flatten(y_pred) else _windowed(self).outputs
         if pairing := losses.pair(self, y, outputs, None):
             for term in pairing.terms:
-                output, target = (
-                    keras.tree.flatten(outputs)[term.output],
-                    pairing.targets[term.output],
-                )
+                output = keras.tree.flatten(outputs)[term.output]
+                target = pairing.targets[term.output]
                 books_of(self).count_discarded(losses.discarded(term, target, output))
         return self.compute_metrics(x, y, y_pred, sample_weight)
 

@@ -43,6 +43,7 @@ def test_tanks_on_a_made_up_tank(tmp_path):
     assert scores["Selected"] < scores["Linear ARX"] / 2
 
 
+@pytest.mark.optimised
 def test_wiener_hammerstein_on_a_made_up_circuit(tmp_path):
     u = np.random.default_rng(0).normal(size=108_000)
     y = lfilter([0.2], [1, -1.2, 0.4], np.tanh(lfilter([0.4], [1, -0.6], u) + 0.5))

@@ -8,7 +8,7 @@ import pytest
 SCRIPT = Path(__file__).parents[2] / "examples/quickstart.py"
 
 
-@pytest.mark.slow
+@pytest.mark.optimised
 def test_both_methods_and_both_exports_agree(tmp_path):
     command = [sys.executable, SCRIPT, "--quick", "--output", tmp_path]
     text = subprocess.check_output(command, text=True, timeout=600).partition("squared error")[2]

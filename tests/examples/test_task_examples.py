@@ -28,6 +28,7 @@ def run(example, folder, *flags):
     return result.stdout, {method: float(score) for method, score in scores}
 
 
+@pytest.mark.optimised
 def test_vowels_beats_the_mean_frame(tmp_path):
     """The real utterances come inside sktime, so none need making up."""
     output, scores = run("vowels", tmp_path, "--validate")
@@ -68,6 +69,7 @@ def test_atis_uses_later_words_and_survives_new_words_and_tags(tmp_path):
     assert scores["Most frequent tag"] < 90
 
 
+@pytest.mark.optimised
 def test_cmudict_learns_a_spelling_rule_and_accepts_any_variant(tmp_path):
     random = np.random.default_rng(0)
     sounds = {"a": "AA", "b": "B", "i": "IY", "o": "OW", "t": "T", "x": "K S"}

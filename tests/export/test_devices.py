@@ -1,6 +1,7 @@
 """LiteRT files, and streaming files of models that change rate or lag."""
 
 import json
+import runpy
 
 import keras
 import numpy as np
@@ -10,6 +11,7 @@ import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from keras import layers
 from reference.fronts import FRONTS, model_on
+from reference.manual import ROOT
 from reference.tools import assert_close, normal, randomise
 
 import keras_rnnbook as rb
@@ -47,15 +49,24 @@ def litert(path, x, steps):
 LONG = ["picture", "dilated picture", "groups", "separable", "frames", "spectrogram"]
 
 
+def by_the_client(path, x):
+    """In the chunks that it chooses itself."""
+    np.save(source := path.with_name("x.npy"), x)
+    runpy.run_path(ROOT / "export/onnx_stream.py")["main"](path, source, path.with_name("y.npy"))
+    return np.load(path.with_name("y.npy"))
+
+
 @pytest.mark.parametrize(
     "front", ["two strides", *(pytest.param(x, marks=pytest.mark.slow) for x in LONG)]
 )
-def test_onnx_and_litert_stream_as_the_model_does(front, tmp_path):
+def test_onnx_and_litert_stream_as_the_model_does(front, tmp_path, caplog):
     model, (_, hop, latency) = model_on(front), FRONTS[front]
     x = normal(1, 8 * hop, 4, dtype="float32")
     path = rb.export.to_onnx(model, tmp_path / "m.onnx", streaming=True).path
     run, state, metadata = onnx_runtime(path)
     assert (metadata["hop"], metadata["latency"]) == (hop, latency)
+    assert "PyFunc" not in caplog.text
+    assert_close(by_the_client(path, x), model(x))
     assert_close(np.hstack(in_chunks(run, state, x, hop)), model(x))
     if hop > 1:
         with pytest.raises(Exception, match="multiple_of_the_hop"):
@@ -76,6 +87,7 @@ def test_an_onnx_file_of_fixed_shapes_gives_zeros_for_the_warm_up(hops, tmp_path
     found = np.hstack(in_chunks(run, state, x, 3 * hops))
     assert_close(found[:, 1:], model(x))
     assert not found[:, 0].any()
+    assert_close(by_the_client(report.path, x), found)
 
 
 def test_a_saved_model_cuts_the_warm_up_except_in_a_servers_batch(tmp_path):

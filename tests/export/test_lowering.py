@@ -6,9 +6,9 @@ import pytest
 import tensorflow as tf
 from training.support import assert_close, normal
 
-from keras_rnnbook.export import control_flow
 from keras_rnnbook.export.learning.lowering import standard_operations
-from keras_rnnbook.export.operators import HANDLERS
+from keras_rnnbook.export.onnx import control_flow
+from keras_rnnbook.export.onnx.operators import HANDLERS
 
 nn, X, W = tf.nn, normal(2, 5, 4, 3), normal(2, 3, 3, 2)
 ACTIVATIONS = nn.relu, nn.relu6, nn.leaky_relu, nn.elu, nn.selu, nn.softplus, nn.softsign, nn.gelu

@@ -47,6 +47,7 @@ def test_native_nodes_give_keras_values_at_every_masked_position(kit, tmp_path, 
     assert "tf2onnx" not in capfd.readouterr().err
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("streaming", [False, True])
 def test_a_wide_srn_gives_the_same_values_by_node_and_by_loop(kit, tmp_path, streaming):
     model = kit.randomised(masked(L.SRN(16, return_sequences=True), L.SRN(20, name="y")))
@@ -236,6 +237,7 @@ def test_a_masked_stock_mean_streams(kit, tmp_path):
     assert report.error < 1e-5
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize(
     "route",
     [

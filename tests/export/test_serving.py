@@ -51,6 +51,7 @@ def test_the_onnx_client_needs_no_tensorflow(kit, model, tmp_path):
     assert_allclose(y, model(kit.padded()), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_saved_model_client_needs_no_keras(kit, model, served, tmp_path):
     y = stream(kit, tmp_path, "keras,keras_rnnbook", "saved_model_stream.py", served)
     assert_allclose(y, model(kit.padded()), atol=1e-5)

@@ -29,6 +29,7 @@ def exported(kit, model, folder, **options):
     return lambda **inputs: list(kit.run(path, **inputs).values())
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("form", ["call", "dunder_call", "layer"])
 def test_an_override_is_exported(kit, tmp_path, form):
     class InUnits(rb.Sequential):
@@ -164,6 +165,7 @@ for path in sys.argv[1:]:
 """
 
 
+@pytest.mark.slow
 def test_no_input_of_the_right_rank_kills_the_runtime(tmp_path):
     ids = keras.Input((None,), dtype="int32")
     models = [

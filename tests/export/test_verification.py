@@ -106,6 +106,7 @@ def test_the_command_refuses_a_bad_file_in_one_line(tmp_path, capsys, fault):
     assert not (tmp_path / "m.onnx").exists()
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(("export", "name"), EXPORTS)
 def test_the_live_model_is_not_altered_even_briefly(kit, tmp_path, export, name):
     # An export does not look into these, so the spy goes on watching the originals.

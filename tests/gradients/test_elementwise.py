@@ -71,6 +71,7 @@ def row_size(model, method="rtrl"):
     return sum(map(np.prod, shapes))
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize(
     ("layer", "block", "size"),
     [
@@ -87,6 +88,7 @@ def test_rtrl_equals_bptt_with_an_influence_the_size_of_the_weights(layer, block
     assert row_size(model) == size
 
 
+@pytest.mark.slow
 def test_a_read_out_that_is_held_over_padding_keeps_its_gradient():
     inputs, shared = [keras.Input((None, 2)), keras.Input((None, 2))], rb.layers.LRU(2)
     both = L.Concatenate()([shared(rb.layers.MaskNaN()(x)) for x in inputs])
@@ -106,6 +108,7 @@ def test_weights_before_the_layer_are_named_as_the_cause_of_a_large_influence():
     assert row_size(model) == 65 * 4096
 
 
+@pytest.mark.slow
 def test_snap1_is_exact_for_the_last_layer_of_a_stack():
     layers = [kind(3, return_sequences=True) for kind in (rb.layers.MinGRU, rb.layers.LRU)]
     model, x, y = chain(*layers), normal(2, 6, 2), normal(2, 6, 3)

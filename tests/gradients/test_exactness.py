@@ -81,6 +81,7 @@ def test_branches_shared_weights_a_static_input_and_several_outputs():
     )
 
 
+@pytest.mark.slow
 def test_own_cell_and_own_loss_after_a_causal_convolution():
     def quartic(y, y_pred):
         return tf.reduce_sum((y - y_pred) ** 4, axis=-1)
@@ -91,6 +92,7 @@ def test_own_cell_and_own_loss_after_a_causal_convolution():
     check(model, normal(1, 5, 2), normal(1, 5, 2, seed=1), loss=quartic)
 
 
+@pytest.mark.slow
 def test_dropout_and_loss_scaling():
     model = chain(
         layers.GaussianNoise(0.3, seed=1),

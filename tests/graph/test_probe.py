@@ -103,6 +103,7 @@ class InUnits(rb.Sequential):
         return 10 * super().call(inputs, training=training, mask=mask) + inputs[..., :1]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("float64")
 @pytest.mark.parametrize("kind", ["layer", "model"])
 def test_an_overridden_call_streams_and_trains_by_rtrl(kind):

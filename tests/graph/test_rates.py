@@ -13,6 +13,7 @@ import keras_rnnbook as rb
 from keras_rnnbook.layers import GRU
 
 
+@pytest.mark.slow_after(8)
 @pytest.mark.parametrize("name", FRONTS)
 def test_chunks_give_the_whole(name):
     _, hop, latency = FRONTS[name]
@@ -56,6 +57,9 @@ def test_each_row_has_its_own_warm_up_and_skips_masked_hops():
     assert_close(y[0, [0, 1, 4]], model(kept[0][None])[0, -3:])
     assert_close(y[1, 2:], model(kept[1][None])[0])
     assert not y[1, :2].any()
+    for count in -3, 0.5:
+        with pytest.raises(ValueError, match="'warm_up' to count the hops"):
+            stream.state = stream.state | {"warm_up": np.full((2, 1), count)}
 
 
 def test_outputs_at_two_rates():

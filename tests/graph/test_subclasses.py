@@ -62,6 +62,7 @@ def test_a_subclass_on_our_layers_streams_as_it_is_and_keeps_its_states_names(tm
     assert rb.export.to_onnx(model, tmp_path / "m.onnx", streaming=True).error < 1e-5
 
 
+@pytest.mark.slow
 def test_a_subclass_trains_window_by_window():
     class Tagger(rb.Model):
         def __init__(self):

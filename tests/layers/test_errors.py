@@ -79,7 +79,9 @@ def test_wrong_call(message):
 def test_mask_or_state_whose_wrong_shape_shows_only_at_run_time(wrong):
     ((name, shape),), layer = wrong.items(), built(GRU(2))
     specs = [tf.TensorSpec((None, None, 3)), tf.TensorSpec((None, None if name == "mask" else 2))]
-    traced = tf.function(lambda x, other: layer(x, training=True, **{name: other}), specs)
+    traced = tf.function(
+        lambda x, other: layer(x, training=True, **{name: other}), specs, autograph=False
+    )
     with pytest.raises(tf.errors.InvalidArgumentError, match=r"Expected the (mask|state) of GRU"):
         traced(X, np.ones(shape, "float32"))
 

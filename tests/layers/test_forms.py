@@ -33,6 +33,7 @@ def derivatives(layer, x, mask=None, spec=None):
     return result
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     ("steps", "masked", "known"), [(7, True, True), (8, False, True), (19, False, False)]
 )
@@ -123,6 +124,7 @@ def test_one_row_in_one_kernel_gives_what_the_plain_loop_gives(monkeypatch, laye
     assert len(calls) == 2 * fused
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("options", [{}, {"jit_compile": True}, {"gradient": "rtrl"}], ids=str)
 def test_large_products_and_sums_around_one_kernel_stay_outside_it(options):
     keras.config.set_floatx("float32")

@@ -71,7 +71,7 @@ def test_unmasked_nan_shows_in_its_own_row_only(model):
     assert_close(y[1:], expected(model, x[1:]))
 
 
-@pytest.mark.slow
+@pytest.mark.optimised
 def test_a_hundred_thousand_steps_and_their_gradient():
     layer = randomise(rb.layers.GRU(2), 1)
     x = tf.Variable(normal(1, 100_000, 1, dtype="float32"))
@@ -87,7 +87,7 @@ def test_a_hundred_thousand_steps_and_their_gradient():
     assert_close(whole, run(-200), 1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.optimised
 def test_2048_units():
     layer = rb.layers.LSTM(2048, recurrent_initializer="zeros")
     x = normal(2, 4, 3, dtype="float32")

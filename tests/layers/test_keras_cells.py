@@ -82,6 +82,7 @@ def test_outputs_states_and_gradients_are_the_stock_layers(make):
     assert_close(*found)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("make", [Peeking, Primed])
 def test_a_converted_cell_streams_and_exports(make, tmp_path):
     stock, x = stock_model(make()), normal(5, 7, 2, dtype="float32")

@@ -1,6 +1,7 @@
 """The forecaster: what it may know, what it learns, and the tables that it takes."""
 
 import pickle
+import threading
 import tracemalloc
 import warnings
 
@@ -15,6 +16,7 @@ from training.support import assert_close, chain, normal
 import keras_rnnbook as rb
 from keras_rnnbook.online import tables
 from keras_rnnbook.online.autoregression import Autoregression
+from keras_rnnbook.online.network import Network
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 HORIZON = 3
@@ -83,12 +85,13 @@ def test_it_learns_a_season_and_a_known_input_and_knows_how_well(run, traced):
     assert_close([np.array(traced[0].error)], [expected])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("row", [2, 600])
 def test_a_wild_reading_costs_under_five_percent(run, row):
     x, known = feed(1600)
     wild = x.copy()
     wild[row, 0] = -99999
-    with pytest.warns(RuntimeWarning, match=f"wild reading in `rows`, at step {row - 1}"):
+    with pytest.warns(RuntimeWarning, match=f"wild reading in `rows`, at row {row}"):
         both = [run(z, known)[0, 599:-HORIZON] for z in (wild, x)]
     after, clean = np.mean((both - outcomes(x[600:])) ** 2, axis=(1, 2))
     assert (after < 1.05 * clean).all()
@@ -183,6 +186,11 @@ FRAME = pd.DataFrame(
 )
 
 
+def after(rows):
+    *_, times, layout, _ = tables.read(rows, None, 2, None)
+    return layout.after(times, slice(None))
+
+
 @pytest.mark.parametrize(
     "form",
     [
@@ -197,8 +205,8 @@ FRAME = pd.DataFrame(
     ],
 )
 def test_a_table_in_any_form_gives_its_numbers_from_one_row_on(form):
-    first, _, layout, told = tables.read(form(FRAME[:1]), None, 2, None)
-    rest, _, _, more = tables.read(form(FRAME[1:]), None, 2, layout)
+    first, _, times, layout, told = tables.read(form(FRAME[:1]), None, 2, None)
+    rest, *_, more = tables.read(form(FRAME[1:]), None, 2, layout.after(times, slice(1)))
     np.testing.assert_array_equal(np.vstack([first, rest]), FRAME.to_numpy())
     assert told == more == []
 
@@ -213,20 +221,58 @@ def test_a_table_in_any_form_gives_its_numbers_from_one_row_on(form):
         (FRAME[2:].assign(a="n/a"), None, "column 'a' of `rows` to hold real numbers"),
         (FRAME.iloc[2], None, "keeps its time axis"),
         (np.ones(2), None, r"\(time, 2\).*keeps its time axis"),
-        (np.ones((0, 2)), None, r"Received shape \(0, 2\)"),
         (FRAME[2:], np.ones((4, 1)), "`known` to be None"),
     ],
 )
 def test_rows_that_do_not_go_on_from_those_before(rows, known, match):
-    layout = tables.read(FRAME[:2], None, 2, None)[2]
     with pytest.raises(ValueError, match=match):
-        tables.read(rows, known, 2, layout)
+        tables.read(rows, known, 2, after(FRAME[:2]))
 
 
 def test_missing_rows_are_told_of_and_known_inputs_must_line_up():
-    layout = tables.read(FRAME[:2], None, 2, None)[2]
-    assert "uneven" in tables.read(FRAME[3:], None, 2, layout)[3][0]
+    assert "uneven" in tables.read(FRAME[3:], None, 2, after(FRAME[:2]))[-1][0]
     with pytest.raises(ValueError, match=r"2 after them, 4 in all. Received 2"):
         tables.read(FRAME[:2], FRAME[:2], 2, None)
     with pytest.raises(ValueError, match="same index"):
         tables.read(FRAME[:1], FRAME[1:], 2, None)
+
+
+def test_times_are_instants_in_any_form_and_through_a_change_of_the_clocks():
+    known = FRAME.set_axis(pd.date_range("2026-03-29", periods=4, freq="h", tz="Europe/Berlin"))
+    text = known.set_axis(known.index.astype(str))
+    assert after(text).label == "2026-03-29 04:00:00+02:00"
+    for rows in text, known.tz_convert("UTC"):
+        assert tables.read(rows[:3], known, 1, None)[-1] == []
+    with pytest.raises(ValueError, match="after `last_time`, 2026-03-29 04:00"):
+        tables.read(text[1:], None, 2, after(text))
+
+
+def test_ctrl_c_and_a_thread_that_saves_get_whole_rows(run, traced, ctrl_c, monkeypatch, tmp_path):
+    (x, known), forecaster, forecast = feed(30), traced[0], Network.forecast
+    expected = run(x, known)[0, 19:]
+    run(x[:10], known)
+    saving = threading.Thread(target=forecaster.save, args=[tmp_path / "f.npz"])
+
+    def disturbed(*arguments):
+        saving.start()
+        saving.join(0.5)
+        ctrl_c()
+        return forecast(*arguments)
+
+    rows = pd.DataFrame(x, pd.date_range("2026", periods=30, freq="h"))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Network, "forecast", disturbed)
+        forecaster.update(rows[10:20], known[10:23])
+    saving.join()
+    assert (forecaster.rows_seen, forecaster.last_time) == (20, "2026-01-01 19:00:00")
+    saved, held = np.load(tmp_path / "f.npz"), forecaster.__reduce__()[2][1]
+    np.testing.assert_equal({name: saved[name] for name in held}, held)
+    assert forecaster.update(rows[:0], known[:HORIZON]).shape == (0, HORIZON, 2)
+    found = forecaster.update(rows[rows.index > forecaster.last_time], known[20:])
+    np.testing.assert_array_equal(found, expected)
+
+
+def test_a_warning_names_the_time_and_the_column():
+    layout = after(FRAME)
+    assert layout.labels(FRAME.index, slice(2, 4), 0)[0](1, 1) == "2026-01-01 03:00:00, 'b'"
+    assert after(np.ones((2, 2))).labels(None, slice(2), 50)[0](1, 1) == "row 51, channel 1"

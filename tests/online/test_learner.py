@@ -220,7 +220,7 @@ def test_refusals():
         learner.learn(normal(1, 1, 2), normal(1, 1, 1))
 
 
-@pytest.mark.slow
+@pytest.mark.optimised
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_million_steps_leave_memory_flat(learner):
     def resident():
@@ -233,3 +233,32 @@ def test_a_million_steps_leave_memory_flat(learner):
         learner.learn(x, y)
         sizes.append(resident())
     assert sizes[-1] - sizes[100] < 4 * 2**20  # The stream itself comes to 21 MiB.
+
+
+def test_one_ctrl_c_waits_for_the_chunk_and_after_two_nothing_is_saved(
+    learner, ctrl_c, monkeypatch, tmp_path
+):
+    x, y, advance = normal(2, 5, 2), normal(2, 5, 1), learner._windows.advance
+
+    def interrupted(times):
+        def disturbed(*arguments):
+            for _ in range(times):
+                ctrl_c()
+            return advance(*arguments)
+
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(learner._windows, "advance", disturbed)
+            learner.learn(x, y)
+
+    start = learner.model.get_weights()
+    expected = learner.learn(np.hstack([x, x]), np.hstack([y, y]))
+    learner.reset()
+    learner.model.set_weights(start)
+    interrupted(1)
+    assert_close(learner.learn(x, y), expected[:, 5:], 1e-5)
+    interrupted(2)
+    for call in lambda: learner.learn(x, y), lambda: learner.save(tmp_path / "l.npz"):
+        with pytest.raises(ValueError, match="interrupted twice"):
+            call()
+    learner.reset()
+    assert np.isfinite(learner.learn(x, y)).all()

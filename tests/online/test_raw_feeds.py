@@ -95,6 +95,7 @@ def test_neither_the_future_nor_the_chunks_nor_a_copy_change_anything(fresh):
     assert_close([np.concatenate(parts, axis=2)], [whole], 0)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("value", [-9999, 900, 3e38])
 def test_a_wild_reading_costs_under_five_percent(fresh, value):
     x, wild = feed(), feed()
@@ -104,6 +105,7 @@ def test_a_wild_reading_costs_under_five_percent(fresh, value):
     assert (after < 1.05 * errors(fresh(), x, x)[2001:].mean(0)).all()
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("factor", [100, 1e4, 1e30])
 def test_a_diverging_update_costs_under_five_percent(fresh, factor):
     x = feed()
@@ -130,6 +132,7 @@ def test_an_optimiser_that_works_in_place_is_guarded_too():
     assert not any(np.any(momentum) for momentum in model.optimizer.momentums)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("jump", [600, -1e5])
 def test_a_change_of_level_is_followed(fresh, jump):
     x, moved = feed(), feed()
@@ -286,3 +289,15 @@ def test_neither_a_refused_chunk_nor_a_warning_that_raises_loses_anything(fresh)
     with pytest.raises(ValueError, match="Received shape"):
         learner.learn(x[:, 200:], x)
     assert_close([learner.learn(x[:, 200:], x[:, 200:])], [whole[:, 200:]], 0)
+
+
+def test_with_inputs_alone_standardised_the_targets_and_outputs_stay_as_they_are():
+    x, y, found = 1e6 + 50 * normal(1, 40, 2).astype(float), abs(normal(1, 40, 1)), []
+    (readings := Readings(2, guard=False)).take(np.array([-1]))
+    standard = readings(x, np.ones((1, 40), bool)).standard
+    for inputs, standardize in (x, "inputs"), (standard, False):
+        keras.utils.set_random_seed(0)
+        model = rb.Sequential([keras.Input((None, 2)), keras.layers.Dense(1, "softplus")])
+        model.compile("sgd", "mse", gradient=rb.BPTT(2))
+        found.append(rb.OnlineLearner(model, standardize=standardize).learn(inputs, y))
+    assert_close(*found, 1e-6)

@@ -5,7 +5,9 @@ from pathlib import Path
 
 import keras
 import numpy as np
+import pandas as pd
 import pytest
+from keras.saving import load_model
 from numpy.testing import assert_allclose
 
 import keras_rnnbook as rb
@@ -34,7 +36,7 @@ def expected(folder):
     ],
 )
 def test_models(folder, expected, name, given, gradient):
-    model = keras.saving.load_model(folder / f"{name}.keras")
+    model = load_model(folder / f"{name}.keras")
     inputs = [expected[key] for key in given]
     assert_allclose(model(inputs if len(inputs) > 1 else inputs[0]), expected[name], atol=1e-5)
     assert model.gradient == gradient
@@ -42,13 +44,13 @@ def test_models(folder, expected, name, given, gradient):
 
 @pytest.mark.parametrize("name", ["ar", "narx"])
 def test_identified_models(folder, expected, name):
-    model = keras.saving.load_model(folder / f"{name}.keras")
+    model = load_model(folder / f"{name}.keras")
     found = model.predict_ahead(expected["u"], expected["record"], steps=2)
     assert_allclose(found, expected[name], atol=1e-5)
 
 
 def test_stream(folder, expected):
-    stream = rb.Stream.load(folder / "stream.npz", keras.saving.load_model(folder / "rtrl.keras"))
+    stream = rb.Stream.load(folder / "stream.npz", load_model(folder / "rtrl.keras"))
     assert_allclose(stream(expected["x"][:, 4:]), expected["rtrl"][:, 4:], atol=1e-5)
 
 
@@ -84,6 +86,40 @@ def test_a_learner_of_a_raw_feed_and_a_forecaster():
         x[:, :1], known, interval=True
     )
     assert_allclose(found, expected["forecaster"], rtol=1e-5)
+
+
+MODELS = Path(__file__).parent / "models-2"
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["narx", *(pytest.param(x, marks=pytest.mark.slow) for x in ("state_space", "selected"))],
+)
+def test_a_plant_keeps_its_columns_its_intervals_and_what_adapt_starts_from(name):
+    expected, plant = np.load(MODELS / "expected.npz"), load_model(MODELS / f"{name}.keras")
+    u, y = expected["u"], expected["y"]
+    valve = pd.DataFrame({"other": 0, "valve": u[:250]})
+    found = plant.forecast(valve, y[:250], 20, u[250:270], level=0.9)
+    assert_allclose(found, expected[name], atol=1e-4)
+    assert len(plant.trials) == (name == "selected")
+    plant.adapt(u[300:800], y[300:800])
+    assert_allclose(plant.simulate(u[800:], y[800:850]), expected[f"{name}_adapted"], atol=1e-3)
+
+
+def test_element_wise_layers_and_their_learner():
+    expected, model = np.load(MODELS / "expected.npz"), load_model(MODELS / "elementwise.keras")
+    x = expected["x"]
+    assert_allclose(model(x), expected["elementwise"], atol=1e-5)
+    assert (model.gradient, model.get_compile_config()["missing"]) == (rb.SnAp1(), "value")
+    assert model.layers[0].get_config()["min_radius"] == 0.5
+    found = rb.OnlineLearner.load(MODELS / "learner.npz").learn(x[:, 4:], x[:, 4:])
+    assert_allclose(found, expected["learner"], atol=1e-5)
+
+
+def test_a_stream_within_its_warm_up():
+    expected = np.load(MODELS / "expected.npz")
+    stream = rb.Stream.load(MODELS / "stream.npz", load_model(MODELS / "strided.keras"))
+    assert_allclose(stream(expected["x"][:, 2:8]), expected["strided"], atol=1e-5)
 
 
 REGISTERED = {

@@ -51,18 +51,6 @@ def held(random, steps, hold, low=-1.0, high=1.0):
     return random.uniform(low, high, steps).repeat(lengths)[:steps]
 
 
-def servo(steps, seed):
-    """A position, which integrates a speed that dry friction holds at rest."""
-    random, u, y, speed = np.random.default_rng(seed), np.zeros(steps), np.zeros(steps), 0.0
-    wanted = held(random, steps, 8)
-    for t in range(steps - 1):
-        u[t] = wanted[t] - 0.02 * y[t]  # The operator keeps it within its travel.
-        speed = 0.85 * speed + 0.3 * u[t]
-        speed = np.sign(speed) * max(abs(speed) - 0.06, 0)
-        y[t + 1] = y[t] + 0.2 * speed
-    return u, y
-
-
 def hysteresis(steps, seed):
     """A mass on a Bouc–Wen spring."""
     u, y = held(np.random.default_rng(seed), steps, 4, -2, 2), np.zeros(steps)
@@ -81,20 +69,6 @@ def resonances(steps, seed):
     poles = np.exp(np.array([0.3, 1.1]) * (1j - np.array([0.01, 0.02])))
     modes = (lfilter([0, 1], np.poly([p, p.conj()]).real, np.tanh(u)) for p in poles)
     return u, sum(gain * mode for gain, mode in zip((0.2, 1), modes, strict=True))
-
-
-def tanks(steps, seed):
-    """A pump fills one tank, which drains and spills into a second. That overflows too."""
-    random, y, upper, lower = np.random.default_rng(seed), np.zeros(steps), 4.0, 4.0
-    waves = np.arange(1, 40) / 2048
-    u = np.cos(2 * np.pi * (np.outer(np.arange(steps), waves) + random.random(39))).sum(axis=1)
-    u = (2.8 + 1.1 * u / 4.4).clip(0)
-    for t, pump in enumerate(u.tolist()):
-        y[t], flow = lower, 0.18 * upper**0.5
-        upper = max(upper + 0.145 * pump - flow, 0)
-        lower = min(max(lower + flow - 0.17 * lower**0.5 + 0.5 * max(upper - 10, 0), 0), 10)
-        upper = min(upper, 10)
-    return u, y
 
 
 def exchanger(steps, seed):

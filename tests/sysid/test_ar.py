@@ -103,7 +103,7 @@ def test_refusals(exact):
         "more rows than the 4 coefficients": lambda: rb.models.AR(3).identify(None, Y[:7]),
         "Make a new model": lambda: model.identify(U[:, 0], y),
         r"identify\(u, y\)": lambda: rb.models.AR(1).coefficients,
-        "probability": lambda: model.forecast(U, y, 2, U[:2], level=95),
+        "`level`": lambda: model.forecast(U, y, 2, U[:2], level=95),
         "`u_future` to have 2 column": lambda: model.forecast(U, y, 2),
         "steps=2 rows": lambda: model.forecast(U, y, 2, U[:3]),
         "3 complete row": lambda: model.simulate(U, y[:2]),
@@ -113,3 +113,13 @@ def test_refusals(exact):
     }.items():
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_an_error_code_and_an_output_among_the_inputs_are_told_of_and_float64_by_litert(tmp_path):
+    model, (u, y) = rb.models.AR(1), np.random.default_rng(0).normal(size=(2, 300))
+    with pytest.warns(UserWarning, match=r"Column 0 of `y` has 1 value\(s\), such as -9999"):
+        model.identify(u, np.where(np.arange(300) == 70, -9999, y))
+    with pytest.warns(UserWarning, match="Column 1 of `u` is column 0 of `y`"):
+        rb.models.AR(1).identify(np.c_[u, y], y)
+    with pytest.raises(ValueError, match='dtype="float32"'):
+        rb.export.to_litert(model, tmp_path / "m.tflite")

@@ -17,6 +17,7 @@ MODELS = {
 }
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("name", MODELS)
 def test_the_matrices_agree_with_finite_differences_of_a_stream(name):
     keras.utils.set_random_seed(0)

@@ -6,7 +6,7 @@ from sysid import plants
 
 import keras_rnnbook as rb
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.optimised
 
 
 @pytest.mark.parametrize(

@@ -59,7 +59,7 @@ def clock(monkeypatch):
     return ticks
 
 
-@pytest.mark.slow
+@pytest.mark.optimised
 def test_it_beats_the_linear_model_in_time_and_keeps_its_table(clock, tmp_path, capsys):
     records = [plants.exchanger(300, seed) for seed in range(4)]
     u = [pd.DataFrame({"valve": u}) for u, _ in records]
@@ -91,7 +91,7 @@ def test_ctrl_c_keeps_the_best_so_far(monkeypatch):
 
     monkeypatch.setattr(selection.Search, "_try", interrupted)
     u, y = plants.resonances(400, seed=0)
-    with pytest.warns(UserWarning, match="interrupted"):
+    with pytest.warns(match="interrupted"), pytest.warns(match="Only linear"):
         model = rb.models.select(np.tanh(u), y + 1e6, verbose=False)
     assert model.trials.chosen.tolist() == [True]
     assert rb.models.diagnose(model, np.tanh(u), y + 1e6).fit > 99

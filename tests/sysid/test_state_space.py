@@ -97,6 +97,7 @@ def test_a_linear_model_finds_the_poles_and_filters_as_kalman_did(linear):
     np.testing.assert_allclose(found[2:], expected[2:], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_outputs_measured_now_and_then(linear):
     """One row in twelve is too few to show the oscillation, whose period is sixteen."""
     seen = np.random.default_rng(1).random(1200) < 1 / 12
@@ -156,7 +157,7 @@ def test_a_time_series_is_predicted_better_than_by_its_last_value():
     assert np.std((model.predict_ahead(None, y) - y)[800:]) < np.diff(y[800:]).std()
 
 
-@pytest.mark.slow
+@pytest.mark.optimised
 def test_a_long_record_with_hysteresis_and_a_constant_column():
     (u, y), (new_u, new_y) = plants.hysteresis(34_000, seed=0), plants.hysteresis(1000, seed=1)
     model = rb.models.StateSpace(3, 8)

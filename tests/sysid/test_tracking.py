@@ -2,6 +2,7 @@
 
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 from scipy.signal import lfilter
 
@@ -86,3 +87,19 @@ def test_refusals(linear):
     linear.trainable = False
     with pytest.raises(ValueError, match="frozen"):
         linear.adapt(*record(0, 9))
+
+
+def test_times_show_a_gap_or_rows_that_come_twice_and_a_stuck_sensor_teaches_nothing(linear):
+    (u, y), before = record(1, 4000, noise=1e-3), linear.coefficients
+    hours = pd.date_range("2026", periods=4000, freq="h")
+    u, y = pd.Series(np.tanh(2 * u), hours), pd.Series(y, hours)
+    for rows in slice(0, 30), slice(30, 31), slice(31, 90):
+        linear.adapt(u[rows], y[rows])
+    with pytest.raises(ValueError, match="ended at 2026-01-04 17:00"):
+        linear.adapt(u[60:120], y[60:120])
+    for start in range(120, 3000, 120):
+        with pytest.warns(UserWarning, match="Rows are missing"):
+            linear.adapt(u[start : start + 40], y[start : start + 40])
+    y.iloc[3100:3600] = 1000
+    linear.adapt(u[3000:], y[3000:], restart=True)
+    np.testing.assert_array_equal(linear.coefficients, before)

@@ -22,6 +22,8 @@ METHODS = {
     "bptt_accumulated": rb.BPTT(),
     "truncated_accumulated": rb.BPTT(truncate=2),
 }
+# Those that a second process tries too. The rest differ only in their optimisers.
+ACROSS_WORKERS = "bptt", "rtrl", "snap1", "truncated_accumulated"
 OPTIONS = {
     "clipped": {"clipnorm": 0.05},
     "scaled": {"clipvalue": 0.02, "weight_decay": 0.1},
@@ -57,7 +59,7 @@ if __name__ == "__main__":
         strategy = tf.distribute.MultiWorkerMirroredStrategy()
     assert strategy.num_replicas_in_sync == 2
     results = {}
-    for name in METHODS:
+    for name in METHODS if kind == "mirrored" else ACROSS_WORKERS:
         try:
             results[name] = train(strategy, name)
         except Exception:

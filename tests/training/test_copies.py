@@ -53,6 +53,7 @@ def cloned(model, _):
     return clone
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize(
     ("kind", "duplicate"),
     [
@@ -120,6 +121,7 @@ def test_a_pickled_model_keeps_its_state_its_seeds_and_unregistered_classes():
     assert_close(twin(X, training=True), model(X, training=True), 0)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
 def test_streams_and_learners_go_on_exactly(duplicate):
     parts = [layers.Dropout(0.3), SRN(1, return_sequences=True)]

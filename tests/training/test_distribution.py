@@ -17,7 +17,6 @@ from training.support import assert_close
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.xdist_group("replicas"),  # so that only one worker trains them
-    pytest.mark.parametrize("name", replicated.METHODS),
 ]
 
 
@@ -63,10 +62,12 @@ def check(result, name):
     assert_close(result["history"], alone(name)["history"], 1e-5)
 
 
+@pytest.mark.parametrize("name", replicated.METHODS)
 def test_two_devices(mirrored, name):
     check(mirrored[0][name], name)
 
 
+@pytest.mark.parametrize("name", replicated.ACROSS_WORKERS)
 def test_two_workers(workers, name):
     for results in workers:
         check(results[name], name)

@@ -86,6 +86,7 @@ def test_false_compiles_nothing(compiled, kind):
     assert not compiled
 
 
+@pytest.mark.slow
 def test_false_holds_for_rtrl_streams_and_learners_and_gives_the_same_numbers(compiled):
     def used(jit_compile):
         model = MODELS["ours"]()

@@ -25,6 +25,7 @@ def same_as_stock(train, model, twin, method):
     assert_close(model.get_weights(), twin.get_weights(), 1e-5)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("method", ["bptt", RTRL])
 def test_callbacks_metrics_validation_weights_and_a_short_last_batch(method):
     data = (normal(7, 4, 2), normal(7, 4, 1), abs(normal(7, 4)))

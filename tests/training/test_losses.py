@@ -29,6 +29,7 @@ def logarithmic():
     return randomised(rb.Model([x, point], SRN(1, **SEQ)(h) + layers.Dense(1)(h)))
 
 
+@pytest.mark.slow
 def test_the_librarys_own_padding_stays_in_the_models_domain():
     model, (x, y) = logarithmic(), data()
     x = [3 + abs(x), 1 + abs(normal(5, 1))]
@@ -37,6 +38,7 @@ def test_the_librarys_own_padding_stays_in_the_models_domain():
     assert losses[-1] == pytest.approx(np.mean((model(x) - y) ** 2))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_a_learners_masked_steps_stay_in_it_too():
     whole, gapped, (x, y) = logarithmic(), logarithmic(), data()
@@ -49,6 +51,7 @@ def test_a_learners_masked_steps_stay_in_it_too():
     assert_close([found[:, mask[0]], *gapped.get_weights()], [expected, *whole.get_weights()])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("masking", "method"), [(MaskNaN, "rtrl"), (layers.Masking, "bptt")])
 def test_and_so_do_the_steps_that_the_model_masks(masking, method):
     def network():
@@ -75,6 +78,7 @@ PENALISED = {
 }
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize("layer", PENALISED)
 @pytest.mark.parametrize(
     ("penalty", "method"),
@@ -95,6 +99,7 @@ def rows_of(x):
     return [row[valid] for row, valid in zip(np.asarray(x), MASK, strict=True) if valid.any()]
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize(
     ("loss", "expected"),
     [
@@ -141,6 +146,7 @@ POSITIONS = {
 }
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize(
     ("name", "jit"), [*((name, False) for name in POSITIONS), ("warm_up", True)]
 )
@@ -211,6 +217,7 @@ class Rooted(keras.losses.MeanSquaredError):
         return ops.sqrt(super().__call__(y_true, y_pred, sample_weight))
 
 
+@pytest.mark.slow
 def test_a_loss_that_overrides_dunder_call():
     model, (x, y) = regressor(MaskNaN()), data()
     mse = np.mean(np.vstack(rows_of(y - model(hide(x)))) ** 2)
@@ -220,6 +227,7 @@ def test_a_loss_that_overrides_dunder_call():
         gradient(model, "rtrl", hide(x), y, loss=Rooted())
 
 
+@pytest.mark.slow_after(5)
 @pytest.mark.parametrize("form", ["arrays", "one_hot", "dataset", "batch", "subclass", "rtrl"])
 def test_class_weights_hold_at_every_step(form):
     class Tagger(rb.Model):

@@ -127,6 +127,7 @@ def test_wrong_shapes(x, y, match):
     refused_in_training(regressor(), normal(*x), normal(*y), match, gradient=rb.BPTT(2))
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     ("token", "options"),
     [(5, {}), (-1, {"jit_compile": True}), (5, {"gradient": rb.BPTT(2)})],

@@ -70,6 +70,7 @@ def own_ctc(labels, logits):
     return keras.losses.ctc(labels, logits)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("loss", ["ctc", own_ctc])
 def test_ctc_under_a_mask_is_that_of_the_unpadded_rows(loss):
     model = chain(rb.layers.MaskNaN(), rb.layers.GRU(4, return_sequences=True), layers.Dense(4))

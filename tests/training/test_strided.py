@@ -68,6 +68,7 @@ def test_lengths_on_which_windows_would_differ_from_the_whole(front, steps, mess
         model.train_on_batch(normal(2, steps, 4), normal(2, 2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [rb.BPTT(7), pytest.param(rb.RTRL(update_every=7), marks=slow)])
 def test_the_learner_follows_fit_however_the_stream_is_cut(float64, method):
     fitted, model = model_on("overlapping"), model_on("overlapping")

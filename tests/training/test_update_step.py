@@ -43,6 +43,7 @@ class OnBareVariables(keras.optimizers.SGD):
         variable.assign_sub(tf.cast(learning_rate, variable.dtype) * gradient)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     "make",
     [

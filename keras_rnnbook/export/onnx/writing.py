@@ -7,10 +7,11 @@ import numpy as np
 
 from keras_rnnbook import _checks, _files, trials
 from keras_rnnbook._types import Arrays, Data
-from keras_rnnbook.export import converter, endpoints, generation
+from keras_rnnbook.export import endpoints, generation
 from keras_rnnbook.export.endpoints import Endpoint
 from keras_rnnbook.export.learning import is_learner, learning
-from keras_rnnbook.export.native import NativeNodes
+from keras_rnnbook.export.onnx import converter
+from keras_rnnbook.export.onnx.native import NativeNodes
 from keras_rnnbook.export.report import Report, describe, failing_as
 from keras_rnnbook.export.source import Source
 from keras_rnnbook.export.verification import Verifier
@@ -61,8 +62,7 @@ def to_onnx(
     ['x', 'state_gru_h']
     """
     _checks.choice("opset", opset, _OPSETS)
-    if _files.local(path).is_dir():
-        raise ValueError(f"Expected `path` to name a file. Received the folder '{path}'.")
+    _files.check_file(path)
     if part is not None and not isinstance(model, EncoderDecoder):
         raise ValueError(f"Expected `part` only for an EncoderDecoder. Received: part={part!r}")
     if is_learner(model, rows):

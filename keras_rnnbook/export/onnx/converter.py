@@ -13,10 +13,10 @@ import tensorflow as tf
 from keras_rnnbook import _compat
 from keras_rnnbook._types import Config
 from keras_rnnbook.engines import using
-from keras_rnnbook.export import control_flow
 from keras_rnnbook.export.endpoints import Endpoint, state_names
-from keras_rnnbook.export.native import PLACEHOLDER, NativeNodes
-from keras_rnnbook.export.operators import HANDLERS
+from keras_rnnbook.export.onnx import control_flow
+from keras_rnnbook.export.onnx.native import PLACEHOLDER, NativeNodes
+from keras_rnnbook.export.onnx.operators import HANDLERS
 from keras_rnnbook.export.report import ExportError
 from keras_rnnbook.export.source import quiet_masks
 
@@ -70,14 +70,20 @@ def convert(endpoint: Endpoint, nodes: NativeNodes, opset: int) -> Converted:
 
 @contextmanager
 def _complaints() -> Iterator[list[logging.LogRecord]]:
-    """Collects tf2onnx's errors, which it only logs."""
+    """Collects tf2onnx's errors, which it only logs. Its doubts about our placeholders are idle."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return PLACEHOLDER not in record.getMessage()
+
     logger, handler = logging.getLogger("tf2onnx"), BufferingHandler(sys.maxsize)
     handler.setLevel(logging.ERROR)
     logger.addHandler(handler)
+    (shapes := logger.getChild("shape_inference")).addFilter(is_news)
     try:
         yield handler.buffer
     finally:
         logger.removeHandler(handler)
+        shapes.removeFilter(is_news)
 
 
 def _describe(model: "ModelProto", endpoint: Endpoint) -> None:

@@ -97,9 +97,8 @@ class _Joiner:
                 for inner in _within(own):
                     rename(inner, named)
                 made = self._once(nodes, own, len(node.output))
-                own.name = (
-                    f"{node.name.rpartition('/')[2]}_{made[0]}"  # A runtime's errors cite it.
-                )
+                # A runtime's errors cite the name.
+                own.name = f"{node.name.rpartition('/')[2]}_{made[0]}"
             names.update(zip(node.output, made, strict=True))
         return nodes, list(map(named, graph.outputs))
 

@@ -1,0 +1,64 @@
+"""The commands and the clients' code, just as the manual gives them."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from reference.manual import ROOT, blocks
+
+import keras_rnnbook as rb
+from keras_rnnbook.export import command
+
+KIT = ROOT / "export"
+# `.ci/run` makes these installs, and there is no server to run.
+ELSEWHERE = "(cd export", "micromamba", "python export/serving", "tensorflow_model_server", "curl"
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(
+    not (
+        shutil.which("node") and (KIT / "node_modules").exists() and "LIBTENSORFLOW" in os.environ
+    ),
+    reason="needs node and libtensorflow, as `.ci/run` installs them",
+)
+def test_every_block_runs(kit, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(KIT)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), os.pathsep)
+    for target in KIT, KIT / "onnx_stream.mjs", KIT / "node_modules":
+        Path(target.name).symlink_to(target)
+    Path("libtensorflow").symlink_to(os.environ["LIBTENSORFLOW"])
+    layers = rb.layers.SRN(2, return_sequences=True), keras.layers.Dense(1, name="forecast")
+    model = kit.randomised(rb.Sequential([keras.Input((None, 2), name="sensors"), *layers]))
+    model.compile("sgd", "mse", gradient="rtrl")
+    model.save("model.keras")
+    rb.OnlineLearner(model).save("learner.npz")
+    x = np.random.default_rng(0).standard_normal((1, 25, 2), "float32")
+    np.save("inputs.npy", x)
+    np.save("targets.npy", y := x[..., :1])
+
+    text = "".join(blocks(KIT / "README.md", "sh") + blocks(ROOT / "docs/deployment.md", "sh"))
+    for line in dict.fromkeys(text.replace("\\\n", "").splitlines()):
+        if line.startswith("rnnbook-export"):
+            assert command.main(shlex.split(line)[1:]) == 0, line
+        elif not line.startswith(ELSEWHERE):
+            subprocess.run(line, shell=True, check=True, timeout=300)
+    assert_allclose(np.load("outputs.npy"), model(x), atol=1e-5)
+    assert_allclose(np.load("predictions.npy")[:, 0], model(x)[:, 0], atol=1e-5)
+
+    (program,), names = blocks(KIT / "README.md", "py"), {"x": x, "y": y}
+    exec(program, names)
+    assert names["forecast"].shape == y.shape
+    (script,) = blocks(KIT / "README.md", "js")
+    shown = subprocess.check_output(["node", "--input-type=module", "-e", script], text=True)
+    assert shown.startswith("[ 1, 3, 1 ]")
+    (import_map,) = blocks(KIT / "README.md", "html")
+    assert Path(re.search(r'"(\./.+)"', import_map)[1]).is_file()
