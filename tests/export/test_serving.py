@@ -57,6 +57,12 @@ def test_the_saved_model_client_needs_no_keras(kit, model, served, tmp_path):
     assert_allclose(y, model(kit.padded()), atol=1e-5)
 
 
+def test_the_saved_model_client_takes_all_steps_at_once_by_default(kit, model, served, tmp_path):
+    np.save(source := tmp_path / "x.npy", kit.padded())
+    runpy.run_path(KIT / "saved_model_stream.py")["main"](served, source, tmp_path / "y.npy")
+    assert_allclose(np.load(tmp_path / "y.npy"), model(kit.padded()), atol=1e-5)
+
+
 @pytest.mark.skipif("LIBTENSORFLOW" not in os.environ, reason="LIBTENSORFLOW is not set")
 def test_the_c_program_needs_no_python(kit, model, served, tmp_path):
     root, program = os.environ["LIBTENSORFLOW"], tmp_path / "predict"
