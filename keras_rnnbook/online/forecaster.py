@@ -160,8 +160,7 @@ class OnlineForecaster:
         return forecasts, radii, told
 
     def _held(self, with_model: bool) -> _Held:
-        with self._turns.lock:
-            self._turns.check()
+        with self._turns.taken():
             parts = {
                 "network": self._network.arrays(with_model) if self._network else {},
                 "ensemble": self._ensemble.arrays() if self._ensemble else {},

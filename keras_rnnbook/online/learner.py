@@ -156,7 +156,8 @@ class OnlineLearner:
     @property
     def error(self) -> RunningError:
         """`(model, last_value)`: the running RMSE of each output's channels, and the naive one."""
-        return self._feed.error()
+        with self._turns.lock:
+            return self._feed.error()
 
     @property
     def state(self) -> dict[str, np.ndarray]:
@@ -164,19 +165,21 @@ class OnlineLearner:
 
         Assign such a mapping to go on from it, as after a `reset` that ends there.
         """
-        return reading.shown_state(self._windows.pure, self._windows.state)
+        with self._turns.lock:
+            return reading.shown_state(self._windows.pure, self._windows.state)
 
     @state.setter
     def state(self, state: Mapping[str, ArrayLike]) -> None:
         pieces = reading.read_state(self._windows.pure, state)
         rows = self._check_rows(len(pieces[0])) if pieces else 0
-        if self._turns.torn:  # The steps that wait may have been learned from already.
-            self._windows.start([])
-            self._turns.torn = False
-        with self._closed():
-            self._feed.take(np.full(rows, FRESH))
-            self._windows.start(pieces)
-            self._rows = rows
+        with self._turns.lock:
+            if self._turns.torn:  # The steps that wait may have been learned from already.
+                self._windows.start([])
+                self._turns.torn = False
+            with self._closed():
+                self._feed.take(np.full(rows, FRESH))
+                self._windows.start(pieces)
+                self._rows = rows
 
     def reset(self, rows: ArrayLike | None = None) -> None:
         """Starts all rows afresh, or those given by number or by one flag each.
@@ -227,8 +230,7 @@ class OnlineLearner:
 
     def _settled(self) -> AbstractContextManager[Any]:
         """A copy cannot know what has changed, so that is followed first, if it can be."""
-        self._turns.check()
-        return self._current() if self._setup() == self._made_for else self._turns.lock
+        return self._current() if self._setup() == self._made_for else self._turns.taken()
 
     def _stored(self) -> dict[str, np.ndarray]:
         with self._settled(), tempfile.TemporaryDirectory() as folder:
@@ -267,8 +269,7 @@ class OnlineLearner:
     @contextmanager
     def _current(self) -> Iterator[None]:
         """Follows what has been set on the model's layers, optimiser or losses."""
-        self._turns.check()
-        with self._turns.lock, self._watch.changes() as changed:
+        with self._turns.taken(), self._watch.changes() as changed:
             if changed:
                 self._check_setup()
                 # Steps that wait were predicted by the model as it was, and are learned by that.
@@ -279,7 +280,7 @@ class OnlineLearner:
 
     @contextmanager
     def _closed(self) -> Iterator[None]:
-        with self._current():
+        with self._current(), self._turns.moving():
             self._windows.close()
             yield
         self._tell(self._windows.report())
