@@ -26,6 +26,7 @@ class Lesson(NamedTuple):
     outcomes: np.ndarray  # the readings of that horizon
     level: np.ndarray  # the row, with its gaps filled
     linear: np.ndarray  # both forecasts of the changes to come
+    age: np.ndarray  # the rows since each channel's latest reading
 
 
 class Ensemble(Memory):
@@ -38,7 +39,8 @@ class Ensemble(Memory):
         self._linear, self._blend = Autoregression(*shape), Blend(*shape)
         self._expected, self._changes = Scale(channels), Scale(*shape)
         self.recent = np.full((horizon - 1, channels), np.nan)
-        self._origin = DelayLine(horizon, (channels,))
+        self._origin, self.age = DelayLine(horizon, (channels,)), np.zeros(channels)
+        self._widening = DelayLine(horizon, shape, blank=1)
         self.errors, self._intervals = Errors(shape, horizon), Intervals(shape, horizon, coverage)
         self.take(np.array([FRESH]))
 
@@ -78,8 +80,10 @@ class Ensemble(Memory):
         targets, size = np.empty((2, *changes.shape))
         for t, change in enumerate(changes):
             targets[t], size[t] = self._changes.standard(self._changes(change)), self._changes.size
-        inputs = inputs.clip(-_LARGEST_INPUT, _LARGEST_INPUT)
-        return Lesson(inputs, targets, size, outcomes, level, linear), told
+        inputs, age = inputs.clip(-_LARGEST_INPUT, _LARGEST_INPUT), np.empty(x.shape)
+        for t, missing in enumerate(np.isnan(x)):
+            age[t] = self.age = (self.age + 1) * missing
+        return Lesson(inputs, targets, size, outcomes, level, linear, age), told
 
     def forecasts(self, lesson: Lesson, network: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """From the network's outputs for a lesson. Also returns the intervals' radii."""
@@ -88,7 +92,9 @@ class Ensemble(Memory):
         naive = np.broadcast_to(lesson.level[:, None], changes.shape)
         forecasts = naive + changes
         errors = self.errors(forecasts[None], naive[None], lesson.outcomes[None])
-        return forecasts, self._intervals(errors)[0]
+        # From an old reading a forecast looks further ahead. Its error grows as a random walk's.
+        widening = np.sqrt(1 + lesson.age[:, None] / np.arange(1, self._horizon + 1)[:, None])
+        return forecasts, self._intervals(errors / self._widening(widening[None]))[0] * widening
 
     def _windows(self, x: np.ndarray) -> np.ndarray:
         return sliding_window_view(x, self._horizon, axis=0).swapaxes(1, 2)

@@ -11,6 +11,10 @@ from keras_rnnbook._indexes import BY_POSITION, Index
 from keras_rnnbook.online.readings import Place
 
 _UNEVEN = 1.75  # times the shortest gap; months and jitter stay below it
+_UNTIMED = (
+    "These `rows` have no times, unlike those before. So `last_time` is now None, and a row that "
+    "comes twice is not noticed. Keep the times, or resume by `rows_seen`"
+)
 
 
 class Layout(NamedTuple):
@@ -67,7 +71,7 @@ def read(
             _indexes.check_same("`rows` and the start of `known`", times, known_times[: len(x)])
     layout = layout or Layout(x.shape[1], inputs.shape[1], names, known_names)
     if not _indexes.is_timed(times):
-        return x, inputs, None, layout, []
+        return x, inputs, None, layout, [] if layout.latest is None else [_UNTIMED]
     return x, inputs, _indexes.readable(times), *_timed(layout, times)
 
 

@@ -85,6 +85,16 @@ def test_it_learns_a_season_and_a_known_input_and_knows_how_well(run, traced):
     assert_close([np.array(traced[0].error)], [expected])
 
 
+def test_intervals_widen_through_the_outages_of_a_random_walk(run):
+    warnings.filterwarnings("ignore", ".*The learner goes on")
+    x, known = normal(2500, 2).cumsum(axis=0) + np.array([500.0, 0]), np.zeros((2500 + HORIZON, 1))
+    out = (np.arange(2500)[:, None] + [0, 25]) % 50 >= 30
+    _, lower, upper = run(np.where(out, np.nan, x), known)[:, 499:-HORIZON]
+    truth, out = outcomes(x[500:]), out[500:-HORIZON]
+    within = ((lower <= truth) & (truth <= upper)).mean(axis=1)
+    assert [within[out].mean(), within[~out].mean()] == pytest.approx([0.9, 0.9], abs=0.06)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("row", [2, 600])
 def test_a_wild_reading_costs_under_five_percent(run, row):
@@ -231,6 +241,7 @@ def test_rows_that_do_not_go_on_from_those_before(rows, known, match):
 
 def test_missing_rows_are_told_of_and_known_inputs_must_line_up():
     assert "uneven" in tables.read(FRAME[3:], None, 2, after(FRAME[:2]))[-1][0]
+    assert "no times" in tables.read(FRAME[2:].to_numpy(), None, 2, after(FRAME[:2]))[-1][0]
     with pytest.raises(ValueError, match=r"2 after them, 4 in all. Received 2"):
         tables.read(FRAME[:2], FRAME[:2], 2, None)
     with pytest.raises(ValueError, match="same index"):
