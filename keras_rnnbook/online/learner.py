@@ -64,10 +64,15 @@ class OnlineLearner:
         guard: bool | str = False,
         coverage: float | None = None,
     ) -> None:
-        if not isinstance(model, Trainer) or not model.compiled or not model.trainable_weights:
+        if not isinstance(model, Trainer) or not model.trainable_weights:
             raise ValueError(
                 "Expected a built and compiled `rb.Sequential` or `rb.Model` with trainable "
                 f"weights; `rb.convert` makes one of a stock model. Received: {model!r}"
+            )
+        if not model.compiled:
+            raise ValueError(
+                f"Expected a built and compiled model. Received '{model.name}', which is not "
+                'compiled. Call `model.compile(optimizer, loss, gradient="rtrl")` first.'
             )
         period = _checks.optional_integer("update_every", update_every) or model.gradient.period
         if period is None and isinstance(model.gradient, BPTT):

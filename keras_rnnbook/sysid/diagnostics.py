@@ -144,7 +144,7 @@ def diagnose(
     default = max(min(network.warmup, min(len(b) for _, b in pairs) // 2), network.lags)
     warmup = _checks.optional_integer("warmup", warmup, model.lags) or default
     max_lag, z = _checks.integer("max_lag", max_lag), quantile(level)
-    parts = records.unbroken(pairs, warmup, network.has_filter)
+    parts = records.unbroken(pairs, warmup, network.has_filter, "`warmup`")
     measured = np.concatenate([b[warmup:] for _, b in parts])
     simulated = np.concatenate(
         [predictor.free_run(a[:warmup], b[:warmup], a[warmup:]) for a, b in parts]

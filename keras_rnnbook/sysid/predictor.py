@@ -8,9 +8,11 @@ from keras_rnnbook import _checks
 from keras_rnnbook.sysid import records
 from keras_rnnbook.sysid.network import Network, cut
 from keras_rnnbook.sysid.records import Columns, Record, Records
+from keras_rnnbook.sysid.scaling import Scaling
 
 # `ahead` runs about this many steps at a time, whatever the record's length.
 _STEPS_AT_ONCE = 2**18
+_WILD = 100  # standard deviations of the records from which the model was identified
 
 
 class Predictor(NamedTuple):
@@ -33,7 +35,9 @@ class Predictor(NamedTuple):
             )
         if np.isnan(y).all():
             _checks.warn("The history holds no measured output, so the state is a guess.")
-        return network.state_after(*network.scaled(u, y))
+        read = slice(None if network.has_filter else -lags, None)
+        u, y = _scaled("u", u[read], network.u), _scaled("y", y[read], network.y)
+        return network.state_after(u, y)
 
     def free_run(self, u: np.ndarray, y: np.ndarray, future: np.ndarray) -> np.ndarray:
         network, state = self.network, self.state(u, y)
@@ -45,7 +49,7 @@ class Predictor(NamedTuple):
             )
         if not len(future):
             return y[:0]
-        outputs = network.run(state, network.u.exactly(future)[None])[0]
+        outputs = network.run(state, _scaled("u", future, network.u)[None])[0]
         if not np.isfinite(outputs).all():
             message = "The free run overflowed: the model is unstable on these inputs."
             _checks.warn(message, RuntimeWarning)
@@ -58,7 +62,7 @@ class Predictor(NamedTuple):
                 f"Expected a record of at least {lags + steps} rows: the longest lag, {lags}, and "
                 f"steps={steps}. Received {len(y)}."
             )
-        u, y = network.scaled(u, y)
+        u, y = _scaled("u", u, network.u), _scaled("y", y, network.y)
         history, size = network.history(u, y), max(_STEPS_AT_ONCE // (lags + steps), 1)
         for first in range(lags, len(y) - steps + 1, size):
             rows = np.arange(first, min(first + size, len(y) - steps + 1))
@@ -67,3 +71,15 @@ class Predictor(NamedTuple):
             if whole.any():
                 result[rows[whole] + steps - 1] = network.run(state[whole], drive[whole])[:, -1]
         return network.y.exactly(result, back=True)
+
+
+def _scaled(name: str, x: np.ndarray, scaling: Scaling) -> np.ndarray:
+    """It warns of values for which neither a prediction nor its interval can be trusted."""
+    wild = abs(scaled := scaling.exactly(x)) > _WILD
+    for column in np.flatnonzero(wild.any(axis=0)):
+        _checks.warn(
+            f"Column {column} of `{name}` has values, such as {x[wild[:, column], column][0]:g}, "
+            "far outside those from which the model was identified. If they are error codes, the "
+            "result is wrong: replace them."
+        )
+    return scaled

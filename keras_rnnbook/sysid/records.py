@@ -161,7 +161,9 @@ def stretches(pairs: Sequence[Pair], sparse: bool) -> list[Pair]:
     return [(u[cut], y[cut]) for u, y, gap in gaps for cut in between(gap)]
 
 
-def unbroken(pairs: Sequence[Pair], lags: int, sparse: bool = False) -> list[Pair]:
+def unbroken(
+    pairs: Sequence[Pair], lags: int, sparse: bool = False, what: str = "the longest lag"
+) -> list[Pair]:
     """The stretches that are longer than the lags. It warns of what it leaves out."""
     found = stretches(pairs, sparse)
     missing = sum(len(y) for _, y in pairs) - sum(len(y) for _, y in found)
@@ -170,7 +172,7 @@ def unbroken(pairs: Sequence[Pair], lags: int, sparse: bool = False) -> list[Pai
         longest = max((len(y) for _, y in found), default=0)
         hint = " A list of arrays means several recordings." if len(pairs) > 1 else ""
         raise ValueError(
-            f"Expected a record longer than the longest lag, {lags}. Received at most {longest} "
+            f"Expected a record longer than {what}, {lags}. Received at most {longest} "
             f"row(s){' between gaps (NaN)' if missing else ''}.{hint}"
         )
     if unknown := np.flatnonzero(
@@ -183,7 +185,7 @@ def unbroken(pairs: Sequence[Pair], lags: int, sparse: bool = False) -> list[Pai
     if missing:
         notes.append(f"{missing} row(s) hold NaN, which leaves {len(found)} unbroken part(s).")
     if short := len(found) - len(kept):
-        notes.append(f"Left out {short} part(s) no longer than the longest lag, {lags}.")
+        notes.append(f"Left out {short} part(s) no longer than {what}, {lags}.")
     if notes:
         _checks.warn(" ".join(notes))
     return kept
