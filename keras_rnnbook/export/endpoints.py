@@ -15,6 +15,7 @@ from keras_rnnbook._types import Arrays, Tensors
 from keras_rnnbook.export.samples import Case
 from keras_rnnbook.export.source import Source
 from keras_rnnbook.graph import CausalModel, Signal
+from keras_rnnbook.ops.checks import required
 from keras_rnnbook.trials import Nudge
 
 Exported = Callable[[Arrays], Arrays]
@@ -166,12 +167,12 @@ def step(
 def in_whole_hops(x: tf.Tensor, hop: int) -> tf.Tensor:
     if hop == 1 or x.shape[1] is not None:
         return x
-    return if_zero(tf.shape(x)[1] % hop, x, "length_must_be_a_multiple_of_the_hop")
+    return with_length(tf.shape(x)[1] % hop == 0, x, "length must be a multiple of the hop")
 
 
-def if_zero(fault: tf.Tensor, x: tf.Tensor, rule: str) -> tf.Tensor:
-    """The sequence, or else an index out of range in a node of that name: ONNX has no assertion."""
-    return x[:, : tf.shape(x)[1] + tf.gather([0], fault, name=rule)]
+def with_length(holds: tf.Tensor, x: tf.Tensor, rule: str) -> tf.Tensor:
+    """The sequence, which may be of text, if its length is as the rule says."""
+    return x[:, : required(holds, tf.shape(x)[1], rule, portable=True)]
 
 
 def initial_state(model: CausalModel) -> Endpoint:

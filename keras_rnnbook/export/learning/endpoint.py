@@ -12,9 +12,9 @@ from keras_rnnbook._types import Data, Tensors
 from keras_rnnbook.export.endpoints import (
     Endpoint,
     checked_steps,
-    if_zero,
     in_whole_hops,
     state_names,
+    with_length,
 )
 from keras_rnnbook.export.learning.state import Layout
 from keras_rnnbook.export.learning.step import LearningStep
@@ -103,8 +103,10 @@ def _in_step(given: Tensors, signals: list[Signal], hop: int) -> Tensors:
     """The file fails unless all sequences span the same whole hops."""
     given, (first, *others) = given.copy(), [i for i, x in enumerate(signals) if x.timed]
     for i in others:
-        fault = abs(tf.shape(given[i])[1] * signals[i].timing.hop - tf.shape(given[first])[1])
-        given[first] = if_zero(fault, given[first], "inputs_and_targets_must_span_the_same_steps")
+        same = tf.shape(given[i])[1] * signals[i].timing.hop == tf.shape(given[first])[1]
+        given[first] = with_length(
+            same, given[first], "inputs and targets must span the same steps"
+        )
     given[first] = in_whole_hops(given[first], hop)
     return given
 

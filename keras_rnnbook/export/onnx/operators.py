@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from keras_rnnbook.ops.checks import node_name
+
 if TYPE_CHECKING:
     from tf2onnx.graph import Graph, Node
 
@@ -32,6 +34,18 @@ class Builder:
         from tf2onnx.utils import map_numpy_to_onnx_dtype
 
         return self("Cast", x, to=map_numpy_to_onnx_dtype(np.dtype(dtype)))
+
+    def one_unless(self, faults: str, message: str) -> str:
+        """An int64 1, or an error if any fault is True: `ops.checks.required` in ONNX's nodes."""
+        from tf2onnx.utils import make_name
+
+        flags = self("Reshape", self.cast(faults, np.int64), self.constant([-1], np.int64))
+        # The zero gives an empty tensor a largest value.
+        flags = self("Concat", flags, self.constant([0], np.int64), axis=0)
+        shape = self("Add", self.constant([1, 1], np.int64), self("ReduceMax", flags, keepdims=0))
+        given, name = [self.constant([1], np.int64), shape], make_name(node_name(message))
+        matrix = self.graph.make_node("Reshape", given, name=name).output[0]
+        return self("ReduceMax", matrix, keepdims=0)
 
     def become(self, kind: str, *inputs: str) -> None:
         self.graph.replace_inputs(self.node, list(inputs))
@@ -110,8 +124,7 @@ def _divide(op: Builder, floor: bool, remainder: bool) -> None:
     else:
         wide = op.cast(b, np.int64)
         zero, minus = (op("Equal", wide, op.constant(n, np.int64)) for n in (0, -1))
-        # An index out of range is an error, as the division is in TensorFlow.
-        one = op("Gather", op.constant([1], np.int64), op.cast(zero, np.int64))
+        one = op.one_unless(zero, "an integer must not be divided by zero")  # as in TensorFlow
         safe = op.cast(op("Where", op("Or", zero, minus), one, wide), op.dtypes[0])
         quotient = op(
             "Mul", op("Div", a, safe), op.cast(op("Where", minus, wide, one), op.dtypes[0])
