@@ -8,6 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_rnnbook import _compat
 from keras_rnnbook._types import Arrays, Data
 from keras_rnnbook.export.endpoints import Exported
 from keras_rnnbook.export.learning.state import Layout
@@ -19,6 +20,17 @@ from keras_rnnbook.trials import Nudge
 
 _UPDATES = 24  # on a made-up feed
 _APART = 0.05  # of the way that the weights have gone, by which the two may differ
+
+
+class _Shadows(keras.StatelessScope):
+    """In this thread, copies are read and assigned in the place of these variables."""
+
+    def __init__(self, variables: list[keras.Variable]) -> None:
+        self._copies = {id(v): tf.Variable(v.numpy()) for v in variables}
+        super().__init__([(v, self._copies[id(v)]) for v in variables], initialize_variables=False)
+
+    def add_update(self, update: tuple[keras.Variable, tf.Tensor]) -> None:
+        self._copies[id(update[0])].assign(update[1])
 
 
 class Trial:
@@ -39,9 +51,10 @@ class Trial:
         self._steps = next(s.shape[1] for s, x in zip(specs, signals, strict=True) if x.timed)
         self._given = None if samples is None else self._read(samples)
         self._ends: dict[str, Arrays] = {}  # the weights that each side came to
+        self._known = _compat.Cache()
 
     def cases(self) -> list[Case]:
-        return [Case(self._given or self._made_up())]
+        return [Case(self._given or self._known.get("feed", self._made_up))]
 
     def drive(self, run: Exported, data: Arrays) -> Arrays:
         specs, count = self._layout.specs, len(self._pure.graph.outputs)
@@ -54,26 +67,28 @@ class Trial:
         return self._joined(parts)
 
     def reference(self, data: Arrays, nudge: Nudge | None) -> Arrays:
+        if nudge:
+            return self._learned(data, nudge)
+        return self._known.get(id(data), lambda: (data, self._learned(data, None)))[1]
+
+    def _learned(self, data: Arrays, nudge: Nudge | None) -> Arrays:
+        """A twin learns on copies of the variables, as other threads may be using the model."""
         model, graph, parts = self._learner.model, self._pure.graph, []
-        variables = model.trainable_weights + model.optimizer.variables
-        kept, twin = [v.numpy() for v in variables], twin_of(self._learner, self._rows)
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                if nudge:
-                    for variable in model.trainable_weights:
-                        variable.assign(nudge(variable.numpy()))
-                for chunk in self._chunks(data):
-                    targets: list[Data] = [None] * len(graph.outputs)
-                    for term, y in zip(self._terms, chunk[len(graph.inputs) :], strict=True):
-                        targets[term.output] = y
-                    outputs = twin.learn(chunk[: len(graph.inputs)], targets)
-                    pairs = zip(graph.outputs, keras.tree.flatten(outputs), strict=True)
-                    parts.append([_with_warm_up(s, y, self._length(chunk)) for s, y in pairs])
+        twin = twin_of(self._learner, self._rows)
+        shadows = _Shadows(model.variables + model.optimizer.variables)
+        with shadows, warnings.catch_warnings(action="ignore"):
+            if nudge:
+                for variable in model.trainable_weights:
+                    variable.assign(nudge(variable.numpy()))
+            for chunk in self._chunks(data):
+                targets: list[Data] = [None] * len(graph.outputs)
+                for term, y in zip(self._terms, chunk[len(graph.inputs) :], strict=True):
+                    targets[term.output] = y
+                outputs = twin.learn(chunk[: len(graph.inputs)], targets)
+                pairs = zip(graph.outputs, keras.tree.flatten(outputs), strict=True)
+                parts.append([_with_warm_up(s, y, self._length(chunk)) for s, y in pairs])
             if not nudge:
                 self._ends["learner"] = [v.numpy() for v in self._pure.trainable]
-        finally:
-            for variable, value in zip(variables, kept, strict=True):
-                variable.assign(value)
         return self._joined(parts)
 
     def check_weights(self) -> None:
