@@ -2,12 +2,15 @@
 
 import ctypes
 import gc
+import os
 import re
 import statistics
 import time
 from pathlib import Path
 
 import numpy as np
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime reads it on import.
 
 # Batch, steps, inputs, units.
 SHAPES = [(1, 1000, 4, 32), (32, 100, 8, 32), (64, 100, 64, 128), (32, 100, 256, 512)]

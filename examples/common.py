@@ -1,11 +1,13 @@
 """The flags and the plotting that the examples share."""
 
 import argparse
+import os
 from pathlib import Path
 
 import matplotlib
 from matplotlib.figure import Figure
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime reads it on import.
 matplotlib.use("Agg")  # Plots go to files, so no display is needed.
 
 

@@ -9,8 +9,12 @@ import os
 import sys
 from pathlib import Path
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime reads it on import.
+
 import numpy as np
 import onnxruntime
+
+onnxruntime.disable_telemetry_events()  # Your program may have imported it first.
 
 
 class OnnxLearner:

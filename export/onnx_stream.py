@@ -4,10 +4,15 @@ python onnx_stream.py model.onnx inputs.npy outputs.npy [steps in a chunk; by de
 """
 
 import json
+import os
 import sys
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime reads it on import.
 
 import numpy as np
 import onnxruntime
+
+onnxruntime.disable_telemetry_events()  # Your program may have imported it first.
 
 
 class OnnxStream:

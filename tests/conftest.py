@@ -15,6 +15,7 @@ UNOPTIMISED = (
     "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters"
 )
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime reads it on import.
 os.environ.setdefault("MPLBACKEND", "Agg")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # The workers have a core each.
 if THRIFTY := os.environ.setdefault("XLA_FLAGS", UNOPTIMISED) == UNOPTIMISED:

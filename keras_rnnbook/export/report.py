@@ -7,6 +7,8 @@ from pathlib import Path
 
 import tensorflow as tf
 
+from keras_rnnbook.export.host import root_logger_kept
+
 
 class ExportError(RuntimeError):
     """The model could not be converted, or the result disagreed with Keras. Nothing was written.
@@ -64,9 +66,10 @@ def describe(specs: dict[str, tf.TensorSpec]) -> dict[str, str]:
 
 @contextmanager
 def failing_as(stage: str, advice: str = "") -> Iterator[None]:
-    """Other libraries' errors, as an `ExportError` that names the stage."""
+    """Runs other libraries' code. Its errors become an `ExportError` that names the stage."""
     try:
-        yield
+        with root_logger_kept():
+            yield
     except (ExportError, OSError):
         raise
     except Exception as error:

@@ -7,7 +7,7 @@ import numpy as np
 
 from keras_rnnbook import _checks, _files, trials
 from keras_rnnbook._types import Arrays, Data
-from keras_rnnbook.export import endpoints, generation
+from keras_rnnbook.export import endpoints, generation, host
 from keras_rnnbook.export.endpoints import Endpoint
 from keras_rnnbook.export.learning import is_learner, learning
 from keras_rnnbook.export.onnx import converter
@@ -96,9 +96,8 @@ def _written(
     layers: dict[str, str],
 ) -> Report:
     import onnx
-    import onnxruntime
 
-    (proto, outputs), error = converted, None
+    onnxruntime, (proto, outputs), error = host.onnx_runtime(), converted, None
     with _files.replacing(path) as draft:
         with failing_as("The converted model is not valid ONNX"):
             draft.write_bytes(proto.SerializeToString())
