@@ -56,6 +56,7 @@ class Model(Trainer, keras.Model):
             Functional.__init__(self, *args, **kwargs)
         else:
             super().__init__(*args, **kwargs)
+            _refuse_ignored(self, kwargs)
 
     @classmethod
     def from_config(cls, config: Config, custom_objects: Config | None = None) -> keras.Model:
@@ -127,6 +128,23 @@ _compat.finish_clones(Trainer, _finished_clone)
 
 def _is_graph(args: tuple[object, ...], kwargs: Config) -> bool:
     return len(args) == 2 or ("outputs" in kwargs and (len(args) == 1 or "inputs" in kwargs))
+
+
+def _refuse_ignored(model: keras.Model, kwargs: Config) -> None:
+    """Keras's Functional model takes any keyword, and drops all but a few."""
+    if not isinstance(model, Functional):
+        return
+    if unknown := sorted(set(kwargs) - {"inputs", "outputs", "name", "trainable", "dtype"}):
+        raise ValueError(
+            f"Unrecognized keyword arguments passed to {type(model).__name__}: {unknown}. Check "
+            "their spelling against the reference."
+        )
+    used = {layer.dtype_policy.name for layer in _compat.sublayers(model, include_self=True)}
+    if (dtype := kwargs.get("dtype")) and keras.dtype_policies.get(dtype).name not in used:
+        raise ValueError(
+            f"Expected the `dtype` of {_checks.describe(model)} to be that of its layers, among "
+            f"{sorted(used)}; to change it, pass `dtype=` to them. Received: dtype={dtype!r}"
+        )
 
 
 def _rebase(cls: type) -> type:
