@@ -11,7 +11,9 @@ from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import Config, Nested, State
 from keras_rnnbook.engines import Context, Result
 from keras_rnnbook.layers.core import Core
+from keras_rnnbook.layers.named import GRU, LSTM, SRN
 from keras_rnnbook.layers.recurrent import Recurrent, core_of
+from keras_rnnbook.layers.rnn import RNN
 from keras_rnnbook.layers.wrapping import build_inner, check_wrappable, inherited, state_sizes
 from keras_rnnbook.ops import apply, masks
 
@@ -77,7 +79,9 @@ class Bidirectional(Recurrent):
 
     @classmethod
     def from_config(cls, config: Config) -> "Bidirectional":
-        ways = {key: keras.layers.deserialize(config[key]) for key in ("layer", "backward_layer")}
+        # Keras 2 wrote no backward layer, unless it had been given one.
+        stored = [key for key in ("layer", "backward_layer") if config.get(key)]
+        ways = {key: _deserialized(config[key]) for key in stored}
         return cls(**config | ways)
 
     def _build(self, width: int) -> None:
@@ -108,6 +112,14 @@ class _BidirectionalCore(Core):
 
     def parts(self, width: int) -> list[tuple[Core, int]]:
         return [(self.forward, width), (self.backward, width)]
+
+
+def _deserialized(stored: Config) -> Recurrent:
+    """Within a wrapper Keras takes a stock layer for its own, whatever `custom_objects` says."""
+    kinds: dict[str, type[RNN]] = {"SimpleRNN": SRN, "LSTM": LSTM, "GRU": GRU, "RNN": RNN}
+    if not stored.get("registered_name") and (kind := kinds.get(stored["class_name"])):
+        return kind.from_config(stored["config"])
+    return keras.layers.deserialize(stored)
 
 
 def _copy(layer: Recurrent, direction: str, policy: keras.DTypePolicy) -> Recurrent:

@@ -65,6 +65,13 @@ class RNN(Recurrent):
 
     @classmethod
     def from_config(cls, config: Config) -> "RNN":
+        config = dict(config)
+        if config.pop("time_major", False):  # Keras 2 wrote it for every recurrent layer.
+            raise ValueError(
+                f"Expected layer '{config.get('name')}' to read (batch, time, features). Received "
+                "a Keras 2 config with time_major=True. Build the model anew without it, call "
+                "`load_weights` on this file, and swap the first two axes of its data."
+            )
         if "cell" in config:
             config = config | {"cell": keras.layers.deserialize(config["cell"])}
         return cls(**config)
