@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import h5py
 import keras
@@ -15,13 +15,13 @@ from keras_rnnbook.gradients import BPTT
 from keras_rnnbook.layers import SRN
 from keras_rnnbook.training import settings
 from keras_rnnbook.training.books import books_of
+from keras_rnnbook.training.states import LayerStates
 
-_Base: Any = keras.Model if TYPE_CHECKING else object
 # Keras files a layer's weights under the name of its class.
 _STOCK_NAMES = {SRN: type("SimpleRNN", (SRN,), {}), SRNCell: type("SimpleRNNCell", (SRNCell,), {})}
 
 
-class Storing(_Base):
+class Storing(LayerStates):
     def get_compile_config(self) -> Config:
         if not (config := super().get_compile_config()):
             return config
