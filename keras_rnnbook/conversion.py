@@ -9,7 +9,6 @@ from keras_rnnbook import _checks, _compat
 from keras_rnnbook.graph import tracing
 from keras_rnnbook.graph.overrides import is_followed, overridden
 from keras_rnnbook.graph.probe import same_call
-from keras_rnnbook.layers.mending import mend_penalties
 from keras_rnnbook.layers.recurrent import Recurrent
 from keras_rnnbook.layers.stock import cell_counterpart, counterpart, is_stock_recurrent, obstacle
 from keras_rnnbook.layers.time_distributed import is_time_distributed
@@ -191,7 +190,6 @@ def _like(model: keras.Model, clone: keras.Model) -> keras.Model:
         clone.trainable = False
         for layer, flag in flags:
             layer.trainable = flag
-    mend_penalties(clone)
     return clone
 
 

@@ -69,6 +69,13 @@ def layers_of(operation: object) -> list[keras.Layer]:
     return _compat.sublayers(operation, True) if isinstance(operation, keras.Layer) else []
 
 
+def holds_users_code(operation: object) -> bool:
+    """Whether it, a layer within it or a function that one of them holds is a user's."""
+    parts = layers_of(operation)
+    held = [x for part in parts for x in (type(part), *_compat.attributes(part).values())]
+    return any(map(_checks.is_users, filter(callable, held)))
+
+
 def held_states(operation: object) -> list[keras.Variable]:
     stateful = [x for x in layers_of(operation) if getattr(x, "stateful", False)]
     held = keras.tree.flatten([x.states for x in stateful])

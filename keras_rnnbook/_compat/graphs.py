@@ -1,5 +1,6 @@
 """The graph of a Functional model."""
 
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import keras
@@ -81,13 +82,20 @@ def output_structure(graph: Functional) -> Nested[keras.KerasTensor]:
     return outputs[0] if isinstance(outputs, list | tuple) and len(outputs) == 1 else outputs
 
 
+def flat_inputs(graph: Functional, inputs: Any) -> list[Any]:
+    """As tensors, with the order, the dtypes and the ranks that the graph declares."""
+    return graph._standardize_inputs(inputs)
+
+
 def nodes(graph: Functional) -> list[Node]:
     """The graph's calls, in the order in which Keras makes them."""
+
+    operation_of = vars(graph).get("_get_operation_for_node", attrgetter("operation"))  # of a copy
 
     def call_of(node: Any) -> Node:
         args = tuple(None if x is INHERITED else x for x in node.arguments.args)
         kwargs = {key: x for key, x in node.arguments.kwargs.items() if x is not INHERITED}
-        return Node(node.operation, args, kwargs, node.outputs)
+        return Node(operation_of(node), args, kwargs, node.outputs)
 
     return [
         call_of(node)

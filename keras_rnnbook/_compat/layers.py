@@ -32,6 +32,13 @@ def with_mask(x: tf.Tensor, function: Callable[[tf.Tensor], tf.Tensor]) -> tf.Te
     return set_mask(function(x), None if (mask := get_mask(x)) is None else function(mask))
 
 
+def under_mask(x: tf.Tensor, mask: Mask) -> tf.Tensor:
+    """The same values with just this mask, or with none. Others may hold `x`, so it is left."""
+    if get_mask(x) is mask:
+        return x
+    return set_mask(map_prediction(tf.identity, x), mask)
+
+
 def map_prediction(function: Callable[[tf.Tensor], tf.Tensor], x: tf.Tensor) -> tf.Tensor:
     """Applies `function`, also to the logits that a softmax leaves for the cross-entropy."""
     result = function(x)
@@ -119,6 +126,16 @@ def view_of(layer: keras.Layer, **changes: object) -> keras.Layer:
     return view
 
 
+def with_masks(layer: keras.Layer) -> keras.Layer:
+    """A view that takes masks without Keras's warning that it would drop them."""
+    return layer if layer.supports_masking else view_of(layer, _supports_masking=True)
+
+
+def share_losses(layer: keras.Layer, copy: keras.Layer) -> None:
+    """What the copy adds by `add_loss` then counts as the layer's."""
+    vars(copy).update(_losses=layer._losses, _loss_ids=layer._loss_ids)
+
+
 def variant_of(layer: keras.Layer, **changes: object) -> keras.Layer:
     """A view whose `call` sees the changes. Keras binds that method to the layer itself."""
     view = view_of(layer, **changes)
@@ -129,6 +146,24 @@ def variant_of(layer: keras.Layer, **changes: object) -> keras.Layer:
 def redo_activity_losses(layer: keras.Layer, penalty: Callable[[tf.Tensor], tf.Tensor]) -> None:
     """Keras takes them before the outputs have masks. From now on `penalty` does, after that."""
     vars(layer)["_set_mask_metadata"] = partial(_masks_then_losses, layer, penalty)
+
+
+def redoes_losses(layer: keras.Layer) -> bool:
+    return "_set_mask_metadata" in vars(layer)
+
+
+def without_effects(initialize: bool = False) -> AbstractContextManager[object]:
+    """Variables read as they do outside it, but keep nothing, and no layer adds a loss."""
+    inner = keras.StatelessScope(initialize_variables=initialize)
+    inner.state_mapping.update(getattr(get_stateless_scope(), "state_mapping", {}))
+    return inner
+
+
+def collected_losses() -> list[tf.Tensor]:
+    """What layers add from now on, within a stateless scope."""
+    scope = get_stateless_scope()
+    scope.collect_losses = True
+    return scope.losses
 
 
 def _masks_then_losses(

@@ -55,6 +55,7 @@ class Call:
     kwargs: Config
     outputs: Signals
     within: keras.Model | None = None  # the model whose own `call` makes it, if a user wrote that
+    skips_padding: bool = False  # whether it is part of an `rb` model
 
     @property
     def inputs(self) -> Signals:
@@ -74,6 +75,10 @@ class Call:
         return _checks.describe(self.operation) + owner
 
 
+class SkipsPadding:
+    """Marks the models whose `call` carries masks by `graph.masking`, and not as Keras does."""
+
+
 class AttachMask:
     """The operation behind `nested_model(x, mask=mask)`."""
 
@@ -86,8 +91,18 @@ class AttachMask:
 class Graph:
     """Its `inputs` and `outputs` are flat, in the order of `keras.tree.flatten`."""
 
-    def __init__(self, model: keras.Model, purpose: str, stand_in: StandIn | None = None) -> None:
-        """Without a `stand_in` it is only looked at, so overrides of `call` are not followed."""
+    def __init__(
+        self,
+        model: keras.Model,
+        purpose: str,
+        stand_in: StandIn | None = None,
+        opens: Callable[[_compat.Node], bool] = lambda _: True,
+    ) -> None:
+        """Without a `stand_in` it is only looked at, so overrides of `call` are not followed.
+
+        `opens` says which nested models to open up. Any other stays one call.
+        """
+        self._opens = opens
         self._stand_in = stand_in or (lambda x: x)
         self._open = _compat.graph_of_call if stand_in else _compat.graph_of
         self._traces = stand_in is not None
@@ -164,7 +179,7 @@ class Graph:
             name = prefix + node.operation.name
             if graph is not _compat.graph_of(model) and not isinstance(node.operation, keras.Layer):
                 name = re.sub(r"_\d+$", "", name)  # Each trace would number it anew.
-            if nested := self._open(node.operation) or self._traced(node):
+            if self._opens(node) and (nested := self._open(node.operation) or self._traced(node)):
                 fed = signals(args[0] if args else kwargs["inputs"])
                 for i, mask in enumerate(keras.tree.flatten(kwargs.get("mask"))):
                     if mask is not None:
@@ -177,6 +192,8 @@ class Graph:
             known.update(zip(map(id, node.outputs), outputs, strict=True))
         for call in self.calls[start:] if graph is not _compat.graph_of(model) else []:
             call.within = call.within or model
+        for call in self.calls[start:]:
+            call.skips_padding |= isinstance(model, SkipsPadding)
         return [known[id(x)] for x in graph.outputs]
 
     def _add(self, op: object, name: str, args: Any, kwargs: Config, like: Signals) -> Signals:

@@ -43,6 +43,12 @@ def keeps_zeros(operation: object) -> bool:
     return is_stock(operation) and type(operation).__name__ in kinds
 
 
+def is_elementwise(operation: object) -> bool:
+    """Whether it mixes no steps, though a constant may give each position a value of its own."""
+    listed = is_stock(operation) and type(operation).__name__ in _OPERATIONS.split()
+    return listed and not isinstance(operation, keras.Layer) and not hasattr(operation, "axis")
+
+
 def argument(call: Call, place: int, name: str) -> Any:
     return call.args[place] if call.args[place:] else call.kwargs.get(name)
 

@@ -159,7 +159,7 @@ class _Trial:
 
         If `strict`, it must agree even so, as it does when both sides draw from the same seeds.
         """
-        with trials.rewinding() if _holds_users_code(self.layer) else nullcontext():
+        with trials.rewinding() if trials.holds_users_code(self.layer) else nullcontext():
             return trials.isolated(lambda: self._verdict(steps, strict))
 
     def _verdict(self, steps: int, strict: bool) -> str:
@@ -180,7 +180,7 @@ class _Trial:
                     return "random"
                 if not trials.agree(found, expected, close, nudged):
                     return "differs"
-            if all(map(trials.scale, expected)) and not _holds_users_code(self.layer):
+            if all(map(trials.scale, expected)) and not trials.holds_users_code(self.layer):
                 break
         return "agrees"
 
@@ -286,13 +286,6 @@ class _Trial:
 
 def _is_finite(x: np.ndarray) -> bool:
     return x.dtype.kind != "f" or bool(np.isfinite(x).all())
-
-
-def _holds_users_code(layer: object) -> bool:
-    """If so, it is tried on every range of values, and not just on the first that it takes."""
-    parts = trials.layers_of(layer)
-    held = [x for part in parts for x in (type(part), *_compat.attributes(part).values())]
-    return any(map(_checks.is_users, filter(callable, held)))
 
 
 def _fault(rule: Rule, training: bool) -> str:

@@ -1,4 +1,4 @@
-"""Where Keras's own layers break the rule for masks, `rb` models repair them in place."""
+"""Copies of Keras's own layers that keep the rule for masks where the originals break it."""
 
 from collections.abc import Callable
 from functools import partial
@@ -15,14 +15,25 @@ from keras_rnnbook.ops import masks
 Regularizer = Callable[[tf.Tensor], tf.Tensor]
 
 
-def mend(layer: keras.Layer) -> None:
-    """Repairs the layer and all within it."""
-    for part in _compat.sublayers(layer, include_self=True):
+def needs_mending(layer: keras.Layer) -> bool:
+    penalised = layer.activity_regularizer is not None and not _compat.redoes_losses(layer)
+    return penalised or type(layer) in (keras.layers.Softmax, keras.layers.TimeDistributed)
+
+
+def mended(layer: keras.Layer) -> keras.Layer:
+    """The layer, or if any part of it needs mending, a copy that shares its variables."""
+    parts = _compat.sublayers(layer, include_self=True)
+    if not any(map(needs_mending, parts)):
+        return layer
+    copies = _compat.ShallowCopies()
+    for part in parts:
+        _compat.share_losses(part, copy := copies(part))
         if time_distributed.is_time_distributed(part):
-            time_distributed.mend(part)
+            time_distributed.mend(copy)
         elif type(part) is keras.layers.Softmax:
-            part.call = partial(_softmax, part)
-    mend_penalties(layer)
+            copy.call = partial(_softmax, copy)
+        mend_penalty(copy)
+    return copies(layer)
 
 
 def _softmax(layer: keras.Layer, inputs: tf.Tensor, mask: Mask = None) -> tf.Tensor:
@@ -30,17 +41,17 @@ def _softmax(layer: keras.Layer, inputs: tf.Tensor, mask: Mask = None) -> tf.Ten
     steps, rank = _compat.get_mask(inputs), len(inputs.shape)
     if mask is not None and steps is not None and tuple(mask.shape) == tuple(steps.shape):
         across = any(axis % rank < len(mask.shape) for axis in keras.tree.flatten(layer.axis))
-        mask = mask[(..., *[None] * (rank - len(mask.shape)))] if across else None
+        mask = masks.expanded(mask, rank) if across else None
     return type(layer).call(layer, inputs, mask)
 
 
-def mend_penalties(layer: keras.Layer) -> None:
-    for part in _compat.sublayers(layer, include_self=True):
-        if part.activity_regularizer is not None:
-            _compat.redo_activity_losses(part, partial(_penalty, part))
+def mend_penalty(layer: keras.Layer) -> None:
+    """Changes the layer, so it is for copies and for this library's own layers."""
+    if layer.activity_regularizer is not None:
+        _compat.redo_activity_losses(layer, partial(penalty, layer))
 
 
-def _penalty(layer: keras.Layer, y: tf.Tensor) -> tf.Tensor:
+def penalty(layer: keras.Layer, y: tf.Tensor) -> tf.Tensor:
     """The activity penalty of an output's valid steps."""
     regularizer, mask = layer.activity_regularizer, _compat.get_mask(y)
     if mask is not None and trials.isolated(partial(_ignores_zeros, regularizer, y)):

@@ -15,7 +15,7 @@ from keras_rnnbook.cells.base import output_piece
 from keras_rnnbook.cells.foreign import has_own_start
 from keras_rnnbook.engines import Context, Result, current_engine
 from keras_rnnbook.layers.core import Core
-from keras_rnnbook.layers.mending import mend_penalties
+from keras_rnnbook.layers.mending import mend_penalty
 from keras_rnnbook.layers.streamable import NotCausalError, Streamable
 from keras_rnnbook.ops import masks, noise
 
@@ -63,7 +63,9 @@ class Recurrent(Streamable, keras.layers.Layer):
         shape = self._checked_shape(sequences_shape)
         self._width = shape[-1]
         self._build(shape[-1])
-        mend_penalties(self)
+        for part in _compat.sublayers(self, include_self=True):
+            if isinstance(part, Recurrent):
+                mend_penalty(part)
         if self.stateful:
             if shape[0] is None:
                 raise ValueError(

@@ -12,9 +12,22 @@ def select(mask: Mask, x: tf.Tensor, other: tf.Tensor | None = None) -> tf.Tenso
     """`x` where the mask holds, else `other` or zero. Unlike a product, this hides NaN."""
     if mask is None:
         return x
-    for _ in range(x.shape.rank - mask.shape.rank):
+    other = tf.zeros((), x.dtype) if other is None else other
+    return tf.where(expanded(mask, x.shape.rank), x, other)
+
+
+def expanded(mask: tf.Tensor, rank: int) -> tf.Tensor:
+    """With trailing axes of size one, so that it broadcasts against a tensor of this rank."""
+    for _ in range(rank - mask.shape.rank):
         mask = tf.expand_dims(mask, -1)
-    return tf.where(mask, x, tf.zeros((), x.dtype) if other is None else other)
+    return mask
+
+
+def of_steps(mask: Mask) -> Mask:
+    """A mask may have further axes, as for the words of a sentence. Any part makes a step valid."""
+    if mask is None or mask.shape.rank <= 2:
+        return mask
+    return tf.reduce_any(mask, axis=list(range(2, mask.shape.rank)))
 
 
 def select_state(rows: Mask, after: State, before: State) -> State:
@@ -25,12 +38,14 @@ def select_state(rows: Mask, after: State, before: State) -> State:
 def both(a: Mask, b: Mask) -> Mask:
     if a is None or b is None:
         return b if a is None else a
-    return tf.logical_and(a, b)
+    return a if a is b else tf.logical_and(expanded(a, b.shape.rank), expanded(b, a.shape.rank))
 
 
 def either(a: Mask, b: Mask) -> Mask:
     """Here None stands for no opinion."""
-    return both(a, b) if a is None or b is None else tf.logical_or(a, b)
+    if a is None or b is None or a is b:
+        return both(a, b)
+    return tf.logical_or(expanded(a, b.shape.rank), expanded(b, a.shape.rank))
 
 
 def full(mask: Mask, x: tf.Tensor) -> tf.Tensor:
@@ -65,7 +80,8 @@ def reverse(x: tf.Tensor | None) -> tf.Tensor | None:
 def take(x: tf.Tensor, positions: tf.Tensor) -> tf.Tensor:
     """`x[b, positions[b, i]]`, as one flat gather: that is what every runtime does fastest."""
     batch, steps = tf.shape(x)[0], tf.shape(x)[1]
-    rows = tf.reshape(x, [batch * steps, x.shape[-1]])
+    step = [tf.shape(x)[i] if n is None else n for i, n in enumerate(x.shape) if i > 1]
+    rows = tf.reshape(x, [batch * steps, *step])
     return tf.gather(rows, positions + tf.range(batch)[:, None] * steps)
 
 
@@ -86,6 +102,16 @@ def valid_first(mask: tf.Tensor) -> tf.Tensor:
 def pack(x: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
     """Moves each row's valid steps to its front."""
     return take(x, valid_first(mask))
+
+
+def unpack(x: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
+    """Moves each row's first steps to where the mask holds, and leaves zeros elsewhere."""
+    return select(mask, take(x, tf.clip_by_value(counts(mask) - 1, 0, tf.shape(x)[1] - 1)))
+
+
+def leading(lengths: tf.Tensor, steps: tf.Tensor | int) -> tf.Tensor:
+    """The mask of rows that have these lengths, and are padded on the right."""
+    return tf.range(steps) < lengths[:, None]
 
 
 def pooled(x: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:

@@ -13,7 +13,6 @@ import tensorflow as tf
 from keras_rnnbook import _checks
 from keras_rnnbook._types import ArrayLike, Data
 from keras_rnnbook.sysid.least_squares import Equations, LeastSquares
-from keras_rnnbook.training.filling import fill_masked_steps
 
 MAX_WEIGHTS = 2000
 # The evidence is misleading far from a minimum, where it can shrink a network to a linear model.
@@ -92,7 +91,6 @@ def checked_decay(value: float | str) -> float | str:
 
 
 def checked_problem(model: keras.Model) -> LeastSquares:
-    fill_masked_steps(model)
     problem = LeastSquares(model)
     if not 0 < problem.size <= MAX_WEIGHTS:
         raise ValueError(

@@ -11,6 +11,7 @@ import tensorflow as tf
 from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import Config, Mask, Shape
 from keras_rnnbook.cells import NARXCell
+from keras_rnnbook.graph.masking import call_graph
 from keras_rnnbook.layers.named import NARX
 from keras_rnnbook.sysid import records
 from keras_rnnbook.sysid.network import Network
@@ -45,7 +46,8 @@ class PlantModel(Model):
         self._identified()
 
     def call(self, inputs: tf.Tensor, training: bool | None = None, mask: Mask = None) -> tf.Tensor:
-        return self._functional(inputs, training=training, mask=mask)
+        plain = partial(self._functional, inputs, training=training, mask=mask)
+        return call_graph(self, inputs, training, mask, plain)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return (*input_shape[:2], self._network.cell.units)

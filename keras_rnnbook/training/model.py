@@ -1,19 +1,20 @@
 """Keras's models, with a choice of gradient method."""
 
+import warnings
 from functools import partial
 from typing import Any
 
 import keras
 
 from keras_rnnbook import _checks, _compat
-from keras_rnnbook._types import Config
-from keras_rnnbook.layers.mending import mend
+from keras_rnnbook._types import Config, Data, Shape
+from keras_rnnbook.graph.masking import MaskedCall, call_graph
 from keras_rnnbook.training import settings
 from keras_rnnbook.training.trainer import Trainer
 
 
 @keras.saving.register_keras_serializable("keras_rnnbook.training")
-class Sequential(Trainer, keras.Sequential):
+class Sequential(Trainer, keras.Sequential, MaskedCall):
     """`keras.Sequential`, whose `compile` also takes `gradient=`.
 
     >>> model = rb.Sequential([keras.Input((None, 3)), rb.layers.GRU(4), keras.layers.Dense(1)])
@@ -21,10 +22,17 @@ class Sequential(Trainer, keras.Sequential):
     >>> history = model.fit(np.ones((8, 5, 3)), np.ones((8, 1)), verbose=0)
     """
 
-    def add(self, layer: keras.Layer, rebuild: bool = True) -> None:
-        if isinstance(layer, keras.layers.Layer):
-            mend(layer)
-        super().add(layer, rebuild)
+    def build(self, input_shape: Shape | None = None) -> None:
+        self.autocast = False  # Each layer casts for itself, and a masker must see exact values.
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Layer .* does not support masking")  # Here they do.
+            super().build(input_shape)
+
+    def call(
+        self, inputs: Data, training: bool | None = None, mask: Data = None, **more: Any
+    ) -> Data:
+        plain = partial(super().call, inputs, training=training, mask=mask, **more)
+        return call_graph(self, inputs, training, mask, plain)
 
     def get_config(self) -> Config:
         return settings.with_settings(super().get_config(), self)
@@ -35,7 +43,7 @@ class Sequential(Trainer, keras.Sequential):
         return settings.from_settings(make, config)
 
 
-class Model(Trainer, keras.Model):
+class Model(Trainer, keras.Model, MaskedCall):
     """`keras.Model`, whose `compile` also takes `gradient=`.
 
     Build it as `Model(inputs, outputs)`. A subclass trains by the other methods too, if its `call`
@@ -73,7 +81,12 @@ class Functional(Model, _compat.Functional):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         # Keras saves the graph only of a class with this very signature.
         super().__init__(*args, **kwargs)
-        mend(self)
+
+    def call(
+        self, inputs: Data, training: bool | None = None, mask: Data = None, **more: Any
+    ) -> Data:
+        plain = partial(super().call, inputs, training=training, mask=mask, **more)
+        return call_graph(self, inputs, training, mask, plain)
 
     def get_config(self) -> Config:
         config = super().get_config()

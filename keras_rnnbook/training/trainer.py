@@ -11,12 +11,11 @@ from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import Data
 from keras_rnnbook.engines import engine_of, using
 from keras_rnnbook.gradients import BPTT, Method, methods
-from keras_rnnbook.graph import Graph, vocabulary, with_feature_axis
-from keras_rnnbook.layers.mending import mend_penalties
+from keras_rnnbook.graph import with_feature_axis
+from keras_rnnbook.graph.masking import checked_ids
 from keras_rnnbook.layers.recurrent import Recurrent
 from keras_rnnbook.training import classes, losses, replicas
 from keras_rnnbook.training.books import Books, books_of, open_books
-from keras_rnnbook.training.filling import fill_masked_steps
 from keras_rnnbook.training.fitting import WindowedFit, pure_for_fit
 from keras_rnnbook.training.metrics import update_metrics
 from keras_rnnbook.training.storing import Storing
@@ -48,13 +47,15 @@ class Trainer(_compat.TrainerHooks, Storing):
         """
         _checks.choice("missing", missing, ("step", "value"))
         method, graph = methods.resolve(gradient), _compat.graph_of(self)
-        fill_masked_steps(self)
         if method != BPTT() and (graph or (self.built and not isinstance(self, keras.Sequential))):
             method.influence(pure_for_fit(self, method)).check_memory(1)
         super().compile(*args, **kwargs)
         self._gradient, books = method, open_books(self, Books(missing))
         with self.distribute_strategy.scope():
             books.discarded = keras.metrics.Sum("discarded", "float64")
+
+    def compute_mask(self, inputs: Data, previous_mask: Data) -> None:
+        """Its outputs leave `call` with their masks."""
 
     def fit(self, x: Data = None, *args: Any, **kwargs: Any) -> Any:
         given = inspect.signature(super().fit).bind_partial(self._dense(x), *args, **kwargs)
@@ -111,8 +112,6 @@ class Trainer(_compat.TrainerHooks, Storing):
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(self._completed(data))
         if not self.built:
             self(x, training=False)
-            fill_masked_steps(self)
-        mend_penalties(self)
         if not self.trainable_weights:
             _checks.warn("The model does not have any trainable weights.")
             return self.test_step(data)
@@ -125,7 +124,6 @@ class Trainer(_compat.TrainerHooks, Storing):
 
     def test_step(self, data: Data) -> Logs:
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(self._completed(data))
-        mend_penalties(self)
         with using(engine_of(self)):
             y_pred = self(x, training=False)
         loss = _compat.compute_loss(self, x, y, y_pred, sample_weight, training=False)
@@ -198,20 +196,10 @@ class Trainer(_compat.TrainerHooks, Storing):
         return data
 
     def _checked_batch(self, data: Data) -> Data:
-        """XLA clamps a token id that is out of range, and Keras wraps a negative one."""
-        if _compat.graph_of(self) is None:
-            return data
-        graph = Graph(self, "Training")
-        sizes = list(map(vocabulary, graph.inputs))
-        if not any(sizes):
-            return data
+        """XLA would drop the checks of token ids from a compiled step."""
         x = keras.utils.unpack_x_y_sample_weight(self._completed(data))[0]
-        checks = []
-        for name, size, ids in zip(graph.input_names, sizes, graph.flatten_inputs(x), strict=True):
-            if size and isinstance(ids, tf.Tensor):
-                wrong = (ids < 0) | (ids >= size)
-                message = f"Expected the ids in input '{name}' to lie in [0, {size}). Received:"
-                checks.append(tf.debugging.Assert(~tf.reduce_any(wrong), [message, ids[wrong]]))
+        if not (checks := checked_ids(self, x)):
+            return data
         with tf.control_dependencies(checks):
             return keras.tree.map_structure(
                 lambda x: tf.identity(x) if isinstance(x, tf.Tensor) else x, data

@@ -1,0 +1,6 @@
+"""How an `rb` model carries masks through its graph, so that padding changes nothing.
+
+Each call gets a rule that gives, at the valid steps, what the call gives on the unpadded sequence.
+"""
+
+from keras_rnnbook.graph.masking.calling import MaskedCall, call_graph, checked_ids, masked_graph

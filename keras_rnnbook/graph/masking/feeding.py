@@ -1,0 +1,174 @@
+"""The ways to give masked steps to a call whose code is unknown, from cheap to dear."""
+
+from collections.abc import Callable
+from functools import cached_property, reduce
+
+import keras
+import tensorflow as tf
+
+from keras_rnnbook import _compat
+from keras_rnnbook._compat import get_mask, map_prediction, under_mask
+from keras_rnnbook._types import Mask, Tensors
+from keras_rnnbook.graph import tracing
+from keras_rnnbook.graph.calls import Call, Graph
+from keras_rnnbook.graph.masking.layout import Layout, Subject
+from keras_rnnbook.graph.masking.rules import (
+    Training,
+    bare,
+    blanked,
+    fitted,
+    mask_of,
+    refusal,
+    steps_of,
+    with_stand_ins,
+)
+from keras_rnnbook.graph.masking.windows import Length
+from keras_rnnbook.ops import masks, pad_to
+
+Run = Callable[[Tensors, Training], Tensors]
+
+
+class WithMasks(Subject):
+    """The call reads the masks itself."""
+
+    def __init__(self, call: Call, layout: Layout, padding: dict[int, float]) -> None:
+        super().__init__(call)
+        self.layout, self.padding = layout, padding
+
+    def masked(self, xs: Tensors, training: Training) -> Tensors:
+        found = [reduce(masks.either, [steps_of(xs[i]) for i in g]) for g in self.layout.groups]
+        xs = list(xs)
+        for group, mask in zip(self.layout.groups, found, strict=True):
+            for i in group if mask is not None else []:
+                xs[i] = self._filled(xs, i, mask, training)
+        ys = self.outputs(xs, found, training)
+        for k, (y, axes) in enumerate(zip(ys, self.layout.axes, strict=True)):
+            if tf.is_tensor(y) and axes.get(1, -1) >= 0:
+                ys[k] = self.placed(y, found[axes[1]], self.layout.lengths[k], xs)
+            elif tf.is_tensor(y) and not axes and mask_of(y) is not None:
+                ys[k] = under_mask(y, None)
+        return ys
+
+    def outputs(self, xs: Tensors, found: list[Mask], training: Training) -> Tensors:
+        return self.run(xs, training)
+
+    def placed(self, y: tf.Tensor, mask: Mask, length: Length, xs: Tensors) -> tf.Tensor:
+        own = mask_of(y)
+        fits = own is not None and own.shape.rank <= y.shape.rank and length == Length()
+        return under_mask(y, masks.both(mask, tf.cast(own, tf.bool) if fits else None))
+
+    def _filled(self, xs: Tensors, i: int, mask: tf.Tensor, training: Training) -> tf.Tensor:
+        x = under_mask(xs[i], mask if mask_of(xs[i]) is None else mask_of(xs[i]))
+        if i not in self.padding:
+            return with_stand_ins([x], [0], mask, training)[0]
+        marked = masks.select(mask, x, tf.constant(self.padding[i], x.dtype))
+        return _compat.set_mask(marked, mask_of(x))
+
+
+class WithZeros(WithMasks):
+    """A product that sums over the steps."""
+
+    def outputs(self, xs: Tensors, found: list[Mask], training: Training) -> Tensors:
+        return self.run([under_mask(masks.select(mask_of(x), x), None) for x in xs], training)
+
+
+class StepByStep(WithMasks):
+    """The call treats each step alone, and so needs no masks."""
+
+    per_step = True
+
+    def outputs(self, xs: Tensors, found: list[Mask], training: Training) -> Tensors:
+        return self.run(bare(xs), training)
+
+    def placed(self, y: tf.Tensor, mask: Mask, length: Length, xs: Tensors) -> tf.Tensor:
+        x = xs[self.layout.groups[0][0]]
+        within = fitted(mask_of(x), x, y) if mask is not None and len(xs) == 1 else mask
+        return super().placed(y, within, length, xs)
+
+
+class PaddedRight(WithMasks):
+    """The call is right if the padding comes last, as a causal one is."""
+
+    def outputs(self, xs: Tensors, found: list[Mask], training: Training) -> Tensors:
+        xs = list(xs)
+        for group, mask in zip(self.layout.groups, found, strict=True):
+            for i in group if mask is not None else []:
+                xs[i] = _compat.with_mask(xs[i], lambda x, m=mask: _packed(x, m))  # type: ignore[misc]
+        return self.run(xs, training)
+
+    def placed(self, y: tf.Tensor, mask: Mask, length: Length, xs: Tensors) -> tf.Tensor:
+        if mask is None:
+            return y
+        placed = length.placed(mask, tf.shape(y)[1])
+        own = mask_of(y) if length == Length() else None
+        moved = map_prediction(lambda x: tf.ensure_shape(masks.unpack(x, placed), x.shape), y)
+        own = None if own is None else masks.unpack(tf.cast(own, tf.bool), placed)
+        return _compat.set_mask(moved, masks.both(tf.ensure_shape(placed, y.shape[:2]), own))
+
+
+class RowByRow(PaddedRight):
+    """Calls it once for each row, on just that row's valid steps."""
+
+    def outputs(self, xs: Tensors, found: list[Mask], training: Training) -> Tensors:
+        if _compat.inside_xla():
+            raise refusal(
+                self.call,
+                "must run on each row's own length, and XLA cannot do that. Leave out "
+                "`jit_compile=True`, or let the layer take a `mask`",
+            )
+        layout, shapes = self.layout, [y.shape for y in self.call.outputs]
+        found = [masks.full(m, xs[g[0]]) for g, m in zip(layout.groups, found, strict=True)]
+        usable = [masks.lengths(mask) > 0 for mask in found]
+        sizes = {}
+        for k, (axes, length) in enumerate(zip(layout.axes, layout.lengths, strict=True)):
+            if axes:
+                usable[axes[1]] &= length(masks.lengths(found[axes[1]])) > 0
+                sizes[k] = length(tf.shape(found[axes[1]])[1])
+        # A row that is too short runs whole, and its result is dropped.
+        kept = {i: found[g] | ~usable[g][:, None] for g, x in enumerate(layout.groups) for i in x}
+
+        def row(index: tf.Tensor) -> Tensors:
+            parts = [x[index][None] if x.shape.rank else x for x in bare(xs)]
+            for i, mask in kept.items():
+                steps = tf.gather(parts[i], tf.where(mask[index])[:, 0], axis=1)
+                parts[i] = _compat.set_mask(steps, tf.ones(tf.shape(steps)[:2], tf.bool))
+            ys = self.run(parts, training)
+            return [(pad_to(y, sizes[k]) if k in sizes else y)[0] for k, y in enumerate(ys)]
+
+        dtypes = [tf.as_dtype(y.dtype) for y in self.call.outputs]
+        ys = tf.map_fn(row, tf.range(tf.shape(found[0])[0]), fn_output_signature=dtypes)
+        ys = [tf.ensure_shape(y, [None, *shape[1:]]) for y, shape in zip(ys, shapes, strict=True)]
+        return [blanked(y, reduce(masks.both, usable)) for y in ys]
+
+
+class Opened(Subject):
+    """The layer's `call` is made a graph, whose calls follow their own rules."""
+
+    def __init__(self, call: Call, masked_graph: Callable[[Graph], Run]) -> None:
+        super().__init__(call)
+        self._masked_graph = masked_graph
+
+    def masked(self, xs: Tensors, training: Training) -> Tensors:
+        args, kwargs = self.arguments(xs, training)
+        inputs, given = keras.tree.flatten(args[0]), keras.tree.flatten(kwargs.get("mask"))
+        for i, mask in enumerate(given):
+            inputs[i] = under_mask(inputs[i], get_mask(inputs[i]) if mask is None else mask)
+        return self.graph(inputs, self.mode(training))
+
+    unmasked = masked
+
+    @cached_property
+    def graph(self) -> Run:
+        args, kwargs = self.call.args, self.call.kwargs
+        if len(args) != 1 or any(
+            kwargs[key] is not None for key in set(kwargs) - {"mask", "training"}
+        ):
+            raise tracing.UntraceableError("it takes further arguments.")
+        traced = tracing.trace(self.operation, args[0])
+        if traced.modal:
+            raise tracing.UntraceableError("it does other work in training.")
+        return self._masked_graph(Graph(traced.graph, "Masking"))
+
+
+def _packed(x: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
+    return tf.ensure_shape(masks.pack(x, mask), x.shape)

@@ -1,0 +1,141 @@
+"""Runs a graph so that padding changes nothing."""
+
+from functools import cached_property, reduce
+
+import keras
+import tensorflow as tf
+
+from keras_rnnbook import _compat, trials
+from keras_rnnbook._compat import get_mask, under_mask
+from keras_rnnbook._types import Mask, Tensors
+from keras_rnnbook.graph.calls import AttachMask, Call, Graph, Signal, signals
+from keras_rnnbook.graph.ids import embedding_of
+from keras_rnnbook.graph.masking.opaque import Opaque, holds_embeddings, makes_masks
+from keras_rnnbook.graph.masking.plan import Plan
+from keras_rnnbook.graph.masking.rules import MaskRule, Training, bare, mask_of, steps_of
+from keras_rnnbook.layers.mending import needs_mending
+from keras_rnnbook.ops import masks
+
+Values = dict[Signal, tf.Tensor]
+
+
+class MaskedGraph:
+    """Tensors go in and out flat, each with its mask attached."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.makes_masks = any(map(_starts_a_mask, graph.calls))
+        parts = [x for call in graph.calls for x in trials.layers_of(call.operation)]
+        # Whether, on inputs without masks, it does just what Keras would.
+        self.is_plain = not (
+            self.makes_masks or any(embedding_of(x) or needs_mending(x) for x in parts)
+        )
+
+    @cached_property
+    def plan(self) -> Plan:
+        return Plan(self.graph, opaque_rule)
+
+    def __call__(self, xs: Tensors, training: Training) -> Tensors:
+        given = dict(zip(self.graph.inputs, xs, strict=True))
+        if not (self.makes_masks or any(get_mask(x) is not None for x in xs)):
+            for rule in self._rules_without_masks:
+                _store(given, rule, rule([given[x] for x in rule.call.inputs], training))
+            return [given[y] for y in self.graph.outputs]
+        values, found = dict(given), self.input_masks(given)
+        for x, mask in found.items():
+            # Zeros keep a NaN out of the gradients of the layers before the masker.
+            blank = masks.select(mask, given[x])
+            values[x], given[x] = under_mask(blank, mask), under_mask(given[x], mask)
+        for rule in self.plan.rules:
+            # A comparison may look for the padding value itself.
+            known = values | given if rule.call.outputs[0].dtype == "bool" else values
+            _store(values, rule, rule(self._aligned(rule, known), training))
+        return [values[y] for y in self.graph.outputs]
+
+    def input_masks(self, given: Values) -> dict[Signal, tf.Tensor]:
+        """A step is padding if all the maskers that read it say so."""
+        plan, found = self.plan, {}
+        looked_at = [x for rule, _ in plan.searches for x in rule.call.inputs] + plan.gaps
+        values = _evaluated(plan.prefix(looked_at), given)
+        opinions = [(x, _has_no_nan(values[x])) for x in plan.gaps]
+        for rule, place in plan.searches:
+            mask = rule.find([values[x] for x in rule.call.inputs], place)
+            opinions.append((rule.call.inputs[place], masks.of_steps(mask)))
+        for signal, mask in opinions:
+            for x in plan.timelines[signal].inputs:
+                found[x] = masks.either(found.get(x), mask)
+        own = {x: masks.both(mask_of(tensor), found.get(x)) for x, tensor in given.items()}
+
+        def borrowed(x: Signal) -> Mask:
+            others = [masks.of_steps(own[y]) for y in given if y in plan.partners[x]]
+            return reduce(masks.either, others)
+
+        every = {x: borrowed(x) if mask is None else mask for x, mask in own.items()}
+        return {x: mask for x, mask in every.items() if mask is not None}
+
+    def checked_ids(self, xs: Tensors) -> Tensors:
+        """The ids that come of the inputs by no weights, checked. XLA would skip that."""
+        given, found = dict(zip(self.graph.inputs, xs, strict=True)), []
+        if not any(holds_embeddings(call.operation) for call in self.graph.calls):
+            return []
+        if self.makes_masks:
+            given |= {x: masks.select(m, given[x]) for x, m in self.input_masks(given).items()}
+        for rule in self._rules_without_masks:
+            if all(x in given for x in rule.call.inputs):
+                inputs = bare([given[x] for x in rule.call.inputs])
+                if holds_embeddings(rule.operation):
+                    found += rule.checked(inputs)
+                elif not getattr(rule.operation, "variables", None):
+                    _store(given, rule, rule.run(inputs, False))
+        return found
+
+    @cached_property
+    def _rules_without_masks(self) -> list[MaskRule]:
+        def rule_of(call: Call) -> MaskRule:
+            inner = holds_embeddings(call.operation) and not embedding_of(call.operation)
+            return opaque_rule(call) if inner else MaskRule(call)
+
+        return list(map(rule_of, self.graph.calls))
+
+    def _aligned(self, rule: MaskRule, values: Values) -> Tensors:
+        """Its inputs. Steps that it pairs may have been moved apart by strides on their ways."""
+        lines, moved = self.plan.timelines, {}
+        for group in rule.joined():
+            masked = [x for x in group if x in lines and mask_of(values[x]) is not None]
+            masked = [x for x in masked if x.shape[1] != 1]
+            first = min(masked, key=lambda x: len(lines[x].changes), default=None)
+            for x in masked:
+                if first and lines[x].changes != lines[first].changes:
+                    packed, mask = (
+                        masks.pack(values[x], steps_of(values[x])),
+                        steps_of(values[first]),
+                    )
+                    moved[x] = under_mask(masks.unpack(packed, mask), mask)
+        return [moved.get(x, values[x]) for x in rule.call.inputs]
+
+
+def opaque_rule(call: Call) -> Opaque:
+    return Opaque(call, MaskedGraph)
+
+
+def _starts_a_mask(call: Call) -> bool:
+    given = isinstance(call.operation, AttachMask) or bool(signals(call.kwargs.get("mask")))
+    return given or makes_masks(call.operation)
+
+
+def _store(values: Values, rule: MaskRule, ys: Tensors) -> None:
+    values.update(zip(rule.call.outputs, ys, strict=True))
+
+
+def _evaluated(rules: list[MaskRule], given: Values) -> Values:
+    """In inference, and with no effect on a variable or a loss."""
+    values = dict(given)
+    for rule in rules:
+        with _compat.without_effects():
+            _store(values, rule, rule.run(bare([values[x] for x in rule.call.inputs]), False))
+    return values
+
+
+def _has_no_nan(x: tf.Tensor) -> tf.Tensor:
+    gaps = keras.ops.isnan(x)
+    return masks.of_steps(~(tf.reduce_any(gaps, axis=-1) if x.shape.rank > 2 else gaps))

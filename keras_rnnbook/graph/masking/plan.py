@@ -1,0 +1,134 @@
+"""A graph's rules, whose steps each of its signals has, and where padding is first known."""
+
+from collections.abc import Callable, Hashable, Iterable
+from typing import NamedTuple
+
+from keras_rnnbook.graph.calls import Call, Graph, Signal, Signals
+from keras_rnnbook.graph.masking.layout import Trial
+from keras_rnnbook.graph.masking.opaque import holds_embeddings, makes_masks
+from keras_rnnbook.graph.masking.rulebook import known_rule
+from keras_rnnbook.graph.masking.rules import KEPT, MaskRule, Recurrence, Refusal
+from keras_rnnbook.layers.masking import MaskNaN
+
+
+class Timeline(NamedTuple):
+    inputs: frozenset[Signal]  # those of the graph whose steps a signal has
+    changes: tuple[Hashable, ...] = ()  # the strides and the like that have moved them since
+
+
+class Plan:
+    """A masker speaks for the inputs that it reads, and so also for their other readers."""
+
+    def __init__(self, graph: Graph, opaque: Callable[[Call], MaskRule]) -> None:
+        self.graph, self.rules = graph, []
+        self.timelines = {x: Timeline(frozenset([x])) for x in graph.inputs if len(x.shape) > 1}
+        self.makers: dict[Signal, MaskRule] = {}
+        for call in graph.calls:
+            inner = makes_masks(call.operation) or holds_embeddings(call.operation)
+            if inner or any(x.timed for x in call.inputs):
+                self._add(known_rule(call) or opaque(call))
+            else:
+                self._add(MaskRule(call))
+        fixed = self._ancestors(x for r in self.rules if r.one_length for x in _sequences(r))
+        self.searches = self._searches({x for r in fixed for x in r.call.inputs})
+        self.gaps = [x for rule in self.rules for x in self._gaps(rule)]
+        self.partners = self._partners()
+        self.rules = [self._final(rule, rule in fixed) for rule in self.rules]
+
+    def _add(self, rule: MaskRule) -> None:
+        self.rules.append(rule)
+        for i in rule.searched:
+            rule.call.inputs[i].timed = True
+        for y in rule.call.outputs:
+            self.makers[y] = rule
+            sources, change = rule.sources(y), rule.steps(y)
+            if change is None or not (sources or rule.searched or y.shape[1:2] == (None,)):
+                continue
+            own = [self.timelines[x] for x in sources if x in self.timelines and x.shape[1] != 1]
+            changes = min((x.changes for x in own), key=len, default=(y,))
+            inputs = frozenset(x for line in own if line.changes == changes for x in line.inputs)
+            y.timed = True
+            self.timelines[y] = Timeline(inputs, changes + (change,) * (change != KEPT))
+
+    def _ancestors(self, signals: Iterable[Signal], timed: bool = True) -> list[MaskRule]:
+        """The rules that lead to these signals, in order: by sequences alone, or by any input."""
+        wanted, found = set(signals), []
+        for rule in reversed(self.rules):
+            if wanted.intersection(rule.call.outputs):
+                found.append(rule)
+                wanted.update(_sequences(rule) if timed else rule.call.inputs)
+        return found[::-1]
+
+    def prefix(self, signals: Iterable[Signal]) -> list[MaskRule]:
+        return self._ancestors(signals, timed=False)
+
+    def _is_early(self, x: Signal) -> bool:
+        """Whether each of its steps comes of that step of the inputs, with no masker between."""
+        rules = self._ancestors([x])
+        plain = not any(rule.searched for rule in rules) and all(rule.per_step for rule in rules)
+        return plain and x in self.timelines and not self.timelines[x].changes
+
+    def _searches(self, fixed: set[Signal]) -> list[tuple[MaskRule, int]]:
+        """The maskers that can look for padding before the graph runs, and where they look."""
+        found = [(r, i) for r in self.rules for i in r.searched if self._is_early(r.call.inputs[i])]
+        fixed |= {x for rule in self.rules if rule.one_length for x in rule.call.inputs}
+        return [
+            (rule, i)
+            for rule, i in found
+            if type(rule.operation) is MaskNaN
+            or not fixed & self.timelines[rule.call.inputs[i]].inputs
+        ]
+
+    def _gaps(self, masker: MaskRule) -> Signals:
+        """Where to look for the NaN that would reach a `MaskNaN` through a window."""
+        if type(masker.operation) is not MaskNaN or self._is_early(masker.call.inputs[0]):
+            return []
+        pending, found = masker.call.inputs[:1], []
+        while pending:
+            if self._is_early(x := pending.pop()):
+                found.append(x)
+            elif (rule := self.makers.get(x)) and _carries_nan(rule):
+                pending += _sequences(rule)
+        return list(dict.fromkeys(found))
+
+    def _partners(self) -> dict[Signal, set[Signal]]:
+        """For each input, those whose steps are paired with its own somewhere."""
+        partners = {x: {x} for x in self.graph.inputs}
+        for joined in (group for rule in self.rules for group in rule.joined()):
+            lines = [self.timelines[x] for x in joined if x in self.timelines and x.shape[1] != 1]
+            for changes in {line.changes for line in lines}:
+                inputs = [x for line in lines if line.changes == changes for x in line.inputs]
+                group = {other for x in inputs for other in partners[x]}
+                partners.update(dict.fromkeys(group, group))
+        return partners
+
+    def _final(self, rule: MaskRule, fixed: bool) -> MaskRule:
+        # No unpadded sequence reaches a layer that takes one length, so Keras has the last word.
+        if fixed and not (rule.searched or isinstance(rule, Recurrence) or rule.per_step):
+            return MaskRule(rule.call)
+        if not fixed and any(rule.strays(y) and self._is_mixed(y) for y in rule.call.outputs):
+            return Refusal(
+                rule.call,
+                "moves steps to a later axis, where no mask can follow them. Use one of Keras's "
+                "attention layers, or put this work into a layer of its own",
+            )
+        return rule
+
+    def _is_mixed(self, x: Signal) -> bool:
+        """Whether a later call does more with it than map its last axis."""
+        for rule in self.rules:
+            if x in rule.call.inputs:
+                y = rule.call.outputs[0]
+                kept = y.shape[:-1] == x.shape[:-1] and x.shape[-1] is not None and x.timed
+                if not (kept and rule.per_step) or self._is_mixed(y):
+                    return True
+        return False
+
+
+def _sequences(rule: MaskRule) -> Signals:
+    return [x for x in rule.call.inputs if x.timed]
+
+
+def _carries_nan(rule: MaskRule) -> bool:
+    chooses = type(rule.operation).__name__ == "Where"
+    return not (chooses or rule.searched) and Trial(rule.call).carries_nan()

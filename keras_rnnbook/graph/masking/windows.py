@@ -1,0 +1,239 @@
+"""Rules for calls that go by the positions of steps: windows, strides, slices and padding.
+
+Each packs a row's valid steps to its front, makes the call, and masks the result by its length.
+"""
+
+from collections.abc import Hashable
+from math import gcd, prod
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_rnnbook._compat import set_mask, under_mask
+from keras_rnnbook._types import Tensors
+from keras_rnnbook.graph.calls import Call, Signal, signals
+from keras_rnnbook.graph.masking.rules import KEPT, MaskRule, Training, mask_of, steps_of
+from keras_rnnbook.graph.per_step import argument, time_key
+from keras_rnnbook.graph.timing import window_of
+from keras_rnnbook.ops import masks, pad_to, wide
+
+
+class Length(NamedTuple):
+    """A call gives `(n * up + shift) // down` steps for `n`."""
+
+    up: int = 1
+    shift: int = 0
+    down: int = 1
+
+    def __call__(self, n: Any) -> Any:
+        return (n * self.up + self.shift) // self.down
+
+    def needed(self, outputs: Any) -> Any:
+        """The fewest steps that give so many."""
+        return (outputs * self.down - self.shift + self.up - 1) // self.up
+
+    def placed(self, mask: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
+        """The mask of the outputs. Padding stays at its end, and a hole stays where it was.
+
+        An output moves back by as many steps as the padding before its last input would give.
+        """
+        if self == Length():
+            return mask
+        rows, n, outputs = tf.shape(mask)[0], masks.lengths(mask)[:, None], tf.range(size)[None]
+        last = tf.maximum(tf.minimum(self.needed(outputs + 1), n) - 1, 0)
+        skipped = masks.take(masks.valid_first(mask), last) - last
+        places = outputs + self(n + skipped) - self(n)
+        exists = (outputs < self(n)) & (n > 0)
+        flat = tf.where(exists, places + tf.range(rows)[:, None] * size, rows * size)
+        hits = tf.scatter_nd(tf.reshape(flat, [-1, 1]), tf.ones([rows * size]), [rows * size + 1])
+        return tf.reshape(hits[:-1] > 0, [rows, size])
+
+
+def windowed(span: int, stride: int) -> Length:
+    return Length(1, stride - span, stride)
+
+
+class Packed(MaskRule):
+    """For a call on one sequence that does not read past its end, or reads zeros there."""
+
+    def __init__(self, call: Call, length: Length) -> None:
+        super().__init__(call)
+        self.length = length
+
+    def steps(self, output: Signal) -> Hashable:
+        return KEPT if self.length == Length() else self.length
+
+    def masked(self, xs: Tensors, training: Training) -> Tensors:
+        x, mask = xs[self.data[0]], steps_of(xs[self.data[0]])
+        packed = masks.pack(masks.select(mask_of(x), x), mask)
+        ys = self.on_packed(packed, masks.lengths(mask), xs, training)
+        placed = self.length.placed(mask, tf.shape(ys[0])[1])
+        placed.set_shape([x.shape[0], self.call.outputs[0].shape[1]])
+        return [set_mask(masks.unpack(y, placed), placed) for y in ys]
+
+    def on_packed(
+        self, x: tf.Tensor, lengths: tf.Tensor, xs: Tensors, training: Training
+    ) -> Tensors:
+        return self.run([x if i == self.data[0] else own for i, own in enumerate(xs)], training)
+
+
+class Centred(Packed):
+    """A window with `padding="same"`. How far that pads a row's start depends on its length."""
+
+    def __init__(self, call: Call, span: int, stride: int) -> None:
+        super().__init__(call, windowed(1, stride))
+        self.span, self.stride = span, stride
+
+    def on_packed(
+        self, x: tf.Tensor, lengths: tf.Tensor, xs: Tensors, training: Training
+    ) -> Tensors:
+        steps, kind = keras.ops.shape(x)[1], type(self.operation).__name__
+        valid = masks.leading(lengths, steps)
+        if self.stride > 1:
+            # On whole strides the layer pads least. Each row moves right by what it lacks.
+            lead = tf.maximum(self.span - 1 - (lengths - 1) % self.stride, 0) // 2
+            lead -= max(self.span - self.stride, 0) // 2
+            size = self.length(steps) * self.stride
+            positions = tf.range(size) - lead[:, None]
+            valid = (positions >= 0) & (positions < lengths[:, None])
+            x = masks.select(valid, masks.take(pad_to(x, size), tf.maximum(positions, 0)))
+        if kind.startswith("MaxPooling"):
+            x = masks.select(valid, x, lowest(tf.as_dtype(self.operation.compute_dtype), x.dtype))
+        (y,) = super().on_packed(x, lengths, xs, training)
+        if not kind.startswith("AveragePooling"):
+            return [y]
+        ones = masks.select(valid, tf.ones_like(x[..., :1]))
+        (share,) = super().on_packed(ones, lengths, xs, training)
+        return [tf.cast(tf.math.divide_no_nan(_widened(y), _widened(share)), y.dtype)]
+
+
+class Picked(MaskRule):
+    """`x[:, key]` for a key that counts from just one end. That end is packed."""
+
+    def __init__(self, call: Call, key: int | slice, from_end: bool) -> None:
+        super().__init__(call)
+        self.key, self.from_end = key, from_end
+
+    def steps(self, output: Signal) -> Hashable:
+        return None if isinstance(self.key, int) else repr(self.key)
+
+    def masked(self, xs: Tensors, training: Training) -> Tensors:
+        x, mask = masks.select(mask_of(xs[0]), xs[0]), steps_of(xs[0])
+        turned = masks.reverse if self.from_end else tf.identity
+        (y,) = self.run([turned(masks.pack(turned(x), turned(mask)))], training)
+        if isinstance(self.key, int):
+            return [y]
+        valid = turned(masks.leading(masks.lengths(mask), keras.ops.shape(x)[1]))
+        return [set_mask(y, valid[:, self.key])]
+
+
+class Reversed(MaskRule):
+    def steps(self, output: Signal) -> Hashable:
+        return "reversed"
+
+    def masked(self, xs: Tensors, training: Training) -> Tensors:
+        (y,) = self.run([under_mask(xs[0], None)], training)
+        return [set_mask(y, masks.reverse(steps_of(xs[0])))]
+
+
+class Chained(MaskRule):
+    """Sequences that are joined end to end."""
+
+    def steps(self, output: Signal) -> Hashable:
+        return self.call.name
+
+    def masked(self, xs: Tensors, training: Training) -> Tensors:
+        (y,) = self.run([under_mask(x, None) for x in xs], training)
+        parts = [masks.full(steps_of(xs[i]), xs[i]) for i in self.data]
+        return [under_mask(y, tf.concat(parts, axis=1))]
+
+
+def sliding(call: Call) -> MaskRule | None:
+    """A convolution, a pooling layer or a spectrogram, whose first axis is time."""
+    layer = call.operation
+    if not (window := window_of(layer)):
+        return None
+    span, stride = window
+    if layer.padding != "same":
+        return Packed(call, windowed(1 if layer.padding == "causal" else span, stride))
+    return None if isinstance(layer, keras.layers.STFTSpectrogram) else Centred(call, span, stride)
+
+
+def transposed(call: Call) -> MaskRule | None:
+    layer = call.operation
+    if not (window := window_of(layer)) or layer.output_padding is not None:
+        return None
+    span, stride = window
+    return Packed(call, Length(stride, max(span - stride, 0) * (layer.padding == "valid")))
+
+
+def repeating(call: Call) -> MaskRule | None:
+    if getattr(call.operation, "interpolation", "nearest") != "nearest":
+        return None
+    return Packed(call, Length(keras.tree.flatten(call.operation.size)[0]))
+
+
+def cropping(call: Call) -> MaskRule:
+    return Packed(call, Length(1, -_time_margins(call.operation.cropping)))
+
+
+def zero_padding(call: Call) -> MaskRule | None:
+    if isinstance(layer := call.operation, keras.Layer):
+        return Packed(call, Length(1, _time_margins(layer.padding)))
+    margins = np.broadcast_to(np.array(layer.pad_width), (len(call.inputs[0].shape), 2))
+    value = argument(call, 1, "constant_values")
+    unlike_zeros = layer.mode != "constant" or signals(value) or np.any(value)
+    if margins[0].any() or (margins[1].any() and unlike_zeros):
+        return None
+    return Packed(call, Length(1, int(margins[1].sum())))
+
+
+def reshaping(call: Call) -> MaskRule | None:
+    before, after = call.inputs[0].shape[2:], call.outputs[0].shape[2:]
+    free = tuple(getattr(call.operation, "target_shape", ()))[:1] == (-1,)
+    if None in before + after or not (free or prod(before) == prod(after)):
+        return None
+    up, down = prod(before), prod(after)
+    return Packed(call, Length(up // gcd(up, down), 0, down // gcd(up, down)))
+
+
+def slicing(call: Call) -> MaskRule | None:
+    if isinstance(key := time_key(call), int):
+        return Picked(call, key, key < 0)
+    if key is None or (key.step or 1) < 0:
+        return Reversed(call) if key == slice(None, None, -1) else None
+    start, stride = key.start or 0, key.step or 1
+    if start >= 0 and (key.stop is None or key.stop < 0):
+        return Packed(call, windowed(start + 1 - (key.stop or 0), stride))
+    if start >= 0:
+        return Picked(call, key, False)
+    return Picked(call, key, True) if stride == 1 and (key.stop or 0) <= 0 else None
+
+
+def flipping(call: Call) -> MaskRule | None:
+    return Reversed(call) if (axes := axes_of(call)) and 1 in axes and 0 not in axes else None
+
+
+def chaining(call: Call) -> MaskRule | None:
+    constants = len(keras.tree.flatten(call.args[:1])) != len(signals(call.args[:1]))
+    return Chained(call) if axes_of(call) == [1] and not constants else None
+
+
+def axes_of(call: Call) -> list[int]:
+    rank, axis = len(call.inputs[0].shape), call.operation.axis
+    return list(range(rank)) if axis is None else [x % rank for x in keras.tree.flatten(axis)]
+
+
+def lowest(*dtypes: tf.DType) -> tf.Tensor:
+    """The lowest number that all these dtypes hold, in the last of them."""
+    return tf.constant(max(dtypes, key=lambda x: float(x.min)).min, dtypes[-1])
+
+
+def _time_margins(margins: Any) -> int:
+    return int(np.reshape(margins, (-1, 2))[0].sum())
+
+
+def _widened(x: tf.Tensor) -> tf.Tensor:
+    return tf.cast(x, wide(x.dtype))
