@@ -32,7 +32,8 @@ def in_onnx_runtime(path):
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(path, options)
     names = [y.name for y in session.get_outputs()]
-    state = {x.name: np.zeros((1, x.shape[1]), "float32") for x in session.get_inputs()[1:]}
+    dtypes = {"tensor(float)": "float32", "tensor(double)": "float64"}
+    state = {x.name: np.zeros((1, x.shape[1]), dtypes[x.type]) for x in session.get_inputs()[1:]}
     return lambda **feed: dict(zip(names, session.run(None, feed), strict=True)), state
 
 

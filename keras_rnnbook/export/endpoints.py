@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import Arrays, Tensors
+from keras_rnnbook.export import totals
 from keras_rnnbook.export.samples import Case
 from keras_rnnbook.export.source import Source
 from keras_rnnbook.graph import CausalModel, Signal
@@ -70,7 +71,7 @@ def whole(source: Source) -> Endpoint:
         if model is None:
             return keras.tree.flatten(source.call(source.copy, inputs))
         if model.at_input_rate:
-            return model(model.batch(inputs, None), _zeros(model, tf.shape(inputs[0])[0])).outputs
+            return model(model.batch(inputs, None), model.zeros(tf.shape(inputs[0])[0])).outputs
         return model.whole(list(inputs))
 
     def spec(x: Signal) -> tf.TensorSpec:
@@ -82,10 +83,10 @@ def whole(source: Source) -> Endpoint:
     return Endpoint(inputs, source.output_names, function, cases, source.expected)
 
 
-def fixed_step(source: Source, steps: int | None) -> Endpoint:
+def fixed_step(source: Source, steps: int | None, float64: bool = True) -> Endpoint:
     """A chunk of one stream in which every shape is known. It is one hop long by default."""
     model = source.causal()
-    return step(source, model, checked_steps(model, steps), cut=False)
+    return step(source, model, checked_steps(model, steps), cut=False, float64=float64)
 
 
 def checked_steps(model: CausalModel, steps: int | None) -> int:
@@ -98,19 +99,25 @@ def checked_steps(model: CausalModel, steps: int | None) -> int:
 
 
 def step(
-    source: Source, model: CausalModel, steps: int | None = None, cut: bool = True
+    source: Source,
+    model: CausalModel,
+    steps: int | None = None,
+    cut: bool = True,
+    float64: bool = True,
 ) -> Endpoint:
     """One chunk of a stream, with the state going in and coming out.
 
     With `steps` it takes one row of that length. Unless it is to `cut` an output's warm-up, it
-    gives zeros there.
+    gives zeros there. Without `float64`, each running total is two pieces of float32.
     """
     graph, clock, free = model.graph, model.clock, _freedom(source)
     count, timed, unit = len(graph.inputs), [x.timed for x in graph.inputs], steps or clock.hop
+    pieces = model.state if float64 else totals.in_float32(model)
 
     def function(*flat: tf.Tensor) -> Tensors:
         xs = [in_whole_hops(x, clock.hop) if t else x for x, t in zip(flat, timed, strict=False)]
-        computed = model(batch := model.batch(xs, None), list(flat[count:]))
+        batch, state = model.batch(xs, None), list(flat[count:])
+        computed = model(batch, state) if float64 else totals.compensated(model, batch, state)
         return model.present(computed.outputs, batch, computed.seen, cut) + computed.state
 
     def in_chunks(run: Exported, inputs: Arrays) -> Arrays:
@@ -119,7 +126,8 @@ def step(
             return list(map(np.concatenate, zip(*rows, strict=True)))
         length = inputs[timed.index(True)].shape[1]
         inputs = [x.astype(s.dtype.as_numpy_dtype) for x, s in zip(inputs, specs, strict=False)]
-        state, parts = [x.numpy() for x in _zeros(model, len(inputs[0]))], []
+        shapes = [((len(inputs[0]), x.shape[1]), x.dtype.as_numpy_dtype) for x in pieces.values()]
+        state, parts = [np.zeros(*shape) for shape in shapes], []
         for start, stop in pairwise(range(0, length + 1, steps) if steps else clock.cuts(length)):
             chunk = [x[:, start:stop] if t else x for x, t in zip(inputs, timed, strict=True)]
             results = run(chunk + state)
@@ -152,15 +160,15 @@ def step(
     def cases() -> list[Case]:
         return list(map(in_whole_chunks, source.cases(*free)))
 
-    names = [*graph.input_names, *state_names(model.state)]
+    names = [*graph.input_names, *state_names(pieces)]
     if len(set(names)) < len(names):
         raise ValueError(f"Expected no input to be named like a piece of state. Received: {names}")
     rows = 1 if steps else None
     specs = [x.spec(rows, steps) for x in graph.inputs]
-    specs += [tf.TensorSpec((rows, x.shape[1]), x.dtype) for x in model.state.values()]
+    specs += [tf.TensorSpec((rows, x.shape[1]), x.dtype) for x in pieces.values()]
     inputs = dict(zip(names, specs, strict=True))
-    outputs = source.output_names + state_names(model.state, "next_")
-    rest = tuple(model.state), {"hop": clock.hop, "latency": model.latency}
+    outputs = source.output_names + state_names(pieces, "next_")
+    rest = tuple(pieces), {"hop": clock.hop, "latency": model.latency}
     return Endpoint(inputs, outputs, function, cases, reference, in_chunks, *rest)
 
 
@@ -179,9 +187,7 @@ def initial_state(model: CausalModel) -> Endpoint:
     zeros = [np.zeros((2, x.shape[1])) for x in model.state.values()]
     cases = [Case([np.array(2, np.int32)])]
     inputs = {"batch_size": tf.TensorSpec((), tf.int32)}
-    return Endpoint(
-        inputs, state_names(model.state), partial(_zeros, model), cases.copy, lambda *_: zeros
-    )
+    return Endpoint(inputs, state_names(model.state), model.zeros, cases.copy, lambda *_: zeros)
 
 
 def zeros_of(step: Endpoint) -> Endpoint:
@@ -194,10 +200,6 @@ def zeros_of(step: Endpoint) -> Endpoint:
 
     inputs, cases = {"batch_size": tf.TensorSpec((), tf.int32)}, [Case([np.array(1, np.int32)])]
     return Endpoint(inputs, names, function, cases.copy, lambda *_: zeros)
-
-
-def _zeros(model: CausalModel, rows: tf.Tensor) -> Tensors:
-    return [tf.zeros((rows, spec.shape[1]), spec.dtype) for spec in model.state.values()]
 
 
 def _freedom(source: Source) -> tuple[bool, bool]:

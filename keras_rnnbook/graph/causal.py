@@ -51,7 +51,6 @@ class CausalModel:
             x.sources = x.follows = {x} if x.timed else set()
         self.rules: list[Rule] = []
         self.state: dict[str, tf.TensorSpec] = {}  # Zeros start a sequence.
-        self.dtypes: list[tf.DType] = []  # in which the pieces are held here; at least as wide
         try:
             if not timed:
                 raise NotCausalError("none of its inputs has a time axis.")
@@ -148,9 +147,12 @@ class CausalModel:
             )
         return self
 
+    @property
+    def dtypes(self) -> list[tf.DType]:
+        return [spec.dtype for spec in self.state.values()]
+
     def zeros(self, rows: tf.Tensor | int) -> State:
-        pairs = zip(self.state.values(), self.dtypes, strict=True)
-        return [tf.zeros((rows, spec.shape[1]), dtype) for spec, dtype in pairs]
+        return [tf.zeros((rows, spec.shape[1]), spec.dtype) for spec in self.state.values()]
 
     def draws(self, rows: Any, hops: Any, length: Any = None) -> list[tf.Tensor | None]:
         """Training noise, as a batch holds it. That which varies is drawn if `hops` is not None.
@@ -246,7 +248,6 @@ class CausalModel:
             )
         if self.clock.latency:
             self.state[_checks.unique("warm_up", self.state)] = tf.TensorSpec((None, 1))
-            self.dtypes.append(tf.float32)
 
     def _probe(self, model: keras.Model) -> None:
         for rule, noise in self.noises:
@@ -298,7 +299,7 @@ class CausalModel:
             y.timed = bool(follows) and rule.keeps_time(y)
             y.follows, y.timing = (follows, timing) if y.timed else (set(), Timing())
         for piece, size in rule.sizes.items():
-            spec = tf.TensorSpec((None, size), wide(call.outputs[0].dtype))
+            dtype = tf.float64 if rule.exact_state else wide(call.outputs[0].dtype)
+            spec = tf.TensorSpec((None, size), dtype)
             self.state[_checks.unique(f"{call.name}_{piece}", self.state)] = spec
-            self.dtypes.append(tf.float64 if rule.exact_state else spec.dtype)
         self.rules.append(rule)

@@ -16,8 +16,6 @@ from keras_rnnbook.layers.masking import MaskNaN
 from keras_rnnbook.ops import wide
 
 Sizes = tuple[int | str | None, ...]  # Text or None stands for any size.
-# Past this, float32 would soon lose a running sum's last terms.
-_EXACT_FROM = 2**20
 
 
 def conform(x: Data, what: str, shape: Sizes, dtype: tf.DType | str) -> tf.Tensor:
@@ -161,9 +159,9 @@ def read_state(model: CausalModel, state: Mapping[str, ArrayLike]) -> State:
     if not state:
         return []
     pieces: State = []
-    for (name, spec), dtype in zip(model.state.items(), model.dtypes, strict=True):
+    for name, spec in model.state.items():
         shape = (len(pieces[0]) if pieces else "batch", spec.shape[1])
-        piece = conform(state[name], f"state '{name}'", shape, dtype)
+        piece = conform(state[name], f"state '{name}'", shape, spec.dtype)
         if not np.isfinite(piece).all():
             raise ValueError(f"Expected state '{name}' to be finite. Received NaN or infinity.")
         pieces.append(tf.constant(piece.copy()))
@@ -176,12 +174,8 @@ def read_state(model: CausalModel, state: Mapping[str, ArrayLike]) -> State:
 
 
 def shown_state(model: CausalModel, state: State) -> dict[str, np.ndarray]:
-    """A copy by name, in the dtypes that the model's files take unless those would lose much."""
-    exact = {name: np.array(x) for name, x in zip(model.state, state, strict=False)}
-    dtypes = {name: spec.dtype.name for name, spec in model.state.items()}
-    if any(x.dtype != dtypes[name] and abs(x).max() >= _EXACT_FROM for name, x in exact.items()):
-        return exact
-    return {name: x.astype(dtypes[name]) for name, x in exact.items()}
+    """A copy by name."""
+    return {name: np.array(x) for name, x in zip(model.state, state, strict=False)}
 
 
 def kept_rows(rows: ArrayLike, count: int) -> np.ndarray:

@@ -23,8 +23,7 @@ class Runner:
 
     def __init__(self, model: CausalModel) -> None:
         self._model, self._programs = model.in_one_phase(), _compat.Cache()
-        shapes = [spec.shape for spec in model.state.values()]
-        self._specs = list(map(tf.TensorSpec, shapes, model.dtypes))
+        self._specs = list(model.state.values())
 
     def __call__(self, batch: Batch, state: State, cut: bool = True) -> tuple[Arrays, State]:
         """The outputs, `cut` of their warm-up, and the next state. An empty one means zeros."""
@@ -153,7 +152,7 @@ class Stream:
 
     def save(self, path: _files.PathLike) -> None:
         """Writes the state, atomically. The model is saved separately."""
-        arrays = {f"state/{name}": x for name, x in self._exact_state().items()}
+        arrays = {f"state/{name}": x for name, x in self.state.items()}
         _files.save_archive(path, "stream", arrays, {})
 
     @classmethod
@@ -165,13 +164,10 @@ class Stream:
         return stream
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.model,), {"state": self._exact_state()}
+        return type(self), (self.model,), {"state": self.state}
 
     def __setstate__(self, stored: Mapping[str, Any]) -> None:
         self.state = stored["state"]
-
-    def _exact_state(self) -> dict[str, np.ndarray]:
-        return {name: np.array(x) for name, x in zip(self._causal.state, self._state, strict=False)}
 
     @contextmanager
     def _current(self) -> Iterator[None]:

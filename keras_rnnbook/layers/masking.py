@@ -73,9 +73,7 @@ class MaskedMean(Streamable, keras.layers.Layer):
 def running_totals(x: tf.Tensor, state: State, mask: Mask) -> State:
     """The sum and the number of the valid steps, after those of `x` too."""
     total, count = (tf.cast(part, state[0].dtype) for part in _totals(x, mask))
-    counted = state[1] + count
-    # An exported file keeps them in float32. Once that cannot count the steps, it gives NaN.
-    return [tf.where(counted - state[1] == count, state[0] + total, float("nan")), counted]
+    return [state[0] + total, state[1] + count]
 
 
 def _totals(x: tf.Tensor, mask: Mask) -> tuple[tf.Tensor, tf.Tensor]:

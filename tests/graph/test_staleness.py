@@ -7,7 +7,6 @@ from types import SimpleNamespace
 
 import keras
 import numpy as np
-import onnxruntime
 import pytest
 import tensorflow as tf
 from keras import layers
@@ -194,7 +193,7 @@ def running_mean(dtype="float32"):
 def test_a_running_mean_counts_past_the_range_of_float32(tmp_path):
     stream = rb.Stream(running_mean())
     stream(np.ones((1, 1, 1)))
-    assert {x.dtype.name for x in stream.state.values()} == {"float32"}
+    assert {x.dtype.name for x in stream.state.values()} == {"float64"}
     stream.state = {"mean_sum": [[2.0**24]], "mean_count": [[2.0**24]]}
     for _ in range(100):
         stream.state = stream.state
@@ -202,11 +201,3 @@ def test_a_running_mean_counts_past_the_range_of_float32(tmp_path):
     assert y == np.float32(2**24 / (2**24 + 100)) < 1
     stream.save(tmp_path / "state")
     assert rb.Stream.load(tmp_path / "state", stream.model).state["mean_count"] == 2**24 + 100
-
-
-@pytest.mark.parametrize(("dtype", "expected"), [("float32", np.nan), ("float64", 2.0)])
-def test_a_file_that_cannot_count_further_gives_nan(tmp_path, dtype, expected):
-    path = rb.export.to_onnx(running_mean(dtype), tmp_path / "m.onnx", streaming=True).path
-    full, x = np.full((1, 1), 2**24, dtype), np.full((1, 1, 1), 2**24 + 2, "float32")
-    feed = {"x": x, "state_mean_sum": full, "state_mean_count": full}
-    np.testing.assert_equal(onnxruntime.InferenceSession(path).run(None, feed)[0].item(), expected)
