@@ -16,6 +16,7 @@ import tensorflow as tf
 from keras_rnnbook import _checks, _compat, trials
 from keras_rnnbook._types import Arrays, Data, Mask, Nested
 from keras_rnnbook.conversion import lost_masks
+from keras_rnnbook.export.ids import check_ids
 from keras_rnnbook.export.samples import Samples
 from keras_rnnbook.graph import CausalModel, is_stock, names_of
 from keras_rnnbook.layers import time_distributed
@@ -137,6 +138,8 @@ class Source:
             copy.call = _call_of(self._copies(self._stand_ins[layer]))
         elif time_distributed.is_time_distributed(layer):
             copy.call = partial(time_distributed.call, copy)
+        elif isinstance(layer, keras.layers.Embedding):
+            check_ids(copy)
         elif _is_grouped(layer):
             copy.call = MethodType(_grouped_call, copy)
         elif _skips_steps(layer):

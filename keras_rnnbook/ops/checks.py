@@ -26,7 +26,7 @@ def required(holds: tf.Tensor, x: tf.Tensor, message: str, portable: bool) -> tf
     # One value does not fill a 2 by 2 matrix, on any device. An index out of range would not do,
     # as a GPU reads 0 there. Both sizes vary, or an optimiser would infer the shape and drop it.
     shape = tf.constant([2, 2]) - tf.cast(holds, tf.int32)
-    one = tf.reduce_max(tf.reshape(tf.ones([1]), shape, name=node_name(message)))
+    one = tf.reduce_sum(tf.reshape(tf.ones([1]), shape, name=node_name(message)))
     return x & (one > 0) if x.dtype.is_bool else x * tf.cast(one, x.dtype)
 
 

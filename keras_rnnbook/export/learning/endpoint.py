@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import Data, Tensors
+from keras_rnnbook.export import limits
 from keras_rnnbook.export.endpoints import (
     Endpoint,
     checked_steps,
@@ -26,6 +27,7 @@ from keras_rnnbook.online.feed import Feed
 from keras_rnnbook.online.forecaster import OnlineForecaster
 from keras_rnnbook.online.learner import OnlineLearner, opened, rows_of, twin_of
 from keras_rnnbook.ops import partition, wide
+from keras_rnnbook.ops.checks import required
 from keras_rnnbook.training import Objective, takes_classes
 
 _OPTIMIZERS = keras.optimizers.SGD, keras.optimizers.RMSprop, keras.optimizers.Adam
@@ -47,6 +49,11 @@ def learning(
     """With what became of each recurrent layer. The learner waits, and is afterwards as it was."""
     with opened(learner) as (windows, feed):
         _check_covered(learner.model, windows.pure, feed)
+        # They are constants of the graph, in a SavedModel too.
+        variables = learner.model.weights + learner.model.optimizer.variables
+        limits.check_variables(
+            variables, "Use a smaller model, or export it frozen as a SavedModel"
+        )
         if (own := rows_of(learner)) and rows not in (None, own):
             raise ValueError(
                 f"Expected `rows` to be the learner's, {own}. Received: rows={rows}. Change its "
@@ -79,7 +86,8 @@ def _endpoint(learner: OnlineLearner, samples: Data, steps: int | None, rows: in
         fresh = 1 - pieces[layout.started][:1]
         for name, x in first.items():
             pieces[name] += tf.cast(fresh, x.dtype) * x
-        outputs, held = step(given[: len(inputs)], given[len(inputs) :], layout.read(pieces))
+        wanted = _with_known_classes(step.objective, given[len(inputs) :])
+        outputs, held = step(given[: len(inputs)], wanted, layout.read(pieces))
         return outputs + list(map(tf.identity, layout.written(held).values()))
 
     specs = inputs | targets | state
@@ -109,6 +117,20 @@ def _in_step(given: Tensors, signals: list[Signal], hop: int) -> Tensors:
         )
     given[first] = in_whole_hops(given[first], hop)
     return given
+
+
+def _with_known_classes(objective: Objective, targets: Tensors) -> Tensors:
+    """The file fails on a class that the output lacks, as `learn` does."""
+    targets = targets.copy()
+    for i, (term, y) in enumerate(zip(objective.terms, targets, strict=True)):
+        if takes_classes(term.loss):
+            count = objective.model.graph.outputs[term.output].shape[-1]
+            wrong = (y < 0) | (y >= count)
+            if (ignored := term.loss.get_config().get("ignore_class")) is not None:
+                wrong &= y != ignored
+            rule = f"classes must be at least 0 and below {count}"
+            targets[i] = required(~tf.reduce_any(wrong), y, rule, portable=True)
+    return targets
 
 
 def _targets(objective: Objective, steps: int | None, rows: int) -> dict[str, tf.TensorSpec]:

@@ -1,6 +1,7 @@
 """`OnlineLearner.learn` inside a trace: the learner's own parts, taken hop by hop."""
 
 from collections.abc import Callable, Collection, Sequence
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,10 +12,11 @@ import tensorflow as tf
 from keras_rnnbook import _compat
 from keras_rnnbook._types import T, Tensors
 from keras_rnnbook.engines import Engine, Job, Unrolled, using, ways
+from keras_rnnbook.export.ids import with_checked_ids
 from keras_rnnbook.export.learning.arrays import Traced, tensor
 from keras_rnnbook.export.learning.lowering import standard_operations
 from keras_rnnbook.export.learning.state import Held
-from keras_rnnbook.gradients import RTRL
+from keras_rnnbook.gradients import RTRL, PureModel
 from keras_rnnbook.graph import Batch, reading
 from keras_rnnbook.graph.timing import Timing
 from keras_rnnbook.online.learner import OnlineLearner, opened
@@ -44,6 +46,7 @@ class LearningStep:
         varies = not all(x.timed for x in self.pure.graph.inputs)
         objective = self.objective._replace(model=self.pure.stepwise() if varies else self.pure)
         self._update = UpdateStep(twin.model, objective, guarded=True, method=method)
+        self._predictor = _checking_ids(self.pure)  # Every step is predicted before it is learned.
         self._values = [x.numpy() for x in self.pure.values()]
 
     def __call__(self, inputs: Tensors, targets: Tensors, start: Held) -> tuple[Tensors, Held]:
@@ -78,7 +81,8 @@ class LearningStep:
         pure, feed, position = self.pure, self._feed, held.position
         arrival = feed.arrival(present := self._present(held.feed, hop))
         present, due = present.map(tensor)._replace(targets=()), arrival.due.map(tensor)
-        outputs, state = predicted(pure, self._all(held.weights), present, position.state)
+        weights = self._all(held.weights)
+        outputs, state = predicted(self._predictor, weights, present, position.state)
         outputs = list(map(tf.identity, outputs))
         for place, output in feed.outputs.items():
             y: Any = Traced(outputs[output.index])
@@ -206,6 +210,15 @@ class LearningStep:
     def _with(held: T, changed: Tensors) -> T:
         new = iter(changed)
         return apply(lambda x: next(new) if tf.is_tensor(x) else x, held)
+
+
+def _checking_ids(pure: PureModel) -> PureModel:
+    checked = copy(pure)
+    checked.rules = list(map(copy, pure.rules))
+    for rule in checked.rules:
+        names = [name for name, x in vars(rule).items() if x is rule.operation]
+        vars(rule).update(dict.fromkeys(names, with_checked_ids(rule.operation)))
+    return checked
 
 
 def _raw(arrays: Sequence[Traced], places: Collection[int]) -> list[Traced]:

@@ -1,0 +1,58 @@
+"""Embeddings that fail on an id outside their vocabulary, for the copy that an export traces.
+
+Keras counts a negative id from the end of the table, and a GPU reads zeros past that end.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_rnnbook import _compat
+from keras_rnnbook.ops.checks import required
+
+
+def embeddings(operation: object) -> list[keras.layers.Embedding]:
+    """It, if it is one, and all those within it."""
+    layers = _compat.sublayers(operation, True) if isinstance(operation, keras.Layer) else []
+    return [layer for layer in layers if isinstance(layer, keras.layers.Embedding)]
+
+
+def with_checked_ids(operation: Any) -> Any:
+    """A copy on the same weights whose embeddings check their ids, if it has any."""
+    if not (found := embeddings(operation)):
+        return operation
+    copies = _compat.ShallowCopies()
+    checked = copies(operation)
+    for layer in found:
+        check_ids(copies(layer))
+    return checked
+
+
+def check_ids(copy: keras.layers.Embedding) -> None:
+    """Changes the layer, which must therefore not be the user's own."""
+    kind = type(copy)
+    if kind.call is keras.layers.Embedding.call:
+        copy.call = partial(_look_up, copy, copy.call)
+        copy.quantized_call = partial(_look_up, copy, copy.quantized_call)
+    else:  # Its `call` may change the ids first, so the check goes in where that calls Keras's.
+        copy.__class__ = type(kind.__name__, (kind, _Checked), {"__module__": kind.__module__})
+
+
+class _Checked(keras.layers.Embedding):
+    def call(self, inputs: tf.Tensor) -> tf.Tensor:
+        return _look_up(self, super().call, inputs)
+
+
+def _look_up(
+    layer: keras.Layer, call: Callable[..., Any], inputs: tf.Tensor, **options: Any
+) -> Any:
+    ids = getattr(inputs, "values", inputs)  # of a ragged or a sparse tensor
+    # A narrow dtype may not hold the size, and the runtimes compare few of them.
+    ids = ids if ids.dtype in (tf.int32, tf.int64, tf.float64) else tf.cast(ids, tf.float32)
+    known = tf.reduce_all((ids >= 0) & (ids < layer.input_dim))
+    rule = f"ids for {layer.name} must be at least 0 and below {layer.input_dim}"
+    inputs = inputs if inputs.dtype in (tf.int32, tf.int64) else tf.cast(inputs, tf.int32)
+    return call(required(known, inputs, rule, portable=True), **options)

@@ -1,0 +1,114 @@
+"""An id outside the vocabulary is an error in every file, raised by the file's own check."""
+
+import keras
+import numpy as np
+import onnxruntime
+import pytest
+import tensorflow as tf
+from ai_edge_litert.interpreter import Interpreter
+from keras import layers
+from numpy.testing import assert_allclose
+
+import keras_rnnbook as rb
+
+ERRORS = onnxruntime.capi.onnxruntime_pybind11_state
+REFUSALS = ERRORS.Fail, ERRORS.RuntimeException, ERRORS.InvalidArgument, tf.errors.OpError
+DTYPES = {"tensor(float)": "float32", "tensor(int64)": "int64", "tensor(double)": "float64"}
+
+
+def in_onnx(model, folder, **options):
+    session = onnxruntime.InferenceSession(rb.export.to_onnx(model, folder / "m", **options).path)
+    pieces = [x for x in session.get_inputs() if x.name.startswith("state_")]
+    sizes = [[n if isinstance(n, int) else 1 for n in x.shape] for x in pieces]
+    state = {x.name: np.zeros(n, DTYPES[x.type]) for x, n in zip(pieces, sizes, strict=True)}
+    return lambda **inputs: session.run(None, inputs | state)[0]
+
+
+def in_litert(model, folder):
+    run = Interpreter(str(rb.export.to_litert(model, folder / "m", steps=2).path))
+    step = run.get_signature_runner()
+    state = {k: np.zeros(x["shape"], x["dtype"]) for k, x in step.get_input_details().items()}
+    return lambda **inputs: step(**state | inputs)["y"]
+
+
+def in_saved_model(model, folder, signature="serving_default"):
+    loaded = tf.saved_model.load(rb.export.to_saved_model(model, folder / "m").path)
+    state = loaded.signatures["initial_state"](batch_size=1) if signature == "step" else {}
+    return lambda **inputs: loaded.signatures[signature](**inputs, **state)["y"]
+
+
+FILES = {
+    "onnx": in_onnx,
+    "litert": in_litert,
+    "saved model": in_saved_model,
+    "onnx step": lambda *args: in_onnx(*args, streaming=True),
+    "saved step": lambda *args: in_saved_model(*args, "step"),
+}
+
+
+def reader(front, kind=keras.Model, shape=(None,), dtype="int32"):
+    x = keras.Input(shape, dtype=dtype, name="x")
+    return kind(x, rb.layers.SRN(3, return_sequences=True, name="y")(front(x)))
+
+
+def refuses(run, rule="must.be.at.least.0.and.below", **inputs):
+    # LiteRT gives a node's type, and not its name.
+    with pytest.raises((*REFUSALS, RuntimeError), match=f"{rule}|RESHAPE"):
+        run(**inputs)
+
+
+@pytest.mark.parametrize("kind", [keras.Model, rb.Model])
+@pytest.mark.parametrize("file", FILES)
+def test_in_each_kind_of_file(tmp_path, file, kind):
+    model = reader(layers.Embedding(5, 2), kind)
+    run, good = FILES[file](model, tmp_path), np.int32([[0, 4]])
+    for wrong in -1, -6, 5:
+        refuses(run, x=np.int32([[1, wrong]]))
+    assert_allclose(run(x=good), model(good), atol=1e-6)
+
+
+class FromOne(layers.Embedding):
+    per_step = True
+
+    def call(self, inputs):
+        return super().call(inputs + 1)
+
+
+@pytest.mark.parametrize(
+    ("front", "shape", "dtype", "good", "bad"),
+    [
+        (lambda x: layers.Embedding(5, 2)(x[..., 0]), (None, 2), "float32", [4, -9], [-1, 0]),
+        (lambda x: layers.Embedding(5, 2)(x - 1), (None,), "int64", 5, 0),
+        (lambda x: layers.Embedding(5, 2)(x), (None,), "float32", 4, np.nan),
+        (lambda x: layers.Embedding(300, 2)(x), (None,), "int8", 127, -1),
+        (lambda x: keras.Sequential([layers.Embedding(5, 2)])(x), (None,), "int32", 4, -1),
+    ],
+    ids=["column", "shifted", "float", "narrow", "nested"],
+)
+def test_wherever_the_ids_come_from(tmp_path, front, shape, dtype, good, bad):
+    model = reader(front, shape=shape, dtype=dtype)
+    run, good = in_onnx(model, tmp_path), np.array([[good]], dtype)
+    assert_allclose(run(x=good), model(good), atol=1e-6)
+    refuses(run, x=np.array([[bad]], dtype))
+
+
+def test_a_subclass_is_checked_on_the_ids_that_it_looks_up(tmp_path):
+    model, good = reader(layer := FromOne(5, 2)), np.int32([[-1, 3]])
+    run = in_onnx(model, tmp_path, samples=good)
+    assert_allclose(run(x=good), model(good), atol=1e-6)
+    refuses(run, x=good - 1)
+    assert type(layer) is FromOne
+
+
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize("file", ["onnx", "saved step"])
+def test_a_learner_checks_ids_and_classes(tmp_path, file):
+    model = reader(layers.Embedding(5, 2), rb.Model)
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=-1)
+    model.compile("sgd", loss, gradient="rtrl")
+    run, x = FILES[file](rb.OnlineLearner(model), tmp_path), np.int32([[1, 4]])
+    assert_allclose(run(x=x, target=np.float32([[np.nan, -1]])), model(x), atol=1e-6)
+    for wrong in -1, 5:
+        refuses(run, x=np.int32([[1, wrong]]), target=np.float32([[0, 2]]))
+    for wrong in -2, 3:
+        refuses(run, "classes.must", x=x, target=np.float32([[0, wrong]]))
