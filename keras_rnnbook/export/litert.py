@@ -9,7 +9,7 @@ import tensorflow as tf
 from keras_rnnbook import _checks, _files
 from keras_rnnbook._types import Arrays, Data
 from keras_rnnbook.engines import Job, Unrolled, using, ways
-from keras_rnnbook.export import endpoints, verification
+from keras_rnnbook.export import endpoints, limits, nans, verification
 from keras_rnnbook.export.endpoints import Endpoint, signature_keys
 from keras_rnnbook.export.report import ExportError, Report, describe, failing_as
 from keras_rnnbook.export.source import Source, quiet_masks
@@ -59,6 +59,7 @@ def to_litert(
     from ai_edge_litert.interpreter import Interpreter
 
     _files.check_file(path)
+    limits.check_variables(getattr(model, "weights", []), "Export a SavedModel")
     source = Source(model, samples)
     if wide := [x for x in source.layers if x.weights and x.compute_dtype == "float64"]:
         raise ValueError(
@@ -67,7 +68,7 @@ def to_litert(
             "after taking any large offset off its signals; or export ONNX."
         )
     verifier = verification.Verifier(tolerance, source.tolerance)
-    endpoint = endpoints.fixed_step(source, steps)
+    endpoint = endpoints.fixed_step(source, steps, float64=False)
     inputs, outputs = signature_keys(endpoint.inputs), signature_keys(endpoint.outputs)
     with failing_as("Converting the model failed", _ADVICE):
         content, specs = _convert(endpoint)
@@ -82,7 +83,6 @@ def to_litert(
             return [results[key] for key in outputs]
 
         error = verifier.largest_error(endpoint, run) if verify else None
-        verifier.warn()
 
     layers = dict.fromkeys(source.leaves(), "built-in operators, no loop")
     given = describe(dict(zip(inputs, endpoint.inputs.values(), strict=True)))
@@ -93,7 +93,7 @@ def to_litert(
 
 def _convert(endpoint: Endpoint) -> tuple[bytes, dict[str, tf.TensorSpec]]:
     """The file's content, and the specs of its outputs."""
-    with using(_Loopless(portable=True)), quiet_masks():
+    with using(_Loopless(portable=True)), nans.kept_in_litert(), quiet_masks():
         traced = endpoint.signature()
     holder = tf.Module()
     holder.weights = list(traced.variables)

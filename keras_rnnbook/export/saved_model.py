@@ -110,8 +110,6 @@ def _written(
                 loaded = tf.saved_model.load(str(draft))
         runs = {name: partial(_run, loaded.signatures[name], e) for name, e in offered.items()}
         errors = [verifier.largest_error(offered[n], run) for n, run in runs.items() if verifier]
-        if verifier:
-            verifier.warn()
 
     main = loaded.signatures[_DEFAULT]
     inputs, outputs = map(describe, (main.structured_input_signature[1], main.structured_outputs))

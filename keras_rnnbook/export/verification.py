@@ -4,7 +4,7 @@ from numbers import Real
 
 import numpy as np
 
-from keras_rnnbook import _checks, trials
+from keras_rnnbook import trials
 from keras_rnnbook._types import Arrays
 from keras_rnnbook.export.endpoints import Endpoint, Exported
 from keras_rnnbook.export.report import ExportError, failing_as
@@ -20,20 +20,17 @@ class Verifier:
                 f"Expected `tolerance` to be at least 0. Received: tolerance={tolerance!r}"
             )
         self._tolerance, self._precision = precision if tolerance is None else tolerance, precision
-        self._doubts: dict[str, str] = {}
 
     def largest_error(self, endpoint: Endpoint, run: Exported) -> float:
-        errors, least, finite = [0.0], list[float](), False
+        errors, first, finite = [0.0], list[np.ndarray](), False
         with failing_as("Checking the exported model failed"):
             for case in endpoint.cases():
                 if (pair := self._both(endpoint, run, case)) is None:
                     continue
                 found, expected = pair
                 finite |= any(y.dtype.kind in "OSU" or np.isfinite(y).any() for y in expected)
-                # One short case may be near zero by chance, so the first sets a floor.
-                scales = list(map(trials.scale, expected))
-                least = least or scales
-                errors += self._errors(endpoint, case, found, expected, [*map(max, scales, least)])
+                first = first or expected
+                errors += self._errors(endpoint, case, found, expected, first)
                 endpoint.check()
         if not finite:
             raise ExportError(
@@ -41,10 +38,6 @@ class Verifier:
                 "holds inputs which the model takes."
             )
         return max(errors)
-
-    def warn(self) -> None:
-        for doubt in self._doubts.values():
-            _checks.warn(doubt)
 
     def _both(self, endpoint: Endpoint, run: Exported, case: Case) -> tuple[Arrays, Arrays] | None:
         if case.basic:
@@ -56,12 +49,20 @@ class Verifier:
         try:
             return endpoint.drive(run, case.inputs), expected
         except Exception as error:
-            self._doubts["raises"] = f"The exported file gives an error on {case}: {error}"
-            return None
+            if not all(y.size for y in expected):  # too short to give a result
+                return None
+            raise ExportError(
+                f"Expected the exported file to take {case}, as Keras does. If they were made up "
+                "and the model never meets their like, pass its own as `samples=`. Otherwise "
+                f"replace the layer that fails. The cause: {str(error)[:600]}"
+            ) from error
 
     def _errors(
-        self, endpoint: Endpoint, case: Case, found: Arrays, expected: Arrays, scales: list[float]
+        self, endpoint: Endpoint, case: Case, found: Arrays, expected: Arrays, first: Arrays
     ) -> list[float]:
+        """`first` is what Keras gave on the first case."""
+        # One short case may be near zero by chance, so the first sets a floor.
+        scales = list(map(max, map(trials.scale, expected), map(trials.scale, first)))
         errors, noise = [], list[float]()
         for i, (name, ours, theirs) in enumerate(
             zip(endpoint.outputs, found, expected, strict=False)
@@ -72,10 +73,11 @@ class Verifier:
                     f"Keras. Received shape {ours.shape}, on {case}."
                 )
             if case.kind == "NaN":
-                if ours.dtype.kind == "f" and (np.isnan(theirs) & ~np.isnan(ours)).any():
-                    self._doubts["NaN"] = (
-                        f"For an unmasked NaN, '{name}' is NaN in Keras, but may be a number in "
-                        "the exported file. Check the inputs, or start with `MaskNaN`."
+                if ours.dtype.kind == "f" and (_new_nans(theirs, first[i]) & ~np.isnan(ours)).any():
+                    raise ExportError(
+                        f"Expected an unmasked NaN to make the exported output '{name}' NaN, as in "
+                        "Keras. Received a number. Start the model with `rb.layers.MaskNaN()`, or "
+                        "export a SavedModel."
                     )
                 continue
             distance, allowed = trials.distance(ours, theirs), self._tolerance * scales[i]
@@ -95,3 +97,8 @@ class Verifier:
                     "inputs were made up and it never meets their like, pass its own."
                 )
         return errors
+
+
+def _new_nans(gapped: np.ndarray, plain: np.ndarray) -> np.ndarray:
+    """Where a NaN put into the first case came out, and not those of an empty row's mean."""
+    return np.isnan(gapped) & ~np.isnan(plain) if gapped.shape == plain.shape else np.isnan(gapped)

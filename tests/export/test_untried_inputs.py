@@ -136,7 +136,6 @@ def test_negative_numbers_in_one_hot_and_division(kit, tmp_path, dtype):
 @pytest.mark.parametrize(
     "make", [lambda: Bidirectional(LSTM(2, **SEQ)), lambda: GRU(2), lambda: SRN(2, **SEQ)]
 )
-@pytest.mark.filterwarnings("error:For an unmasked NaN")
 def test_an_unmasked_nan_comes_out_as_nan(kit, tmp_path, make):
     model, x = kit.randomised(chain(make())), normal(3, 6, 3)
     x[0, 3, 1] = np.nan

@@ -4,7 +4,7 @@ import json
 import logging
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from logging.handlers import BufferingHandler
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +13,7 @@ import tensorflow as tf
 from keras_rnnbook import _compat
 from keras_rnnbook._types import Config
 from keras_rnnbook.engines import using
+from keras_rnnbook.export import nans
 from keras_rnnbook.export.endpoints import Endpoint, state_names
 from keras_rnnbook.export.onnx import control_flow
 from keras_rnnbook.export.onnx.native import PLACEHOLDER, NativeNodes
@@ -39,7 +40,8 @@ def convert(endpoint: Endpoint, nodes: NativeNodes, opset: int) -> Converted:
     with _complaints() as complaints, using(nodes), quiet_masks():
         own = {PLACEHOLDER: nodes.convert, **HANDLERS}
         handlers: Config = {kind: (handler, []) for kind, handler in own.items()}
-        traced = body.get_concrete_function(*specs)
+        with nullcontext() if endpoint.pure else nans.kept_in_onnx():  # A learner skips a NaN.
+            traced = body.get_concrete_function(*specs)
         if endpoint.pure:
             model = control_flow.converted(traced, opset, handlers)
         else:

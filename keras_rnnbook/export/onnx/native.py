@@ -116,13 +116,15 @@ def _by_batch_size(rows: int, few: ways.Way, many: ways.Way, job: Job) -> Result
 
 
 def _poison(x: tf.Tensor, state: State) -> tf.Tensor:
-    """`(batch, time, 1)`: zero, and NaN once a row has held a value that is not finite.
+    """`(batch, time, 1)`: zero, and NaN from where Keras has NaN, which the nodes would clip.
 
-    The nodes would clip a NaN to a number.
+    That is from a NaN, or from two infinities in a step, which cancel in some gate.
     """
-    start = tf.reduce_sum(tf.expand_dims(state[0], 1), axis=2, keepdims=True)
-    seen = tf.cumsum(tf.reduce_sum(x, axis=2, keepdims=True), axis=1) + start
-    return seen - seen
+    # A sum of magnitudes may overflow, but only a NaN makes it NaN.
+    sizes, start = abs(x), tf.reduce_sum(abs(tf.concat(state, 1)), axis=1, keepdims=True)
+    total = tf.reduce_sum(sizes, axis=2, keepdims=True) + tf.expand_dims(start, 1)
+    infinities = tf.reduce_sum(tf.cast(sizes == np.inf, x.dtype), axis=2, keepdims=True)
+    return tf.cumsum(tf.where(tf.math.is_nan(total) | (infinities > 1), np.nan, 0.0), axis=1)
 
 
 def _parts(cell: Cell) -> list[Cell]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from keras_rnnbook import _checks, _files, trials
 from keras_rnnbook._types import Arrays, Data
-from keras_rnnbook.export import endpoints, generation, host
+from keras_rnnbook.export import endpoints, generation, host, limits
 from keras_rnnbook.export.endpoints import Endpoint
 from keras_rnnbook.export.learning import is_learner, learning
 from keras_rnnbook.export.onnx import converter
@@ -70,6 +70,7 @@ def to_onnx(
             verifier = Verifier(tolerance, trials.tolerance(model.model))
             converted = _converted(endpoint, NativeNodes(), opset)
             return _written(converted, endpoint, path, verifier if verify else None, layers)
+    limits.check_variables(getattr(model, "weights", []), "Export a SavedModel")
     source = Source(model, samples)
     verifier = Verifier(tolerance, source.tolerance)
     endpoint, nodes = _endpoint(source, streaming, steps, part), NativeNodes()
@@ -112,7 +113,6 @@ def _written(
 
         if verifier:
             error = verifier.largest_error(endpoint, run)
-            verifier.warn()
 
     results = describe(dict(zip(endpoint.outputs, outputs, strict=True)))
     return Report(Path(path), layers, describe(endpoint.inputs), results, (), error)
