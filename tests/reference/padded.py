@@ -126,6 +126,17 @@ def model_of(*parts, seed=0):
     return randomise(rb.Model(x, h), seed=seed)
 
 
+def without_masker(model):
+    def stand_in(layer):
+        return K.Identity() if isinstance(layer, rb.layers.MaskNaN) else layer
+
+    def call(layer, *args, mask=None, **kwargs):
+        return layer(*args, **kwargs)
+
+    stock = keras.Model(model.inputs[0], model.outputs[0])
+    return keras.models.clone_model(stock, clone_function=stand_in, call_function=call)
+
+
 def valid_rows(y):
     mask = getattr(y, "_keras_mask", None)
     return [row if mask is None else tf.boolean_mask(row, mask[i]) for i, row in enumerate(y)]
@@ -133,7 +144,7 @@ def valid_rows(y):
 
 def assert_padding_changes_nothing(model, alone=None, x=None, padded=None, mask=MASK, run=None):
     """In outputs and gradients. `alone` is the truth, by default stock Keras on the same graph."""
-    alone = alone or keras.Model(model.inputs[0], model.outputs[0])
+    alone = alone or without_masker(model)
     x = normal(*mask.shape, 3, dtype="float32") if x is None else x
     padded = hide(x, mask) if padded is None else padded
 
