@@ -129,7 +129,9 @@ def view_of(layer: keras.Layer, **changes: object) -> keras.Layer:
 def with_masks(layer: keras.Layer) -> keras.Layer:
     """A view that takes masks without Keras's warning that it would drop them."""
     if isinstance(layer, keras.layers.Bidirectional):
-        ways = {name: with_masks(getattr(layer, name)) for name in ("forward_layer", "backward_layer")}
+        ways = {
+            name: with_masks(getattr(layer, name)) for name in ("forward_layer", "backward_layer")
+        }
         return variant_of(layer, _supports_masking=True, **ways)
     return layer if layer.supports_masking else view_of(layer, _supports_masking=True)
 

@@ -117,6 +117,11 @@ def step(
     def function(*flat: tf.Tensor) -> Tensors:
         xs = [in_whole_hops(x, clock.hop) if t else x for x, t in zip(flat, timed, strict=False)]
         batch, state = model.batch(xs, None), list(flat[count:])
+        if (lost := model.skipping.lost(batch)) is not None:
+            check = partial(
+                required, ~tf.reduce_any(lost), message=model.skipping.rule, portable=True
+            )
+            batch = batch._replace(inputs=list(map(check, batch.inputs)))
         computed = model(batch, state) if float64 else totals.compensated(model, batch, state)
         return model.present(computed.outputs, batch, computed.seen, cut) + computed.state
 

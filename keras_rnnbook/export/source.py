@@ -19,6 +19,7 @@ from keras_rnnbook.conversion import lost_masks
 from keras_rnnbook.export.ids import check_ids
 from keras_rnnbook.export.samples import Samples
 from keras_rnnbook.graph import CausalModel, is_stock, names_of
+from keras_rnnbook.graph.calls import SkipsPadding
 from keras_rnnbook.layers import time_distributed
 from keras_rnnbook.layers.recurrent import Recurrent
 from keras_rnnbook.layers.rnn import RNN
@@ -41,7 +42,7 @@ class Source:
             self.samples.lengthen(self.expected)
         self.layers = _compat.sublayers(model, include_self=True)
         self.stateful = [layer for layer in self.layers if getattr(layer, "stateful", False)]
-        if lost := lost_masks(model):
+        if not isinstance(model, SkipsPadding) and (lost := lost_masks(model)):
             _checks.warn(
                 f"This Keras drops the mask after {lost}, so padding changes the model's results, "
                 "and the exported file will do the same. `rb.convert(model)` keeps the mask."
@@ -143,7 +144,7 @@ class Source:
         elif _is_grouped(layer):
             copy.call = MethodType(_grouped_call, copy)
         elif _skips_steps(layer):
-            copy.padding, copy.call = "valid", partial(_padded_call, copy)
+            copy.call = partial(_padded_call, copy)
 
 
 def _call_of(layer: Recurrent) -> Callable[..., tf.Tensor]:
@@ -183,7 +184,7 @@ def _padded_call(layer: keras.Layer, x: tf.Tensor, **_: Any) -> tf.Tensor:
         # In Python where it can be, so that later layers still know this axis's size.
         total = tf.maximum(total, 0) if tf.is_tensor(total) else max(total, 0)
         margins[axis] = [total // 2, total - total // 2]
-    return type(layer).call(layer, tf.pad(x, margins))
+    return type(layer).call(_compat.view_of(layer, padding="valid"), tf.pad(x, margins))
 
 
 @contextmanager

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from copy import copy
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import keras
@@ -132,6 +133,17 @@ class Graph:
         if not any(x.timed for x in self.inputs):
             for x in self.inputs:  # a waveform of fixed length
                 x.timed = len(x.shape) == 2 and any(map(_adds_features, x.readers))
+
+    def copy(self) -> "Graph":
+        """With signals and calls of its own, on the same operations."""
+        every = [*self.inputs, *(y for call in self.calls for y in call.outputs)]
+        twins, graph = {x: replace(x) for x in every}, copy(self)
+        graph.inputs, graph.outputs = substitute((self.inputs, self.outputs), twins.__getitem__)
+        graph.calls = []
+        for call in self.calls:
+            args, kwargs, ys = substitute((call.args, call.kwargs, call.outputs), twins.__getitem__)
+            graph.calls.append(replace(call, args=args, kwargs=kwargs, outputs=ys))
+        return graph
 
     def pack_outputs(self, flat: Sequence[T]) -> Nested[T]:
         if isinstance(self.output_structure, keras.KerasTensor):

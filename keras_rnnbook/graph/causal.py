@@ -10,15 +10,18 @@ import tensorflow as tf
 
 from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import Mask, State, T, Tensors
-from keras_rnnbook.engines import Context, Transitions, engine_of
+from keras_rnnbook.engines import Context, Transitions, current_engine, engine_of
 from keras_rnnbook.graph.batch import Batch, by_hop
 from keras_rnnbook.graph.calls import Call, Graph, Signal, StandIn, signals, substitute
+from keras_rnnbook.graph.masking.rules import blanked, steps_of
 from keras_rnnbook.graph.probe import probe_call, probe_model
 from keras_rnnbook.graph.rulebook import rule_of
 from keras_rnnbook.graph.rules import NoiseRule, Rule
+from keras_rnnbook.graph.skipping import Skipping, ends_in_a_hop, moves_steps
 from keras_rnnbook.graph.timing import Clock, Timing
 from keras_rnnbook.layers.streamable import NotCausalError
 from keras_rnnbook.ops import Noise, masks, pad_to, partition, wide
+from keras_rnnbook.ops.checks import required
 
 
 class Computed(NamedTuple):
@@ -38,7 +41,7 @@ class CausalModel:
 
     def __init__(self, model: keras.Model, purpose: str, stand_in: StandIn | None = None) -> None:
         self.graph, self.purpose = Graph(model, purpose, stand_in or (lambda x: x)), purpose
-        self.engine = engine_of(model)
+        self.engine, self.skipping = engine_of(model), Skipping(self.graph)
         # A model is tried once, and again only when something has been set on it.
         self._probed = _compat.Programs()
         if stand_in is None:
@@ -69,11 +72,13 @@ class CausalModel:
         self, batch: Batch, state: State, training: bool = False, noted: Transitions = None
     ) -> Computed:
         """Masked steps are computed too, so a gradient needs inputs there that the model takes."""
-        clock, seen = self.clock, self.seen(state)
+        clock, seen, batch = self.clock, self.seen(state), self.skipping.completed(batch)
         tensors, valid = {}, by_hop(reduce(masks.either, batch.masks))
         for signal, x in zip(self.graph.inputs, batch.inputs, strict=True):
             x = clock.unfold(x, signal.timing) if signal.timed else masks.first(x, valid)
             tensors[signal] = tf.identity(x)
+        for signal, mask in zip(tensors, self.skipping.found([*tensors.values()]), strict=True):
+            tensors[signal] = self.skipping.attached(signal, tensors[signal], mask)
         draws: dict[Rule, dict[Noise, tf.Tensor]] = {rule: {} for rule in self.rules}
         for (rule, noise), draw in zip(self.noises, batch.draws, strict=False):
             if draw is not None:
@@ -87,9 +92,17 @@ class CausalModel:
             mask = self.mask_of(batch, rule.call, seen)
             if rule.blanks_warm_up and rule.call.timing.warm_up:
                 inputs, mask = [masks.select(mask, inputs[0])], self.mask_of(batch, rule.call)
+            carried = self._carried(rule, tensors)
+            mask = mask if moves_steps(rule.call) else masks.both(mask, carried)
             context = Context(mask, rule.training(training), draws[rule], noted)
             outputs, own = rule.stream_call(inputs, own, context, **options)
             for signal, y in zip(rule.call.outputs, keras.tree.flatten(outputs), strict=True):
+                if carried is not None and signal.timed and not rule.carrier:
+                    onward = (
+                        self.mask_of(batch, signal, seen) if moves_steps(rule.call) else carried
+                    )
+                    y = _compat.under_mask(y, masks.both(_compat.get_mask(y), onward))
+                    y = blanked(y, onward) if rule.blanks_warm_up else y
                 if training and signal.timing.delay > rule.call.timing.delay:
                     # At zeros a later layer, such as a logarithm, may have no finite gradient.
                     own_mask, one = self.mask_of(batch, signal, seen), tf.ones((), y.dtype)
@@ -100,6 +113,11 @@ class CausalModel:
             after.append(clock.count(seen, self._every_hop(batch) if valid is None else valid))
         after = [tf.cast(new, old.dtype) for new, old in zip(after, state, strict=True)]
         return Computed([tensors[signal] for signal in self.graph.outputs], after, tensors, seen)
+
+    def _carried(self, rule: Rule, tensors: dict[Signal, tf.Tensor]) -> Mask:
+        """The mask that an `rb` model's tensors bring to a call."""
+        read = [tensors[x] for x in rule.call.inputs if x.timed and rule.call.skips_padding]
+        return reduce(masks.both, map(steps_of, read), None)
 
     def whole(self, inputs: Tensors, draws: bool = False) -> Tensors:
         """What the model's `call` gives on sequences of any length. With `draws`, in training."""
@@ -185,6 +203,8 @@ class CausalModel:
     def ragged_batch(self, inputs: Sequence[tf.Tensor], mask: Mask = None) -> Batch:
         """From whole sequences, each of any length. Masked steps fill up the last hop."""
         inputs, valid = list(inputs), list[Mask]()
+        found = self.skipping.found(inputs) if self.skipping.counting else []
+        mask = reduce(masks.both, map(masks.of_steps, found), given := mask)
         for i, (signal, x) in enumerate(zip(self.graph.inputs, inputs, strict=True)):
             own = masks.full(mask, x) if signal.timed else None
             if signal.timed and self.clock.hop > 1:
@@ -192,10 +212,23 @@ class CausalModel:
                 inputs[i] = tf.gather(x, tf.minimum(tf.range(size), steps - 1), axis=1)
                 own = self.clock.fold(pad_to(own, size), Timing())
             valid.append(own)
-        return self.batch(inputs, None)._replace(masks=valid)
+        batch = self.batch(inputs, None)._replace(masks=valid)
+        if mask is given:
+            return batch
+        holds = tf.reduce_all(reduce(masks.both, found) == reduce(masks.either, found))
+        if self.clock.hop > 1:
+            split = tf.reduce_any(batch.step_mask[..., 0] != batch.step_mask[..., -1])
+            holds &= ends_in_a_hop(batch.step_mask)
+            holds &= ~split | (not any(rule.whole_hops for rule in self.rules))
+        advice = " Pad on the right, or by whole hops; or use untruncated BPTT."
+        check = partial(required, holds, message=self.skipping.rule + advice)
+        return batch._replace(
+            inputs=[check(x, portable=current_engine().portable) for x in batch.inputs]
+        )
 
     def mask_of(self, batch: Batch, part: Signal | Call, seen: tf.Tensor | None = None) -> Mask:
         """The batch's mask on the steps of a signal or a call; with `seen`, less their warm-up."""
+        batch = self.skipping.completed(batch)
         pairs = zip(self.graph.inputs, batch.masks, strict=True)
         mask = reduce(masks.both, [mask for x, mask in pairs if x in part.follows], None)
         warming = seen is not None and part.timing.warm_up
@@ -237,6 +270,7 @@ class CausalModel:
 
     def _set_clock(self) -> None:
         self.clock = Clock(y.timing for rule in self.rules for y in rule.call.outputs)
+        self.skipping.set_clock(self.clock)
         summed = [x.call.timing for x in self.rules if not all(y.timed for y in x.call.outputs)]
         self.latency = Clock([*summed, *(y.timing for y in self.graph.outputs)]).latency
         if padded := [y.name for y in self.graph.outputs if y.timing.padding]:

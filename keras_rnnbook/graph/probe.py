@@ -210,7 +210,8 @@ class _Trial:
     ) -> Arrays:
         """The inputs, and last a mask."""
         xs, valid = [], np.ones((rows, steps), bool)
-        valid[1:, 0] = valid[::2, 2 % steps] = domain != 0 or steps < 3
+        hop = self.clock.hop if self.padded else 1
+        valid[1:, :hop] = valid[::2, 2 * hop : 3 * hop] = domain != 0 or steps < 3 * hop
         for x in self.inputs:
             shape = [n or _ROWS for n in x.spec(rows, steps).shape] if x.shape else []
             xs.append(trials.made_up(shape, x.dtype, domain, generator, vocabulary(x)))

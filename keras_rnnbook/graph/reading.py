@@ -70,6 +70,7 @@ def read_batch(
     for signal, array in zip(model.graph.inputs, inputs, strict=True):
         if vocabulary(signal):
             check_ids(signal, array[valid] if signal.timed else array)
+    model.skipping.check_computed_ids(inputs, valid)
     if valid.shape[1] % (hop := model.clock.hop):
         raise ValueError(
             f"Expected a chunk whose length is a multiple of the model's hop, {hop}. Received "
@@ -88,7 +89,14 @@ def faults_in(model: CausalModel, batch: Batch) -> np.ndarray | None:
     """The unmasked steps, `(batch, time)`, that hold NaN or infinity, if there are any."""
     if all(x.dtype.kind in "biuO" or np.isfinite(x).all() for x in batch.inputs):
         return None
-    return faults if (faults := faulty_steps(model, batch)).any() else None
+    if (faults := faulty_steps(model, batch)).any() and model.skipping.active:
+        found = [x for x in model.skipping.on_arrays("found", batch) if x is not None]
+        if len(found) == len(model.sequences) and all(
+            x.timed or np.isfinite(a).all()
+            for x, a in zip(model.graph.inputs, batch.inputs, strict=True)
+        ):
+            faults &= np.any(found, axis=0)
+    return faults if faults.any() else None
 
 
 def faulty_steps(model: CausalModel, batch: Batch) -> np.ndarray:
@@ -97,7 +105,7 @@ def faulty_steps(model: CausalModel, batch: Batch) -> np.ndarray:
         if array.dtype.kind not in "biuO":
             steps = array.reshape(len(array), valid.shape[1] if signal.timed else 1, -1)
             finite = np.isfinite(steps).all(-1)
-            sound = sound & (finite | np.isnan(steps).any(-1) if _masks_nan(signal) else finite)
+            sound = sound & _excused(signal, steps, finite)
     return valid & ~sound
 
 
@@ -115,6 +123,14 @@ def read_finite_batch(model: CausalModel, *args: Any) -> Batch:
             f"Expected finite inputs. Received {describe_faults(faults)}. Mask those steps, as "
             "`rb.layers.MaskNaN()` at the model's start does. Nothing has changed."
         )
+    if model.skipping.active and model.skipping.counting:
+        (lost,) = model.skipping.on_arrays("lost", batch)
+        if lost is not None and lost.any():
+            row, step = np.argwhere(lost)[0]
+            raise ValueError(
+                f"{model.skipping.rule} Received padding beside step {step} of row {row}. Mask "
+                "all of that hop, or fill its gap. Nothing has changed."
+            )
     return batch
 
 
@@ -216,8 +232,11 @@ def _array(x: object, what: str, dtype: object) -> np.ndarray:
     return array
 
 
-def _masks_nan(signal: Signal) -> bool:
-    """Whether the model itself skips the steps at which this input holds NaN."""
+def _excused(signal: Signal, steps: np.ndarray, finite: np.ndarray) -> np.ndarray:
+    """The steps that are finite, or that every reader of this input masks."""
     # Older versions of Keras put the mask's own operations into the graph.
-    others = [x for x in signal.readers if type(x).__name__ != "Isnan"]
-    return bool(others) and all(isinstance(x, MaskNaN) for x in others)
+    readers = [x for x in signal.readers if type(x).__name__ not in ("Isnan", "NotEqual")]
+    if readers and all(isinstance(x, MaskNaN) for x in readers):
+        return finite | np.isnan(steps).any(-1)
+    values = {getattr(x, "mask_value", None) for x in readers}
+    return finite | (steps == values.pop()).all(-1) if values in ({np.inf}, {-np.inf}) else finite

@@ -13,6 +13,8 @@ from keras_rnnbook import _checks, _compat, trials
 from keras_rnnbook._types import Mask, Shape, State
 from keras_rnnbook.engines import PORTABLE, Context, using
 from keras_rnnbook.graph.calls import Call, Signal, signals, substitute
+from keras_rnnbook.graph.masking.rulebook import stepwise_rule
+from keras_rnnbook.graph.masking.rules import MaskRule, normalized
 from keras_rnnbook.graph.per_step import keeps_zeros
 from keras_rnnbook.graph.timing import Timing
 from keras_rnnbook.layers import time_distributed
@@ -40,6 +42,12 @@ class Rule(Streamable):
     def sizes(self) -> Mapping[str, int]:
         shapes, options = substitute((self.inputs, self.options), lambda x: x.shape)
         return self.stream_state(shapes, **options)
+
+    @cached_property
+    def carrier(self) -> MaskRule | None:
+        """What makes a call that treats each step alone, if it is one of an `rb` model."""
+        plain = type(self) in (Rule, NoiseRule, NormalizationRule) and self.call.skips_padding
+        return stepwise_rule(self.call) if plain else None
 
     def keeps_time(self, output: Signal) -> bool:
         return True
@@ -78,6 +86,13 @@ class Rule(Streamable):
         return {}
 
     def stream_call(self, xs: Any, state: State, context: Context, /, **options: Any) -> Streamed:
+        if self.carrier:
+            pairs = zip(
+                *map(keras.tree.flatten, [(self.inputs, self.options), (xs, options)]), strict=True
+            )
+            return self.carrier(
+                [x for s, x in pairs if isinstance(s, Signal)], context.training
+            ), state
         layer = self.operation
         if isinstance(layer, keras.Layer) and "training" in _compat.parameters(layer):
             options["training"] = context.training
@@ -208,7 +223,8 @@ class NoiseRule(Rule):
         (noise,) = self.noises
         if noise not in context.draws:
             return super().stream_call(xs, state, context, **options)
-        x, _ = super().stream_call(xs, state, replace(context, training=False), **options)
+        quiet = replace(context, training=False)
+        (x,) = keras.tree.flatten(super().stream_call(xs, state, quiet, **options)[0])
         y = x + context.draws[noise] if self.additive else drop(x, noise, context.draws)
         return _compat.set_mask(y, _compat.get_mask(x)), state
 
@@ -224,12 +240,7 @@ class NormalizationRule(Rule):
         if not self.learns(context.training) or context.mask is None:
             return super().stream_call(xs, state, context, **options)
         own = _compat.get_mask(x) if options.get("mask") is None else options["mask"]
-        valid = tf.ones(tf.shape(x)[:-1], tf.bool)
-        valid = masks.select(context.mask, masks.select(own, valid))
-        before = [tf.convert_to_tensor(v.value) for v in layer.non_trainable_weights]
-        y = layer(x, training=True, mask=valid)
-        for variable, value in zip(layer.non_trainable_weights, before, strict=True):
-            variable.assign(tf.where(tf.reduce_any(valid), variable.value, value))
+        y = normalized(layer, x, masks.both(context.mask, own))
         return _compat.set_mask(tf.identity(y), own), state
 
 

@@ -14,7 +14,13 @@ from reference.tools import assert_close, hide, normal, randomise
 SEQ = {"return_sequences": True}
 WIDTH = 4
 # Right padding, left padding, holes, both ends, and none.
-ROWS = ["11111111111000000", "00001111111111111", "10110111001101110", "00111111111111000", "1" * 17]
+ROWS = [
+    "11111111111000000",
+    "00001111111111111",
+    "10110111001101110",
+    "00111111111111000",
+    "1" * 17,
+]
 MASK = np.array([[step == "1" for step in row] for row in ROWS])
 
 

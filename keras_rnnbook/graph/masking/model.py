@@ -24,7 +24,7 @@ class MaskedGraph:
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.makes_masks = any(map(_starts_a_mask, graph.calls))
+        self.makes_masks = any(map(starts_a_mask, graph.calls))
         parts = [x for call in graph.calls for x in trials.layers_of(call.operation)]
         # Whether, on inputs without masks, it does just what Keras would.
         self.is_plain = not (
@@ -118,7 +118,7 @@ def opaque_rule(call: Call) -> Opaque:
     return Opaque(call, MaskedGraph)
 
 
-def _starts_a_mask(call: Call) -> bool:
+def starts_a_mask(call: Call) -> bool:
     given = isinstance(call.operation, AttachMask) or bool(signals(call.kwargs.get("mask")))
     return given or makes_masks(call.operation)
 

@@ -73,6 +73,14 @@ def known_rule(call: Call) -> MaskRule | None:
     return make(call) if make and fits else None
 
 
+def stepwise_rule(call: Call) -> MaskRule:
+    """For a stream, which has refused other calls and checks its ids itself."""
+    kind = Masker if is_masker(call.operation) else PerStep if call.follows else MaskRule
+    rule = kind(call)
+    rule.checks_ids = False
+    return rule
+
+
 def _is_recurrent(operation: object) -> bool:
     if not (isinstance(operation, Recurrent) or is_stock_recurrent(operation)):
         return False

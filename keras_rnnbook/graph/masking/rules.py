@@ -31,6 +31,7 @@ class MaskRule:
     """Makes the call as Keras would. Tensors go in and out flat, each with its mask attached."""
 
     per_step = False  # whether a step of its output depends on that step of its inputs alone
+    checks_ids = True
     joins = False  # whether it pairs the steps of its sequences
     one_length = False  # whether it takes only sequences of the declared length
 
@@ -86,7 +87,7 @@ class MaskRule:
 
     def run(self, xs: Tensors, training: Training, **options: Any) -> Tensors:
         args, kwargs = self.arguments(xs, training)
-        if embedding_of(self.operation):
+        if self.checks_ids and embedding_of(self.operation):
             return [checked_lookup(self.layer, args, kwargs | options)]
         return keras.tree.flatten(self.layer(*args, **kwargs | options))
 
@@ -346,6 +347,7 @@ def with_stand_ins(xs: Tensors, places: list[int], mask: tf.Tensor, training: Tr
         if x.dtype.is_floating and x.shape[:rank].is_compatible_with(own.shape) and x.shape[1] != 1:
             steps = tf.reshape(x, tf.concat([[tf.size(own)], tf.shape(x)[rank:]], 0))
             donor = tf.gather(steps, tf.argmax(tf.cast(tf.reshape(own, [-1]), tf.int32)))
+            donor = tf.where(tf.reduce_any(own), donor, tf.constant(0.5, x.dtype))
             filled = tf.ensure_shape(masks.select(own, x, tf.stop_gradient(donor)), x.shape)
             xs[i] = _compat.set_mask(filled, get_mask(x))
     return xs

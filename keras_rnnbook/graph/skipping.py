@@ -1,0 +1,151 @@
+"""The steps that an `rb` model masks itself, as its state-passing form meets them.
+
+Where each signal has the steps of the inputs, masks travel on the tensors. Strides and unpadded
+windows count steps, so a model that has them can only skip whole hops of its inputs.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property, reduce
+
+import numpy as np
+import tensorflow as tf
+
+from keras_rnnbook import _compat
+from keras_rnnbook._types import Mask, Tensors
+from keras_rnnbook.graph.batch import Batch
+from keras_rnnbook.graph.calls import Call, Graph, Signal
+from keras_rnnbook.graph.masking.model import MaskedGraph, starts_a_mask
+from keras_rnnbook.graph.masking.opaque import holds_embeddings
+from keras_rnnbook.graph.timing import Clock, Timing
+from keras_rnnbook.layers.masking import MaskNaN
+from keras_rnnbook.layers.streamable import NotCausalError
+from keras_rnnbook.ops import masks
+
+
+class _Completed(Batch):
+    """Its masks include the model's own."""
+
+
+class Skipping:
+    def __init__(self, graph: Graph) -> None:
+        """Before anything is noted on the graph's signals."""
+        self._graph, self._masked = graph, MaskedGraph(graph.copy())
+        self._programs = _compat.Cache()
+        self.active = self._masked.makes_masks and all(x.skips_padding for x in graph.calls)
+        self.counting: Call | None = None  # the first call that goes by the number of steps
+
+    def set_clock(self, clock: Clock) -> None:
+        self._clock, late = clock, dict[Signal, Call]()
+        early = [rule.call.name for rule, _ in self._masked.plan.searches] if self.active else []
+        for call in self._graph.calls:
+            maker = next((late[x] for x in call.inputs if x in late), None)
+            gaps = self.active and type(call.operation) is MaskNaN
+            if starts_a_mask(call) and not (gaps or call.name in early):
+                maker = maker or call
+            if moves_steps(call):
+                self.counting = self.counting or call
+                if maker and call.skips_padding:
+                    raise NotCausalError(
+                        f"{call} counts the steps that {maker} leaves, and a stream must know "
+                        "those from its inputs. Put the masking layer first in the model."
+                    )
+            late.update({y: maker for y in call.outputs if maker and y.timed})
+
+    def found(self, inputs: Sequence[tf.Tensor]) -> list[Mask]:
+        """The mask of each input, for inputs as `call` takes them."""
+        if not self.active:
+            return [None] * len(inputs)
+        signals = self._masked.graph.inputs
+        found = self._masked.input_masks(dict(zip(signals, map(tf.identity, inputs), strict=True)))
+        pairs = zip(signals, self._graph.inputs, strict=True)
+        return [found.get(x) if own.timed else None for x, own in pairs]
+
+    def found_in(self, batch: Batch) -> list[Mask]:
+        """The same for a batch, unfolded."""
+        pairs = zip(self._graph.inputs, batch.inputs, strict=True)
+        return self.found(
+            [self._clock.unfold(x, s.timing) if s.timed else x[:, 0] for s, x in pairs]
+        )
+
+    def attached(self, signal: Signal, x: tf.Tensor, mask: Mask) -> tf.Tensor:
+        """An input as the model's calls read it: under its mask, and with zeros there."""
+        compared = any(
+            signal in c.inputs and c.outputs[0].dtype == "bool" for c in self._graph.calls
+        )
+        return _compat.set_mask(x if compared else masks.select(mask, x), mask)
+
+    def completed(self, batch: Batch) -> Batch:
+        """With each hop masked in which the model would mask a step."""
+        if not (self.active and self.counting) or isinstance(batch, _Completed):
+            return batch
+        kept = self._clock.fold(reduce(masks.both, self.found_in(batch)), Timing())
+        if kept is None:
+            return _Completed(*batch)
+
+        def narrowed(mask: Mask) -> tf.Tensor:
+            mask = tf.ones_like(kept) if mask is None else tf.convert_to_tensor(mask)
+            return mask & (tf.reduce_all(kept | ~mask, 2, True) if self._clock.hop > 1 else kept)
+
+        pairs = zip(self._graph.inputs, batch.masks, strict=True)
+        return _Completed(*batch._replace(masks=[narrowed(m) if x.timed else m for x, m in pairs]))
+
+    def lost(self, batch: Batch) -> tf.Tensor | None:
+        """The steps, `(batch, time)`, that `completed` masks though the model would read them."""
+        if not (self.active and self.counting):
+            return None
+        read = reduce(masks.either, self.found_in(batch))
+        given, kept = (reduce(masks.either, x.masks) for x in (batch, self.completed(batch)))
+        if read is None:
+            return None
+        return masks.both(read, self._clock.unfold(given, Timing())) & ~self._clock.unfold(
+            kept, Timing()
+        )
+
+    def on_arrays(self, what: str, batch: Batch) -> list[np.ndarray | None]:
+        """`found_in` or `lost`, as one program."""
+        given = Batch(batch.inputs, batch.masks)
+        present: list[bool] = []
+
+        def body(batch: Batch) -> Tensors:
+            found = self.found_in(batch) if what == "found" else [self.lost(batch)]
+            present[:] = [x is not None for x in found]
+            return [x for x in found if x is not None]
+
+        def trace() -> tuple[_compat.Flat, list[bool]]:
+            specs = given.map(lambda x: tf.TensorSpec((None, None, *x.shape[2:]), x.dtype))
+            return _compat.program(body, [specs], serial=True), present
+
+        run, present = self._programs.get((what, *(x.dtype for x in batch.inputs)), trace)
+        results = iter(run(*given.flat()))
+        return [next(results).numpy() if own else None for own in present]
+
+    def check_computed_ids(self, inputs: Sequence[np.ndarray], valid: np.ndarray) -> None:
+        """Those that an embedding reads from a column of an input, say."""
+        if self._computes_ids:
+            pairs = zip(self._graph.inputs, inputs, strict=True)
+            xs = [tf.cast(x[valid][None] if s.timed else x[:1], s.dtype) for s, x in pairs]
+            self._masked.checked_ids(xs)
+
+    @cached_property
+    def _computes_ids(self) -> bool:
+        lookups = [call for call in self._graph.calls if holds_embeddings(call.operation)]
+        return any(x not in self._graph.inputs for call in lookups for x in call.inputs)
+
+    @property
+    def rule(self) -> str:
+        """What its inputs must keep to, as the start of a message."""
+        hops = f"whole hops of {self._clock.hop} steps" if self._clock.hop > 1 else "the same steps"
+        return (
+            f"Expected the model to mask {hops} in all its inputs, as {self.counting} counts them."
+        )
+
+
+def moves_steps(call: Call) -> bool:
+    return any(y.timed and y.timing[:2] != call.timing[:2] for y in call.outputs)
+
+
+def ends_in_a_hop(mask: tf.Tensor) -> tf.Tensor:
+    """Whether a folded mask splits no hop but each row's last, of which it keeps the start."""
+    whole, used = tf.reduce_all(mask, 2), tf.reduce_any(mask, 2)
+    starts = tf.reduce_all(mask[:, :, :-1] | ~mask[:, :, 1:], 2)
+    return tf.reduce_all(whole | ~used | (masks.last(used) & starts))
