@@ -43,6 +43,11 @@ def compiled_losses(model: keras.Model, y: Data, y_pred: Data) -> list[Term] | N
     return terms
 
 
+def ignored_class(loss: keras.Loss) -> int | None:
+    """Its config would say so too, but not every loss has one."""
+    return getattr(loss, "_fn_kwargs", {}).get("ignore_class")
+
+
 def compilation(model: keras.Model) -> object:
     """An object that each call of `compile` replaces."""
     return model._compile_config
@@ -81,6 +86,7 @@ class TrainerHooks:
 
     _completed: Step  # gives a batch as the model's `call` and losses take it
     _checked_batch: Step  # adds the run-time checks that XLA would drop from a compiled step
+    _checked_logs: Step  # and those that can only follow it
     _with_class_weights: Step
 
     def _maybe_symbolic_build(self: Any, iterator: Any = None, data_batch: Any = None) -> None:
@@ -110,7 +116,11 @@ class TrainerHooks:
 
         def checked(data: Data) -> Data:
             data = self._with_class_weights(data) if step == self.train_step else data
-            logs = inner(self._checked_batch(data))
+            logs = (
+                self._checked_logs(inner(self._checked_batch(data)))
+                if jit
+                else step(self._checked_batch(data))
+            )
             # Across workers Keras averages the logs over a first axis, so they need one.
             return keras.tree.map_structure(lambda x: x[None], logs) if workers else logs
 

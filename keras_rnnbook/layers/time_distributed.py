@@ -6,7 +6,7 @@ from functools import partial
 import keras
 import tensorflow as tf
 
-from keras_rnnbook import _compat
+from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import Mask
 from keras_rnnbook.ops import fold
 
@@ -20,6 +20,14 @@ def call(
 ) -> tf.Tensor:
     """Runs the wrapped layer on all steps as one batch."""
     inner = wrapper.layer
+    if mask is not None and not (
+        1 < mask.shape.rank <= inputs.shape.rank
+        and mask.shape[:2].is_compatible_with(inputs.shape[:2])
+    ):
+        raise ValueError(
+            f"Expected a mask for {_checks.describe(wrapper)} that starts with the batch and the "
+            f"steps of its input, {tuple(inputs.shape[:2])}. Received shape {tuple(mask.shape)}."
+        )
     norms = (isinstance(x, keras.layers.BatchNormalization) for x in _compat.sublayers(wrapper))
     if training and inputs.shape[1] and any(norms):
         return type(wrapper).call(wrapper, inputs, training, mask)  # statistics for each step

@@ -20,7 +20,7 @@ from keras_rnnbook.training import (
     UpdateStep,
     Usual,
     finite_carry,
-    takes_classes,
+    form_of,
 )
 
 # One call takes as many whole windows as fit in this many steps, and at least one.
@@ -135,7 +135,7 @@ def blank_batch(objective: Objective, rows: int, hops: int) -> Batch:
 
     for term in objective.terms:
         y = model.graph.outputs[term.output]
-        targets.append(full(y, np.nan, wide(y.dtype), int(takes_classes(term.loss))))
+        targets.append(full(y, np.nan, wide(y.dtype), int(form_of(term.loss, y).narrow)))
     valid = np.zeros((rows, hops, model.clock.hop)[: 2 + (model.clock.hop > 1)], bool)
     inputs = [full(x, 0, x.dtype) for x in model.graph.inputs]
     return Batch(inputs, [valid if x.timed else None for x in model.graph.inputs], targets=targets)

@@ -158,17 +158,40 @@ def _examine(
 
 def is_elementwise(metric: keras.Metric, width: int) -> bool:
     """Whether it gives the same if each of a step's values is a step of its own."""
-
-    def result(y: np.ndarray, p: np.ndarray) -> np.ndarray:
-        fresh = type(metric).from_config(metric.get_config())
-        fresh.update_state(tf.constant(y), tf.constant(p))
-        return np.asarray(fresh.result())
-
-    y, p = np.random.default_rng(0).uniform(0, 1, (2, 32, width)).astype("float32")
+    y, p = np.random.default_rng(0).uniform(0, 1, (2, 32, width or 3)).astype("float32")
     y = y.round()
-    return trials.isolated(
-        lambda: _holds(lambda: _close(result(y, p), result(y.reshape(-1, 1), p.reshape(-1, 1))))
+    return _agree(metric, [(y, p)], [(y.reshape(-1, 1), p.reshape(-1, 1))])
+
+
+def is_stepwise(metric: keras.Metric, target: Sizes, output: Sizes, sums: bool) -> bool:
+    """Whether steps of these shapes may be rows to it; with `sums`, also a few at a time."""
+    generator, leading = np.random.default_rng(0), (4, 7)
+    p, y = (generator.uniform(0.1, 0.9, [*leading, *(n or 3 for n in x)]) for x in (output, target))
+    if y.size != p.size and y.size == np.prod(p.shape[:-1]):
+        right = p.argmax(-1).reshape(y.shape)  # class numbers
+    else:
+        right = p.round() if y.shape == p.shape else y
+    # Some rows are all right and the others nearly, as a count of whole sentences needs.
+    right[2:, 1::3] = (
+        np.roll(right, 1, axis=1)[2:, 1::3] if y.size != p.size else y[2:, 1::3].round()
     )
+    y, p = right.astype("float32"), p.astype("float32")
+    rows = tuple(x.reshape(-1, *(x.shape[2:] or [1] * (p.ndim == 2))) for x in (y, p))
+    pieces = [tuple(x[at] for x in rows) for at in (np.s_[:5], np.s_[5:])] if sums else [rows]
+    return _agree(metric, [(y, p)], pieces)
+
+
+def _agree(metric: keras.Metric, *ways: list[Any]) -> bool:
+    """Whether it comes to one result by two series of updates. Its own state stays."""
+
+    def result(updates: list[Any]) -> np.ndarray:
+        with trials.sandbox(None):
+            metric.reset_state()
+            for y, p in updates:
+                metric.update_state(tf.constant(y), tf.constant(p))
+            return np.asarray(keras.tree.flatten(metric.result()))
+
+    return trials.isolated(lambda: _holds(lambda: _close(*map(result, ways))))
 
 
 def _close(a: Any, b: Any) -> bool:

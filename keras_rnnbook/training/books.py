@@ -12,11 +12,12 @@ from keras_rnnbook import _checks, _compat
 class Books(_compat.Cache):
     """It caches the windowed fits. Keras neither looks into it nor saves it."""
 
-    def __init__(self, missing: str = "step") -> None:
+    def __init__(self, missing: str = "value") -> None:
         super().__init__()
         self.missing = missing
         self.class_weight: dict[int, float] | None = None  # during a `fit` that weighs each step
         self.discarded: keras.Metric | None = None  # counts values that a NaN has taken along
+        self.aligns = False  # whether one of its losses is CTC
         self._counting = False
 
     @contextmanager

@@ -12,9 +12,10 @@ from keras_rnnbook._types import Data, Mask, Tensors
 from keras_rnnbook.gradients import Score
 from keras_rnnbook.graph import with_feature_axis
 from keras_rnnbook.ops import masks
-from keras_rnnbook.training import replicas
+from keras_rnnbook.training import ctc, replicas
 from keras_rnnbook.training.anatomy import Anatomy, anatomy, is_mean, values
 from keras_rnnbook.training.books import books_of
+from keras_rnnbook.training.shapes import checked_target, form_of
 
 
 class Pairing(NamedTuple):
@@ -36,11 +37,14 @@ def pair(
     terms = _compat.compiled_losses(model, keras.tree.pack_sequence_as(y_pred, targets), y_pred)
     if terms is None or any(targets[term.output] is None for term in terms):
         return None
+    flat = keras.tree.flatten(y_pred)
+    for term in terms:
+        targets[term.output] = checked_target(term.loss, targets[term.output], flat[term.output])
     if by_value or books_of(model).missing == "value":
-        flat = keras.tree.flatten(y_pred)
         found = [anatomy_of(term.loss, targets[term.output], flat[term.output]) for term in terms]
         terms = [
-            term._replace(by_value=own.additive) for term, own in zip(terms, found, strict=True)
+            term._replace(by_value=own.additive and flat[term.output].shape[-1] != 1)
+            for term, own in zip(terms, found, strict=True)
         ]
     return Pairing(terms, targets, weights)
 
@@ -81,14 +85,9 @@ def step_weights(valid: tf.Tensor, sample_weight: tf.Tensor | None, dtype: tf.DT
     return tf.where(valid, weights, 0)
 
 
-def takes_classes(loss: keras.losses.Loss) -> bool:
-    """Whether the targets are class numbers, and so lack the output's last axis."""
-    return "sparse" in f"{type(loss).__name__} {loss.name}".lower()
-
-
 def is_distance(loss: keras.Loss, shape: tuple[int, ...]) -> bool:
     """Whether it goes by the error alone, on outputs of this shape: not so a cross-entropy."""
-    if takes_classes(loss):
+    if not form_of(loss, tf.TensorSpec(shape)).dense:
         return False
     y, y_pred = np.random.default_rng(0).uniform(0.1, 0.9, (2, *shape)).astype("float32")
     here, there = (values(loss, y + shift, tf.constant(y_pred + shift)) for shift in (0, 2))
@@ -102,8 +101,12 @@ def anatomy_of(loss: keras.Loss, y: tf.Tensor, y_pred: tf.Tensor) -> Anatomy:
     target, output = tuple(y.shape), tuple(y_pred.shape)
     target += (1,) * (len(target) == len(output) - 1 and output[-1] == 1)
     rank = max(len(output) - 1, 1)
-    if len(target) not in (rank, rank + 1) or not tf.as_dtype(y_pred.dtype).is_floating:
+    if not tf.as_dtype(y_pred.dtype).is_floating:
         return Anatomy()
+    if len(target) not in (rank, rank + 1):  # as a transducer's labels beside its joint output
+        masked = isinstance(y_pred, tf.Tensor) and _compat.get_mask(y_pred) is not None
+        rows = masked and 1 < len(target) < rank and values(loss, y, y_pred).shape.rank == 1
+        return Anatomy(by_row=rows, own_length=rows)
     if (found := anatomy(loss, target, output)) or not isinstance(y_pred, tf.Tensor):
         return found or Anatomy()
     shaped = (values(loss, conform(y, y_pred), y_pred).shape.rank or 0) >= rank
@@ -144,7 +147,12 @@ def score_whole(
 ) -> Score:
     """For a loss that looks across steps, and so is handed sequences without their padding."""
     mask = _compat.get_mask(y_pred)
-    if mask is not None and mask.shape.rank == 2 and _is_ctc(loss):
+    if (
+        mask is not None
+        and mask.shape.rank == 2
+        and ctc.is_ctc(loss)
+        and not _checks.is_users(type(loss))
+    ):
         return _score_ctc(loss, y, y_pred, mask, weight)
 
     def of_rows(value: tf.Tensor) -> Score:
@@ -154,9 +162,10 @@ def score_whole(
 
     timed = own != Anatomy() and y_pred.shape.rank > (2 if mask is None else 1)
     y = conform(y, y_pred) if timed else y
-    aligned = timed and (y.shape.rank == y_pred.shape.rank or takes_classes(loss))
+    aligned = timed and (y.shape.rank == y_pred.shape.rank or not own.own_length)
     aligned = aligned and y.shape[:2].is_compatible_with(y_pred.shape[:2])
     apart = own.own_length and own.by_row and mask is not None and y.shape.rank < y_pred.shape.rank
+    mask = masks.of_steps(mask) if apart else mask
     unweighted = weight is None or (own.by_row and weight.shape.rank == 1)
     splits = (own.by_row or own.pooled) and not _compat.inside_xla()
     able = (aligned or apart) and unweighted and splits
@@ -195,10 +204,6 @@ def score_whole(
     return tf.cond(tf.reduce_all(valid), lambda: of_rows(loss(y, plain, weight)), without_padding)
 
 
-def _is_ctc(loss: keras.Loss) -> bool:
-    return getattr(loss, "fn", None) is keras.losses.ctc and not _checks.is_users(type(loss))
-
-
 def _score_ctc(
     loss: keras.Loss,
     labels: tf.Tensor,
@@ -206,12 +211,7 @@ def _score_ctc(
     mask: tf.Tensor,
     weight: tf.Tensor | None,
 ) -> Score:
-    """Keras's own takes every row for as long as the batch. Label 0 is the blank, and padding."""
-    if labels.dtype.is_floating:
-        labels = masks.select(~tf.math.is_nan(labels), labels)
-    lengths, packed = masks.lengths(mask), masks.pack(masks.select(mask, logits), mask)
-    labelled = masks.lengths(tf.not_equal(labels, 0))
-    each = keras.ops.ctc_loss(labels, packed, labelled, tf.maximum(lengths, 1))
+    each, lengths = ctc.row_losses(labels, logits, mask), masks.lengths(mask)
     weights = step_weights(lengths > 0, weight, each.dtype)
     counted = weights if loss.reduction == "mean_with_sample_weight" else lengths > 0
     summed = tf.reduce_sum(masks.select(lengths > 0, each) * weights)
@@ -260,6 +260,8 @@ def compiled_loss(pairing: Pairing, y_pred: Data) -> list[tf.Tensor]:
             summed, count = score(term, y, output, mask, weight)
         else:
             summed, count = score_whole(term.loss, y, output, weight, own)
+        if ctc.is_ctc(term.loss):
+            summed = ctc.checked(summed, y, output)
         value = summed * share(term.loss, replicas.total(count))
         track(term.tracker, value, tf.shape(output)[0])
         parts.append(value * term.weight)

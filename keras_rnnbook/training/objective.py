@@ -8,11 +8,12 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from keras_rnnbook import _compat
-from keras_rnnbook._types import Tensors, Values
+from keras_rnnbook._types import State, Tensors, Values
 from keras_rnnbook.gradients import PureModel, Score, Sums
 from keras_rnnbook.graph import Batch, Computed, Signal
 from keras_rnnbook.ops import add, apply, dense, masks
 from keras_rnnbook.training import losses, replicas
+from keras_rnnbook.training.shapes import form_of
 
 
 class Objective(NamedTuple):
@@ -29,6 +30,8 @@ class Objective(NamedTuple):
                 y, weight = apply(partial(masks.first, mask=window.last[signal.phase]), (y, weight))
             else:
                 y, weight = (self._unfolded(x, signal) for x in (y, weight))
+            if y.shape.rank == output.shape.rank and form_of(term.loss, signal).narrow:
+                y = y[..., 0]
             scored = masks.both(self._scored(signal, window, computed), _compat.get_mask(output))
             scores.append(losses.score(term, y, output, scored, weight))
         for signal, penalty in self.model.penalties:
@@ -37,6 +40,17 @@ class Objective(NamedTuple):
             total = penalty(masks.select(self._scored(signal, window, computed), valid))
             scores.append(Score(total, 0))
         return apply(lambda x: tf.cast(x, dtype), scores)
+
+    def steps_of(self, place: int, output: tf.Tensor, window: Batch, state: State) -> Tensors:
+        """A window's targets, outputs and weights along time. `state` is that at its start."""
+        model, i = self.model, [term.output for term in self.terms].index(place)
+        signal = model.graph.outputs[place]
+        output = _compat.with_mask(output, partial(model.clock.unfold, timing=signal.timing))
+        valid = masks.both(
+            model.mask_of(window, signal, model.seen(state)), _compat.get_mask(output)
+        )
+        y, weight = (self._unfolded(x[i], signal) for x in (window.targets, window.sample_weights))
+        return [y, _compat.under_mask(output, valid), weight]
 
     def gradients(
         self, values: Values, sums: Sums, rows: tf.Tensor, scale: tf.Tensor, to: tf.Tensor
@@ -69,7 +83,7 @@ class Objective(NamedTuple):
     def wrong_classes(self, scores: list[Score]) -> Iterator[tuple[Signal, tf.Tensor]]:
         """For a class out of range XLA gives a loss of NaN, where TensorFlow would raise."""
         for term, (total, _) in zip(self.terms, scores, strict=False):
-            if losses.takes_classes(term.loss):
+            if form_of(term.loss, self.model.graph.outputs[term.output]).classes:
                 yield self.model.graph.outputs[term.output], tf.math.is_nan(replicas.total(total))
 
     def _unfolded(self, x: tf.Tensor | None, signal: Signal) -> tf.Tensor | None:

@@ -14,7 +14,8 @@ from keras_rnnbook.training.losses import Pairing
 
 
 class Slicer:
-    def __init__(self, model: PureModel, x: Data, pairing: Pairing) -> None:
+    def __init__(self, model: PureModel, x: Data, pairing: Pairing, redraws: bool) -> None:
+        """If it `redraws`, noise that would hold for a sequence holds for one window."""
         self._model, graph = model, model.graph
         given = zip(graph.inputs, graph.flatten_inputs(x), strict=True)
         inputs = [tf.convert_to_tensor(reading.read_input(s, x, (None,))) for s, x in given]
@@ -26,7 +27,9 @@ class Slicer:
             batch, outputs = model.ragged_batch(list(map(tf.identity, inputs))), graph.outputs
         scored = [term.output for term in pairing.terms]
         self.batch = batch._replace(
-            draws=model.draws(self.rows, hops=None),
+            draws=model.draws(self.rows, None)
+            if model.training and not redraws
+            else [None] * len(model.noises),
             targets=[self._with_time(outputs[i], pairing.targets[i]) for i in scored],
             sample_weights=[self._with_time(outputs[i], pairing.weights[i]) for i in scored],
             last=[model.last_steps(batch, phase) for phase in model.phases if model.has_summaries],
@@ -52,10 +55,12 @@ class Slicer:
 
         def drawn(site: tuple[Rule, Noise], held: tf.Tensor) -> tf.Tensor:
             rule, noise = site
-            if not (noise.per_step and rule.training(True)):
+            if not (model.training and rule.training(True)) or held is not None:
                 return held
             if any(x.phase != phase for x in rule.call.follows):
                 return tf.zeros([self.rows, size, *noise.shape], noise.dtype)
+            if not noise.per_step:
+                return tf.repeat(noise.draw(self.rows, 1)[:, None], size, axis=1)
             if not model.at_input_rate:
                 timing = rule.call.timing
                 return model.clock.fold(

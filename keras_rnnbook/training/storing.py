@@ -25,9 +25,7 @@ class Storing(LayerStates):
     def get_compile_config(self) -> Config:
         if not (config := super().get_compile_config()):
             return config
-        own: Config = {"gradient": self.gradient}
-        if (missing := books_of(self).missing) != "step":
-            own["missing"] = missing
+        own: Config = {"gradient": self.gradient, "missing": books_of(self).missing}
         if _compat.refuses_xla(self):
             own["xla"] = False  # Keras writes `jit_compile=False` for "auto" too.
         if self.optimizer is not None:
@@ -41,7 +39,7 @@ class Storing(LayerStates):
         optimized, undecayed = config.pop("optimized", None), config.pop("undecayed", [])
         if config.pop("xla", True) and config.get("jit_compile") is False:
             config["jit_compile"] = "auto"
-        self.compile(**config)
+        self.compile(**{"missing": "step"} | config)  # Formats 1 and 2 leave out "step".
         if self.optimizer is not None and self.built:
             if undecayed:
                 inner: Any = getattr(self.optimizer, "inner_optimizer", self.optimizer)
@@ -67,7 +65,7 @@ class Storing(LayerStates):
         """As in Keras, but a local file is replaced only once the new one is whole."""
         self._build_optimizer()
         legacy = str(filepath).endswith((".h5", ".hdf5"))
-        if legacy and (self.gradient != BPTT() or books_of(self).missing != "step"):
+        if legacy and (self.gradient != BPTT() or books_of(self).missing != "value"):
             raise ValueError(
                 "Expected a path that ends in `.keras`, as an `.h5` file cannot hold the "
                 f"`gradient` or `missing` that the model is compiled with. Received: {filepath}"

@@ -11,9 +11,14 @@ from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import Data, Mask, Shape
 from keras_rnnbook.gradients import PureModel
 from keras_rnnbook.graph import Batch, CausalModel, arrange, reading
-from keras_rnnbook.training import losses
+from keras_rnnbook.training import ctc, losses
 from keras_rnnbook.training.losses import Pairing
 from keras_rnnbook.training.objective import Objective
+from keras_rnnbook.training.shapes import checked_target, form_of
+
+
+class UnsplitLossError(ValueError):
+    """The loss is no sum over steps."""
 
 
 def pair_by_step(
@@ -22,7 +27,7 @@ def pair_by_step(
     """The model's losses with these targets and sample weights, or a refusal."""
 
     def refuse(reason: str) -> ValueError:
-        return ValueError(
+        return UnsplitLossError(
             f"{causal.purpose} needs a loss that splits over time, but {reason}. Compile with one "
             "that maps each step's target and output to one value, or train by untruncated BPTT."
         )
@@ -36,13 +41,20 @@ def pair_by_step(
     for term in pairing.terms:
         signal, target = graph.outputs[term.output], pairing.targets[term.output]
         leading = 1 + signal.timed
-        if "ctc" in term.loss.name.lower():
+        if ctc.is_ctc(term.loss):
             raise refuse(f"the loss '{term.loss.name}', CTC, aligns whole sequences")
         if len(target.shape) not in (len(signal.shape) - 1, len(signal.shape)):
             raise ValueError(
                 f"Expected a target for each step of the output of shape {signal.shape}. "
                 f"Received targets of shape {tuple(target.shape)}."
             )
+        checked_target(
+            term.loss,
+            *(
+                tf.TensorSpec((None,) * leading + tuple(x.shape[leading:]))
+                for x in (target, signal)
+            ),
+        )
         with tf.init_scope():
             if not _splits(term, leading, target.shape[leading:], signal.shape[leading:]):
                 raise refuse(
@@ -59,7 +71,7 @@ def objective_of(model: keras.Model, pure: PureModel, by_value: bool = False) ->
     graph, like = pure.graph, keras.tree.flatten(pure.graph.output_structure)
     outputs = graph.pack_outputs(list(like))
     for term in _compat.compiled_losses(model, outputs, outputs) or []:
-        if losses.takes_classes(term.loss):
+        if form_of(term.loss, graph.outputs[term.output]).narrow:
             like[term.output] = keras.KerasTensor(graph.outputs[term.output].shape[:-1])
     return Objective(
         pure, pair_by_step(model, pure, graph.pack_outputs(like), None, by_value).terms
@@ -82,12 +94,13 @@ def read_targets(
     names = graph.output_names
     given = [None] * len(names) if targets is None else arrange(targets, names, "targets")
     for place, (i, loss, *_) in enumerate(objective.terms):
-        signal, what, classes = graph.outputs[i], f"target '{names[i]}'", losses.takes_classes(loss)
-        like = replace(signal, shape=(*signal.shape[:-1], 1)) if classes else signal
+        signal, what = graph.outputs[i], f"target '{names[i]}'"
+        form = form_of(loss, signal)
+        like = replace(signal, shape=(*signal.shape[:-1], 1)) if form.narrow else signal
         like = replace(like, dtype="float64") if place in raw else like
         arrays.append(y := reading.read_target(pure, like, given[i], what, batch, last, seen))
-        wrong = y[(y < 0) | (y >= signal.shape[-1])] if classes else y[:0]
-        if wrong.size and (wrong := wrong[wrong != loss.get_config().get("ignore_class")]).size:
+        wrong = y[(y < 0) | (y >= signal.shape[-1])] if form.classes else y[:0]
+        if wrong.size and (wrong := wrong[~np.isin(wrong, form.ignored)]).size:
             raise ValueError(
                 f"Expected the classes in {what} to lie in [0, {signal.shape[-1]}). Received "
                 f"{wrong[0]:g}. Mark a missing one with NaN."

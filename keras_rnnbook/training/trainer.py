@@ -1,6 +1,7 @@
 """`train_step`, which keeps Keras's books and leaves the rest to the gradient method."""
 
 import inspect
+from contextlib import suppress
 from typing import Any
 
 import keras
@@ -14,11 +15,17 @@ from keras_rnnbook.gradients import BPTT, Method, methods
 from keras_rnnbook.graph import with_feature_axis
 from keras_rnnbook.graph.masking import checked_ids
 from keras_rnnbook.layers.recurrent import Recurrent
-from keras_rnnbook.training import classes, losses, replicas
+from keras_rnnbook.training import classes, ctc, losses, replicas
 from keras_rnnbook.training.books import Books, books_of, open_books
-from keras_rnnbook.training.fitting import WindowedFit, pure_for_fit
+from keras_rnnbook.training.fitting import (
+    WindowedEvaluation,
+    WindowedFit,
+    pure_for_fit,
+    window_size,
+)
 from keras_rnnbook.training.metrics import update_metrics
 from keras_rnnbook.training.storing import Storing
+from keras_rnnbook.training.targets import UnsplitLossError
 
 Logs = dict[str, tf.Tensor]
 
@@ -35,7 +42,7 @@ class Trainer(_compat.TrainerHooks, Storing):
         return self._gradient
 
     def compile(
-        self, *args: Any, gradient: str | Method = "bptt", missing: str = "step", **kwargs: Any
+        self, *args: Any, gradient: str | Method = "bptt", missing: str = "value", **kwargs: Any
     ) -> None:
         """As in Keras. XLA compiles the time loops; `jit_compile=True` compiles the whole step.
 
@@ -43,7 +50,7 @@ class Trainer(_compat.TrainerHooks, Storing):
 
         Args:
             gradient: "bptt", "rtrl", "snap1", or a method with options.
-            missing: A NaN in a target drops its whole "step", or just that "value".
+            missing: A NaN in a target drops just that "value", or its whole "step".
         """
         _checks.choice("missing", missing, ("step", "value"))
         method, graph = methods.resolve(gradient), _compat.graph_of(self)
@@ -120,11 +127,18 @@ class Trainer(_compat.TrainerHooks, Storing):
                 loss, y_pred = self._backpropagate(x, y, sample_weight)
             else:
                 loss, y_pred = _windowed(self)(x, y, sample_weight)
+                return self._report(loss, x, y, y_pred, sample_weight, _windowed(self).outputs)
         return self._report(loss, x, y, y_pred, sample_weight)
 
     def test_step(self, data: Data) -> Logs:
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(self._completed(data))
         with using(engine_of(self)):
+            if self._gradient != BPTT() and self.built and _is_long(x, window_size(self._gradient)):
+                # If its loss does not split, `fit` says so. Here whole sequences will do.
+                with suppress(UnsplitLossError):
+                    evaluation = books_of(self).get("evaluation", lambda: WindowedEvaluation(self))
+                    loss, y_pred = evaluation(x, y, sample_weight)
+                    return self._report(loss, x, y, y_pred, sample_weight, evaluation.outputs)
             y_pred = self(x, training=False)
         loss = _compat.compute_loss(self, x, y, y_pred, sample_weight, training=False)
         return self._report(loss, x, y, y_pred, sample_weight)
@@ -152,6 +166,7 @@ class Trainer(_compat.TrainerHooks, Storing):
         pairing = losses.pair(self, y, y_pred, sample_weight)
         if pairing is None or not pairing.terms:
             return super().compute_loss(x, y, y_pred, sample_weight, training)
+        books_of(self).aligns |= any(ctc.is_ctc(term.loss) for term in pairing.terms)
         own = self.losses  # before another replica has its turn, and overwrites them
         share = replicas.share(keras.ops.shape(keras.tree.flatten(y_pred)[0])[0])
         penalties = [penalty * tf.cast(share, penalty.dtype) for penalty in own]
@@ -174,16 +189,27 @@ class Trainer(_compat.TrainerHooks, Storing):
         _compat.apply_across_replicas(self.optimizer, gradients, self.trainable_weights)
         return loss, y_pred
 
-    def _report(self, loss: tf.Tensor, x: Data, y: Data, y_pred: Data, sample_weight: Data) -> Logs:
+    def _report(
+        self,
+        loss: tf.Tensor,
+        x: Data,
+        y: Data,
+        y_pred: Data,
+        sample_weight: Data,
+        like: Data = None,
+    ) -> Logs:
+        """Without predictions, windows have seen to the metrics, and `like` has their shapes."""
         tracker = next(metric for metric in self.metrics if metric.name == "loss")
         batch = tf.shape(next(part for part in keras.tree.flatten(x) if part is not None))[0]
         losses.track(tracker, loss, batch)
-        outputs = y_pred if keras.tree.flatten(y_pred) else _windowed(self).outputs
+        outputs = y_pred if keras.tree.flatten(y_pred) else like
         if pairing := losses.pair(self, y, outputs, None):
             for term in pairing.terms:
                 output = keras.tree.flatten(outputs)[term.output]
                 target = pairing.targets[term.output]
                 books_of(self).count_discarded(losses.discarded(term, target, output))
+        if outputs is like and not _checks.is_users(self.compute_metrics):
+            return self.get_metrics_result()
         return self.compute_metrics(x, y, y_pred, sample_weight)
 
     def _with_class_weights(self, data: Data) -> Data:
@@ -204,6 +230,16 @@ class Trainer(_compat.TrainerHooks, Storing):
             return keras.tree.map_structure(
                 lambda x: tf.identity(x) if isinstance(x, tf.Tensor) else x, data
             )
+
+    def _checked_logs(self, logs: Logs) -> Logs:
+        """Inside XLA, wrong CTC labels give no gradient and a loss of NaN."""
+        if not books_of(self).aligns:
+            return logs
+        message = f"{ctc.LABEL_RULE} Received a loss of NaN."
+        with tf.control_dependencies(
+            [tf.debugging.Assert(~tf.math.is_nan(logs["loss"]), [message])]
+        ):
+            return keras.tree.map_structure(tf.identity, logs)
 
     def _dense(self, x: Any) -> Any:
         """Keras takes a list of sequences for a list of inputs, and fails far from the cause."""
@@ -228,6 +264,13 @@ def _compiles_its_loops(model: keras.Model) -> bool:
 
 
 _compat.steer_jit_compile(_compiles_its_loops)
+
+
+def _is_long(x: Data, window: int) -> bool:
+    """Whether a sequence may be longer than one window."""
+    return any(
+        len(a.shape) > 1 and (a.shape[1] or window + 1) > window for a in keras.tree.flatten(x)
+    )
 
 
 def _windowed(model: Trainer) -> WindowedFit:

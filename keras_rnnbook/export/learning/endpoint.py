@@ -28,7 +28,7 @@ from keras_rnnbook.online.forecaster import OnlineForecaster
 from keras_rnnbook.online.learner import OnlineLearner, opened, rows_of, twin_of
 from keras_rnnbook.ops import partition, wide
 from keras_rnnbook.ops.checks import required
-from keras_rnnbook.training import Objective, takes_classes
+from keras_rnnbook.training import Objective, form_of
 
 _OPTIMIZERS = keras.optimizers.SGD, keras.optimizers.RMSprop, keras.optimizers.Adam
 _LONGEST_HOP = 32  # whose readings are written out one by one
@@ -123,10 +123,11 @@ def _with_known_classes(objective: Objective, targets: Tensors) -> Tensors:
     """The file fails on a class that the output lacks, as `learn` does."""
     targets = targets.copy()
     for i, (term, y) in enumerate(zip(objective.terms, targets, strict=True)):
-        if takes_classes(term.loss):
-            count = objective.model.graph.outputs[term.output].shape[-1]
+        output = objective.model.graph.outputs[term.output]
+        if (form := form_of(term.loss, output)).classes:
+            count = output.shape[-1]
             wrong = (y < 0) | (y >= count)
-            if (ignored := term.loss.get_config().get("ignore_class")) is not None:
+            for ignored in form.ignored:
                 wrong &= y != ignored
             rule = f"classes must be at least 0 and below {count}"
             targets[i] = required(~tf.reduce_any(wrong), y, rule, portable=True)
@@ -138,7 +139,7 @@ def _targets(objective: Objective, steps: int | None, rows: int) -> dict[str, tf
     for term in objective.terms:
         y, name = graph.outputs[term.output], graph.output_names[term.output]
         shape = y.spec(rows, steps and steps // y.timing.hop).shape
-        spec = tf.TensorSpec(shape[:-1] if takes_classes(term.loss) else shape, wide(y.dtype))
+        spec = tf.TensorSpec(shape[:-1] if form_of(term.loss, y).narrow else shape, wide(y.dtype))
         specs["target" if len(graph.outputs) == 1 else f"target_{name}"] = spec
     return specs
 

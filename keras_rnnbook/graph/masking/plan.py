@@ -3,12 +3,16 @@
 from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple
 
+import keras
+
 from keras_rnnbook.graph.calls import Call, Graph, Signal, Signals
 from keras_rnnbook.graph.masking.layout import Trial
 from keras_rnnbook.graph.masking.opaque import holds_embeddings, makes_masks
 from keras_rnnbook.graph.masking.rulebook import known_rule
 from keras_rnnbook.graph.masking.rules import KEPT, MaskRule, Recurrence, Refusal
+from keras_rnnbook.graph.per_step import is_per_step, is_stock
 from keras_rnnbook.layers.masking import MaskNaN
+from keras_rnnbook.layers.time_distributed import is_time_distributed
 
 
 class Timeline(NamedTuple):
@@ -116,12 +120,13 @@ class Plan:
 
     def _is_mixed(self, x: Signal) -> bool:
         """Whether a later call does more with it than map its last axis."""
-        for rule in self.rules:
-            if x in rule.call.inputs:
-                y = rule.call.outputs[0]
-                kept = y.shape[:-1] == x.shape[:-1] and x.shape[-1] is not None and x.timed
-                if not (kept and rule.per_step) or self._is_mixed(y):
-                    return True
+        for call in [call for call in self.graph.calls if x in call.inputs]:
+            operation, (y, *_) = call.operation, call.outputs
+            axes = keras.tree.flatten(getattr(operation, "axis", -1))
+            last = x.shape[-1] is not None and set(axes) <= {-1, len(x.shape) - 1}
+            plain = is_stock(operation) and not is_time_distributed(operation) and is_per_step(call)
+            if not (last and plain and len(y.shape) == len(x.shape)) or self._is_mixed(y):
+                return True
         return False
 
 

@@ -1,0 +1,49 @@
+"""Keras's CTC loss on sequences of their own lengths. Label 0 is the blank, and padding."""
+
+import keras
+import tensorflow as tf
+
+from keras_rnnbook import _compat
+from keras_rnnbook._types import Mask
+from keras_rnnbook.ops import masks
+
+LABEL_RULE = (
+    "Expected CTC labels from 1 to the number of classes less one, followed only by 0 as padding, "
+    "and a frame for each label and between two equal ones."
+)
+
+
+def is_ctc(loss: keras.Loss) -> bool:
+    return getattr(loss, "fn", None) is keras.losses.ctc
+
+
+def row_losses(labels: tf.Tensor, logits: tf.Tensor, mask: Mask) -> tf.Tensor:
+    """Keras's own takes every row for as long as the batch."""
+    labels, frames = _given(labels), masks.lengths(masks.full(mask, logits))
+    packed = logits if mask is None else masks.pack(masks.select(mask, logits), mask)
+    counts = masks.lengths(tf.not_equal(labels, 0))
+    return keras.ops.ctc_loss(labels, packed, counts, tf.maximum(frames, 1))
+
+
+def checked(total: tf.Tensor, labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+    """The loss, if each row that has frames can spell its labels. Inside XLA, else NaN."""
+    labels = tf.cast(_given(labels), tf.float32)
+    frames = masks.lengths(masks.full(_compat.get_mask(logits), logits))
+    used, classes = labels != 0, tf.cast(tf.shape(logits)[-1], tf.float32)
+    known = (labels >= 0) & (labels < classes) & (labels == tf.round(labels))
+    repeats = masks.lengths(used[:, 1:] & (labels[:, 1:] == labels[:, :-1]))
+    sound = tf.reduce_all(known, 1) & tf.reduce_all(used[:, :-1] | ~used[:, 1:], 1)
+    wrong = (frames > 0) & ~(sound & (masks.lengths(used) + repeats <= frames))
+    if _compat.inside_xla():
+        return tf.where(tf.reduce_any(wrong), float("nan"), total)
+    row = tf.argmax(tf.concat([tf.cast(wrong, tf.int32), [0]], 0))
+    at = slice(row, row + 1)
+    received = ["Received labels", labels[at], "for frames", frames[at], "of classes", classes]
+    check = tf.debugging.Assert(~tf.reduce_any(wrong), [LABEL_RULE, *received], summarize=50)
+    with tf.control_dependencies([check]):
+        return tf.identity(total)
+
+
+def _given(labels: tf.Tensor) -> tf.Tensor:
+    labels = tf.convert_to_tensor(labels)
+    return masks.select(~tf.math.is_nan(labels), labels) if labels.dtype.is_floating else labels
