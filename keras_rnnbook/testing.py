@@ -125,7 +125,7 @@ class _Trial:
         assert not np.linalg.matrix_power(reads, len(reads)).any(), "the state feeds itself"
 
     def check_xla(self) -> None:
-        if self.cell.supports_jit:
+        if self.cell.supports_jit and _compat.xla_is_supported():
             _close(tf.function(self.model, jit_compile=True)(self.x), self.y)
         _close(tf.function(self.model)(self.x), self.y)
 

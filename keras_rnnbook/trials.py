@@ -3,7 +3,6 @@
 Whatever the library derives from a model is held to the model's own `call` in such a trial.
 """
 
-import random
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -42,26 +41,14 @@ class _Stepwise(Engine):
 
 
 def isolated(body: Callable[[], T]) -> T:
-    """Runs eagerly on the CPU, also during a trace."""
+    """Runs eagerly on the CPU, also during a trace, and with random generators of its own."""
 
     def run() -> T:
-        with tf.device("CPU"), _compat.inlining(), using(_Stepwise(xla=True)):
+        engine = _Stepwise(xla=_compat.xla_is_supported())
+        with tf.device("CPU"), _compat.inlining(), _compat.own_generators(), using(engine):
             return body()
 
     return _compat.eagerly(run)
-
-
-@contextmanager
-def rewinding() -> Iterator[None]:
-    """Puts the global random generators back. Other threads share them, so use it sparingly."""
-    sources: list[Any] = [*filter(None, [random, _compat.seed_source()])]
-    states, numpy_state = [source.getstate() for source in sources], np.random.get_state()
-    try:
-        yield
-    finally:
-        np.random.set_state(numpy_state)
-        for source, state in zip(sources, states, strict=True):
-            source.setstate(state)
 
 
 def layers_of(operation: object) -> list[keras.Layer]:

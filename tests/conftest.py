@@ -24,9 +24,8 @@ if THRIFTY := os.environ.setdefault("XLA_FLAGS", UNOPTIMISED) == UNOPTIMISED:
 import keras
 import pytest
 import tensorflow as tf
+from tensorflow.python.eager import context
 from tensorflow.python.util import tf_stack
-
-from keras_rnnbook import _compat
 
 if THRIFTY:  # Each operation of a trace would note all the frames above it.
     tf_stack.extract_stack = lambda stacklevel=1, one=tf_stack.extract_stack(): one
@@ -57,7 +56,7 @@ def seeded():
     """TensorFlow's own seed drops every kernel. A test of `tf.random` sets that itself."""
     with mock.patch.object(tf.random, "set_seed") if THRIFTY else nullcontext():
         keras.utils.set_random_seed(0)
-    _compat.seed_source().seed(0)
+    context.context()._rng.seed(0)  # what unseeded eager operations draw from
 
 
 @pytest.fixture

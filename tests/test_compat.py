@@ -286,14 +286,6 @@ def test_inlining_holds_for_one_thread_and_is_undone():
     assert tf.config.functions_run_eagerly() is False
 
 
-def test_the_seed_source_is_what_eager_operations_draw_from():
-    tf.random.set_seed(0)
-    state, first = _compat.seed_source().getstate(), tf.random.uniform(())
-    assert _compat.seed_source().getstate() != state
-    tf.random.set_seed(0)
-    assert tf.random.uniform(()) == first
-
-
 def test_operations_are_found_inside_called_functions():
     outer = tf.function(lambda: tf.function(lambda: tf.random.uniform(()))())
     assert "RandomUniform" in _compat.operation_types(outer.get_concrete_function())

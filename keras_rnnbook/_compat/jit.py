@@ -3,10 +3,12 @@
 import inspect
 from collections.abc import Callable
 from functools import wraps
+from types import SimpleNamespace
 from typing import Any
 
 import keras
 from keras.src.backend.common import global_state
+from keras.src.trainers.trainer import model_supports_jit
 
 WITHOUT_XLA = "_without_xla"
 
@@ -40,6 +42,11 @@ def steer_jit_compile(compiles_itself: Callable[[keras.Model], bool]) -> None:
 def refuses_xla(model: keras.Layer | None) -> bool:
     """Whether it was compiled with `jit_compile=False`, and not just with "auto"."""
     return getattr(model, WITHOUT_XLA, False)
+
+
+def xla_is_supported() -> bool:
+    """Whether Keras would use XLA in this process: not with an Apple GPU or op determinism."""
+    return model_supports_jit(SimpleNamespace(_flatten_layers=list))
 
 
 def outermost_layer() -> keras.Layer | None:

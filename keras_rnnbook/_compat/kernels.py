@@ -8,6 +8,7 @@ from tensorflow.compiler.xla.xla_data_pb2 import FrontendAttributes
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.python.ops.cond_v2 import indexed_case
 
+from keras_rnnbook._compat.tensorflow import inside_xla
 from keras_rnnbook._types import T
 
 _ONE_KERNEL = FrontendAttributes(map={"xla_cpu_small_call": "true", "inlineable": "false"})
@@ -15,6 +16,8 @@ _ONE_KERNEL = FrontendAttributes(map={"xla_cpu_small_call": "true", "inlineable"
 
 def as_one_kernel(body: Callable[[], T]) -> T:
     """It must hold nothing that XLA hands to a library, such as a product of two matrices."""
+    if not inside_xla():
+        return body()
     # A function call would lose the attributes. A case with one branch becomes a call with them.
     result = indexed_case(tf.constant(0), [body], lower_using_switch_merge=False)
     operations = reversed(tf.compat.v1.get_default_graph().get_operations())

@@ -10,7 +10,7 @@ from functools import partial
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
-from tensorflow.python.eager import context, record
+from tensorflow.python.eager import record
 from tensorflow.python.eager.polymorphic_function import eager_function_run
 from tensorflow.python.ops.resource_variable_ops import default_variable_creator_v2
 
@@ -70,11 +70,6 @@ def inlining(on: bool = True) -> Iterator[None]:
             flag.users -= 1
             if not flag.users:
                 eager_function_run.RUN_FUNCTIONS_EAGERLY = flag.elsewhere
-
-
-def seed_source() -> object:
-    """The `random.Random` behind unseeded eager operations, once `tf.random.set_seed` made it."""
-    return getattr(context.context(), "_rng", None)
 
 
 def operation_types(traced: tf.types.experimental.ConcreteFunction) -> Counter[str]:

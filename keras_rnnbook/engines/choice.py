@@ -61,7 +61,7 @@ def using(engine: Engine) -> Iterator[None]:
 
 def engine_of(model: keras.Layer | None) -> Engine:
     """For running a model in this process."""
-    return PLAIN if _compat.refuses_xla(model) else COMPILED
+    return COMPILED if _compat.xla_is_supported() and not _compat.refuses_xla(model) else PLAIN
 
 
 def current_engine() -> Engine:

@@ -6,7 +6,6 @@ that depends on a later step or on another row.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import filterfalse, pairwise
@@ -159,8 +158,7 @@ class _Trial:
 
         If `strict`, it must agree even so, as it does when both sides draw from the same seeds.
         """
-        with trials.rewinding() if trials.holds_users_code(self.layer) else nullcontext():
-            return trials.isolated(lambda: self._verdict(steps, strict))
+        return trials.isolated(lambda: self._verdict(steps, strict))
 
     def _verdict(self, steps: int, strict: bool) -> str:
         close = trials.tolerance(self.layer, [x.dtype for x in (*self.inputs, *self.outputs)])

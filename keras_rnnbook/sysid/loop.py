@@ -101,8 +101,8 @@ class Loop:
 
 
 def compiled(body: Callable[..., Any]) -> Callable[..., Any]:
-    """By XLA, and for the CPU: a GPU is slow at one small row."""
-    function = _compat.function(body, jit_compile=True)
+    """By XLA if it is supported, and for the CPU: a GPU is slow at one small row."""
+    function = _compat.function(body, jit_compile=_compat.xla_is_supported())
 
     def call(*arguments: tf.Tensor) -> Any:
         # Threads that came first together would each count as a trace, and TensorFlow would warn.

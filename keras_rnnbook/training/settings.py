@@ -59,8 +59,7 @@ def _settings(layer: keras.Layer, fresh: keras.Layer | None, parent: keras.Layer
     """`fresh` is what the config of this layer, or of one around it, makes in its place."""
     users, graph = _checks.is_users(type(layer)), isinstance(layer, keras.Model) and not parent
     if users and fresh is None and not graph:
-        with trials.rewinding():
-            fresh = trials.isolated(lambda: _fresh(layer))
+        fresh = trials.isolated(lambda: _fresh(layer))
     own = {name: x for name, x in _compat.attributes(layer).items() if _is_plain(x)}
     if users and graph:
         changed = set(own) - {*vars(keras.Layer(name="plain")), "output_names"}

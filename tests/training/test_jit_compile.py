@@ -1,9 +1,12 @@
 """What each value of `jit_compile` hands to XLA."""
 
+import platform
+
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow.python.framework.config import disable_op_determinism
 from training.support import assert_close, chain, normal
 
 import keras_rnnbook as rb
@@ -133,3 +136,40 @@ def test_the_train_step_is_traced_once():
     model.fit(X, Y, batch_size=1, epochs=2, verbose=0)
     assert len(traces) == 1
     assert int(model.optimizer.iterations) == 4
+
+
+@pytest.fixture(params=["determinism", "an Apple GPU"])
+def unsupported(request, monkeypatch):
+    if request.param == "determinism":
+        tf.config.experimental.enable_op_determinism()
+        request.addfinalizer(disable_op_determinism)
+    else:
+        card = tf.config.PhysicalDevice("/physical_device:GPU:0", "GPU")
+        monkeypatch.setattr(platform, "system", lambda: "Darwin")
+        monkeypatch.setattr(platform, "processor", lambda: "arm")
+        monkeypatch.setattr(tf.config, "list_physical_devices", lambda *_: [card])
+
+
+@pytest.mark.slow_after(1)
+@pytest.mark.usefixtures("unsupported")
+def test_nothing_is_compiled_where_keras_would_not_compile(compiled):
+    model = MODELS["ours"]()
+    expected = model(X)
+    assert_close(rb.Stream(model)(X), expected, 1e-6)
+    for gradient in "bptt", "rtrl":
+        model.compile("sgd", "mse", gradient=gradient)
+        model.train_on_batch(X, Y)
+    rb.OnlineLearner(model).learn(X, Y)
+    assert not compiled
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("unsupported", ["determinism"], indirect=True)
+@pytest.mark.parametrize("kind", ["NARX", "StateSpace"])
+def test_a_plant_is_identified_without_xla(compiled, unsupported, kind):
+    u = normal(200)
+    y = np.convolve(u, [0, *0.5 ** np.arange(30)])[:200]
+    model = rb.models.NARX(1, 1, ()) if kind == "NARX" else rb.models.StateSpace(1, ())
+    model.identify(u, y, verbose=False)
+    assert_close(np.ravel(model.simulate(u, y[:5]))[10:], y[10:], 0.05)
+    assert not compiled
