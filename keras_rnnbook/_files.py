@@ -1,6 +1,7 @@
 """Files that appear whole or not at all, and the archive in which streams and learners rest."""
 
 import ctypes
+import io
 import json
 import math
 import os
@@ -12,6 +13,7 @@ import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
@@ -90,9 +92,26 @@ def save_archive(
     check_file(path)
     header = {"kind": f"keras-rnnbook {kind}", "version": FORMAT_VERSION, **settings}
     header["arrays"] = list(arrays)
-    entries: Config = {_HEADER: json.dumps(header), **arrays}
+    # NumPy would pickle strings, and forget that bfloat16 is more than two bytes.
+    if dtypes := {name: x.dtype.name for name, x in arrays.items() if x.dtype.kind in "OV"}:
+        header["dtypes"] = dtypes
+    entries: Config = {_HEADER: json.dumps(header)} | {k: _plain(x) for k, x in arrays.items()}
     with replacing(path) as draft, draft.open("wb") as file:
         np.savez(file, **entries)
+
+
+def _plain(x: np.ndarray) -> np.ndarray:
+    """Strings as UTF-8, each with a last byte that keeps NumPy from stripping zeros."""
+    if x.dtype != object:
+        return x
+    texts = [(s.encode() if isinstance(s, str) else s) + b"." for s in x.flat]
+    return np.array(texts, bytes).reshape(x.shape)
+
+
+def _typed(x: np.ndarray, dtype: str) -> np.ndarray:
+    if dtype != "object":
+        return x.view(dtype)
+    return np.array([s[:-1] for s in x.flat], object).reshape(x.shape)
 
 
 def check_inflation(path: PathLike, what: str) -> None:
@@ -105,6 +124,18 @@ def check_inflation(path: PathLike, what: str) -> None:
                 f"Expected {what} to be stored without compression, as it is saved. Its {size} "
                 f"bytes would inflate to {claimed}. If you trust it, zip it again with `zip -0`."
             )
+
+
+def check_checksums(file: PathLike | IO[bytes], what: str) -> None:
+    """Reads each entry of a zip file to its end. Keras goes on when a checksum fails."""
+    expected = f"Expected {what} to be as it was saved, but it is damaged"
+    try:
+        with zipfile.ZipFile(file) as archive:
+            damaged = archive.testzip()
+    except Exception as error:  # One wrong byte can raise almost anything in a zip reader.
+        raise ValueError(f"{expected}. Use another copy.") from error
+    if damaged is not None:
+        raise ValueError(f"{expected}: '{damaged}' fails its checksum. Use another copy.")
 
 
 def is_archive(path: PathLike) -> bool:
@@ -140,21 +171,25 @@ def load_archive(path: PathLike, kind: str, *required: str) -> tuple[dict[str, n
     with opened() as archive:
         names = [name.removesuffix(".npy") for name in archive.namelist()]
         arrays = {name: _array(archive, name) for name in names if name != _HEADER}
+        arrays |= {name: _typed(arrays[name], x) for name, x in header.get("dtypes", {}).items()}
     if missing := [name for name in required if name not in arrays and name not in header]:
         raise ValueError(f"{expected}, but it is damaged: it lacks {missing}.")
     return arrays, header
 
 
 def _array(archive: zipfile.ZipFile, name: str, limit: float = math.inf) -> np.ndarray:
-    """NumPy allocates the shape that an entry claims before it reads any of it."""
     entry = archive.getinfo(f"{name}.npy")
-    with archive.open(entry) as stream:
-        np.lib.format.read_magic(stream)
-        shape, _, dtype = np.lib.format.read_array_header_1_0(stream)
-        if not math.prod(shape) * dtype.itemsize <= entry.file_size <= limit:
-            raise ValueError(f"'{name}' is too large.")
-        stream.seek(0)
-        return np.lib.format.read_array(stream, allow_pickle=False)
+    if entry.file_size > limit:
+        raise ValueError(f"'{name}' is too large.")
+    with archive.open(entry) as stored:  # Only a read to the very end tests the checksum.
+        stream = io.BytesIO(data := stored.read(entry.file_size))
+    np.lib.format.read_magic(stream)
+    shape, _, dtype = np.lib.format.read_array_header_1_0(stream)
+    # NumPy allocates the shape that an entry claims before it reads any of it.
+    if math.prod(shape) * dtype.itemsize != len(data) - stream.tell():
+        raise ValueError(f"'{name}' is not of the size that it claims.")
+    stream.seek(0)
+    return np.lib.format.read_array(stream, allow_pickle=False)
 
 
 def section(arrays: Mapping[str, np.ndarray], prefix: str) -> dict[str, np.ndarray]:

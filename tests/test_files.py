@@ -16,6 +16,7 @@ import pytest
 from reference.tools import assert_close, randomise
 
 import keras_rnnbook as rb
+from keras_rnnbook import _files
 
 WRITERS = {
     "model.keras": "model.save(path)",
@@ -146,3 +147,36 @@ def test_a_large_archive_is_refused_before_it_is_read(tmp_path, fault):
         assert tracemalloc.get_traced_memory()[1] < 2**22
     finally:
         tracemalloc.stop()
+
+
+def test_no_flipped_bit_of_an_archive_gives_other_arrays(tmp_path):
+    arrays = {"large": np.arange(5000.0), "small": np.arange(3)}
+    _files.save_archive(path := tmp_path / "file", "stream", arrays, {})
+    good, refused = path.read_bytes(), 0
+    start = good.index(arrays["large"].tobytes())
+    for place in [*range(start + 1), *range(start + 39_999, len(good))]:
+        for bit in 1, 16:
+            path.write_bytes(good[:place] + bytes([good[place] ^ bit]) + good[place + 1 :])
+            try:
+                found, _ = _files.load_archive(path, "stream")
+            except ValueError:
+                refused += 1
+            else:
+                np.testing.assert_equal(found, arrays)
+    assert refused > start
+
+
+@pytest.mark.parametrize("kind", [rb.Sequential, keras.Sequential])
+@pytest.mark.parametrize("entry", ["metadata.json", "model.weights.h5"])
+def test_each_entry_of_a_model_is_held_to_its_checksum(tmp_path, kind, entry):
+    model = kind([keras.Input((None, 2)), rb.layers.GRU(3)])
+    model.save(path := tmp_path / "model.keras")
+    raw, data = bytearray(path.read_bytes()), zipfile.ZipFile(path).read(entry)
+    weight = model.get_weights()[0].tobytes()
+    raw[raw.index(weight if weight in data else data)] ^= 1
+    path.write_bytes(raw)
+    with pytest.raises((ValueError, zipfile.BadZipFile), match=r"checksum|CRC"):
+        keras.saving.load_model(path)
+    if kind is rb.Sequential:
+        with pytest.raises(ValueError, match=f"'{entry}' fails its checksum"):
+            model.load_weights(path)

@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import wraps
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import h5py
 import keras
 from keras.src.models import cloning
+from keras.src.saving import saving_lib
 from keras.src.utils.io_utils import ask_to_proceed_with_overwrite
 from tensorflow.core.protobuf import saved_model_pb2
 
@@ -36,6 +37,18 @@ def finish_clones(kind: type, finish: Callable[[keras.Model, keras.Model], keras
 
     cloning._clone_sequential_model = finishing(cloning._clone_sequential_model)
     cloning._clone_functional_model = finishing(cloning._clone_functional_model)
+
+
+def check_loaded_files(check: Callable[[keras.Model, IO[bytes]], None]) -> None:
+    """From now on `check` sees each model that is read from a `.keras` file, with that file."""
+    load = saving_lib._load_model_from_fileobj
+
+    @wraps(load)
+    def checked(fileobj: IO[bytes], *args: Any, **kwargs: Any) -> keras.Model:
+        check(model := load(fileobj, *args, **kwargs), fileobj)
+        return model
+
+    saving_lib._load_model_from_fileobj = checked
 
 
 def name_class_in_h5(file: h5py.File, model: keras.Model) -> None:

@@ -67,6 +67,7 @@ def _load(path: Path) -> keras.Model | OnlineLearner:
     if path.suffix != ".keras" or not zipfile.is_zipfile(path):
         raise ValueError(f"'{path}' is not a .keras file or a saved learner, or is damaged.")
     _files.check_inflation(path, f"'{path}'")
+    _files.check_checksums(path, f"'{path}'")
     try:
         return keras.saving.load_model(path, compile=False, safe_mode=True)
     except Exception as error:

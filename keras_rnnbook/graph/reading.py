@@ -189,6 +189,15 @@ def read_state(model: CausalModel, state: Mapping[str, ArrayLike]) -> State:
     return pieces
 
 
+def check_storable(state: State, owner: str) -> None:
+    """`read_state` would refuse it when it is loaded."""
+    if not all(np.isfinite(piece).all() for piece in state):
+        raise ValueError(
+            f"Expected the state of {owner} to be finite, so nothing was saved. It holds NaN or "
+            "infinity, as the model has overflowed. Call `reset` for those rows."
+        )
+
+
 def shown_state(model: CausalModel, state: State) -> dict[str, np.ndarray]:
     """A copy by name."""
     return {name: np.array(x) for name, x in zip(model.state, state, strict=False)}

@@ -91,8 +91,8 @@ class Stream:
         """
         with self._current():
             batch = reading.read_finite_batch(self._causal, chunk, mask, self._rows)
-            outputs, self._state = self._run(batch, self._state)
-        self._rows = len(batch.mask)
+            outputs, state = self._run(batch, self._state)
+        self._state, self._rows = state, len(batch.mask)  # at once, whatever interrupts it
         return self._causal.graph.pack_outputs(outputs)
 
     @property
@@ -125,8 +125,8 @@ class Stream:
         with self._current():
             prompt = self._sample.encoded(prompt)
             batch = reading.read_finite_batch(self._causal, prompt, None, self._rows)
-            tokens, self._state = self._sample(batch, self._state, length, temperature, seed)
-        self._rows = len(tokens)
+            tokens, state = self._sample(batch, self._state, length, temperature, seed)
+        self._state, self._rows = state, len(tokens)
         return tokens
 
     @property
@@ -152,7 +152,7 @@ class Stream:
 
     def save(self, path: _files.PathLike) -> None:
         """Writes the state, atomically. The model is saved separately."""
-        arrays = {f"state/{name}": x for name, x in self.state.items()}
+        arrays = {f"state/{name}": x for name, x in self._storable().items()}
         _files.save_archive(path, "stream", arrays, {})
 
     @classmethod
@@ -164,10 +164,14 @@ class Stream:
         return stream
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.model,), {"state": self.state}
+        return type(self), (self.model,), {"state": self._storable()}
 
     def __setstate__(self, stored: Mapping[str, Any]) -> None:
         self.state = stored["state"]
+
+    def _storable(self) -> dict[str, np.ndarray]:
+        reading.check_storable(list((state := self.state).values()), "the stream")
+        return state
 
     @contextmanager
     def _current(self) -> Iterator[None]:

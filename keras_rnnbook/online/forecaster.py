@@ -10,9 +10,9 @@ import numpy as np
 
 from keras_rnnbook import _checks, _files
 from keras_rnnbook._types import ArrayLike, Config
-from keras_rnnbook.online import tables
+from keras_rnnbook.online import packing, tables
 from keras_rnnbook.online.ensemble import Ensemble
-from keras_rnnbook.online.learner import tell, unpacked
+from keras_rnnbook.online.keeper import tell
 from keras_rnnbook.online.network import Network, default_network
 from keras_rnnbook.online.scores import Bounded, RunningError
 from keras_rnnbook.online.turns import Turns
@@ -77,7 +77,7 @@ class OnlineForecaster:
                 after them: `(time + horizon, inputs)`.
             interval: Whether to return `(prediction, lower, upper)`.
         """
-        with self._turns.lock:
+        with self._turns.taken():
             forecasts, radii, told = self._update(rows, known, interval)
         tell(told)
         return Bounded(forecasts, forecasts - radii, forecasts + radii) if interval else forecasts
@@ -111,17 +111,20 @@ class OnlineForecaster:
     def save(self, path: _files.PathLike) -> None:
         """Writes everything needed to continue exactly to one file, replaced atomically."""
         layout, arrays = self._held(with_model=True)
+        if self._network:
+            self._network.check_loads(_files.section(arrays, "network"))
         header = {"horizon": self._horizon, "options": self._options, "layout": layout}
         _files.save_archive(path, "forecaster", arrays, header)
 
     @classmethod
     def load(
-        cls, path: _files.PathLike, custom_objects: Config | None = None
+        cls, path: _files.PathLike, custom_objects: Config | None = None, *, safe_mode: bool = True
     ) -> "OnlineForecaster":
-        """Opens a saved forecaster, with Keras's safe mode on."""
+        """Opens a saved forecaster. `safe_mode` is as for `rb.OnlineLearner.load`."""
         arrays, header = _files.load_archive(path, "forecaster", "horizon", "options", "layout")
-        stored = arrays.get("network/model")
-        model = None if stored is None else unpacked(stored, path, custom_objects)
+        stored, model = arrays.get("network/model"), None
+        if stored is not None:
+            model = packing.unpacked(stored, path, custom_objects, safe_mode)
         forecaster = cls(header["horizon"], model, **header["options"])
         forecaster.__setstate__((header["layout"], arrays))
         return forecaster
@@ -145,17 +148,17 @@ class OnlineForecaster:
         ensemble, network = self._parts(layout)
         forecasts = np.empty((len(x), self._horizon, layout.channels))
         radii = np.empty(forecasts.shape if interval else (len(x), 0, 0))
-        for start in range(0, len(x), _ROWS):
-            at, coming = slice(start, start + _ROWS), slice(start, start + _ROWS + self._horizon)
-            labels = layout.labels(times, at, ensemble.rows_seen)
-            with self._turns.moving():
-                lesson, found = ensemble.lesson(x[at], inputs[coming], *labels)
+        with self._turns.moving():  # All is checked.
+            for start in range(0, len(x), _ROWS):
+                at, end = slice(start, start + _ROWS), start + _ROWS + self._horizon
+                labels = layout.labels(times, at, ensemble.rows_seen)
+                lesson, found = ensemble.lesson(x[at], inputs[start:end], *labels)
                 outputs = network.forecast(lesson.inputs, lesson.targets)
                 forecasts[at], radius = ensemble.forecasts(lesson, outputs)
                 self._layout = layout.after(times, at)
-            if interval:
-                radii[at] = radius
-            told += found
+                if interval:
+                    radii[at] = radius
+                told += found
         told, network.told = told + network.told, []
         return forecasts, radii, told
 

@@ -1,34 +1,28 @@
 """A chunk's way through the learner: checked, conditioned, learned from, scored and returned."""
 
-import tempfile
-import threading
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from operator import attrgetter
-from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import keras
 import numpy as np
 
-from keras_rnnbook import _checks, _compat, _files
+from keras_rnnbook import _checks, _files
 from keras_rnnbook._types import ArrayLike, Config, Data
 from keras_rnnbook.gradients import BPTT
 from keras_rnnbook.graph import Batch, reading
+from keras_rnnbook.online import packing
 from keras_rnnbook.online.feed import Feed
-from keras_rnnbook.online.memory import FRESH, check_size
+from keras_rnnbook.online.keeper import Keeper
+from keras_rnnbook.online.memory import FRESH
 from keras_rnnbook.online.scores import RunningError
-from keras_rnnbook.online.turns import Turns
 from keras_rnnbook.online.windows import Windows
 from keras_rnnbook.training import Trainer, books_of, discarded_values, read_targets
 
-# A call reads the weights and writes them at its end, so learners of one model take turns.
-_LOCKS: WeakKeyDictionary[keras.Model, Any] = WeakKeyDictionary()
 
-
-class OnlineLearner:
+class OnlineLearner(Keeper):
     """Trains a compiled causal model on a stream, by the model's own gradient method.
 
     It keeps the state, the influence and the optimiser from call to call, and how the stream is
@@ -80,23 +74,13 @@ class OnlineLearner:
                 "Untruncated BPTT cannot run on a stream. Pass `update_every=k`, or compile with "
                 '`gradient="rtrl"`, `"snap1"` or `rb.BPTT(truncate=k)`.'
             )
-        self.model, self.update_every, self._rows = model, period or 1, 0
-        self._options: Config = {
+        options: Config = {
             "delay": _checks.integer("delay", delay, 0),
             "standardize": _switch("standardize", standardize, "inputs"),
             "guard": _switch("guard", guard, "updates"),
             "coverage": None if coverage is None else _checks.share("coverage", coverage),
         }
-        self._weights = model.weights  # Keras takes long to list them.
-        self._made_for, lock = self._setup(), _LOCKS.setdefault(model, threading.RLock())
-        self._turns = Turns(lock, "Load the last file that was saved, or call `reset()`")
-        with lock:  # Keras builds the losses and the optimiser on first use.
-            self._windows = Windows(model, self.update_every, delay, bool(guard))
-            objective = self._windows.step.objective
-            self._feed = Feed(objective, **self._options)
-            losses = [term.loss for term in objective.terms]
-            self._watch = _compat.Watch(model, model.optimizer, *losses)
-        self._check_rows(1)
+        super().__init__(model, period or 1, options)
 
     def predict(
         self, chunk: Data, mask: Data = None, *, row: int | None = None, interval: bool = False
@@ -214,16 +198,23 @@ class OnlineLearner:
     def save(self, path: _files.PathLike) -> None:
         """Writes everything needed to continue exactly, the model included, to one file.
 
-        The file is replaced atomically.
+        The file is replaced atomically. A model that could not be loaded again is refused.
         """
         header = {"update_every": self.update_every, "options": _chosen(self._options)}
-        _files.save_archive(path, "learner", self._stored(), header)
+        self._check_loads(arrays := self._stored())
+        _files.save_archive(path, "learner", arrays, header)
 
     @classmethod
-    def load(cls, path: _files.PathLike, custom_objects: Config | None = None) -> "OnlineLearner":
-        """Opens a saved learner, with Keras's safe mode on."""
+    def load(
+        cls, path: _files.PathLike, custom_objects: Config | None = None, *, safe_mode: bool = True
+    ) -> "OnlineLearner":
+        """Opens a saved learner.
+
+        Args:
+            safe_mode: As in Keras. False lets a `lambda` in the file run, so trust the file.
+        """
         arrays, header = _files.load_archive(path, "learner", "model", "update_every")
-        model = unpacked(arrays["model"], path, custom_objects)
+        model = packing.unpacked(arrays["model"], path, custom_objects, safe_mode)
         learner = cls(model, header["update_every"], **header.get("options", {}))
         learner.__setstate__(arrays)
         return learner
@@ -232,72 +223,6 @@ class OnlineLearner:
         with self._settled():
             make = partial(type(self), **_chosen(self._options))
             return make, (self.model, self.update_every), self._arrays()
-
-    def _settled(self) -> AbstractContextManager[Any]:
-        """A copy cannot know what has changed, so that is followed first, if it can be."""
-        return self._current() if self._setup() == self._made_for else self._turns.taken()
-
-    def _stored(self) -> dict[str, np.ndarray]:
-        with self._settled(), tempfile.TemporaryDirectory() as folder:
-            self.model.save(file := Path(folder, "model.keras"))
-            return {"model": np.fromfile(file, np.uint8)} | self._arrays()
-
-    def _arrays(self) -> dict[str, np.ndarray]:
-        feed = {f"feed/{name}": x for name, x in self._feed.arrays().items()}
-        return self._windows.arrays() | feed | {"rows": np.array(self._rows)}
-
-    def __setstate__(self, arrays: Mapping[str, np.ndarray]) -> None:
-        self._windows.restore(arrays)
-        held = [x for name, x in arrays.items() if name.startswith(("state/", "waiting/"))]
-        self._rows = int(arrays.get("rows", len(held[0]) if held else 0))  # Format 1 has none.
-        self._feed.take(np.full(self._check_rows(self._rows), FRESH))
-        self._feed.restore(_files.section(arrays, "feed"))
-
-    def _setup(self, weights: Sequence[keras.Variable] = ()) -> list[object]:
-        flags = [variable.trainable for variable in weights or self.model.weights]
-        return [self.model.optimizer, _compat.compilation(self.model), *flags]
-
-    def _check_setup(self, weights: Sequence[keras.Variable] = ()) -> None:
-        if self._setup(weights) != self._made_for:
-            raise ValueError(
-                "The model was compiled again, or some of its weights were frozen or thawed. "
-                "Make a new `OnlineLearner` for it."
-            )
-
-    def _check_rows(self, rows: int) -> int:
-        self._windows.step.gradient.influence.check_memory(rows)
-        if delay := self._options["delay"]:
-            advice = f"That is for {rows} row(s). Use fewer rows, or a coarser step"
-            check_size(rows * self._feed.row_bytes(), "delay", delay, advice)
-        return rows
-
-    @contextmanager
-    def _current(self) -> Iterator[None]:
-        """Follows what has been set on the model's layers, optimiser or losses."""
-        with self._turns.taken(), self._watch.changes() as changed:
-            if changed:
-                self._check_setup()
-                # Steps that wait were predicted by the model as it was, and are learned by that.
-                self._windows.close()
-                self._tell(self._windows.report())
-                self._windows.derive()
-            yield
-
-    @contextmanager
-    def _closed(self) -> Iterator[None]:
-        with self._current(), self._turns.moving():
-            self._windows.close()
-            yield
-        self._tell(self._windows.report())
-
-    def _tell(self, messages: list[str]) -> None:
-        tell(messages)
-
-    def _take(self, rows: np.ndarray) -> None:
-        with self._closed():
-            self._windows.take(rows)
-            self._feed.take(rows)
-            self._rows = len(rows)
 
     def _read(self, chunk: Data, mask: Data, rows: int) -> Batch:
         raw = self._feed.inputs.readings
@@ -315,9 +240,10 @@ class OnlineLearner:
     def _opened(self, rows: int = 0) -> Iterator[tuple[Windows, Feed]]:
         """For export. With `rows`, so many start afresh, and the steps that wait are dropped."""
         self._check_setup()
-        with self._current():
+        self._check_rows(rows)
+        with self._current(), self._turns.moving() if rows else nullcontext():
             if rows:
-                self._feed.take(np.full(self._check_rows(rows), FRESH))
+                self._feed.take(np.full(rows, FRESH))
                 self._windows.start([])
                 self._rows = rows
             yield self._windows, self._feed
@@ -335,14 +261,6 @@ opened, twin_of = OnlineLearner._opened, OnlineLearner._twin  # noqa: SLF001
 rows_of = attrgetter("_rows")
 
 
-def unpacked(data: np.ndarray, path: _files.PathLike, custom_objects: Config | None) -> keras.Model:
-    """From the bytes of a `.keras` file, which were stored at `path`."""
-    with tempfile.TemporaryDirectory() as folder:
-        data.tofile(file := Path(folder, "model.keras"))
-        _files.check_inflation(file, f"the model in '{path}'")
-        return keras.saving.load_model(file, custom_objects)
-
-
 def _switch(name: str, value: object, part: str) -> bool | str:
     return part if _checks.choice(name, value, (False, True, part)) == part else bool(value)
 
@@ -350,9 +268,3 @@ def _switch(name: str, value: object, part: str) -> bool | str:
 def _chosen(options: Config) -> Config:
     """A subclass's constructor may know none of them."""
     return {name: value for name, value in options.items() if value}
-
-
-def tell(messages: list[str]) -> None:
-    """Comes last in a call, so that all is in order even if warnings are errors."""
-    for message in messages:
-        _checks.warn(f"{message}. The learner goes on.", RuntimeWarning)

@@ -1,5 +1,7 @@
 """The forecaster's network: the default one, and the learner that trains any."""
 
+from collections.abc import Mapping
+
 import keras
 import numpy as np
 
@@ -66,6 +68,8 @@ class Network(OnlineLearner):
                 f"channel in each. Received one from {inputs} to {outputs}."
             )
         self._check_setup()
+        with self._current():  # A change to the model is refused now, before any row is taken.
+            pass
 
     def forecast(self, inputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
         (x,), (y,) = self._windows.pure.graph.inputs, self._windows.pure.graph.outputs
@@ -75,6 +79,9 @@ class Network(OnlineLearner):
     def arrays(self, with_model: bool) -> dict[str, np.ndarray]:
         with self._settled():
             return self._stored() if with_model else self._arrays()
+
+    def check_loads(self, arrays: Mapping[str, np.ndarray]) -> None:
+        self._check_loads(arrays)
 
     def _tell(self, messages: list[str]) -> None:
         self.told += messages

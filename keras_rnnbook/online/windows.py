@@ -151,6 +151,7 @@ class Windows:
 
         pure, count = self.pure, len(self.pure.graph.inputs)
         if carry := list(map(tf.constant, listed("carry"))):
+            self._check_carry(carry)
             self._carry = Carry(list(map(tf.cast, carry, pure.dtypes)), carry[len(pure.state) :])
         self._ahead = list(map(tf.cast, listed("ahead"), pure.dtypes))
         self._usual = list(map(tf.constant, listed("usual")))
@@ -160,6 +161,19 @@ class Windows:
         self.state = reading.read_state(pure, _files.section(arrays, "state"))
         for variable, value in zip(self._seeds(), listed("seeds"), strict=True):
             variable.assign(value)
+
+    def trace(self) -> None:
+        """Runs the Python code of the model and its losses, and changes nothing."""
+        self._program(blank_batch(self.step.objective, 2 if self.delay else 1, self.period))
+
+    def _check_carry(self, carry: Sequence[tf.Tensor]) -> None:
+        own, given = ([x.shape[1:] for x in xs] for xs in (flatten(self.step.start(1)), carry))
+        if own != given:
+            raise ValueError(
+                "Expected the learner's state and influence to suit its model. The model was "
+                "compiled for another gradient method since, or some of its weights were frozen "
+                "or thawed. Make a new `OnlineLearner` for it."
+            )
 
     def _lead_in(self, batch: Batch) -> Batch:
         """Masked steps that make a window begin with the first target."""

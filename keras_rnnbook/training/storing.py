@@ -1,8 +1,9 @@
 """Files and copies of a model, which keep all that affects its next output or update."""
 
+import os
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import IO, Any
 
 import h5py
 import keras
@@ -13,7 +14,7 @@ from keras_rnnbook._types import Arrays, Config
 from keras_rnnbook.cells import SRNCell
 from keras_rnnbook.gradients import BPTT
 from keras_rnnbook.layers import SRN
-from keras_rnnbook.training import settings
+from keras_rnnbook.training import definitions, settings
 from keras_rnnbook.training.books import books_of
 from keras_rnnbook.training.states import LayerStates
 
@@ -83,6 +84,8 @@ class Storing(LayerStates):
 
     def load_weights(self, filepath: _files.PathLike, *args: Any, **kwargs: Any) -> None:
         """As in Keras. The file may also be that of the stock model which this was made from."""
+        if str(filepath).endswith(".keras") and os.path.isfile(filepath):
+            _files.check_checksums(filepath, f"'{filepath}'")
         renamed = [x for x in _compat.sublayers(self) if type(x) in _STOCK_NAMES]
         holds = partial(_compat.files_weights_as, filepath)
         if renamed and holds("simple_rnn") and not holds("srn"):
@@ -102,10 +105,11 @@ class Storing(LayerStates):
     def __reduce__(self) -> tuple[Any, ...]:
         """As in Keras, by way of a `.keras` file, but with the states and the random generators."""
         self._build_optimizer()
-        classes = _compat.custom_objects(self).items()
-        unregistered = {k: c for k, c in classes if keras.saving.get_registered_name(c) == k}
+        load, (file,) = super().__reduce__()
+        named = definitions.named_in(definitions.config_in(file), self).items()
+        unregistered = {name: x for name, x in named if name == x.__name__}
         held = [np.array(variable) for variable in held_variables(self)]
-        return _unpickled, (*super().__reduce__(), unregistered, settings.settings_of(self), held)
+        return _unpickled, (load, (file,), unregistered, settings.settings_of(self), held)
 
     def _build_optimizer(self) -> None:
         """Loading expects the optimiser's variables."""
@@ -130,6 +134,16 @@ def held_variables(layer: keras.Layer) -> list[keras.Variable]:
     if getattr(layer, "stateful", False):
         found += [x for x in keras.tree.flatten(getattr(layer, "states", None)) if x is not None]
     return found + [x for part in settings.parts_of(layer).values() for x in held_variables(part)]
+
+
+def _check_file(model: keras.Model, file: IO[bytes]) -> None:
+    """Only for a model with a part from this library, as Keras's own are none of its business."""
+    parts = _compat.sublayers(model, include_self=True) if isinstance(model, keras.Layer) else []
+    if any(kind.__module__.startswith("keras_rnnbook.") for x in parts for kind in type(x).__mro__):
+        _files.check_checksums(file, f"the file of the model '{model.name}'")
+
+
+_compat.check_loaded_files(_check_file)
 
 
 def _unpickled(
