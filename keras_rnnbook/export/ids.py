@@ -11,7 +11,7 @@ import keras
 import tensorflow as tf
 
 from keras_rnnbook import _compat
-from keras_rnnbook.ops.checks import required
+from keras_rnnbook.graph.ids import checked
 
 
 def embeddings(operation: object) -> list[keras.layers.Embedding]:
@@ -25,10 +25,10 @@ def with_checked_ids(operation: Any) -> Any:
     if not (found := embeddings(operation)):
         return operation
     copies = _compat.ShallowCopies()
-    checked = copies(operation)
+    copy = copies(operation)
     for layer in found:
         check_ids(copies(layer))
-    return checked
+    return copy
 
 
 def check_ids(copy: keras.layers.Embedding) -> None:
@@ -49,10 +49,6 @@ class _Checked(keras.layers.Embedding):
 def _look_up(
     layer: keras.Layer, call: Callable[..., Any], inputs: tf.Tensor, **options: Any
 ) -> Any:
-    ids = getattr(inputs, "values", inputs)  # of a ragged or a sparse tensor
-    # A narrow dtype may not hold the size, and the runtimes compare few of them.
-    ids = ids if ids.dtype in (tf.int32, tf.int64, tf.float64) else tf.cast(ids, tf.float32)
-    known = tf.reduce_all((ids >= 0) & (ids < layer.input_dim))
-    rule = f"ids for {layer.name} must be at least 0 and below {layer.input_dim}"
-    inputs = inputs if inputs.dtype in (tf.int32, tf.int64) else tf.cast(inputs, tf.int32)
-    return call(required(known, inputs, rule, portable=True), **options)
+    if isinstance(inputs, tf.RaggedTensor | tf.SparseTensor):
+        return call(inputs.with_values(checked(layer, inputs.values)), **options)
+    return call(checked(layer, inputs), **options)

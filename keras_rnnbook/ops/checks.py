@@ -27,7 +27,10 @@ def required(holds: tf.Tensor, x: tf.Tensor, message: str, portable: bool) -> tf
     # as a GPU reads 0 there. Both sizes vary, or an optimiser would infer the shape and drop it.
     shape = tf.constant([2, 2]) - tf.cast(holds, tf.int32)
     one = tf.reduce_sum(tf.reshape(tf.ones([1]), shape, name=node_name(message)))
-    return x & (one > 0) if x.dtype.is_bool else x * tf.cast(one, x.dtype)
+    if x.dtype.is_bool:
+        return x & (one > 0)
+    dtype = tf.int32 if x.dtype.is_integer and x.dtype.size < 4 else x.dtype  # as LiteRT multiplies
+    return tf.cast(tf.cast(x, dtype) * tf.cast(one, dtype), x.dtype)
 
 
 def node_name(message: str) -> str:

@@ -51,7 +51,7 @@ def reader(front, kind=keras.Model, shape=(None,), dtype="int32"):
     return kind(x, rb.layers.SRN(3, return_sequences=True, name="y")(front(x)))
 
 
-def refuses(run, rule="must.be.at.least.0.and.below", **inputs):
+def refuses(run, rule="Expected.the.ids.for", **inputs):
     # LiteRT gives a node's type, and not its name.
     with pytest.raises((*REFUSALS, RuntimeError), match=f"{rule}|RESHAPE"):
         run(**inputs)
@@ -85,11 +85,41 @@ class FromOne(layers.Embedding):
     ],
     ids=["column", "shifted", "float", "narrow", "nested"],
 )
-def test_wherever_the_ids_come_from(tmp_path, front, shape, dtype, good, bad):
-    model = reader(front, shape=shape, dtype=dtype)
+@pytest.mark.parametrize("kind", [keras.Model, rb.Model])
+def test_wherever_the_ids_come_from(tmp_path, kind, front, shape, dtype, good, bad):
+    model = reader(front, kind, shape, dtype)
     run, good = in_onnx(model, tmp_path), np.array([[good]], dtype)
     assert_allclose(run(x=good), model(good), atol=1e-6)
     refuses(run, x=np.array([[bad]], dtype))
+    assert run(x=good[:0]).shape == (0, 1, 3)
+
+
+@pytest.mark.slow_after(2)
+@pytest.mark.parametrize("dtype", ["uint8", "int16", "int8", "uint16", "int64", "float32"])
+@pytest.mark.parametrize("file", ["litert", "onnx"])
+def test_ids_of_any_dtype(tmp_path, file, dtype):
+    model, good = reader(layers.Embedding(5, 2), dtype=dtype), np.array([[0, 4]], dtype)
+    run = FILES[file](model, tmp_path)
+    assert_allclose(run(x=good), model(good), atol=1e-6)
+    refuses(run, x=good + 1)
+
+
+def test_ragged_ids_within_a_model(tmp_path):
+    class Bag(layers.Layer):
+        def __init__(self):
+            super().__init__(name="y")
+            self.words = layers.Embedding(5, 2)
+
+        def build(self, _):
+            self.words.build()
+
+        def call(self, x):
+            return tf.reduce_sum(self.words(tf.ragged.boolean_mask(x, x != 0)), 1)
+
+    x, good = keras.Input((None,), dtype="int32", name="x"), np.int32([[4, 0, 1]])
+    run = in_saved_model(model := keras.Model(x, Bag()(x)), tmp_path)
+    assert_allclose(run(x=good), model(good), atol=1e-6)
+    refuses(run, x=-good)
 
 
 def test_a_subclass_is_checked_on_the_ids_that_it_looks_up(tmp_path):
@@ -98,6 +128,27 @@ def test_a_subclass_is_checked_on_the_ids_that_it_looks_up(tmp_path):
     assert_allclose(run(x=good), model(good), atol=1e-6)
     refuses(run, x=good - 1)
     assert type(layer) is FromOne
+
+
+@pytest.mark.skipif(not hasattr(layers, "ReversibleEmbedding"), reason="needs a later Keras")
+def test_an_embedding_that_is_also_the_head(tmp_path):
+    x, words = keras.Input((None,), dtype="int32", name="x"), layers.ReversibleEmbedding(5, 2)
+    model, good = keras.Model(x, words(words(x), reverse=True)), np.int32([[0, 4]])
+    run = in_onnx(model, tmp_path)
+    assert_allclose(run(x=good), model(good), atol=1e-6)
+    refuses(run, x=good - 1)
+
+
+def test_both_sides_of_an_encoder_decoder(tmp_path):
+    sizes = {"source_vocabulary_size": 5, "target_vocabulary_size": 6}
+    model = rb.models.EncoderDecoder(rb.layers.SRN(3), rb.layers.SRN(3), **sizes)
+    encode = in_onnx(model, tmp_path, part="encoder")
+    decode = in_onnx(model, tmp_path, part="decoder")
+    assert np.isfinite(encode(source=np.int32([[4]]))).all()
+    assert np.isfinite(decode(previous=np.int32([5]))).any()
+    for wrong in -1, 6:
+        refuses(encode, source=np.int32([[wrong]]))
+        refuses(decode, previous=np.int32([wrong]))
 
 
 @pytest.mark.slow_after(1)
