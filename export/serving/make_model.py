@@ -12,7 +12,7 @@ import keras_rnnbook as rb
 model = rb.Sequential(
     [
         keras.Input((None, 2), name="sensors"),
-        rb.layers.GRU(3, return_sequences=True, name="gru"),
+        rb.layers.LSTM(3, return_sequences=True, name="lstm"),
         keras.layers.Dense(1, name="forecast"),
     ]
 )

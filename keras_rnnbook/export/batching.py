@@ -1,7 +1,7 @@
 """Signatures for a server that joins requests into batches.
 
-TensorFlow Serving then refuses a scalar input, and pads a short sequence with its first value,
-which no mask hides. So here each row brings its own lengths, and its own value of each scalar.
+TensorFlow Serving then refuses a scalar input, and if told to pad, fills a short sequence with its
+first value, which no mask hides. So here each row brings its own lengths, and its own scalars.
 """
 
 from collections.abc import Callable

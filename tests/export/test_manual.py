@@ -18,8 +18,8 @@ import keras_rnnbook as rb
 from keras_rnnbook.export import command
 
 KIT = ROOT / "export"
-# `.ci/run` makes these installs, and there is no server to run.
-ELSEWHERE = "(cd export", "micromamba", "python export/serving", "tensorflow_model_server", "curl"
+# `.ci/run` makes these installs, MLflow has its own test, and TensorFlow Serving is not at hand.
+ELSEWHERE = "(cd export", "micromamba", "python export/serving", "mlflow", "docker", "curl", "cp"
 
 
 @pytest.mark.slow

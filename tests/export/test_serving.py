@@ -117,4 +117,7 @@ def test_the_example_requests_fit_the_example_model(tmp_path, monkeypatch):
     expected = model(np.array([[[0.1, 0.2], [0.3, 0.4]]]))
     assert_allclose(replies["whole"]["forecast"], expected, atol=1e-6)
     assert_allclose(replies["step"]["forecast"], expected[:, :1], atol=1e-6)
-    assert_allclose(replies["initial_state"]["state_gru_h"], np.zeros((1, 3)))
+    # The server names a reply's tensors only if there are several.
+    start = {name: x.numpy().tolist() for name, x in replies["initial_state"].items()}
+    assert len(start) > 1
+    assert start == {name: x for name, x in request["inputs"].items() if name != "sensors"}
