@@ -1,30 +1,36 @@
 """A stock model, rebuilt on this library's layers."""
 
 import inspect
+from collections.abc import Iterator
 from contextlib import suppress
 
 import keras
 
-from keras_rnnbook import _checks, _compat
+from keras_rnnbook import _checks, _compat, trials
+from keras_rnnbook.cells import Cell
 from keras_rnnbook.graph import tracing
-from keras_rnnbook.graph.overrides import is_followed, overridden
-from keras_rnnbook.graph.probe import same_call
-from keras_rnnbook.layers.recurrent import Recurrent
+from keras_rnnbook.graph.comparing import same_call
+from keras_rnnbook.graph.overrides import is_followed
+from keras_rnnbook.layers import RNN
 from keras_rnnbook.layers.stock import cell_counterpart, counterpart, is_stock_recurrent, obstacle
 from keras_rnnbook.layers.time_distributed import is_time_distributed
 from keras_rnnbook.training import Model, Sequential, settings
-from keras_rnnbook.training.storing import held_variables, refresh_statistics
 
 Pair = tuple[keras.Layer, keras.Layer]  # an original, and what stands for it
-_TRAINING = ("train_step", "test_step", "predict_step", "compute_loss", "compute_metrics")
+_TRAINING = """
+    compile compute_loss compute_metrics evaluate fit make_predict_function make_test_function
+    make_train_function predict predict_on_batch predict_step test_on_batch test_step
+    train_on_batch train_step
+"""
 
 
 def convert(model: keras.Model) -> keras.Model:
     """Rebuilds a stock model as an `rb.Sequential` or `rb.Model`.
 
     Its recurrent layers, nested ones too, become this library's. A subclass becomes the graph of
-    its `call`, which must use layers and `keras.ops`. The weights are copied, so the original is
-    left as it is, and the result is tried against it. Compile the result before training it.
+    its `call`, which must use layers and `keras.ops`. The result shares no layer or variable with
+    the original, and is refused unless it has the same outputs and gradients. Compile it before
+    training it.
 
     >>> stock = keras.Sequential([keras.Input((None, 3)), keras.layers.LSTM(4)])
     >>> x = np.ones((2, 5, 3))
@@ -32,30 +38,38 @@ def convert(model: keras.Model) -> keras.Model:
     True
     """
     graph = _graph_of_model(model)
-    if own := [name for name in _TRAINING if _checks.is_users(getattr(model, name))]:
-        _checks.warn(f"The converted model will lack this one's own {own}.")
-    if lost := lost_masks(model, graph):
-        _checks.warn(
-            f"This Keras drops the mask after {lost}, so padding was changing the model's results. "
-            "The converted model keeps the mask, and so differs on padded input."
-        )
-
-    rebuilt = _Rebuilder()
-    result, pairs = rebuilt.model(model, graph), list(rebuilt.pairs.values())
-    rebuilt.copy_weights()
-    _check(model, result, pairs, mended=bool(lost))
-    if len(result.weights) != len(model.weights):
-        _checks.warn(
-            f"The converted model has {len(result.weights)} weights in the place of "
-            f"{len(model.weights)}, so it will train differently. A layer may use the weights of "
-            "another, which it cannot do in a copy."
-        )
+    _finish_building(graph)
+    kept: set[keras.Layer] = set()
+    while True:
+        rebuilt = _Rebuilder(kept)
+        result = rebuilt.model(model, graph)
+        if (fault := next(rebuilt.faults(model, result), None)) is None:
+            break
+        culprit, training = fault
+        if culprit not in rebuilt.traced:
+            raise ValueError(
+                f"Cannot convert {_checks.describe(culprit)}: on random inputs its copy has other "
+                f"outputs, penalties or gradients{' in training' * training}. A layer must reach "
+                "another's weights through an attribute, not through a global. A model's own "
+                "`call` must use layers and `keras.ops`, and no tensor's size: use `Reshape` or "
+                "`TimeDistributed`."
+            )
+        kept.add(culprit)
+    for warning in rebuilt.warnings:
+        _checks.warn(warning)
     return result
 
 
 def _graph_of_model(model: keras.Model) -> keras.Model:
     if not isinstance(model, keras.Model):
         raise ValueError(f"Expected a Keras model. Received: {model!r}")
+    if own := [name for name in _TRAINING.split() if _checks.is_users(getattr(model, name))]:
+        raise ValueError(
+            f"Cannot convert {_checks.describe(model)}: the result would lack its own {own}. To "
+            "keep them, derive its class from `rb.Model` or `rb.Sequential`, build it on "
+            "`rb.layers`, and call `set_weights`. To convert its layers alone, call it within a "
+            "plain `keras.Model`, and convert that."
+        )
     try:
         return _graph_of(model)
     except tracing.UntraceableError as error:
@@ -68,9 +82,9 @@ def _graph_of_model(model: keras.Model) -> keras.Model:
 def _graph_of(layer: keras.Layer) -> keras.Model:
     """One that holds all that the layer's `call` does, in either mode."""
     if getattr(inspect.signature(layer.call).parameters.get("training"), "default", None) is True:
-        _checks.warn(
-            f"The `call` of {_checks.describe(layer)} has `training=True` by default, and its copy "
-            "does not. Pass that where you call the converted model."
+        raise tracing.UntraceableError(
+            "its `call` has `training=True` by default, which a graph cannot have. Pass "
+            "`training=True` to the layers that are to stay random, and make the default None."
         )
     if _compat.graph_of(layer):
         if not is_followed(layer):
@@ -86,12 +100,23 @@ def _graph_of(layer: keras.Layer) -> keras.Model:
     return traced.graph
 
 
+def _finish_building(graph: keras.Model) -> None:
+    """A block or a cell that knows its output's shape has no weights until it first runs."""
+    if not all(layer.built for layer in _compat.sublayers(graph)):
+        with suppress(Exception):  # The comparison then says what is wrong.
+            keras.Operation.compute_output_spec(graph, _compat.input_structure(graph))
+
+
 class _Rebuilder:
     """Makes the same graph of new layers. What was shared stays so."""
 
-    def __init__(self) -> None:
-        self.pairs: dict[int, Pair] = {}
-        self._copied: list[Pair] = []  # those that hold no other pair
+    def __init__(self, kept: set[keras.Layer]) -> None:
+        self.traced: set[keras.Layer] = set()  # blocks that have become the graph of their `call`
+        self.warnings: list[str] = []
+        self._kept = kept  # blocks whose graph has proved to compute something else
+        self._pairs: dict[int, Pair] = {}
+        self._copies = _compat.DeepCopies()
+        self._interim: set[int] = set()  # variables that a counterpart was built with
         self._given_more: set[keras.Operation] = set()  # than a model could take in their place
 
     def model(self, model: keras.Layer, graph: keras.Model) -> keras.Model:
@@ -101,47 +126,51 @@ class _Rebuilder:
             for x in graph.inputs
         ]
         if isinstance(model, keras.Sequential) and graph is _compat.graph_of(model):
-            layers = map(self._visit, model.layers)
-            return _like(model, Sequential([*inputs, *layers], name=model.name))
-        known = dict(zip(map(id, graph.inputs), inputs, strict=True))
-        for node in _compat.nodes(graph):
-            args, kwargs = keras.tree.map_structure(lambda x: known.get(id(x), x), node[1:3])
-            if kwargs.get("training", False) is None:  # An overridden `call` hands its own on.
-                del kwargs["training"]
-            outputs = keras.tree.flatten(self._visit(node.operation)(*args, **kwargs))
-            known.update(zip(map(id, node.outputs), outputs, strict=True))
-        ends = _compat.input_structure(graph), _compat.output_structure(graph)
-        ends = keras.tree.map_structure(lambda x: known[id(x)], ends)
-        return _like(model, Model(*ends, name=model.name))
+            clone = Sequential([*inputs, *map(self._visit, model.layers)], name=model.name)
+        else:
+            ends = _compat.replayed(graph, inputs, self._visit, self._copies)
+            clone = Model(*ends, name=model.name)
+        clone.dtype_policy = model.dtype_policy
+        clone.activity_regularizer = self._copies(model.activity_regularizer)
+        _set_own_flag(clone, model.trainable)
+        return clone
 
-    def copy_weights(self) -> None:
-        while self._copied:
-            old, new = self._copied.pop()
-            _build_cells(new)
-            new.set_weights(old.get_weights())
-            settings.restore(new, settings.settings_of(old))
-            refresh_statistics(new)
-            for own, theirs in zip(_held_state(new), _held_state(old), strict=True):
-                own.assign(theirs)
+    def faults(self, model: keras.Model, result: keras.Model) -> Iterator[tuple[keras.Layer, bool]]:
+        """Each layer whose copy differs, the inner ones first, and whether that is in training."""
+        for weight in model.weights:  # One that the result lacks must have no gradient.
+            self._copies(weight)
+        twins = [pair for pair in self._copies.variables() if id(pair[0]) not in self._interim]
+        for training in False, True:
+            if whole := same_call(model, result, twins, training):
+                continue
+            for old, new in self._pairs.values():
+                if same_call(old, new, twins, training) is False:
+                    yield old, training
+            if whole is False:
+                yield model, training
 
     def _visit(self, layer: keras.Operation) -> keras.Operation:
         if not isinstance(layer, keras.Layer):
-            return layer
-        if id(layer) not in self.pairs:
-            self.pairs[id(layer)] = layer, self._opened(layer) or self._copy(layer)
-        return self.pairs[id(layer)][1]
+            return self._copies(layer)
+        if id(layer) not in self._pairs:
+            new = self._opened(layer) or self._counterpart(layer) or self._copies(layer)
+            self._pairs[id(layer)] = layer, new
+        return self._pairs[id(layer)][1]
 
     def _opened(self, layer: keras.Layer) -> keras.Layer | None:
         """A wrapper or a block, rebuilt around new layers; None if it is to be copied whole."""
-        within = [x for x in _compat.sublayers(layer) if is_stock_recurrent(x)]
+        within = any(map(is_stock_recurrent, _compat.sublayers(layer)))
         if within and is_time_distributed(layer):
             return type(layer)(self._visit(layer.layer), **keras.Layer.get_config(layer))
-        if not (_compat.graph_of(layer) or (within and not is_stock_recurrent(layer))):
+        needed = _compat.graph_of(layer) or (within and not is_stock_recurrent(layer))
+        if not (needed or _cannot_be_saved(layer)):
             return None
         try:
             return self._as_model(layer)
         except tracing.UntraceableError as error:
-            _checks.warn(f"{_checks.describe(layer)} has no counterpart, and stays, as {error}")
+            if needed:
+                name = _checks.describe(layer)
+                self.warnings.append(f"{name} has no counterpart, and stays, as {error}")
             return None
 
     def _as_model(self, layer: keras.Layer) -> keras.Model:
@@ -150,87 +179,56 @@ class _Rebuilder:
             raise tracing.UntraceableError(
                 "it is called with more than its inputs, or has a streaming form of its own."
             )
-        return self.model(layer, _graph_of(layer))
-
-    def _copy(self, layer: keras.Layer) -> keras.Layer:
-        # Training leaves these alone, and their configuration is not enough to copy them.
-        if isinstance(layer, keras.layers.Lambda) or hasattr(layer, "adapt"):
-            return layer
-        if is_stock_recurrent(layer) and (reason := obstacle(layer)):
-            _checks.warn(f"{_checks.describe(layer)} has no counterpart, and stays. {reason}")
-        new = counterpart(layer, self._visit) or cell_counterpart(layer)
-        try:
-            new = new or _compat.fresh_copy(layer)
-        except (NotImplementedError, TypeError) as error:
-            with suppress(tracing.UntraceableError):
-                return self._as_model(layer)
-            raise ValueError(
-                f"Cannot convert {_checks.describe(layer)}: Keras cannot make another from its "
-                "config. Give your layers a `get_config`, and `**kwargs` in `__init__`; or put "
-                "`rb.layers` into the model by hand. `rb.export` takes it as it is."
-            ) from error
-        new.name = layer.name  # which a user's config may lack
-        self._copied.append((layer, new))
-        return new
-
-
-def _build_cells(layer: keras.Layer) -> None:
-    """The stock layer leaves a cell's own layers without weights until it first runs."""
-    for part in _compat.sublayers(layer, include_self=True):
-        if type(part) is keras.layers.RNN and not all(x.built for x in _compat.sublayers(part)):
-            step = keras.ops.zeros((1, *_compat.built_shapes(part)[0][2:]))
-            part.cell(step, part.get_initial_state(1))
-
-
-def _like(model: keras.Model, clone: keras.Model) -> keras.Model:
-    """With what is set on the model itself."""
-    clone.dtype_policy, clone.activity_regularizer = model.dtype_policy, model.activity_regularizer
-    flags = [(layer, layer.trainable) for layer in clone.layers]
-    if not model.trainable:
-        clone.trainable = False
-        for layer, flag in flags:
-            layer.trainable = flag
-    return clone
-
-
-def _check(model: keras.Model, result: keras.Model, pairs: list[Pair], mended: bool) -> None:
-    """Refuses a result that computes something else than the model, and names the layer."""
-    layers = _compat.sublayers(model, include_self=True)
-    own = overridden(model) + [x for x, new in [(model, result), *pairs] if _was_traced(x, new)]
-    # This library's recurrent dropout draws other masks, so they could not be compared.
-    dropping = any(isinstance(x, keras.layers.RNN | Recurrent) and _drops(x) for x in layers)
-    for training in [False, True] if own and not dropping else [False]:
-        if not same_call(model, result, training):
-            wrong = (old for old, new in pairs if not same_call(old, new, training))
-            excused = (culprit := next(wrong, model)) is model and mended
-            if excused and same_call(model, result, training, exact=False):
-                return  # The random inputs held padding.
-            raise ValueError(
-                f"Cannot convert {_checks.describe(culprit)}: on random inputs its copy "
-                f"computes something else{' in training' * training}. A layer's `get_config` must "
-                "hold all its settings, and a model's own `call` must use layers and `keras.ops`, "
-                "and no tensor's size: use `Reshape` or `TimeDistributed`."
+        if layer in self._kept:
+            raise tracing.UntraceableError(
+                "the graph of its `call` computes something else. Use no tensor's size there."
             )
+        graph = _graph_of(layer)
+        if _checks.overrides_call(layer):
+            self.traced.add(layer)
+        return self.model(layer, graph)
+
+    def _counterpart(self, layer: keras.Layer) -> keras.Layer | None:
+        """For a stock recurrent layer or cell. It holds the copies of that one's variables."""
+        if is_stock_recurrent(layer) and (reason := obstacle(layer)):
+            name = _checks.describe(layer)
+            self.warnings.append(f"{name} has no counterpart, and stays. {reason}")
+        if new := counterpart(layer, self._visit):
+            new.build(_compat.built_shapes(layer)[0])
+        elif not isinstance(layer, Cell) and (new := cell_counterpart(layer)):
+            RNN(new).build((None, None, _compat.built_shapes(layer)[0][-1]))
+        else:
+            return None
+        settings.restore(new, settings.settings_of(layer))
+        for own, theirs in zip(_variables(new), _variables(layer), strict=True):
+            if own is not self._copies(theirs):
+                self._interim.add(id(own))
+                self._copies.settle(own, self._copies(theirs))
+        return self._copies(new)
 
 
-def _was_traced(original: keras.Layer, copy: keras.Layer) -> bool:
-    return bool(_compat.graph_of(copy)) and not _compat.graph_of(original)
-
-
-def _drops(layer: keras.Layer) -> bool:
-    parts = _compat.sublayers(layer, include_self=True)
-    return any(getattr(x, "dropout", 0) or getattr(x, "recurrent_dropout", 0) for x in parts)
-
-
-def _held_state(layer: keras.layers.Layer) -> list[keras.Variable]:
-    """Where a stateful layer stands in its stream, or a noise layer in its random numbers."""
+def _variables(layer: keras.Layer) -> list[keras.Variable]:
+    """Its weights, and where it stands in its stream if it is stateful."""
     if isinstance(layer, keras.layers.Bidirectional):
-        return _held_state(layer.forward_layer) + _held_state(layer.backward_layer)
-    if isinstance(layer, keras.layers.RNN | Recurrent):
-        return keras.tree.flatten(layer.states) if layer.stateful else []
-    if hasattr(layer, "state_size"):  # A cell's counterpart draws in its own way.
-        return []
-    return held_variables(layer)
+        ways = layer.forward_layer, layer.backward_layer
+        return [*layer.weights, *(x for way in ways for x in _variables(way)[len(way.weights) :])]
+    held = keras.tree.flatten(layer.states) if getattr(layer, "stateful", False) else []
+    return [*layer.weights, *held]
+
+
+def _cannot_be_saved(layer: keras.Layer) -> bool:
+    """Whether it is a block of layers that Keras cannot make again from its config."""
+    if not (_compat.children(layer) and tracing.is_unknown(layer)):
+        return False
+    return trials.isolated(lambda: settings.remade(layer)) is None
+
+
+def _set_own_flag(model: keras.Model, trainable: bool) -> None:
+    """Keras would set that of every layer and variable within it too."""
+    flags = [(x, x.trainable) for x in (*_compat.sublayers(model), *model.weights)]
+    model.trainable = trainable
+    for part, flag in flags:
+        part.trainable = flag
 
 
 def lost_masks(model: keras.Model, traced: keras.Model | None = None) -> list[str]:

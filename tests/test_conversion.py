@@ -1,5 +1,3 @@
-import warnings
-
 import keras
 import numpy as np
 import pytest
@@ -97,17 +95,13 @@ def test_recurrent_layer_under_time_distributed_keeps_its_numbers():
     assert_close(rb.convert(stock)(x), stock(x))
 
 
-def test_lost_mask_is_mended_with_a_warning():
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        first = layers.GRU(2, return_sequences=True, name="first")
-        steps = layers.Embedding(6, 2, mask_zero=True), first, layers.SimpleRNN(2)
-        stock = sequential(*steps, shape=(None,), dtype="int32")
-        y = rb.convert(stock)(IDS * MASK)
-        for row in (0, 1, 2):
-            assert_close(y[row], stock(IDS[None, row, MASK[row]])[0])
-    warned = any("drops the mask after ['first']" in str(w.message) for w in caught)
-    assert warned == (not first.supports_masking)
+@pytest.mark.filterwarnings("ignore:.*does not support masking")
+def test_a_mask_that_keras_loses_is_kept():
+    steps = layers.Embedding(6, 2, mask_zero=True), layers.GRU(2, return_sequences=True)
+    stock = sequential(*steps, layers.SimpleRNN(2), shape=(None,), dtype="int32")
+    y = rb.convert(stock)(IDS * MASK)
+    for row in (0, 1, 2):
+        assert_close(y[row], stock(IDS[None, row, MASK[row]])[0])
 
 
 def test_subclassed_layer_stays_with_a_warning():
@@ -159,15 +153,13 @@ class Scaled(layers.Layer):
         return self.factor * self.function(x)
 
 
-def test_what_was_set_afterwards_is_converted_or_named():
+def test_what_was_set_afterwards_is_converted():
     stock = sequential(own := Scaled(name="own"), gru := layers.GRU(2))
     own.factor, own.per_step, gru.cell.kernel.trainable = 2.0, True, False
+    own.function = keras.ops.sin
     model = rb.convert(stock)
     assert_close(rb.Stream(model)(X), stock(X))
     assert [w.trainable for w in model.weights] == [False, True, True]
-    own.function = keras.ops.sin
-    with pytest.raises(ValueError, match="Cannot convert Scaled 'own'"):
-        rb.convert(stock)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 from keras_rnnbook._compat.copies import *
 from keras_rnnbook._compat.dispatch import *
+from keras_rnnbook._compat.duplicates import *
 from keras_rnnbook._compat.generators import *
 from keras_rnnbook._compat.graphs import *
 from keras_rnnbook._compat.holders import *

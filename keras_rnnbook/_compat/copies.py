@@ -15,6 +15,8 @@ _OPAQUE = ("builtins", "keras.", "tensorflow.")  # Their objects hold no layer t
 class ShallowCopies:
     """Whatever leads to a layer is copied, so a copy calls only copies. All else is shared."""
 
+    followed: tuple[type, ...] = (keras.Layer,)  # among the globals that a function names
+
     def __init__(self) -> None:
         self._copies: dict[int, tuple[object, Any]] = {}  # with the original, to keep its id taken
 
@@ -53,7 +55,7 @@ class ShallowCopies:
 
     def _function(self, f: FunctionType) -> FunctionType:
         named = [(name, f.__globals__.get(name)) for name in f.__code__.co_names]
-        layers = {name: self(x) for name, x in named if isinstance(x, keras.Layer)}
+        layers = {name: self(x) for name, x in named if isinstance(x, self.followed)}
         if not layers and not self._leads(*(f.__closure__ or ()), f.__defaults__):
             return f
         scope, parts = f.__globals__ | layers, map(self, (f.__defaults__, f.__closure__))

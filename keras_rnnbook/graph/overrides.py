@@ -1,5 +1,8 @@
 """Models whose `call` is a user's, and whether their graph holds all that it does."""
 
+from functools import partial
+from itertools import filterfalse
+
 import keras
 import tensorflow as tf
 
@@ -20,7 +23,10 @@ def is_followed(model: keras.Model) -> bool:
     opaque = _checks.is_users(model.call) and _compat.graph_of_call(model) is plain
     if not (wrapped or opaque):
         return True
-    base = _compat.view_of(model, call=plain.call if opaque else model.call)
+    # A Functional subclass is its own graph, so the graph's `call` would be the override again.
+    kinds = filterfalse(_checks.is_users, type(plain).__mro__)
+    stock = next(vars(kind)["call"] for kind in kinds if "call" in vars(kind))
+    base = _compat.view_of(model, call=partial(stock, plain) if opaque else model.call)
 
     def spec(x: keras.KerasTensor) -> tf.TensorSpec:
         return tf.TensorSpec([n or 2 for n in x.shape], x.dtype)

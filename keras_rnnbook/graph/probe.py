@@ -7,7 +7,6 @@ that depends on a later step or on another row.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import filterfalse, pairwise
 from math import prod
 from typing import TYPE_CHECKING, Any
@@ -19,11 +18,11 @@ import tensorflow as tf
 from keras_rnnbook import _checks, _compat, trials
 from keras_rnnbook._types import Arrays, Mask, State, Tensors
 from keras_rnnbook.engines import Context
-from keras_rnnbook.graph.calls import Graph, Signal, Signals, padding_value, substitute, vocabulary
+from keras_rnnbook.graph.calls import Signals, padding_value, substitute, vocabulary
 from keras_rnnbook.graph.overrides import is_followed, overridden
 from keras_rnnbook.graph.per_step import is_declared
 from keras_rnnbook.graph.rules import LayerRule, NoiseRule, NormalizationRule, Rule
-from keras_rnnbook.graph.timing import Clock, Timing, steps_consumed
+from keras_rnnbook.graph.timing import Clock
 from keras_rnnbook.layers.recurrent import Recurrent
 from keras_rnnbook.layers.streamable import NotCausalError
 from keras_rnnbook.ops import wide
@@ -64,7 +63,7 @@ def probe_call(rule: Rule, training: bool) -> bool:
         return [tf.zeros((rows, n), wide(call.outputs[0].dtype)) for n in rule.sizes.values()]
 
     outputs = [replace(y, timing=timing) for y in call.outputs]
-    trial = _Trial(layer, inputs, outputs, whole, chunk, zeros, Clock([timing]), masked=masked)
+    trial = Trial(layer, inputs, outputs, whole, chunk, zeros, Clock([timing]), masked=masked)
     trial.marks = () if rule.sizes else (*trials.MARKS, np.nan)
     verdict = trial.run(_FEW_STEPS if built_in else _STEPS)
     if verdict == "differs":
@@ -96,7 +95,7 @@ def probe_model(causal: "CausalModel", model: keras.Model, training: bool) -> No
     # A decoder starts from where its encoder ends, and noise is drawn for a whole batch.
     cut = len(causal.phases) == 1 and not training
     ends = graph.inputs, graph.outputs
-    trial = _Trial(model, *ends, whole, chunk, causal.zeros, causal.clock, cut, padded=True)
+    trial = Trial(model, *ends, whole, chunk, causal.zeros, causal.clock, cut, padded=True)
     # An export's stand-ins have weights of their own, which would not vary with the model's.
     used = {id(w) for rule in causal.rules for w in getattr(rule.operation, "weights", [])}
     trial.lively = used <= set(map(id, model.weights))
@@ -108,37 +107,8 @@ def probe_model(causal: "CausalModel", model: keras.Model, training: bool) -> No
         ) from trial.error
 
 
-def same_call(original: keras.Layer, copy: keras.Layer, training: bool, exact: bool = True) -> bool:
-    """Whether a copy computes what the original does, on inputs like those it first had.
-
-    If not `exact`, it is enough that the copy takes them.
-    """
-    if _compat.graph_of(original) or _compat.graph_of(copy):
-        graph = Graph(original if _compat.graph_of(original) else copy, "Conversion")
-        structure, inputs = graph.input_structure, graph.inputs
-    elif (structure := getattr(original, "input", None)) is None:
-        return True  # It runs within a wrapper, and is tried with that.
-    else:
-        flat = keras.tree.flatten(structure)
-        inputs = [Signal("x", x.shape, x.dtype, len(x.shape) > 2, [original]) for x in flat]
-
-    def call(layer: keras.Layer, xs: Tensors) -> Any:
-        x = keras.tree.pack_sequence_as(structure, xs)
-        return _compat.of_any_length(layer)(x, training=training)
-
-    def copied(xs: Tensors, state: State, mask: Mask) -> tuple[Any, State]:
-        with trials.sandbox(copy, lively=True):
-            return call(copy, xs), state
-
-    clock = Clock([Timing(delay=steps_consumed(original)[0])])
-    trial = _Trial(
-        original, inputs, [], partial(call, original), copied, lambda _: [], clock, False
-    )
-    return trial.run(_FEW_STEPS, strict=training) != "differs" or not (exact or trial.error)
-
-
 @dataclass
-class _Trial:
+class Trial:
     layer: object
     inputs: Signals
     outputs: Signals

@@ -59,7 +59,7 @@ def _settings(layer: keras.Layer, fresh: keras.Layer | None, parent: keras.Layer
     """`fresh` is what the config of this layer, or of one around it, makes in its place."""
     users, graph = _checks.is_users(type(layer)), isinstance(layer, keras.Model) and not parent
     if users and fresh is None and not graph:
-        fresh = trials.isolated(lambda: _fresh(layer))
+        fresh = trials.isolated(lambda: remade(layer))
     own = {name: x for name, x in _compat.attributes(layer).items() if _is_plain(x)}
     if users and graph:
         changed = set(own) - {*vars(keras.Layer(name="plain")), "output_names"}
@@ -90,7 +90,8 @@ def parts_of(layer: keras.Layer) -> dict[str, keras.Layer]:
     return {str(i): part for i, part in enumerate(_compat.children(layer))}
 
 
-def _fresh(layer: keras.Layer) -> keras.Layer | None:
+def remade(layer: keras.Layer) -> keras.Layer | None:
+    """What its config makes, if anything."""
     try:
         return _compat.fresh_copy(layer)
     except Exception:  # Keras says what is wrong with its config, when that is used.

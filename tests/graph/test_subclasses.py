@@ -125,18 +125,18 @@ def test_layers_that_keras_cannot_make_from_a_config_convert():
             super().__init__()
             self.inner = inner
 
-        def call(self, x, training=True):
+        def call(self, x):
             return x + self.inner(x)
 
     gain, x = Gain(2), normal(2, 5, 2)
     stock = randomise(keras.Sequential([keras.Input((None, 2)), gain, Residual(layers.Dense(2))]))
     gain.trainable = False
-    with pytest.warns(UserWarning, match="`training=True` by default"):
-        model = rb.convert(stock)
+    model = rb.convert(stock)
+    assert isinstance(model.layers[1], rb.Model)  # which can be saved
     assert_close(model(x), stock(x))
     assert (model.layers[0].name, len(model.trainable_weights)) == (gain.name, 2)
-    with pytest.raises(ValueError, match=r"\*\*kwargs"):
-        rb.convert(keras.Sequential([keras.Input((None, 2)), layers.TimeDistributed(gain)]))
+    wrapped = keras.Sequential([keras.Input((5, 2)), layers.TimeDistributed(gain)])
+    assert_close(rb.convert(wrapped)(x), wrapped(x))
 
 
 def model_with(body):
@@ -177,10 +177,3 @@ def test_work_that_is_done_in_training_only_streams_but_does_not_convert():
 def test_a_length_that_the_trace_has_frozen_is_noticed():
     with pytest.raises(ValueError, match="step by step"):
         rb.Stream(model_with(lambda self, h, training: ops.sum(h, axis=1) / h.shape[1]))
-
-
-def test_a_training_step_that_conversion_leaves_behind_is_named():
-    model = model_with(lambda self, h, training: h)
-    type(model).train_step = lambda self, data: {}
-    with pytest.warns(UserWarning, match="train_step"), pytest.warns(UserWarning, match="weights"):
-        rb.convert(model)
