@@ -126,3 +126,30 @@ def test_a_list_of_equal_sequences_is_one_input_unless_the_targets_say_otherwise
     sequences = [np.ones((3, 2)), np.ones((3, 2))]
     assert rb.batches(sequences, [0, 1]).element_spec[0].shape.as_list() == [None, 3, 2]
     assert len(rb.batches([[[1], [2], [3]], [[4], [5], [6]]], [0, 1, 0]).element_spec[0]) == 2
+
+
+COUNTS = [np.array([3, 0, 4, 1]), np.array([2, 0])]
+USES = {
+    "call": lambda model, x: model(rb.pad(x)),
+    "array": lambda model, x: model.predict(rb.pad(x), verbose=0),
+    "dataset": lambda model, x: model.predict(rb.batches(x), verbose=0),
+    "fit": lambda model, x: model.fit(rb.batches(x, [[1.0], [2.0]]), verbose=0),
+}
+
+
+@pytest.mark.parametrize("use", USES)
+def test_counts_that_were_padded_as_ids_are_refused(use):
+    steps = keras.layers.Rescaling(0.5), rb.layers.MaskNaN(), rb.layers.GRU(1)
+    model = rb.Sequential([keras.Input((None, 1)), *steps])
+    model.compile("sgd", "mse", gradient=rb.BPTT(truncate=2), jit_compile=False)
+    with pytest.raises(ValueError, match=r"(?s)MaskNaN.*Cast each sequence"):
+        USES[use](model, COUNTS)
+
+
+def test_counts_as_floats_keep_their_zeros_beside_ids():
+    ids, counts = keras.Input((None,)), keras.Input((None, 1))
+    joined = keras.layers.Concatenate()([keras.layers.Embedding(5, 2)(ids), counts])
+    model = randomise(rb.Model([ids, counts], rb.layers.GRU(2)(rb.layers.MaskNaN()(joined))))
+    floats = [x.astype(float) for x in COUNTS]
+    alone = model([COUNTS[1][None], floats[1][None]])
+    assert_close(model([rb.pad(COUNTS), rb.pad(floats)])[1:], alone)

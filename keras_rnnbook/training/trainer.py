@@ -13,7 +13,7 @@ from keras_rnnbook._types import Data
 from keras_rnnbook.engines import engine_of, using
 from keras_rnnbook.gradients import BPTT, Method, methods
 from keras_rnnbook.graph import with_feature_axis
-from keras_rnnbook.graph.masking import checked_ids
+from keras_rnnbook.graph.masking import check_counts, checked_ids
 from keras_rnnbook.layers.recurrent import Recurrent
 from keras_rnnbook.training import classes, ctc, losses, replicas
 from keras_rnnbook.training.books import Books, books_of, open_books
@@ -224,6 +224,7 @@ class Trainer(_compat.TrainerHooks, Storing):
     def _checked_batch(self, data: Data) -> Data:
         """XLA would drop the checks of token ids from a compiled step."""
         x = keras.utils.unpack_x_y_sample_weight(self._completed(data))[0]
+        check_counts(self, x)
         if not (checks := checked_ids(self, x)):
             return data
         with tf.control_dependencies(checks):
@@ -255,6 +256,7 @@ class Trainer(_compat.TrainerHooks, Storing):
             )
         x = np.asarray(x) if listed else x
         flat = single and isinstance(x, np.ndarray) and x.ndim == 2
+        check_counts(self, x if flat else None)
         return with_feature_axis(x, graph.inputs[0].shape) if graph and flat else x
 
 

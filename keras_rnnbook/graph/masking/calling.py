@@ -10,6 +10,7 @@ import tensorflow as tf
 from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import Config, Data, T, Tensors
 from keras_rnnbook.graph.calls import Call, Graph, Signal, SkipsPadding
+from keras_rnnbook.graph.masking.counts import is_like_ids, refuse_counts
 from keras_rnnbook.graph.masking.model import MaskedGraph, opaque_rule
 from keras_rnnbook.graph.masking.opaque import Opaque, holds_embeddings, makes_masks
 from keras_rnnbook.graph.masking.rules import Training
@@ -26,6 +27,7 @@ def call_graph(
     attached = map(_compat.get_mask, keras.tree.flatten(inputs))
     if masked.is_plain and all(x is None for x in (*given, *attached)):
         return plain()
+    check_counts(model, inputs)
     xs = _compat.flat_inputs(graph, inputs)
     if not all(map(_is_dense, xs)):
         return plain()  # Ragged inputs have no padding.
@@ -37,6 +39,12 @@ def call_graph(
 def masked_graph(model: keras.Model) -> MaskedGraph:
     graph = _compat.graph_of(model)
     return _kept(model, id(graph), lambda: MaskedGraph(Graph(graph, "Masking", opens=_opens)))
+
+
+def check_counts(model: keras.Model, inputs: Data) -> None:
+    """It needs the inputs as they were given, before any cast or new axis."""
+    if _compat.graph_of(model) and any(map(is_like_ids, keras.tree.flatten(inputs))):
+        refuse_counts(masked_graph(model).graph, inputs)
 
 
 def checked_ids(model: keras.Model, inputs: Data) -> Tensors:
