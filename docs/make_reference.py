@@ -43,7 +43,7 @@ def members(kind):
     return {
         key: getattr(member := inspect.getattr_static(kind, key), "__func__", member)
         for base in kind.__mro__
-        if base.__module__.startswith("keras_rnnbook")
+        if base.__module__.startswith("keras_rnnbook") and "._compat." not in base.__module__
         for key in vars(base)
         if key in special or not (key[0] == "_" or key in INTERNAL or key in keras_own)
     }

@@ -1,5 +1,6 @@
 """All that this library takes from the private parts of Keras and TensorFlow. Each has a test."""
 
+from keras_rnnbook._compat.cells import *
 from keras_rnnbook._compat.copies import *
 from keras_rnnbook._compat.dispatch import *
 from keras_rnnbook._compat.duplicates import *

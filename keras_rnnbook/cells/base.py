@@ -8,12 +8,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_rnnbook import _checks
+from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import Config, Mask, State
 from keras_rnnbook.ops import Draws, Noise, Weights, fold, masks, noise, unfold
 
 
-class Cell(keras.layers.Layer):
+class Cell(keras.layers.Layer, _compat.SequenceHooks):
     """One step of a recurrent network: `state = step(weights, project(weights, x), state)`.
 
     A subclass sets `state_size`, adds its weights in `build`, and writes `step`. The state is a
@@ -70,6 +70,7 @@ class Cell(keras.layers.Layer):
         self.dropout = _checks.rate("dropout", dropout)
         self.recurrent_dropout = _checks.rate("recurrent_dropout", recurrent_dropout)
         self.seed = seed
+        self._drawn: _compat.Untracked[Draws | None] = _compat.Untracked(None)
         if dropout or recurrent_dropout:
             self.seed_generator = keras.random.SeedGenerator(seed)
 
@@ -102,9 +103,17 @@ class Cell(keras.layers.Layer):
 
     def call(self, inputs: tf.Tensor, states: State, training: bool = False) -> tuple[Any, State]:
         """One step in Keras's manner, for `keras.layers.RNN(cell)`."""
-        drawn = noises(self, inputs.shape[-1]) if training else []
-        weights = bind(self, noise.draw(drawn, tf.shape(inputs)[0], 1))
-        return advance(self, weights, inputs, keras.tree.flatten(states))
+        draws = (self._drawn.value or self._draw(inputs)) if training else {}
+        return advance(self, bind(self, draws), inputs, keras.tree.flatten(states))
+
+    def _draw(self, inputs: tf.Tensor) -> Draws:
+        return noise.draw(noises(self, inputs.shape[-1]), tf.shape(inputs)[0], 1)
+
+    def _begin_sequence(self, inputs: tf.Tensor) -> None:
+        self._drawn.value = self._draw(inputs)
+
+    def _end_sequence(self) -> None:
+        self._drawn.value = None
 
     def get_initial_state(self, batch_size: tf.Tensor | int | None = None) -> State:
         return [tf.zeros((batch_size, size), self.compute_dtype) for size in sizes(self)]

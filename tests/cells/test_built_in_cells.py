@@ -62,3 +62,20 @@ def test_cells_stack_inside_the_stock_layer():
 def test_stack_takes_only_cells(cells):
     with pytest.raises(ValueError, match="Expected a list"):
         rb.cells.StackedCell(cells)
+
+
+@pytest.mark.parametrize("traced", [False, True])
+@pytest.mark.parametrize("option", ["dropout", "recurrent_dropout"])
+def test_the_stock_layer_draws_one_dropout_mask_for_a_sequence(option, traced):
+    stock, ours = (
+        kind(rb.cells.GRUCell(4, seed=1, **{option: 0.5}), return_sequences=True)
+        for kind in (keras.layers.RNN, rb.layers.RNN)
+    )
+    x = normal(3, 5, 2, dtype="float32")
+    for layer in stock, ours:
+        layer.build(x.shape)
+        randomise(layer)
+    run = tf.function(stock) if traced else stock
+    for _ in range(2):
+        assert_close(run(x, training=True), ours(x, training=True))
+    assert_close(run(x), ours(x))
