@@ -1,0 +1,58 @@
+"""A file gives on a padded batch what stock Keras gives on each sequence alone."""
+
+import numpy as np
+import onnxruntime
+import pytest
+import tensorflow as tf
+from reference.padded import KEEPING, MASK, RESIZING, SUMMARIES, model_of, without_masker
+from reference.tools import assert_close, hide, normal
+
+import keras_rnnbook as rb
+
+PARTS = KEEPING | RESIZING | SUMMARIES
+X = normal(*MASK.shape, 3, dtype="float32")
+MODELS = [
+    ("centred stride", "bidirectional", "largest"),
+    ("valid convolution", "stock lstm", "maximum", "lstm"),
+    ("down and up", "centred average of three", "attention pooling"),
+    ("own block", "differences", "self-attention", "last step"),
+    ("own positions", "transposed convolution", "average"),
+    ("own statistics", "lstm"),
+]
+
+
+def by_onnx(model, x, folder):
+    rb.export.to_onnx(model, folder / "m.onnx")
+    session = onnxruntime.InferenceSession(folder / "m.onnx")
+    return session.run(None, {session.get_inputs()[0].name: x})[0]
+
+
+def by_saved_model(model, x, folder):
+    rb.export.to_saved_model(model, folder / "m")
+    (y,) = tf.saved_model.load(folder / "m").signatures["serving_default"](tf.constant(x)).values()
+    return y
+
+
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize("names", MODELS, ids=", ".join)
+@pytest.mark.parametrize("run", [by_onnx, by_saved_model])
+def test_whole_sequences(run, names, tmp_path):
+    model = model_of(*map(PARTS.get, names))
+    stock = without_masker(model)
+    expected = [stock(row[own][None]) for row, own in zip(X, MASK, strict=True)]
+    assert_close(run(model, hide(X, MASK), tmp_path), np.concatenate(expected), 1e-4)
+
+
+@pytest.mark.slow
+def test_a_streaming_file_skips_whole_hops_and_fails_on_a_split_one(tmp_path):
+    model = model_of(PARTS["causal stride"], PARTS["lstm"])
+    rb.export.to_onnx(model, tmp_path / "m.onnx", streaming=True)
+    session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
+    first, *pieces = session.get_inputs()
+    state = {x.name: np.zeros((1, x.shape[1]), "float32") for x in pieces}
+    x = X[:1, :12].copy()
+    x[:, 2:6] = np.nan
+    expected = without_masker(model)(np.delete(x, np.s_[2:6], axis=1))
+    assert_close(session.run(None, {first.name: x} | state)[0], expected)
+    with pytest.raises(Exception, match="whole_hops_of_2_steps"):
+        session.run(None, {first.name: x[:, 1:-1]} | state)
