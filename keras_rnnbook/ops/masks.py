@@ -18,7 +18,7 @@ def select(mask: Mask, x: tf.Tensor, other: tf.Tensor | None = None) -> tf.Tenso
 
 def expanded(mask: tf.Tensor, rank: int) -> tf.Tensor:
     """With trailing axes of size one, so that it broadcasts against a tensor of this rank."""
-    for _ in range(rank - mask.shape.rank):
+    for _ in range(rank - len(mask.shape)):
         mask = tf.expand_dims(mask, -1)
     return mask
 
@@ -38,14 +38,14 @@ def select_state(rows: Mask, after: State, before: State) -> State:
 def both(a: Mask, b: Mask) -> Mask:
     if a is None or b is None:
         return b if a is None else a
-    return a if a is b else tf.logical_and(expanded(a, b.shape.rank), expanded(b, a.shape.rank))
+    return a if a is b else tf.logical_and(expanded(a, len(b.shape)), expanded(b, len(a.shape)))
 
 
 def either(a: Mask, b: Mask) -> Mask:
     """Here None stands for no opinion."""
     if a is None or b is None or a is b:
         return both(a, b)
-    return tf.logical_or(expanded(a, b.shape.rank), expanded(b, a.shape.rank))
+    return tf.logical_or(expanded(a, len(b.shape)), expanded(b, len(a.shape)))
 
 
 def full(mask: Mask, x: tf.Tensor) -> tf.Tensor:

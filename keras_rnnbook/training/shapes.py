@@ -75,7 +75,7 @@ def checked_target(loss: keras.Loss, y: Any, output: Any) -> Any:
     whole = form.dense and not own and (len(y.shape) == rank or output.shape[-1] != 1)
     axes = rank if whole else rank - 1
     message = f"Expected targets for the loss '{loss.name}' that match its output in shape."
-    fits = axes <= len(y.shape) <= rank + (own and output.shape[-1] != 1)
+    fits = axes <= len(y.shape) <= rank
     if not (fits and output.shape[:axes].is_compatible_with(y.shape[:axes])):
         raise ValueError(
             f"{message} Received targets of shape {tuple(y.shape)} for an output of shape "

@@ -144,13 +144,13 @@ def test_an_override_is_not_dropped_because_numbers_do_not_show_it(name):
             assert use(model)(X).shape == (5, 2)
 
 
-def test_a_subclass_that_drops_its_mask_is_obeyed():
+def test_padding_stays_padding_after_a_subclass_that_drops_its_mask():
     class Dropping(SRN):
         def compute_mask(self, inputs, previous_mask):
             return None
 
     model = chain(MaskNaN(), Dropping(2, **SEQ), top := SRN(1, **SEQ))
-    expected = top(chain(MaskNaN(), SRN(2, **SEQ))(hide(X)).numpy())
+    expected = top(chain(MaskNaN(), SRN(2, **SEQ))(hide(X)))
     assert_close([model(hide(X)), streamed(rb.Stream(model), hide(X), [3])], [expected] * 2)
 
 
