@@ -182,7 +182,9 @@ def test_such_a_model_within_another_stays_as_it_is():
 
     stock = sequential(Floored([layers.Dense(2)], name="own"), layers.GRU(2))
     with pytest.warns(UserWarning, match="'own' has no counterpart"):
-        assert_close(rb.convert(stock)(10 * X), stock(10 * X))
+        model = rb.convert(stock)
+    assert_close(model(10 * X), stock(10 * X))
+    assert model.layers[0].get_config() == stock.layers[0].get_config()
 
 
 @pytest.mark.slow_after(1)

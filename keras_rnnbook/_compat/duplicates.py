@@ -89,7 +89,10 @@ class DeepCopies(ShallowCopies):
         """`new` has the tracker that lists its parts, and the methods that Keras binds to it."""
         self.settle(x, new)
         stores = {name: store for name, (_, store) in x._tracker.config.items()}
-        own = {"_tracker", *(f"_{name}" for name in stores)}
+        own = {
+            "_tracker",
+            *(f"_{k}" for k, store in stores.items() if vars(x).get(f"_{k}") is store),
+        }
         own |= {key for key, item in vars(new).items() if callable(item)}
         given = {k: v for k, v in vars(x).items() if not (k in own or k.startswith("_self_"))}
         compiled = []
