@@ -12,7 +12,8 @@ from keras_rnnbook.engines import Job, Unrolled, using, ways
 from keras_rnnbook.export import endpoints, limits, nans, verification
 from keras_rnnbook.export.endpoints import Endpoint, signature_keys
 from keras_rnnbook.export.report import ExportError, Report, describe, failing_as
-from keras_rnnbook.export.source import Source, quiet_masks
+from keras_rnnbook.export.source import Source
+from keras_rnnbook.graph.masking import quiet_masks
 
 _LONGEST = 512  # steps of one recurrent layer in a chunk, each of which is written out
 _ADVICE = (

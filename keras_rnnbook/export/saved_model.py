@@ -17,8 +17,9 @@ from keras_rnnbook.export.batching import batched
 from keras_rnnbook.export.endpoints import ConcreteFunction, Endpoint, signature_keys
 from keras_rnnbook.export.learning import is_learner, learning
 from keras_rnnbook.export.report import ExportError, Report, describe, failing_as
-from keras_rnnbook.export.source import Source, quiet_masks
+from keras_rnnbook.export.source import Source
 from keras_rnnbook.export.verification import Verifier
+from keras_rnnbook.graph.masking import quiet_masks
 from keras_rnnbook.layers.streamable import NotCausalError
 from keras_rnnbook.models.encoder_decoder import EncoderDecoder
 from keras_rnnbook.online.learner import OnlineLearner

@@ -1,9 +1,7 @@
 """The model as an export sees it: a copy on this library's layers, and in full precision."""
 
 import re
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from operator import gt
 from types import MethodType
@@ -20,6 +18,7 @@ from keras_rnnbook.export.ids import check_ids
 from keras_rnnbook.export.samples import Samples
 from keras_rnnbook.graph import CausalModel, is_stock, names_of
 from keras_rnnbook.graph.calls import SkipsPadding
+from keras_rnnbook.graph.masking import quiet_masks
 from keras_rnnbook.layers import time_distributed
 from keras_rnnbook.layers.recurrent import Recurrent
 from keras_rnnbook.layers.rnn import RNN
@@ -185,11 +184,3 @@ def _padded_call(layer: keras.Layer, x: tf.Tensor, **_: Any) -> tf.Tensor:
         total = tf.maximum(total, 0) if tf.is_tensor(total) else max(total, 0)
         margins[axis] = [total // 2, total - total // 2]
     return type(layer).call(_compat.view_of(layer, padding="valid"), tf.pad(x, margins))
-
-
-@contextmanager
-def quiet_masks() -> Iterator[None]:
-    """Keras has warned of a dropped mask when the model was built, and would at every call."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message=".*does not support masking")
-        yield

@@ -49,6 +49,10 @@ def is_elementwise(operation: object) -> bool:
     return listed and not isinstance(operation, keras.Layer) and not hasattr(operation, "axis")
 
 
+def is_product(operation: object) -> bool:
+    return is_stock(operation) and type(operation).__name__ in _PRODUCTS
+
+
 def argument(call: Call, place: int, name: str) -> Any:
     return call.args[place] if call.args[place:] else call.kwargs.get(name)
 

@@ -15,7 +15,7 @@ from keras_rnnbook._types import Mask, Tensors
 from keras_rnnbook.graph.batch import Batch
 from keras_rnnbook.graph.calls import Call, Graph, Signal
 from keras_rnnbook.graph.masking.model import MaskedGraph, starts_a_mask
-from keras_rnnbook.graph.masking.opaque import holds_embeddings
+from keras_rnnbook.graph.masking.readers import holds_embeddings
 from keras_rnnbook.graph.timing import Clock, Timing
 from keras_rnnbook.layers.masking import MaskNaN
 from keras_rnnbook.layers.streamable import NotCausalError

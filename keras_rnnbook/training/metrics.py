@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 from keras_rnnbook import _checks, _compat
-from keras_rnnbook._types import Data, Mask
+from keras_rnnbook._types import Data
 from keras_rnnbook.graph import Graph, is_stock
 from keras_rnnbook.ops import apply, fold, masks
 from keras_rnnbook.training import anatomy, losses
@@ -70,7 +70,7 @@ def update(
 
 
 def _update_by_row(
-    metric: keras.Metric, y: Any, output: tf.Tensor, valid: Mask, weight: Any, unaligned: bool
+    metric: keras.Metric, y: Any, output: tf.Tensor, valid: tf.Tensor, weight: Any, unaligned: bool
 ) -> None:
     """Shows it each sequence alone, without its padding. `unaligned` targets stay whole."""
     if _compat.inside_xla():

@@ -1,6 +1,5 @@
 """Keras's models, with a choice of gradient method."""
 
-import warnings
 from functools import partial
 from typing import Any
 
@@ -8,7 +7,7 @@ import keras
 
 from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import Config, Data, Shape
-from keras_rnnbook.graph.masking import MaskedCall, call_graph
+from keras_rnnbook.graph.masking import MaskedCall, call_graph, quiet_masks
 from keras_rnnbook.training import settings
 from keras_rnnbook.training.trainer import Trainer
 
@@ -24,8 +23,7 @@ class Sequential(Trainer, keras.Sequential, MaskedCall):
 
     def build(self, input_shape: Shape | None = None) -> None:
         self.autocast = False  # Each layer casts for itself, and a masker must see exact values.
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Layer .* does not support masking")  # Here they do.
+        with quiet_masks():
             super().build(input_shape)
 
     def call(

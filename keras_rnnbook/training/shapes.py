@@ -34,14 +34,14 @@ def _form(loss: keras.Loss, output: Sizes) -> Form:
     shape = [n or _ROWS + 4 * axis for axis, n in enumerate(output)]
     y_pred = np.random.default_rng(0).uniform(0.1, 0.9, shape).astype("float32")
 
-    def result(y: np.ndarray) -> np.ndarray | None:
+    def result(y: np.ndarray) -> Any:
         try:
             found = np.asarray(values(loss, tf.constant(y, tf.float32), tf.constant(y_pred)))
         except Exception:  # It takes no such target.
             return None
         return found if found.shape[: len(shape) - 1] == y_pred.shape[:-1] else None
 
-    def at(number: float) -> np.ndarray | None:
+    def at(number: float) -> Any:
         return result(np.full(shape[:-1], number))
 
     def examine() -> Form:

@@ -232,7 +232,7 @@ class Trainer(_compat.TrainerHooks, Storing):
                 lambda x: tf.identity(x) if isinstance(x, tf.Tensor) else x, data
             )
 
-    def _checked_logs(self, logs: Logs) -> Logs:
+    def _checked_logs(self, logs: Any) -> Any:
         """Inside XLA, wrong CTC labels give no gradient and a loss of NaN."""
         if not books_of(self).aligns:
             return logs

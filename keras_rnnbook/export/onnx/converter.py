@@ -19,7 +19,7 @@ from keras_rnnbook.export.onnx import control_flow
 from keras_rnnbook.export.onnx.native import PLACEHOLDER, NativeNodes
 from keras_rnnbook.export.onnx.operators import HANDLERS
 from keras_rnnbook.export.report import ExportError
-from keras_rnnbook.export.source import quiet_masks
+from keras_rnnbook.graph.masking import quiet_masks
 
 if TYPE_CHECKING:
     from onnx import ModelProto

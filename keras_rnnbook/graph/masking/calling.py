@@ -1,18 +1,19 @@
-"""Where an `rb` model's `call` meets the rules: on its graph, or around a `call` of the user's."""
+"""Where an `rb` model's call meets the rules: on its graph, or around a `call` of the user's."""
 
 from collections.abc import Callable, Hashable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 
 from keras_rnnbook import _checks, _compat
-from keras_rnnbook._types import Config, Data, T, Tensors
+from keras_rnnbook._types import Data, T, Tensors
 from keras_rnnbook.graph.calls import Call, Graph, Signal, SkipsPadding
 from keras_rnnbook.graph.masking.counts import is_like_ids, refuse_counts
 from keras_rnnbook.graph.masking.model import MaskedGraph, opaque_rule
-from keras_rnnbook.graph.masking.opaque import Opaque, holds_embeddings, makes_masks
+from keras_rnnbook.graph.masking.opaque import Opaque
+from keras_rnnbook.graph.masking.readers import holds_embeddings, makes_masks
 from keras_rnnbook.graph.masking.rules import Training
 
 
@@ -20,138 +21,115 @@ def call_graph(
     model: keras.Model, inputs: Data, training: Training, mask: Data, plain: Callable[[], Data]
 ) -> Data:
     """The outputs of the model's graph. `plain` gives Keras's own, for where they are the same."""
-    graph = _compat.graph_of(model)
-    if graph is None or any(isinstance(x, keras.KerasTensor) for x in keras.tree.flatten(inputs)):
+    graph, given = _compat.graph_of(model), keras.tree.flatten(inputs)
+    if graph is None or any(map(keras.backend.is_keras_tensor, given)):
         return plain()
-    masked, given = masked_graph(model), keras.tree.flatten(mask)
-    attached = map(_compat.get_mask, keras.tree.flatten(inputs))
-    if masked.is_plain and all(x is None for x in (*given, *attached)):
+    masked = _masked_graph(model)
+    if masked.is_plain and not _has_masks(given, mask):
         return plain()
     check_counts(model, inputs)
     xs = _compat.flat_inputs(graph, inputs)
     if not all(map(_is_dense, xs)):
         return plain()  # Ragged inputs have no padding.
-    for i, own in enumerate(given[: len(xs)]):
-        xs[i] = xs[i] if own is None else _compat.under_mask(xs[i], tf.cast(own, tf.bool))
-    return masked.graph.pack_outputs(masked(xs, training))
+    return masked.graph.pack_outputs(masked(_with_masks(xs, mask), training))
 
 
-def masked_graph(model: keras.Model) -> MaskedGraph:
-    graph = _compat.graph_of(model)
-    return _kept(model, id(graph), lambda: MaskedGraph(Graph(graph, "Masking", opens=_opens)))
+class MaskedCall(SkipsPadding, keras.Operation):
+    """As a model's last base it runs around `call`, once Keras has converted the inputs."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        plain = partial(super().__call__, *args, **kwargs)
+        if vars(self).get("_probed_plainly") or not _has_own_call(self):
+            return plain()
+        training, mask = kwargs.pop("training", None), kwargs.pop("mask", None)
+        xs = list(filter(keras.ops.is_tensor, leaves := keras.tree.flatten((args, kwargs))))
+        symbolic = any(map(keras.backend.is_keras_tensor, leaves))
+        if symbolic or not xs or not all(map(_is_dense, xs)):
+            return plain()
+        inner = _kept(self, "inner", lambda: makes_masks(self) or holds_embeddings(self))
+        whole = (inner or _has_masks(xs, mask)) and _as_one_call(self, (args, kwargs), plain)
+        if not whole:
+            return plain()
+        ys = whole.rule(_with_masks(xs, mask), training)
+        return keras.tree.pack_sequence_as(whole.outputs, ys)
 
 
 def check_counts(model: keras.Model, inputs: Data) -> None:
     """It needs the inputs as they were given, before any cast or new axis."""
     if _compat.graph_of(model) and any(map(is_like_ids, keras.tree.flatten(inputs))):
-        refuse_counts(masked_graph(model).graph, inputs)
+        refuse_counts(_masked_graph(model).graph, inputs)
 
 
 def checked_ids(model: keras.Model, inputs: Data) -> Tensors:
     """Tensors that fail where the model's inputs hold an unknown id, for a step that XLA runs."""
-    if not (holds_embeddings(model) and all(map(_is_dense, keras.tree.flatten(inputs)))):
+    xs = keras.tree.flatten(inputs)
+    if not (model.built and holds_embeddings(model) and all(map(_is_dense, xs))):
         return []
-    if not _is_users(model):
+    if not _has_own_call(model):
         xs = _compat.flat_inputs(_compat.graph_of(model), inputs)
-        return masked_graph(model).checked_ids(xs)
-    rule = _users_rule(model, (inputs,), {})[0] if model.built else None
-    return rule.checked(keras.tree.flatten(inputs)) if rule else []
+        return _masked_graph(model).checked_ids(xs)
+    whole = _as_one_call(model, ((inputs,), {}), partial(model, inputs))
+    return whole.rule.checked(xs) if whole else []
 
 
-class MaskedCall(SkipsPadding, keras.Operation):
-    """Comes last among a model's bases. So it runs once Keras has built the model, around `call`."""
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        plain = partial(super().__call__, *args, **kwargs)
-        if vars(self).get("_probed_plainly") or not _is_users(self):
-            return plain()
-        mode = kwargs.pop("training", None)
-        given = {key: kwargs.pop(key) for key in [*kwargs] if key == "mask"}
-        leaves = keras.tree.flatten((args, kwargs))
-        xs = list(filter(_is_dense, leaves))
-        if not xs or any(
-            tf.is_tensor(x) or keras.backend.is_keras_tensor(x) for x in leaves if not _is_dense(x)
-        ):
-            return plain()
-        for i, mask in enumerate(keras.tree.flatten(given)[: len(xs)]):
-            xs[i] = xs[i] if mask is None else _compat.under_mask(xs[i], tf.cast(mask, tf.bool))
-        masked = any(_compat.get_mask(x) is not None for x in xs)
-        if not (
-            masked or _kept(self, "inner", lambda: makes_masks(self) or holds_embeddings(self))
-        ):
-            return plain()
-        rule, structure = _users_rule(self, args, kwargs, plain)
-        return keras.tree.pack_sequence_as(structure, rule(xs, mode)) if rule else plain()
+class _OneCall(NamedTuple):
+    rule: Opaque
+    outputs: Any  # nested as the model nests them
 
 
-def _is_users(model: keras.Model) -> bool:
-    """Whether its `call` is more than its graph."""
-    return _compat.graph_of(model) is None or _checks.is_users(model.call)
-
-
-def _is_dense(x: object) -> bool:
-    return isinstance(x, tf.Tensor)
-
-
-def _users_rule(
-    model: keras.Model, args: Any, kwargs: Config, build: Callable[[], object] = lambda: None
-) -> tuple[Opaque | None, Any]:
-    """The rule for the whole model as one call, and the structure of its outputs."""
+def _as_one_call(model: keras.Model, arguments: Any, build: Callable[[], Data]) -> _OneCall | None:
+    """None if the model takes no made-up inputs."""
     stateful = any(getattr(x, "stateful", False) for x in _compat.sublayers(model))
 
-    def signal(x: Any, free: bool = True) -> Any:
+    def signal(x: Any, free: bool) -> Any:
         if not _is_dense(x):
             return x
         shape = [x.shape[0] if stateful else None, *x.shape[1:]][: x.shape.rank]
-        if free and x.shape.rank > 1 and (x.shape.rank > 2 or not x.dtype.is_floating):
-            shape[1] = 1 if shape[1] == 1 and x.shape.rank == 2 else None
+        ids = x.shape.rank == 2 and shape[1] != 1 and not x.dtype.is_floating
+        if free and (x.shape.rank > 2 or ids):
+            shape[1] = None
         return Signal("input", tuple(shape), x.dtype.name)
 
-    def make(free: bool) -> tuple[Opaque | None, Any]:
+    def make(like: Any) -> _OneCall | None:
         if not all(x.built for x in _compat.sublayers(model)):
             with _compat.without_effects(initialize=True):
                 build()
-        like = keras.tree.map_structure(partial(signal, free=free), (args, kwargs))
-        call = Call(_plainly(model), model.name, *like, outputs=[], within=model)
-        trial = opaque_rule(call).trial
-        if (outputs := trial.outputs(trial.ones(trial.base()), trial.base())) is None:
-            return None, None
-        flat = keras.tree.flatten(outputs)
-        for y, axes in zip(
-            flat, trial.layout.axes if trial.layout else [{}] * len(flat), strict=True
-        ):
-            sizes = enumerate(getattr(y, "shape", ()))
-            shape = tuple(None if k == 0 or k in axes else n for k, n in sizes)
-            call.outputs.append(Signal(model.name, shape, getattr(y, "dtype", tf.float32).name))
-        vars(rule := opaque_rule(call))["trial"] = trial
-        return rule, keras.tree.map_structure(lambda _: 0, outputs)
+        rule = opaque_rule(Call(_plainly(model), model.name, like[0], like[1], [], model))
+        sequences = rule.layout.sequences() if rule.layout else {}
+        if (outputs := rule.trial.outputs(rule.trial.ones(sequences), sequences)) is None:
+            return None
+        for k, y in enumerate(keras.tree.flatten(outputs)):
+            free = {0, *(rule.layout.axes[k] if rule.layout else ())}
+            shape = tuple(None if i in free else n for i, n in enumerate(getattr(y, "shape", ())))
+            rule.call.outputs.append(Signal(model.name, shape, getattr(y, "dtype", tf.bool).name))
+        return _OneCall(rule, keras.tree.map_structure(lambda _: 0, outputs))
 
-    def key(free: bool) -> str:
-        like = keras.tree.map_structure(partial(signal, free=free), (args, kwargs))
-        return repr(
-            keras.tree.map_structure(lambda x: vars(x) if isinstance(x, Signal) else x, like)
-        )
-
-    found = _kept(model, key(True), partial(make, True))
-    if found[0] and found[0].trial.layout:
-        return found
-    return _kept(model, key(False), partial(make, False))
+    for free in True, False:  # One trial serves all lengths, if the model takes more than one.
+        like = keras.tree.map_structure(partial(signal, free=free), arguments)
+        key = keras.tree.map_structure(lambda x: vars(x) if isinstance(x, Signal) else x, like)
+        whole = _kept(model, repr(key), partial(make, like))
+        if whole and whole.rule.layout:
+            break
+    return whole
 
 
 def _plainly(model: keras.Model) -> keras.Model:
     """A view whose call is Keras's alone. The model's own `__call__` is already under way."""
     view = _compat.view_of(model, _probed_plainly=True, activity_regularizer=None, built=True)
-    if _checks.is_users(type(model).__call__):
-        kind = type(model)
+    if _checks.is_users((kind := type(model)).__call__):
         methods = {"__call__": keras.Layer.__call__, "__module__": kind.__module__}
         object.__setattr__(view, "__class__", type(kind.__name__, (kind,), methods))
     return view
 
 
+def _masked_graph(model: keras.Model) -> MaskedGraph:
+    graph = _compat.graph_of(model)
+    return _kept(model, id(graph), lambda: MaskedGraph(Graph(graph, "Masking", opens=_opens)))
+
+
 def _kept(model: keras.Model, key: Hashable, make: Callable[[], T]) -> T:
     """Made again once a setting of the model has changed."""
-    programs = vars(model).get("_probed_masks") or _compat.Programs()
-    vars(model)["_probed_masks"] = programs
+    programs = vars(model).setdefault("_probed_masks", _compat.Programs())
     with programs.of(model):
         return programs.get(key, make)
 
@@ -163,5 +141,26 @@ def _opens(node: _compat.Node) -> bool:
         return False
     fed = keras.tree.flatten(node.args[:1] or node.kwargs.get("inputs"))
     kinds = [[(len(x.shape), x.dtype) for x in xs if x is not None] for xs in (fed, graph.inputs)]
-    plain = not (_checks.overrides_call(model) or model.activity_regularizer)
-    return plain and kinds[0] == kinds[1]
+    return kinds[0] == kinds[1] and not (
+        _checks.overrides_call(model) or model.activity_regularizer
+    )
+
+
+def _has_own_call(model: keras.Model) -> bool:
+    return _compat.graph_of(model) is None or _checks.is_users(model.call)
+
+
+def _has_masks(xs: Tensors, mask: Data) -> bool:
+    return any(x is not None for x in (*keras.tree.flatten(mask), *map(_compat.get_mask, xs)))
+
+
+def _with_masks(xs: Tensors, mask: Data) -> Tensors:
+    xs = list(xs)
+    for i, own in enumerate(keras.tree.flatten(mask)[: len(xs)]):
+        if own is not None:
+            xs[i] = _compat.under_mask(xs[i], tf.cast(own, tf.bool))
+    return xs
+
+
+def _is_dense(x: object) -> bool:
+    return isinstance(x, tf.Tensor)

@@ -1,7 +1,7 @@
 """The ways to give masked steps to a call whose code is unknown, from cheap to dear."""
 
 from collections.abc import Callable
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 
 import keras
 import tensorflow as tf
@@ -11,7 +11,7 @@ from keras_rnnbook._compat import get_mask, map_prediction, under_mask
 from keras_rnnbook._types import Mask, Tensors
 from keras_rnnbook.graph import tracing
 from keras_rnnbook.graph.calls import Call, Graph
-from keras_rnnbook.graph.masking.layout import Layout, Subject
+from keras_rnnbook.graph.masking.layout import Layout
 from keras_rnnbook.graph.masking.rules import (
     Training,
     bare,
@@ -22,18 +22,19 @@ from keras_rnnbook.graph.masking.rules import (
     steps_of,
     with_stand_ins,
 )
+from keras_rnnbook.graph.masking.trial import Plain
 from keras_rnnbook.graph.masking.windows import Length
 from keras_rnnbook.ops import masks, pad_to
 
 Run = Callable[[Tensors, Training], Tensors]
 
 
-class WithMasks(Subject):
+class WithMasks(Plain):
     """The call reads the masks itself."""
 
-    def __init__(self, call: Call, layout: Layout, padding: dict[int, float]) -> None:
+    def __init__(self, call: Call, layout: Layout, marks: dict[int, float]) -> None:
         super().__init__(call)
-        self.layout, self.padding = layout, padding
+        self.layout, self.marks = layout, marks
 
     def masked(self, xs: Tensors, training: Training) -> Tensors:
         found = [reduce(masks.either, [steps_of(xs[i]) for i in g]) for g in self.layout.groups]
@@ -43,7 +44,7 @@ class WithMasks(Subject):
                 xs[i] = self._filled(xs, i, mask, training)
         ys = self.outputs(xs, found, training)
         for k, (y, axes) in enumerate(zip(ys, self.layout.axes, strict=True)):
-            if tf.is_tensor(y) and axes.get(1, -1) >= 0:
+            if tf.is_tensor(y) and 1 in axes:
                 ys[k] = self.placed(y, found[axes[1]], self.layout.lengths[k], xs)
             elif tf.is_tensor(y) and not axes and mask_of(y) is not None:
                 ys[k] = under_mask(y, None)
@@ -59,9 +60,9 @@ class WithMasks(Subject):
 
     def _filled(self, xs: Tensors, i: int, mask: tf.Tensor, training: Training) -> tf.Tensor:
         x = under_mask(xs[i], mask if mask_of(xs[i]) is None else mask_of(xs[i]))
-        if i not in self.padding:
+        if i not in self.marks:
             return with_stand_ins([x], [0], mask, training)[0]
-        marked = masks.select(mask, x, tf.constant(self.padding[i], x.dtype))
+        marked = masks.select(mask, x, tf.constant(self.marks[i], x.dtype))
         return _compat.set_mask(marked, mask_of(x))
 
 
@@ -93,7 +94,7 @@ class PaddedRight(WithMasks):
         xs = list(xs)
         for group, mask in zip(self.layout.groups, found, strict=True):
             for i in group if mask is not None else []:
-                xs[i] = _compat.with_mask(xs[i], lambda x, m=mask: _packed(x, m))  # type: ignore[misc]
+                xs[i] = _compat.with_mask(xs[i], partial(_packed, mask=mask))
         return self.run(xs, training)
 
     def placed(self, y: tf.Tensor, mask: Mask, length: Length, xs: Tensors) -> tf.Tensor:
@@ -141,7 +142,7 @@ class RowByRow(PaddedRight):
         return [blanked(y, reduce(masks.both, usable)) for y in ys]
 
 
-class Opened(Subject):
+class Opened(Plain):
     """The layer's `call` is made a graph, whose calls follow their own rules."""
 
     def __init__(self, call: Call, masked_graph: Callable[[Graph], Run]) -> None:

@@ -10,8 +10,9 @@ from keras_rnnbook._compat import get_mask, under_mask
 from keras_rnnbook._types import Mask, Tensors
 from keras_rnnbook.graph.calls import AttachMask, Call, Graph, Signal, signals
 from keras_rnnbook.graph.ids import embedding_of
-from keras_rnnbook.graph.masking.opaque import Opaque, holds_embeddings, makes_masks
+from keras_rnnbook.graph.masking.opaque import Opaque
 from keras_rnnbook.graph.masking.plan import Plan
+from keras_rnnbook.graph.masking.readers import holds_embeddings, makes_masks
 from keras_rnnbook.graph.masking.rules import MaskRule, Training, bare, mask_of, steps_of
 from keras_rnnbook.layers.mending import needs_mending
 from keras_rnnbook.ops import masks
@@ -54,7 +55,7 @@ class MaskedGraph:
 
     def input_masks(self, given: Values) -> dict[Signal, tf.Tensor]:
         """A step is padding if all the maskers that read it say so."""
-        plan, found = self.plan, {}
+        plan, found = self.plan, dict[Signal, Mask]()
         looked_at = [x for rule, _ in plan.searches for x in rule.call.inputs] + plan.gaps
         values = _evaluated(plan.prefix(looked_at), given)
         opinions = [(x, _has_no_nan(values[x])) for x in plan.gaps]

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import keras
 
 from keras_rnnbook.graph.calls import Call, Graph, Signal, Signals
-from keras_rnnbook.graph.masking.layout import Trial
-from keras_rnnbook.graph.masking.opaque import holds_embeddings, makes_masks
+from keras_rnnbook.graph.masking.layout import carries_nan
+from keras_rnnbook.graph.masking.readers import holds_embeddings, makes_masks
 from keras_rnnbook.graph.masking.rulebook import known_rule
 from keras_rnnbook.graph.masking.rules import KEPT, MaskRule, Recurrence, Refusal
 from keras_rnnbook.graph.per_step import is_per_step, is_stock
@@ -24,7 +24,7 @@ class Plan:
     """A masker speaks for the inputs that it reads, and so also for their other readers."""
 
     def __init__(self, graph: Graph, opaque: Callable[[Call], MaskRule]) -> None:
-        self.graph, self.rules = graph, []
+        self.graph, self.rules = graph, list[MaskRule]()
         self.timelines = {x: Timeline(frozenset([x])) for x in graph.inputs if len(x.shape) > 1}
         self.makers: dict[Signal, MaskRule] = {}
         for call in graph.calls:
@@ -136,4 +136,4 @@ def _sequences(rule: MaskRule) -> Signals:
 
 def _carries_nan(rule: MaskRule) -> bool:
     chooses = type(rule.operation).__name__ == "Where"
-    return not (chooses or rule.searched) and Trial(rule.call).carries_nan()
+    return not (chooses or rule.searched) and carries_nan(rule.call)

@@ -34,7 +34,8 @@ class Reduction(MaskRule):
         return KEPT if self.per_step or self.kind in _KEEP_THE_SHAPE else None
 
     def masked(self, xs: Tensors, training: Training) -> Tensors:
-        mask, (x, *others) = self.mask(xs), bare(xs)
+        mask: tf.Tensor = self.mask(xs)
+        x, *others = bare(xs)
         across = [axis for axis in self.axes if axis < mask.shape.rank]
         if not across:
             return [under_mask(self.run([x, *others], training)[0], mask)]

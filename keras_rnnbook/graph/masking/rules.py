@@ -342,7 +342,7 @@ def with_stand_ins(xs: Tensors, places: list[int], mask: tf.Tensor, training: Tr
     xs = list(xs)
     for i in places:
         x = xs[i]
-        own = mask if mask_of(x) is None else mask_of(x)
+        own: tf.Tensor = mask if mask_of(x) is None else mask_of(x)
         rank = own.shape.rank
         if x.dtype.is_floating and x.shape[:rank].is_compatible_with(own.shape) and x.shape[1] != 1:
             steps = tf.reshape(x, tf.concat([[tf.size(own)], tf.shape(x)[rank:]], 0))

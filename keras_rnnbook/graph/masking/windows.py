@@ -125,7 +125,7 @@ class Picked(MaskRule):
         (y,) = self.run([turned(masks.pack(turned(x), turned(mask)))], training)
         if isinstance(self.key, int):
             return [y]
-        valid = turned(masks.leading(masks.lengths(mask), keras.ops.shape(x)[1]))
+        valid: tf.Tensor = turned(masks.leading(masks.lengths(mask), keras.ops.shape(x)[1]))
         return [set_mask(y, valid[:, self.key])]
 
 

@@ -1,0 +1,119 @@
+"""Padded sequences, with what an unknown call gives on them without the padding."""
+
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from keras_rnnbook import _compat, trials
+from keras_rnnbook._types import Arrays
+from keras_rnnbook.graph.masking.layout import Layout
+from keras_rnnbook.graph.masking.readers import Readers
+from keras_rnnbook.graph.masking.rules import MaskRule, steps_of
+from keras_rnnbook.graph.masking.trial import Lengths, Masks, Trial, all_valid
+
+_PADDING = 5  # steps in each row; no usual stride divides that
+
+
+class Example(NamedTuple):
+    padded: Arrays
+    masks: Masks
+    training: bool
+    expected: Arrays
+
+
+class Examples:
+    """One for each mode and range of values in which the call is finite, and not random."""
+
+    def __init__(self, trial: Trial, layout: Layout, readers: Readers) -> None:
+        self._trial, self._layout, self._readers = trial, layout, readers
+        operation = trial.call.operation
+        self._tolerance = trials.tolerance(operation, [x.dtype for x in trial.call.inputs])
+        modal = any("training" in _compat.parameters(x) for x in trials.layers_of(operation))
+        cases = [(domain, False) for domain in range(len(trials.DOMAINS))]
+        cases += [(0, True), (1, True)] * modal
+        # The lengths vary, so that some end within a frame.
+        found = [
+            self._example(turn, *case, layout.steps - turn % 3) or self._example(turn, *case)
+            for turn, case in enumerate(cases)
+        ]
+        self._examples = list(filter(None, found))
+
+    def __bool__(self) -> bool:
+        return bool(self._examples)
+
+    def confirm(self, rule: MaskRule) -> bool:
+        def passes(example: Example) -> bool:
+            found = self._trial.attempt(self._result, rule, *example[:3])
+            return found is not None and trials.agree(found, example.expected, self._tolerance)
+
+        return bool(self) and all(map(passes, self._examples))
+
+    def _example(self, turn: int, domain: int, training: bool, steps: int = 0) -> Example | None:
+        steps, generator = steps or self._layout.steps, np.random.default_rng(turn)
+        sequences = dict.fromkeys(self._layout.sequences(), steps)
+        xs = self._drawn(sequences, domain, generator)
+        if not (expected := self._trial.attempt(self._truth, xs, sequences, training)):
+            return None
+        junk = self._drawn(dict.fromkeys(sequences, steps + _PADDING), domain, generator)
+        padded, masks = list(xs), {}
+        for g, group in enumerate(self._layout.groups):
+            for i in group:
+                masks[i] = _pattern(self._trial.rows, steps, turn + g)
+                padded[i] = self._padding(junk[i], i)
+                padded[i][masks[i]] = xs[i].reshape(-1, *xs[i].shape[2:])
+        return Example(padded, masks, training, expected)
+
+    def _truth(self, xs: Arrays, sequences: Lengths, training: bool) -> Arrays | None:
+        given = self._trial.plain, xs, all_valid(xs, sequences), training
+        first, again = self._result(*given), self._result(*given)
+        stateful = trials.held_states(self._trial.call.operation)
+        steady = stateful or trials.agree(again, first, self._tolerance)
+        finite = all(x.dtype.kind != "f" or np.isfinite(x).all() for x in first)
+        return first if steady and finite else None
+
+    def _drawn(self, lengths: Lengths, domain: int, generator: np.random.Generator) -> Arrays:
+        """A flag is True, as it may be a mask, and no id is 0."""
+        xs = self._trial.ones(lengths)
+        for i, x in enumerate(self._trial.call.inputs):
+            ids = self._readers.vocabulary(i)
+            if ids or tf.as_dtype(x.dtype).is_integer:
+                drawn = trials.made_up(xs[i].shape, x.dtype, domain, generator, ids and ids - 1)
+                xs[i] = drawn + xs[i]
+            elif x.dtype != "bool":
+                xs[i] = trials.made_up(xs[i].shape, x.dtype, domain, generator)
+        return xs
+
+    def _padding(self, junk: np.ndarray, place: int) -> np.ndarray:
+        """Some of it lies beyond the valid values, so that a maximum or a minimum shows it."""
+        if place in self._readers.marks or junk.dtype == bool:
+            return np.full_like(junk, self._readers.marks.get(place, False))
+        if self._readers.vocabulary(place) or not tf.as_dtype(junk.dtype).is_floating:
+            return junk
+        factors = (1.1, 0.1) if junk.min() > 0 else (3, -3)
+        return (junk * np.where(np.indices(junk.shape)[1] % 2, *factors)).astype(junk.dtype)
+
+    def _result(self, rule: MaskRule, xs: Arrays, masks: Masks, training: bool) -> Arrays:
+        """The valid values of each output, and then the sum of the losses that the call adds."""
+        (losses := _compat.collected_losses()).clear()
+        ys, found = rule(self._trial.tensors(xs, masks), training), []
+        for y, axes in zip(ys, self._layout.axes, strict=True):
+            if y is None:
+                continue
+            rows, own = np.asarray(y), steps_of(y)
+            for axis, group in axes.items():
+                kept = masks[self._layout.groups[group][0]]
+                if axis == 1:  # On unpadded inputs, a mask that Keras has handed on may not fit.
+                    fits = own is not None and own.shape == y.shape[:2]
+                    kept = np.asarray(own, bool) if fits else np.ones(y.shape[:2], bool)
+                rows = [np.compress(m, row, axis - 1) for m, row in zip(kept, rows, strict=True)]
+            found.append(np.concatenate([x.ravel() for x in rows]) if axes else np.asarray(y))
+        return [*found, np.array(sum(float(tf.reduce_sum(x)) for x in losses))]
+
+
+def _pattern(rows: int, steps: int, turn: int) -> np.ndarray:
+    """Rows take turns: one is padded on the right, and the next on the left and in between."""
+    mask = np.ones((rows, steps + _PADDING), bool)
+    mask[turn % 2 :: 2, steps:] = False
+    mask[1 - turn % 2 :: 2, [0, 1, 2, steps // 2 + 3, steps + 3]] = False
+    return mask

@@ -1,0 +1,102 @@
+"""The maskers and embeddings within an unknown call, and the inputs that they read."""
+
+from collections import defaultdict
+from functools import partial, reduce
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_rnnbook import _checks, trials
+from keras_rnnbook._types import Arrays, Tensors
+from keras_rnnbook.graph.calls import Call
+from keras_rnnbook.graph.ids import checked, embedding_of
+from keras_rnnbook.graph.masking.rules import is_masker, unpadded
+from keras_rnnbook.graph.masking.trial import Lengths, Trial
+from keras_rnnbook.layers.masking import MaskNaN
+from keras_rnnbook.ops import masks
+
+
+class Reader(NamedTuple):
+    layer: keras.Layer
+    place: int  # of the input
+    column: int | None
+
+    def part(self, xs: Any) -> Any:
+        return xs[self.place] if self.column is None else xs[self.place][..., self.column]
+
+
+class Readers:
+    def __init__(self, call: Call, sequences: Lengths) -> None:
+        self._operation, inner = call.operation, trials.layers_of(call.operation)[1:]
+        watched = [x for x in inner if is_masker(x) or embedding_of(x) is x]
+        found = _watch(call, watched, sequences) if watched else []
+        self._maskers = [x for x in found if is_masker(x.layer) and x.place in sequences]
+        self._embeddings = [x for x in found if embedding_of(x.layer)]
+        # Whether a masker reads what the call has computed, so that only the call knows its mask.
+        self.hides_a_masker = bool({*filter(is_masker, watched)} - {x.layer for x in found})
+        # For each input in whose values it finds padding, a value that marks it.
+        self.marks = {x.place: _mark(x.layer) for x in self._maskers}
+        if not self.marks and has_own_masks(call.operation) and [*sequences] == [0]:
+            self.marks = self._own_mark(Trial(call), sequences)
+
+    def vocabulary(self, place: int) -> int | None:
+        return min((x.layer.input_dim for x in self._embeddings if x.place == place), default=None)
+
+    def find(self, xs: Tensors, place: int) -> tf.Tensor:
+        """The steps of an input that any of its readers takes for valid."""
+        found = [unpadded(x.layer, x.part(xs)) for x in self._maskers if x.place == place]
+        found = found or [tf.cast(self._operation.compute_mask(xs[0], None), tf.bool)]
+        return reduce(tf.logical_or, map(masks.of_steps, found))
+
+    def checked(self, xs: Tensors) -> Tensors:
+        xs = list(xs)
+        for layer, place, column in self._embeddings:
+            xs[place] = checked(layer, xs[place], column)
+        return xs
+
+    def _own_mark(self, trial: Trial, sequences: Lengths) -> dict[int, float]:
+        """The value at which the layer's own `compute_mask` masks a step."""
+
+        def is_masked(mark: float) -> bool:
+            (x,) = trial.ones(sequences)
+            x[:, 1] = mark
+            mask = self.find(trial.tensors([x], {}), 0).numpy()
+            return mask.shape == x.shape[:2] and mask[0, 0] and not mask[0, 1]
+
+        return next(({0: x} for x in (*trials.MARKS, np.nan) if trial.attempt(is_masked, x)), {})
+
+
+def has_own_masks(operation: object) -> bool:
+    return isinstance(operation, keras.Layer) and _checks.is_users(type(operation).compute_mask)
+
+
+def makes_masks(operation: object) -> bool:
+    """Whether a mask may start within it."""
+    return any(is_masker(x) or has_own_masks(x) for x in trials.layers_of(operation))
+
+
+def holds_embeddings(operation: object) -> bool:
+    return any(map(embedding_of, trials.layers_of(operation)))
+
+
+def _watch(call: Call, layers: list[keras.Layer], sequences: Lengths) -> list[Reader]:
+    """Runs the call, and compares what these layers are given with its inputs."""
+    trial, seen = Trial(call), defaultdict[keras.Layer, Arrays](list)
+
+    def noted(layer: keras.Layer, inputs: tf.Tensor, **_: object) -> tf.Tensor:
+        seen[layer].append(np.asarray(inputs))
+        return type(layer).call(layer, inputs)
+
+    for layer in layers:
+        vars(trial.copies(layer))["call"] = partial(noted, layer)
+    trial.outputs(xs := trial.ones(sequences, top=2), sequences)
+    parts: list[tuple[int, int | None]] = [(i, None) for i in range(len(xs))]
+    parts += [(i, column) for i, x in enumerate(xs) if x.ndim > 2 for column in range(x.shape[-1])]
+    readers = [Reader(layer, *part) for layer in seen for part in parts]
+    return [x for x in readers if any(np.array_equal(x.part(xs), given) for given in seen[x.layer])]
+
+
+def _mark(masker: keras.Layer) -> float:
+    return np.nan if isinstance(masker, MaskNaN) else getattr(masker, "mask_value", 0)

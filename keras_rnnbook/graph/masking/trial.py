@@ -1,0 +1,94 @@
+"""Runs a call whose code is unknown on made-up inputs."""
+
+import warnings
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_rnnbook import _checks, _compat, trials
+from keras_rnnbook._types import Arrays, T, Tensors
+from keras_rnnbook.graph.calls import Call
+from keras_rnnbook.graph.masking.rules import MaskRule
+
+Lengths = dict[int, int]  # of the inputs at some places
+Masks = dict[int, np.ndarray]  # likewise
+_NOISE = ("dropout", "rate", "recurrent_dropout", "stddev")
+_ANY_SIZE = 4
+
+
+class Plain(MaskRule):
+    """Makes the call as Keras does, but for its warning that a layer does not take masks."""
+
+    @cached_property
+    def layer(self) -> Any:
+        layer = super().layer
+        return _compat.with_masks(layer) if isinstance(layer, keras.Layer) else layer
+
+
+class Trial:
+    """It runs a copy of the call, without dropout."""
+
+    def __init__(self, call: Call) -> None:
+        self.copies = _compat.ShallowCopies()
+        self.call = replace(call, operation=self.copies(call.operation))
+        for part in trials.layers_of(self.call.operation):
+            if not _checks.is_users(type(part)):
+                rates = [name for name in _NOISE if isinstance(vars(part).get(name), float)]
+                vars(part).update(dict.fromkeys(rates, 0.0))
+        self.plain = Plain(self.call)
+        self.rows = next((x.shape[0] for x in call.inputs if x.shape and x.shape[0]), 2)
+
+    def attempt(self, body: Callable[..., T], *args: object) -> T | None:
+        """None if the call does not take what it is given."""
+
+        def run() -> T:
+            with trials.sandbox(self.call.operation, lively=True), quiet_masks():
+                return body(*args)
+
+        try:
+            return trials.isolated(run)
+        except Exception:
+            return None
+
+    def ones(self, lengths: Lengths, top: int = 1) -> Arrays:
+        """Whole numbers from 1 to `top`, which nearly every layer takes."""
+        generator, xs = np.random.default_rng(0), []
+        for i, x in enumerate(self.call.inputs):
+            sizes = {0: x.shape[:1] == (None,) and self.rows, 1: lengths.get(i)}
+            shape = [sizes.get(axis) or n or _ANY_SIZE for axis, n in enumerate(x.shape)]
+            dtype = bytes if x.dtype == "string" else tf.as_dtype(x.dtype).as_numpy_dtype
+            xs.append(generator.integers(1, top + 1, shape).astype(dtype))
+        return xs
+
+    def tensors(self, xs: Arrays, masks: Masks) -> Tensors:
+        found = [tf.constant(x, s.dtype) for x, s in zip(xs, self.call.inputs, strict=True)]
+        for i, mask in masks.items():
+            _compat.set_mask(found[i], tf.constant(mask))
+        return found
+
+    def outputs(self, xs: Arrays, sequences: Collection[int]) -> Any:
+        """Nested as the call nests them, for inputs whose steps are all valid."""
+
+        def run() -> Any:
+            args, kwargs = self.plain.arguments(self.tensors(xs, all_valid(xs, sequences)), False)
+            return self.plain.layer(*args, **kwargs)
+
+        return self.attempt(run)
+
+
+def all_valid(xs: Arrays, sequences: Collection[int]) -> Masks:
+    return {i: np.ones(xs[i].shape[:2], bool) for i in sequences}
+
+
+@contextmanager
+def quiet_masks() -> Iterator[None]:
+    """Without Keras's warning that a layer drops a mask."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message=".*does not support masking")
+        yield
