@@ -1,5 +1,6 @@
 """Operations that pass a NaN on in TensorFlow, but that a runtime would give a number for."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
@@ -33,12 +34,21 @@ def _raw(kind: str, x: tf.Tensor, **options: Any) -> tf.Tensor:
     return getattr(tf.raw_ops, kind)(**{"value" if kind == "AvgPool" else "input": x}, **options)
 
 
-def _by_value(function: Any, *inputs: tf.Tensor, **_: Any) -> tf.Tensor:
+def _by_value(function: Callable[..., tf.Tensor], *inputs: tf.Tensor, **_: Any) -> tf.Tensor:
     y = function(*inputs)
     for x in inputs:
         if x.dtype.is_floating and x.op.type != "Const":
             y = tf.where(tf.math.is_nan(x), x, y)
     return y
+
+
+def _ranked(x: tf.Tensor, k: tf.Tensor, **attributes: Any) -> list[tf.Tensor]:
+    """Each runtime sorts a NaN to a place of its own, so no value of that vector is known."""
+    values, places = tf.math.top_k(x, k, attributes["sorted"], attributes["index_type"])
+    if x.dtype.is_floating:
+        found = tf.reduce_any(tf.math.is_nan(x), -1, keepdims=True)
+        values = tf.where(found, tf.constant(float("nan"), x.dtype), values)
+    return [values, places]
 
 
 def _softplus(x: tf.Tensor) -> tf.Tensor:
@@ -47,7 +57,10 @@ def _softplus(x: tf.Tensor) -> tf.Tensor:
 
 
 _OPTIONS = "keep_dims", "ksize", "strides", "padding", "data_format"
-_IN_ONNX = {kind: partial(_gathering, kind) for kind in ("Max", "Min", "MaxPool", "MaxPool3D")}
+_IN_ONNX: dict[str, Callable[..., Any]] = {
+    **{kind: partial(_gathering, kind) for kind in ("Max", "Min", "MaxPool", "MaxPool3D")},
+    "TopKV2": _ranked,
+}
 _IN_LITERT = _IN_ONNX | {
     "AvgPool": partial(_gathering, "AvgPool"),
     "Exp": partial(_by_value, tf.exp),

@@ -57,6 +57,17 @@ def test_a_window_that_holds_a_nan_has_no_largest_value(kit, tmp_path):
     assert_allclose(kit.run(path, x=x)["y"].ravel(), [np.nan, np.nan, 4])
 
 
+@pytest.mark.parametrize("runtime", ["onnx", "litert"])
+def test_a_vector_that_holds_a_nan_has_no_order(kit, tmp_path, runtime):
+    given, x = keras.Input((None, 3), name="x"), np.float32([[[2, np.nan, 1], [3, 1, 2]]])
+    model = keras.Model(given, {"y": ops.sort(given)})
+    if runtime == "onnx":
+        found = kit.run(rb.export.to_onnx(model, tmp_path / "m.onnx").path, x=x)
+    else:
+        found = in_litert(model, tmp_path, 2)[0](x=x)
+    assert_allclose(found["y"], [[[np.nan] * 3, [1, 2, 3]]])
+
+
 @pytest.mark.parametrize("kind", [rb.layers.LSTM, rb.layers.GRU, rb.layers.SRN])
 def test_huge_and_infinite_readings(kit, tmp_path, kind):
     model, x = kit.randomised(chain(kind(8, return_sequences=True, name="y"))), normal(4, 7, 3)
