@@ -45,7 +45,8 @@ def members(kind):
         for base in kind.__mro__
         if base.__module__.startswith("keras_rnnbook") and "._compat." not in base.__module__
         for key in vars(base)
-        if key in special or not (key[0] == "_" or key in INTERNAL or key in keras_own)
+        if (key in special and base.__name__ != "MaskedCall")
+        or not (key[0] == "_" or key in INTERNAL or key in keras_own)
     }
 
 

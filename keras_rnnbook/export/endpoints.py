@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import Arrays, Tensors
-from keras_rnnbook.export import totals
+from keras_rnnbook.export import hops, totals
 from keras_rnnbook.export.samples import Case
 from keras_rnnbook.export.source import Source
 from keras_rnnbook.graph import CausalModel, Signal
@@ -116,12 +116,7 @@ def step(
 
     def function(*flat: tf.Tensor) -> Tensors:
         xs = [in_whole_hops(x, clock.hop) if t else x for x, t in zip(flat, timed, strict=False)]
-        batch, state = model.batch(xs, None), list(flat[count:])
-        if (lost := model.skipping.lost(batch)) is not None:
-            check = partial(
-                required, ~tf.reduce_any(lost), message=model.skipping.rule, portable=True
-            )
-            batch = batch._replace(inputs=list(map(check, batch.inputs)))
+        batch, state = hops.checked(model, model.batch(xs, None)), list(flat[count:])
         computed = model(batch, state) if float64 else totals.compensated(model, batch, state)
         return model.present(computed.outputs, batch, computed.seen, cut) + computed.state
 
@@ -138,8 +133,15 @@ def step(
             results = run(chunk + state)
             parts.append(results[: len(graph.outputs)])
             state = results[len(graph.outputs) :]
+
+        def joined(signal: Signal, *ys: np.ndarray) -> np.ndarray:
+            y = np.hstack(ys)[:, 0 if cut else signal.timing.warm_up :]
+            # Padding draws the warm-up out, and that is cut too.
+            lacking = signal.timing.steps(length) - y.shape[1] if model.skipping.in_hops else 0
+            return hops.with_lead(y, max(lacking, 0))
+
         return [
-            np.hstack(ys)[:, 0 if cut else signal.timing.warm_up :] if signal.timed else ys[-1]
+            joined(signal, *ys) if signal.timed else ys[-1]
             for signal, *ys in zip(graph.outputs, *parts, strict=True)
         ]
 
@@ -158,12 +160,13 @@ def step(
             if s.timed
         ]
         if free[1] or all(given == declared for given, declared in lengths):
-            return source.expected(inputs, nudge)
-        # The model's `call` takes one length only, at which the probe has held this form to it.
-        return source.evaluate(lambda *xs: model.whole(list(xs)), inputs, nudge)
+            outputs = source.expected(inputs, nudge)
+        else:  # The model's `call` takes one length only, at which the probe has tried this form.
+            outputs = source.evaluate(lambda *xs: model.whole(list(xs)), inputs, nudge)
+        return hops.as_streamed(model, inputs, outputs)
 
     def cases() -> list[Case]:
-        return list(map(in_whole_chunks, source.cases(*free)))
+        return hops.skippable(model, list(map(in_whole_chunks, source.cases(*free))))
 
     names = [*graph.input_names, *state_names(pieces)]
     if len(set(names)) < len(names):

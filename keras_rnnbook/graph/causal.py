@@ -10,18 +10,18 @@ import tensorflow as tf
 
 from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import Mask, State, T, Tensors
-from keras_rnnbook.engines import Context, Transitions, current_engine, engine_of
+from keras_rnnbook.engines import Context, Transitions, engine_of
 from keras_rnnbook.graph.batch import Batch, by_hop
 from keras_rnnbook.graph.calls import Call, Graph, Signal, StandIn, signals, substitute
-from keras_rnnbook.graph.masking.rules import blanked, steps_of
+from keras_rnnbook.graph.masking.model import MaskedValues
+from keras_rnnbook.graph.masking.rules import blanked
 from keras_rnnbook.graph.probe import probe_call, probe_model
 from keras_rnnbook.graph.rulebook import rule_of
 from keras_rnnbook.graph.rules import NoiseRule, Rule
-from keras_rnnbook.graph.skipping import Skipping, ends_in_a_hop, moves_steps
+from keras_rnnbook.graph.skipping import Skipping, carried_mask, moves_steps
 from keras_rnnbook.graph.timing import Clock, Timing
 from keras_rnnbook.layers.streamable import NotCausalError
 from keras_rnnbook.ops import Noise, masks, pad_to, partition, wide
-from keras_rnnbook.ops.checks import required
 
 
 class Computed(NamedTuple):
@@ -73,12 +73,12 @@ class CausalModel:
     ) -> Computed:
         """Masked steps are computed too, so a gradient needs inputs there that the model takes."""
         clock, seen, batch = self.clock, self.seen(state), self.skipping.completed(batch)
-        tensors, valid = {}, by_hop(reduce(masks.either, batch.masks))
+        given, valid = {}, by_hop(reduce(masks.either, batch.masks))
         for signal, x in zip(self.graph.inputs, batch.inputs, strict=True):
             x = clock.unfold(x, signal.timing) if signal.timed else masks.first(x, valid)
-            tensors[signal] = tf.identity(x)
-        for signal, mask in zip(tensors, self.skipping.found([*tensors.values()]), strict=True):
-            tensors[signal] = self.skipping.attached(signal, tensors[signal], mask)
+            given[signal] = tf.identity(x)
+        found = zip(given, self.skipping.found([*given.values()]), strict=True)
+        tensors = MaskedValues(given, dict(found))
         draws: dict[Rule, dict[Noise, tf.Tensor]] = {rule: {} for rule in self.rules}
         for (rule, noise), draw in zip(self.noises, batch.draws, strict=False):
             if draw is not None:
@@ -88,19 +88,20 @@ class CausalModel:
 
         after: State = []
         for rule, own in self.by_rule(state):
-            inputs, options = substitute((rule.inputs, rule.options), tensors.__getitem__)
+            inputs, options = substitute(
+                (rule.inputs, rule.options), tensors.seen_by(rule.call).get
+            )
             mask = self.mask_of(batch, rule.call, seen)
             if rule.blanks_warm_up and rule.call.timing.warm_up:
                 inputs, mask = [masks.select(mask, inputs[0])], self.mask_of(batch, rule.call)
-            carried = self._carried(rule, tensors)
-            mask = mask if moves_steps(rule.call) else masks.both(mask, carried)
+            carried = carried_mask(rule.call, tensors)
+            moves = carried is not None and moves_steps(rule.call)
+            mask = mask if moves else masks.both(mask, carried)
             context = Context(mask, rule.training(training), draws[rule], noted)
             outputs, own = rule.stream_call(inputs, own, context, **options)
             for signal, y in zip(rule.call.outputs, keras.tree.flatten(outputs), strict=True):
                 if carried is not None and signal.timed and not rule.carrier:
-                    onward = (
-                        self.mask_of(batch, signal, seen) if moves_steps(rule.call) else carried
-                    )
+                    onward = self.mask_of(batch, signal, seen) if moves else carried
                     y = _compat.under_mask(y, masks.both(_compat.get_mask(y), onward))
                     y = blanked(y, onward) if rule.blanks_warm_up else y
                 if training and signal.timing.delay > rule.call.timing.delay:
@@ -113,11 +114,6 @@ class CausalModel:
             after.append(clock.count(seen, self._every_hop(batch) if valid is None else valid))
         after = [tf.cast(new, old.dtype) for new, old in zip(after, state, strict=True)]
         return Computed([tensors[signal] for signal in self.graph.outputs], after, tensors, seen)
-
-    def _carried(self, rule: Rule, tensors: dict[Signal, tf.Tensor]) -> Mask:
-        """The mask that an `rb` model's tensors bring to a call."""
-        read = [tensors[x] for x in rule.call.inputs if x.timed and rule.call.skips_padding]
-        return reduce(masks.both, map(steps_of, read), None)
 
     def whole(self, inputs: Tensors, draws: bool = False) -> Tensors:
         """What the model's `call` gives on sequences of any length. With `draws`, in training."""
@@ -203,8 +199,8 @@ class CausalModel:
     def ragged_batch(self, inputs: Sequence[tf.Tensor], mask: Mask = None) -> Batch:
         """From whole sequences, each of any length. Masked steps fill up the last hop."""
         inputs, valid = list(inputs), list[Mask]()
-        found = self.skipping.found(inputs) if self.skipping.counting else []
-        mask = reduce(masks.both, map(masks.of_steps, found), given := mask)
+        found = self.skipping.found(inputs) if self.skipping.in_hops else []
+        mask = reduce(masks.both, map(masks.of_steps, found), mask)
         for i, (signal, x) in enumerate(zip(self.graph.inputs, inputs, strict=True)):
             own = masks.full(mask, x) if signal.timed else None
             if signal.timed and self.clock.hop > 1:
@@ -213,18 +209,8 @@ class CausalModel:
                 own = self.clock.fold(pad_to(own, size), Timing())
             valid.append(own)
         batch = self.batch(inputs, None)._replace(masks=valid)
-        if mask is given:
-            return batch
-        holds = tf.reduce_all(reduce(masks.both, found) == reduce(masks.either, found))
-        if self.clock.hop > 1:
-            split = tf.reduce_any(batch.step_mask[..., 0] != batch.step_mask[..., -1])
-            holds &= ends_in_a_hop(batch.step_mask)
-            holds &= ~split | (not any(rule.whole_hops for rule in self.rules))
-        advice = " Pad on the right, or by whole hops; or use untruncated BPTT."
-        check = partial(required, holds, message=self.skipping.rule + advice)
-        return batch._replace(
-            inputs=[check(x, portable=current_engine().portable) for x in batch.inputs]
-        )
+        whole_hops = any(rule.whole_hops for rule in self.rules)
+        return self.skipping.checked_sequences(batch, found, whole_hops)
 
     def mask_of(self, batch: Batch, part: Signal | Call, seen: tf.Tensor | None = None) -> Mask:
         """The batch's mask on the steps of a signal or a call; with `seen`, less their warm-up."""

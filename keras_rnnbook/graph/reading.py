@@ -1,8 +1,9 @@
 """What users hand over, checked and converted once, before any state moves."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -90,21 +91,19 @@ def faults_in(model: CausalModel, batch: Batch) -> np.ndarray | None:
     if all(x.dtype.kind in "biuO" or np.isfinite(x).all() for x in batch.inputs):
         return None
     if (faults := faulty_steps(model, batch)).any() and model.skipping.active:
-        found = [x for x in model.skipping.on_arrays("found", batch) if x is not None]
-        if len(found) == len(model.sequences) and all(
-            x.timed or np.isfinite(a).all()
-            for x, a in zip(model.graph.inputs, batch.inputs, strict=True)
-        ):
-            faults &= np.any(found, axis=0)
+        found = model.skipping.on_arrays(model.skipping.found_in, batch)
+        faults = faulty_steps(model, batch, found)
     return faults if faults.any() else None
 
 
-def faulty_steps(model: CausalModel, batch: Batch) -> np.ndarray:
+def faulty_steps(model: CausalModel, batch: Batch, found: Sequence[Mask] = ()) -> np.ndarray:
+    """`found` has the mask that the model makes of each input, if that is known."""
     valid = sound = batch.step_mask.reshape(len(batch.mask), -1)
-    for signal, array in zip(model.graph.inputs, batch.inputs, strict=True):
+    for signal, array, mask in zip_longest(model.graph.inputs, batch.inputs, found):
         if array.dtype.kind not in "biuO":
             steps = array.reshape(len(array), valid.shape[1] if signal.timed else 1, -1)
             finite = np.isfinite(steps).all(-1)
+            finite = finite if mask is None else finite | ~mask
             sound = sound & _excused(signal, steps, finite)
     return valid & ~sound
 
@@ -123,8 +122,8 @@ def read_finite_batch(model: CausalModel, *args: Any) -> Batch:
             f"Expected finite inputs. Received {describe_faults(faults)}. Mask those steps, as "
             "`rb.layers.MaskNaN()` at the model's start does. Nothing has changed."
         )
-    if model.skipping.active and model.skipping.counting:
-        (lost,) = model.skipping.on_arrays("lost", batch)
+    if model.skipping.in_hops:
+        (lost,) = model.skipping.on_arrays(model.skipping.lost, batch)
         if lost is not None and lost.any():
             row, step = np.argwhere(lost)[0]
             raise ValueError(

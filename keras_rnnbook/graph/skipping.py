@@ -4,22 +4,27 @@ Where each signal has the steps of the inputs, masks travel on the tensors. Stri
 windows count steps, so a model that has them can only skip whole hops of its inputs.
 """
 
-from collections.abc import Sequence
-from functools import cached_property, reduce
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial, reduce
+from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
 from keras_rnnbook import _compat
 from keras_rnnbook._types import Mask, Tensors
+from keras_rnnbook.engines import current_engine
 from keras_rnnbook.graph.batch import Batch
 from keras_rnnbook.graph.calls import Call, Graph, Signal
 from keras_rnnbook.graph.masking.model import MaskedGraph, starts_a_mask
 from keras_rnnbook.graph.masking.readers import holds_embeddings
+from keras_rnnbook.graph.masking.rules import steps_of
 from keras_rnnbook.graph.timing import Clock, Timing
 from keras_rnnbook.layers.masking import MaskNaN
 from keras_rnnbook.layers.streamable import NotCausalError
 from keras_rnnbook.ops import masks
+from keras_rnnbook.ops.checks import required
 
 
 class _Completed(Batch):
@@ -33,6 +38,11 @@ class Skipping:
         self._programs = _compat.Cache()
         self.active = self._masked.makes_masks and all(x.skips_padding for x in graph.calls)
         self.counting: Call | None = None  # the first call that goes by the number of steps
+
+    @property
+    def in_hops(self) -> bool:
+        """Whether the model both masks steps and counts them."""
+        return self.active and self.counting is not None
 
     def set_clock(self, clock: Clock) -> None:
         self._clock, late = clock, dict[Signal, Call]()
@@ -67,16 +77,9 @@ class Skipping:
             [self._clock.unfold(x, s.timing) if s.timed else x[:, 0] for s, x in pairs]
         )
 
-    def attached(self, signal: Signal, x: tf.Tensor, mask: Mask) -> tf.Tensor:
-        """An input as the model's calls read it: under its mask, and with zeros there."""
-        compared = any(
-            signal in c.inputs and c.outputs[0].dtype == "bool" for c in self._graph.calls
-        )
-        return _compat.set_mask(x if compared else masks.select(mask, x), mask)
-
     def completed(self, batch: Batch) -> Batch:
         """With each hop masked in which the model would mask a step."""
-        if not (self.active and self.counting) or isinstance(batch, _Completed):
+        if not self.in_hops or isinstance(batch, _Completed):
             return batch
         kept = self._clock.fold(reduce(masks.both, self.found_in(batch)), Timing())
         if kept is None:
@@ -91,23 +94,35 @@ class Skipping:
 
     def lost(self, batch: Batch) -> tf.Tensor | None:
         """The steps, `(batch, time)`, that `completed` masks though the model would read them."""
-        if not (self.active and self.counting):
+        if not self.in_hops:
             return None
         read = reduce(masks.either, self.found_in(batch))
         given, kept = (reduce(masks.either, x.masks) for x in (batch, self.completed(batch)))
         if read is None:
             return None
-        return masks.both(read, self._clock.unfold(given, Timing())) & ~self._clock.unfold(
-            kept, Timing()
-        )
+        unfold = partial(self._clock.unfold, timing=Timing())
+        return masks.both(read, unfold(given)) & ~unfold(kept)
 
-    def on_arrays(self, what: str, batch: Batch) -> list[np.ndarray | None]:
-        """`found_in` or `lost`, as one program."""
-        given = Batch(batch.inputs, batch.masks)
-        present: list[bool] = []
+    def checked_sequences(self, batch: Batch, found: list[Mask], whole_hops: bool) -> Batch:
+        """Whole sequences under the `found` masks. Unless `whole_hops`, a row may end within one."""
+        if all(mask is None for mask in found):
+            return batch
+        holds = tf.reduce_all(reduce(masks.both, found) == reduce(masks.either, found))
+        if self._clock.hop > 1:
+            mask = batch.step_mask
+            whole, used = tf.reduce_all(mask, 2), tf.reduce_any(mask, 2)
+            ends = masks.last(used) & tf.reduce_all(mask[:, :, :-1] | ~mask[:, :, 1:], 2)
+            holds &= tf.reduce_all(whole | ~used | (ends & (not whole_hops)))
+        message = f"{self.rule} Pad on the right, or by whole hops; or use untruncated BPTT."
+        check = partial(required, holds, message=message, portable=current_engine().portable)
+        return batch._replace(inputs=list(map(check, batch.inputs)))
+
+    def on_arrays(self, method: Callable[[Batch], Any], batch: Batch) -> list[np.ndarray | None]:
+        """Runs `found_in` or `lost` as one program."""
+        given, present = Batch(batch.inputs, batch.masks), list[bool]()
 
         def body(batch: Batch) -> Tensors:
-            found = self.found_in(batch) if what == "found" else [self.lost(batch)]
+            found = keras.tree.flatten(method(batch))
             present[:] = [x is not None for x in found]
             return [x for x in found if x is not None]
 
@@ -115,7 +130,7 @@ class Skipping:
             specs = given.map(lambda x: tf.TensorSpec((None, None, *x.shape[2:]), x.dtype))
             return _compat.program(body, [specs], serial=True), present
 
-        run, present = self._programs.get((what, *(x.dtype for x in batch.inputs)), trace)
+        run, present = self._programs.get((method, *(x.dtype for x in batch.inputs)), trace)
         results = iter(run(*given.flat()))
         return [next(results).numpy() if own else None for own in present]
 
@@ -144,8 +159,7 @@ def moves_steps(call: Call) -> bool:
     return any(y.timed and y.timing[:2] != call.timing[:2] for y in call.outputs)
 
 
-def ends_in_a_hop(mask: tf.Tensor) -> tf.Tensor:
-    """Whether a folded mask splits no hop but each row's last, of which it keeps the start."""
-    whole, used = tf.reduce_all(mask, 2), tf.reduce_any(mask, 2)
-    starts = tf.reduce_all(mask[:, :, :-1] | ~mask[:, :, 1:], 2)
-    return tf.reduce_all(whole | ~used | (masks.last(used) & starts))
+def carried_mask(call: Call, tensors: dict[Signal, tf.Tensor]) -> Mask:
+    """The mask that the tensors of an `rb` model bring to a call."""
+    read = [tensors[x] for x in call.inputs if x.timed and call.skips_padding]
+    return reduce(masks.both, map(steps_of, read), None)

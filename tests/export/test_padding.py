@@ -19,6 +19,7 @@ MODELS = [
     ("own positions", "transposed convolution", "average"),
     ("own statistics", "lstm"),
 ]
+CAUSAL = "valid convolution", "gru", "maximum", "dense"
 
 
 def by_onnx(model, x, folder):
@@ -56,3 +57,10 @@ def test_a_streaming_file_skips_whole_hops_and_fails_on_a_split_one(tmp_path):
     assert_close(session.run(None, {first.name: x} | state)[0], expected)
     with pytest.raises(Exception, match="whole_hops_of_2_steps"):
         session.run(None, {first.name: x[:, 1:-1]} | state)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("export", [rb.export.to_saved_model, rb.export.to_litert])
+def test_the_check_of_a_streaming_file_covers_a_warm_up_under_padding(export, tmp_path):
+    report = export(model_of(*map(PARTS.get, CAUSAL)), tmp_path / "m")
+    assert report.error < 1e-5

@@ -100,7 +100,7 @@ class Examples:
         for y, axes in zip(ys, self._layout.axes, strict=True):
             if y is None:
                 continue
-            rows, own = np.asarray(y), steps_of(y)
+            rows, own = list(np.asarray(y)) if axes else [], steps_of(y)
             for axis, group in axes.items():
                 kept = masks[self._layout.groups[group][0]]
                 if axis == 1:  # On unpadded inputs, a mask that Keras has handed on may not fit.

@@ -1,5 +1,6 @@
 """Runs a graph so that padding changes nothing."""
 
+from collections.abc import Mapping
 from functools import cached_property, reduce
 
 import keras
@@ -18,6 +19,20 @@ from keras_rnnbook.layers.mending import needs_mending
 from keras_rnnbook.ops import masks
 
 Values = dict[Signal, tf.Tensor]
+
+
+class MaskedValues(Values):
+    """A graph's tensors. Zeros at its inputs' masked steps keep NaN out of the gradients."""
+
+    def __init__(self, inputs: Values, found: Mapping[Signal, Mask]) -> None:
+        masked = {x: mask for x, mask in found.items() if mask is not None}
+        self._raw = {x: under_mask(inputs[x], mask) for x, mask in masked.items()}
+        blank = {x: under_mask(masks.select(m, inputs[x]), m) for x, m in masked.items()}
+        super().__init__(inputs | blank)
+
+    def seen_by(self, call: Call) -> Values:
+        """A comparison may look for the padding value itself."""
+        return self | self._raw if call.outputs[0].dtype == "bool" else self
 
 
 class MaskedGraph:
@@ -42,15 +57,9 @@ class MaskedGraph:
             for rule in self._rules_without_masks:
                 _store(given, rule, rule([given[x] for x in rule.call.inputs], training))
             return [given[y] for y in self.graph.outputs]
-        values, found = dict(given), self.input_masks(given)
-        for x, mask in found.items():
-            # Zeros keep a NaN out of the gradients of the layers before the masker.
-            blank = masks.select(mask, given[x])
-            values[x], given[x] = under_mask(blank, mask), under_mask(given[x], mask)
+        values = MaskedValues(given, self.input_masks(given))
         for rule in self.plan.rules:
-            # A comparison may look for the padding value itself.
-            known = values | given if rule.call.outputs[0].dtype == "bool" else values
-            _store(values, rule, rule(self._aligned(rule, known), training))
+            _store(values, rule, rule(self._aligned(rule, values.seen_by(rule.call)), training))
         return [values[y] for y in self.graph.outputs]
 
     def input_masks(self, given: Values) -> dict[Signal, tf.Tensor]:

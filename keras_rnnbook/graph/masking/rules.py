@@ -310,7 +310,7 @@ def unpadded(masker: keras.Layer, x: tf.Tensor) -> tf.Tensor:
 
 def mask_of(x: tf.Tensor) -> Mask:
     """The attached mask, unless it is one of whole rows."""
-    mask = get_mask(x)
+    mask: Any = get_mask(x)
     return mask if tf.is_tensor(mask) and mask.shape.rank > 1 else None
 
 
