@@ -14,21 +14,16 @@ from keras_rnnbook import _compat
 from keras_rnnbook.graph.ids import checked
 
 
-def embeddings(operation: object) -> list[keras.layers.Embedding]:
-    """It, if it is one, and all those within it."""
-    layers = _compat.sublayers(operation, True) if isinstance(operation, keras.Layer) else []
-    return [layer for layer in layers if isinstance(layer, keras.layers.Embedding)]
+def embeddings(model: keras.Model) -> list[keras.layers.Embedding]:
+    return [x for x in _compat.sublayers(model) if isinstance(x, keras.layers.Embedding)]
 
 
-def with_checked_ids(operation: Any) -> Any:
-    """A copy on the same weights whose embeddings check their ids, if it has any."""
-    if not (found := embeddings(operation)):
-        return operation
+def checking_copies(model: keras.Model) -> _compat.ShallowCopies:
+    """Gives copies of the model and its layers, on the same weights, that check their ids."""
     copies = _compat.ShallowCopies()
-    copy = copies(operation)
-    for layer in found:
+    for layer in embeddings(model):
         check_ids(copies(layer))
-    return copy
+    return copies
 
 
 def check_ids(copy: keras.layers.Embedding) -> None:

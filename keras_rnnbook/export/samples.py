@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from keras_rnnbook import _compat, trials
 from keras_rnnbook._types import Arrays, Data, Nested, Tensors
-from keras_rnnbook.export.ids import embeddings, with_checked_ids
+from keras_rnnbook.export.ids import checking_copies, embeddings
 from keras_rnnbook.graph import (
     Graph,
     Signal,
@@ -71,7 +71,7 @@ class Samples:
         # Where ids are computed from the inputs, only a run shows whether they are valid.
         read = {id(x) for signal in self.signals for op in signal.readers for x in _lookups(op)}
         computes_ids = any(id(x) not in read for x in embeddings(model))
-        self._checked = with_checked_ids(model) if computes_ids else None
+        self._checked = checking_copies(model)(model) if computes_ids else None
         self._least: int | None = None  # of made-up values, if they may end up as ids
         if computes_ids and given is None:
             self._find_valid_ids()

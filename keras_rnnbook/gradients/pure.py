@@ -21,6 +21,7 @@ from keras_rnnbook.graph import (
     Rule,
     Signal,
 )
+from keras_rnnbook.graph.calls import StandIn
 from keras_rnnbook.layers.recurrent import Recurrent, core_of
 from keras_rnnbook.ops import join, masks, scan, split
 
@@ -31,13 +32,18 @@ class PureModel(CausalModel):
     by_step = False  # see `stepwise`
 
     def __init__(
-        self, model: keras.Model, purpose: str, training: bool = True, pooled: bool = False
+        self,
+        model: keras.Model,
+        purpose: str,
+        training: bool = True,
+        pooled: bool = False,
+        stand_in: StandIn | None = None,
     ) -> None:
         """If `pooled`, all rows of a window run at once and once only, so it has statistics."""
         self.training, self._pooled = training, pooled
         self.statistics: list[keras.Variable] = []  # the moving ones, which a window changes
         self.random: list[Rule] = []  # those that draw noise of their own in training
-        super().__init__(model, purpose)
+        super().__init__(model, purpose, stand_in)
         self.variables, self.trainable = model.weights, model.trainable_weights
         # That of sensitivities and sums.
         self.dtype = tf.float64 if any(v.dtype == "float64" for v in self.variables) else tf.float32
@@ -47,7 +53,8 @@ class PureModel(CausalModel):
         called = {id(rule.operation) for rule in self.rules}
         for layer in _compat.sublayers(model, include_self=True):
             penalty = layer.activity_regularizer
-            if penalty and (type(penalty) not in _ELEMENTWISE_PENALTIES or id(layer) not in called):
+            is_called = id(stand_in(layer) if stand_in else layer) in called
+            if penalty and (type(penalty) not in _ELEMENTWISE_PENALTIES or not is_called):
                 advice = "Use L1 or L2, on a layer that is not inside a wrapper or a cell"
                 self._refuse(layer, f"has an activity regularizer that does not split. {advice}")
         for rule in self.rules:

@@ -163,3 +163,15 @@ def test_a_learner_checks_ids_and_classes(tmp_path, file):
         refuses(run, x=np.int32([[1, wrong]]), target=np.float32([[0, 2]]))
     for wrong in -2, 3:
         refuses(run, "classes.must", x=x, target=np.float32([[0, wrong]]))
+
+
+@pytest.mark.parametrize("learns", [False, True])
+def test_a_column_of_ids_in_a_nested_model_step_by_step(tmp_path, learns):
+    words = layers.Embedding(5, 2, activity_regularizer="l2")
+    front = keras.Model(row := keras.Input((None, 2)), words(row[..., 0]))
+    model, x = reader(front, rb.Model, (None, 2), "float32"), np.float32([[[4, -9]]])
+    model.compile("sgd", "mse", gradient="rtrl")
+    target = {"target": np.zeros((1, 1, 3), "float32")} if learns else {}
+    run = in_onnx(rb.OnlineLearner(model) if learns else model, tmp_path, streaming=True)
+    assert_allclose(run(x=x, **target), model(x), atol=1e-6)
+    refuses(run, x=x - 5, **target)

@@ -1,7 +1,6 @@
 """`OnlineLearner.learn` inside a trace: the learner's own parts, taken hop by hop."""
 
 from collections.abc import Callable, Collection, Sequence
-from copy import copy
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,7 +11,7 @@ import tensorflow as tf
 from keras_rnnbook import _compat
 from keras_rnnbook._types import T, Tensors
 from keras_rnnbook.engines import Engine, Job, Unrolled, using, ways
-from keras_rnnbook.export.ids import with_checked_ids
+from keras_rnnbook.export.ids import checking_copies, embeddings
 from keras_rnnbook.export.learning.arrays import Traced, tensor
 from keras_rnnbook.export.learning.lowering import standard_operations
 from keras_rnnbook.export.learning.state import Held
@@ -46,7 +45,9 @@ class LearningStep:
         varies = not all(x.timed for x in self.pure.graph.inputs)
         objective = self.objective._replace(model=self.pure.stepwise() if varies else self.pure)
         self._update = UpdateStep(twin.model, objective, guarded=True, method=method)
-        self._predictor = _checking_ids(self.pure)  # Every step is predicted before it is learned.
+        self._predictor = self.pure
+        if embeddings(model := twin.model):  # Every step is predicted before it is learned.
+            self._predictor = PureModel(model, self.pure.purpose, stand_in=checking_copies(model))
         self._values = [x.numpy() for x in self.pure.values()]
 
     def __call__(self, inputs: Tensors, targets: Tensors, start: Held) -> tuple[Tensors, Held]:
@@ -210,15 +211,6 @@ class LearningStep:
     def _with(held: T, changed: Tensors) -> T:
         new = iter(changed)
         return apply(lambda x: next(new) if tf.is_tensor(x) else x, held)
-
-
-def _checking_ids(pure: PureModel) -> PureModel:
-    checked = copy(pure)
-    checked.rules = list(map(copy, pure.rules))
-    for rule in checked.rules:
-        names = [name for name, x in vars(rule).items() if x is rule.operation]
-        vars(rule).update(dict.fromkeys(names, with_checked_ids(rule.operation)))
-    return checked
 
 
 def _raw(arrays: Sequence[Traced], places: Collection[int]) -> list[Traced]:
