@@ -3,6 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Collection
+from functools import partial
 from importlib import import_module
 from itertools import takewhile
 from numbers import Integral, Real
@@ -55,6 +56,9 @@ def describe(layer: keras.Operation) -> str:
 
 def is_users(definition: object) -> bool:
     """Whether a class or a function comes from neither Keras nor this library."""
+    if isinstance(definition, partial):
+        parts = definition.func, *definition.args, *definition.keywords.values()
+        return any(map(is_users, filter(callable, parts)))
     return not str(getattr(definition, "__module__", "")).startswith(_LIBRARIES)
 
 
