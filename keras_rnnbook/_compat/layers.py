@@ -126,6 +126,11 @@ def view_of(layer: keras.Layer, **changes: object) -> keras.Layer:
     return view
 
 
+def unconnected(layer: keras.Layer) -> keras.Layer:
+    """A view that can be called in a new graph without leaving a node on the layer."""
+    return view_of(layer, _inbound_nodes=[], _outbound_nodes=[])
+
+
 def with_masks(layer: keras.Layer) -> keras.Layer:
     """A view that takes masks without Keras's warning that it would drop them."""
     if isinstance(layer, keras.layers.Bidirectional):

@@ -1,6 +1,7 @@
 """Padding in the streaming file of a model that counts steps, and so skips only whole hops."""
 
 from functools import partial
+from itertools import compress, product
 
 import numpy as np
 import tensorflow as tf
@@ -31,11 +32,9 @@ def skippable(model: CausalModel, cases: list[Case]) -> list[Case]:
 
     def mended(case: Case) -> Case:
         inputs, hop = [x.copy() for x in case.inputs], model.clock.hop
-        for row, step in np.argwhere(lost(inputs)):
-            for x in [
-                x for x, signal in zip(inputs, model.graph.inputs, strict=True) if signal.timed
-            ]:
-                x[row, step - step % hop :][:hop] = x[row, step - step % hop]
+        sequences = compress(inputs, [signal.timed for signal in model.graph.inputs])
+        for x, (row, step) in product(sequences, np.argwhere(lost(inputs))):
+            x[row, step - step % hop :][:hop] = x[row, step - step % hop]
         return case._replace(inputs=inputs)
 
     return [case for case in map(mended, cases) if case.basic or not lost(case.inputs).any()]

@@ -130,6 +130,10 @@ class Samples:
         declared = any(x.shape[1] for x in self.signals if x.timed) and not self._given
         for size in dict.fromkeys(free + [(None, None)] * declared):
             cases.append(Case(self._resized(*size) if self._given else self.made_up(*size), False))
+        if self._given and any(padding_value(x) is not None for x in self.signals if x.timed):
+            size = 4 if any_batch else None, 8 if any_length else None
+            padded = list(map(_padded, self.signals, self._resized(*size)))
+            cases.append(Case(padded, False, "padded"))
         usual = 4 if any_batch else None, 8 if any_length else None
         for kind in [] if self._given else _KINDS:
             cases.append(Case(self.made_up(*usual, kind), False, kind))
@@ -210,9 +214,7 @@ class Samples:
                 x = random.normal(size=shape)
             if self._least is not None and not (vocabulary(signal) or signal.dtype == "string"):
                 x = self._least + abs(x) % 2
-            if signal.timed and (value := padding_value(signal)) is not None:
-                x[_padded_steps(*shape[:2])] = value
-            inputs.append(x.astype(declared.dtype.as_numpy_dtype))
+            inputs.append(_padded(signal, x).astype(declared.dtype.as_numpy_dtype))
         return inputs
 
 
@@ -238,6 +240,13 @@ def _gapped(inputs: Arrays, share: float) -> Arrays:
     for x in [x for x in gapped if x.dtype.kind == "f"]:
         x.flat[round((x[0].size - 1) * share)] = np.nan
     return gapped
+
+
+def _padded(signal: Signal, x: np.ndarray) -> np.ndarray:
+    """Changes `x`, if the model masks this input."""
+    if signal.timed and (value := padding_value(signal)) is not None:
+        x[_padded_steps(*x.shape[:2])] = value
+    return x
 
 
 def _padded_steps(batch: int, steps: int) -> np.ndarray:

@@ -217,6 +217,18 @@ class Graph:
         return call.outputs
 
 
+def opens_plainly(node: _compat.Node) -> bool:
+    """Whether a nested model's graph holds all that a call of the model does."""
+    model = node.operation
+    if (graph := _compat.graph_of(model)) is None:
+        return False
+    fed = keras.tree.flatten(node.args[:1] or node.kwargs.get("inputs"))
+    kinds = [[(len(x.shape), x.dtype) for x in xs if x is not None] for xs in (fed, graph.inputs)]
+    return kinds[0] == kinds[1] and not (
+        _checks.overrides_call(model) or model.activity_regularizer
+    )
+
+
 def vocabulary(signal: Signal) -> int | None:
     """How many ids a signal may take, if it feeds an embedding."""
     readers = [x.layer if is_time_distributed(x) else x for x in signal.readers]

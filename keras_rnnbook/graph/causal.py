@@ -88,9 +88,8 @@ class CausalModel:
 
         after: State = []
         for rule, own in self.by_rule(state):
-            inputs, options = substitute(
-                (rule.inputs, rule.options), tensors.seen_by(rule.call).get
-            )
+            known = tensors.seen_by(rule.call)
+            inputs, options = substitute((rule.inputs, rule.options), known.__getitem__)
             mask = self.mask_of(batch, rule.call, seen)
             if rule.blanks_warm_up and rule.call.timing.warm_up:
                 inputs, mask = [masks.select(mask, inputs[0])], self.mask_of(batch, rule.call)

@@ -11,6 +11,7 @@ import tensorflow as tf
 from keras_rnnbook import _compat, trials
 from keras_rnnbook._types import Arrays, Mask, State, Tensors
 from keras_rnnbook.graph.calls import Graph, Signal
+from keras_rnnbook.graph.masking.rules import is_masker
 from keras_rnnbook.graph.probe import Trial
 from keras_rnnbook.graph.timing import Clock, Timing, steps_consumed
 
@@ -65,6 +66,8 @@ def _on_trial(layer: keras.Layer, refusing: bool) -> keras.Layer:
             vars(part).update({key: 0.0 for key in rates if isinstance(vars(part)[key], float)})
         if refusing and "mask" in _compat.parameters(part):
             vars(part)["call"] = _refusing_padding(part.call)
+        if refusing and is_masker(part):  # Its mask may be lost before any layer reads it.
+            vars(part)["call"] = _refusing_marks(part, part.call)
     return _compat.of_any_length(view)
 
 
@@ -74,6 +77,15 @@ def _refusing_padding(call: Callable[..., Any]) -> Callable[..., Any]:
         if tf.executing_eagerly() and not all(map(np.all, given)):
             raise _PaddedError
         return call(*args, **kwargs)
+
+    return checked
+
+
+def _refusing_marks(masker: keras.Layer, call: Callable[..., Any]) -> Callable[..., Any]:
+    def checked(inputs: tf.Tensor, **kwargs: Any) -> Any:
+        if tf.executing_eagerly() and not np.all(masker.compute_mask(inputs, None)):
+            raise _PaddedError
+        return call(inputs, **kwargs)
 
     return checked
 

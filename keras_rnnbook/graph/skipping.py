@@ -104,7 +104,7 @@ class Skipping:
         return masks.both(read, unfold(given)) & ~unfold(kept)
 
     def checked_sequences(self, batch: Batch, found: list[Mask], whole_hops: bool) -> Batch:
-        """Whole sequences under the `found` masks. Unless `whole_hops`, a row may end within one."""
+        """Sequences under the `found` masks. Unless `whole_hops`, a row may end within one."""
         if all(mask is None for mask in found):
             return batch
         holds = tf.reduce_all(reduce(masks.both, found) == reduce(masks.either, found))

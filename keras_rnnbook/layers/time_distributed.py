@@ -2,6 +2,7 @@
 for the length when the length is not known in advance."""
 
 from functools import partial
+from typing import Any
 
 import keras
 import tensorflow as tf
@@ -38,14 +39,17 @@ def call(
     offered, taken = {"training": training, "mask": own}, _compat.parameters(inner)
     x = _compat.set_mask(fold(inputs), own if wrapper.supports_masking else None)
     rows = inner.call(x, **{key: value for key, value in offered.items() if key in taken})
-
-    def unfolded(y: tf.Tensor) -> tf.Tensor:
-        whole = tf.reshape(y, tf.concat([tf.shape(inputs)[:2], tf.shape(y)[1:]], axis=0))
-        return tf.ensure_shape(whole, [*inputs.shape[:2], *y.shape[1:]])
-
     kept = _compat.get_mask(rows) if wrapper.supports_masking else None
     within = kept is not None and 1 < kept.shape.rank < rows.shape.rank
-    return _compat.set_mask(unfolded(rows), unfolded(kept) if within else None)
+    return _compat.set_mask(unfolded(rows, inputs), unfolded(kept if within else None, inputs))
+
+
+def unfolded(rows: Any, like: tf.Tensor) -> Any:
+    """With the two leading axes of the tensor that was folded."""
+    if rows is None:
+        return None
+    whole = tf.reshape(rows, tf.concat([tf.shape(like)[:2], tf.shape(rows)[1:]], axis=0))
+    return tf.ensure_shape(whole, [*like.shape[:2], *rows.shape[1:]])
 
 
 def compute_mask(wrapper: keras.Layer, inputs: tf.Tensor, mask: Mask) -> Mask:

@@ -1,5 +1,6 @@
 """Over what a loss or a metric may be split, as found by trying it on made-up numbers."""
 
+import inspect
 from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
@@ -11,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_rnnbook import _checks, _compat, trials
-from keras_rnnbook.ops import wide
+from keras_rnnbook.ops import masks, wide
 
 Sizes = tuple[int | None, ...]
 _STEPS = 16
@@ -181,17 +182,40 @@ def is_stepwise(metric: keras.Metric, target: Sizes, output: Sizes, sums: bool) 
     return _agree(metric, [(y, p)], pieces)
 
 
+def heeds_weights(metric: keras.Metric, target: Sizes, output: Sizes) -> bool:
+    """Whether it leaves out a row whose weight is zero."""
+    generator = np.random.default_rng(0)
+    y, p = (generator.uniform(0.1, 0.9, [9, *(n or 3 for n in x)]) for x in (target, output))
+    y, p, kept = y.round().astype("float32"), p.astype("float32"), np.arange(9) % 3 > 0
+    blank = [np.where(masks.expanded(tf.constant(kept), x.ndim), x, 0) for x in (y, p)]
+    return _agree(metric, [(y[kept], p[kept])], [(*blank, kept.astype("float32"))])
+
+
 def _agree(metric: keras.Metric, *ways: list[Any]) -> bool:
-    """Whether it comes to one result by two series of updates. Its own state stays."""
+    """Whether it comes to one finite result by two series of updates. Its own state stays."""
 
     def result(updates: list[Any]) -> np.ndarray:
-        with trials.sandbox(None):
+        if not isinstance(metric, keras.metrics.MeanMetricWrapper):
+            return updated(_fresh(metric), updates)
+        with trials.sandbox(None):  # The function that it wraps may have no config.
             metric.reset_state()
-            for y, p in updates:
-                metric.update_state(tf.constant(y), tf.constant(p))
-            return np.asarray(keras.tree.flatten(metric.result()))
+            return updated(metric, updates)
 
-    return trials.isolated(lambda: _holds(lambda: _close(*map(result, ways))))
+    def updated(own: keras.Metric, updates: list[Any]) -> np.ndarray:
+        for update in updates:
+            own.update_state(*map(tf.constant, update))
+        return np.asarray(keras.tree.flatten(own.result()))
+
+    def agree() -> bool:
+        first, second = map(result, ways)
+        return _close(first, second) and bool(np.isfinite(first).all())
+
+    return trials.isolated(lambda: _holds(agree))
+
+
+def _fresh(metric: keras.Metric) -> keras.Metric:
+    takes_config = inspect.signature(type(metric)).parameters
+    return type(metric).from_config(metric.get_config() if takes_config else {})
 
 
 def _close(a: Any, b: Any) -> bool:

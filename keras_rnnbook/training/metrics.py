@@ -66,6 +66,10 @@ def update(
     if not (_is_plain(metric) or _compat.inside_xla()):  # It may take no notice of weights.
         rows = apply(partial(tf.boolean_mask, mask=tf.reshape(valid, [-1])), rows)
         rows[2] = None if weight is None else rows[2]
+    elif not (
+        _is_plain(metric) or anatomy.heeds_weights(metric, *(tuple(x.shape[1:]) for x in rows[:2]))
+    ):
+        raise _refusal(metric, "takes no notice of `sample_weight`")
     metric.update_state(*rows[:2], sample_weight=rows[2])
 
 
@@ -74,10 +78,7 @@ def _update_by_row(
 ) -> None:
     """Shows it each sequence alone, without its padding. `unaligned` targets stay whole."""
     if _compat.inside_xla():
-        raise ValueError(
-            f"Expected the metric '{metric.name}' to treat each step alone. It reads whole "
-            "sequences, and XLA cannot leave out their padding. Leave out `jit_compile=True`."
-        )
+        raise _refusal(metric, "reads whole sequences")
     y, weight = apply(tf.convert_to_tensor, (y, weight))
     if y.dtype.is_floating and not unaligned:
         valid &= ~tf.reduce_any(tf.math.is_nan(y), axis=list(range(2, y.shape.rank)))
@@ -93,6 +94,13 @@ def _update_by_row(
 
     plain = tf.autograph.experimental.do_not_convert
     tf.while_loop(plain(lambda i: i < tf.size(rows)), plain(body), [0], parallel_iterations=1)
+
+
+def _refusal(metric: keras.Metric, reason: str) -> ValueError:
+    return ValueError(
+        f"Expected metrics from which XLA can keep masked steps. Received '{metric.name}', which "
+        f"{reason}. Leave out `jit_compile=True`."
+    )
 
 
 def _compiled(model: keras.Model, pairing: Pairing, y_pred: Data) -> Compiled:

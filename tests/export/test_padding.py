@@ -1,11 +1,13 @@
 """A file gives on a padded batch what stock Keras gives on each sequence alone."""
 
+import keras
 import numpy as np
 import onnxruntime
 import pytest
 import tensorflow as tf
+from keras import layers as K
 from reference.padded import KEEPING, MASK, RESIZING, SUMMARIES, model_of, without_masker
-from reference.tools import assert_close, hide, normal
+from reference.tools import assert_close, hide, normal, randomise
 
 import keras_rnnbook as rb
 
@@ -64,3 +66,12 @@ def test_a_streaming_file_skips_whole_hops_and_fails_on_a_split_one(tmp_path):
 def test_the_check_of_a_streaming_file_covers_a_warm_up_under_padding(export, tmp_path):
     report = export(model_of(*map(PARTS.get, CAUSAL)), tmp_path / "m")
     assert report.error < 1e-5
+
+
+def test_a_mask_from_an_embedding_with_unpadded_samples(tmp_path):
+    layers = K.Embedding(7, 3, mask_zero=True), K.Conv1D(2, 3, padding="same"), rb.layers.GRU(2)
+    model = randomise(rb.Sequential([keras.Input((None,), dtype="int32", name="x"), *layers]))
+    rb.export.to_onnx(model, tmp_path / "m.onnx", samples=np.int32([[1, 2, 3, 4]]))
+    session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
+    (found,) = session.run(None, {"x": np.int32([[0, 3, 4, 0, 5, 0]])})
+    assert_close(found, model(np.int32([[3, 4, 5]])))

@@ -237,3 +237,96 @@ def test_the_layers_of_a_stock_model_are_left_as_they_are():
     for layer, old in zip(layers, before, strict=True):
         assert vars(layer).keys() == old.keys() and layer.call == old.get("call", layer.call)
         assert layer.supports_masking == old["_supports_masking"]
+
+
+class Block(K.Layer):
+    """Its `call` cannot be traced."""
+
+    def __init__(self, conv):
+        super().__init__()
+        self.conv, self.norm = conv, K.BatchNormalization()
+
+    def call(self, x, training=False):
+        return tf.nn.tanh(self.norm(tf.sin(self.conv(x)), training=training))
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_a_block_with_tensorflow_operations_and_batch_statistics(traced):
+    model, rows = model_of(Block(K.Conv1D(4, 3, strides=2, padding="same"))), MASK[[0, 2]]
+    expected = without_masker(model)(X[:2][rows].reshape(2, 11, 3), training=True)
+
+    def valid_outputs(x):
+        y = model(x, training=True)
+        return y[y._keras_mask]
+
+    specs = [tf.TensorSpec((None, None, 3))]
+    run = tf.function(valid_outputs, specs, autograph=False) if traced else valid_outputs
+    assert_close(run(hide(X[:2], rows)), tf.reshape(expected, [-1, 4]))
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        lambda: Block(K.Conv1D(4, 2, dilation_rate=40, padding="causal")),
+        lambda: K.Lambda(lambda z: z - tf.pad(z, [[0, 0], [48, 0], [0, 0]])[:, :-48]),
+        lambda: K.Lambda(lambda z: z[:, :60]),
+    ],
+    ids=["dilation", "season", "first steps"],
+)
+def test_a_layer_that_reaches_far(part):
+    assert_padding_changes_nothing(model_of(part()), mask=np.tile(MASK, 6))
+
+
+@pytest.mark.parametrize("steps", [17, None])
+def test_the_last_steps_may_be_flattened(steps):
+    x = keras.Input((steps, 3))
+    model = rb.Model(x, K.Reshape((9,))(R.MaskNaN()(x)[:, -3:]))
+    assert_close(
+        list(model(hide(X, MASK))), [x[m][-3:].ravel() for x, m in zip(X, MASK, strict=True)]
+    )
+
+
+def test_words_within_sentences():
+    layers = K.Embedding(7, 3, mask_zero=True), K.Conv1D(2, 2), K.GlobalMaxPooling1D()
+    encoder = keras.Sequential([keras.Input((None,), dtype="int32"), *layers])
+    documents = keras.Input((None, None), dtype="int32")
+    model = randomise(rb.Sequential([documents, K.TimeDistributed(encoder), top := R.GRU(2)]))
+    sentences = np.stack([encoder(row[own][None])[0] for row, own in zip(IDS, MASK, strict=True)])
+    padded = np.insert(IDS * MASK, [0, 2, 5], 0, axis=0)[None]
+    assert_close([model(padded), model.predict(padded, verbose=0)], [top(sentences[None])] * 2)
+    with pytest.raises(ValueError, match="lie in"):
+        model(-padded)
+
+
+def test_batch_statistics_for_each_step():
+    model, rows = model_of(K.TimeDistributed(norm := K.BatchNormalization())), MASK[[0, 2]]
+    expected = without_masker(model)(X[:2][rows].reshape(2, 11, 3), training=True)
+    moved = norm.moving_mean.numpy()
+    norm.moving_mean.assign(0 * moved)
+    found = tf.stack(valid_rows(model(hide(X[:2], rows), training=True)))
+    assert_close([found, norm.moving_mean], [expected, moved], 1e-4)
+
+
+def test_masks_that_no_stock_masker_makes():
+    class Scaled(K.Embedding):
+        def call(self, ids):
+            return 2 * super().call(ids)
+
+    class Undeclared(K.Layer):
+        def call(self, ids):
+            y = tf.one_hot(ids, 7)
+            y._keras_mask = ids > 0
+            return y
+
+    for first in Scaled(7, 3, mask_zero=True), Undeclared():
+        ids = keras.Input((None,), dtype="int32")
+        model = randomise(rb.Model(ids, R.GRU(2)(K.Conv1D(3, 2)(first(ids)))))
+        assert_padding_changes_nothing(model, x=IDS, padded=IDS * MASK)
+
+
+def test_a_model_that_pads_its_own_text_converts():
+    text = keras.Input((), dtype="string")
+    h = K.Embedding(9, 4, mask_zero=True)(K.TextVectorization(vocabulary=list("abc"))(text))
+    stock = randomise(keras.Model(text, K.GRU(2)(K.Conv1D(2, 3, padding="same")(h))))
+    found = rb.convert(stock)(tf.constant(["a b", "c a b a"]))
+    assert_close(found[:1], stock(tf.constant(["a b"])))

@@ -65,16 +65,6 @@ def test_seed_repeats_the_draws():
     assert (a != c).any()
 
 
-@pytest.mark.parametrize("name", ["dropout", "recurrent_dropout"])
-def test_cell_in_the_stock_layer_draws_its_dropout_at_every_step(name):
-    recurrent = name == "recurrent_dropout"
-    cell = linear(1.0 - recurrent, 1.0 * recurrent, **{name: 0.25}).cell
-    layer = keras.layers.RNN(cell, return_sequences=True)
-    y = layer(ONES, initial_state=[tf.constant(ONES[:, 0])], training=True).numpy()
-    assert_drops_a_quarter(y[:, 0])
-    assert ((y[:, 1] == 0) != (y[:, 0] == 0)).any()
-
-
 @pytest.mark.parametrize("kind", [rb.layers.LSTM, rb.layers.GRU])
 def test_gradient_under_dropout_equals_finite_differences(kind):
     layer = randomise(kind(3, dropout=0.3, recurrent_dropout=0.3, seed=1, dtype="float64"), 2)

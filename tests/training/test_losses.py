@@ -298,13 +298,13 @@ def test_the_learner_and_a_saved_model_keep_the_choice(tmp_path):
 
 
 @pytest.mark.parametrize("use", ["fit", "evaluate", "truncated", "learn", "softmax"])
-def test_the_default_says_what_it_discards(use):
+def test_it_says_what_a_dropped_step_takes_along(use):
     model, x, y = chain(TDNN(3, 1, "softmax")), data()[0], gapped_targets()
     count = np.sum(~np.isnan(y) & np.isnan(y).any(-1, keepdims=True))
     options = {"gradient": rb.BPTT(7)} if use in ("truncated", "learn") else {}
     if use == "softmax":
         options = {"loss": "categorical_crossentropy", "missing": "value"}
-    model.compile("sgd", **{"loss": "mse"} | options)
+    model.compile("sgd", **{"loss": "mse", "missing": "step"} | options)
     with pytest.warns(UserWarning, match=f"^{count} measured.*missing") as caught:
         if use == "learn":
             rb.OnlineLearner(model).learn(x, y)

@@ -182,3 +182,25 @@ def test_truncation_draws_dropout_for_each_window():
     before = model.get_weights()[0]
     model.train_on_batch(normal(1, 60, 12), normal(1, 60, 1))
     assert (model.get_weights()[0] != before).all()
+
+
+def test_metrics_that_build_themselves_or_read_a_whole_step():
+    def metrics():
+        M = keras.metrics
+        return [M.F1Score("macro", 0.1), M.R2Score(), M.PearsonCorrelation()]
+
+    model, y = tagger(3, sequences=False), np.eye(3, dtype="float32")[[0, 1, 2, 1, 0]]
+    model.compile("sgd", "mse", metrics=metrics())
+    assert_close(model.evaluate(X, y, verbose=0)[1:], [m(y, model(X)) for m in metrics()])
+
+
+def test_a_metric_that_ignores_weights_never_counts_padding():
+    class Count(keras.metrics.Sum):
+        def update_state(self, y, p, sample_weight=None):
+            super().update_state(ops.ones_like(y))
+
+    (model := tagger()).compile("sgd", "mse", metrics=[Count()])
+    assert model.evaluate(hide(X), X[..., :2], verbose=0)[1] == 2 * MASK.sum()
+    model.compile("sgd", "mse", metrics=[Count()], jit_compile=True)
+    with pytest.raises(ValueError, match="sample_weight"):
+        model.evaluate(hide(X), X[..., :2], verbose=0)

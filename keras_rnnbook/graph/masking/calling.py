@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import Data, T, Tensors
-from keras_rnnbook.graph.calls import Call, Graph, Signal, SkipsPadding
+from keras_rnnbook.graph.calls import Call, Graph, Signal, SkipsPadding, opens_plainly
 from keras_rnnbook.graph.masking.counts import is_like_ids, refuse_counts
 from keras_rnnbook.graph.masking.model import MaskedGraph, opaque_rule
 from keras_rnnbook.graph.masking.opaque import Opaque
@@ -124,7 +124,9 @@ def _plainly(model: keras.Model) -> keras.Model:
 
 def _masked_graph(model: keras.Model) -> MaskedGraph:
     graph = _compat.graph_of(model)
-    return _kept(model, id(graph), lambda: MaskedGraph(Graph(graph, "Masking", opens=_opens)))
+    return _kept(
+        model, id(graph), lambda: MaskedGraph(Graph(graph, "Masking", opens=opens_plainly))
+    )
 
 
 def _kept(model: keras.Model, key: Hashable, make: Callable[[], T]) -> T:
@@ -132,18 +134,6 @@ def _kept(model: keras.Model, key: Hashable, make: Callable[[], T]) -> T:
     programs = vars(model).setdefault("_probed_masks", _compat.Programs())
     with programs.of(model):
         return programs.get(key, make)
-
-
-def _opens(node: _compat.Node) -> bool:
-    """Whether a nested model's graph holds all that a call of the model does."""
-    model = node.operation
-    if (graph := _compat.graph_of(model)) is None:
-        return False
-    fed = keras.tree.flatten(node.args[:1] or node.kwargs.get("inputs"))
-    kinds = [[(len(x.shape), x.dtype) for x in xs if x is not None] for xs in (fed, graph.inputs)]
-    return kinds[0] == kinds[1] and not (
-        _checks.overrides_call(model) or model.activity_regularizer
-    )
 
 
 def _has_own_call(model: keras.Model) -> bool:

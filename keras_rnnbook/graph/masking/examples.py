@@ -1,5 +1,6 @@
 """Padded sequences, with what an unknown call gives on them without the padding."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -11,8 +12,11 @@ from keras_rnnbook.graph.masking.layout import Layout
 from keras_rnnbook.graph.masking.readers import Readers
 from keras_rnnbook.graph.masking.rules import MaskRule, steps_of
 from keras_rnnbook.graph.masking.trial import Lengths, Masks, Trial, all_valid
+from keras_rnnbook.graph.timing import window_of
+from keras_rnnbook.layers.stock import is_stock_recurrent
 
 _PADDING = 5  # steps in each row; no usual stride divides that
+_LONG, _VALUES = (1030, 260, 70), 2**18  # steps of one long example, and its most values in a row
 
 
 class Example(NamedTuple):
@@ -20,6 +24,7 @@ class Example(NamedTuple):
     masks: Masks
     training: bool
     expected: Arrays
+    nudged: Callable[[trials.Nudge], Arrays]  # tells a fault from rounding
 
 
 class Examples:
@@ -37,7 +42,8 @@ class Examples:
             self._example(turn, *case, layout.steps - turn % 3) or self._example(turn, *case)
             for turn, case in enumerate(cases)
         ]
-        self._examples = list(filter(None, found))
+        long = (self._example(len(cases), 0, False, n) for n in self._long_lengths())
+        self._examples = list(filter(None, [*found, next(filter(None, long), None)]))
 
     def __bool__(self) -> bool:
         return bool(self._examples)
@@ -45,9 +51,19 @@ class Examples:
     def confirm(self, rule: MaskRule) -> bool:
         def passes(example: Example) -> bool:
             found = self._trial.attempt(self._result, rule, *example[:3])
-            return found is not None and trials.agree(found, example.expected, self._tolerance)
+            if found is None:
+                return False
+            return trials.agree(found, example.expected, self._tolerance, example.nudged)
 
         return bool(self) and all(map(passes, self._examples))
+
+    def _long_lengths(self) -> list[int]:
+        """Only a long sequence shows a long lag. Keras's own loops are too slow for the longest."""
+        layers = trials.layers_of(self._trial.call.operation)
+        width = max(x[0, :1].size for x in self._trial.ones(self._layout.sequences()) if x.ndim > 1)
+        lengths = _LONG[2 * any(map(is_stock_recurrent, layers)) :]
+        reach = 2 * sum(window[0] for window in map(window_of, layers) if window)
+        return [n + reach for n in lengths if n * width <= _VALUES and n > self._layout.steps]
 
     def _example(self, turn: int, domain: int, training: bool, steps: int = 0) -> Example | None:
         steps, generator = steps or self._layout.steps, np.random.default_rng(turn)
@@ -62,7 +78,12 @@ class Examples:
                 masks[i] = _pattern(self._trial.rows, steps, turn + g)
                 padded[i] = self._padding(junk[i], i)
                 padded[i][masks[i]] = xs[i].reshape(-1, *xs[i].shape[2:])
-        return Example(padded, masks, training, expected)
+
+        def nudged(nudge: trials.Nudge) -> Arrays:
+            moved = [x if self._readers.vocabulary(i) else nudge(x) for i, x in enumerate(xs)]
+            return self._trial.attempt(self._truth, moved, sequences, training) or expected
+
+        return Example(padded, masks, training, expected, nudged)
 
     def _truth(self, xs: Arrays, sequences: Lengths, training: bool) -> Arrays | None:
         given = self._trial.plain, xs, all_valid(xs, sequences), training

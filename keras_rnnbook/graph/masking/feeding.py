@@ -10,7 +10,7 @@ from keras_rnnbook import _compat
 from keras_rnnbook._compat import get_mask, map_prediction, under_mask
 from keras_rnnbook._types import Mask, Tensors
 from keras_rnnbook.graph import tracing
-from keras_rnnbook.graph.calls import Call, Graph
+from keras_rnnbook.graph.calls import Call, Graph, opens_plainly
 from keras_rnnbook.graph.masking.layout import Layout
 from keras_rnnbook.graph.masking.rules import (
     Training,
@@ -137,7 +137,10 @@ class RowByRow(PaddedRight):
             return [(pad_to(y, sizes[k]) if k in sizes else y)[0] for k, y in enumerate(ys)]
 
         dtypes = [tf.as_dtype(y.dtype) for y in self.call.outputs]
-        ys = tf.map_fn(row, tf.range(tf.shape(found[0])[0]), fn_output_signature=dtypes)
+        rows = tf.range(tf.shape(found[0])[0])
+        ys = tf.map_fn(
+            tf.autograph.experimental.do_not_convert(row), rows, fn_output_signature=dtypes
+        )
         ys = [tf.ensure_shape(y, [None, *shape[1:]]) for y, shape in zip(ys, shapes, strict=True)]
         return [blanked(y, reduce(masks.both, usable)) for y in ys]
 
@@ -161,14 +164,13 @@ class Opened(Plain):
     @cached_property
     def graph(self) -> Run:
         args, kwargs = self.call.args, self.call.kwargs
-        if len(args) != 1 or any(
-            kwargs[key] is not None for key in set(kwargs) - {"mask", "training"}
-        ):
+        others = [x for key, x in kwargs.items() if key not in ("mask", "training")]
+        if len(args) != 1 or any(x is not None for x in others):
             raise tracing.UntraceableError("it takes further arguments.")
         traced = tracing.trace(self.operation, args[0])
         if traced.modal:
             raise tracing.UntraceableError("it does other work in training.")
-        return self._masked_graph(Graph(traced.graph, "Masking"))
+        return self._masked_graph(Graph(traced.graph, "Masking", opens=opens_plainly))
 
 
 def _packed(x: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:

@@ -7,15 +7,27 @@ import keras
 import tensorflow as tf
 
 from keras_rnnbook import _compat, trials
+from keras_rnnbook._checks import is_users
 from keras_rnnbook._compat import get_mask, under_mask
 from keras_rnnbook._types import Mask, Tensors
 from keras_rnnbook.graph.calls import AttachMask, Call, Graph, Signal, signals
 from keras_rnnbook.graph.ids import embedding_of
+from keras_rnnbook.graph.masking.distributed import Distributed
 from keras_rnnbook.graph.masking.opaque import Opaque
 from keras_rnnbook.graph.masking.plan import Plan
 from keras_rnnbook.graph.masking.readers import holds_embeddings, makes_masks
-from keras_rnnbook.graph.masking.rules import MaskRule, Training, bare, mask_of, steps_of
+from keras_rnnbook.graph.masking.rules import (
+    Masker,
+    MaskRule,
+    PerStep,
+    Training,
+    bare,
+    is_masker,
+    mask_of,
+    steps_of,
+)
 from keras_rnnbook.layers.mending import needs_mending
+from keras_rnnbook.layers.time_distributed import is_time_distributed
 from keras_rnnbook.ops import masks
 
 Values = dict[Signal, tf.Tensor]
@@ -43,23 +55,24 @@ class MaskedGraph:
         self.makes_masks = any(map(starts_a_mask, graph.calls))
         parts = [x for call in graph.calls for x in trials.layers_of(call.operation)]
         # Whether, on inputs without masks, it does just what Keras would.
-        self.is_plain = not (
-            self.makes_masks or any(embedding_of(x) or needs_mending(x) for x in parts)
-        )
+        special = any(embedding_of(x) or needs_mending(x) or is_users(type(x)) for x in parts)
+        self.is_plain = not (self.makes_masks or special)
 
     @cached_property
     def plan(self) -> Plan:
-        return Plan(self.graph, opaque_rule)
+        return Plan(self.graph, inner_rule)
 
     def __call__(self, xs: Tensors, training: Training) -> Tensors:
         given = dict(zip(self.graph.inputs, xs, strict=True))
-        if not (self.makes_masks or any(get_mask(x) is not None for x in xs)):
-            for rule in self._rules_without_masks:
-                _store(given, rule, rule([given[x] for x in rule.call.inputs], training))
-            return [given[y] for y in self.graph.outputs]
-        values = MaskedValues(given, self.input_masks(given))
-        for rule in self.plan.rules:
-            _store(values, rule, rule(self._aligned(rule, values.seen_by(rule.call)), training))
+        masked = self.makes_masks or any(get_mask(x) is not None for x in xs)
+        values = MaskedValues(given, self.input_masks(given) if masked else {})
+        for i, call in enumerate(self.graph.calls):
+            rule = self.plan.rules[i] if masked else self._rules_without_masks[i]
+            seen = values.seen_by(call)
+            inputs = self._aligned(rule, seen) if masked else [seen[x] for x in call.inputs]
+            _store(values, rule, ys := rule(inputs, training))
+            # A layer may also hang a mask on its output without declaring that.
+            masked = masked or any(mask_of(y) is not None for y in ys)
         return [values[y] for y in self.graph.outputs]
 
     def input_masks(self, given: Values) -> dict[Signal, tf.Tensor]:
@@ -103,7 +116,7 @@ class MaskedGraph:
     def _rules_without_masks(self) -> list[MaskRule]:
         def rule_of(call: Call) -> MaskRule:
             inner = holds_embeddings(call.operation) and not embedding_of(call.operation)
-            return opaque_rule(call) if inner else MaskRule(call)
+            return inner_rule(call) if inner else MaskRule(call)
 
         return list(map(rule_of, self.graph.calls))
 
@@ -126,6 +139,24 @@ class MaskedGraph:
 
 def opaque_rule(call: Call) -> Opaque:
     return Opaque(call, MaskedGraph)
+
+
+def inner_rule(call: Call) -> MaskRule:
+    """For a call that the rulebook does not know, and that may hold other layers."""
+    wraps = is_time_distributed(call.operation)
+    return Distributed(call, MaskedGraph) if wraps else opaque_rule(call)
+
+
+def stepwise_rule(call: Call) -> MaskRule:
+    """For a stream, which has refused other calls and checks its ids itself."""
+    if is_masker(call.operation):
+        rule: MaskRule = Masker(call)
+    elif is_time_distributed(call.operation) and not embedding_of(call.operation):
+        rule = Distributed(call, MaskedGraph)
+    else:
+        rule = PerStep(call) if call.follows else MaskRule(call)
+    rule.checks_ids = False
+    return rule
 
 
 def starts_a_mask(call: Call) -> bool:

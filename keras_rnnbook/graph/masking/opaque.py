@@ -11,16 +11,17 @@ from keras_rnnbook._types import Tensors
 from keras_rnnbook.graph.calls import Call, Graph, Signal, Signals
 from keras_rnnbook.graph.masking import feeding
 from keras_rnnbook.graph.masking.examples import Examples
+from keras_rnnbook.graph.masking.guided import Guided
 from keras_rnnbook.graph.masking.layout import SEVERAL, Layout, layout_of
 from keras_rnnbook.graph.masking.readers import Readers, has_own_masks
 from keras_rnnbook.graph.masking.rules import KEPT, MaskRule, Refusal, Training, mask_of
 from keras_rnnbook.graph.masking.trial import Trial
 from keras_rnnbook.graph.masking.windows import Length
 from keras_rnnbook.graph.per_step import is_product
+from keras_rnnbook.graph.timing import window_of
 from keras_rnnbook.ops import masks
 
 Way = Callable[[Call], MaskRule]
-_ADVICE = "Let its `call` take a `mask`, and leave the masked steps out"
 
 
 class Opaque(MaskRule):
@@ -95,20 +96,27 @@ class Opaque(MaskRule):
         if not layout or any(SEVERAL in axes.values() for axes in layout.axes):
             if self.one_length or _reads_masks(self.operation) or self.call.within:
                 return MaskRule(self.call)
-            return Refusal(self.call, f"cannot be tried on sequences of other lengths. {_ADVICE}")
+            return Refusal(
+                self.call,
+                f"cannot be tried on sequences of other lengths. {_advice(self.operation)}",
+            )
         examples = Examples(self.trial, layout, self._readers)
         for way in self._ways(layout):
             if examples.confirm(way(self.trial.call)):
                 return way(self.call)
         if not examples and self._splits_by_row(layout):  # It is random, so only this is sure.
             return feeding.RowByRow(self.call, layout, self._readers.marks)
-        return Refusal(self.call, f"gives other results on a padded sequence. {_ADVICE}")
+        return Refusal(
+            self.call, f"gives other results on a padded sequence. {_advice(self.operation)}"
+        )
 
     def _ways(self, layout: Layout) -> Iterator[Way]:
         def way(kind: type[feeding.WithMasks]) -> Way:
             return partial(kind, layout=layout, marks=self._readers.marks)
 
-        if self._readers.hides_a_masker:
+        # A trial is short, so a window that is known to be there gets its own rule if it can.
+        windows = any(map(window_of, trials.layers_of(self.operation)))
+        if windows or self._readers.hides_a_masker:
             yield self._opened
         if all(length == Length() for length in layout.lengths):
             if len(layout.groups) == 1 and all(axes == {1: 0} for axes in layout.axes):
@@ -116,6 +124,8 @@ class Opaque(MaskRule):
             yield way(feeding.WithZeros if is_product(self.operation) else feeding.WithMasks)
         if trials.holds_users_code(self.operation):
             yield self._opened
+        if len(layout.groups) == 1 and trials.layers_of(self.operation)[1:]:
+            yield way(Guided)
         if all(set(axes) <= {1} for axes in layout.axes):
             yield way(feeding.PaddedRight)
         if self._splits_by_row(layout):
@@ -129,3 +139,9 @@ class Opaque(MaskRule):
 def _reads_masks(operation: object) -> bool:
     own = isinstance(operation, keras.Layer) and _checks.is_users(type(operation))
     return own and (has_own_masks(operation) or "mask" in _compat.parameters(operation))
+
+
+def _advice(operation: object) -> str:
+    if trials.holds_users_code(operation):
+        return "Write it with layers and `keras.ops`, or let its `call` take a `mask` and heed it"
+    return "Put a layer of your own in its place, whose `call` takes a `mask` and heeds it"

@@ -10,6 +10,7 @@ from keras_rnnbook.graph.masking.layout import carries_nan
 from keras_rnnbook.graph.masking.readers import holds_embeddings, makes_masks
 from keras_rnnbook.graph.masking.rulebook import known_rule
 from keras_rnnbook.graph.masking.rules import KEPT, MaskRule, Recurrence, Refusal
+from keras_rnnbook.graph.masking.windows import Picked
 from keras_rnnbook.graph.per_step import is_per_step, is_stock
 from keras_rnnbook.layers.masking import MaskNaN
 from keras_rnnbook.layers.time_distributed import is_time_distributed
@@ -33,7 +34,7 @@ class Plan:
                 self._add(known_rule(call) or opaque(call))
             else:
                 self._add(MaskRule(call))
-        fixed = self._ancestors(x for r in self.rules if r.one_length for x in _sequences(r))
+        fixed = self._of_one_length()
         self.searches = self._searches({x for r in fixed for x in r.call.inputs})
         self.gaps = [x for rule in self.rules for x in self._gaps(rule)]
         self.partners = self._partners()
@@ -52,6 +53,8 @@ class Plan:
             changes = min((x.changes for x in own), key=len, default=(y,))
             inputs = frozenset(x for line in own if line.changes == changes for x in line.inputs)
             y.timed = True
+            if isinstance(rule, Picked):
+                y.shape = (y.shape[0], y.shape[1] or rule.size, *y.shape[2:])
             self.timelines[y] = Timeline(inputs, changes + (change,) * (change != KEPT))
 
     def _ancestors(self, signals: Iterable[Signal], timed: bool = True) -> list[MaskRule]:
@@ -62,6 +65,16 @@ class Plan:
                 found.append(rule)
                 wanted.update(_sequences(rule) if timed else rule.call.inputs)
         return found[::-1]
+
+    def _of_one_length(self) -> list[MaskRule]:
+        """The rules that lead to a call which holds the model's inputs to their declared length."""
+        wanted, found = {x for r in self.rules if r.one_length for x in _sequences(r)}, []
+        for rule in reversed(self.rules):
+            declared = all(x.shape[1] for x in _sequences(rule))
+            if wanted.intersection(rule.call.outputs) and declared and not isinstance(rule, Picked):
+                found.append(rule)
+                wanted.update(_sequences(rule))
+        return found
 
     def prefix(self, signals: Iterable[Signal]) -> list[MaskRule]:
         return self._ancestors(signals, timed=False)

@@ -65,11 +65,23 @@ class Readers:
             mask = self.find(trial.tensors([x], {}), 0).numpy()
             return mask.shape == x.shape[:2] and mask[0, 0] and not mask[0, 1]
 
-        return next(({0: x} for x in (*trials.MARKS, np.nan) if trial.attempt(is_masked, x)), {})
+        return next(
+            (
+                {0: x}
+                for x in (*trials.MARKS, np.nan, _mark(self._operation))
+                if trial.attempt(is_masked, x)
+            ),
+            {},
+        )
 
 
 def has_own_masks(operation: object) -> bool:
-    return isinstance(operation, keras.Layer) and _checks.is_users(type(operation).compute_mask)
+    """Whether it has a user's `compute_mask`, or that of a masker whose `call` is another."""
+    if not isinstance(operation, keras.Layer) or is_masker(operation):
+        return False
+    inherited = isinstance(operation, keras.layers.Masking | MaskNaN)
+    inherited |= isinstance(operation, keras.layers.Embedding) and operation.mask_zero
+    return inherited or _checks.is_users(type(operation).compute_mask)
 
 
 def makes_masks(operation: object) -> bool:

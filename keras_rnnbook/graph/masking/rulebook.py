@@ -51,7 +51,9 @@ def known_rule(call: Call) -> MaskRule | None:
         return Masker(call)
     if type(operation) is keras.layers.Normalization and not _has_statistics(operation):
         return Refusal(call, "has a mean or a variance that is NaN. Adapt it on unpadded steps")
-    if embedding_of(operation) or is_time_distributed(operation) or is_declared(operation):
+    if is_time_distributed(operation) and not embedding_of(operation):
+        return None
+    if embedding_of(operation) or is_declared(operation):
         return PerStep(call)
     if _is_recurrent(operation):
         return Recurrence(call)
@@ -71,14 +73,6 @@ def known_rule(call: Call) -> MaskRule | None:
     else:
         fits = make not in _LAYERS_ONLY and (len(call.inputs) == 1 or make is windows.chaining)
     return make(call) if make and fits else None
-
-
-def stepwise_rule(call: Call) -> MaskRule:
-    """For a stream, which has refused other calls and checks its ids itself."""
-    kind = Masker if is_masker(call.operation) else PerStep if call.follows else MaskRule
-    rule = kind(call)
-    rule.checks_ids = False
-    return rule
 
 
 def _is_recurrent(operation: object) -> bool:

@@ -115,6 +115,7 @@ class Picked(MaskRule):
     def __init__(self, call: Call, key: int | slice, from_end: bool) -> None:
         super().__init__(call)
         self.key, self.from_end = key, from_end
+        self.size = 1 if isinstance(key, int) else len(range(2**31)[key])  # in a long sequence
 
     def steps(self, output: Signal) -> Hashable:
         return None if isinstance(self.key, int) else repr(self.key)

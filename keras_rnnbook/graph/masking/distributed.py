@@ -1,0 +1,97 @@
+"""The rule for `TimeDistributed`, whose layer sees each step as a row."""
+
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_rnnbook import _compat, trials
+from keras_rnnbook._types import Mask, Tensors
+from keras_rnnbook.graph.calls import Call, Graph, Signal, Signals, opens_plainly
+from keras_rnnbook.graph.masking.readers import makes_masks
+from keras_rnnbook.graph.masking.rules import PerStep, Training, bare, mask_of, refusal
+from keras_rnnbook.layers.time_distributed import unfolded
+from keras_rnnbook.ops import fold, masks, pad_to
+
+
+class Distributed(PerStep):
+    """Where a step is itself a sequence with padding, that layer follows the rules too."""
+
+    def __init__(self, call: Call, masked_graph: Callable[[Graph], Any]) -> None:
+        super().__init__(call)
+        self._masked_graph, self._place = masked_graph, self.data[0]
+
+    @property
+    def searched(self) -> list[int]:
+        finds = makes_masks(self.operation) and self._inner.plan.searches
+        return self.data[:1] if finds else []
+
+    def sources(self, output: Signal) -> Signals:
+        return [self.call.inputs[self._place]]
+
+    def find(self, xs: Tensors, place: int) -> tf.Tensor:
+        (x,) = self._inner.graph.inputs
+        return unfolded(self._inner.input_masks({x: fold(xs[place])})[x], xs[place])
+
+    def checked(self, xs: Tensors) -> Tensors:
+        return self._inner.checked_ids([fold(xs[self._place])])
+
+    def masked(self, xs: Tensors, training: Training) -> Tensors:
+        x, mask = xs[self._place], self.mask(xs)
+        mask = masks.both(mask, self.find(xs, self._place) if self.searched else None)
+        if mask is None:
+            return self.run(xs, training)
+        if self._has_statistics and self.mode(training):
+            y = self._on_valid_steps(x, masks.of_steps(mask))
+        elif mask.shape.rank > 2 or self.searched:
+            y = self._on_rows(_compat.under_mask(x, mask), training)
+        else:
+            return super().masked(xs, training)
+        return [_compat.under_mask(y, masks.both(mask_of(y), masks.of_steps(mask)))]
+
+    unmasked = masked
+
+    def _on_rows(self, x: tf.Tensor, training: Training) -> tf.Tensor:
+        mask: Mask = fold(_compat.get_mask(x))
+        (y,) = self._inner([_compat.set_mask(fold(x), mask)], self.mode(training))
+        return _compat.set_mask(unfolded(y, x), unfolded(mask_of(y), x))
+
+    def _on_valid_steps(self, x: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
+        """Keras takes batch statistics for each step, or if it cannot count them, for all."""
+        if _compat.inside_xla():
+            raise refusal(
+                self.call,
+                "takes batch statistics, and XLA cannot leave padding out of those. Leave out "
+                "`jit_compile=True`, or use `BatchNormalization` without `TimeDistributed`",
+            )
+        if (steps := x.shape[1]) is None:
+            return unfolded(self._on_valid_rows(fold(x), fold(mask)), x)
+        packed, valid = masks.pack(x, mask), masks.leading(masks.lengths(mask), steps)
+        ys = [self._on_valid_rows(packed[:, t], valid[:, t]) for t in range(steps)]
+        return masks.unpack(tf.stack(ys, axis=1), mask)
+
+    def _on_valid_rows(self, x: tf.Tensor, valid: tf.Tensor) -> tf.Tensor:
+        output, rows = self.call.outputs[0], tf.shape(x)[0]
+
+        def run() -> tf.Tensor:
+            (y,) = self._inner(bare([tf.gather(x, tf.where(valid)[:, 0])]), True)
+            return masks.unpack(pad_to(y[None], rows), valid[None])[0]
+
+        blank = partial(tf.zeros, [rows, *(n or 1 for n in output.shape[2:])], output.dtype)
+        return tf.cond(tf.reduce_any(valid), run, blank)
+
+    @cached_property
+    def _has_statistics(self) -> bool:
+        parts = trials.layers_of(self.operation)
+        return any(isinstance(x, keras.layers.BatchNormalization) and x.trainable for x in parts)
+
+    @cached_property
+    def _inner(self) -> Any:
+        x = self.call.inputs[self._place]
+        inner = _compat.unconnected(self.operation.layer)
+        with tf.init_scope():
+            row = keras.Input(x.shape[2:], dtype=x.dtype, name="step")
+            graph = _compat.Functional(row, inner(row), name="steps")
+        return self._masked_graph(Graph(graph, "Masking", opens=opens_plainly))
