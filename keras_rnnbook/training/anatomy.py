@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_rnnbook import _checks, _compat, trials
-from keras_rnnbook.ops import masks, wide
+from keras_rnnbook.ops import wide
 
 Sizes = tuple[int | None, ...]
 _STEPS = 16
@@ -187,7 +187,7 @@ def heeds_weights(metric: keras.Metric, target: Sizes, output: Sizes) -> bool:
     generator = np.random.default_rng(0)
     y, p = (generator.uniform(0.1, 0.9, [9, *(n or 3 for n in x)]) for x in (target, output))
     y, p, kept = y.round().astype("float32"), p.astype("float32"), np.arange(9) % 3 > 0
-    blank = [np.where(masks.expanded(tf.constant(kept), x.ndim), x, 0) for x in (y, p)]
+    blank = [(x.T * kept).T for x in (y, p)]
     return _agree(metric, [(y[kept], p[kept])], [(*blank, kept.astype("float32"))])
 
 

@@ -67,7 +67,7 @@ def test_learner_of_several_inputs_and_outputs_inside_a_window(name, tmp_path):
     """The release that wrote it lost the mask at the convolution, and so read gaps as zeros."""
     folder = Path(__file__).parent / "learners-1"
     expected, stored = np.load(folder / "expected.npz"), dict(np.load(folder / f"{name}.npz"))
-    stored["waiting/inputs/0"] = np.nan_to_num(stored["waiting/inputs/0"])
+    stored["waiting/0"] = np.nan_to_num(stored["waiting/0"])
     np.savez(tmp_path / "learner.npz", **stored)
     learner = rb.OnlineLearner.load(tmp_path / "learner.npz")
     x, point, each, last = (np.nan_to_num(expected[key]) for key in ("x", "point", "each", "last"))

@@ -36,7 +36,7 @@ class Guided(WithMasks):
         finally:
             _RUN.reset(token)
         pairs = zip(ys, self.layout.axes, strict=True)
-        return [_masked(y, run.mask) if 1 in axes else y for y, axes in pairs]
+        return [_compat.under_mask(y, run.mask) if 1 in axes else y for y, axes in pairs]
 
     def placed(self, y: tf.Tensor, mask: Mask, length: Length, xs: Tensors) -> tf.Tensor:
         return y
