@@ -157,6 +157,7 @@ def _examine(
     )
 
 
+@lru_cache(256)
 def is_elementwise(metric: keras.Metric, width: int) -> bool:
     """Whether it gives the same if each of a step's values is a step of its own."""
     y, p = np.random.default_rng(0).uniform(0, 1, (2, 32, width or 3)).astype("float32")
@@ -207,7 +208,8 @@ def _agree(metric: keras.Metric, *ways: list[Any]) -> bool:
         return np.asarray(keras.tree.flatten(own.result()))
 
     def agree() -> bool:
-        first, second = map(result, ways)
+        with _compat.inlining(False):  # Some metrics vectorise, and would warn.
+            first, second = map(result, ways)
         return _close(first, second) and bool(np.isfinite(first).all())
 
     return trials.isolated(lambda: _holds(agree))
