@@ -43,11 +43,6 @@ def compiled_losses(model: keras.Model, y: Data, y_pred: Data) -> list[Term] | N
     return terms
 
 
-def ignored_class(loss: keras.Loss) -> int | None:
-    """Its config would say so too, but not every loss has one."""
-    return getattr(loss, "_fn_kwargs", {}).get("ignore_class")
-
-
 def compilation(model: keras.Model) -> object:
     """An object that each call of `compile` replaces."""
     return model._compile_config

@@ -42,6 +42,10 @@ def values(loss: keras.Loss, y: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
     return _compat.set_mask(tf.cast(unreduced(y, y_pred), dtype), _compat.get_mask(plain))
 
 
+def is_users_loss(loss: keras.Loss) -> bool:
+    return _checks.is_users(type(loss)) or _checks.is_users(getattr(loss, "fn", type(loss)))
+
+
 def is_mean(loss: keras.Loss) -> bool:
     return loss.reduction not in ("sum", "none", None)
 
@@ -150,7 +154,8 @@ def _examine(
         additive=stepwise and y.shape == p.shape and (mark is not None or _holds(is_additive)),
         by_row=_holds(is_by_row),
         pooled=_holds(is_pooled),
-        takes_nan=_holds(lambda: bool(np.isfinite(whole(gapped, p)))),
+        # Keras's own take none, and TensorFlow would log the attempt.
+        takes_nan=is_users_loss(loss) and _holds(lambda: bool(np.isfinite(whole(gapped, p)))),
         own_length=not shaped
         and rank > 1
         and _holds(lambda: bool(np.isfinite(whole(y[:, :3], p)))),

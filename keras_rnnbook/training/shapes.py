@@ -7,8 +7,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_rnnbook import _checks, _compat, trials
-from keras_rnnbook.training.anatomy import Sizes, values
+from keras_rnnbook import _compat, trials
+from keras_rnnbook.training.anatomy import is_users_loss, values
 
 _ROWS = 7  # unlike a usual width, so that a broadcast along the wrong axis fails
 _IGNORED = (-1, -100, -999, 255)  # the class numbers that commonly stand for no label
@@ -20,47 +20,51 @@ class Form(NamedTuple):
     dense: bool = False  # It has the output's shape,
     narrow: bool = False  # or else lacks its last axis,
     classes: bool = False  # and then may be a class number.
-    ignored: tuple[int, ...] = ()  # the numbers outside the classes that the loss takes too
 
 
 def form_of(loss: keras.Loss, output: Any) -> Form:
     """`output` has a shape, which starts with the batch."""
-    sizes = tuple(output.shape)
-    return _form(loss, (*[None] * min(len(sizes) - 1, 2), *sizes[min(len(sizes) - 1, 2) :]))
+    return _form(loss, _made_up_shape(output))
+
+
+def ignored_classes(loss: keras.Loss, output: Any) -> list[int]:
+    """The numbers outside the output's classes that the loss takes too."""
+    if not is_users_loss(loss):
+        return [x for x in [loss.get_config().get("ignore_class")] if x is not None]
+    shape = _made_up_shape(output)
+    found = {x: _values(loss, shape, np.full(shape[:-1], x)) for x in _IGNORED}
+    return [x for x, own in found.items() if own is not None and np.isfinite(own).all()]
 
 
 @lru_cache(256)
-def _form(loss: keras.Loss, output: Sizes) -> Form:
-    shape = [n or _ROWS + 4 * axis for axis, n in enumerate(output)]
+def _form(loss: keras.Loss, shape: tuple[int, ...]) -> Form:
+    if _values(loss, shape, np.full(shape, 0.5)) is not None:
+        return Form(dense=True)
+    zero, part, one = (_values(loss, shape, np.full(shape[:-1], x)) for x in (0, 0.3, 1))
+    if zero is None:
+        return Form()
+    return Form(narrow=True, classes=np.array_equal(zero, part) and not np.array_equal(zero, one))
+
+
+def _made_up_shape(output: Any) -> tuple[int, ...]:
+    leading = min(len(output.shape) - 1, 2)
+    sizes = *[None] * leading, *output.shape[leading:]
+    return tuple(n or _ROWS + 4 * axis for axis, n in enumerate(sizes))
+
+
+def _values(loss: keras.Loss, shape: tuple[int, ...], y: np.ndarray) -> Any:
+    """The loss at each step of made-up outputs. None if it takes no such target."""
     y_pred = np.random.default_rng(0).uniform(0.1, 0.9, shape).astype("float32")
 
-    def result(y: np.ndarray) -> Any:
-        try:
-            found = np.asarray(values(loss, tf.constant(y, tf.float32), tf.constant(y_pred)))
-        except Exception:  # It takes no such target.
-            return None
-        return found if found.shape[: len(shape) - 1] == y_pred.shape[:-1] else None
-
-    def at(number: float) -> Any:
-        return result(np.full(shape[:-1], number))
-
-    def examine() -> Form:
-        if result(y_pred) is not None:
-            return Form(dense=True)
-        if (first := at(0)) is None:
-            return Form()
-        if not np.array_equal(first, at(0.3)) or np.array_equal(first, at(1)):
-            return Form(narrow=True)
-        named = [x for x in [_compat.ignored_class(loss)] if x is not None]
-        outside = [x for x in (*named, *_IGNORED) if not 0 <= x < shape[-1]]
-        taken = [x for x in outside if (own := at(x)) is not None and np.isfinite(own).all()]
-        return Form(narrow=True, classes=True, ignored=tuple(dict.fromkeys(taken)))
-
-    def sandboxed() -> Form:
+    def run() -> np.ndarray:
         with trials.sandbox(None):
-            return examine()
+            return np.asarray(values(loss, tf.constant(y, tf.float32), tf.constant(y_pred)))
 
-    return trials.isolated(sandboxed)
+    try:
+        found = trials.isolated(run)
+    except Exception:
+        return None
+    return found if found.shape[: len(shape) - 1] == shape[:-1] else None
 
 
 def checked_target(loss: keras.Loss, y: Any, output: Any) -> Any:
@@ -71,8 +75,9 @@ def checked_target(loss: keras.Loss, y: Any, output: Any) -> Any:
     rank, form = output.shape.rank, form_of(loss, output) if output.shape.rank > 1 else Form()
     if not (form.dense or form.narrow):
         return y
-    own = _checks.is_users(type(loss)) or _checks.is_users(getattr(loss, "fn", type(loss)))
-    whole = form.dense and not own and (len(y.shape) == rank or output.shape[-1] != 1)
+    whole = (
+        form.dense and not is_users_loss(loss) and (len(y.shape) == rank or output.shape[-1] != 1)
+    )
     axes = rank if whole else rank - 1
     message = f"Expected targets for the loss '{loss.name}' that match its output in shape."
     fits = axes <= len(y.shape) <= rank

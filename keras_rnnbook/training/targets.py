@@ -14,7 +14,7 @@ from keras_rnnbook.graph import Batch, CausalModel, arrange, reading
 from keras_rnnbook.training import ctc, losses
 from keras_rnnbook.training.losses import Pairing
 from keras_rnnbook.training.objective import Objective
-from keras_rnnbook.training.shapes import checked_target, form_of
+from keras_rnnbook.training.shapes import checked_target, form_of, ignored_classes
 
 
 class UnsplitLossError(ValueError):
@@ -100,7 +100,7 @@ def read_targets(
         like = replace(like, dtype="float64") if place in raw else like
         arrays.append(y := reading.read_target(pure, like, given[i], what, batch, last, seen))
         wrong = y[(y < 0) | (y >= signal.shape[-1])] if form.classes else y[:0]
-        if wrong.size and (wrong := wrong[~np.isin(wrong, form.ignored)]).size:
+        if wrong.size and (wrong := wrong[~np.isin(wrong, ignored_classes(loss, signal))]).size:
             raise ValueError(
                 f"Expected the classes in {what} to lie in [0, {signal.shape[-1]}). Received "
                 f"{wrong[0]:g}. Mark a missing one with NaN."

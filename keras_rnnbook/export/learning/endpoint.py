@@ -28,7 +28,7 @@ from keras_rnnbook.online.forecaster import OnlineForecaster
 from keras_rnnbook.online.learner import OnlineLearner, opened, rows_of, twin_of
 from keras_rnnbook.ops import partition, wide
 from keras_rnnbook.ops.checks import required
-from keras_rnnbook.training import Objective, form_of
+from keras_rnnbook.training import Objective, form_of, ignored_classes
 
 _OPTIMIZERS = keras.optimizers.SGD, keras.optimizers.RMSprop, keras.optimizers.Adam
 _LONGEST_HOP = 32  # whose readings are written out one by one
@@ -124,10 +124,10 @@ def _with_known_classes(objective: Objective, targets: Tensors) -> Tensors:
     targets = targets.copy()
     for i, (term, y) in enumerate(zip(objective.terms, targets, strict=True)):
         output = objective.model.graph.outputs[term.output]
-        if (form := form_of(term.loss, output)).classes:
+        if form_of(term.loss, output).classes:
             count = output.shape[-1]
             wrong = (y < 0) | (y >= count)
-            for ignored in form.ignored:
+            for ignored in ignored_classes(term.loss, output):
                 wrong &= y != ignored
             rule = f"classes must be at least 0 and below {count}"
             targets[i] = required(~tf.reduce_any(wrong), y, rule, portable=True)

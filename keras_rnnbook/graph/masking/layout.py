@@ -1,6 +1,7 @@
 """Which inputs of an unknown call are sequences, and how its outputs grow with them."""
 
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -10,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_rnnbook._types import Shape
-from keras_rnnbook.graph.calls import Call, Signals
+from keras_rnnbook.graph.calls import Call, Signal, Signals
 from keras_rnnbook.graph.masking.trial import Lengths, Trial
 from keras_rnnbook.graph.masking.windows import Length
 
@@ -89,8 +90,9 @@ def _measured(trial: Trial, places: list[int], steps: int) -> Layout:
     def size(group: list[int], output: int, length: int) -> int:
         return found[output][1] if (found := sizes(group, length)) else 0
 
-    alone = [i for i in places if places[1:] and sizes([i], 2 * steps)]
-    groups = [*filter(None, [*([i] for i in alone), [i for i in places if i not in alone]])]
+    units = _with_their_masks(trial.call, places)
+    groups = [unit for unit in units if units[1:] and sizes(unit, 2 * steps)]
+    groups += filter(None, [[i for unit in units if unit not in groups for i in unit]])
     short = _sizes(trial, base)
     axes, lengths = [dict[int, int]() for _ in short], [Length()] * len(short)
     for g, group in enumerate(groups):
@@ -100,6 +102,17 @@ def _measured(trial: Trial, places: list[int], steps: int) -> Layout:
             if 1 in grown and (before[1], after[1]) != (steps, 2 * steps):
                 lengths[k] = _fitted(partial(size, group, k), steps)
     return Layout(2 * steps, groups, axes, lengths)
+
+
+def _with_their_masks(call: Call, places: list[int]) -> list[list[int]]:
+    """Each sequence, with the mask that the graph passes for it, if any."""
+    given = map(keras.tree.flatten, (call.args[:1], call.kwargs.get("mask")))
+    owners = {mask: x for x, mask in zip(*given, strict=False) if isinstance(mask, Signal)}
+    units = defaultdict[int, list[int]](list)
+    for i in places:
+        owner = owners.get(call.inputs[i])
+        units[i if owner is None else call.inputs.index(owner)].append(i)
+    return list(units.values())
 
 
 def _fitted(size: Callable[[int], int], start: int) -> Length:

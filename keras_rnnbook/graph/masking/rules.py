@@ -167,7 +167,7 @@ class PerStep(MaskRule):
             # Where just one of two masked sequences has a step, Keras gives that step.
             if len(set(map(id, carried))) > 1 and not any(x is None for x in carried):
                 return self.run(xs, training)
-        elif self._reads_masks:
+        elif self._reads_masks or len(self.data) < len(xs):
             return self.run(xs, training)
         return self.run(bare(xs), training)
 
