@@ -142,7 +142,8 @@ class LayerRule(Rule):
         layer, mask = self.layer, options.pop("mask", None)
         mask = keras.tree.map_structure(_compat.get_mask, xs) if mask is None else mask
         if self._reads_mask:
-            own = [tf.cast(m, tf.bool) for m in keras.tree.flatten(mask) if m is not None]
+            mask = apply(lambda m: masks.of_steps(tf.cast(m, tf.bool)), mask)
+            own = [m for m in keras.tree.flatten(mask) if m is not None]
             context = replace(context, mask=reduce(masks.both, own, context.mask))
         convert = partial(layer.dtype_policy.convert_input, autocast=layer.autocast)
         xs, options = apply(partial(convert, dtype=layer.input_dtype), (xs, options))

@@ -98,6 +98,9 @@ class MaskRule:
             kwargs["training"] = mode
         if tf.is_tensor(given := kwargs.get("mask")) and self.data:
             carried = get_mask(xs[self.data[0]])
+            if carried is not None and carried.shape.rank == 2 < given.shape.rank:
+                # Before 3.16 a graph holds Keras's own mask, which may still be one of words.
+                given = given if given.shape[2:] == xs[0].shape[2:] else masks.of_steps(given)
             if carried is not None and carried.shape.is_compatible_with(given.shape):
                 kwargs["mask"] = masks.both(tf.cast(given, tf.bool), carried)
         return args, kwargs
