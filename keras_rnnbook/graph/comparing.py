@@ -11,7 +11,7 @@ import tensorflow as tf
 from keras_rnnbook import _compat, trials
 from keras_rnnbook._types import Arrays, Mask, State, Tensors
 from keras_rnnbook.graph.calls import Graph, Signal
-from keras_rnnbook.graph.masking.rules import is_masker
+from keras_rnnbook.graph.masking.stepwise import is_masker
 from keras_rnnbook.graph.probe import Trial
 from keras_rnnbook.graph.timing import Clock, Timing, steps_consumed
 

@@ -14,7 +14,8 @@ from keras_rnnbook._types import Mask, Shape, State
 from keras_rnnbook.engines import PORTABLE, Context, using
 from keras_rnnbook.graph.calls import Call, Signal, signals, substitute
 from keras_rnnbook.graph.masking.model import stepwise_rule
-from keras_rnnbook.graph.masking.rules import MaskRule, normalized
+from keras_rnnbook.graph.masking.rules import MaskRule
+from keras_rnnbook.graph.masking.stepwise import normalized
 from keras_rnnbook.graph.per_step import keeps_zeros
 from keras_rnnbook.graph.timing import Timing
 from keras_rnnbook.layers import time_distributed

@@ -75,9 +75,8 @@ def checked_target(loss: keras.Loss, y: Any, output: Any) -> Any:
     rank, form = output.shape.rank, form_of(loss, output) if output.shape.rank > 1 else Form()
     if not (form.dense or form.narrow):
         return y
-    whole = (
-        form.dense and not is_users_loss(loss) and (len(y.shape) == rank or output.shape[-1] != 1)
-    )
+    strict = form.dense and not is_users_loss(loss)
+    whole = strict and (len(y.shape) == rank or output.shape[-1] != 1)
     axes = rank if whole else rank - 1
     message = f"Expected targets for the loss '{loss.name}' that match its output in shape."
     fits = axes <= len(y.shape) <= rank

@@ -11,7 +11,8 @@ from keras_rnnbook import _compat, trials
 from keras_rnnbook._types import Mask, Tensors
 from keras_rnnbook.graph.calls import Call, Graph, Signal, Signals, opens_plainly
 from keras_rnnbook.graph.masking.readers import makes_masks
-from keras_rnnbook.graph.masking.rules import PerStep, Training, bare, mask_of, refusal
+from keras_rnnbook.graph.masking.rules import Training, bare, mask_of, refusal
+from keras_rnnbook.graph.masking.stepwise import PerStep
 from keras_rnnbook.layers.time_distributed import unfolded
 from keras_rnnbook.ops import fold, masks, pad_to
 

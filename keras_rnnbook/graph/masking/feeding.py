@@ -12,16 +12,8 @@ from keras_rnnbook._types import Mask, Tensors
 from keras_rnnbook.graph import tracing
 from keras_rnnbook.graph.calls import Call, Graph, opens_plainly
 from keras_rnnbook.graph.masking.layout import Layout
-from keras_rnnbook.graph.masking.rules import (
-    Training,
-    bare,
-    blanked,
-    fitted,
-    mask_of,
-    refusal,
-    steps_of,
-    with_stand_ins,
-)
+from keras_rnnbook.graph.masking.rules import Training, bare, blanked, mask_of, refusal, steps_of
+from keras_rnnbook.graph.masking.stepwise import fitted, with_stand_ins
 from keras_rnnbook.graph.masking.trial import Plain
 from keras_rnnbook.graph.masking.windows import Length
 from keras_rnnbook.ops import masks, pad_to

@@ -14,18 +14,10 @@ from keras_rnnbook.graph.calls import AttachMask, Call, Graph, Signal, signals
 from keras_rnnbook.graph.ids import embedding_of
 from keras_rnnbook.graph.masking.distributed import Distributed
 from keras_rnnbook.graph.masking.opaque import Opaque
-from keras_rnnbook.graph.masking.plan import Plan
+from keras_rnnbook.graph.masking.plan import Plan, ancestors
 from keras_rnnbook.graph.masking.readers import holds_embeddings, makes_masks
-from keras_rnnbook.graph.masking.rules import (
-    Masker,
-    MaskRule,
-    PerStep,
-    Training,
-    bare,
-    is_masker,
-    mask_of,
-    steps_of,
-)
+from keras_rnnbook.graph.masking.rules import MaskRule, Training, bare, mask_of, steps_of
+from keras_rnnbook.graph.masking.stepwise import Masker, PerStep, is_masker
 from keras_rnnbook.layers.mending import needs_mending
 from keras_rnnbook.layers.time_distributed import is_time_distributed
 from keras_rnnbook.ops import masks
@@ -54,8 +46,8 @@ class MaskedGraph:
         self.graph = graph
         self.makes_masks = any(map(starts_a_mask, graph.calls))
         parts = [x for call in graph.calls for x in trials.layers_of(call.operation)]
-        # Whether, on inputs without masks, it does just what Keras would.
         special = any(embedding_of(x) or needs_mending(x) or is_users(type(x)) for x in parts)
+        # Whether, on inputs without masks, it does just what Keras would.
         self.is_plain = not (self.makes_masks or special)
 
     @cached_property
@@ -79,7 +71,7 @@ class MaskedGraph:
         """A step is padding if all the maskers that read it say so."""
         plan, found = self.plan, dict[Signal, Mask]()
         looked_at = [x for rule, _ in plan.searches for x in rule.call.inputs] + plan.gaps
-        values = _evaluated(plan.prefix(looked_at), given)
+        values = _evaluated(ancestors(plan.rules, looked_at), given)
         opinions = [(x, _has_no_nan(values[x])) for x in plan.gaps]
         for rule, place in plan.searches:
             mask = rule.find([values[x] for x in rule.call.inputs], place)
@@ -98,18 +90,15 @@ class MaskedGraph:
 
     def checked_ids(self, xs: Tensors) -> Tensors:
         """The ids that come of the inputs by no weights, checked. XLA would skip that."""
-        given, found = dict(zip(self.graph.inputs, xs, strict=True)), []
-        if not any(holds_embeddings(call.operation) for call in self.graph.calls):
-            return []
+        rules, given = self._rules_without_masks, dict(zip(self.graph.inputs, xs, strict=True))
         if self.makes_masks:
-            given |= {x: masks.select(m, given[x]) for x, m in self.input_masks(given).items()}
-        for rule in self._rules_without_masks:
-            if all(x in given for x in rule.call.inputs):
-                inputs = bare([given[x] for x in rule.call.inputs])
-                if holds_embeddings(rule.operation):
-                    found += rule.checked(inputs)
-                elif not getattr(rule.operation, "variables", None):
-                    _store(given, rule, rule.run(inputs, False))
+            given = MaskedValues(given, self.input_masks(given))
+        found = []
+        for lookup in [rule for rule in rules if holds_embeddings(rule.operation)]:
+            before = ancestors(rules, lookup.call.inputs)
+            if not any(getattr(rule.operation, "variables", None) for rule in before):
+                values = _evaluated(before, given)
+                found += lookup.checked(bare([values[x] for x in lookup.call.inputs]))
         return found
 
     @cached_property
@@ -129,10 +118,8 @@ class MaskedGraph:
             first = min(masked, key=lambda x: len(lines[x].changes), default=None)
             for x in masked:
                 if first and lines[x].changes != lines[first].changes:
-                    packed, mask = (
-                        masks.pack(values[x], steps_of(values[x])),
-                        steps_of(values[first]),
-                    )
+                    packed = masks.pack(values[x], steps_of(values[x]))
+                    mask = steps_of(values[first])
                     moved[x] = under_mask(masks.unpack(packed, mask), mask)
         return [moved.get(x, values[x]) for x in rule.call.inputs]
 

@@ -57,15 +57,6 @@ class Plan:
                 y.shape = (y.shape[0], y.shape[1] or rule.size, *y.shape[2:])
             self.timelines[y] = Timeline(inputs, changes + (change,) * (change != KEPT))
 
-    def _ancestors(self, signals: Iterable[Signal], timed: bool = True) -> list[MaskRule]:
-        """The rules that lead to these signals, in order: by sequences alone, or by any input."""
-        wanted, found = set(signals), []
-        for rule in reversed(self.rules):
-            if wanted.intersection(rule.call.outputs):
-                found.append(rule)
-                wanted.update(_sequences(rule) if timed else rule.call.inputs)
-        return found[::-1]
-
     def _of_one_length(self) -> list[MaskRule]:
         """The rules that lead to a call which holds the model's inputs to their declared length."""
         wanted, found = {x for r in self.rules if r.one_length for x in _sequences(r)}, []
@@ -76,12 +67,9 @@ class Plan:
                 wanted.update(_sequences(rule))
         return found
 
-    def prefix(self, signals: Iterable[Signal]) -> list[MaskRule]:
-        return self._ancestors(signals, timed=False)
-
     def _is_early(self, x: Signal) -> bool:
         """Whether each of its steps comes of that step of the inputs, with no masker between."""
-        rules = self._ancestors([x])
+        rules = ancestors(self.rules, [x], timed=True)
         plain = not any(rule.searched for rule in rules) and all(rule.per_step for rule in rules)
         return plain and x in self.timelines and not self.timelines[x].changes
 
@@ -141,6 +129,16 @@ class Plan:
             if not (last and plain and len(y.shape) == len(x.shape)) or self._is_mixed(y):
                 return True
         return False
+
+
+def ancestors(rules: list[MaskRule], ends: Iterable[Signal], timed: bool = False) -> list[MaskRule]:
+    """The rules that lead to these signals, in order. If `timed`, by way of sequences alone."""
+    wanted, found = set(ends), []
+    for rule in reversed(rules):
+        if wanted.intersection(rule.call.outputs):
+            found.append(rule)
+            wanted.update(_sequences(rule) if timed else rule.call.inputs)
+    return found[::-1]
 
 
 def _sequences(rule: MaskRule) -> Signals:

@@ -12,7 +12,7 @@ from keras_rnnbook import _checks, trials
 from keras_rnnbook._types import Arrays, Tensors
 from keras_rnnbook.graph.calls import Call
 from keras_rnnbook.graph.ids import checked, embedding_of
-from keras_rnnbook.graph.masking.rules import is_masker, unpadded
+from keras_rnnbook.graph.masking.stepwise import is_masker, unpadded
 from keras_rnnbook.graph.masking.trial import Lengths, Trial
 from keras_rnnbook.layers.masking import MaskNaN
 from keras_rnnbook.ops import masks

@@ -9,16 +9,8 @@ from keras_rnnbook import _checks, trials
 from keras_rnnbook.graph.calls import Call
 from keras_rnnbook.graph.ids import embedding_of
 from keras_rnnbook.graph.masking import reductions, windows
-from keras_rnnbook.graph.masking.rules import (
-    Attending,
-    Masker,
-    MaskRule,
-    OneLength,
-    PerStep,
-    Recurrence,
-    Refusal,
-    is_masker,
-)
+from keras_rnnbook.graph.masking.rules import Attending, MaskRule, OneLength, Recurrence, Refusal
+from keras_rnnbook.graph.masking.stepwise import Masker, PerStep, is_masker
 from keras_rnnbook.graph.per_step import is_declared, is_elementwise, is_per_step, is_stock
 from keras_rnnbook.layers.masking import MaskedMean
 from keras_rnnbook.layers.recurrent import Recurrent
