@@ -111,11 +111,8 @@ class TrainerHooks:
 
         def checked(data: Data) -> Data:
             data = self._with_class_weights(data) if step == self.train_step else data
-            logs = (
-                self._checked_logs(inner(self._checked_batch(data)))
-                if jit
-                else step(self._checked_batch(data))
-            )
+            logs = inner(self._checked_batch(data))
+            logs = self._checked_logs(logs) if jit else logs
             # Across workers Keras averages the logs over a first axis, so they need one.
             return keras.tree.map_structure(lambda x: x[None], logs) if workers else logs
 

@@ -88,12 +88,9 @@ class Rule(Streamable):
 
     def stream_call(self, xs: Any, state: State, context: Context, /, **options: Any) -> Streamed:
         if self.carrier:
-            pairs = zip(
-                *map(keras.tree.flatten, [(self.inputs, self.options), (xs, options)]), strict=True
-            )
-            return self.carrier(
-                [x for s, x in pairs if isinstance(s, Signal)], context.training
-            ), state
+            places, given = map(keras.tree.flatten, [(self.inputs, self.options), (xs, options)])
+            tensors = [x for at, x in zip(places, given, strict=True) if isinstance(at, Signal)]
+            return self.carrier(tensors, context.training), state
         layer = self.operation
         if isinstance(layer, keras.Layer) and "training" in _compat.parameters(layer):
             options["training"] = context.training

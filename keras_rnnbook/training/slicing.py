@@ -25,11 +25,9 @@ class Slicer:
         self.height = tf.maximum(self.rows, 1) if tf.is_tensor(self.rows) else max(self.rows, 1)
         with tf.control_dependencies(self._length_checks()):
             batch, outputs = model.ragged_batch(list(map(tf.identity, inputs))), graph.outputs
-        scored = [term.output for term in pairing.terms]
+        scored, held = [term.output for term in pairing.terms], model.training and not redraws
         self.batch = batch._replace(
-            draws=model.draws(self.rows, None)
-            if model.training and not redraws
-            else [None] * len(model.noises),
+            draws=model.draws(self.rows, None) if held else [None] * len(model.noises),
             targets=[self._with_time(outputs[i], pairing.targets[i]) for i in scored],
             sample_weights=[self._with_time(outputs[i], pairing.weights[i]) for i in scored],
             last=[model.last_steps(batch, phase) for phase in model.phases if model.has_summaries],

@@ -237,9 +237,8 @@ class Trainer(_compat.TrainerHooks, Storing):
         if not books_of(self).aligns:
             return logs
         message = f"{ctc.LABEL_RULE} Received a loss of NaN."
-        with tf.control_dependencies(
-            [tf.debugging.Assert(~tf.math.is_nan(logs["loss"]), [message])]
-        ):
+        check = tf.debugging.Assert(~tf.math.is_nan(logs["loss"]), [message])
+        with tf.control_dependencies([check]):
             return keras.tree.map_structure(tf.identity, logs)
 
     def _dense(self, x: Any) -> Any:
@@ -270,9 +269,8 @@ _compat.steer_jit_compile(_compiles_its_loops)
 
 def _is_long(x: Data, window: int) -> bool:
     """Whether a sequence may be longer than one window."""
-    return any(
-        len(a.shape) > 1 and (a.shape[1] or window + 1) > window for a in keras.tree.flatten(x)
-    )
+    lengths = [a.shape[1] for a in keras.tree.flatten(x) if a is not None and len(a.shape) > 1]
+    return any(n is None or n > window for n in lengths)
 
 
 def _windowed(model: Trainer) -> WindowedFit:
