@@ -152,7 +152,8 @@ class Trainer(_compat.TrainerHooks, Storing):
             super().make_predict_function(force)
             if self.jit_compile:
                 run = self.predict_function
-                self.predict_function = lambda data: run(list(map(self._checked_batch, data)))
+                checked = _compat.function(self._checked_batch, reduce_retracing=True)
+                self.predict_function = lambda data: run(list(map(checked, data)))
 
     def compute_loss(
         self,

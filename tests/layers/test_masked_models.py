@@ -101,3 +101,11 @@ def test_padded_words_and_sentences_change_nothing():
         for sentences in documents
     ]
     assert_close([model(ids), rb.Stream(model)(ids)], [np.stack(expected)] * 2)
+
+
+@pytest.mark.parametrize("mask", [MASK[:, 0], MASK[:, :3]], ids=["rank", "length"])
+def test_time_distributed_refuses_a_mask_that_does_not_fit(mask):
+    x, given = keras.Input((None, 2)), keras.Input((None,) * (mask.ndim - 1), dtype="bool")
+    model = rb.Model([x, given], keras.layers.TimeDistributed(keras.layers.Dense(1))(x, mask=given))
+    with pytest.raises(ValueError, match="Expected a mask for TimeDistributed"):
+        model([X, mask])
