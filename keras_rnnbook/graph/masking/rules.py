@@ -106,7 +106,8 @@ class MaskRule:
     def mode(self, training: Training) -> Training:
         """The graph may fix a layer's mode, as in `layer(x, training=False)`."""
         fixed = self.call.kwargs.get("training")
-        return training if fixed is None else fixed
+        overridden = training is not None and not _compat.GRAPHS_FIX_MODES
+        return training if fixed is None or overridden else fixed
 
     @cached_property
     def layer(self) -> Any:
