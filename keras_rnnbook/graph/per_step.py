@@ -3,6 +3,7 @@
 from typing import Any
 
 import keras
+import numpy as np
 
 from keras_rnnbook.graph.calls import AttachMask, Call, signals
 from keras_rnnbook.layers.masking import MaskNaN
@@ -55,6 +56,33 @@ def is_product(operation: object) -> bool:
 
 def argument(call: Call, place: int, name: str) -> Any:
     return call.args[place] if call.args[place:] else call.kwargs.get(name)
+
+
+def family_of(operation: object) -> str:
+    """The name of its class, without a rank such as "1D"."""
+    name = type(operation).__name__
+    return name[:-2] if name.endswith(("1D", "2D", "3D")) else name
+
+
+def axes_of(call: Call) -> list[int]:
+    """Those along which it works, counted from the front."""
+    rank, axis = len(call.inputs[0].shape), call.operation.axis
+    return list(range(rank)) if axis is None else [x % rank for x in keras.tree.flatten(axis)]
+
+
+def time_margins(margins: Any) -> np.ndarray:
+    """The steps before and after, from a layer's `cropping` or `padding`."""
+    return np.reshape(margins, (-1, 2))[0]
+
+
+def padded_steps(call: Call) -> np.ndarray | None:
+    """How many steps it adds before and after. None if it adds rows, or steps that are not zero."""
+    if isinstance(operation := call.operation, keras.Layer):
+        return time_margins(operation.padding)
+    margins = np.broadcast_to(np.array(operation.pad_width), (len(call.inputs[0].shape), 2))
+    value = argument(call, 1, "constant_values")
+    unlike_zeros = operation.mode != "constant" or signals(value) or np.any(value)
+    return None if margins[0].any() or (margins[1].any() and unlike_zeros) else margins[1]
 
 
 def time_key(call: Call) -> int | slice | None:

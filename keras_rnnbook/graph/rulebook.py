@@ -7,7 +7,7 @@ import keras
 from keras_rnnbook import _checks, trials
 from keras_rnnbook.graph import summaries, windows
 from keras_rnnbook.graph.calls import Call
-from keras_rnnbook.graph.per_step import is_declared, is_per_step, is_stock
+from keras_rnnbook.graph.per_step import family_of, is_declared, is_per_step, is_stock
 from keras_rnnbook.graph.rules import (
     LayerRule,
     NoiseRule,
@@ -72,8 +72,7 @@ def rule_of(call: Call) -> Rule:
 
 
 def _stock_rule(call: Call) -> Rule | None:
-    operation, name = call.operation, type(call.operation).__name__
-    make = _MAKERS.get(name[:-2] if name.endswith(("1D", "2D", "3D")) else name)
+    operation, make = call.operation, _MAKERS.get(family_of(call.operation))
     if isinstance(operation, keras.Layer):
         fits = getattr(operation, "data_format", "channels_last") == "channels_last"
     else:

@@ -10,7 +10,7 @@ from keras_rnnbook import _compat
 from keras_rnnbook._types import Mask, Shape, State
 from keras_rnnbook.engines import Context
 from keras_rnnbook.graph.calls import Call, Signal
-from keras_rnnbook.graph.per_step import time_key
+from keras_rnnbook.graph.per_step import axes_of, time_key
 from keras_rnnbook.graph.rules import Rule, flat_steps
 from keras_rnnbook.layers.masking import mean_of, running_totals
 from keras_rnnbook.layers.streamable import Streamed
@@ -71,8 +71,7 @@ def global_pooling(call: Call) -> Rule:
 
 def reduction(call: Call) -> Rule | None:
     """`keras.ops.mean` and its kin, over time but not over rows."""
-    operation, rank = call.operation, len(call.inputs[0].shape)
-    axes = [] if operation.axis is None else [a % rank for a in keras.tree.flatten(operation.axis)]
+    operation, axes = call.operation, axes_of(call)
     kind = type(operation).__name__.lower().removeprefix("a")
     return SummaryRule(call, kind) if 1 in axes and 0 not in axes else None
 

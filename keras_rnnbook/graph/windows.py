@@ -6,14 +6,13 @@ from math import prod
 from typing import Any, Self
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from keras_rnnbook import _compat
 from keras_rnnbook._types import Shape, State
 from keras_rnnbook.engines import Context
-from keras_rnnbook.graph.calls import Call, signals
-from keras_rnnbook.graph.per_step import argument, time_key
+from keras_rnnbook.graph.calls import Call
+from keras_rnnbook.graph.per_step import padded_steps, time_key, time_margins
 from keras_rnnbook.graph.rules import Rule, flat_steps
 from keras_rnnbook.graph.timing import Timing, window_of
 from keras_rnnbook.layers.streamable import NotCausalError, Streamed
@@ -148,7 +147,7 @@ def sliding(call: Call) -> Rule | None:
 
 
 def cropping(call: Call) -> Rule:
-    return WindowRule(call, int(_time_margins(call.operation.cropping).sum()) + 1)
+    return WindowRule(call, int(time_margins(call.operation.cropping).sum()) + 1)
 
 
 def slicing(call: Call) -> Rule | None:
@@ -162,15 +161,9 @@ def slicing(call: Call) -> Rule | None:
 
 
 def zero_padding(call: Call) -> Rule | None:
-    if isinstance(call.operation, keras.Layer):
-        before, after = _time_margins(call.operation.padding)
-    else:
-        margins, value = np.array(call.operation.pad_width), argument(call, 1, "constant_values")
-        margins = np.broadcast_to(margins, (len(call.inputs[0].shape), 2))
-        before, after = margins[1]
-        unlike_zeros = call.operation.mode != "constant" or signals(value) or np.any(value)
-        if margins[0].any() or (before and unlike_zeros):
-            return None
+    if (steps := padded_steps(call)) is None:
+        return None
+    before, after = steps
     if after:
         raise NotCausalError(
             f"{call} pads a sequence's end, which a stream does not have. Pad its start only."
@@ -183,7 +176,3 @@ def reshaping(call: Call) -> Rule | None:
     if None in before + after or len(call.outputs[0].shape) < 2 or prod(after) % prod(before):
         return None
     return ReshapeRule(call, prod(after) // prod(before), prod(after) // prod(before))
-
-
-def _time_margins(margins: Any) -> np.ndarray:
-    return np.reshape(margins, (-1, 2))[0]

@@ -69,7 +69,7 @@ def mend(wrapper: keras.Layer) -> None:
 
 
 def mended_view(wrapper: keras.Layer) -> keras.Layer:
-    """Takes any length, and treats masks as the wrapper does, mended or not."""
+    """Takes any length, and treats masks as the stock wrapper does."""
     view = _compat.view_of(wrapper)
     view.call = partial(call, wrapper)
     return view

@@ -11,6 +11,7 @@ import tensorflow as tf
 from keras_rnnbook import _compat
 from keras_rnnbook._types import Arrays, Data
 from keras_rnnbook.export.endpoints import Exported
+from keras_rnnbook.export.hops import with_lead
 from keras_rnnbook.export.learning.state import Layout
 from keras_rnnbook.export.report import ExportError
 from keras_rnnbook.export.samples import Case, Samples
@@ -185,4 +186,4 @@ def _with_warm_up(signal: Signal, y: np.ndarray, length: int) -> np.ndarray:
     if not signal.timed:
         return y
     missing = length // signal.timing.hop - y.shape[1]
-    return np.pad(y, [(missing * (axis == 1), 0) for axis in range(y.ndim)])
+    return with_lead(y, missing)

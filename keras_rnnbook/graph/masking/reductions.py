@@ -9,7 +9,8 @@ from keras_rnnbook._compat import map_prediction, under_mask
 from keras_rnnbook._types import Tensors
 from keras_rnnbook.graph.calls import Call, Signal
 from keras_rnnbook.graph.masking.rules import KEPT, MaskRule, Training, bare, blanked
-from keras_rnnbook.graph.masking.windows import axes_of, lowest
+from keras_rnnbook.graph.masking.windows import lowest
+from keras_rnnbook.graph.per_step import axes_of
 from keras_rnnbook.ops import masks, wide
 
 _NEUTRAL = {

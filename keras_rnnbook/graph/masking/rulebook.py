@@ -11,7 +11,13 @@ from keras_rnnbook.graph.ids import embedding_of
 from keras_rnnbook.graph.masking import reductions, windows
 from keras_rnnbook.graph.masking.rules import Attending, MaskRule, OneLength, Recurrence, Refusal
 from keras_rnnbook.graph.masking.stepwise import Masker, PerStep, is_masker
-from keras_rnnbook.graph.per_step import is_declared, is_elementwise, is_per_step, is_stock
+from keras_rnnbook.graph.per_step import (
+    family_of,
+    is_declared,
+    is_elementwise,
+    is_per_step,
+    is_stock,
+)
 from keras_rnnbook.layers.masking import MaskedMean
 from keras_rnnbook.layers.recurrent import Recurrent
 from keras_rnnbook.layers.stock import is_stock_recurrent
@@ -58,8 +64,7 @@ def known_rule(call: Call) -> MaskRule | None:
         return PerStep(call)
     if type(operation) is keras.layers.Flatten and None not in call.inputs[0].shape[1:]:
         return OneLength(call) if np.prod(call.inputs[0].shape[2:]) > 1 else None
-    name = type(operation).__name__
-    make = _MAKERS.get(name[:-2] if name.endswith(("1D", "2D", "3D")) else name)
+    make = _MAKERS.get(family_of(operation))
     if isinstance(operation, keras.Layer):
         fits = getattr(operation, "data_format", "channels_last") == "channels_last"
     else:

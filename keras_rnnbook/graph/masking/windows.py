@@ -8,14 +8,13 @@ from math import gcd, prod
 from typing import Any, NamedTuple
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from keras_rnnbook._compat import set_mask, under_mask
 from keras_rnnbook._types import Tensors
 from keras_rnnbook.graph.calls import Call, Signal, signals
 from keras_rnnbook.graph.masking.rules import KEPT, MaskRule, Training, mask_of, steps_of
-from keras_rnnbook.graph.per_step import argument, time_key
+from keras_rnnbook.graph.per_step import axes_of, padded_steps, time_key, time_margins
 from keras_rnnbook.graph.timing import window_of
 from keras_rnnbook.ops import masks, pad_to, wide
 
@@ -177,18 +176,12 @@ def repeating(call: Call) -> MaskRule | None:
 
 
 def cropping(call: Call) -> MaskRule:
-    return Packed(call, Length(1, -_time_margins(call.operation.cropping)))
+    return Packed(call, Length(1, -int(time_margins(call.operation.cropping).sum())))
 
 
 def zero_padding(call: Call) -> MaskRule | None:
-    if isinstance(layer := call.operation, keras.Layer):
-        return Packed(call, Length(1, _time_margins(layer.padding)))
-    margins = np.broadcast_to(np.array(layer.pad_width), (len(call.inputs[0].shape), 2))
-    value = argument(call, 1, "constant_values")
-    unlike_zeros = layer.mode != "constant" or signals(value) or np.any(value)
-    if margins[0].any() or (margins[1].any() and unlike_zeros):
-        return None
-    return Packed(call, Length(1, int(margins[1].sum())))
+    steps = padded_steps(call)
+    return None if steps is None else Packed(call, Length(1, int(steps.sum())))
 
 
 def reshaping(call: Call) -> MaskRule | None:
@@ -222,18 +215,9 @@ def chaining(call: Call) -> MaskRule | None:
     return Chained(call) if axes_of(call) == [1] and not constants else None
 
 
-def axes_of(call: Call) -> list[int]:
-    rank, axis = len(call.inputs[0].shape), call.operation.axis
-    return list(range(rank)) if axis is None else [x % rank for x in keras.tree.flatten(axis)]
-
-
 def lowest(*dtypes: tf.DType) -> tf.Tensor:
     """The lowest number that all these dtypes hold, in the last of them."""
     return tf.constant(max(dtypes, key=lambda x: float(x.min)).min, dtypes[-1])
-
-
-def _time_margins(margins: Any) -> int:
-    return int(np.reshape(margins, (-1, 2))[0].sum())
 
 
 def _widened(x: tf.Tensor) -> tf.Tensor:
