@@ -13,6 +13,7 @@ from keras_rnnbook._compat.layers import *
 from keras_rnnbook._compat.optimizers import *
 from keras_rnnbook._compat.rewriting import *
 from keras_rnnbook._compat.saving import *
+from keras_rnnbook._compat.scopes import *
 from keras_rnnbook._compat.settings import *
 from keras_rnnbook._compat.tensorflow import *
 from keras_rnnbook._compat.trainer import *

@@ -162,20 +162,6 @@ def redoes_losses(layer: keras.Layer) -> bool:
     return "_set_mask_metadata" in vars(layer)
 
 
-def without_effects(initialize: bool = False) -> AbstractContextManager[object]:
-    """Variables read as they do outside it, but keep nothing, and no layer adds a loss."""
-    inner = keras.StatelessScope(initialize_variables=initialize)
-    inner.state_mapping.update(getattr(get_stateless_scope(), "state_mapping", {}))
-    return inner
-
-
-def collected_losses() -> list[tf.Tensor]:
-    """What layers add from now on, within a stateless scope."""
-    scope = get_stateless_scope()
-    scope.collect_losses = True
-    return scope.losses
-
-
 def _masks_then_losses(
     layer: keras.Layer, penalty: Callable[..., tf.Tensor], *args: object
 ) -> None:

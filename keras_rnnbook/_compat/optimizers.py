@@ -7,6 +7,7 @@ import tensorflow as tf
 from keras.src.backend.tensorflow.optimizer import TFOptimizer
 from keras.src.optimizers.base_optimizer import BaseOptimizer
 
+from keras_rnnbook._compat.scopes import StatelessScope
 from keras_rnnbook._compat.tensorflow import unnoticed
 from keras_rnnbook._types import Tensors, Values
 
@@ -23,7 +24,7 @@ class _OnKerasVariables(TFOptimizer):
         return super()._var_key(variable._value)
 
 
-class _Scope(keras.StatelessScope):
+class _Scope(StatelessScope):
     def add_update(self, update: tuple[keras.Variable, tf.Tensor]) -> None:
         # A constraint may hand the variable itself back.
         super().add_update((update[0], tf.convert_to_tensor(update[1])))

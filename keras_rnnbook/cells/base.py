@@ -213,7 +213,7 @@ def read_out(cell: Cell, weights: Weights, projected: tf.Tensor, state: State) -
 @contextmanager
 def seeing(weights: Weights) -> Iterator[None]:
     """In it a sublayer, or a variable that is read directly, also sees the given values."""
-    with keras.StatelessScope() as scope:
+    with _compat.StatelessScope() as scope:
         for update in zip(weights.variables, weights.values, strict=True):
             scope.add_update(update)  # Unlike the scope's argument, this keeps the dtype.
         yield

@@ -120,12 +120,12 @@ def random_operations(kinds: Iterable[str]) -> list[str]:
 
 
 def _plan(step: Step, example: Primals, draws: Tensors) -> Plan:
-    """Traces the step once to learn how it uses its weights and its input."""
-    matrices: list[Matrix] = []
-    direct: list[int] = []
-    readers: list[object] = []
+    """Traces the step to learn how it uses its weights and its input."""
+    plans: list[Plan] = []  # TensorFlow may trace a function more than once.
 
     def probe(projected: tf.Tensor, state: Tensors, values: Tensors, draws: Tensors) -> None:
+        matrices: list[Matrix] = []
+
         def product(x: tf.Tensor, matrix: Matrix, plus: tf.Tensor | None) -> tf.Tensor:
             matrices.append(matrix)
             plus = None if plus is projected else plus
@@ -133,9 +133,10 @@ def _plan(step: Step, example: Primals, draws: Tensors) -> Plan:
 
         # Not by a tape, which would see nothing if the caller has paused recording.
         after = tf.identity_n(step(values, draws, projected, state, product))
-        readers.extend(projected.consumers())
+        added = not projected.consumers() and projected.dtype == state[0].dtype
         gradients = tf.gradients(after, values) if values else []
-        direct.extend(i for i, gradient in enumerate(gradients) if gradient is not None)
+        direct = [i for i, gradient in enumerate(gradients) if gradient is not None]
+        plans.append(Plan(matrices, direct, projected.shape[-1] if added else None))
 
     def rows(x: tf.Tensor) -> tf.TensorSpec:
         return tf.TensorSpec([None, x.shape[-1]], x.dtype)
@@ -149,8 +150,7 @@ def _plan(step: Step, example: Primals, draws: Tensors) -> Plan:
             f"It draws random numbers: {random}. Use the cell's `dropout` and "
             "`recurrent_dropout` instead."
         )
-    added = not readers and example.inputs.dtype == example.state[0].dtype
-    return Plan(matrices, direct, example.inputs.shape[-1] if added else None)
+    return plans[-1]
 
 
 def _refuse_forward_mode() -> None:

@@ -138,7 +138,7 @@ def _traced(
     endpoint: Endpoint, values: list[tuple[keras.Variable, tf.Variable]]
 ) -> ConcreteFunction:
     def function(*inputs: tf.Tensor) -> Tensors:
-        with keras.StatelessScope(values):
+        with _compat.StatelessScope(values):
             return endpoint.function(*inputs)
 
     return endpoint._replace(function=function).signature()

@@ -108,7 +108,7 @@ class PureModel(CausalModel):
         mapping = zip(self.variables, values, strict=True)
         if self.by_step and batch.mask.shape[1] > 1:
             return self._step_by_step(values, batch, state, options["training"])
-        with keras.StatelessScope(mapping, collect_losses=True) as scope:
+        with _compat.StatelessScope(mapping, collect_losses=True) as scope:
             before = [tf.convert_to_tensor(v.value) for v in self.statistics]
             computed = self(batch, state, **options)
             moved = [v.value - old for v, old in zip(self.statistics, before, strict=True)]

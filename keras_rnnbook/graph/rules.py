@@ -168,6 +168,7 @@ class OverriddenRule(LayerRule):
                 return Recurrent.call(self.layer, sequences, initial_state, mask)
 
         def trace(*flat: tf.Tensor) -> None:
+            asked.clear()  # TensorFlow may trace a function more than once.
             tensors = dict(zip(call.inputs, flat, strict=True))
             args, kwargs = substitute((call.args, call.kwargs), tensors.__getitem__)
             with trials.sandbox(self.layer), diverting(self.layer, note), using(PORTABLE):

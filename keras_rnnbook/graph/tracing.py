@@ -47,7 +47,7 @@ def trace(layer: keras.Layer, like: Nested[Any]) -> Traced:
     # Whatever is computed from a weight outside a layer would stand in the graph as a constant.
     floats = [w for w in layer.weights if tf.as_dtype(w.dtype).is_floating]
     try:
-        with tf.init_scope(), keras.StatelessScope() as scope:
+        with tf.init_scope(), _compat.StatelessScope() as scope:
             for weight in floats:
                 scope.add_update((weight, tf.fill(weight.shape, tf.cast(np.nan, weight.dtype))))
             plain, noisy = (_graph(layer, like, mode) for mode in (None, _compat.INHERITED))

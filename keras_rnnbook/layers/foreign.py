@@ -22,7 +22,7 @@ def examine(cell: KerasCell, width: int) -> None:
         def body(x: tf.Tensor) -> State:
             state = cell.get_initial_state(tf.shape(x)[0])
             _check_widths(name, "an initial state", state, widths[1:])
-            with keras.StatelessScope() as scope:
+            with _compat.StatelessScope() as scope:
                 y, after = cell.call(x, [tf.cast(piece, x.dtype) for piece in state], training)
             _check_widths(name, "an output and a state", [y, *after], widths)
             if not training:

@@ -1,5 +1,7 @@
 """A file gives what the model gives on NaN, on huge values, on long streams and at two rates."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import keras
 import numpy as np
 import pytest
@@ -146,8 +148,13 @@ def test_a_file_that_hides_a_nan_or_fails_is_refused(tmp_path, traced, message):
 
 @pytest.mark.parametrize("export", [rb.export.to_onnx, rb.export.to_litert])
 def test_weights_past_the_formats_limit_are_refused_at_once(tmp_path, export):
-    with keras.StatelessScope(initialize_variables=False):  # So the 2 GiB are never allocated.
-        model = chain(layers.Dense(2**15), width=2**14)
+    def without_values():
+        with keras.StatelessScope(initialize_variables=False):
+            return chain(layers.Dense(2**15), width=2**14)
+
+    # In this thread, Keras would allocate the 2 GiB during some later test.
+    with ThreadPoolExecutor(1) as thread:
+        model = thread.submit(without_values).result()
     with pytest.raises(ValueError, match=r"at most 2 GiB.*SavedModel"):
         export(model, tmp_path / "m")
 
