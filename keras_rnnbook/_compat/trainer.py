@@ -71,6 +71,16 @@ def compiled_metrics(model: keras.Model, y: Data, y_pred: Data) -> list[tuple[in
     ]
 
 
+def own_metrics(operation: object) -> list[keras.Metric]:
+    """Those that a layer and the layers within it hold, without those that `compile` made."""
+    if not isinstance(operation, keras.Layer):
+        return []
+    layers = operation._flatten_layers()
+    made = ("_loss_tracker", "_compile_metrics")
+    compiled = {id(getattr(layer, name, None)) for layer in layers for name in made}
+    return [x for layer in layers for x in layer._metrics if id(x) not in compiled]
+
+
 def compute_loss(model: keras.Model, *data: Data, training: bool) -> tf.Tensor:
     """Calls `model.compute_loss`, which an older override may define without `training`."""
     return model._compute_loss(*data, training=training)

@@ -23,6 +23,7 @@ from keras_rnnbook.graph import (
     tracing,
     vocabulary,
 )
+from keras_rnnbook.graph.per_step import steps_cut
 
 # Short, because a chaotic network amplifies the rounding in which two correct runtimes differ.
 _SIZES = [(4, 8), (1, 1), (2, 5)]
@@ -55,6 +56,7 @@ class Samples:
         if not model.built and given is not None:
             model(keras.tree.map_structure(np.asarray, given))
         self._declares = bool(_compat.graph_of(model))
+        self._lead, self._stride = steps_consumed(model)
         if not self._declares:
             self.structure, self.signals = _subclass_inputs(model, given)
             flat = keras.tree.flatten(given)
@@ -62,7 +64,7 @@ class Samples:
             graph = Graph(model, "Export")
             self.structure, self.signals = graph.input_structure, graph.inputs
             flat = [] if given is None else graph.flatten_inputs(given)
-        self._lead, self._stride = steps_consumed(model)
+            self._lead += self._stride * sum(map(steps_cut, graph.calls))
         self._unit = 1  # of which made-up lengths are multiples, after the lead
         self._has_users_layers = any(map(tracing.is_unknown, _compat.sublayers(model, True)))
         self._given = None if given is None else list(map(_conformed, self.signals, flat))

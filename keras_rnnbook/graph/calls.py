@@ -223,6 +223,10 @@ def opens_plainly(node: _compat.Node) -> bool:
     if (graph := _compat.graph_of(model)) is None:
         return False
     fed = keras.tree.flatten(node.args[:1] or node.kwargs.get("inputs"))
+    if isinstance(model, keras.Sequential):  # It declares its first sizes, but takes others.
+        sizes = zip(graph.inputs[0].shape[:2], fed[0].shape, strict=False)
+        if any(declared not in (None, given) for declared, given in sizes):
+            return False
     kinds = [[(len(x.shape), x.dtype) for x in xs if x is not None] for xs in (fed, graph.inputs)]
     return kinds[0] == kinds[1] and not (
         _checks.overrides_call(model) or model.activity_regularizer

@@ -224,6 +224,8 @@ class CausalModel:
         """The steps, `(batch, time)`, at which some state moves in this phase."""
         # Only masks are taken from this pass, so a graph drops the rest of it.
         whole = batch._replace(masks=[None] * len(batch.masks))
+        if self.skipping.in_hops:  # Without its masks, a row would lose a partial last hop.
+            whole = batch
         tensors = self(whole, self.zeros(tf.shape(batch.mask)[0])).tensors
         rules = [rule for rule in self.rules if rule.sizes]
         if self.clock.hop > 1:  # A sequence's last steps may reach no summary.

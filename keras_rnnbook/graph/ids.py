@@ -3,9 +3,10 @@
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
-from keras_rnnbook import _checks, _compat
+from keras_rnnbook import _checks, _compat, trials
 from keras_rnnbook._types import Config
 from keras_rnnbook.engines import current_engine
 from keras_rnnbook.layers.time_distributed import is_time_distributed
@@ -17,6 +18,28 @@ def embedding_of(operation: Any) -> keras.layers.Embedding | None:
     layer = operation.layer if is_time_distributed(operation) else operation
     plain = isinstance(layer, keras.layers.Embedding) and not _checks.overrides_call(layer)
     return layer if plain and "reverse" not in _compat.parameters(layer) else None
+
+
+def looks_up(layer: keras.Layer) -> bool:
+    """Whether it is an embedding whose inputs are its ids. A subclass may shift or clip them."""
+    if not isinstance(layer, keras.layers.Embedding):
+        return False
+    if not _checks.overrides_call(layer):
+        return True
+
+    def result(number: int) -> np.ndarray | None:
+        try:
+            with trials.sandbox(layer):
+                return np.asarray(layer(tf.constant([[number]])))
+        except Exception:
+            return None
+
+    def wraps() -> bool:
+        last, negative = result(layer.input_dim - 1), result(-1)
+        alike = last is not None and (negative is None or np.array_equal(negative, last))
+        return alike and result(layer.input_dim) is None
+
+    return layer.built and trials.isolated(wraps)
 
 
 def checked(

@@ -85,16 +85,37 @@ def padded_steps(call: Call) -> np.ndarray | None:
     return None if margins[0].any() or (margins[1].any() and unlike_zeros) else margins[1]
 
 
-def time_key(call: Call) -> int | slice | None:
-    """What `x[...]` takes of the time axis, if it takes all rows and goes by no other signal."""
+def full_key(call: Call) -> list[Any] | None:
+    """The key of `x[...]` with an entry for each axis, if it goes by no other signal."""
+    if type(call.operation).__name__ != "GetItem":
+        return None
     key, rank = argument(call, 1, "key"), len(call.inputs[0].shape)
     key = [*key] if isinstance(key, tuple | list) else [key]  # A file gives a tuple back as a list.
     if signals(key) or not all(k is None or k is ... or isinstance(k, int | slice) for k in key):
         return None
     rest = [slice(None)] * (rank - sum(isinstance(k, int | slice) for k in key))
     at = key.index(...) if ... in key else len(key)
-    key = [*key[:at], *rest, *key[at + 1 :]]
-    return key[1] if key[0] == slice(None) else None
+    return [*key[:at], *rest, *key[at + 1 :]]
+
+
+def time_key(call: Call) -> int | slice | None:
+    """What `x[...]` takes of the time axis, if it takes all rows."""
+    return key[1] if (key := full_key(call)) and key[0] == slice(None) else None
+
+
+def selects_steps(call: Call) -> bool:
+    """Whether it is a slice or a cropping along time."""
+    crops = type(call.operation) is keras.layers.Cropping1D
+    return crops or (is_stock(call.operation) and isinstance(time_key(call), slice))
+
+
+def steps_cut(call: Call) -> int:
+    """How many steps such a call takes off the ends of a long sequence."""
+    if not selects_steps(call):
+        return 0
+    if isinstance(key := time_key(call), slice):
+        return max(key.start or 0, 0) - min(key.stop or 0, 0)
+    return int(time_margins(call.operation.cropping).sum())
 
 
 def is_per_step(call: Call) -> bool:

@@ -27,6 +27,7 @@ class Anatomy(NamedTuple):
     any_length: bool = False  # It takes sequences of any length.
     by_row: bool = False  # It treats each row alone.
     pooled: bool = False  # It takes no notice of where one row ends and the next begins.
+    flat: bool = False  # It gives one number, whatever the order and the shape of the values.
     takes_nan: bool = False  # It has its own way with a missing target.
     own_length: bool = False  # Its targets need not be as long as the outputs, as in CTC.
 
@@ -146,6 +147,10 @@ def _examine(
     def is_pooled() -> bool:
         return _close(whole(*(x.reshape(1, -1, *x.shape[2:]) for x in (y, p))), total)
 
+    def is_flat() -> bool:
+        order = generator.permutation(p.size)
+        return _close(whole(*(as_column(x.ravel()[order], x.ndim) for x in (y, p))), total)
+
     return Anatomy(
         shaped=shaped,
         stepwise=stepwise,
@@ -154,6 +159,7 @@ def _examine(
         additive=stepwise and y.shape == p.shape and (mark is not None or _holds(is_additive)),
         by_row=_holds(is_by_row),
         pooled=_holds(is_pooled),
+        flat=not own.shape and y.shape == p.shape and _holds(is_flat),
         # Keras's own take none, and TensorFlow would log the attempt.
         takes_nan=is_users_loss(loss) and _holds(lambda: bool(np.isfinite(whole(gapped, p)))),
         own_length=not shaped
@@ -218,6 +224,11 @@ def _agree(metric: keras.Metric, *ways: list[Any]) -> bool:
         return _close(first, second) and bool(np.isfinite(first).all())
 
     return trials.isolated(lambda: _holds(agree))
+
+
+def as_column(x: Any, rank: int) -> tf.Tensor:
+    """A vector's values as steps of one value each, or as rows if the rank has no steps."""
+    return tf.reshape(x, [*[1] * (rank - 2), -1, *[1] * (rank > 1)])
 
 
 def _fresh(metric: keras.Metric) -> keras.Metric:

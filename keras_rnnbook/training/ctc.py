@@ -1,11 +1,16 @@
 """Keras's CTC loss on sequences of their own lengths. Label 0 is the blank, and padding."""
 
+from functools import lru_cache
+from typing import Any
+
 import keras
+import numpy as np
 import tensorflow as tf
 
-from keras_rnnbook import _compat
+from keras_rnnbook import _compat, trials
 from keras_rnnbook._types import Mask
 from keras_rnnbook.ops import masks
+from keras_rnnbook.training.anatomy import is_users_loss, values
 
 LABEL_RULE = (
     "Expected CTC labels from 1 to the number of classes less one, followed only by 0 as padding, "
@@ -15,6 +20,32 @@ LABEL_RULE = (
 
 def is_ctc(loss: keras.Loss) -> bool:
     return getattr(loss, "fn", None) is keras.losses.ctc
+
+
+def reads_labels(loss: keras.Loss, logits: Any) -> bool:
+    """Whether it is Keras's CTC, or a loss of the user's that gives a multiple of its values."""
+    if is_ctc(loss):
+        return True
+    shape = tuple(getattr(logits, "shape", ()))
+    return is_users_loss(loss) and len(shape) == 3 and _is_like_ctc(loss, shape[-1] or 3)
+
+
+@lru_cache(256)
+def _is_like_ctc(loss: keras.Loss, classes: int) -> bool:
+    generator = np.random.default_rng(0)
+
+    def ratio() -> float:
+        labels = tf.constant(generator.integers(1, classes, (1, 2)), tf.float32)
+        logits = tf.constant(generator.normal(size=(1, 7, classes)), tf.float32)
+        with trials.sandbox(None):
+            own = np.sum(values(loss, labels, logits))
+        return float(own / np.sum(keras.losses.ctc(labels, logits)))
+
+    try:
+        first, *others = trials.isolated(lambda: [ratio() for _ in range(3)])
+    except Exception:  # It takes no labels.
+        return False
+    return first > 0 and np.allclose(others, first, rtol=1e-4, atol=0)
 
 
 def row_losses(labels: tf.Tensor, logits: tf.Tensor, mask: Mask) -> tf.Tensor:

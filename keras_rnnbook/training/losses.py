@@ -13,7 +13,7 @@ from keras_rnnbook.gradients import Score
 from keras_rnnbook.graph import with_feature_axis
 from keras_rnnbook.ops import masks
 from keras_rnnbook.training import ctc, replicas
-from keras_rnnbook.training.anatomy import Anatomy, anatomy, is_mean, values
+from keras_rnnbook.training.anatomy import Anatomy, anatomy, as_column, is_mean, values
 from keras_rnnbook.training.books import books_of
 from keras_rnnbook.training.shapes import checked_target, form_of
 
@@ -43,10 +43,17 @@ def pair(
     if by_value or books_of(model).missing == "value":
         found = [anatomy_of(term.loss, targets[term.output], flat[term.output]) for term in terms]
         terms = [
-            term._replace(by_value=own.additive and flat[term.output].shape[-1] != 1)
+            term._replace(by_value=_drops_values(own, flat[term.output], weights[term.output]))
             for term, own in zip(terms, found, strict=True)
         ]
     return Pairing(terms, targets, weights)
+
+
+def _drops_values(own: Anatomy, output: tf.Tensor, weight: tf.Tensor | None) -> bool:
+    """Whether single values can be left out of the loss."""
+    if own.flat:
+        return weight is None and not (own.takes_nan or _compat.inside_xla())
+    return own.additive and output.shape[-1] != 1
 
 
 def _align(model: keras.Model, given: object, y_pred: Data) -> Tensors | None:
@@ -154,12 +161,7 @@ def score_whole(
         and not _checks.is_users(type(loss))
     ):
         return _score_ctc(loss, y, y_pred, mask, weight)
-
-    def of_rows(value: tf.Tensor) -> Score:
-        rows = tf.cast(keras.ops.shape(y_pred)[0], value.dtype)
-        value = tf.where(rows > 0, tf.reduce_sum(value), 0)
-        return Score(value * rows if is_mean(loss) else value, rows)
-
+    of_rows = partial(_of_rows, loss, y_pred)
     timed = own != Anatomy() and y_pred.shape.rank > (2 if mask is None else 1)
     y = conform(y, y_pred) if timed else y
     aligned = timed and (y.shape.rank == y_pred.shape.rank or not own.own_length)
@@ -174,8 +176,9 @@ def score_whole(
     if not able or (mask is not None and mask.shape.rank != 2):
         raise ValueError(
             f"Expected the loss '{loss.name}' to give one value for each step, so that masked "
-            "steps can be left out. Reduce over the last axis only. One that reduces over time "
-            "must treat each row alone, and needs `jit_compile=False`. Received targets of shape "
+            "steps can be left out. Reduce over the last axis only. One that looks across steps "
+            "must return one value for each row, and cannot run under `jit_compile=True`. "
+            "Received targets of shape "
             f"{tuple(y.shape)} for outputs of shape {tuple(y_pred.shape)}."
         )
     valid = masks.full(mask, y_pred)
@@ -202,6 +205,29 @@ def score_whole(
         return without_padding()
     plain = tf.identity(y_pred)
     return tf.cond(tf.reduce_all(valid), lambda: of_rows(loss(y, plain, weight)), without_padding)
+
+
+def _of_rows(loss: keras.Loss, y_pred: tf.Tensor, value: tf.Tensor) -> Score:
+    """From the loss of the whole batch."""
+    rows = tf.cast(keras.ops.shape(y_pred)[0], value.dtype)
+    value = tf.where(rows > 0, tf.reduce_sum(value), 0)
+    return Score(value * rows if is_mean(loss) else value, rows)
+
+
+def _score_values(loss: keras.Loss, y: tf.Tensor, y_pred: tf.Tensor) -> Score:
+    """For a loss that reduces all values to one number. It is handed just those that count."""
+    y, rank = conform(y, y_pred), y_pred.shape.rank
+    given = masks.select(_compat.get_mask(y_pred), ~tf.math.is_nan(tf.cast(y, tf.float32)))
+
+    def kept(x: tf.Tensor) -> tf.Tensor:
+        return as_column(tf.boolean_mask(tf.reshape(x, [-1]), tf.reshape(given, [-1])), rank)
+
+    def of_some() -> tf.Tensor:
+        value = loss(kept(y), tf.identity(kept(y_pred)))
+        return tf.where(tf.reduce_any(given), value, 0)
+
+    plain = _compat.map_prediction(tf.identity, y_pred)
+    return _of_rows(loss, y_pred, tf.cond(tf.reduce_all(given), lambda: loss(y, plain), of_some))
 
 
 def _score_ctc(
@@ -258,9 +284,11 @@ def compiled_loss(pairing: Pairing, y_pred: Data) -> list[tf.Tensor]:
             summed, count = score(term, *_packed(y, output, mask, weight))
         elif own.stepwise:
             summed, count = score(term, y, output, mask, weight)
+        elif own.flat and term.by_value:
+            summed, count = _score_values(term.loss, y, output)
         else:
             summed, count = score_whole(term.loss, y, output, weight, own)
-        if ctc.is_ctc(term.loss):
+        if not own.shaped and ctc.reads_labels(term.loss, output):
             summed = ctc.checked(summed, y, output)
         value = summed * share(term.loss, replicas.total(count))
         track(term.tracker, value, tf.shape(output)[0])

@@ -46,6 +46,13 @@ def _form(loss: keras.Loss, shape: tuple[int, ...]) -> Form:
     return Form(narrow=True, classes=np.array_equal(zero, part) and not np.array_equal(zero, one))
 
 
+@lru_cache(256)
+def _takes_narrow(loss: keras.Loss, shape: tuple[int, ...]) -> bool:
+    """On sizes that all differ, so that the target cannot spread along the wrong axis."""
+    shape = (shape[0] + (shape[0] in shape[1:]), *shape[1:])
+    return _values(loss, shape, np.zeros(shape[:-1])) is not None
+
+
 def _made_up_shape(output: Any) -> tuple[int, ...]:
     leading = min(len(output.shape) - 1, 2)
     sizes = *[None] * leading, *output.shape[leading:]
@@ -80,6 +87,8 @@ def checked_target(loss: keras.Loss, y: Any, output: Any) -> Any:
     axes = rank if whole else rank - 1
     message = f"Expected targets for the loss '{loss.name}' that match its output in shape."
     fits = axes <= len(y.shape) <= rank
+    if form.dense and not strict and len(y.shape) < rank and output.shape[-1] != 1:
+        fits = fits and _takes_narrow(loss, _made_up_shape(output))
     if not (fits and output.shape[:axes].is_compatible_with(y.shape[:axes])):
         raise ValueError(
             f"{message} Received targets of shape {tuple(y.shape)} for an output of shape "

@@ -24,6 +24,7 @@ from keras_rnnbook.training.fitting import (
     window_size,
 )
 from keras_rnnbook.training.metrics import update_metrics
+from keras_rnnbook.training.overrides import checked_loss
 from keras_rnnbook.training.storing import Storing
 from keras_rnnbook.training.targets import UnsplitLossError
 
@@ -140,7 +141,7 @@ class Trainer(_compat.TrainerHooks, Storing):
                     loss, y_pred = evaluation(x, y, sample_weight)
                     return self._report(loss, x, y, y_pred, sample_weight, evaluation.outputs)
             y_pred = self(x, training=False)
-        loss = _compat.compute_loss(self, x, y, y_pred, sample_weight, training=False)
+        loss = checked_loss(self, x, y, y_pred, sample_weight, training=False)
         return self._report(loss, x, y, y_pred, sample_weight)
 
     def predict_step(self, data: Data) -> Data:
@@ -167,9 +168,12 @@ class Trainer(_compat.TrainerHooks, Storing):
         pairing = losses.pair(self, y, y_pred, sample_weight)
         if pairing is None or not pairing.terms:
             return super().compute_loss(x, y, y_pred, sample_weight, training)
-        books_of(self).aligns |= any(ctc.is_ctc(term.loss) for term in pairing.terms)
+        outputs = keras.tree.flatten(y_pred)
+        if self.jit_compile:
+            aligns = (ctc.reads_labels(term.loss, outputs[term.output]) for term in pairing.terms)
+            books_of(self).aligns |= any(aligns)
         own = self.losses  # before another replica has its turn, and overwrites them
-        share = replicas.share(keras.ops.shape(keras.tree.flatten(y_pred)[0])[0])
+        share = replicas.share(keras.ops.shape(outputs[0])[0])
         penalties = [penalty * tf.cast(share, penalty.dtype) for penalty in own]
         return losses.total(losses.compiled_loss(pairing, y_pred) + penalties)
 
@@ -184,7 +188,7 @@ class Trainer(_compat.TrainerHooks, Storing):
     def _backpropagate(self, x: Data, y: Data, weights: Data) -> tuple[tf.Tensor, Data]:
         with tf.GradientTape() as tape:
             y_pred = self(x, training=True)
-            loss = _compat.compute_loss(self, x, y, y_pred, weights, training=True)
+            loss = checked_loss(self, x, y, y_pred, weights, training=True)
             scaled = self.optimizer.scale_loss(loss)
         gradients = tape.gradient(scaled, self.trainable_weights)
         _compat.apply_across_replicas(self.optimizer, gradients, self.trainable_weights)

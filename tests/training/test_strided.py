@@ -37,6 +37,19 @@ def test_a_summary_is_scored_in_the_last_window_that_reaches_it(float64):
     assert_close(found, expected)
 
 
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize("summary", [lambda: GRU(3), layers.GlobalAveragePooling1D])
+def test_a_padded_row_that_ends_within_a_hop_is_scored_at_its_end(float64, summary):
+    model = chain(rb.layers.MaskNaN(), layers.Conv1D(2, 3, 2), summary(), layers.Dense(1))
+    x, y = normal(4, 13, 2), normal(4, 1)
+    lengths = [9, 5, 8, 13]
+    errors = [model(x[None, i, :n])[0] - y[i] for i, n in enumerate(lengths)]
+    x[np.arange(13) >= np.array(lengths)[:, None]] = np.nan
+    model.compile(keras.optimizers.SGD(0.0), "mse", gradient=rb.BPTT(truncate=4))
+    found = [model.test_on_batch(x, y), model.train_on_batch(x, y)]
+    assert_close(found, [np.mean(np.square(errors))] * 2, 1e-6)
+
+
 @slow
 def test_outputs_at_two_rates_and_a_running_maximum(float64):
     inputs, x = keras.Input((None, 2)), normal(2, 11, 2)

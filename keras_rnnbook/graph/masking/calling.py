@@ -1,6 +1,7 @@
 """Where an `rb` model's call meets the rules: on its graph, or around a `call` of the user's."""
 
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from keras_rnnbook.graph.masking.model import MaskedGraph, opaque_rule
 from keras_rnnbook.graph.masking.opaque import Opaque
 from keras_rnnbook.graph.masking.readers import holds_embeddings, makes_masks
 from keras_rnnbook.graph.masking.rules import Training
+from keras_rnnbook.graph.masking.trial import quiet_masks
 
 
 def call_graph(
@@ -31,6 +33,8 @@ def call_graph(
     xs = _compat.flat_inputs(graph, inputs)
     if not all(map(_is_dense, xs)):
         return plain()  # Ragged inputs have no padding.
+    if isinstance(model, keras.Sequential) and (masked.makes_masks or _has_masks(given, mask)):
+        masked = _for_sizes(model, masked, xs[0].shape)
     return masked.graph.pack_outputs(masked(_with_masks(xs, mask), training))
 
 
@@ -127,6 +131,26 @@ def _masked_graph(model: keras.Model) -> MaskedGraph:
     return _kept(
         model, id(graph), lambda: MaskedGraph(Graph(graph, "Masking", opens=opens_plainly))
     )
+
+
+def _for_sizes(model: keras.Sequential, masked: MaskedGraph, given: tf.TensorShape) -> MaskedGraph:
+    """Without an `Input`, Keras declares the sizes of the first batch, and then takes others."""
+    declared = masked.graph.inputs[0]
+    rows, steps = (declared.shape[i : i + 1] not in [(None,), given[i : i + 1]] for i in (0, 1))
+    if not (rows or steps):
+        return masked
+    shape = None, *([None] if steps else declared.shape[1:2]), *declared.shape[2:]
+
+    def make() -> MaskedGraph:
+        with tf.init_scope(), quiet_masks(), suppress(Exception):  # It may take those sizes alone.
+            y = x = keras.Input(batch_shape=shape, dtype=declared.dtype, name=declared.name)
+            for layer in model.layers:
+                y = _compat.unconnected(layer)(y)
+            graph = _compat.Functional(x, y, name=model.name)
+            return MaskedGraph(Graph(graph, "Masking", opens=opens_plainly))
+        return masked
+
+    return _kept(model, (masked, shape), make)
 
 
 def _kept(model: keras.Model, key: Hashable, make: Callable[[], T]) -> T:

@@ -34,6 +34,7 @@ class Examples:
         self._trial, self._layout, self._readers = trial, layout, readers
         operation = trial.call.operation
         self._tolerance = trials.tolerance(operation, [x.dtype for x in trial.call.inputs])
+        self._metrics = _compat.own_metrics(operation)
         modal = any("training" in _compat.parameters(x) for x in trials.layers_of(operation))
         cases = [(domain, False) for domain in range(len(trials.DOMAINS))]
         cases += [(0, True), (1, True)] * modal
@@ -47,6 +48,11 @@ class Examples:
 
     def __bool__(self) -> bool:
         return bool(self._examples)
+
+    @property
+    def has_side_effects(self) -> bool:
+        """Whether the call keeps a metric or adds a loss."""
+        return bool(self._metrics) or any(x.expected[-1] for x in self._examples)
 
     def confirm(self, rule: MaskRule) -> bool:
         def passes(example: Example) -> bool:
@@ -115,8 +121,10 @@ class Examples:
         return (junk * np.where(np.indices(junk.shape)[1] % 2, *factors)).astype(junk.dtype)
 
     def _result(self, rule: MaskRule, xs: Arrays, masks: Masks, training: bool) -> Arrays:
-        """The valid values of each output, and then the sum of the losses that the call adds."""
+        """The valid values of each output, then the call's metrics, and the sum of its losses."""
         (losses := _compat.collected_losses()).clear()
+        for variable in (v for metric in self._metrics for v in metric.variables):
+            variable.assign(tf.zeros(variable.shape, variable.dtype))
         ys, found = rule(self._trial.tensors(xs, masks), training), []
         for y, axes in zip(ys, self._layout.axes, strict=True):
             if y is None:
@@ -129,6 +137,8 @@ class Examples:
                     kept = np.asarray(own, bool) if fits else np.ones(y.shape[:2], bool)
                 rows = [np.compress(m, row, axis - 1) for m, row in zip(kept, rows, strict=True)]
             found.append(np.concatenate([x.ravel() for x in rows]) if axes else np.asarray(y))
+        updated = [x for x in self._metrics if any(np.any(v.value) for v in x.variables)]
+        found += trials.arrays([metric.result() for metric in updated])
         return [*found, np.array(sum(float(tf.reduce_sum(x)) for x in losses))]
 
 

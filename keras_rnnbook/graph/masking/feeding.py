@@ -109,7 +109,7 @@ class RowByRow(PaddedRight):
                 "must run on each row's own length, and XLA cannot do that. Leave out "
                 "`jit_compile=True`, or let the layer take a `mask`",
             )
-        layout, shapes = self.layout, [y.shape for y in self.call.outputs]
+        layout, shapes = self.layout, [list(y.shape) for y in self.call.outputs]
         found = [masks.full(m, xs[g[0]]) for g, m in zip(layout.groups, found, strict=True)]
         usable = [masks.lengths(mask) > 0 for mask in found]
         sizes = {}
@@ -117,6 +117,7 @@ class RowByRow(PaddedRight):
             if axes:
                 usable[axes[1]] &= length(masks.lengths(found[axes[1]])) > 0
                 sizes[k] = length(tf.shape(found[axes[1]])[1])
+                shapes[k][1] = length.static(xs[layout.groups[axes[1]][0]], shapes[k][1])
         # A row that is too short runs whole, and its result is dropped.
         kept = {i: found[g] | ~usable[g][:, None] for g, x in enumerate(layout.groups) for i in x}
 

@@ -15,6 +15,7 @@ from keras_rnnbook.graph.masking.feeding import WithMasks
 from keras_rnnbook.graph.masking.rulebook import known_rule
 from keras_rnnbook.graph.masking.rules import Training, mask_of, steps_of
 from keras_rnnbook.graph.masking.windows import Length
+from keras_rnnbook.ops import masks
 
 
 @dataclass
@@ -37,6 +38,10 @@ class Guided(WithMasks):
             _RUN.reset(token)
         pairs = zip(ys, self.layout.axes, strict=True)
         return [_compat.under_mask(y, run.mask) if 1 in axes else y for y, axes in pairs]
+
+    def unmasked(self, xs: Tensors, training: Training) -> Tensors:
+        """A mask may yet start within the call."""
+        return self.outputs(xs, [masks.full(None, xs[self.layout.groups[0][0]])], training)
 
     def placed(self, y: tf.Tensor, mask: Mask, length: Length, xs: Tensors) -> tf.Tensor:
         return y

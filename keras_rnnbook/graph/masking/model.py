@@ -13,6 +13,7 @@ from keras_rnnbook._types import Mask, Tensors
 from keras_rnnbook.graph.calls import AttachMask, Call, Graph, Signal, signals
 from keras_rnnbook.graph.ids import embedding_of
 from keras_rnnbook.graph.masking.distributed import Distributed
+from keras_rnnbook.graph.masking.nested import Nested, padded_within
 from keras_rnnbook.graph.masking.opaque import Opaque
 from keras_rnnbook.graph.masking.plan import Plan, ancestors
 from keras_rnnbook.graph.masking.readers import holds_embeddings, makes_masks
@@ -43,10 +44,10 @@ class MaskedGraph:
     """Tensors go in and out flat, each with its mask attached."""
 
     def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+        self.graph, self._nested = graph, _compat.Cache()
         self.makes_masks = any(map(starts_a_mask, graph.calls))
         parts = [x for call in graph.calls for x in trials.layers_of(call.operation)]
-        special = any(embedding_of(x) or needs_mending(x) or is_users(type(x)) for x in parts)
+        special = any(holds_embeddings(x) or needs_mending(x) or is_users(type(x)) for x in parts)
         # Whether, on inputs without masks, it does just what Keras would.
         self.is_plain = not (self.makes_masks or special)
 
@@ -62,7 +63,7 @@ class MaskedGraph:
             rule = self.plan.rules[i] if masked else self._rules_without_masks[i]
             seen = values.seen_by(call)
             inputs = self._aligned(rule, seen) if masked else [seen[x] for x in call.inputs]
-            _store(values, rule, ys := rule(inputs, training))
+            _store(values, rule, ys := self._for_masks(rule, inputs)(inputs, training))
             # A layer may also hang a mask on its output without declaring that.
             masked = masked or any(mask_of(y) is not None for y in ys)
         return [values[y] for y in self.graph.outputs]
@@ -70,8 +71,7 @@ class MaskedGraph:
     def input_masks(self, given: Values) -> dict[Signal, tf.Tensor]:
         """A step is padding if all the maskers that read it say so."""
         plan, found = self.plan, dict[Signal, Mask]()
-        looked_at = [x for rule, _ in plan.searches for x in rule.call.inputs] + plan.gaps
-        values = _evaluated(ancestors(plan.rules, looked_at), given)
+        values = _evaluated(plan.front, given)
         opinions = [(x, _has_no_nan(values[x])) for x in plan.gaps]
         for rule, place in plan.searches:
             mask = rule.find([values[x] for x in rule.call.inputs], place)
@@ -108,6 +108,11 @@ class MaskedGraph:
             return inner_rule(call) if inner else MaskRule(call)
 
         return list(map(rule_of, self.graph.calls))
+
+    def _for_masks(self, rule: MaskRule, xs: Tensors) -> MaskRule | Nested:
+        if not (places := padded_within(rule, xs)):
+            return rule
+        return self._nested.get((rule, *places), lambda: Nested(rule, places))
 
     def _aligned(self, rule: MaskRule, values: Values) -> Tensors:
         """Its inputs. Steps that it pairs may have been moved apart by strides on their ways."""

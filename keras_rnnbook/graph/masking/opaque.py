@@ -65,8 +65,9 @@ class Opaque(MaskRule):
         groups = self.layout.groups if self.layout else []
         return [[self.call.inputs[i] for i in group] for group in groups]
 
-    def strays(self, output: Signal) -> bool:
-        return bool(self.layout and set(self.layout.axes[self.call.outputs.index(output)]) - {1})
+    def strays(self, output: Signal) -> set[int]:
+        axes = self.layout.axes[self.call.outputs.index(output)] if self.layout else {}
+        return {axis - len(output.shape) for axis in axes if axis != 1}
 
     @property
     def searched(self) -> list[int]:
@@ -94,7 +95,7 @@ class Opaque(MaskRule):
     def _way(self) -> MaskRule:
         layout = self.layout
         if not layout or any(SEVERAL in axes.values() for axes in layout.axes):
-            if self.one_length or _reads_masks(self.operation) or self.call.within:
+            if self.one_length or reads_masks(self.operation) or self.call.within:
                 return MaskRule(self.call)
             return Refusal(
                 self.call,
@@ -106,6 +107,12 @@ class Opaque(MaskRule):
                 return way(self.call)
         if not examples and self._splits_by_row(layout):  # It is random, so only this is sure.
             return feeding.RowByRow(self.call, layout, self._readers.marks)
+        if examples.has_side_effects:
+            return Refusal(
+                self.call,
+                "gives other outputs, losses or metrics on a padded sequence. Let its `call` take "
+                "a `mask`, and heed that in all three",
+            )
         return Refusal(
             self.call, f"gives other results on a padded sequence. {_advice(self.operation)}"
         )
@@ -136,7 +143,7 @@ class Opaque(MaskRule):
         return stepped and not trials.held_states(self.operation)
 
 
-def _reads_masks(operation: object) -> bool:
+def reads_masks(operation: object) -> bool:
     own = isinstance(operation, keras.Layer) and _checks.is_users(type(operation))
     return own and (has_own_masks(operation) or "mask" in _compat.parameters(operation))
 

@@ -1,6 +1,8 @@
 """A graph's rules, whose steps each of its signals has, and where padding is first known."""
 
 from collections.abc import Callable, Hashable, Iterable
+from dataclasses import replace
+from operator import itemgetter
 from typing import NamedTuple
 
 import keras
@@ -8,10 +10,11 @@ import keras
 from keras_rnnbook.graph.calls import Call, Graph, Signal, Signals
 from keras_rnnbook.graph.masking.layout import carries_nan
 from keras_rnnbook.graph.masking.readers import holds_embeddings, makes_masks
+from keras_rnnbook.graph.masking.reductions import NEUTRAL
 from keras_rnnbook.graph.masking.rulebook import known_rule
 from keras_rnnbook.graph.masking.rules import KEPT, MaskRule, Recurrence, Refusal
 from keras_rnnbook.graph.masking.windows import Picked
-from keras_rnnbook.graph.per_step import is_per_step, is_stock
+from keras_rnnbook.graph.per_step import axes_of, full_key, is_per_step, is_stock, selects_steps
 from keras_rnnbook.layers.masking import MaskNaN
 from keras_rnnbook.layers.time_distributed import is_time_distributed
 
@@ -37,6 +40,9 @@ class Plan:
         fixed = self._of_one_length()
         self.searches = self._searches({x for r in fixed for x in r.call.inputs})
         self.gaps = [x for rule in self.rules for x in self._gaps(rule)]
+        looked_at = [x for rule, _ in self.searches for x in rule.call.inputs] + self.gaps
+        # What leads to those, on all steps of the inputs.
+        self.front = [_on_all_steps(rule) for rule in ancestors(self.rules, looked_at)]
         self.partners = self._partners()
         self.rules = [self._final(rule, rule in fixed) for rule in self.rules]
 
@@ -69,13 +75,25 @@ class Plan:
 
     def _is_early(self, x: Signal) -> bool:
         """Whether each of its steps comes of that step of the inputs, with no masker between."""
-        rules = ancestors(self.rules, [x], timed=True)
-        plain = not any(rule.searched for rule in rules) and all(rule.per_step for rule in rules)
+        plain = all(rule.per_step and not rule.searched for rule in self._front_end(x))
         return plain and x in self.timelines and not self.timelines[x].changes
+
+    def _front_end(self, x: Signal) -> list[MaskRule]:
+        """The rules that lead to it, and that read a sequence."""
+        before = ancestors(self.rules, [x])
+        return [rule for rule in before if any(own.shape[1] != 1 for own in _sequences(rule))]
+
+    def _is_selected(self, x: Signal) -> bool:
+        """Whether it would be early but for slices, which leave the steps that they keep as is."""
+        rules = self._front_end(x)
+        single = all(len(_sequences(rule)) == 1 and not rule.searched for rule in rules)
+        plain = all(rule.per_step or selects_steps(rule.call) for rule in rules)
+        return bool(rules) and single and plain and x in self.timelines
 
     def _searches(self, fixed: set[Signal]) -> list[tuple[MaskRule, int]]:
         """The maskers that can look for padding before the graph runs, and where they look."""
-        found = [(r, i) for r in self.rules for i in r.searched if self._is_early(r.call.inputs[i])]
+        read = [(rule, i, rule.call.inputs[i]) for rule in self.rules for i in rule.searched]
+        found = [(rule, i) for rule, i, x in read if self._is_early(x) or self._is_selected(x)]
         fixed |= {x for rule in self.rules if rule.one_length for x in rule.call.inputs}
         return [
             (rule, i)
@@ -86,7 +104,7 @@ class Plan:
 
     def _gaps(self, masker: MaskRule) -> Signals:
         """Where to look for the NaN that would reach a `MaskNaN` through a window."""
-        if type(masker.operation) is not MaskNaN or self._is_early(masker.call.inputs[0]):
+        if type(masker.operation) is not MaskNaN or (masker, 0) in self.searches:
             return []
         pending, found = masker.call.inputs[:1], []
         while pending:
@@ -111,38 +129,58 @@ class Plan:
         # No unpadded sequence reaches a layer that takes one length, so Keras has the last word.
         if fixed and not (rule.searched or isinstance(rule, Recurrence) or rule.per_step):
             return MaskRule(rule.call)
-        if not fixed and any(rule.strays(y) and self._is_mixed(y) for y in rule.call.outputs):
+        strays = {y: axes for y in rule.call.outputs if (axes := rule.strays(y))}
+        if not fixed and any(map(self._is_mixed, strays, strays.values())):
             return Refusal(
                 rule.call,
-                "moves steps to a later axis, where no mask can follow them. Use one of Keras's "
-                "attention layers, or put this work into a layer of its own",
+                "moves steps to a later axis, where no mask can follow them, and the model works "
+                "along it. Use the first output of one of Keras's attention layers, or put this "
+                "work into a layer of its own",
             )
         return rule
 
-    def _is_mixed(self, x: Signal) -> bool:
-        """Whether a later call does more with it than map its last axis."""
+    def _is_mixed(self, x: Signal, strays: set[int]) -> bool:
+        """Whether a later call does more than map its last axis, or reduce over its heads."""
         for call in [call for call in self.graph.calls if x in call.inputs]:
             operation, (y, *_) = call.operation, call.outputs
             axes = keras.tree.flatten(getattr(operation, "axis", -1))
             last = x.shape[-1] is not None and set(axes) <= {-1, len(x.shape) - 1}
             plain = is_stock(operation) and not is_time_distributed(operation) and is_per_step(call)
-            if not (last and plain and len(y.shape) == len(x.shape)) or self._is_mixed(y):
+            maps = last and plain and len(y.shape) == len(x.shape)
+            if not (maps or _reduces_heads(call, strays)) or self._is_mixed(y, strays):
                 return True
         return False
 
 
-def ancestors(rules: list[MaskRule], ends: Iterable[Signal], timed: bool = False) -> list[MaskRule]:
-    """The rules that lead to these signals, in order. If `timed`, by way of sequences alone."""
+def ancestors(rules: list[MaskRule], ends: Iterable[Signal]) -> list[MaskRule]:
+    """The rules that lead to these signals, in order."""
     wanted, found = set(ends), []
     for rule in reversed(rules):
         if wanted.intersection(rule.call.outputs):
             found.append(rule)
-            wanted.update(_sequences(rule) if timed else rule.call.inputs)
+            wanted.update(rule.call.inputs)
     return found[::-1]
 
 
 def _sequences(rule: MaskRule) -> Signals:
     return [x for x in rule.call.inputs if x.timed]
+
+
+def _on_all_steps(rule: MaskRule) -> MaskRule:
+    """A slice that keeps every step, and does the rest of its work. Any other rule stays."""
+    if not (_sequences(rule) and selects_steps(rule.call)):
+        return rule
+    rows, _, *rest = full_key(rule.call) or [slice(None)] * 2
+    take = itemgetter((rows, slice(None), *rest))
+    return MaskRule(replace(rule.call, operation=take, args=(rule.call.inputs[0],), kwargs={}))
+
+
+def _reduces_heads(call: Call, strays: set[int]) -> bool:
+    """Whether it reduces over axis 1 alone, where that is of a fixed size and holds no steps."""
+    x = call.inputs[0]
+    reduces = is_stock(call.operation) and type(call.operation).__name__ in NEUTRAL
+    heads = not x.timed and 1 - len(x.shape) not in strays
+    return reduces and heads and axes_of(call) == [1]
 
 
 def _carries_nan(rule: MaskRule) -> bool:

@@ -11,7 +11,7 @@ import tensorflow as tf
 from keras_rnnbook import _checks, trials
 from keras_rnnbook._types import Arrays, Tensors
 from keras_rnnbook.graph.calls import Call
-from keras_rnnbook.graph.ids import checked, embedding_of
+from keras_rnnbook.graph.ids import checked, looks_up
 from keras_rnnbook.graph.masking.stepwise import is_masker, unpadded
 from keras_rnnbook.graph.masking.trial import Lengths, Trial
 from keras_rnnbook.layers.masking import MaskNaN
@@ -29,11 +29,12 @@ class Reader(NamedTuple):
 
 class Readers:
     def __init__(self, call: Call, sequences: Lengths) -> None:
-        self._operation, inner = call.operation, trials.layers_of(call.operation)[1:]
-        watched = [x for x in inner if is_masker(x) or embedding_of(x) is x]
+        self._operation, parts = call.operation, trials.layers_of(call.operation)
+        lookups = list(filter(looks_up, parts))
+        watched = list(dict.fromkeys([*filter(is_masker, parts[1:]), *lookups]))
         found = _watch(call, watched, sequences) if watched else []
         self._maskers = [x for x in found if is_masker(x.layer) and x.place in sequences]
-        self._embeddings = [x for x in found if embedding_of(x.layer)]
+        self._embeddings = [x for x in found if x.layer in lookups]
         # Whether a masker reads what the call has computed, so that only the call knows its mask.
         self.hides_a_masker = bool({*filter(is_masker, watched)} - {x.layer for x in found})
         # For each input in whose values it finds padding, a value that marks it.
@@ -90,16 +91,17 @@ def makes_masks(operation: object) -> bool:
 
 
 def holds_embeddings(operation: object) -> bool:
-    return any(map(embedding_of, trials.layers_of(operation)))
+    return any(isinstance(x, keras.layers.Embedding) for x in trials.layers_of(operation))
 
 
 def _watch(call: Call, layers: list[keras.Layer], sequences: Lengths) -> list[Reader]:
     """Runs the call, and compares what these layers are given with its inputs."""
     trial, seen = Trial(call), defaultdict[keras.Layer, Arrays](list)
 
-    def noted(layer: keras.Layer, inputs: tf.Tensor, **_: object) -> tf.Tensor:
-        seen[layer].append(np.asarray(inputs))
-        return type(layer).call(layer, inputs)
+    def noted(layer: keras.Layer, inputs: tf.Tensor, *args: object, **kwargs: object) -> tf.Tensor:
+        if not (kwargs.get("reverse") or any(x is True for x in args)):  # Those are no ids.
+            seen[layer].append(np.asarray(inputs))
+        return type(layer).call(layer, inputs, *args, **kwargs)
 
     for layer in layers:
         vars(trial.copies(layer))["call"] = partial(noted, layer)

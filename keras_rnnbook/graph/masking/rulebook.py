@@ -9,7 +9,8 @@ from keras_rnnbook import _checks, trials
 from keras_rnnbook.graph.calls import Call
 from keras_rnnbook.graph.ids import embedding_of
 from keras_rnnbook.graph.masking import reductions, windows
-from keras_rnnbook.graph.masking.rules import Attending, MaskRule, OneLength, Recurrence, Refusal
+from keras_rnnbook.graph.masking.attention import Attending
+from keras_rnnbook.graph.masking.rules import MaskRule, OneLength, Recurrence, Refusal
 from keras_rnnbook.graph.masking.stepwise import Masker, PerStep, is_masker
 from keras_rnnbook.graph.per_step import (
     family_of,

@@ -44,9 +44,9 @@ class MaskRule:
         """The sets of inputs whose steps it pairs."""
         return [self.sources(self.call.outputs[0])] if self.joins else []
 
-    def strays(self, output: Signal) -> bool:
-        """Whether the output has an input's steps along a later axis, which no mask covers."""
-        return False
+    def strays(self, output: Signal) -> set[int]:
+        """The axes, counted from the end, along which the output has steps that no mask covers."""
+        return set()
 
     @property
     def searched(self) -> list[int]:
@@ -160,24 +160,6 @@ class Recurrence(MaskRule):
     @cached_property
     def layer(self) -> Any:
         return _compat.with_masks(super().layer)
-
-
-class Attending(MaskRule):
-    """Keras's attention layers, which read the masks of queries and values themselves."""
-
-    def steps(self, output: Signal) -> Hashable:
-        return KEPT if output is self.call.outputs[0] else None
-
-    def sources(self, output: Signal) -> Signals:
-        args, kwargs = self.call.args, self.call.kwargs
-        return signals(args[:1] or kwargs.get("query") or kwargs["inputs"])[:1]
-
-    def masked(self, xs: Tensors, training: Training) -> Tensors:
-        (query,) = self.sources(self.call.outputs[0])
-        mask = steps_of(xs[self.call.inputs.index(query)])
-        # Keras takes the masks off the tensors that it is given.
-        y, *scores = self.run([_compat.set_mask(tf.identity(x), steps_of(x)) for x in xs], training)
-        return [under_mask(y, mask), *scores]
 
 
 class OneLength(MaskRule):

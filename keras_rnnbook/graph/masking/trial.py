@@ -19,6 +19,13 @@ from keras_rnnbook.graph.masking.rules import MaskRule
 Lengths = dict[int, int]  # of the inputs at some places
 Masks = dict[int, np.ndarray]  # likewise
 _NOISE = ("dropout", "rate", "recurrent_dropout", "stddev")
+# A subclass of one of these has its rate, in the same meaning.
+_NOISY = (
+    keras.layers.AlphaDropout,
+    keras.layers.Dropout,
+    keras.layers.GaussianDropout,
+    keras.layers.GaussianNoise,
+)
 _ANY_SIZE = 4
 
 
@@ -38,7 +45,7 @@ class Trial:
         self.copies = _compat.ShallowCopies()
         self.call = replace(call, operation=self.copies(call.operation))
         for part in trials.layers_of(self.call.operation):
-            if not _checks.is_users(type(part)):
+            if isinstance(part, _NOISY) or not _checks.is_users(type(part)):
                 rates = [name for name in _NOISE if isinstance(vars(part).get(name), float)]
                 vars(part).update(dict.fromkeys(rates, 0.0))
         self.plain = Plain(self.call)

@@ -29,6 +29,10 @@ class Length(NamedTuple):
     def __call__(self, n: Any) -> Any:
         return (n * self.up + self.shift) // self.down
 
+    def static(self, x: tf.Tensor, declared: int | None) -> int | None:
+        """The outputs' length for `x`. In a trial that is not the one which the graph declares."""
+        return declared if x.shape[1] is None else self(x.shape[1])
+
     def needed(self, outputs: Any) -> Any:
         """The fewest steps that give so many."""
         return (outputs * self.down - self.shift + self.up - 1) // self.up
@@ -69,7 +73,7 @@ class Packed(MaskRule):
         packed = masks.pack(masks.select(mask_of(x), x), mask)
         ys = self.on_packed(packed, masks.lengths(mask), xs, training)
         placed = self.length.placed(mask, tf.shape(ys[0])[1])
-        placed.set_shape([x.shape[0], self.call.outputs[0].shape[1]])
+        placed.set_shape([x.shape[0], self.length.static(x, self.call.outputs[0].shape[1])])
         return [set_mask(masks.unpack(y, placed), placed) for y in ys]
 
     def on_packed(
