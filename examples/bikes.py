@@ -55,7 +55,7 @@ def make_learner(width, units, method, rate):
     lstm = rb.layers.LSTM(units, return_sequences=True)
     model = rb.Sequential([keras.Input((None, width)), lstm, keras.layers.Dense(1)])
     model.compile(keras.optimizers.Adam(rate), "mse", gradient=method)
-    return rb.OnlineLearner(model)
+    return rb.OnlineLearner(model, guard=False)  # so that only the method differs
 
 
 def one_line(table, seed):

@@ -51,7 +51,7 @@ def make_learner(method):
         ]
     )
     model.compile(keras.optimizers.Adam(0.01), "sparse_categorical_crossentropy", gradient=method)
-    return rb.OnlineLearner(model)
+    return rb.OnlineLearner(model, guard=False)  # so that only the method differs
 
 
 def recalled(learner, symbols, recalls):

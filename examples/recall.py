@@ -38,7 +38,7 @@ def make_learner(method, rate=0.01):
     layer = rb.layers.MinGRU(UNITS, return_sequences=True, bias_initializer=shut)
     model = rb.Sequential([keras.Input((None, 2)), layer, keras.layers.Dense(1)])
     model.compile(keras.optimizers.Adam(rate), "mse", gradient=method)
-    return rb.OnlineLearner(model)
+    return rb.OnlineLearner(model, guard=False)  # so that only the method differs
 
 
 def main():

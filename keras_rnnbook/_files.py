@@ -20,7 +20,7 @@ import numpy as np
 from keras_rnnbook._types import Config
 
 PathLike = str | os.PathLike[str]
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _HEADER = "header"
 # Our archives are stored plain. One that was compressed afterwards may inflate this far.
 _INFLATION, _SLACK = 8, 2**24

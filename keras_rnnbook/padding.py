@@ -9,8 +9,9 @@ import narwhals as nw
 import numpy as np
 import tensorflow as tf
 
-from keras_rnnbook import _checks, _frames
+from keras_rnnbook import _checks
 from keras_rnnbook._types import ArrayLike, Arrays, Data, Nested
+from keras_rnnbook.data import frames
 
 
 def pad(
@@ -167,10 +168,10 @@ def _matched(items: Iterable[Any], name: str) -> list[Any]:
     for i, item in enumerate(matched):
         what = f"item {i} of `{name}`"
         plain = isinstance(item, np.ndarray | list | int | float | np.generic)
-        if not plain and isinstance(frame := _frames.table(item, what), nw.DataFrame):
+        if not plain and isinstance(frame := frames.table(item, what), nw.DataFrame):
             names = names or list(map(str, frame.columns))
             if len(frame.columns) == len(names):
-                frame = _frames.by_name(frame, what, names)
+                frame = frames.by_name(frame, what, names)
             matched[i] = frame.to_numpy()
     return matched
 

@@ -18,7 +18,18 @@ PACKAGE = Path(rb.__file__).parent
 SOURCES = sorted(path for path in PACKAGE.rglob("*.py") if path != PACKAGE / "__init__.py")
 # Each part imports only from those before it, and from the modules that start with `_`.
 ORDER = [
-    *["ops", "cells", "engines", "trials", "layers", "padding", "graph", "gradients", "training"],
+    *[
+        "data",
+        "ops",
+        "cells",
+        "engines",
+        "trials",
+        "layers",
+        "padding",
+        "graph",
+        "gradients",
+        "training",
+    ],
     *["online", "conversion", "sysid", "models", "testing", "export"],
 ]
 RELEASED = Path(__file__).parent / "stored" / "signatures.json"

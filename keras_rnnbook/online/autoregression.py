@@ -1,10 +1,12 @@
-"""The forecaster's linear part: each channel's coming changes, from its own latest ones."""
+"""Each channel's coming changes, from many of its own latest ones."""
+
+from collections.abc import Mapping
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from keras_rnnbook.online.memory import Memory
-from keras_rnnbook.online.scale import Scale
+from keras_rnnbook.online.scale import ChangeSize
 
 LAGS = 192
 _REFIT, _MEMORY, _NOISE_MEMORY = 24, 8192, 200  # rows
@@ -19,41 +21,35 @@ class Autoregression(Memory):
     forecasts along, where the lags would take it for a swing that is bound to come back.
     """
 
+    keys = ("rows", "path", "measured", "noise", "gram", "moments", "weights")
+
     def __init__(self, horizon: int, channels: int) -> None:
         self.rows = np.array(0)
-        self.level, self.low, self.high = np.full((3, channels), np.nan)
         # Relative to its last point. It is as long as the windows of one refit.
         self.path = np.zeros((channels, LAGS + horizon + _REFIT))
         self.measured = np.zeros(self.path.shape, bool)
-        self.step, self.noise = Scale(channels), np.zeros(channels)
+        self.step, self.noise = ChangeSize(channels), np.zeros(channels)
         self.gram = np.zeros((channels, LAGS, LAGS))
         self.moments = np.zeros((channels, LAGS, horizon))
         self.weights = np.zeros((channels, LAGS, 2, horizon))
-        self.next = np.zeros(channels)  # the change that it expects
+
+    def parts(self) -> Mapping[str, Memory]:
+        return {"step/": self.step}
 
     @staticmethod
     def size(horizon: int, channels: int) -> int:
         return 8 * channels * LAGS * (LAGS + 3 * horizon)
 
-    def __call__(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Advances over one row, in which its own forecast stands for a NaN.
-
-        Returns that row, and both forecasts of the change from it, `(2, horizon, channels)`.
-        """
-        measured = ~np.isnan(x)
-        x = np.where(measured, x, np.clip(self.level + self.next, self.low, self.high))
-        self.low, self.high = np.fmin(self.low, x), np.fmax(self.high, x)
-        step = self.step(np.where(np.isnan(self.level), 0, x - self.level), measured)
-        self.level = x
+    def __call__(self, x: np.ndarray, measured: np.ndarray) -> np.ndarray:
+        """Advances by the change `x`. Returns both forecasts, `(2, horizon, channels)`."""
+        step = self.step(x, measured)
         self.path = np.column_stack([self.path[:, 1:] - step[:, None], np.zeros(len(x))])
         self.measured = np.column_stack([self.measured[:, 1:], measured])
         self.rows = np.array(self.rows + 1)
         if self.rows % _REFIT == 0:
             self._refit()
         changes = self.path[:, None, -LAGS - 1 : -1] @ self.weights.reshape(len(x), LAGS, -1)
-        changes = changes.T.reshape(2, -1, len(x))
-        self.next = changes[:, 0].mean(0)
-        return x, changes
+        return changes.T.reshape(2, -1, len(x))
 
     def _refit(self) -> None:
         """Adds the windows whose last target has come since the refit before."""

@@ -1,141 +1,194 @@
-"""What the forecaster does around its network: features before it, and the blend after it."""
+"""What the forecaster does around its network: the linear part before it, and the blend after."""
 
+from collections.abc import Mapping, Sequence
+from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from keras_rnnbook._types import Config
+from keras_rnnbook.online import outage
 from keras_rnnbook.online.autoregression import Autoregression
+from keras_rnnbook.online.blend import Blend
+from keras_rnnbook.online.history import History
+from keras_rnnbook.online.known import KnownInputs
+from keras_rnnbook.online.linear import LinearPart
 from keras_rnnbook.online.memory import FRESH, DelayLine, Memory, check_size
-from keras_rnnbook.online.readings import Place, Readings
-from keras_rnnbook.online.scale import Scale
-from keras_rnnbook.online.scores import Errors, Intervals
+from keras_rnnbook.online.naive import NaiveForecasts
+from keras_rnnbook.online.outage import Outage
+from keras_rnnbook.online.readings import Handling, Place, Read, Readings
+from keras_rnnbook.online.regression import Regression
+from keras_rnnbook.online.scale import ChangeSize
+from keras_rnnbook.online.scores import Errors, Intervals, RunningError
 
-_BLEND_MEMORY = 2000  # rows
-_START = np.array([0.5, 0.5, 0])  # the weights of the two regressions and of the network
-_CONVICTION = 10  # the precision of that, as a prior
+_FAVOUR = 30  # steps, by which the linear part is ahead of the network at first
 _LARGEST_INPUT = 8  # standard deviations
 
 
-class Lesson(NamedTuple):
-    """For each of some rows. Changes are from the row at which a forecast is made."""
+class Examples(NamedTuple):
+    """For each of some steps: what the network learns from, and what the blend needs after it.
 
-    inputs: np.ndarray  # the network's: the row, the known inputs, the linear part's next change
-    targets: np.ndarray  # the changes over the horizon that ends here, by their usual size
-    size: np.ndarray
-    outcomes: np.ndarray  # the readings of that horizon
-    level: np.ndarray  # the row, with its gaps filled
-    linear: np.ndarray  # both forecasts of the changes to come
-    age: np.ndarray  # the rows since each channel's latest reading
+    The network has two heads. One corrects the latest row, and the other the linear part's
+    forecast. `targets`, `bases` and `units` are `(time, heads, horizon, channels)`.
+    """
+
+    inputs: np.ndarray  # the row, the known inputs, and the linear part's next change
+    targets: np.ndarray  # for the horizon that ends here
+    bases: np.ndarray  # the forecasts that the heads correct
+    units: np.ndarray  # the usual size of each correction
+    naive: np.ndarray  # the last value and the last season's, `(2, time, horizon, channels)`
+    readings: np.ndarray  # the good ones
+    real: np.ndarray  # with the outliers too
+    floor: np.ndarray  # zero for a channel that has never been negative
+    outages: list[list[Outage]]
+
+    @property
+    def linear(self) -> np.ndarray:
+        return self.bases[:, 1]
 
 
 class Ensemble(Memory):
-    def __init__(
-        self, horizon: int, channels: int, known: int, coverage: float, guard: bool
-    ) -> None:
-        self.check_size(horizon, channels, known)
+    keys = ("forecast", "radius", "recent", "recent_real")
+
+    def __init__(self, horizon: int, channels: int, known: int, options: Config) -> None:
+        self.check_size(horizon, channels, known, options["season"])
         shape, self._horizon = (horizon, channels), horizon
-        self._rows, self._known = Readings(channels, guard), Readings(horizon * known, guard)
-        self._linear, self._blend = Autoregression(*shape), Blend(*shape)
-        self._expected, self._changes = Scale(channels), Scale(*shape)
-        self.recent = np.full((horizon - 1, channels), np.nan)
-        self._origin, self.age = DelayLine(horizon, (channels,)), np.zeros(channels)
+        self._quantile = NormalDist().inv_cdf((1 + options["coverage"]) / 2)
+        handling = Handling(True, options["guard"], options["guard"], options["error_codes"])
+        self._rows = Readings(channels, handling)
+        self._known = KnownInputs(horizon, known, handling)
+        self.linear = LinearPart(horizon, channels, known, options["season"])
+        self._naive = NaiveForecasts(*shape)
+
+        self._origins = DelayLine(horizon, (channels,))
+        self._linear_forecasts = DelayLine(horizon, shape)
+        self._changes, self._misses = ChangeSize(*shape), ChangeSize(*shape)
+        self._expected = ChangeSize(channels)
+        self._blend = Blend(3, *shape, favour=_FAVOUR)
+
+        self.recent, self.recent_real = np.full((2, horizon - 1, channels), np.nan)
+        self._errors, self._season_errors = Errors(shape, horizon), Errors(shape, horizon, 1)
+        self._intervals = Intervals(shape, horizon, options["coverage"])
         self._widening = DelayLine(horizon, shape, blank=1)
-        self.errors, self._intervals = Errors(shape, horizon), Intervals(shape, horizon, coverage)
+        self.forecast, self.radius = np.full((2, *shape), np.nan)  # the latest
         self.take(np.array([FRESH]))
 
+    def parts(self) -> Mapping[str, Memory]:
+        return {
+            "rows/": self._rows,
+            "known/": self._known,
+            "linear/": self.linear,
+            "naive/": self._naive,
+            "origin/": self._origins,
+            "linear_forecasts/": self._linear_forecasts,
+            "changes/": self._changes,
+            "misses/": self._misses,
+            "expected/": self._expected,
+            "blend/": self._blend,
+            "errors/": self._errors,
+            "season_errors/": self._season_errors,
+            "intervals/": self._intervals,
+            "widening/": self._widening,
+        }
+
     @staticmethod
-    def check_size(horizon: int, channels: int, known: int) -> None:
-        # Each forecast waits, in a dozen forms, until its last row has come.
-        size = 8 * horizon**2 * (12 * channels + known) + Autoregression.size(horizon, channels)
+    def check_size(horizon: int, channels: int, known: int, seasons: Sequence[int] | None) -> None:
+        # Each forecast waits, in some twenty forms, until its last row has come.
+        size = 8 * horizon**2 * (20 * channels + known) + Autoregression.size(horizon, channels)
+        size += Regression.size(horizon, channels, known)
         advice = f"That is for {channels} channel(s). Use fewer, or a coarser step"
         check_size(size, "horizon", horizon, advice)
+        longest = max(seasons or [0])
+        size = History.capacity_for(horizon, longest) * (9 * channels + 8 * known)
+        check_size(size, "season", longest, advice)
 
     @property
-    def rows_seen(self) -> int:
-        return int(self._linear.rows)
+    def floor(self) -> np.ndarray:
+        return np.where(self.linear.low >= 0, 0, -np.inf)
 
-    def lesson(
-        self, x: np.ndarray, known: np.ndarray, place: Place, known_place: Place
-    ) -> tuple[Lesson, list[str]]:
-        """Advances over some rows. The places are for what it has to tell of each table."""
-        every, width = np.ones((1, len(x)), bool), known.shape[1]
-        read, ahead = self._rows(x[None], every), self._windows(known[1:]).reshape(1, len(x), -1)
-        told, x = read.report("`rows`", place), np.where(read.good[0], x, np.nan)
-        if width:
-            coming = self._known(ahead, every)
-            told += coming._replace(events=coming.events[..., :width]).report(
-                "`known`", known_place
-            )
-            ahead = coming.standard
+    def error(self) -> RunningError:
+        result = RunningError(*self._errors.result())
+        result.last_season = self._season_errors.result()[0]
+        return result
 
-        level, linear = map(np.array, zip(*map(self._linear, x), strict=True))
-        expected = [self._expected.standard(self._expected(y)) for y in linear[:, :, 0].mean(1)]
-        row = (level - read.mean[0]) / np.where(read.deviation[0] > 0, read.deviation[0], np.inf)
-        inputs = np.nan_to_num(np.hstack([row, ahead[0], expected]))
+    def examples(
+        self,
+        x: np.ndarray,
+        known: np.ndarray,
+        calendars: Sequence[Sequence[int]],
+        places: tuple[Place, Place],
+    ) -> tuple[Examples, list[str]]:
+        """Advances over some steps. `known` is `(time, 1 + horizon, inputs)`, from each step on.
 
-        joined = np.vstack([self.recent, x])
-        outcomes, self.recent = self._windows(joined), joined[len(x) :]
-        changes = outcomes - self._origin(level[None])[0, :, None]
-        targets, size = np.empty((2, *changes.shape))
-        for t, change in enumerate(changes):
-            targets[t], size[t] = self._changes.standard(self._changes(change)), self._changes.size
-        inputs, age = inputs.clip(-_LARGEST_INPUT, _LARGEST_INPUT), np.empty(x.shape)
-        for t, missing in enumerate(np.isnan(x)):
-            age[t] = self.age = (self.age + 1) * missing
-        return Lesson(inputs, targets, size, outcomes, level, linear, age), told
+        Also returns what to warn of, which the `places` name for the rows and the known inputs.
+        """
+        coming = self._known(known, places[1])
+        read = self._rows(x[None], np.ones((1, len(x)), bool), coming.announcing[None])
+        readings, real = (np.where(flags[0], x, np.nan) for flags in (read.good, read.real))
 
-    def forecasts(self, lesson: Lesson, network: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """From the network's outputs for a lesson. Also returns the intervals' radii."""
-        own = np.where(np.isfinite(network), network, 0) * lesson.size
-        changes = self._blend(np.concatenate([lesson.linear, own[:, None]], axis=1), lesson)
-        naive = np.broadcast_to(lesson.level[:, None], changes.shape)
-        forecasts = naive + changes
-        errors = self.errors(forecasts[None], naive[None], lesson.outcomes[None])
-        # From an old reading a forecast looks further ahead. Its error grows as a random walk's.
-        widening = np.sqrt(1 + lesson.age[:, None] / np.arange(1, self._horizon + 1)[:, None])
-        return forecasts, self._intervals(errors / self._widening(widening[None]))[0] * widening
+        bases = np.empty((len(x), 2, self._horizon, x.shape[1]))
+        naive, floor, outages = np.empty_like(bases).swapaxes(0, 1), np.empty(x.shape), []
+        for t in range(len(x)):
+            bases[t, 1] = self.linear(readings[t], real[t], coming.values[t], calendars[t])
+            bases[t, 0], floor[t] = self.linear.level, self.floor
+            season = int(self.linear.regression.seasons.max(initial=0))
+            naive[:, t] = self._naive(real[t], self.linear.history, season)
+            outages.append(outage.current(self.linear, season))
 
-    def _windows(self, x: np.ndarray) -> np.ndarray:
-        return sliding_window_view(x, self._horizon, axis=0).swapaxes(1, 2)
+        level = bases[:, 0, 0]
+        inputs = self._inputs(read, level, coming.standard, bases[:, 1, 0] - level)
+        targets, units = self._targets(readings, bases)
+        examples = Examples(inputs, targets, bases, units, naive, readings, real, floor, outages)
+        return examples, read.report("`rows`", places[0]) + coming.notes
 
+    def forecasts(self, examples: Examples, network: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """From the network's outputs for the examples. Also returns the intervals' radii."""
+        corrected = examples.bases + np.where(np.isfinite(network), network, 0) * examples.units
+        members = np.concatenate([examples.linear[:, None], corrected], axis=1)
+        forecasts = np.array(list(map(self._blend, members, examples.readings)))
+        forecasts = np.maximum(forecasts, examples.floor[:, None])
 
-class Blend(Memory):
-    """Each channel's least-squares weights in [0, 1] for the forecasts, by how they have fared.
+        outcomes, self.recent_real = self._windows(self.recent_real, examples.real)
+        errors = self._errors([forecasts[None], examples.naive[:1]], outcomes[None])[0]
+        self._season_errors([examples.naive[1:]], outcomes[None])
+        radii = np.array(list(map(self._radius, errors, examples.outages)))
+        self.forecast, self.radius = forecasts[-1].copy(), radii[-1].copy()
+        return forecasts, radii
 
-    They need not add up to one: what they lack goes to repeating the last value.
-    """
+    def _inputs(
+        self, read: Read, level: np.ndarray, known: np.ndarray, change: np.ndarray
+    ) -> np.ndarray:
+        assert read.scaled is not None
+        mean, deviation = read.scaled.mean[0], read.scaled.deviation[0]
+        row = (level - mean) / np.where(deviation > 0, deviation, np.inf)
+        expected = [self._expected.standard(self._expected(x)) for x in change]
+        inputs = np.nan_to_num(np.hstack([row, known, expected]))
+        return inputs.clip(-_LARGEST_INPUT, _LARGEST_INPUT)
 
-    def __init__(self, horizon: int, channels: int) -> None:
-        self._made, self._horizon = DelayLine(horizon, (len(_START), horizon, channels)), horizon
-        # Products of the forecasts and the outcome, which comes last.
-        self.moments = np.zeros((len(_START) + 1, len(_START) + 1, channels))
-        self.count, self.weights = np.zeros(channels), np.tile(_START[:, None], channels)
+    def _targets(self, readings: np.ndarray, bases: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """What each base missed by, in its usual size. Also returns those sizes."""
+        outcomes, self.recent = self._windows(self.recent, readings)
+        changes = outcomes - self._origins(bases[None, :, 0, 0])[0, :, None]
+        misses = outcomes - self._linear_forecasts(bases[None, :, 1])[0]
+        targets, units = np.empty((2, *bases.shape))
+        for head, (size, errors) in enumerate([(self._changes, changes), (self._misses, misses)]):
+            for t, error in enumerate(errors):
+                targets[t, head], units[t, head] = size.standard(size(error)), size.size
+        return targets, units
 
-    def __call__(self, changes: np.ndarray, lesson: Lesson) -> np.ndarray:
-        """`(time, forecasts, horizon, channels)` to `(time, horizon, channels)`."""
-        size = np.where(lesson.size > 0, lesson.size, np.nan)[:, None]
-        late = np.concatenate(
-            [self._made(changes[None])[0] / size, lesson.targets[:, None]], axis=1
-        )
-        scored = ~np.isnan(late).any(axis=1)
-        late = np.where(scored[:, None], late, 0).clip(-_LARGEST_INPUT, _LARGEST_INPUT)
-        blended = np.empty(lesson.size.shape)
-        for t, (z, share) in enumerate(zip(late, scored.mean(axis=1), strict=True)):
-            fading = 1 - share / _BLEND_MEMORY
-            self.moments = fading * self.moments + (z[:, None] * z).mean(axis=2)
-            self.count = fading * self.count + share
-            self._descend()
-            blended[t] = (self.weights[:, None] * changes[t]).sum(axis=0)
-        return blended
+    def _radius(self, errors: np.ndarray, outages: list[Outage]) -> np.ndarray:
+        """The intervals are calibrated on errors as they would have been without the outages."""
+        widening = self._widening.ring[0, self._widening.place(self._horizon)]
+        usual = self._intervals((errors / widening)[None, None])[0, 0]
+        radius = usual.copy()
+        for own in outages:
+            radius[:, own.channel] = own.widened(usual[:, own.channel], self._quantile)
+        with np.errstate(invalid="ignore", divide="ignore"):
+            self._widening(np.where(radius > usual, radius / usual, 1)[None, None])
+        return radius
 
-    def _descend(self) -> None:
-        """One sweep of coordinate descent keeps up, as a row moves the solution little."""
-        w, moments = np.vstack([self.weights, -np.ones(len(self.count))]), self.moments
-        noise = (w[:, None] * moments * w).sum(axis=(0, 1)) / np.maximum(self.count, 1)
-        # Forecasts that overlap are fewer than they seem.
-        prior = _CONVICTION * np.sqrt(self._horizon) * np.maximum(noise, 1e-9)
-        for i, start in enumerate(_START):
-            slope = (moments[i] * w).sum(axis=0) + prior * (w[i] - start)
-            w[i] = np.minimum(np.maximum(w[i] - slope / (moments[i, i] + prior), 0), 1)
-        self.weights = w[:-1]
+    def _windows(self, recent: np.ndarray, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The horizon that ends at each step of `x`, and the steps to keep for the next call."""
+        joined = np.vstack([recent, x])
+        return sliding_window_view(joined, self._horizon, axis=0).swapaxes(1, 2), joined[len(x) :]

@@ -1,5 +1,6 @@
 """All that stands between a raw feed and a learner's model, on the way in and on the way out."""
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -7,11 +8,12 @@ import numpy as np
 import tensorflow as tf
 
 from keras_rnnbook._types import Arrays, Mask
+from keras_rnnbook.data.outliers import Codes
 from keras_rnnbook.graph import Batch
 from keras_rnnbook.online.inputs import Inputs, Lag
 from keras_rnnbook.online.memory import Memory, only
 from keras_rnnbook.online.outputs import Output, counted_steps, measured
-from keras_rnnbook.online.readings import Read
+from keras_rnnbook.online.readings import Handling, Read
 from keras_rnnbook.online.scores import Bounded, RunningError
 from keras_rnnbook.training import Objective
 
@@ -32,19 +34,21 @@ class Feed(Memory):
         standardize: bool | str,
         guard: bool | str,
         coverage: float | None,
+        error_codes: Codes,
     ) -> None:
         self._model, self.coverage = objective.model, coverage
-        guard = guard is True
+        handling = Handling(bool(standardize), guard is True, guard is True, error_codes)
         hops, within = divmod(delay, hop := self._model.clock.hop)
         if within:
             raise ValueError(
                 f"Expected `delay` to be a multiple of the model's hop, {hop}, as it counts input "
                 f"steps. Received: delay={delay}"
             )
-        self.inputs = Inputs(self._model, bool(standardize), guard)
+        self.inputs = Inputs(self._model, handling)
         self.lag = Lag(self._model, hops)
+        handling = handling._replace(standardize=standardize is True)
         self.outputs = {
-            place: Output(self._model, index, hops, standardize is True, guard, coverage)
+            place: Output(self._model, index, hops, handling, coverage)
             for place, index in measured(objective).items()
         }
         self.raw_targets = [place for place, x in self.outputs.items() if x.readings]
@@ -53,6 +57,10 @@ class Feed(Memory):
                 "Expected a loss that is a distance, such as MSE, as `coverage` is for intervals "
                 f"around a value. Received: {[term.loss.name for term in objective.terms]}"
             )
+
+    def parts(self) -> Mapping[str, Memory]:
+        outputs = {f"outputs{place}/": output for place, output in self.outputs.items()}
+        return {"inputs/": self.inputs, "lag/": self.lag, **outputs}
 
     def arrival(self, batch: Batch) -> Arrival:
         due = self.lag(batch)
@@ -105,9 +113,12 @@ class Feed(Memory):
 
     def conditioning(self) -> dict[str, np.ndarray]:
         """Those of its `arrays` that bear on what is learned, and not only on the scores."""
-        parts = {"inputs": self.inputs, "lag": self.lag}
-        parts |= {f"outputs{i}/readings": x.readings for i, x in self.outputs.items() if x.readings}
-        return {f"{k}/{name}": x for k, part in parts.items() for name, x in part.arrays().items()}
+        parts = self._conditioners().items()
+        return {prefix + key: x for prefix, part in parts for key, x in part.arrays().items()}
+
+    def restore_conditioning(self, arrays: Mapping[str, np.ndarray]) -> None:
+        for prefix, part in self._conditioners().items():
+            part.restore(arrays, prefix)
 
     def error(self) -> RunningError:
         found = {output.index: output.error() for output in self.outputs.values()}
@@ -120,6 +131,12 @@ class Feed(Memory):
                 "Expected a learner that calibrates intervals, for `interval=True`. Make it with "
                 "a coverage, as in `OnlineLearner(model, coverage=0.9)`."
             )
+
+    def _conditioners(self) -> dict[str, Memory]:
+        targets = {
+            f"outputs{i}/readings/": x.readings for i, x in self.outputs.items() if x.readings
+        }
+        return {"inputs/": self.inputs, "lag/": self.lag, **targets}
 
     def _shown(self, outputs: Arrays, radii: dict[int, Any], batch: Batch, seen: tf.Tensor) -> Any:
         def packed(ys: Arrays) -> Any:

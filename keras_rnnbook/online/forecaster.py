@@ -1,39 +1,45 @@
 """Forecasts of a raw feed, in one line."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import keras
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
-from keras_rnnbook import _checks, _files
+from keras_rnnbook import _blas, _checks, _files
 from keras_rnnbook._types import ArrayLike, Config
-from keras_rnnbook.online import packing, tables
+from keras_rnnbook.data.outliers import ErrorCodes, checked_codes
+from keras_rnnbook.online import migration, packing, tables
 from keras_rnnbook.online.ensemble import Ensemble
 from keras_rnnbook.online.keeper import tell
 from keras_rnnbook.online.network import Network, default_network
 from keras_rnnbook.online.scores import Bounded, RunningError
 from keras_rnnbook.online.turns import Turns
 
-_ROWS = 512  # at a time, so that a long call takes little more memory than its result
-_Held = tuple[list[Any] | None, Mapping[str, np.ndarray]]  # the layout, and all else
+_STEPS = 512  # at a time, so that a long call takes little more memory than its result
+_Held = tuple[Config | list[Any] | None, Mapping[str, np.ndarray]]  # the layout, and all else
 
 
 class OnlineForecaster:
     """Forecasts every channel of a feed after each row, and learns as the rows come true.
 
-    It blends an autoregression and a recurrent network by how each has fared. No forecast
-    depends on a later row, and how the feed is cut into calls makes no difference.
+    It blends linear regressions by how each has fared, and a recurrent network corrects them. No
+    forecast depends on a later row, and how the feed is cut into calls makes no difference.
 
     Args:
-        horizon: How many rows ahead to forecast.
+        horizon: How many time steps ahead to forecast.
         model: A compiled causal model to use as the network. In standard units, it maps a row and
             the known inputs of the next `horizon` rows to `horizon * channels` changes.
-        update_every: The rows between the network's updates, as for `rb.OnlineLearner`.
+        season: The steps in a season, or a list of such numbers. By default they are found from
+            the times and the values. An empty list means none.
+        update_every: The steps between the network's updates, as for `rb.OnlineLearner`.
         coverage: The share of readings that the intervals are to hold.
-        guard: Whether to leave out wild readings.
+        guard: Whether to leave out error codes and outliers.
+        error_codes: Values that stand for a missing reading, besides those that the guard
+            recognises. With False, it recognises none.
         seed: That of the default network's first weights.
 
     >>> forecaster = rb.OnlineForecaster(horizon=3)
@@ -46,19 +52,23 @@ class OnlineForecaster:
         horizon: int,
         model: keras.Model | None = None,
         *,
+        season: int | Sequence[int] | None = None,
         update_every: int | None = None,
         coverage: float = 0.9,
         guard: bool = True,
+        error_codes: ErrorCodes = None,
         seed: int = 0,
     ) -> None:
         self._horizon = _checks.integer("horizon", horizon)
-        Ensemble.check_size(self._horizon, 1, 0)
         self._options: Config = {
+            "season": _checked_seasons(season),
+            "error_codes": checked_codes(error_codes),
             "update_every": _checks.optional_integer("update_every", update_every),
             "coverage": _checks.share("coverage", coverage),
             "guard": bool(_checks.choice("guard", guard, (False, True))),
             "seed": _checks.integer("seed", seed, 0),
         }
+        Ensemble.check_size(self._horizon, 1, 0, self._options["season"])
         self._network = None if model is None else Network(model, update_every, self._horizon)
         self._layout: tables.Layout | None = None
         self._ensemble: Ensemble | None = None
@@ -69,7 +79,7 @@ class OnlineForecaster:
     ) -> Any:
         """Takes the next rows, and returns `(time, horizon, channels)` forecasts in their units.
 
-        Entry `t` is for rows `t + 1` to `t + horizon`, and is made from the rows up to `t`.
+        Entry `t` is for the `horizon` time steps after row `t`, and is made from the rows up to it.
 
         Args:
             rows: An array or a frame, `(time, channels)`, with NaN for a missing reading.
@@ -78,19 +88,45 @@ class OnlineForecaster:
             interval: Whether to return `(prediction, lower, upper)`.
         """
         with self._turns.taken():
-            forecasts, radii, told = self._update(rows, known, interval)
+            result, told = self._update(rows, known, interval)
         tell(told)
-        return Bounded(forecasts, forecasts - radii, forecasts + radii) if interval else forecasts
+        return Bounded(*result) if interval else result[0]
+
+    def forecast(self, *, interval: bool = False) -> Any:
+        """The latest forecast, `(horizon, channels)`, in the form of the latest rows.
+
+        A frame or a series has the feed's columns, and the times that the forecast is for.
+
+        Args:
+            interval: Whether to return `(prediction, lower, upper)`.
+        """
+        with self._turns.taken():
+            if not (self._layout and self._ensemble):
+                raise ValueError("Expected a forecaster that has had rows. Call `update` first.")
+            latest = self._ensemble
+            bounds = _bounded(latest.forecast.copy(), latest.radius, latest.floor)
+            if interval:
+                return Bounded(*map(self._layout.labelled, bounds))
+            return self._layout.labelled(bounds[0])
 
     @property
     def rows_seen(self) -> int:
         """How many rows it has taken, which is where a feed resumes."""
-        return self._ensemble.rows_seen if self._ensemble else 0
+        return self._layout.rows if self._layout else 0
 
     @property
-    def last_time(self) -> str | None:
-        """That of the last row, as ISO text, which an index compares with. None without times."""
-        return self._layout.label if self._layout else None
+    def last_time(self) -> Any:
+        """That of the last row, which the feed's index compares with. None without times.
+
+        It is ISO text or a number. Text such as 31/01/2026 does not sort by time, so for that it is
+        a `pd.Timestamp`, to compare with the parsed index.
+        """
+        return self._layout.clock.last_time if self._layout and self._layout.clock else None
+
+    @property
+    def seasons(self) -> list[int]:
+        """Those in use, in steps. One is taken up once it has come about one and a half times."""
+        return self._ensemble.linear.regression.seasons.tolist() if self._ensemble else []
 
     @property
     def horizon(self) -> int:
@@ -103,10 +139,10 @@ class OnlineForecaster:
 
     @property
     def error(self) -> RunningError:
-        """`(model, last_value)`: the running RMSE, `(horizon, channels)`, and the naive one."""
+        """The running RMSE, `(horizon, channels)`, beside those of the naive forecasts."""
         with self._turns.lock:
             ensemble = self._ensemble
-            return ensemble.errors.result() if ensemble else RunningError(np.nan, np.nan)
+            return ensemble.error() if ensemble else RunningError(np.nan, np.nan)
 
     def save(self, path: _files.PathLike) -> None:
         """Writes everything needed to continue exactly to one file, replaced atomically."""
@@ -136,31 +172,36 @@ class OnlineForecaster:
     def __setstate__(self, held: _Held) -> None:
         layout, arrays = held
         if layout:
-            ensemble, network = self._parts(tables.Layout(*layout))
-            ensemble.restore(_files.section(arrays, "ensemble"))
+            ensemble, network = self._parts(migration.layout_of_forecaster(layout, arrays))
+            ensemble.restore(migration.ensemble_of_forecaster(arrays, ensemble))
             network.__setstate__(_files.section(arrays, "network"))
 
     def _update(
         self, rows: ArrayLike, known: ArrayLike | None, interval: bool
-    ) -> tuple[np.ndarray, np.ndarray, list[str]]:
-        """The forecasts, their intervals' radii, and what to tell."""
-        x, inputs, times, layout, told = tables.read(rows, known, self._horizon, self._layout)
-        ensemble, network = self._parts(layout)
-        forecasts = np.empty((len(x), self._horizon, layout.channels))
-        radii = np.empty(forecasts.shape if interval else (len(x), 0, 0))
-        with self._turns.moving():  # All is checked.
-            for start in range(0, len(x), _ROWS):
-                at, end = slice(start, start + _ROWS), start + _ROWS + self._horizon
-                labels = layout.labels(times, at, ensemble.rows_seen)
-                lesson, found = ensemble.lesson(x[at], inputs[start:end], *labels)
-                outputs = network.forecast(lesson.inputs, lesson.targets)
-                forecasts[at], radius = ensemble.forecasts(lesson, outputs)
-                self._layout = layout.after(times, at)
-                if interval:
-                    radii[at] = radius
+    ) -> tuple[np.ndarray, list[str]]:
+        """The forecasts, with their bounds if those are wanted, and what to warn of."""
+        call = tables.read(rows, known, self._horizon, self._layout)
+        ensemble, network = self._parts(self._layout or call.layout)
+        result = np.empty((3 if interval else 1, len(call.steps), *ensemble.forecast.shape))
+        # A row before the call's first step was left out, and repeats the forecast that stands.
+        standing = _bounded(ensemble.forecast, ensemble.radius, ensemble.floor)
+        result[:, call.steps < 0] = np.array(standing)[: len(result), None]
+        told = list(call.notes)
+        with self._turns.moving(), _blas.one_thread():  # All is checked.
+            for start in range(0, len(call.values), _STEPS):
+                at, end = slice(start, start + _STEPS), start + _STEPS + self._horizon
+                coming = sliding_window_view(call.known[start:end], self._horizon + 1, axis=0)
+                examples, found = ensemble.examples(
+                    call.values[at], coming.swapaxes(1, 2), call.calendars[at], call.places(start)
+                )
+                outputs = network.forecast(examples.inputs, examples.targets)
+                bounds = _bounded(*ensemble.forecasts(examples, outputs), examples.floor[:, None])
+                own = slice(*np.searchsorted(call.steps, [start, start + _STEPS]))
+                result[:, own] = np.array(bounds[: len(result)])[:, call.steps[own] - start]
                 told += found
+            self._layout = call.layout
         told, network.told = told + network.told, []
-        return forecasts, radii, told
+        return result, told
 
     def _held(self, with_model: bool) -> _Held:
         with self._turns.taken():
@@ -169,15 +210,26 @@ class OnlineForecaster:
                 "ensemble": self._ensemble.arrays() if self._ensemble else {},
             }
             arrays = {f"{key}/{name}": x for key, own in parts.items() for name, x in own.items()}
-            return list(self._layout) if self._layout else None, arrays
+            return self._layout.to_json() if self._layout else None, arrays
 
     def _parts(self, layout: tables.Layout) -> tuple[Ensemble, Network]:
         """Makes them on first use. If they do not fit the layout, nothing changes."""
         sizes, options = (self._horizon, layout.channels, layout.known), self._options
-        ensemble = self._ensemble or Ensemble(*sizes, options["coverage"], options["guard"])
+        ensemble = self._ensemble or Ensemble(*sizes, options)
         network = self._network or Network(
             default_network(*sizes, options["seed"]), options["update_every"], self._horizon
         )
         network.check(*sizes)
         self._layout, self._ensemble, self._network = layout, ensemble, network
         return ensemble, network
+
+
+def _bounded(forecast: np.ndarray, radius: np.ndarray, floor: np.ndarray) -> Bounded:
+    return Bounded(forecast, np.maximum(forecast - radius, floor), forecast + radius)
+
+
+def _checked_seasons(season: int | Sequence[int] | None) -> list[int] | None:
+    if season is None:
+        return None
+    given = np.ravel(season).tolist()
+    return sorted({_checks.integer("season", steps, 2) for steps in given})

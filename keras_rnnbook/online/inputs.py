@@ -1,41 +1,38 @@
 """What a learner does to a feed's inputs: it guards them, standardises them and holds them back."""
 
 import math
+from collections.abc import Mapping
 from copy import copy
 from functools import reduce
 from operator import or_
+from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from keras_rnnbook.gradients import PureModel
-from keras_rnnbook.graph import Batch, vocabulary
+from keras_rnnbook.graph import Batch, Signal, padding_value, vocabulary
 from keras_rnnbook.graph.reading import numpy_dtype
 from keras_rnnbook.online.memory import DelayLine, Memory, only
-from keras_rnnbook.online.readings import Readings
+from keras_rnnbook.online.readings import Handling, Readings
 
 
 class Inputs(Memory):
     """Standardises and guards the inputs that hold measurements, and not ids."""
 
-    def __init__(self, model: PureModel, standardize: bool, guard: bool) -> None:
-        self._signals, self._standardize, self._guard = model.graph.inputs, standardize, guard
+    def __init__(self, model: PureModel, handling: Handling) -> None:
+        self._signals, self._handling = model.graph.inputs, handling
         self.readings: dict[int, Readings] = {}
         for i, x in enumerate(self._signals):
-            if (standardize or guard) and tf.as_dtype(x.dtype).is_floating and not vocabulary(x):
-                if any(isinstance(layer, keras.layers.Masking) for layer in x.readers):
-                    raise ValueError(
-                        f"Expected no `Masking` layer on input '{x.name}', as `standardize` and "
-                        "`guard` would take its padding for readings. Pass `mask=` to `learn`."
-                    )
+            if any(handling) and tf.as_dtype(x.dtype).is_floating and not vocabulary(x):
+                if handling.standardize:
+                    _check_standardizable(x)
                 if x.timed:
-                    self.readings[i] = Readings(math.prod(x.shape[2:]), guard)
-                elif standardize:
-                    raise ValueError(
-                        f"Expected input '{x.name}' to have a time axis, along which it can be "
-                        f"standardised. Received shape {x.shape}. Repeat it at each step."
-                    )
+                    self.readings[i] = Readings(math.prod(x.shape[2:]), handling)
+
+    def parts(self) -> Mapping[str, Memory]:
+        return {f"readings{i}/": readings for i, readings in self.readings.items()}
 
     def __call__(
         self, batch: Batch, trying: np.ndarray | None = None
@@ -52,13 +49,24 @@ class Inputs(Memory):
         raw = {i: inputs[i].reshape(*valid.shape, -1) for i in self.readings}
         heard = reduce(or_, [np.isfinite(x).any(-1, keepdims=True) for x in raw.values()])
         for i, own in after.readings.items():
-            read = own(raw[i], valid) if trying is None else own.trying(raw[i], valid, trying)
-            x = read.standard if self._standardize else read.values
-            x = np.where(heard if self._guard else read.good, x, np.nan)
+            padded = self._padded(i, raw[i])
+            counted = valid & ~padded[..., 0] if padded.ndim else valid
+            read = own(raw[i], counted) if trying is None else own.trying(raw[i], counted, trying)
+            x = np.where(heard if self._handling.guards else read.good, read.for_model, np.nan)
+            x = np.where(padded, raw[i], x)
             with np.errstate(over="ignore"):
                 inputs[i] = x.reshape(inputs[i].shape).astype(numpy_dtype(self._signals[i].dtype))
             told += read.report(f"input '{self._signals[i].name}'")
         return after, batch._replace(inputs=inputs), told
+
+    def _padded(self, i: int, x: np.ndarray) -> Any:
+        """The steps that the model's own masking layer skips. They reach it as they are."""
+        padding = padding_value(self._signals[i])
+        if padding is None:
+            return np.False_
+        if np.isnan(padding):
+            return np.isnan(x).any(-1, keepdims=True)
+        return (x == padding).all(-1, keepdims=True)
 
 
 class Lag(Memory):
@@ -72,6 +80,9 @@ class Lag(Memory):
             dtype = numpy_dtype(x.dtype)
             self._inputs[i] = DelayLine(delay, shape, dtype, np.nan if dtype.kind == "f" else 0)
 
+    def parts(self) -> Mapping[str, Memory]:
+        return {"valid/": self._valid} | {f"inputs{i}/": x for i, x in self._inputs.items()}
+
     def __call__(self, batch: Batch) -> Batch:
         """The batch's targets, with the steps to which they belong."""
         if not self._inputs:
@@ -80,3 +91,16 @@ class Lag(Memory):
         inputs = [line(batch.inputs[i]) for i, line in self._inputs.items()]
         due = Batch(inputs, [None if mask is None else valid for mask in batch.masks])
         return due._replace(targets=[only(due.mask, y) for y in batch.targets])
+
+
+def _check_standardizable(x: Signal) -> None:
+    if any(isinstance(layer, keras.layers.Masking) for layer in x.readers):
+        raise ValueError(
+            f"Expected no `Masking` layer on input '{x.name}', as a standardised reading could "
+            "pass for its padding. Pass `mask=` to `learn`."
+        )
+    if not x.timed:
+        raise ValueError(
+            f"Expected input '{x.name}' to have a time axis, along which it can be "
+            f"standardised. Received shape {x.shape}. Repeat it at each step."
+        )

@@ -10,10 +10,10 @@ from weakref import WeakKeyDictionary
 import keras
 import numpy as np
 
-from keras_rnnbook import _checks, _compat, _files, trials
+from keras_rnnbook import _checks, _compat, trials
 from keras_rnnbook._types import Config
 from keras_rnnbook.graph import reading
-from keras_rnnbook.online import packing
+from keras_rnnbook.online import migration, packing
 from keras_rnnbook.online.feed import Feed
 from keras_rnnbook.online.memory import FRESH, check_size
 from keras_rnnbook.online.turns import Turns
@@ -26,7 +26,11 @@ _LOCKS: WeakKeyDictionary[keras.Model, Any] = WeakKeyDictionary()
 
 class Keeper:
     def __init__(self, model: keras.Model, update_every: int, options: Config) -> None:
-        self.model, self.update_every, self._options, self._rows = model, update_every, options, 0
+        self.model, self.update_every = model, update_every
+        self._build(options)
+
+    def _build(self, options: Config) -> None:
+        model, update_every, self._options, self._rows = self.model, self.update_every, options, 0
         self._loadable = b""  # the config with which a saved file was last seen to load
         self._weights = model.weights  # Keras takes long to list them.
         self._made_for, lock = self._setup(), _LOCKS.setdefault(model, threading.RLock())
@@ -84,14 +88,15 @@ class Keeper:
 
     def _arrays(self) -> dict[str, np.ndarray]:
         feed = {f"feed/{name}": x for name, x in self._feed.arrays().items()}
-        return self._windows.arrays() | feed | {"rows": np.array(self._rows)}
+        return self._windows.arrays() | feed | migration.marked({"rows": np.array(self._rows)})
 
     def __setstate__(self, arrays: Mapping[str, np.ndarray]) -> None:
+        if self._options["guard"] and migration.had_no_guard(arrays):
+            self._build(self._options | {"guard": False})
         self._windows.restore(arrays)
-        held = [x for name, x in arrays.items() if name.startswith(("state/", "waiting/"))]
-        self._rows = int(arrays.get("rows", len(held[0]) if held else 0))  # Format 1 has none.
+        self._rows = migration.rows_of_learner(arrays)
         self._feed.take(np.full(self._check_rows(self._rows), FRESH))
-        self._feed.restore(_files.section(arrays, "feed"))
+        self._feed.restore(migration.feed_of_learner(arrays, self._feed))
 
     def _setup(self, weights: Sequence[keras.Variable] = ()) -> list[object]:
         flags = [variable.trainable for variable in weights or self.model.weights]

@@ -11,6 +11,7 @@ import numpy as np
 
 from keras_rnnbook import _checks, _files
 from keras_rnnbook._types import ArrayLike, Config, Data
+from keras_rnnbook.data.outliers import ErrorCodes, checked_codes
 from keras_rnnbook.gradients import BPTT
 from keras_rnnbook.graph import Batch, reading
 from keras_rnnbook.online import packing
@@ -34,9 +35,11 @@ class OnlineLearner(Keeper):
         delay: The target that is passed with step `t` belongs to step `t - delay`.
         standardize: Whether the model works in running standard units, and the caller in raw
             ones. With `"inputs"`, targets are left as they are.
-        guard: Whether to leave out wild readings, to undo diverging updates, and to go on
-            without a dead sensor. With `"updates"`, readings are taken as they come.
+        guard: Whether to leave out error codes and outliers, to undo diverging updates, and to
+            go on without a dead sensor. With `"updates"`, readings are taken as they come.
         coverage: The share of targets that intervals are to hold, such as 0.9.
+        error_codes: Values that stand for a missing reading, besides those that the guard
+            recognises. With False, it recognises none.
 
     Attributes:
         model: The model, whose weights are updated in place.
@@ -55,8 +58,9 @@ class OnlineLearner(Keeper):
         *,
         delay: int = 0,
         standardize: bool | str = False,
-        guard: bool | str = False,
+        guard: bool | str = True,
         coverage: float | None = None,
+        error_codes: ErrorCodes = None,
     ) -> None:
         if not isinstance(model, Trainer) or not model.trainable_weights:
             raise ValueError(
@@ -78,6 +82,7 @@ class OnlineLearner(Keeper):
             "delay": _checks.integer("delay", delay, 0),
             "standardize": _switch("standardize", standardize, "inputs"),
             "guard": _switch("guard", guard, "updates"),
+            "error_codes": checked_codes(error_codes),
             "coverage": None if coverage is None else _checks.share("coverage", coverage),
         }
         super().__init__(model, period or 1, options)
@@ -200,7 +205,7 @@ class OnlineLearner(Keeper):
 
         The file is replaced atomically. A model that could not be loaded again is refused.
         """
-        header = {"update_every": self.update_every, "options": _chosen(self._options)}
+        header = {"update_every": self.update_every, "options": self._options}
         self._check_loads(arrays := self._stored())
         _files.save_archive(path, "learner", arrays, header)
 
@@ -221,7 +226,7 @@ class OnlineLearner(Keeper):
 
     def __reduce__(self) -> tuple[Any, ...]:
         with self._settled():
-            make = partial(type(self), **_chosen(self._options))
+            make = partial(type(self), **self._options)
             return make, (self.model, self.update_every), self._arrays()
 
     def _read(self, chunk: Data, mask: Data, rows: int) -> Batch:
@@ -263,8 +268,3 @@ rows_of = attrgetter("_rows")
 
 def _switch(name: str, value: object, part: str) -> bool | str:
     return part if _checks.choice(name, value, (False, True, part)) == part else bool(value)
-
-
-def _chosen(options: Config) -> Config:
-    """A subclass's constructor may know none of them."""
-    return {name: value for name, value in options.items() if value}

@@ -1,5 +1,6 @@
 """The forecaster's network: the default one, and the learner that trains any."""
 
+import math
 from collections.abc import Mapping
 
 import keras
@@ -9,7 +10,13 @@ from keras_rnnbook.layers import LSTM
 from keras_rnnbook.online.learner import OnlineLearner
 from keras_rnnbook.training import Model
 
-_UNITS, _HEAD_UNITS, _LEARNING_RATE = 16, 32, 0.002
+_UNITS, _HEAD_UNITS = 16, 32
+_FIRST_RATE, _LAST_RATE, _SETTLING = (
+    0.006,
+    0.001,
+    5000,
+)  # The learning rate falls over so many steps.
+_HEADS = 2  # for the changes, and for what the linear part misses
 
 
 def default_network(horizon: int, channels: int, known: int, seed: int) -> keras.Model:
@@ -34,14 +41,15 @@ def default_network(horizon: int, channels: int, known: int, seed: int) -> keras
         recurrent_initializer=keras.initializers.Orthogonal(seed=next(seeds)),
         dtype="float32",
     )(near)
-    y = unfolded(dense(horizon * channels)(h))
+    y = unfolded(dense(horizon * _HEADS * channels)(h))
     if known:
         coming = dense(_HEAD_UNITS, random())(unfolded(x[..., channels:-channels]))
-        y += dense(channels)(keras.ops.silu(coming + dense(_HEAD_UNITS, random())(h)[:, :, None]))
+        y += dense(_HEADS * channels)(
+            keras.ops.silu(coming + dense(_HEAD_UNITS, random())(h)[:, :, None])
+        )
     model = Model(x, y)
-    model.compile(
-        keras.optimizers.Adam(_LEARNING_RATE), "mse", gradient="rtrl", auto_scale_loss=False
-    )
+    rate = keras.optimizers.schedules.PolynomialDecay(_FIRST_RATE, _SETTLING, _LAST_RATE, power=2)
+    model.compile(keras.optimizers.Adam(rate), "mse", gradient="rtrl", auto_scale_loss=False)
     return model
 
 
@@ -55,10 +63,11 @@ class Network(OnlineLearner):
     def check(self, horizon: int, channels: int, known: int) -> None:
         pure, width = self._windows.pure, channels + horizon * known
         inputs, outputs = ([x.shape for x in xs] for xs in (pure.graph.inputs, pure.graph.outputs))
+        shapes = (horizon * channels,), (horizon, channels), (horizon, _HEADS * channels)
         fitting = (
             pure.at_input_rate
             and [x[2:] for x in inputs] in ([(width,)], [(width + channels,)])
-            and [y[2:] for y in outputs] in ([(horizon * channels,)], [(horizon, channels)])
+            and [y[2:] for y in outputs] in [[shape] for shape in shapes]
         )
         if not fitting:
             raise ValueError(
@@ -72,9 +81,14 @@ class Network(OnlineLearner):
             pass
 
     def forecast(self, inputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        """`targets` is `(time, heads, horizon, channels)`. A missing head gives zeros."""
         (x,), (y,) = self._windows.pure.graph.inputs, self._windows.pure.graph.outputs
-        flat = self.learn(inputs[None, :, : x.shape[-1]], targets.reshape(1, -1, *y.shape[2:]))
-        return keras.tree.flatten(flat)[0].reshape(targets.shape).astype(float)
+        heads = math.prod(y.shape[2:]) // targets[0, 0].size
+        own = targets[:, :heads].swapaxes(1, 2)
+        flat = self.learn(inputs[None, :, : x.shape[-1]], own.reshape(1, -1, *y.shape[2:]))
+        outputs = np.zeros(targets.shape)
+        outputs[:, :heads] = keras.tree.flatten(flat)[0].reshape(own.shape).swapaxes(1, 2)
+        return outputs
 
     def arrays(self, with_model: bool) -> dict[str, np.ndarray]:
         with self._settled():

@@ -1,6 +1,7 @@
 """What a learner does for a measured output: targets to the model's units, and predictions back."""
 
 import math
+from collections.abc import Mapping
 from contextlib import suppress
 
 import keras
@@ -10,9 +11,9 @@ import tensorflow as tf
 from keras_rnnbook import _checks
 from keras_rnnbook.gradients import PureModel
 from keras_rnnbook.graph import Batch, Signal, padding_value
-from keras_rnnbook.online.memory import DelayLine, Memory, only
-from keras_rnnbook.online.readings import Read, Readings
-from keras_rnnbook.online.scores import Errors, Intervals, RunningError, carried_forward
+from keras_rnnbook.online.memory import DelayLine, Memory, carried_forward, only
+from keras_rnnbook.online.readings import Handling, Read, Readings
+from keras_rnnbook.online.scores import Errors, Intervals, RunningError
 from keras_rnnbook.ops import wide
 from keras_rnnbook.training import Objective, is_distance
 
@@ -22,46 +23,51 @@ _UNSCORED_CHUNKS, _UNSCORED_VALUES = 64, 1024
 class Output(Memory):
     """It takes arrays as a batch holds them, so `delay` counts hops."""
 
+    keys = ("latest",)
+
     def __init__(
         self,
         model: PureModel,
         index: int,
         delay: int,
-        standardize: bool,
-        guard: bool,
+        handling: Handling,
         coverage: float | None,
     ) -> None:
-        self.index, self._standardize, signal = index, standardize, model.graph.outputs[index]
+        self.index, signal = index, model.graph.outputs[index]
         self._name, self._dtype = model.graph.output_names[index], wide(signal.dtype)
         rate = model.clock.rate(signal.timing) if signal.timed else 1
         self._rate, shape = rate, (rate,) * (rate > 1) + tuple(signal.shape[1 + signal.timed :])
-        self.readings = Readings(math.prod(shape), guard) if standardize or guard else None
+        self.readings = Readings(math.prod(shape), handling) if any(handling) else None
         self.errors = Errors(shape, delay)
         self.intervals = Intervals(shape, delay, coverage) if coverage else None
         # Without a delay, a step's own target comes too late to be repeated.
         self._known = DelayLine(int(not delay), shape)
         self.latest, self.blanks = np.zeros((0, *shape)), {"latest": np.nan}
         self._unscored: list[tuple[np.ndarray, ...]] = []
-        if standardize:
+        if handling.standardize:
             _check_unbounded(model, signal)
+
+    def parts(self) -> Mapping[str, Memory | None]:
+        scores = {"errors/": self.errors, "intervals/": self.intervals, "known/": self._known}
+        return {"readings/": self.readings, **scores}
 
     def read(self, y: np.ndarray, counted: np.ndarray) -> tuple[np.ndarray, Read | None, list[str]]:
         """The targets for the model, all that was found out, and what to tell."""
         if self.readings is None:
             return y, None, []
         read = self.readings(y.reshape(*counted.shape, -1), counted)
-        taught = np.where(read.good, read.standard if self._standardize else read.values, np.nan)
+        taught = np.where(read.good, read.for_model, np.nan)
         with np.errstate(over="ignore"):
             taught = taught.reshape(y.shape).astype(self._dtype.as_numpy_dtype)
         return taught, read, read.report(f"target '{self._name}'")
 
     def in_units(self, predicted: np.ndarray, read: Read | None = None) -> np.ndarray:
         """By the statistics before each step of `read`, or else by the present ones."""
-        if not (self._standardize and self.readings):
+        if not (scaler := self.readings and self.readings.scaler):
             return predicted
-        mean, deviation = self.readings.mean, np.sqrt(self.readings.variance)
-        if read is not None:
-            mean, deviation = read.mean, read.deviation
+        mean, deviation = scaler.mean, np.sqrt(scaler.variance)
+        if read is not None and read.scaled is not None:
+            mean, deviation = read.scaled.mean, read.scaled.deviation
         flat = predicted.reshape(len(predicted), -1, mean.shape[-1]).astype(float)
         return (mean + deviation * flat).reshape(predicted.shape)
 
@@ -69,10 +75,10 @@ class Output(Memory):
         self, predicted: np.ndarray, y: np.ndarray, counted: np.ndarray, read: Read | None
     ) -> np.ndarray | None:
         """Takes NaN for a prediction that was not made. Returns the intervals' radii."""
-        good = counted if read is None else read.good.reshape(y.shape)
-        if read is not None and self._standardize:
-            predicted = only(read.begun.reshape(y.shape), predicted)
-        self._unscored.append((predicted.astype(float), y.astype(float), good.copy()))
+        real = counted if read is None else read.real.reshape(y.shape)
+        if read is not None and read.scaled is not None:
+            predicted = only(read.scaled.begun.reshape(y.shape), predicted)
+        self._unscored.append((predicted.astype(float), y.astype(float), real.copy()))
         if self.intervals:
             return self.intervals(self._errors())
         # Scoring many steps takes no longer than scoring one, which is a third of a short call.
@@ -92,18 +98,18 @@ class Output(Memory):
         """For each channel, over all the steps of a hop."""
         self._catch_up()
         both = self.errors.result()
-        return RunningError(*np.sqrt(np.square(both).mean(1))) if self._rate > 1 else both
+        return RunningError(*(np.sqrt(np.square(both).mean(1)) if self._rate > 1 else both))
 
     def _catch_up(self) -> None:
         if self._unscored:
             self._errors()
 
     def _errors(self) -> np.ndarray:
-        predicted, y, good = (np.concatenate(x, axis=1) for x in zip(*self._unscored, strict=True))
-        y, self._unscored = only(good, np.where(np.isfinite(y), y, np.nan)), []
+        predicted, y, real = (np.concatenate(x, axis=1) for x in zip(*self._unscored, strict=True))
+        y, self._unscored = only(real, np.where(np.isfinite(y), y, np.nan)), []
         latest = carried_forward(y, self.latest)
         self.latest = latest[:, -1].copy()
-        return self.errors(predicted, self._known(latest), y)
+        return self.errors([predicted, self._known(latest)], y)
 
 
 def measured(objective: Objective) -> dict[int, int]:

@@ -7,6 +7,7 @@ import keras
 import numpy as np
 
 from keras_rnnbook._types import Config, Delays
+from keras_rnnbook.data.outliers import ErrorCodes
 from keras_rnnbook.ops import parse_lags
 from keras_rnnbook.sysid import records
 from keras_rnnbook.sysid.dynamic import DynamicModel
@@ -36,12 +37,16 @@ class AR(DynamicModel):
         layer = {"input_delays": input_delays, "output_delays": parse_lags("order", order, 1)}
         super().__init__(layer | {"hidden_units": ()}, **{"dtype": "float64"} | kwargs)
 
-    def identify(self, u: Records | None, y: Records) -> dict[str, list[float]]:
+    def identify(
+        self, u: Records | None, y: Records, *, error_codes: ErrorCodes = None
+    ) -> dict[str, list[float]]:
         """Fits the one-step predictions of `y`, `(time, outputs)`, given `u` or None.
+
+        `error_codes` is as for `NARX.identify`.
 
         Returns `loss`: a list of one mean squared error, in units of the outputs' variance.
         """
-        parts = self._prepare(records.read_pairs(u, y))
+        parts = self._prepare(*records.for_identification(u, y, error_codes))
         lags, taps = self.lags, self._network.taps()
 
         def delayed(signal: int, lag: int) -> np.ndarray:
@@ -111,11 +116,11 @@ class AR(DynamicModel):
     def _spread(self, steps: int, age: int) -> np.ndarray:
         # Row i starts with a unit shock in output i. The last row has none, and is subtracted.
         network, lags = self._network, self.lags
-        inputs, outputs = network.widths
+        (inputs, outputs), steps = network.widths, age + steps
         u, y = np.zeros((outputs + 1, lags + steps, inputs)), np.zeros((outputs + 1, lags, outputs))
         y[:-1, -1] = np.eye(outputs)
         starts = [network.state_after(*history) for history in zip(u[:, :lags], y, strict=True)]
         runs = network.run(np.concatenate(starts), u[:, lags:])
         response = np.concatenate([y[:-1, -1:], (runs[:-1] - runs[-1])[:, :-1]], axis=1)
         variance = np.einsum("itk,ij,jtk->tk", response, self._errors.value, response)
-        return np.sqrt(np.maximum(variance, 0).cumsum(axis=0))
+        return np.sqrt(np.maximum(variance, 0).cumsum(axis=0))[age:]

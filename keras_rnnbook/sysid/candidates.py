@@ -10,11 +10,15 @@ import numpy as np
 
 from keras_rnnbook.sysid.fitted import FittedModel
 from keras_rnnbook.sysid.fitting import Fit
+from keras_rnnbook.sysid.friction import FrictionFit
+from keras_rnnbook.sysid.magnitude import MagnitudeFit
 from keras_rnnbook.sysid.narx import NARX
 from keras_rnnbook.sysid.state_space import StateSpace
 from keras_rnnbook.sysid.structure import Structure
+from keras_rnnbook.sysid.structured import StructuredFit
 
 Kind = type[FittedModel]
+FORMS: dict[str, type[StructuredFit]] = {"friction": FrictionFit, "magnitude": MagnitudeFit}
 _HELD_OUT_SHARE = 0.632  # as in Efron's (1983) bootstrap estimate
 _OVERFITTED = 3  # A fit so many times closer than on the held-out parts earns no more credit.
 _DOUBTFUL_STEPS = 10  # A smooth input lets a lag pass for a dead time of about as many.
@@ -25,12 +29,14 @@ class Candidate(NamedTuple):
     order: int  # states, or lags of each signal
     units: int  # 0 for a linear model
     dead_times: tuple[int, ...]
+    form: str = "general"  # or one of `FORMS`; or "one step", for ARX by least squares
 
     def model(self, dtype: str) -> FittedModel:
         hidden = (self.units,) if self.units else ()
         if self.kind is StateSpace:
             delays = [[d] for d in self.dead_times]
-            return StateSpace(self.order, hidden, input_delays=delays, dtype=dtype)
+            activation = "relu" if self.form in FORMS else "tanh"
+            return StateSpace(self.order, hidden, activation, delays, dtype=dtype)
         delays = [list(range(d, d + self.order + 1)) for d in self.dead_times]
         return NARX(delays, self.order, hidden, dtype=dtype)
 
@@ -45,6 +51,9 @@ class Candidate(NamedTuple):
         if not units:
             return [more, fewer, self.sooner(2)]
         later = change(dead_times=dead_times)
+        if self.form in FORMS:
+            delayed = change(dead_times=tuple(d + 1 for d in self.dead_times))
+            return [more, later, change(units=units + 2), delayed, change(order=max(order - 1, 2))]
         wider, narrower = change(units=2 * units), change(units=max(units // 2, 2))
         return [more, later, wider, fewer, self.sooner(2), narrower, change(order=2 * order)]
 
@@ -80,7 +89,11 @@ def ranked(trials: Sequence[Trial], kind: Kind = FittedModel) -> list[Trial]:
 
 
 def proposals(
-    guess: Structure, kinds: Sequence[Kind], short: bool, trials: Sequence[Trial]
+    guess: Structure,
+    kinds: Sequence[Kind],
+    forms: Sequence[str],
+    short: bool,
+    trials: Sequence[Trial],
 ) -> Iterator[Candidate]:
     """Without end. `trials` is read as it grows."""
     units = 6 if short else 10
@@ -88,10 +101,17 @@ def proposals(
     first = {kind: Candidate(kind, orders[kind], 0, tuple(guess.dead_times)) for kind in kinds}
     larger = first[StateSpace]._replace(order=guess.states + 1)
     quick = [first[NARX]._replace(order=max(guess.lags, 2), units=units)] if NARX in kinds else []
-    offered = dict.fromkeys([*first.values(), *quick, larger, larger.sooner(_DOUBTFUL_STEPS)])
+    # A linear fit says little of the dead time of such plants, so they start without one.
+    prompt = (0,) * len(guess.dead_times)
+    shaped = [Candidate(StateSpace, 2 + (form == "magnitude"), 2, prompt, form) for form in forms]
+    arx = [first[NARX]._replace(form="one step")] if NARX in kinds else []
+    offered = dict.fromkeys(
+        [*first.values(), *arx, *shaped, *quick, larger, larger.sooner(_DOUBTFUL_STEPS)]
+    )
     yield from list(offered)
 
-    linear = next((t.candidate for t in ranked(trials, StateSpace)), first[StateSpace])
+    general = (t.candidate for t in ranked(trials, StateSpace) if t.candidate.form not in FORMS)
+    linear = next(general, first[StateSpace])
     # A nonlinearity hides weak modes from a linear fit. On a long record spare states do no harm.
     n = linear.order
     states = (n, guess.states, guess.states + 1) if short else (n + 2, n)

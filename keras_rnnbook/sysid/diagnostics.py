@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from keras_rnnbook import _checks
+from keras_rnnbook.data.scaling import varies
 from keras_rnnbook.sysid import records
 from keras_rnnbook.sysid.dynamic import DynamicModel, predictor_of, quantile
 from keras_rnnbook.sysid.linearization import Linearization, linearize
-from keras_rnnbook.sysid.records import Records, varies
+from keras_rnnbook.sysid.records import Records
 
 _UNKNOWN = Linearization(*np.zeros((4, 0, 0)))  # in a diagnosis that version 0.1 pickled
 
@@ -139,8 +140,9 @@ def diagnose(
     """
     if not isinstance(model, DynamicModel):
         raise ValueError(f"Expected an `rb.models.AR`, `NARX` or `StateSpace`. Received: {model!r}")
-    network, inputs, outputs = predictor = predictor_of(model)
-    pairs = records.values(predictor.read(u, y))
+    # The residuals are to show what the network lacks, which the residual model would hide.
+    network, inputs, outputs, _ = predictor = predictor_of(model)._replace(residual=None)
+    pairs = [(a.values, b.values) for a, b in predictor.read(u, y)]
     default = max(min(network.warmup, min(len(b) for _, b in pairs) // 2), network.lags)
     warmup = _checks.optional_integer("warmup", warmup, model.lags) or default
     max_lag, z = _checks.integer("max_lag", max_lag), quantile(level)

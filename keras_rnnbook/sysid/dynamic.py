@@ -7,13 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_rnnbook import _checks, _indexes
+from keras_rnnbook import _checks
 from keras_rnnbook._types import ArrayLike
+from keras_rnnbook.data import calendar
 from keras_rnnbook.sysid import linearization, records
+from keras_rnnbook.sysid.correction import LEADS
 from keras_rnnbook.sysid.linearization import Linearization
 from keras_rnnbook.sysid.plant import PlantModel
 from keras_rnnbook.sysid.predictor import Predictor
-from keras_rnnbook.sysid.records import Records
+from keras_rnnbook.sysid.records import Record, Records
 from keras_rnnbook.sysid.tracking import Tracker
 from keras_rnnbook.training import Model
 
@@ -52,7 +54,7 @@ class DynamicModel(PlantModel):
         >>> np.allclose(model.simulate(u, y[:1]), y)
         True
         """
-        _, inputs, outputs = predictor = self._identified()
+        _, inputs, outputs, _ = predictor = self._identified()
         starts = records.read("y_initial", y_initial, outputs)
         if u is not None and steps is not None:
             raise ValueError(f"Expected either `u` or `steps`. Received both, with steps={steps}.")
@@ -60,18 +62,20 @@ class DynamicModel(PlantModel):
         drives = records.read_inputs("u", u, inputs, [size] * len(starts))
         results = []
         for drive, start in zip(drives, starts, strict=True):
-            known = len(start.values)
-            if known > len(drive.values):
+            given = len(start.steps)
+            if given > len(drive.steps):
                 raise ValueError(
-                    f"Expected `y_initial` to cover the first of the {len(drive.values)} rows to "
-                    f"simulate. Received {known} rows. To go on after a record, use `forecast`."
+                    f"Expected `y_initial` to cover the first of the {len(drive.steps)} rows to "
+                    f"simulate. Received {given} rows. To go on after a record, use `forecast`."
                 )
-            if drive.index is not None:
-                _indexes.check_same(
-                    "`y_initial` and the start of `u`", start.index, drive.index[:known]
+            if drive.labels is not None:
+                calendar.check_same(
+                    "`y_initial` and the start of `u`", start.labels, drive.labels[:given]
                 )
-            rest = predictor.free_run(drive.values[:known], start.values, drive.values[known:])
-            results.append(start.like(np.concatenate([start.values, rest]), drive.index))
+            start = predictor.cleaned("y_initial", Record.of(start.table, drive.steps[:given]))
+            past, future = np.split(predictor.cleaned("u", drive).values, [len(start.values)])
+            run = np.concatenate([start.values, predictor.free_run(past, start.values, future)])
+            results.append(drive.at_rows(run, start.table.form))
         return results if records.is_several(y_initial) else results[0]
 
     def predict_ahead(self, u: Records | None, y: Records, steps: int = 1) -> Any:
@@ -86,7 +90,7 @@ class DynamicModel(PlantModel):
         """
         steps, predictor = _checks.integer("steps", steps), self._identified()
         results = [
-            b.like(predictor.ahead(a.values, b.values, steps), b.index)
+            b.at_rows(predictor.ahead(a.values, b.values, steps), b.table.form)
             for a, b in predictor.read(u, y)
         ]
         return results if records.is_several(y) else results[0]
@@ -111,34 +115,34 @@ class DynamicModel(PlantModel):
         >>> model.forecast(None, [3], steps=2, level=0.95).upper.round(3).tolist()
         [6.0, 12.0]
         """
-        network, inputs, outputs = predictor = self._identified()
+        network, inputs, outputs, _ = predictor = self._identified()
         steps, pairs = _checks.integer("steps", steps), predictor.read(u, y)
         futures = records.read_inputs("u_future", u_future, inputs, [steps] * len(pairs))
         spread = cache(partial(self._spread, steps))
         results = []
         for (drive, past), future in zip(pairs, futures, strict=True):
-            if len(future.values) != steps:
+            if len(future.steps) != steps:
                 raise ValueError(
-                    f"Expected `u_future` to have steps={steps} rows. "
-                    f"Received {len(future.values)}."
+                    f"Expected `u_future` to have steps={steps} rows. Received {len(future.steps)}."
                 )
-            mean = predictor.free_run(drive.values, past.values, future.values)
-            if past.times is not past.index and future.times is not future.index:
-                _indexes.after(past.times, future.times, steps, outputs.spacing)
-            index = _indexes.after(past.index, future.index, steps, outputs.spacing)
+            labels = calendar.labels_of_forecast(past.table, future.table, outputs.spacing)
+            coming = predictor.cleaned("u_future", future).values
+            mean = predictor.free_run(drive.values, past.values, coming, corrected=True)[
+                future.steps
+            ]
             if level is None:
-                results.append(past.like(mean, index))
+                results.append(past.table.form.table(mean, *labels))
             else:
                 age = np.logical_and.accumulate(np.isnan(past.values[::-1]).all(axis=1)).sum()
                 margin = quantile(level) * spread(int(age)) * network.y.scale.numpy()
                 bounds = mean, mean - margin, mean + margin
-                results.append(Forecast(*(past.like(x, index) for x in bounds)))
+                results.append(Forecast(*(past.table.form.table(x, *labels) for x in bounds)))
         return results if records.is_several(y) else results[0]
 
     def state_from(self, u: Records | None, y: Records) -> dict[str, np.ndarray]:
         """The state at the end of measured history, `{name: (recordings, size)}`.
 
-        Assign it to `Stream.state`, or feed it to a streaming export.
+        Assign it to `Stream.state`, or feed it to a streaming export. They then give `forecast`.
 
         >>> model = rb.models.AR(1)
         >>> history = model.identify(None, [1, 2, 4, 8, 16])
@@ -148,8 +152,12 @@ class DynamicModel(PlantModel):
         [[[6.0], [12.0]]]
         """
         predictor = self._identified()
-        states = [predictor.state(a.values, b.values) for a, b in predictor.read(u, y)]
-        return predictor.network.named(np.concatenate(states))
+        network, pairs = predictor.network, [(a.values, b.values) for a, b in predictor.read(u, y)]
+        state = network.named(np.concatenate([predictor.state(*pair) for pair in pairs]))
+        if network.correction is not None:
+            ahead = [predictor.correction(*pair, LEADS).ravel() for pair in pairs]
+            state[f"{network.correction.name}_ahead"] = np.array(ahead, network.dtype)
+        return state
 
     def linearize(self, u: ArrayLike | None, y: ArrayLike | None = None) -> Linearization:
         """The matrices `(A, B, C, D)` for small deviations from an operating point.
@@ -168,7 +176,7 @@ class DynamicModel(PlantModel):
         >>> model.linearize(3.0).y.round(3).tolist(), model.linearize(3.0).A.round(3).tolist()
         ([6.0], [[0.5]])
         """
-        network, inputs, outputs = self._identified()
+        network, inputs, outputs, _ = self._identified()
         point = network.u.exactly(records.point("u", u, inputs))
         level = None if y is None else network.y.exactly(records.point("y", y, outputs))
         result = linearization.linearize(network, point, level, inputs.width)
@@ -210,15 +218,15 @@ class DynamicModel(PlantModel):
         pairs = predictor.read(u, y)
         tracker = self._follower.value or Tracker(predictor.network, self._information.value)
         self._follower.value, (inputs, outputs) = tracker, pairs[-1]
-        times = inputs.times if outputs.times is None else outputs.times
+        times = outputs.table.times or inputs.table.times
         apart = tracker.breaks(times, predictor.outputs.spacing, restart or records.is_several(y))
-        return tracker.follow(records.values(pairs), forgetting, apart)
+        return tracker.follow([(a.values, b.values) for a, b in pairs], forgetting, apart)
 
     def open_loop(self) -> Model:
         """A second model on the same weights and state names, which reads measured outputs.
 
         It maps `[u, y]`, each `(batch, time, channels)`, to the prediction of each `y_t` from
-        the steps before it.
+        the steps before it. That is the network's own, without the residual model.
 
         >>> model = rb.models.AR(1)
         >>> history = model.identify(None, [1, 2, 4, 8, 16])
@@ -230,7 +238,7 @@ class DynamicModel(PlantModel):
     def _spread(self, steps: int, age: int) -> np.ndarray:
         """The standard deviation of a forecast's error in scaled units, `(steps, outputs)`.
 
-        `age` rows have passed since an output was measured, which only a filter allows.
+        `age` rows have passed since an output was measured, which the model has bridged.
         """
         raise NotImplementedError
 

@@ -5,9 +5,12 @@ import math
 import keras
 import numpy as np
 
+from keras_rnnbook.data.outliers import ErrorCodes
+from keras_rnnbook.data.scaling import fixed_moments, varies
 from keras_rnnbook.sysid import records, structure
 from keras_rnnbook.sysid.fitting import LONGEST_HORIZON, SERIES_HORIZON
 from keras_rnnbook.sysid.holdout import Course, Stretch, split
+from keras_rnnbook.sysid.plant import needs_float64
 from keras_rnnbook.sysid.records import Pair, Records
 
 _FEWEST_ROWS, _SHORTEST_PART, _HISTORY = 100, 20, 50
@@ -15,10 +18,9 @@ _FITTED_RUN = 256  # so that no one start decides how well a model fits
 
 
 class Experiment:
-    def __init__(self, u: Records | None, y: Records) -> None:
-        pairs = records.read_pairs(u, y)
-        self.columns = pairs[0][0].columns, pairs[0][1].columns
-        self.parts = records.unbroken(records.values(pairs), _SHORTEST_PART, sparse=True)
+    def __init__(self, u: Records | None, y: Records, error_codes: ErrorCodes = None) -> None:
+        pairs, self.columns = records.for_identification(u, y, error_codes)
+        self.parts = records.unbroken(pairs, _SHORTEST_PART, sparse=True)
         signals = [np.concatenate(x) for x in zip(*self.parts, strict=True)]
         self.rows, self.horizon = len(signals[1]), SERIES_HORIZON if u is None else LONGEST_HORIZON
         if self.rows < _FEWEST_ROWS:
@@ -26,7 +28,6 @@ class Experiment:
                 f"Expected at least {_FEWEST_ROWS} rows, since a part is held out. Received "
                 f"{self.rows}. Use a longer record, or `rb.models.AR`."
             )
-        records.check_plausible(self.parts)
         self.training, held = split(self.parts, 0)
         for name, some in ("training", self.training), ("held-out", held):
             if np.isnan(np.concatenate([part[1] for part in some])).all(axis=0).any():
@@ -34,22 +35,19 @@ class Experiment:
                     "Expected each output to be measured throughout the records. One has no value "
                     f"in the {name} parts. Cut the records to where it has, or use `StateSpace`."
                 )
-        means = [np.nanmean(x, axis=0) for x in signals]
-        spreads = [np.where(records.varies(x), np.nanstd(x, axis=0), np.inf) for x in signals]
-        # float32 would lose a small signal on a large offset.
-        offset = np.max(abs(np.concatenate(means)) / np.concatenate(spreads))
-        self.dtype = "float64" if offset > 1e3 else keras.config.floatx()
+        (u_mean, u_spread), (y_mean, y_spread) = map(fixed_moments, signals)
+        self.dtype = "float64" if needs_float64(self.parts) else keras.config.floatx()
         self.measured = float(np.mean(~np.isnan(signals[1]).any(axis=1)))  # the share of rows
 
-        scaled = [((a - means[0]) / spreads[0], (b - means[1]) / spreads[1]) for a, b in self.parts]
-        guess = structure.estimate(scaled)
+        self.scaled = [((a - u_mean) / u_spread, (b - y_mean) / y_spread) for a, b in self.parts]
+        guess = structure.estimate(self.scaled)
         history = _HISTORY * math.ceil(1 / max(4 * self.measured, 0.1))
         _, held = split(self.parts, max(history, max(guess.dead_times) + _HISTORY // 2))
         # One short recording must not limit the lags of all.
         held = [stretch for stretch in held if stretch.known > max(s.known for s in held) / 2]
         self.known = min(stretch.known for stretch in held)  # rows that start any run
         self.guess = guess.within(self.known)
-        self.held = Course(held, self.horizon, spreads[1])
+        self.held = Course(held, self.horizon, np.where(varies(signals[1]), y_spread, np.inf))
         self.unseen = self._course(self.parts, self.horizon).unseen()
 
     def fitted(self, parts: list[Pair]) -> Course:

@@ -7,9 +7,10 @@ import numpy as np
 
 from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import Config
+from keras_rnnbook.data.outliers import ErrorCodes
 from keras_rnnbook.sysid import records
 from keras_rnnbook.sysid.dynamic import DynamicModel
-from keras_rnnbook.sysid.fitting import LONGEST_HORIZON, Fit
+from keras_rnnbook.sysid.fitting import LONGEST_HORIZON, Fit, Outcome
 from keras_rnnbook.sysid.marquardt import MAX_WEIGHTS, checked_decay
 from keras_rnnbook.sysid.network import Network
 from keras_rnnbook.sysid.records import Columns, Pair, Records
@@ -20,7 +21,7 @@ class Workshop(NamedTuple):
 
     network: Network
     recipe: type[Fit]
-    finish: Callable[[Fit, list[Config]], "FittedModel"]
+    finish: Callable[[Network, Outcome, list[Config]], "FittedModel"]
 
     def usable(self, parts: Sequence[Pair]) -> list[Pair]:
         found = records.stretches(parts, self.network.has_filter)
@@ -31,6 +32,7 @@ class Workshop(NamedTuple):
 
 
 class FittedModel(DynamicModel):
+    _corrected = True
     _recipe: ClassVar[type[Fit]]
     _horizon_alone: ClassVar[int]  # the default without inputs
 
@@ -46,6 +48,7 @@ class FittedModel(DynamicModel):
         horizon: int | None = None,
         iterations: int = 100,
         weight_decay: float | str = "evidence",
+        error_codes: ErrorCodes = None,
         verbose: bool = True,
     ) -> dict[str, list[float]]:
         """Fits the model afresh by Levenberg–Marquardt, in stages that end with free runs.
@@ -60,6 +63,8 @@ class FittedModel(DynamicModel):
                 only decays to the mean, so then it is 1 for `NARX` and 8 for `StateSpace`.
             iterations: The most for a stage. Those that only lead up to `horizon` take up to 20.
             weight_decay: As for `rb.levenberg_marquardt`, on the scaled records.
+            error_codes: Values that stand for a missing reading, besides those that it recognises.
+                With False, every value is taken as it is. The model remembers them.
 
         Returns:
             For each iteration its `stage`, `horizon`, `weight_decay` and `loss`, which is the
@@ -68,13 +73,13 @@ class FittedModel(DynamicModel):
         default = self._horizon_alone if u is None else LONGEST_HORIZON
         horizon = _checks.optional_integer("horizon", horizon) or default
         iterations, decay = _checks.integer("iterations", iterations), checked_decay(weight_decay)
-        parts = self._prepare(records.read_pairs(u, y))
+        parts = self._prepare(*records.for_identification(u, y, error_codes))
         fit = self._recipe(self._network, parts, horizon, verbose)
         try:
             fit.run(iterations, decay)
         finally:
             fit.install()
-            self._take(fit, [])
+            self._take(fit.outcome(), [])
         return fit.history
 
     @property
@@ -89,15 +94,16 @@ class FittedModel(DynamicModel):
         return super().get_config() | self._arguments.value | trials
 
     def _workshop(self, columns: tuple[Columns, Columns]) -> Workshop:
-        def finish(fit: Fit, trials: list[Config]) -> FittedModel:
-            self._adopt(fit.network, *columns)
-            self._take(fit, trials)
+        def finish(network: Network, outcome: Outcome, trials: list[Config]) -> FittedModel:
+            self._adopt(network, *columns, self._corrected)
+            self._take(outcome, trials)
             return self
 
         return Workshop(self._network_for(*columns), self._recipe, finish)
 
-    def _take(self, fit: Fit, trials: list[Config]) -> None:
-        self._learned(*fit.outcome())
+    def _take(self, outcome: Outcome, trials: list[Config]) -> None:
+        self._learned(outcome.errors, outcome.information)
+        self._correct_by(outcome.residual)
         self._trials.value = trials
 
     def _admit(self, network: Network, parts: Sequence[Pair]) -> None:

@@ -11,10 +11,12 @@ import keras
 import numpy as np
 
 from keras_rnnbook import _checks
-from keras_rnnbook.sysid import loop
+from keras_rnnbook.data.scaling import varies
+from keras_rnnbook.sysid import loop, residual
 from keras_rnnbook.sysid.marquardt import FIRST_DECAY, Iterate, Problem, descend, sum_of_squares
 from keras_rnnbook.sysid.network import Network
-from keras_rnnbook.sysid.records import Pair, varies
+from keras_rnnbook.sysid.records import Pair
+from keras_rnnbook.sysid.residual import Residual
 from keras_rnnbook.sysid.runs import Runs
 from keras_rnnbook.sysid.tracking import BLOCK, LONGEST_RUN, Information
 
@@ -32,6 +34,7 @@ _HISTORY = ("stage", "horizon", "loss", "weight_decay")
 class Outcome(NamedTuple):
     errors: np.ndarray  # of forecasts, `(steps ahead, outputs)`, as scaled RMS
     information: Information
+    residual: Residual
 
 
 class Fit:
@@ -82,22 +85,19 @@ class Fit:
     def outcome(self) -> Outcome:
         """Of the installed weights."""
         steps = min(max(self.longest // 2, 1), LONGEST_HORIZON)
-        runs = self.network.segments(self.parts, steps, math.ceil(self.samples / _FORECAST_STARTS))
-        with np.errstate(over="ignore", invalid="ignore"):
-            squares = np.nan_to_num(
-                (self.network.run(runs.state, runs.u) - runs.y) ** 2, nan=np.inf
-            )
-            scored = ~np.isnan(runs.y)
-            errors = np.sqrt(np.sum(squares, axis=0, where=scored) / scored.sum(axis=0))
-        errors = np.nan_to_num(interpolated(errors), posinf=np.inf)  # where no output was measured
+        correction = residual.fit(self.network, self.parts)
+        errors = measured_errors(self.network, correction, self.parts, steps)
+        plain = measured_errors(
+            self.network, None, self.parts, min(steps, self.horizon, LONGEST_RUN)
+        )
         found = self.problem.equations(self.best.weights, self.goal)
         # New data is predicted worse than the training data, by about Akaike's factor.
         growth = 1 + self.best.freedom
-        loss = float(np.mean(errors[: min(self.horizon, LONGEST_RUN)][-BLOCK:] ** 2)) * growth**2
+        loss = float(np.mean(plain[-BLOCK:] ** 2)) * growth**2
         known = Information(
             found.curvature, found.samples, loss, self.best.weight_decay, self.horizon
         )
-        return Outcome(errors * growth, known)
+        return Outcome(errors * growth, known, correction)
 
     def _stage(
         self, problem: Problem, runs: Runs, start: Iterate, iterations: int, decay: float | str
@@ -136,6 +136,14 @@ class Fit:
     def _loss(self, weights: np.ndarray, runs: Runs) -> float:
         loss = sum_of_squares(self.problem.residuals(weights, runs))
         return math.inf if math.isnan(loss) else loss
+
+
+def measured_errors(
+    network: Network, correction: Residual | None, parts: Sequence[Pair], steps: int
+) -> np.ndarray:
+    """The RMS errors of forecasts, `(steps, outputs)`, interpolated where none was measured."""
+    errors = residual.forecast_errors(network, correction, parts, steps, _FORECAST_STARTS)
+    return np.nan_to_num(interpolated(errors), posinf=np.inf)
 
 
 def until_stalled(steps: Iterator[Iterate]) -> Iterator[Iterate]:

@@ -12,6 +12,7 @@ from keras_rnnbook.cells.state_space import KalmanCell
 from keras_rnnbook.layers import RNN
 from keras_rnnbook.ops import longest
 from keras_rnnbook.sysid import loop, records
+from keras_rnnbook.sysid.correction import Correction
 from keras_rnnbook.sysid.records import Pair
 from keras_rnnbook.sysid.runs import FreeRuns, Runs
 from keras_rnnbook.sysid.scaling import Scaling
@@ -34,6 +35,7 @@ class Network:
         for part, width in (self.u, inputs), (self.y, self.cell.units), (layer, inputs):
             part.build((None, None, width))
         self.lags = max(longest(self.cell.input_delays), longest(self.cell.output_delays), 1)
+        self.correction: Correction | None = None  # that of a model with a residual model
         self.noises: list[keras.Variable] = []  # those that a filter assumes
         self.warmup = self.lags  # rows of history that start it as well as any more would
 
@@ -49,6 +51,8 @@ class Network:
             for name, width in zip("uy", self.widths, strict=True)
         )
         scaled = self.layer(self.u(u)) if closed else self._open_loop(self.u(u), self.y(y))
+        # The open loop has it too, so that its state can be handed to the closed one.
+        scaled = scaled if self.correction is None else self.correction(scaled)
         named = keras.layers.Identity(name="prediction", dtype=self.dtype)
         return Model(u if closed else [u, y], named(self.y(scaled, back=True)), name=name)
 
@@ -89,11 +93,15 @@ class Network:
         """The closed loop's outputs for `(runs, steps, inputs)`."""
         return self.problem.loop.outputs(loop.flatten(self.cell), state, u)
 
+    def origins(self, rows: int, stride: int) -> np.ndarray:
+        """Rows of an unbroken part that have enough history to start a run."""
+        return np.arange(max(min(self.warmup, rows // 2), self.lags), rows, stride)
+
     def segments(self, parts: Sequence[Pair], length: int, stride: int) -> Runs:
         """Cuts unbroken parts into runs of `length` steps, each with its measured start."""
         found = []
         for u, y in parts:
-            begins = np.arange(max(min(self.warmup, len(y) // 2), self.lags), len(y), stride)
+            begins = self.origins(len(y), stride)
             found.append((self.history(u, y)(begins), *cut(u, y, begins, length)))
         return Runs.joined(found)
 

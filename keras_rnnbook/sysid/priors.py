@@ -53,7 +53,7 @@ class Layout:
 
     def linear(self, matrix: np.ndarray) -> Prior:
         """With the network held at zero."""
-        prior = Prior(self.problem, self._packed(matrix), self._packed(self.live))
+        prior = Prior(self.problem, self.packed(matrix), self.packed(self.live))
         return prior._replace(allowed=partial(self._within, 1 if self.stable else np.inf))
 
     def nonlinear(
@@ -68,13 +68,13 @@ class Layout:
         hidden = [np.outer(x, np.ones(units)) for x, units in zip(reads, self.hidden, strict=True)]
         last = np.tile(linear[-1], (self.hidden[-1], 1))
         drawn = [x * random.normal(size=x.shape) / np.sqrt(x.sum(axis=0)) for x in hidden]
-        prior = Prior(self.problem, self._packed(matrix), self._packed(linear, [*hidden, last]))
+        prior = Prior(self.problem, self.packed(matrix), self.packed(linear, [*hidden, last]))
         # The network is bounded, so stable poles keep any run so. But a limit would stall the fit
         # of an integrator, whose pole the network shifts.
         slowest = abs(np.linalg.eigvals(matrix[self.x, self.outputs :])).max()
         radius = _SLOWEST if self.stable and slowest < _SLOWEST else np.inf
         prior = prior._replace(allowed=partial(self._within, radius))
-        return prior, self._packed(0 * linear, [*drawn, 0 * last])
+        return prior, self.packed(0 * linear, [*drawn, 0 * last])
 
     def transformed(self, weights: np.ndarray, mean: np.ndarray, turn: np.ndarray) -> np.ndarray:
         """The linear part for the states `(x - mean) @ turn`."""
@@ -95,9 +95,9 @@ class Layout:
         limits = np.where(poles.real < 0, 1 - 0.05 * np.cos(np.angle(poles)) ** 16, radius)
         moves = poles / np.maximum(abs(poles) / limits, 1) - poles
         a += (modes * moves @ np.linalg.pinv(modes)).real
-        return self._packed(matrix, [weights[: -matrix.size]])
+        return self.packed(matrix, [weights[: -matrix.size]])
 
-    def _packed(self, matrix: np.ndarray, network: Sequence[np.ndarray] = ()) -> np.ndarray:
+    def packed(self, matrix: np.ndarray, network: Sequence[np.ndarray] = ()) -> np.ndarray:
         """The network's layers have their biases as last rows, but the last one's is `matrix`'s."""
         if not self.hidden:
             return matrix.ravel()

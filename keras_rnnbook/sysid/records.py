@@ -4,16 +4,19 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeAlias
 
-import narwhals as nw
 import numpy as np
 
-from keras_rnnbook import _checks, _frames, _indexes
-from keras_rnnbook._indexes import Index, Spacing
+from keras_rnnbook import _checks
 from keras_rnnbook._types import ArrayLike
+from keras_rnnbook.data import calendar, frames, outliers, steps
+from keras_rnnbook.data.frames import Form, Table
+from keras_rnnbook.data.outliers import Codes
+from keras_rnnbook.data.scaling import varies
+from keras_rnnbook.data.steps import LEFT_OUT, Spacing
+from keras_rnnbook.data.times import Index
 
 Records: TypeAlias = ArrayLike | Sequence[ArrayLike]  # one or several; a frame is array-like
 Pair = tuple[np.ndarray, np.ndarray]  # inputs and outputs of one length
-_WILD = 30  # times a column's usual range, by which a value lies outside it
 
 
 class Columns(NamedTuple):
@@ -22,42 +25,41 @@ class Columns(NamedTuple):
     width: int
     names: list[str] | None
     spacing: Spacing | None = None
+    codes: Codes = True  # those that were named or found. With False, none are looked for.
 
     @classmethod
-    def from_list(cls, width: int, names: Any, spacing: list[Any] | None = None) -> "Columns":
-        """As a config holds them. Format version 1 has no spacing."""
-        return cls(width, names, Spacing(*spacing) if spacing else None)
+    def from_list(
+        cls, width: int, names: Any, spacing: Any = None, codes: Codes = True
+    ) -> "Columns":
+        """As a config holds them. Format 1 has no spacing, and format 2 no codes."""
+        return cls(width, names, Spacing(*spacing) if spacing else None, codes)
 
 
 class Record(NamedTuple):
-    values: np.ndarray  # (time, channels), float64, NaN at gaps
-    source: Any  # what the user gave; a table is cut to the model's columns
-    index: Index = None  # its own, or else its column of times
-    times: Index = None  # that column, or else its index
+    table: Table  # as it was given, cut to the model's columns
+    steps: np.ndarray  # at which each of its rows stands
+    values: np.ndarray  # (steps, channels), float64, NaN at gaps
+
+    @classmethod
+    def of(cls, table: Table, at: np.ndarray) -> "Record":
+        return cls(table, at, steps.placed(table.values, at))
 
     @property
     def columns(self) -> Columns:
-        if self.source is None:  # the inputs of a model that has none
+        if not self.table.form.rank:  # the inputs of a model that has none
             return Columns(0, None)
-        named = isinstance(self.source, nw.DataFrame)
-        names = list(map(str, self.source.columns)) if named else None
-        return Columns(self.values.shape[1], names, _indexes.spacing(self.times))
+        return Columns(self.values.shape[1], self.table.names, steps.spacing_of(self.table.times))
 
-    def like(self, values: np.ndarray, index: Index) -> Any:
-        """`values` in this record's form: a frame, a series, or an array of the same rank."""
-        if not isinstance(source := self.source, nw.DataFrame | nw.Series):
-            return values[:, 0] if np.ndim(source) == 1 else values
-        backend, indexed = source.implementation, nw.maybe_get_index(source) is not None
-        if isinstance(source, nw.Series):
-            result = nw.new_series(source.name, values[:, 0], backend=backend).to_native()
-        else:
-            columns = dict(zip(source.columns, values.T, strict=True))
-            if not indexed and self.times is not None and _indexes.is_timed(index):
-                columns = {self.times.name: list(index)} | columns
-            result = nw.from_dict(columns, backend=backend).to_native()
-        if indexed and index is not None:
-            result.index = index
-        return result
+    @property
+    def labels(self) -> Index:
+        """Its index, or else its column of times."""
+        table = self.table
+        return table.times.labels if table.index is None and table.times else table.index
+
+    def at_rows(self, values: np.ndarray, form: Form) -> Any:
+        """A result for each step, as one for each row that was given."""
+        values = np.where((self.steps != LEFT_OUT)[:, None], values[self.steps], np.nan)
+        return form.table(values, self.labels, self.table.times and self.table.times.labels)
 
 
 def is_several(given: Any) -> bool:
@@ -93,7 +95,7 @@ def read_inputs(
             f"Received: {'None' if given is None else type(given).__name__}"
         )
     if given is None:
-        return [Record(np.zeros((size, 1)), None) for size in sizes]
+        return [Record.of(Table(np.zeros((size, 1)), Form(0)), np.arange(size)) for size in sizes]
     records = read(name, given, columns)
     if len(records) != len(sizes):
         raise ValueError(
@@ -108,18 +110,87 @@ def read_pairs(
     u: Records | None, y: Records, inputs: Columns | None = None, outputs: Columns | None = None
 ) -> list[tuple[Record, Record]]:
     ys = read("y", y, outputs)
-    pairs = list(zip(read_inputs("u", u, inputs, [len(r.values) for r in ys]), ys, strict=True))
+    pairs = list(zip(read_inputs("u", u, inputs, [len(r.steps) for r in ys]), ys, strict=True))
     for i, (a, b) in enumerate(pairs):
         where = f" in recording {i}" if len(pairs) > 1 else ""
-        if len(a.values) != len(b.values):
+        if len(a.steps) != len(b.steps):
             raise ValueError(
                 f"Expected `u` and `y` of equal length{where}, one row a step. "
-                f"Received {len(a.values)} and {len(b.values)} rows."
+                f"Received {len(a.steps)} and {len(b.steps)} rows."
             )
-        _indexes.check_same(f"`u` and `y`{where}", a.index, b.index)
-        if a.times is not a.index and b.times is not b.index:
-            _indexes.check_same(f"`u` and `y`{where}", a.times, b.times)
+        calendar.check_same(f"`u` and `y`{where}", a.labels, b.labels)
+        if a.table.times and b.table.times and a.table.times.unit == b.table.times.unit != "rows":
+            calendar.check_same(f"`u` and `y`{where}", a.table.times.labels, b.table.times.labels)
+        at = best_steps(a, b)
+        pairs[i] = Record.of(a.table, at), Record.of(b.table, at)
+        if not a.table.form.rank:  # Inputs that do not exist have no gaps.
+            pairs[i][0].values[:] = 0
     return pairs
+
+
+def best_steps(a: Record, b: Record) -> np.ndarray:
+    """Of two tables with the same rows, one may have no times, or only row numbers."""
+
+    def rank(record: Record) -> int:
+        return (
+            ("rows", "labels", "seconds").index(times.unit) if (times := record.table.times) else -1
+        )
+
+    return (a if rank(a) > rank(b) else b).steps
+
+
+def for_identification(
+    u: Records | None, y: Records, error_codes: outliers.ErrorCodes
+) -> tuple[list[Pair], tuple[Columns, Columns]]:
+    """The records with gaps at their error codes and spikes, and what a model remembers of them."""
+    named, pairs = outliers.checked_codes(error_codes), read_pairs(u, y)
+    signals, columns = [], []
+    for name, own in zip("uy", zip(*pairs, strict=True), strict=True):
+        whole = np.concatenate([record.values for record in own])
+        cleaned, codes = without_codes(name, whole, named)
+        signals.append(cleaned)
+        columns.append(own[0].columns._replace(codes=codes))
+    for name, x, spikes in zip("uy", signals, outliers.spikes_in(*signals), strict=True):
+        if named is not False:
+            x[:] = without(name, x, spikes, "outlier(s)")
+    inputs, outputs = signals
+    for j in np.flatnonzero(varies(outputs)):
+        same = (inputs == outputs[:, j, None]) | np.isnan(outputs[:, j, None])
+        if same.all(axis=0).any():
+            raise ValueError(
+                f"Expected inputs that differ from the outputs. Column {same.all(axis=0).argmax()} "
+                f"of `u` is column {j} of `y`, which a model would only copy. Leave it out."
+            )
+    ends = np.cumsum([len(record.values) for record, _ in pairs])[:-1]
+    return list(zip(np.split(inputs, ends), np.split(outputs, ends), strict=True)), (
+        columns[0],
+        columns[1],
+    )
+
+
+def without_codes(
+    name: str, x: np.ndarray, codes: Codes, known: tuple[np.ndarray, np.ndarray] | None = None
+) -> tuple[np.ndarray, Codes]:
+    """With NaN for the error codes. Also returns all the codes, with any that it has found."""
+    if codes is False:
+        return x, False
+    x = np.where(outliers.is_named(x, codes), np.nan, x)
+    found = outliers.codes_in(x, known)
+    codes = sorted(
+        {*(codes if isinstance(codes, list) else ()), *x[found & (abs(x) < 1e30)].tolist()}
+    )
+    return without(name, x, found, "error code(s)"), codes
+
+
+def without(name: str, x: np.ndarray, flags: np.ndarray, what: str) -> np.ndarray:
+    if flags.any():
+        step, column = np.argwhere(flags)[0]
+        _checks.warn(
+            f"Took {flags.sum()} {what} in `{name}` for missing readings, first "
+            f"{x[step, column]:g} at step {step}, column {column}. If they are real, identify with "
+            "`error_codes=False`."
+        )
+    return np.where(flags, np.nan, x)
 
 
 def point(name: str, given: Any, columns: Columns) -> np.ndarray:
@@ -138,15 +209,6 @@ def point(name: str, given: Any, columns: Columns) -> np.ndarray:
     if len(record.values) != 1 or np.isnan(record.values).any():
         raise ValueError(f"Expected `{name}` to be one row without NaN. Received: {given!r}")
     return record.values[0]
-
-
-def values(pairs: Sequence[tuple[Record, Record]]) -> list[Pair]:
-    return [(u.values, y.values) for u, y in pairs]
-
-
-def varies(x: np.ndarray) -> np.ndarray:
-    """For each column, whether it holds two different numbers."""
-    return np.fmax.reduce(x) > np.fmin.reduce(x)
 
 
 def between(gap: np.ndarray) -> list[slice]:
@@ -183,7 +245,9 @@ def unbroken(
         )
     notes = []
     if missing:
-        notes.append(f"{missing} row(s) hold NaN, which leaves {len(found)} unbroken part(s).")
+        notes.append(
+            f"{missing} step(s) lack a reading, which leaves {len(found)} unbroken part(s)."
+        )
     if short := len(found) - len(kept):
         notes.append(f"Left out {short} part(s) no longer than {what}, {lags}.")
     if notes:
@@ -191,39 +255,21 @@ def unbroken(
     return kept
 
 
-def check_plausible(parts: Sequence[Pair]) -> None:
-    """Warns of what least squares would fit without complaint."""
-    u, y = map(np.concatenate, zip(*parts, strict=True))
-    for name, x in ("u", u), ("y", y):
-        low, high = np.nanquantile(x, [0.02, 0.98], axis=0)
-        wild = (np.maximum(low - x, x - high) > _WILD * (high - low)) & (high > low)
-        for column in np.flatnonzero(wild.any(axis=0)):
-            found = x[wild[:, column], column]
-            _checks.warn(
-                f"Column {column} of `{name}` has {len(found)} value(s), such as {found[0]:g}, far "
-                f"outside its usual {low[column]:g} to {high[column]:g}. If they are faults, they "
-                "will spoil the model: replace them by NaN."
-            )
-    for j in np.flatnonzero(varies(y)):
-        for i in np.flatnonzero(((u == y[:, j, None]) | np.isnan(y[:, j, None])).all(axis=0)):
-            _checks.warn(f"Column {i} of `u` is column {j} of `y`. Leave the outputs out of `u`.")
-
-
 def _record(name: str, given: Any, columns: Columns | None) -> Record:
-    values, given, index, times = _frames.read(name, given, columns.names if columns else None)
-    shape, values = values.shape, values.reshape(len(values), -1)
-    rows, width = values.shape
+    table = frames.read(name, given, columns.names if columns else None, inputs=name[0] == "u")
+    rows, width = table.values.shape
     if width != (columns.width if columns else min(rows, width)):
         hint = " It looks transposed: pass its `.T`." if width > rows else ""
         raise ValueError(
             f"Expected `{name}` of shape (time, {columns.width if columns else 'channels'}). "
-            f"Received shape {shape}.{hint}"
+            f"Received shape {table.values.shape[: table.form.rank]}.{hint}"
         )
-    if np.isinf(values).any():
-        row, column = np.argwhere(np.isinf(values))[0]
+    if np.isinf(table.values).any():
+        row, column = np.argwhere(np.isinf(table.values))[0]
         raise ValueError(
             f"Expected `{name}` to be finite. Received infinity at row {row}, column {column}. "
             "Replace it by NaN to mark a gap."
         )
-    _indexes.check(name, times, columns.spacing if columns else None)
-    return Record(values, given, times if index is None else index, times)
+    return Record.of(
+        table, steps.of_record(name, table.times, table.values, columns and columns.spacing)
+    )

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_rnnbook._types import Shape
-from keras_rnnbook.sysid.records import varies
+from keras_rnnbook.data.scaling import fixed_moments
 
 
 @keras.saving.register_keras_serializable("keras_rnnbook.models")
@@ -26,9 +26,9 @@ class Scaling(keras.layers.Layer):
         self.scale = self.add_weight((input_shape[-1],), "ones", name="scale", **options)
 
     def adapt(self, values: np.ndarray) -> None:
-        constant, top = ~varies(values), np.nanmax(values, axis=0)
-        self.mean.assign(np.where(constant, top, np.nanmean(values, axis=0)))
-        self.scale.assign(np.where(constant, np.maximum(abs(top), 1), np.nanstd(values, axis=0)))
+        mean, deviation = fixed_moments(values)
+        self.mean.assign(mean)
+        self.scale.assign(deviation)
 
     def call(self, x: tf.Tensor, back: bool = False) -> tf.Tensor:
         mean, scale = (tf.cast(v.value, x.dtype) for v in (self.mean, self.scale))

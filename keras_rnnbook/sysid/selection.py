@@ -9,7 +9,9 @@ import numpy as np
 
 from keras_rnnbook import _checks
 from keras_rnnbook._types import Config
-from keras_rnnbook.sysid.candidates import Candidate, Kind, Trial, proposals, ranked
+from keras_rnnbook.data.outliers import ErrorCodes
+from keras_rnnbook.sysid.calibration import calibrated, forecast_score, held_out_errors
+from keras_rnnbook.sysid.candidates import FORMS, Candidate, Kind, Trial, proposals, ranked
 from keras_rnnbook.sysid.experiment import Experiment
 from keras_rnnbook.sysid.fitted import FittedModel, Workshop, workshop_of
 from keras_rnnbook.sysid.fitting import Fit, Steps
@@ -22,7 +24,9 @@ _ITERATIONS, _MOST_WEIGHTS = 100, 800
 # Shares of the time: the most for one try, and for fitting the best ones to all the records.
 _ONE_TRY, _LAST_FITS = 0.08, 0.4
 _LEAST_TRY = 6.0  # seconds, of which compiling takes a good part
+_LEAST_REFIT = 10  # iterations
 _FINALISTS, _CLOSE = 6, 1.5  # how many at most, and how much worse than the best one may score
+_CLOSE_RUN = 1.3  # times the best one's held-out error, within which a linear model is its rival
 _SHORT = 4000  # rows
 _PATIENCE = 24  # tries in a row that gain under 2%
 _FIRST_DECAYS = (0.1, 1.0, 0.01)  # for successive starts: a high one can silence a network
@@ -31,7 +35,12 @@ _LINE = "{:>3} {:>5}  {:<10} {:>5} {:>5}  {:<9} {:>9} {:>9}  {}"
 
 
 def select(
-    u: Records | None, y: Records, *, seconds: float = 120, verbose: bool = True
+    u: Records | None,
+    y: Records,
+    *,
+    seconds: float = 120,
+    error_codes: ErrorCodes = None,
+    verbose: bool = True,
 ) -> FittedModel:
     """Identifies a plant, and chooses the kind of model and its sizes.
 
@@ -41,7 +50,9 @@ def select(
 
     Args:
         u, y: Records, as for `NARX.identify`. Outputs may be NaN where they were not measured.
-        seconds: About how long it may take. One linear model is fitted however short that is.
+        seconds: About how long it may take. However short that is, one model is fitted, and
+            then fitted again to all the records.
+        error_codes: As for `NARX.identify`.
         verbose: Whether to print a line for each try.
 
     Returns:
@@ -57,7 +68,7 @@ def select(
         raise ValueError(
             f"Expected `seconds` to be a positive number. Received: seconds={seconds!r}"
         )
-    search = Search(u, y, float(seconds), verbose)
+    search = Search(u, y, error_codes, float(seconds), verbose)
     try:
         search.explore()
         search.conclude()
@@ -69,11 +80,14 @@ def select(
 
 
 class Search:
-    def __init__(self, u: Records | None, y: Records, seconds: float, verbose: bool) -> None:
+    def __init__(
+        self, u: Records | None, y: Records, error_codes: ErrorCodes, seconds: float, verbose: bool
+    ) -> None:
         self.started, self.seconds, self.verbose = monotonic(), seconds, verbose
-        self.records = Experiment(u, y)
+        self.records = Experiment(u, y, error_codes)
         self.workshops: dict[Candidate, Workshop] = {}
         self.trials: list[Trial] = []
+        self.forecast_errors: dict[Trial, np.ndarray] = {}
         self.judging = 0.0  # the seconds that it last took
 
     def explore(self) -> None:
@@ -81,7 +95,9 @@ class Search:
         self._say(_LINE.format(*names))
         kinds: list[Kind] = [NARX, StateSpace] if self.records.measured > 0.97 else [StateSpace]
         short, best, idle = self.records.rows < _SHORT, math.inf, 0
-        for candidate in proposals(self.records.guess, kinds, short, self.trials):
+        single = self.records.columns[0].width and self.records.columns[1].width == 1
+        forms = [name for name, form in FORMS.items() if single and form.suits(self.records.scaled)]
+        for candidate in proposals(self.records.guess, kinds, forms, short, self.trials):
             if self.trials and (self._left() < self._reserve() or idle > _PATIENCE):
                 return
             if candidate.units and not self.trials:
@@ -95,10 +111,10 @@ class Search:
 
     def conclude(self) -> None:
         """Fits the best few to all the records, and then the best of those to their consensus."""
-        for i, trial in enumerate(finalists := self._finalists()):
-            if self._left() > 0:
-                shares = len(finalists) - i + (len(finalists) > 2)
-                self._resume(trial, self.records.parts, self._left() / shares, "all")
+        for i, trial in enumerate(finalists := self._by_forecasts(self._finalists())):
+            seconds = self._left() / (len(finalists) - i + (len(finalists) > 2))
+            if seconds > 0 or i == 0:
+                self._resume(trial, self.records.parts, seconds, "all")
         # Their median errs less on new inputs than most of them do, and one model can learn it.
         if (
             len(refitted := self._refitted()) > 2
@@ -120,11 +136,35 @@ class Search:
             _checks.warn("Only linear models were tried. For a nonlinear plant, raise `seconds`.")
         table = [self._row(trial) | {"chosen": trial is chosen} for trial in self.trials]
         # The intervals must come from all the real records, and from no imagined one.
+        held_out = self._held_out_errors(chosen)
         fit, _ = self._moved(chosen, self.records.parts)
-        return self.workshops[chosen.candidate].finish(fit, table)
+        outcome = fit.outcome()
+        outcome = outcome._replace(errors=calibrated(outcome.errors, held_out))
+        return self.workshops[chosen.candidate].finish(fit.network, outcome, table)
+
+    def _held_out_errors(self, trial: Trial) -> np.ndarray:
+        """Those of its forecasts at each step ahead, before it was fitted to the held-out parts."""
+        while trial.parent:
+            trial = trial.parent
+        if trial not in self.forecast_errors:
+            workshop = self.workshops[trial.candidate]
+            self.forecast_errors[trial] = held_out_errors(trial.fit, workshop, self.records.held)
+        return self.forecast_errors[trial]
+
+    def _by_forecasts(self, finalists: list[Trial]) -> list[Trial]:
+        """Where disturbances swamp the free runs, those cannot tell models apart. Forecasts can."""
+        linear = [trial for trial in ranked(self.trials) if not trial.candidate.units]
+        rivals = {trial.candidate.form: trial for trial in reversed(linear)}.values()
+        close = [t for t in rivals if t.held_out < _CLOSE_RUN * finalists[0].held_out]
+
+        def score(trial: Trial) -> float:
+            return forecast_score(self._held_out_errors(trial))
+
+        best = min(close, key=score, default=None)
+        return [best] if best and score(best) < 0.99 * score(finalists[0]) else finalists
 
     def _start(self, candidate: Candidate) -> Trial:
-        fit = self.workshops[candidate].fit(self.records.training, self.records.horizon)
+        fit = self._fit(candidate, self.records.training)
         starts = sum(trial.candidate == candidate for trial in self.trials)
         fit.first_decay = _FIRST_DECAYS[starts % len(_FIRST_DECAYS)]
         steps = fit.steps(_ITERATIONS, "evidence" if candidate.units else 1e-6)
@@ -139,8 +179,12 @@ class Search:
     def _moved(self, trial: Trial, parts: list[Pair]) -> tuple[Fit, Steps]:
         """A fit on other records that starts from this one's weights."""
         trial.fit.install()
-        fit = self.workshops[trial.candidate].fit(parts, self.records.horizon)
+        fit = self._fit(trial.candidate, parts)
         return fit, fit.resume(trial.fit, _ITERATIONS if trial.finished else 10 * _ITERATIONS)
+
+    def _fit(self, candidate: Candidate, parts: list[Pair]) -> Fit:
+        horizon = 1 if candidate.form == "one step" else self.records.horizon
+        return self.workshops[candidate].fit(parts, horizon)
 
     def _admissible(self) -> list[Trial]:
         """The best linear model, and what is no worse on the held-out parts."""
@@ -150,7 +194,8 @@ class Search:
 
     def _refitted(self) -> list[Trial]:
         """The finalists as they were last fitted."""
-        return [trial for trial in self._admissible() if trial.parent]
+        refitted = [t for t in self.trials if t.parent and math.isfinite(t.held_out)]
+        return [trial for trial in refitted if trial in self._admissible()] or refitted[:1]
 
     def _choice(self) -> Trial:
         if not (refitted := self._refitted()):
@@ -166,7 +211,9 @@ class Search:
         """Not if it is too large for the records, or for the time."""
         if candidate not in self.workshops:
             model = candidate.model(self.records.dtype)
-            self.workshops[candidate] = workshop_of(model, self.records.columns)
+            workshop = workshop_of(model, self.records.columns)
+            recipe = FORMS.get(candidate.form, workshop.recipe)
+            self.workshops[candidate] = workshop._replace(recipe=recipe)
             self.workshops[candidate].network.scale_to(self.records.training)
         network = (workshop := self.workshops[candidate]).network
         rows = sum(len(y) - network.lags for _, y in workshop.usable(self.records.training))
@@ -177,9 +224,11 @@ class Search:
         self, candidate: Candidate, fit: Fit, steps: Steps, seconds: float, data: str
     ) -> Trial:
         start, finished, network = monotonic(), True, fit.network
+        # One refit gets far enough however slow the machine, or the held-out parts are wasted.
+        least = _LEAST_REFIT if data == "all" and not self._refitted() else 1
         with suppress(FloatingPointError), closing(steps):
             for _ in steps:
-                if monotonic() - start > seconds and fit.history["loss"]:
+                if monotonic() - start > seconds and len(fit.history["loss"]) >= least:
                     finished = False
                     break
         stopped, records = monotonic(), self.records
@@ -189,15 +238,20 @@ class Search:
         unseen = records.unseen.outputs(network)
         linear = [records.unseen.error(t.unseen) for t in self.trials if not t.candidate.units]
         bounded = records.unseen.error(unseen) < _UNBOUNDED * max(min(linear, default=math.inf), 1)
+        # An integrator rightly goes far on inputs that no controller would apply.
+        bounded |= candidate.form == "friction" and math.isfinite(records.unseen.error(unseen))
         now = monotonic()
         self.judging = now - stopped
         trial = Trial(
             candidate, fit, data, held_out, fitted, unseen, bounded, now - start, finished
         )
         self.trials.append(trial)
-        *words, delay = list(self._row(trial).values())[:5]
+        *words, delay, form = list(self._row(trial).values())[:6]
         cells = len(self.trials), f"{now - self.started:.0f} s", *words
-        self._say(_LINE.format(*cells, f"{fitted:.3g}", f"{held_out:.3g}", delay))
+        self._say(
+            _LINE.format(*cells, f"{fitted:.3g}", f"{held_out:.3g}", delay)
+            + f"  {form}" * (form != "general")
+        )
         return trial
 
     def _finalists(self) -> list[Trial]:
@@ -219,13 +273,14 @@ class Search:
         return self.seconds - (monotonic() - self.started) - 2 * self.judging
 
     def _row(self, trial: Trial) -> Config:
-        kind, order, units, dead_times = trial.candidate
+        kind, order, units, dead_times, form = trial.candidate
         return {
             "model": kind.__name__,
             "order": order,
             "hidden_units": units,
             "data": trial.data,
             "dead_time": list(dead_times)[: self.records.columns[0].width],
+            "form": form,
             "fitted_error": trial.fitted,
             "held_out_error": trial.held_out,
             "seconds": trial.seconds,

@@ -112,11 +112,7 @@ class StateSpaceFit(Fit):
     def _estimates(self) -> Iterator[tuple[subspace.Linear, float]]:
         """Each with a factor on its loss, for the doubt about it."""
         taps, outputs = self.network.cell.delay_lines[0].taps, self.network.cell.units
-        parts = []
-        for u, y in self.parts:
-            rows = np.arange(self.network.dead_time, len(y))
-            columns = [u[rows - lag, channel] for lag, channel in taps]
-            parts.append((np.reshape(columns, (len(taps), len(rows))).T, y[rows]))
+        parts = self._delayed_parts()
         if self.goal.free:  # Under a smooth input, a short window misses the slow modes.
             times = np.geomspace(max(min(self.longest / 10, 100), 3), 3, self.order + 1)[:-1]
             yield subspace.padded(subspace.static(parts), np.exp(-1 / times), self.random), 1
@@ -132,6 +128,15 @@ class StateSpaceFit(Fit):
                 yield subspace.padded(evident, poles, self.random), 1
             # States that the records do not show get poles at random, often nearly unstable.
             yield subspace.estimate(projection, self.order), 1 if order >= self.order else 2
+
+    def _delayed_parts(self) -> list[Pair]:
+        """With the inputs as the cell reads them, from the first row that has them all."""
+        taps, parts = self.network.cell.delay_lines[0].taps, []
+        for u, y in self.parts:
+            rows = np.arange(self.network.dead_time, len(y))
+            columns = [u[rows - lag, channel] for lag, channel in taps]
+            parts.append((np.reshape(columns, (len(taps), len(rows))).T, y[rows]))
+        return parts
 
     def _nonlinear(self, iterations: int, decay: float | str, first: float) -> Steps:
         self._add_network(first)

@@ -9,8 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from keras_rnnbook import _checks, _indexes
-from keras_rnnbook._indexes import Index, Spacing
+from keras_rnnbook import _checks
+from keras_rnnbook.data import calendar, outliers, steps
+from keras_rnnbook.data.steps import Spacing
+from keras_rnnbook.data.times import Times, numbers
 from keras_rnnbook.sysid import loop
 from keras_rnnbook.sysid.marquardt import MAX_WEIGHTS, sum_of_squares
 from keras_rnnbook.sysid.network import Network, cut
@@ -24,7 +26,7 @@ _HISTORY = ("row", "loss", "forgetting")
 _TOLERATED, _OUTLIER, _ALARM = 1.3, 4.0, 17.0
 _HABITUATION = 0.01  # how far a block moves the usual error, as when a sensor gets noisier
 _LEAST_LOSS = 1e-10  # about float32's rounding
-_SPIKE, _LEAST_SPIKE = 10, 0.5  # times the typical error, and times the outputs' spread
+_LEAST_SPIKE = 0.5  # times the outputs' spread
 _AT_REST = 0.02  # Inputs with less spread than this, in a whole run, say nothing of the dynamics.
 _FIRST_SAMPLES = 512  # to be seen before any weight moves, if the curvature is not known
 
@@ -59,27 +61,24 @@ class Tracker:
         self.known = known or Information(np.zeros((size, size)), 0, 0, 1e-3, span)
         self.calibrating = known is None
         self.usual, self.excess = self.known.loss, 0.0
-        self.times: Index = None  # of the latest rows
+        self.times: Times | None = None  # of the latest rows
         self._restart()
 
-    def breaks(self, times: Index, fitted: Spacing | None, told: bool) -> bool:
+    def breaks(self, times: Times | None, fitted: Spacing | None, told: bool) -> bool:
         """Whether rows at these times begin a new recording. It notes them, or refuses them."""
-        past, times = self.times, _indexes.readable(times) if _indexes.is_timed(times) else None
+        past, times = self.times, None if times is None or times.row_numbers else times
         if not (told or past is None or times is None):
-            if _indexes.seconds(times)[0] <= _indexes.seconds(past)[-1]:
-                raise ValueError(
-                    f"Expected rows after those of the last call, which ended at {past[-1]}. "
-                    f"Received rows from {times[0]}. Pass only the new ones, or `restart=True`."
+            past, times = calendar.joined(past, times)
+            gap = numbers(times.values.dropna()[:1]) - numbers(past.values.dropna()[-1:])
+            advice = "Pass only rows after those of the last call, or `restart=True`. "
+            steps.check_order("y", gap, steps.Places(times, np.zeros(1, int)), advice)
+            if told := not calendar.follows(past, times, fitted):
+                _checks.warn(
+                    f"Rows are missing after {past.labels[-1]}, so a new recording begins. One of "
+                    f"under {self.network.warmup + BLOCK} rows teaches little. "
+                    "`restart=True` says so."
                 )
-            if _indexes.follows(past, times, fitted):
-                self.times = past.append(times)[-LONGEST_RUN:]
-                return False
-            _checks.warn(
-                f"Rows are missing after {past[-1]}, so a new recording begins. One of under "
-                f"{self.network.warmup + BLOCK} rows teaches little. `restart=True` says so."
-            )
-            told = True
-        self.times = times if times is None else times[-LONGEST_RUN:]
+        self.times = times and times.take(slice(-LONGEST_RUN, None))
         return told
 
     def follow(self, pairs: list[Pair], forgetting: float, apart: bool) -> dict[str, list[float]]:
@@ -125,9 +124,13 @@ class Tracker:
         states = network.history(self.u, self.y)(rows)
         known = np.flatnonzero(np.isfinite(states).all(axis=1))
         chosen = known[np.unique((known - known.min(initial=end)) // span, return_index=True)[1]]
-        free, begins, steps = self.driven and network.has_filter, rows[chosen], min(span, len(rows))
-        runs = Runs(states[chosen], *cut(self.u, self.y, begins, steps), free)
-        rows = begins[:, None] + np.arange(steps)
+        free, begins, length = (
+            self.driven and network.has_filter,
+            rows[chosen],
+            min(span, len(rows)),
+        )
+        runs = Runs(states[chosen], *cut(self.u, self.y, begins, length), free)
+        rows = begins[:, None] + np.arange(length)
         run, step, column = np.nonzero((rows >= end - BLOCK)[..., None] & ~np.isnan(runs.y))
         if not len(run):
             return None
@@ -136,8 +139,8 @@ class Tracker:
 
     def _drop_spikes(self, block: _Block) -> bool:
         """Marks as missing the block's outputs that are far off or stuck. Says if any are."""
-        typical = max(np.median(abs(block.errors)), self.usual**0.5)
-        spikes = abs(block.errors) > max(_SPIKE * typical, _LEAST_SPIKE)
+        spikes = outliers.spikes_among(block.errors, self.usual**0.5)
+        spikes &= abs(block.errors) > _LEAST_SPIKE
         stuck = (np.ptp(self.y[-BLOCK:], axis=0) == 0)[block.columns]
         spikes |= stuck & (block.errors**2 > _OUTLIER * max(self.usual, _LEAST_LOSS))
         self.y[block.rows[spikes], block.columns[spikes]] = np.nan

@@ -155,7 +155,7 @@ def test_learners_of_one_model_lose_none_of_each_others_updates():
     model.compile(keras.optimizers.SGD(1.0), Dawdling(), gradient=rb.BPTT(1))
 
     def work(_):
-        learner = rb.OnlineLearner(model)
+        learner = rb.OnlineLearner(model, guard=False)
         for _ in range(20):
             learner.learn(np.zeros((1, 50, 2)), np.zeros((1, 50, 1)))
 

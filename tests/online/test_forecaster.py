@@ -8,14 +8,11 @@ import warnings
 import keras
 import numpy as np
 import pandas as pd
-import polars as pl
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 from training.support import assert_close, chain, normal
 
 import keras_rnnbook as rb
-from keras_rnnbook.online import tables
-from keras_rnnbook.online.autoregression import Autoregression
 from keras_rnnbook.online.network import Network
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -85,6 +82,17 @@ def test_it_learns_a_season_and_a_known_input_and_knows_how_well(run, traced):
     assert_close([np.array(traced[0].error)], [expected])
 
 
+def test_the_network_earns_its_place_on_a_nonlinear_feed(run, monkeypatch):
+    x, known = feed(1200)
+    both = [run(x, known)[0]]
+    monkeypatch.setattr(Network, "forecast", lambda _, x, targets: np.zeros_like(targets))
+    both.append(run(x, known)[0])
+    whole, linear = np.sqrt(
+        np.mean((np.array(both)[:, :-HORIZON] - outcomes(x[1:]))[:, 600:] ** 2, (1, 2))
+    )
+    assert (whole < [1.02, 0.8] * linear).all()
+
+
 def test_intervals_widen_through_the_outages_of_a_random_walk(run):
     warnings.filterwarnings("ignore", ".*The learner goes on")
     x, known = normal(2500, 2).cumsum(axis=0) + np.array([500.0, 0]), np.zeros((2500 + HORIZON, 1))
@@ -101,7 +109,7 @@ def test_a_wild_reading_costs_under_five_percent(run, row):
     x, known = feed(1600)
     wild = x.copy()
     wild[row, 0] = -99999
-    with pytest.warns(RuntimeWarning, match=f"wild reading in `rows`, at row {row}"):
+    with pytest.warns(RuntimeWarning, match=f"error code in `rows`, at row {row}"):
         both = [run(z, known)[0, 599:-HORIZON] for z in (wild, x)]
     after, clean = np.mean((both - outcomes(x[600:])) ** 2, axis=(1, 2))
     assert (after < 1.05 * clean).all()
@@ -117,35 +125,6 @@ def test_memory_stays_flat(run, traced):
         sizes.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
     assert sizes[-1] - sizes[1] < 15_000  # The forecasts made meanwhile come to 19 kB.
-
-
-def changes(x, horizon=1):
-    linear = Autoregression(horizon, x.shape[1])
-    return np.array([linear(row)[1] for row in x])
-
-
-def test_the_linear_part_comes_close_to_the_best_forecast_of_each_channel():
-    noise, poles, x = normal(3000, 2), np.array([0.8, -0.5]), np.zeros((3000, 2))
-    for t in range(1, len(x)):
-        x[t] = poles * x[t - 1] + noise[t]
-    best = (poles ** np.array([[1], [2]]) - 1) * x[:, None]
-    own = changes(x * [1e-6, 1e6], 2)[:, 1] / [1e-6, 1e6]
-    assert np.mean((own - best)[2000:] ** 2, axis=0).max() < 0.1  # of a noise of 1 or more
-
-
-def test_the_linear_part_takes_jumps_gaps_and_channels_without_noise_or_readings():
-    t = np.arange(1500)
-    x = np.stack([np.sin(t / 4), normal(1500) + 100 * (t > 1000), 0 * t + 5, np.nan * t], axis=1)
-    gappy = np.where((t % 17 == 0)[:, None], np.nan, x)
-    misses = (changes(gappy)[:-1, 1, 0] - np.diff(x, axis=0))[1020:][t[1020:-1] % 17 != 0]
-    assert (np.sqrt(np.mean(misses[:, :3] ** 2, axis=0)) <= [0.01, 1.3, 0]).all()
-
-
-def test_the_linear_part_learns_a_machine_that_starts_after_a_quiet_spell():
-    t = np.arange(2500)
-    x = (100 * ((t % 24 < 8) & (t > 600)) + normal(2500) / 100)[:, None]
-    misses = changes(x)[:-1, 1, 0] - np.diff(x, axis=0)
-    assert misses[2000:].std() < np.diff(x[2000:], axis=0).std() / 10
 
 
 def own_model(width=2, outputs=2 * HORIZON):
@@ -165,9 +144,11 @@ def test_files_and_pickles_go_on_exactly(own, tmp_path):
     forecaster.update(frame[:52])
     forecaster.save(tmp_path / "f")
     copies = rb.OnlineForecaster.load(tmp_path / "f"), pickle.loads(pickle.dumps(forecaster))
+    for copy in copies:
+        pd.testing.assert_frame_equal(copy.forecast(), forecaster.forecast())
     expected = forecaster.update(frame[52:], interval=True)
     for copy in copies:
-        with pytest.raises(ValueError, match="no later than the row before"):
+        with pytest.raises(ValueError, match="repeats the time"):
             copy.update(frame[51:])
         assert_close(copy.update(frame[52:][["b", "a"]], interval=True), expected, 0)
     with pytest.raises(ValueError, match="Received a keras-rnnbook forecaster"):
@@ -189,73 +170,6 @@ def test_a_horizon_past_the_limit_is_refused_before_it_is_allocated():
         rb.OnlineForecaster(10**9)
     with pytest.raises(ValueError, match=r"100000 channel"):
         rb.OnlineForecaster(1).update(np.zeros((2, 10**5)))
-
-
-FRAME = pd.DataFrame(
-    {"a": [1.0, np.nan, 3, 4], "b": [5, 6, 7, 8]}, pd.date_range("2026", periods=4, freq="h")
-)
-
-
-def after(rows):
-    *_, times, layout, _ = tables.read(rows, None, 2, None)
-    return layout.after(times, slice(None))
-
-
-@pytest.mark.parametrize(
-    "form",
-    [
-        lambda f: f,
-        lambda f: f.to_numpy().tolist(),
-        lambda f: f.convert_dtypes(),
-        lambda f: f.reset_index(),
-        lambda f: f.reset_index().astype({"index": str}),
-        lambda f: f.tz_localize("Europe/Paris"),
-        lambda f: f.to_period(),
-        lambda f: pl.from_pandas(f.reset_index()),
-    ],
-)
-def test_a_table_in_any_form_gives_its_numbers_from_one_row_on(form):
-    first, _, times, layout, told = tables.read(form(FRAME[:1]), None, 2, None)
-    rest, *_, more = tables.read(form(FRAME[1:]), None, 2, layout.after(times, slice(1)))
-    np.testing.assert_array_equal(np.vstack([first, rest]), FRAME.to_numpy())
-    assert told == more == []
-
-
-@pytest.mark.parametrize(
-    ("rows", "known", "match"),
-    [
-        (FRAME[1:], None, "no later than the row before"),
-        (FRAME[:1:-1], None, "in order of time"),
-        (FRAME[2:].set_axis([FRAME.index[2], pd.NaT]), None, "a time for each"),
-        (FRAME[2:][["a"]], None, r"each of the columns \['a', 'b'\]"),
-        (FRAME[2:].assign(a="n/a"), None, "column 'a' of `rows` to hold real numbers"),
-        (FRAME.iloc[2], None, "keeps its time axis"),
-        (np.ones(2), None, r"\(time, 2\).*keeps its time axis"),
-        (FRAME[2:], np.ones((4, 1)), "`known` to be None"),
-    ],
-)
-def test_rows_that_do_not_go_on_from_those_before(rows, known, match):
-    with pytest.raises(ValueError, match=match):
-        tables.read(rows, known, 2, after(FRAME[:2]))
-
-
-def test_missing_rows_are_told_of_and_known_inputs_must_line_up():
-    assert "uneven" in tables.read(FRAME[3:], None, 2, after(FRAME[:2]))[-1][0]
-    assert "no times" in tables.read(FRAME[2:].to_numpy(), None, 2, after(FRAME[:2]))[-1][0]
-    with pytest.raises(ValueError, match=r"2 after them, 4 in all. Received 2"):
-        tables.read(FRAME[:2], FRAME[:2], 2, None)
-    with pytest.raises(ValueError, match="same index"):
-        tables.read(FRAME[:1], FRAME[1:], 2, None)
-
-
-def test_times_are_instants_in_any_form_and_through_a_change_of_the_clocks():
-    known = FRAME.set_axis(pd.date_range("2026-03-29", periods=4, freq="h", tz="Europe/Berlin"))
-    text = known.set_axis(known.index.astype(str))
-    assert after(text).label == "2026-03-29 04:00:00+02:00"
-    for rows in text, known.tz_convert("UTC"):
-        assert tables.read(rows[:3], known, 1, None)[-1] == []
-    with pytest.raises(ValueError, match="after `last_time`, 2026-03-29 04:00"):
-        tables.read(text[1:], None, 2, after(text))
 
 
 def test_ctrl_c_and_a_thread_that_saves_get_whole_rows(run, traced, ctrl_c, monkeypatch, tmp_path):
@@ -281,9 +195,3 @@ def test_ctrl_c_and_a_thread_that_saves_get_whole_rows(run, traced, ctrl_c, monk
     assert forecaster.update(rows[:0], known[:HORIZON]).shape == (0, HORIZON, 2)
     found = forecaster.update(rows[rows.index > forecaster.last_time], known[20:])
     np.testing.assert_array_equal(found, expected)
-
-
-def test_a_warning_names_the_time_and_the_column():
-    layout = after(FRAME)
-    assert layout.labels(FRAME.index, slice(2, 4), 0)[0](1, 1) == "2026-01-01 03:00:00, 'b'"
-    assert after(np.ones((2, 2))).labels(None, slice(2), 50)[0](1, 1) == "row 51, channel 1"

@@ -97,7 +97,7 @@ def test_a_handler_that_learns_waits_for_a_save(learner, handle, monkeypatch, tm
 
 def test_a_long_update_is_one_call(handle, monkeypatch):
     forecaster = rb.OnlineForecaster(1)
-    monkeypatch.setattr(forecasting, "_ROWS", 4)
+    monkeypatch.setattr(forecasting, "_STEPS", 4)
     monkeypatch.setattr(Network, "forecast", lambda _, x, targets: np.zeros_like(targets))
     handle(signal.SIGALRM, time_out)
     after(Network, "forecast", lambda: signal.raise_signal(signal.SIGALRM), monkeypatch)

@@ -17,7 +17,7 @@ import keras_rnnbook as rb
 
 def learner_of(model, method="rtrl", update_every=None, optimizer=None, loss="mse"):
     model.compile(optimizer or keras.optimizers.SGD(0.1), loss, gradient=method)
-    return rb.OnlineLearner(model, update_every)
+    return rb.OnlineLearner(model, update_every, guard=False)
 
 
 @pytest.fixture(scope="module")

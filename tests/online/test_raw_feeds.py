@@ -10,7 +10,7 @@ from training import by_hand
 from training.support import assert_close, chain, normal, regressor
 
 import keras_rnnbook as rb
-from keras_rnnbook.online.readings import Readings
+from keras_rnnbook.online.readings import Handling, Readings
 from keras_rnnbook.online.scores import Intervals
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -100,7 +100,7 @@ def test_neither_the_future_nor_the_chunks_nor_a_copy_change_anything(fresh):
 def test_a_wild_reading_costs_under_five_percent(fresh, value):
     x, wild = feed(), feed()
     wild[0, 2000, 0] = value
-    with pytest.warns(RuntimeWarning, match=r"wild reading in .* step 2000, channel 0"):
+    with pytest.warns(RuntimeWarning, match=r"(outlier|error code) in .* step 2000, channel 0"):
         after = errors(fresh(), wild, x)[2001:].mean(0)
     assert (after < 1.05 * errors(fresh(), x, x)[2001:].mean(0)).all()
 
@@ -153,10 +153,10 @@ def test_a_dead_sensor_does_not_stop_the_other_from_teaching(fresh):
 
 
 def judged(x):
-    readings = Readings(1, guard=True)
+    readings = Readings(1, Handling(True, True, True, []))
     readings.take(np.array([-1]))
     read = readings(x[None, :, None], np.ones((1, len(x)), bool))
-    return np.flatnonzero(~read.good).tolist(), read.standard.ravel()
+    return np.flatnonzero(~read.good).tolist(), read.for_model.ravel()
 
 
 @pytest.mark.parametrize(
@@ -179,9 +179,9 @@ def test_what_the_guard_leaves_out(at, values, left_out):
     assert abs(standard[1400:].mean()) < 1  # A jump's size is known to one reading's noise.
 
 
-def test_a_set_point_is_followed_at_once_and_an_error_code_only_in_the_end():
+def test_a_set_point_is_followed_at_once_and_an_error_code_never():
     past = np.sin(np.arange(1000)) / 2 - 0.5
-    levels = {2: 1, 100: 2, 5000: 2, -9999: 1023, np.float32(999.9): 1023, 65535: 1023}
+    levels = {2: 1, 100: 2, 5000: 2, -9999: 1100, np.float32(999.9): 1100, 65535: 1100}
     assert {x: len(judged(np.append(past, np.full(1100, x)))[0]) for x in levels} == levels
 
 
@@ -210,7 +210,11 @@ def test_flags_trends_and_slow_waves_are_not_wild(make):
 def test_the_running_error_is_that_of_the_predictions_and_of_the_last_known_target(delay):
     model = chain(keras.layers.Masking(), keras.layers.Dense(2))
     model.compile("sgd", "mae", gradient=rb.BPTT(1), missing="value")
-    learner, x, y = rb.OnlineLearner(model, delay=delay), normal(1, 60, 2), normal(1, 60, 2)
+    learner, x, y = (
+        rb.OnlineLearner(model, delay=delay, guard=False),
+        normal(1, 60, 2),
+        normal(1, 60, 2),
+    )
     assert np.isnan(learner.error).all()
     x[0, 30], y[0, 30 + delay], y[0, 10:14, 0] = 0, 1e3, np.nan
     parts = [learner.learn(x[:, at], y[:, at]) for at in (slice(12), slice(12, 60))]
@@ -284,7 +288,7 @@ def test_neither_a_refused_chunk_nor_a_warning_that_raises_loses_anything(fresh)
     with warnings.catch_warnings(action="ignore"):
         whole = fresh().learn(x, x)
     learner = fresh()
-    with pytest.raises(RuntimeWarning, match="wild"):
+    with pytest.raises(RuntimeWarning, match="error code"):
         learner.learn(x[:, :200], x[:, :200])
     with pytest.raises(ValueError, match="Received shape"):
         learner.learn(x[:, 200:], x)
@@ -293,8 +297,8 @@ def test_neither_a_refused_chunk_nor_a_warning_that_raises_loses_anything(fresh)
 
 def test_with_inputs_alone_standardised_the_targets_and_outputs_stay_as_they_are():
     x, y, found = 1e6 + 50 * normal(1, 40, 2).astype(float), abs(normal(1, 40, 1)), []
-    (readings := Readings(2, guard=False)).take(np.array([-1]))
-    standard = readings(x, np.ones((1, 40), bool)).standard
+    (readings := Readings(2, Handling(standardize=True))).take(np.array([-1]))
+    standard = readings(x, np.ones((1, 40), bool)).for_model
     for inputs, standardize in (x, "inputs"), (standard, False):
         keras.utils.set_random_seed(0)
         model = rb.Sequential([keras.Input((None, 2)), keras.layers.Dense(1, "softplus")])

@@ -1,5 +1,6 @@
 """What users stored with a release opens whole in this one."""
 
+import gzip
 import pickle
 from pathlib import Path
 
@@ -83,10 +84,61 @@ def test_a_learner_of_a_raw_feed_and_a_forecaster():
     x, known = expected["x"][51:], expected["known"][51:]
     found = rb.OnlineLearner.load(folder / "learner.npz").learn(x[None], x[None], interval=True)
     assert_allclose(found, expected["learner"], rtol=1e-5)
-    found = rb.OnlineForecaster.load(folder / "forecaster.npz").update(
-        x[:, :1], known, interval=True
-    )
-    assert_allclose(found, expected["forecaster"], rtol=1e-5)
+    forecaster = rb.OnlineForecaster.load(folder / "forecaster.npz")
+    assert forecaster.rows_seen == 51
+    found = forecaster.update(x[:, :1], known)
+    # The level has just jumped by 5,000, and moves by about 1 a step.
+    assert_allclose(found[1:], expected["forecaster"][0, 1:], atol=2)
+
+
+PICKLES = Path(__file__).parent / "pickles-2"
+
+
+def unpickled(name):
+    return pickle.loads(gzip.decompress((PICKLES / f"{name}.pkl.gz").read_bytes()))
+
+
+def test_pickled_models_streams_and_results():
+    expected = np.load(PICKLES / "expected.npz")
+    x, u, y = (expected[key] for key in "xuy")
+    assert_allclose(unpickled("model")(x), expected["model"], atol=1e-5)
+    assert_allclose(unpickled("stream")(x[:, 21:]), expected["model"][:, 21:], atol=1e-5)
+    found = unpickled("plant").forecast(u[:300], y[:300], 5, u[300:305], level=0.9)
+    assert_allclose(found, expected["plant"], atol=1e-4)
+    assert_allclose(unpickled("forecast").upper, expected["plant"][2])
+    assert_allclose(unpickled("error"), expected["guarded_error"])
+
+
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize("name", ["plain", "guarded"])
+def test_a_pickled_learner_keeps_the_guard_that_it_had(name):
+    expected, learner = np.load(PICKLES / "expected.npz"), unpickled(name)
+    x = expected["x"][:, 21:]
+    assert_allclose(learner.learn(x, x), expected[name], atol=1e-5)
+    assert_allclose(learner.error, expected[f"{name}_error"], atol=1e-5)
+    assert pickle.loads(pickle.dumps(learner))._options["guard"] == (name == "guarded")
+
+
+def test_a_pickled_forecaster_keeps_all_that_it_had_learned():
+    expected, forecaster = np.load(PICKLES / "expected.npz"), unpickled("forecaster")
+    assert (forecaster.rows_seen, forecaster.last_time) == (400, "2026-01-17 15:00:00")
+    assert_allclose(forecaster.error, expected["forecaster_error"])
+    latest = forecaster.forecast(interval=True)
+    assert_allclose(latest, expected["latest"])
+    hours = pd.date_range("2026-01-17 16:00", periods=300, freq="h")
+    assert latest.prediction["load"].index.equals(hours[:2])
+    u, y = expected["u"][400:], expected["y"][400:]
+    found = forecaster.update(pd.DataFrame({"load": y}, hours), u)
+    new, old = (abs(x[:-1, 0, 0] - y[1:]) for x in (found, expected["forecaster"]))
+    assert new[:10].mean() < 1.5 * old[:10].mean() and new.mean() < old.mean()
+
+
+def test_a_key_that_a_file_lacks_is_an_error():
+    learner = unpickled("guarded")
+    arrays = learner.__reduce__()[2]
+    del arrays["feed/inputs/readings0/guard/low"]
+    with pytest.raises(ValueError, match="inputs/readings0/guard/low"):
+        learner.__setstate__(arrays)
 
 
 MODELS = Path(__file__).parent / "models-2"
@@ -127,7 +179,8 @@ REGISTERED = {
     "cells": "GRUCell KalmanCell LRUCell LSTMCell MinGRUCell NARXCell SRNCell StackedCell "
     "StateSpaceCell TDNNCell",
     "layers": "Bidirectional GRU LRU LSTM MaskNaN MaskedMean MinGRU NARX RNN SRN Stacked TDNN",
-    "models": "AR EncoderDecoder NARX Scaling SequenceClassifier SequenceTagger StateSpace",
+    "models": "AR Correction EncoderDecoder NARX Scaling SequenceClassifier SequenceTagger "
+    "StateSpace",
     "training": "BPTT Functional RTRL Sequential SnAp1",
 }
 

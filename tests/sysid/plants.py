@@ -76,3 +76,22 @@ def exchanger(steps, seed):
     u = held(np.random.default_rng(seed), steps + 100, 10, 0, 1)
     y = lfilter([0] * 12 + [0.02], np.poly([0.9, 0.8]), u**2)
     return u[100:], 1000 + 40 * y[100:]
+
+
+def sliding(steps, seed):
+    """The position of a mass that a force drives against viscous and dry friction."""
+    u, y = held(np.random.default_rng(seed), steps, 20), np.zeros(steps)
+    position = speed = 0.0
+    for t, force in enumerate(u.tolist()):
+        y[t] = position
+        for _ in range(5):
+            free = speed + 0.004 * (force - 2 * speed - 0.03)
+            speed = np.sign(free) * max(abs(free) - 0.004 * 0.25, 0)
+            position += 0.004 * speed
+    return u, y
+
+
+def rectified(steps, seed):
+    """A resonant drive whose sensor ignores the direction."""
+    u, poles = held(np.random.default_rng(seed), steps, 4), np.poly([0.7, 0.8 + 0.4j, 0.8 - 0.4j])
+    return u, abs(lfilter([0, poles.sum()], poles, u))

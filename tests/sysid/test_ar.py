@@ -115,31 +115,15 @@ def test_refusals(exact):
             call()
 
 
-def test_an_error_code_and_an_output_among_the_inputs_are_told_of_and_float64_by_litert(tmp_path):
-    model, (u, y) = rb.models.AR(1), np.random.default_rng(0).normal(size=(2, 300))
-    with pytest.warns(UserWarning, match=r"Column 0 of `y` has 1 value\(s\), such as -9999"):
-        model.identify(u, np.where(np.arange(300) == 70, -9999, y))
-    with pytest.warns(UserWarning, match="Column 1 of `u` is column 0 of `y`"):
-        rb.models.AR(1).identify(np.c_[u, y], y)
+def test_litert_says_that_it_needs_float32(tmp_path):
+    model = rb.models.AR(1)
+    model.identify(*np.random.default_rng(0).normal(size=(2, 300)))
     with pytest.raises(ValueError, match='dtype="float32"'):
         rb.export.to_litert(model, tmp_path / "m.tflite")
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
-def test_a_prediction_tells_of_an_error_code_that_it_reads():
+def test_a_warm_up_longer_than_the_record_is_refused():
     model, (u, y) = rb.models.AR(1), np.random.default_rng(0).normal(size=(2, 300))
     model.identify(u, y)
-    coded = np.append(y[:-1], -9999)
-    for name, call in [
-        ("y", lambda: model.forecast(u, coded, 2, u[:2])),
-        ("y", lambda: model.state_from(u, coded)),
-        ("y", lambda: model.predict_ahead(u, coded[::-1])),
-        ("u", lambda: model.forecast(u, y, 2, coded[-2:])),
-        ("u", lambda: model.simulate(coded, y[:5])),
-    ]:
-        with pytest.warns(UserWarning, match=f"Column 0 of `{name}` has values, such as -9999"):
-            call()
-    old = np.append(-9999, y[1:])
-    np.testing.assert_array_equal(*(model.forecast(u, x, 2, u[:2]) for x in (old, y)))
     with pytest.raises(ValueError, match="longer than `warmup`, 999"):
         rb.models.diagnose(model, u, y, warmup=999)

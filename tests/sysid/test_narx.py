@@ -50,13 +50,18 @@ def test_the_history_shows_the_stages(identified):
 
 def test_the_methods_agree_with_the_keras_models(model):
     opened = model.open_loop()
-    close(opened.predict([U[None], Y[None]], verbose=0)[0, 3:], model.predict_ahead(U, Y)[3:])
+    first = model.simulate(U[:21], Y[:20])[20]
+    close(opened.predict([U[None], Y[None]], verbose=0)[0, 20], first)
     measured, free = rb.Stream(opened), rb.Stream(model)
     measured([U[None, :20], Y[None, :20]])
-    for state in measured.state, model.state_from(U[:20], Y[:20]):
-        free.state = state
-        close(free(U[None, 20:])[0], model.simulate(U, Y[:20])[20:])
-    close(model.predict_ahead(U, Y, steps=5)[24], model.simulate(U, Y[:20])[24])
+    free.state = measured.state
+    close(free(U[None, 20:])[0], model.simulate(U, Y[:20])[20:])
+    free.state, forecast = (
+        model.state_from(U[:20], Y[:20]),
+        model.forecast(U[:20], Y[:20], 99, U[20:119]),
+    )
+    close(np.vstack([free(x[None])[0] for x in np.split(U[20:119], [1, 30])]), forecast)
+    close(model.predict_ahead(U, Y, steps=5)[24], forecast[4])
     close(model(U[None]).numpy()[0, 99:], model.simulate(U, Y[:3])[99:])
 
 
@@ -66,7 +71,7 @@ def test_saving_keeps_scaling_and_intervals(model, tmp_path):
     closed, opened = (keras.saving.load_model(tmp_path / f"{n}.keras") for n in ("closed", "open"))
     arguments = U[:9], Y[:9], 5, U[9:14], 0.9
     np.testing.assert_array_equal(closed.forecast(*arguments), model.forecast(*arguments))
-    close(opened([U[None], Y[None]]).numpy()[0, 3:], model.predict_ahead(U, Y)[3:])
+    close(*(x([U[None], Y[None]]).numpy() for x in (opened, model.open_loop())))
 
 
 @pytest.mark.slow
@@ -91,7 +96,10 @@ def test_fit_and_the_learner_train_either_loop(model, closed):
 @pytest.mark.slow
 def test_exports_start_from_measured_history(model, tmp_path):
     state = {f"state_{name}": x for name, x in model.state_from(U[:20], Y[:20]).items()}
-    feed, expected = {"u": U[None, 20:].astype("float32"), **state}, model.simulate(U, Y[:20])[20:]
+    feed, expected = (
+        {"u": U[None, 20:].astype("float32"), **state},
+        model.forecast(U[:20], Y[:20], len(U) - 20, U[20:]),
+    )
     rb.export.to_onnx(model, tmp_path / "m.onnx", streaming=True)
     session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
     close(session.run(["prediction"], feed)[0][0], expected)
@@ -102,7 +110,7 @@ def test_exports_start_from_measured_history(model, tmp_path):
     rb.export.to_onnx(model.open_loop(), tmp_path / "open.onnx")
     feed = {"u": U[None].astype("float32"), "y": Y[None].astype("float32")}
     (predicted,) = onnxruntime.InferenceSession(tmp_path / "open.onnx").run(None, feed)
-    close(predicted[0, 3:], model.predict_ahead(U, Y)[3:])
+    close(predicted, model.open_loop()([U[None], Y[None]]).numpy())
 
 
 @pytest.mark.slow

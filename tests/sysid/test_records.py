@@ -120,7 +120,9 @@ def test_several_recordings_give_a_list(model, clean):
 def test_a_gap_splits_a_recording(blank):
     y = np.ma.array(Y) if blank is np.ma.masked else list(Y)
     y[30] = y[32] = blank
-    with pytest.warns(UserWarning, match=r"2 row\(s\) hold NaN.* 3 unbroken.*Left out 1") as caught:
+    with pytest.warns(
+        UserWarning, match=r"2 step\(s\) lack a reading.* 3 unbroken.*Left out 1"
+    ) as caught:
         gapped = identified(U, y)
     assert caught[0].filename == __file__
     split = identified([U[:30], U[33:]], [Y[:30], Y[33:]])
@@ -133,8 +135,15 @@ def test_no_prediction_reads_across_a_gap(model, clean):
     np.testing.assert_allclose(model.predict_ahead(u, y), expected)
     with pytest.raises(ValueError, match="without gaps"):
         model.simulate(u, y[:2])
-    with pytest.raises(ValueError, match="NaN among them"):
-        model.state_from(u[:32], y[:32])
+    with pytest.raises(ValueError, match="a gap among them, in `u`"):
+        model.state_from(u[:42], y[:42])
+
+
+def test_a_forecast_bridges_a_missing_output_by_the_models_own_prediction(model):
+    y = np.append(Y[:30], np.nan)
+    bridged = model.forecast(U[:31], y, 3, U[31:34], level=0.9)
+    whole = model.forecast(U[:30], y[:30], 4, U[30:34], level=0.9)
+    np.testing.assert_allclose(bridged, np.array(whole)[:, 1:])
 
 
 @pytest.mark.parametrize(

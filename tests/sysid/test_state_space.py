@@ -7,6 +7,7 @@ from scipy.signal import lfilter
 from sysid import plants
 
 import keras_rnnbook as rb
+from keras_rnnbook.sysid.dynamic import predictor_of
 
 U, Y = plants.coupled(500, seed=0)
 U, Y = U * [10, 0.1] + [50, 0], plants.noisy(Y, 0.02, seed=0) * [2, 30] + [5, -100]
@@ -54,14 +55,14 @@ def test_the_model_is_the_equations(model):
     close(model.simulate(U[:40], Y[:20])[20:], np.array(expected))
     stream = rb.Stream(model)
     stream.state = model.state_from(U[:20], Y[:20])
-    close(stream(U[None, 20:40])[0], np.array(expected))
+    close(stream(U[None, 20:40])[0], model.forecast(U[:20], Y[:20], 20, U[20:40]))
 
 
 def test_predictions_ahead_are_those_of_the_open_loop_and_of_a_free_run(model):
     ahead = model.predict_ahead(U, Y)
     assert np.isnan(ahead[:4]).all() and np.isfinite(ahead[4:]).all() and model.lags == 4
-    close(model.open_loop()([U[None], Y[None]]).numpy()[0, 100:], ahead[100:])
-    close(model.predict_ahead(U, Y, steps=5)[24], model.simulate(U, Y[:20])[24])
+    close(model.open_loop()([U[None], Y[None]]).numpy()[0, 100], model.simulate(U, Y[:100])[100])
+    close(model.predict_ahead(U, Y, steps=5)[24], model.forecast(U[:20], Y[:20], 5, U[20:25])[4])
 
 
 def test_saving_keeps_the_filter_and_intervals(model, tmp_path):
@@ -93,7 +94,8 @@ def test_a_linear_model_finds_the_poles_and_filters_as_kalman_did(linear):
             gain = p @ c / (c @ p @ c + r)
             x, p = x + gain * (measured - expected[-1]), p - np.outer(gain, c @ p)
         x, p = a @ x + matrix[0, 1:] * u + offset[1:], a @ p @ a.T + q
-    found = (linear.predict_ahead(DRIVE[:60], y[:60]) - y_mean) / y_scale
+    alone = predictor_of(linear)._replace(residual=None)
+    found = (alone.ahead(DRIVE[:60, None], y[:60, None], 1)[:, 0] - y_mean) / y_scale
     np.testing.assert_allclose(found[2:], expected[2:], atol=1e-4)
 
 
@@ -135,13 +137,13 @@ def test_it_learns_online_and_exports(model, tmp_path):
     rb.export.to_onnx(model, tmp_path / "m.onnx", streaming=True)
     feed = {"u": U[None, 50:].astype("float32"), **state}
     found = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(["prediction"], feed)
-    close(found[0][0], model.simulate(U, Y[:50])[50:])
+    close(found[0][0], model.forecast(U[:50], Y[:50], len(U) - 50, U[50:]))
 
     model.open_loop().save(tmp_path / "open.keras")
     rb.export.to_onnx(keras.saving.load_model(tmp_path / "open.keras"), tmp_path / "open.onnx")
     feed = {"u": U[None].astype("float32"), "y": Y[None].astype("float32")}
     (found,) = onnxruntime.InferenceSession(tmp_path / "open.onnx").run(None, feed)
-    close(found[0, 100:], model.predict_ahead(U, Y)[100:])
+    close(found[0, 100:], model.open_loop()([U[None], Y[None]]).numpy()[0, 100:])
 
     target = Y[None] + SPREAD / 2
     model.compile(keras.optimizers.Adam(2e-3), "mse", gradient="rtrl")

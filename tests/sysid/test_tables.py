@@ -12,7 +12,7 @@ import pytest
 
 import keras_rnnbook as rb
 
-pytestmark = pytest.mark.filterwarnings("error:.*spacing", "error:::keras_rnnbook._indexes")
+pytestmark = pytest.mark.filterwarnings("error:.*are missing", "error:Left out")
 A, B = np.random.default_rng(0).normal(size=(2, 60))
 Y = np.convolve(5 * A - B, 0.5 ** np.arange(60))[:60]
 HOURS = pd.date_range("2024-03-30", periods=60, freq="h")
@@ -72,17 +72,16 @@ def test_a_column_of_times_serves_as_an_index(kind, written):
     assert kind == "pandas" or list(pd.Index(np.asarray(result["at"]))) == times(np.s_[50:52])
     with pytest.raises(ValueError, match="one row after"):
         model.forecast(past, past, 2, table(np.s_[51:53], "a", "b"))
-    with pytest.warns(UserWarning, match="spacing"):
+    with pytest.raises(ValueError, match="sampling rate"):
         model.predict_ahead(*[table(np.s_[::2], "a", "b", "y")] * 2)
     with pytest.raises(ValueError, match="order of time"):
         model.predict_ahead(*[table(np.s_[::-1], "a", "b", "y")] * 2)
 
 
-def test_another_rate_is_reported_also_after_loading(model, tmp_path):
+def test_another_rate_is_refused_also_after_loading(model, tmp_path):
     model.save(tmp_path / "m.keras")
-    with pytest.warns(UserWarning, match="spacing of `.` is 7200 seconds.*3600") as caught:
+    with pytest.raises(ValueError, match=r"every 3600 seconds.*every 7200"):
         keras.saving.load_model(tmp_path / "m.keras").predict_ahead(TABLE[::2], TABLE[::2])
-    assert caught.pop(UserWarning).filename == __file__
     model.predict_ahead(*[TABLE.reset_index(drop=True)] * 2)
 
 
@@ -103,7 +102,6 @@ REGULAR = {
     "every_other_month": pd.period_range("2000-01", periods=120, freq="M")[::2],
     "unsigned": pd.Index(np.arange(60, dtype="uint16") * 5),
     "seconds": pd.Index(np.arange(60) * 0.1),
-    "falling": pd.Index(np.arange(60) * -2),
     "durations": pd.to_timedelta(np.arange(60), "ms"),
 }
 
@@ -117,7 +115,7 @@ def test_a_regular_index_is_continued_and_a_lost_row_reported(series, name):
         assert found == (pytest.approx(expected) if name == "seconds" else expected)
 
     check(y.iloc[:55])
-    with pytest.warns(UserWarning, match="spacing of `y` is uneven: in \\d+ place"):
+    with pytest.warns(UserWarning, match=r"1 row.s. of `y` are missing, the first before row 8"):
         check(y.iloc[[*range(8), *range(9, 55)]])
 
 
@@ -137,7 +135,7 @@ def test_weekends_are_missed_only_by_a_model_that_had_them():
     model.identify(None, working)
     model.predict_ahead(None, working)
     (model := rb.models.AR(1)).identify(None, daily)
-    with pytest.warns(UserWarning, match="spacing of `y` is uneven"):
+    with pytest.warns(UserWarning, match="of `y` are missing"):
         model.predict_ahead(None, working)
 
 
@@ -147,26 +145,21 @@ def test_short_records_and_times_as_text_are_continued(model, series):
     assert list(series.forecast(None, pd.Series(Y, HOURS.astype(str))[:9], 1).index) == [HOURS[9]]
 
 
-def test_a_lost_row_leaves_the_check_on_but_a_usual_pause_passes(model):
+def test_a_lost_row_leaves_the_check_on(model):
     warnings.simplefilter("ignore")
     past = TABLE[:40].drop(HOURS[5])
     for late in TABLE[41:43], TABLE[58:]:
         with pytest.raises(ValueError, match="one row after"):
             model.forecast(past, past, 2, late)
-    days = TABLE.set_axis(
-        pd.date_range("2024", periods=180, freq="h")[np.arange(180) % 24 < 10][:60]
-    )
-    assert model.forecast(days[:40], days[:40], 2, days[40:42]).index.equals(days.index[40:42])
 
 
 @pytest.mark.parametrize("label", ["Total", ""])
 @pytest.mark.parametrize("options", [{}, {"index_col": 0, "parse_dates": True}])
 @pytest.mark.filterwarnings("ignore:Could not infer format")
-def test_a_row_of_totals_is_pointed_out(model, label, options):
+def test_a_row_of_totals_is_named(model, label, options):
     table = pd.read_csv(io.StringIO(f"{TABLE.to_csv()}{label},9,9,9"), **options)
-    with pytest.warns(UserWarning, match="spacing .* 1 row.* without a time, first row 60"):
-        result = model.predict_ahead(table, table)
-    np.testing.assert_allclose(result["y"][1:60], Y[1:], atol=1e-9)
+    with pytest.raises(ValueError, match=r"a time in each row.* in row 60"):
+        model.predict_ahead(table, table)
 
 
 @pytest.mark.parametrize("text", [["pump-1"] * 60, [None] * 59 + ["a-b"], ["2024-03-30"] * 60])

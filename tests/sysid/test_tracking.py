@@ -95,7 +95,7 @@ def test_times_show_a_gap_or_rows_that_come_twice_and_a_stuck_sensor_teaches_not
     u, y = pd.Series(np.tanh(2 * u), hours), pd.Series(y, hours)
     for rows in slice(0, 30), slice(30, 31), slice(31, 90):
         linear.adapt(u[rows], y[rows])
-    with pytest.raises(ValueError, match="ended at 2026-01-04 17:00"):
+    with pytest.raises(ValueError, match=r"earlier than the row before.*`restart=True`"):
         linear.adapt(u[60:120], y[60:120])
     for start in range(120, 3000, 120):
         with pytest.warns(UserWarning, match="Rows are missing"):

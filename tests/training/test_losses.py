@@ -307,7 +307,7 @@ def test_it_says_what_a_dropped_step_takes_along(use):
     model.compile("sgd", **{"loss": "mse", "missing": "step"} | options)
     with pytest.warns(UserWarning, match=f"^{count} measured.*missing") as caught:
         if use == "learn":
-            rb.OnlineLearner(model).learn(x, y)
+            rb.OnlineLearner(model, guard=False).learn(x, y)
         else:
             (model.evaluate if use == "evaluate" else model.fit)(x, y, verbose=0)
     assert caught.pop(UserWarning).filename == __file__

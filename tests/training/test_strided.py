@@ -107,7 +107,7 @@ def test_the_learner_skips_the_hop_of_a_faulty_step():
     x = normal(1, 12, 4)
     expected, x[0, 7, 0] = model(np.delete(x, [6, 7, 8], axis=1)), np.nan
     with pytest.warns(RuntimeWarning, match="with its hop"):
-        found = rb.OnlineLearner(model).learn(x, normal(1, 3, 2))
+        found = rb.OnlineLearner(model, guard=False).learn(x, normal(1, 3, 2))
     assert_close([found[:, [0, 2]]], [expected], 1e-5)
 
 

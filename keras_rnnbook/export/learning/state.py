@@ -1,5 +1,6 @@
 """What a learning file keeps in its state, and the way from there back into a learner."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -114,13 +115,14 @@ def load_state(learner: OnlineLearner, state: Mapping[str, ArrayLike]) -> None:
             for variable, value in zip(variables, held.weights + held.optimizer, strict=True):
                 variable.assign(value)
             windows.go_to(held.position)
-            feed.restore(held.feed)
+            feed.restore_conditioning(held.feed)
 
 
 def _checked(given: dict[str, ArrayLike], layout: Layout) -> dict[str, np.ndarray]:
     # A SavedModel allows fewer characters in a name.
     found = dict(zip(signature_keys(given), given.values(), strict=True))
     wanted = dict(zip(signature_keys(state_names(layout.specs)), layout.specs.items(), strict=True))
+    found = _upgraded(found, wanted, layout)
     if found.keys() != wanted.keys():
         raise ValueError(
             "Expected the state of a file with this learner's model, layer names, optimiser and "
@@ -138,3 +140,14 @@ def _checked(given: dict[str, ArrayLike], layout: Layout) -> dict[str, np.ndarra
             "stand for the learner as it was exported."
         )
     return pieces
+
+
+def _upgraded(found: dict[str, Any], wanted: dict[str, Any], layout: Layout) -> dict[str, Any]:
+    """A file from version 0.2 holds the guard and the scaler as one, and less of the guard."""
+    starts = layout.written(layout.start)
+    older = {key: re.sub(r"(readings\d*)_(guard|scaler)_", r"\1_", key) for key in wanted}
+    if not any(old in found for key, old in older.items() if key != old):
+        return found
+    kept = {key: x for key, x in found.items() if not re.search(r"_readings\d*_", key)}
+    moved = (key for key in wanted if key != older[key])
+    return kept | {key: found.get(older[key], starts[wanted[key][0]].numpy()) for key in moved}

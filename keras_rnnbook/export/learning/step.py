@@ -111,7 +111,7 @@ class LearningStep:
     def _present(self, memory: dict[str, Any], hop: Batch) -> Batch:
         """The hop as the model takes it. The feed moves on from `memory`."""
         feed = self._feed
-        feed.restore(apply(lambda x: Traced(x) if tf.is_tensor(x) else x, memory))
+        feed.restore_conditioning(apply(lambda x: Traced(x) if tf.is_tensor(x) else x, memory))
         hop = hop.map(Traced)
         inputs = _raw(hop.inputs, feed.inputs.readings)
         targets = _raw(hop.targets, feed.raw_targets)

@@ -175,9 +175,11 @@ class Trial:
             len(inputs) + place: x.readings for place, x in self._feed.outputs.items() if x.readings
         }
         for i, own in readings.items():
-            flat = data[i].reshape(self._rows, -1, own.mean.size)
-            usual = np.where(own.variance > 0, own.mean + np.sqrt(own.variance) * flat, flat)
-            data[i] = usual.reshape(data[i].shape).astype(flat.dtype)
+            if scaler := own.scaler:
+                flat = data[i].reshape(self._rows, -1, scaler.mean.size)
+                usual = scaler.mean + np.sqrt(scaler.variance) * flat
+                usual = np.where(scaler.variance > 0, usual, flat)
+                data[i] = usual.reshape(data[i].shape).astype(flat.dtype)
         return data
 
 

@@ -1,0 +1,169 @@
+"""Data frames and series of any library, through Narwhals."""
+
+import re
+from collections.abc import Sequence
+from datetime import datetime
+from decimal import Decimal
+from numbers import Real
+from typing import Any, NamedTuple
+
+import narwhals as nw
+import numpy as np
+
+from keras_rnnbook.data.times import Index, Times, are_years, gaps, index_of, parse
+
+_TIME_NAMES = re.compile(r"time|date|epoch|year|^(ts?|month|day)$", re.IGNORECASE)
+
+
+class Form(NamedTuple):
+    """How a table was given, so that results can be given alike."""
+
+    rank: int  # 1 for a vector or a series
+    library: str | None = None  # None for an array
+    columns: Sequence[Any] = ()
+    time_column: Any = None
+
+    def table(self, values: np.ndarray, index: Index, times: Index = None) -> Any:
+        """`(time, channels)` in this form. A library without an index gets a column of `times`."""
+        if self.library is None:
+            return values[:, 0] if self.rank == 1 else values
+        backend: Any = nw.Implementation(self.library)
+        indexed = backend.is_pandas_like()
+        if self.rank == 1:
+            result = nw.new_series(self.columns[0], values[:, 0], backend=backend).to_native()
+        else:
+            columns = dict(zip(self.columns, values.T, strict=True))
+            if not indexed and self.time_column is not None and times is not None:
+                columns = {self.time_column: times.tolist()} | columns
+            result = nw.from_dict(columns, backend=backend).to_native()
+        if indexed and index is not None:
+            result.index = index
+        return result
+
+
+class Table(NamedTuple):
+    values: np.ndarray  # (rows, channels), float64
+    form: Form
+    index: Index = None
+    times: Times | None = None  # from a column of times, or else from the index
+
+    @property
+    def names(self) -> list[str] | None:
+        named = self.form.library is not None and self.form.rank == 2
+        return list(map(str, self.form.columns)) if named else None
+
+
+def table(
+    x: Any, what: str, names: Sequence[str] | None = None
+) -> nw.DataFrame[Any] | nw.Series[Any] | None:
+    """None for anything else. A frame must have each of the `names` once, or else each column."""
+    try:
+        found = nw.from_native(x, allow_series=True, pass_through=True)
+    except nw.exceptions.DuplicateError:
+        present = list(map(str, x.columns))
+        if not names or any(present.count(name) != 1 for name in names):
+            raise _not_once(what, names or sorted(set(present)), present) from None
+        return table(x[[column for column in x.columns if str(column) in names]], what)
+    if isinstance(found, nw.LazyFrame):
+        return found.collect()
+    return found if isinstance(found, nw.DataFrame | nw.Series) else None
+
+
+def by_name(frame: nw.DataFrame[Any], what: str, names: Sequence[str]) -> nw.DataFrame[Any]:
+    present = list(map(str, frame.columns))
+    if any(present.count(name) != 1 for name in names):
+        raise _not_once(what, names, present)
+    return frame[:, [present.index(name) for name in names]]
+
+
+def read(name: str, given: Any, names: Sequence[str] | None, inputs: bool = False) -> Table:
+    """An array or a table, cut to the columns of these `names`.
+
+    Among `inputs`, a column of years also stays an input, as it may stand for a trend.
+    """
+    what = f"`{name}`"
+    found = table(given, what, names)
+    index = None if found is None else nw.maybe_get_index(found)
+    times = None if index is None else parse(index)
+    if isinstance(found, nw.DataFrame):
+        time_columns: list[Any] = []
+        if times is None or times.unit != "seconds":
+            times, time_columns = _column_of_times(found, names or ()) or (times, [])
+        stays = inputs and times is not None and are_years(times.values)
+        present = [key for key in found.columns if stays or key not in time_columns]
+        found = by_name(found, what, names or list(map(str, present)))
+        parts = [_numbers(f"column '{x.name}' of {what}", x) for x in found.iter_columns()]
+        values = np.column_stack(parts) if parts else np.zeros((0, 0))
+        form = Form(2, found.implementation.value, found.columns, *time_columns[:1])
+    elif found is not None:
+        values = _numbers(what, found)
+        form = Form(1, found.implementation.value, [found.name])
+    else:
+        values = _numbers(what, given)
+        form = Form(values.ndim)
+    if values.ndim not in (1, 2) or not values.size:
+        raise ValueError(
+            f"Expected `{name}` of shape (time,) or (time, channels), and not empty. "
+            f"Received shape {values.shape}."
+        )
+    return Table(values.reshape(len(values), -1), form, index, times)
+
+
+def _not_once(what: str, names: Sequence[str], present: list[str]) -> ValueError:
+    return ValueError(
+        f"Expected {what} to have each of the columns {list(names)} once. Received: {present}. "
+        "Pass `.to_numpy()` to match columns by position."
+    )
+
+
+def _column_of_times(
+    frame: nw.DataFrame[Any], channels: Sequence[str]
+) -> tuple[Times, list[Any]] | None:
+    """The times in a frame's columns, and those columns, if they move on from row to row."""
+    found = {}
+    for column in frame.iter_columns():
+        numeric = column.dtype.is_numeric()
+        named = _TIME_NAMES.search(str(column.name)) and frame.shape[1] > 1
+        if str(column.name) in channels or (numeric and not named):
+            continue
+        times = parse(index_of(column.to_list(), column.name))
+        if times and (times.unit == "seconds" or (named and are_years(times.values))):
+            found[column.name] = times
+    dates = [times for times in found.values() if times.values.dtype.kind == "M"]
+    clocks = [times for times in found.values() if times.values.dtype.kind == "m"]
+    if len(dates) == len(clocks) == 1 and not _moves_on(dates[0], alone=False):
+        (date,), (clock,) = dates, clocks
+        text = [f"{a} {b}" for a, b in zip(map(_day, date.labels), clock.labels, strict=True)]
+        if both := parse(index_of(text, date.labels.name)):
+            return both, [date.labels.name, clock.labels.name]
+    moving = [(times, [key]) for key, times in found.items() if _moves_on(times, alone=True)]
+    moving = [entry for entry in moving if entry[0].unit == "seconds"] or moving
+    return moving[0] if len(moving) == 1 else None
+
+
+def _day(label: Any) -> Any:
+    return label.date() if isinstance(label, datetime) else label
+
+
+def _moves_on(times: Times, alone: bool) -> bool:
+    """`alone` is the answer for a single row."""
+    found = gaps(times.values)
+    return bool(np.mean(found != 0) > 0.5) if len(found) else alone
+
+
+def _numbers(what: str, given: Any) -> np.ndarray:
+    if isinstance(given, nw.Series):
+        numeric = given.dtype.is_numeric() or given.dtype == nw.Boolean
+        given = (given.cast(nw.Float64) if numeric else given).to_numpy()
+    try:
+        array = np.asanyarray(given)
+    except ValueError:
+        raise ValueError(f"Expected the rows of {what} to be of one length.") from None
+    if array.dtype.kind not in "biuf":
+        for item in array.flat:
+            if array.dtype != object or not (item is None or isinstance(item, Real | Decimal)):
+                raise ValueError(
+                    f"Expected {what} to hold real numbers. Received {item!r}. "
+                    "Drop or encode text and dates, or make them NaN by `pd.to_numeric`."
+                )
+    return np.asarray(np.ma.filled(array.astype(np.float64), np.nan))

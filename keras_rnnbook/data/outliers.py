@@ -1,0 +1,145 @@
+"""The rules by which a reading is an error code or an outlier, on a stream and in a record.
+
+Export runs `is_code` and `distance` on tensors, so those do not branch on values.
+"""
+
+from collections.abc import Iterable
+from numbers import Real
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+# A user's choice: the codes to take besides the usual ones, or False for none at all.
+ErrorCodes: TypeAlias = float | Iterable[float] | bool | None
+Codes: TypeAlias = list[float] | bool
+
+
+def _in_both_precisions(*codes: Any) -> np.ndarray:
+    """A reading may have passed through float32."""
+    exact = np.hstack(codes).astype(float)
+    return np.unique([exact, exact.astype(np.float32)])
+
+
+_NINES = np.round([10.0**k - last for k in range(2, 10) for last in (1, 0.1, 0.01)], 2)
+_INTEGER_ENDS = 2.0 ** np.array([7, 8, 10, 12, 14, 15, 16, 23, 24, 31, 32, 63, 64]) - 1
+_LOGGERS = np.r_[_NINES, _INTEGER_ENDS, 8888, 7777, 327.67, 655.35, 3276.7, 6553.5]
+_ROUND = np.outer(range(1, 10), 10.0 ** np.arange(7)).ravel()
+# What loggers write for no reading. Real set points and counts can take these values too.
+_LIKELY = _in_both_precisions(
+    _LOGGERS, 10.0 ** np.arange(6, 30), -_LOGGERS, -_ROUND, -_INTEGER_ENDS - 1, -273.15, -3276.8
+)
+_SURE = _in_both_precisions(
+    _NINES[_NINES >= 9999], -_NINES[_NINES >= 999], 2.0 ** np.array([15, 16, 31, 32]) - 1, -(2**15)
+)
+_FIRST_READINGS = 12  # which say too little about a channel to vouch for a large code
+_RESOLUTIONS = 20  # the least distance of a code from the readings, in their finest steps
+_RATIO = 300  # the distance of an outlier from a constant channel, in times the smaller value
+_RESIDUE = 1e-9  # what rounding may leave of a zero, which gives no size to go by
+FAR = 30  # times a record's usual range
+NEAR = 10  # the distance up to which an outlier may well be real
+RECURRING = 3  # outliers, which are then taken for real pulses
+_RESPONSE = 200  # steps, within which an output answers a pulse in an input
+
+
+class Range(NamedTuple):
+    """What the real readings of each channel have been like."""
+
+    low: Any
+    high: Any
+    resolution: Any  # the smallest change, or infinity
+    changes: Any  # how many there were
+    count: Any
+
+    @classmethod
+    def of(cls, x: np.ndarray) -> "Range":
+        """Of one channel's readings."""
+        levels = np.unique(x)
+        resolution = np.diff(levels).min(initial=np.inf)
+        return cls(x.min(initial=np.inf), x.max(initial=-np.inf), resolution, len(levels), len(x))
+
+
+def checked_codes(given: ErrorCodes) -> Codes:
+    if given is None or isinstance(given, bool):
+        return False if given is False else []
+    codes = list(given) if isinstance(given, Iterable) else [given]
+    if not all(isinstance(code, Real) and np.isfinite(float(code)) for code in codes):
+        raise ValueError(
+            "Expected `error_codes` to be a number, a list of numbers, or False. "
+            f"Received: error_codes={given!r}"
+        )
+    return list(map(float, codes))
+
+
+def is_named(x: np.ndarray, codes: Codes) -> Any:
+    if not isinstance(codes, list) or not codes:
+        return np.False_
+    return np.isin(x, _in_both_precisions(codes))
+
+
+def is_code(x: np.ndarray, usual: Range) -> np.ndarray:
+    """A value that loggers use for no reading, where it stands apart from the real readings."""
+    large = x <= -99
+    outside, width = np.maximum(usual.low - x, x - usual.high), usual.high - usual.low
+    apart = outside > np.where(large, np.where(usual.low < 0, width / 10, 0), width / 2)
+    apart = apart & ((x < 0) | (x > 2 * usual.high))
+    # A sensor changes often and finely, while a set point may well jump to a round number.
+    sensor = usual.changes >= np.minimum(usual.count / 2, 20)
+    sensor = sensor & (outside > _RESOLUTIONS * usual.resolution)
+    early = (usual.count < _FIRST_READINGS) & (large | ((x >= 999) & (x < 1e6)))
+    listed = np.isin(x, _SURE) | (np.isin(x, _LIKELY) & (sensor | early))
+    return (apart & listed) | (abs(x) >= 1e30)
+
+
+def distance(x: np.ndarray, usual: Range) -> np.ndarray:
+    """Above 1 for an outlier, which is further outside the range than that is wide."""
+    outside, width = np.maximum(usual.low - x, x - usual.high), usual.high - usual.low
+    margin = 1 + (100 / usual.count) ** 2  # A few readings say little about the range.
+    size = np.minimum(abs(x), abs(usual.low))
+    from_constant = np.where((size > _RESIDUE) & (width == 0), outside / size, 0) / _RATIO
+    return np.where(width > 0, outside / width / margin, from_constant)
+
+
+@np.errstate(all="ignore")
+def codes_in(x: np.ndarray, before: tuple[np.ndarray, np.ndarray] | None = None) -> np.ndarray:
+    """Flags for a record, `(time, channels)`. `before` is the range that a model knows."""
+    found = np.zeros(x.shape, bool)
+    for j, column in enumerate(x.T):
+        doubtful = np.isin(column, _LIKELY) | (abs(column) >= 1e30)
+        usual = Range.of(column[~doubtful & ~np.isnan(column)])
+        if before is not None:
+            usual = usual._replace(
+                low=min(usual.low, before[0][j]), high=max(usual.high, before[1][j])
+            )
+        # In a long record, the lack of other values shows a set point.
+        if len(column) >= 2 * _FIRST_READINGS or before is None:
+            usual = usual._replace(count=max(usual.count, _FIRST_READINGS))
+        found[doubtful, j] = is_code(column[doubtful], usual)
+    return found
+
+
+@np.errstate(all="ignore")
+def distances_in(x: np.ndarray, usual: tuple[np.ndarray, np.ndarray] | None = None) -> np.ndarray:
+    """Of a record's readings from the `usual` lows and highs, or else from most of the record."""
+    some = np.where(np.isnan(x).all(axis=0), 0, x)
+    low, high = np.array(usual or np.nanquantile(some, [0.02, 0.98], axis=0))
+    return (high > low) * distance(x, Range(low, high, np.inf, np.inf, np.inf))
+
+
+def spikes(distances: np.ndarray) -> np.ndarray:
+    """Flags for rare readings that are far out, between neighbours that are not."""
+    far, padded = distances > FAR, np.pad(distances, [(1, 1), (0, 0)], constant_values=np.nan)
+    alone = np.fmax(padded[:-2], padded[2:]) < distances / NEAR
+    return far & alone & (far.sum(axis=0) < max(RECURRING, len(far) / 200))
+
+
+def spikes_among(errors: np.ndarray, usual: float) -> np.ndarray:
+    """Flags for a model's errors that are far larger than the others, and than the `usual` one."""
+    return abs(errors) > NEAR * max(float(np.median(abs(errors))), usual)
+
+
+def spikes_in(u: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Flags for the spikes in a plant's record that the plant does not explain."""
+    inputs, outputs, window = distances_in(u), distances_in(y), np.ones(_RESPONSE)
+    driven = np.convolve((inputs > FAR).any(axis=1), window)[: len(y)] > 0
+    answered = np.convolve((outputs[::-1] > 1).any(axis=1), window)[: len(y)][::-1] > 0
+    return spikes(inputs) & ~answered[:, None], spikes(outputs) & ~driven[:, None]

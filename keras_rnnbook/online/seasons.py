@@ -1,0 +1,124 @@
+"""Finds a feed's seasons, from the time between its rows and from its autocorrelation."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from keras_rnnbook.data.times import DAY
+
+MOST = 3
+_WEEK, _YEAR = 7 * DAY, 365.25 * DAY
+_SIGNIFICANT = 4.0  # standard errors
+_CYCLES = 2.3  # the fewest from which a period is found
+_WEAKEST = 0.15  # correlation
+_SAME = 0.02  # Periods closer than this share are one.
+
+
+def of_calendar(step: float, days_a_week: int) -> list[int]:
+    """The steps in a day, a week and a year, for rows that are `step` seconds apart."""
+    week = days_a_week * DAY / step
+    # Whole weeks keep the days of the week in line.
+    year = 52 * week if step < _WEEK else _YEAR / step
+    periods = [p for p in (DAY / step, week) if abs(p - round(p)) < 0.01 * p]
+    return [round(p) for p in (*periods, year) if round(p) > 1]
+
+
+def first_usable(season: int) -> int:
+    """The length of feed at which enough steps have followed the first season to learn from."""
+    return season + int(np.clip(season // 2, 6, 1000))
+
+
+def found_in(readings: np.ndarray, calendar: Sequence[int]) -> list[int]:
+    """Up to `MOST` seasons, the shortest first. `readings` is `(time, channels)` with gaps."""
+    seasons = [season for season in calendar if first_usable(season) <= len(readings)]
+    for period in _periods(readings, seasons):
+        if len(seasons) < MOST and all(abs(period / known - 1) > _SAME for known in seasons):
+            seasons.append(period)
+    return sorted(seasons)
+
+
+def _periods(readings: np.ndarray, known: Sequence[int]) -> list[int]:
+    """Each is sought in what the seasons before it leave of a channel. The clearest are first."""
+    votes: dict[int, float] = {}
+    for channel in readings.T:
+        taken = [season for season in known if 2 * season <= len(channel)]
+        for _ in range(MOST):
+            period, strength = _clearest(channel, taken)
+            if not period:
+                break
+            votes[period] = votes.get(period, 0) + strength
+            taken.append(period)
+    return sorted(votes, key=votes.__getitem__, reverse=True)
+
+
+def _clearest(x: np.ndarray, taken: Sequence[int]) -> tuple[int, float]:
+    """The period at which `x` or its changes repeat best, and by how many standard errors."""
+    best = 0, _SIGNIFICANT
+    for series in np.diff(x), _detrended(x):
+        if np.sum(~np.isnan(series)) < 12:
+            continue
+        size = np.nanstd(series)
+        for season in taken:
+            series = _without_season(series, season)
+        if np.nanstd(series) > 1e-6 * size:
+            best = max(best, _peak(series, taken), key=lambda found: found[1])
+    return best
+
+
+def _peak(x: np.ndarray, taken: Sequence[int]) -> tuple[int, float]:
+    correlation, pairs = _autocorrelation(x)
+    lags = np.arange(2, int(len(x) / _CYCLES))
+    own, lowest = correlation[lags], np.minimum.accumulate(correlation)[lags]
+    peaks = (own >= correlation[lags - 1]) & (own >= correlation[lags + 1])
+    # A slow signal correlates at every lag, so a peak counts by its rise from the last trough.
+    height = np.minimum(own, own - lowest)
+    # A chance likeness of two stretches does not come back at twice the lag.
+    height = np.minimum(height, 2 * correlation[2 * lags])
+    for season in taken:  # The multiples of a season that changes correlate too.
+        multiples = abs(lags - season * np.round(lags / season)) <= _SAME * np.minimum(
+            lags, 4 * season
+        )
+        height -= multiples * max(correlation[min(season, len(x) - 1)], 0)
+    # Bartlett's standard error, from the lags up to where the correlation first ends.
+    memory = np.cumprod(correlation[1:] > 0).astype(bool)
+    spread = 1 + 2 * np.sum(correlation[1:][memory] ** 2) + 2 * min(correlation[1], 0) ** 2
+    scores = np.arctanh(height.clip(0, 0.999)) * np.sqrt(pairs[lags] / spread)
+    scores *= peaks & (height > _WEAKEST) & ~np.isin(lags, taken)
+    if not scores.any():
+        return 0, 0.0
+    # The shortest period that divides the strongest comes first. Longer ones are found after it.
+    strongest = scores.argmax()
+    parts = np.arange(1, lags[strongest] // 2 + 1)
+    divisors = np.round(lags[strongest] / parts).astype(int) - lags[0]
+    clear = (scores[divisors] > _SIGNIFICANT) & (height[divisors] > height[strongest] / 3)
+    return int(lags[divisors[clear].min(initial=strongest)]), float(scores[strongest])
+
+
+def _autocorrelation(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """At each lag, over the pairs of readings that it has. Also returns how many those are."""
+    given = ~np.isnan(x)
+    x = np.where(given, x - np.nanmean(x), 0)
+    size = 1 << (2 * len(x)).bit_length()
+    values, squares, flags = np.fft.rfft([x, x**2, given], size)
+    spectra = [
+        values.conj() * values,
+        squares.conj() * flags,
+        flags.conj() * squares,
+        abs(flags) ** 2,
+    ]
+    products, earlier, later, pairs = np.fft.irfft(spectra, size)[:, : len(x)]
+    floor = 1e-3 * earlier[0]
+    return products / np.sqrt(
+        np.maximum(earlier, floor) * np.maximum(later, floor)
+    ), pairs.round().clip(0)
+
+
+def _detrended(x: np.ndarray) -> np.ndarray:
+    steps, given = np.arange(len(x)), ~np.isnan(x)
+    return x - np.polyval(np.polyfit(steps[given], x[given], 1), steps) if given.sum() > 2 else x
+
+
+def _without_season(x: np.ndarray, season: int) -> np.ndarray:
+    phases, given = np.arange(len(x)) % season, ~np.isnan(x)
+    sums = np.bincount(phases, np.where(given, x, 0))
+    return x - (sums / np.bincount(phases, given).clip(1))[phases]

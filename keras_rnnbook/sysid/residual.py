@@ -1,0 +1,188 @@
+"""A model of what a plant's network leaves unexplained, which corrects its forecasts.
+
+A network is fitted to free runs, so it makes poor use of the measurements. Its errors at each step
+ahead are regressed on its latest one-step errors, the innovations. A mean innovation larger than
+the records have shown is taken for a sensor's offset. All is in scaled units.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from keras_rnnbook._types import Config
+from keras_rnnbook.sysid.correction import LEADS
+from keras_rnnbook.sysid.network import History, Network, cut
+from keras_rnnbook.sysid.records import Pair
+
+LAGS, _SPANS = 32, (256, 32)  # of the innovations, singly and as means
+MEMORY = max(_SPANS)
+_SETTLING = 8  # steps after a filter's start, whose innovations are larger than usual
+_ORIGINS, _FOLDS = 4096, 4
+_RIDGES = 10.0 ** np.array([-9, -7, -5, -4, -3, -2, -1, 0, 1])
+_SIGNIFICANT = 2.5  # standard deviations
+_TRIAL_OFFSET, _USUAL_OFFSET = 0.2, 1.0
+
+
+class Residual(NamedTuple):
+    weights: np.ndarray  # (regressors, LEADS, outputs)
+    offset_weights: np.ndarray  # (outputs, LEADS, outputs), on the mean innovation
+    usual_means: np.ndarray  # (spans, outputs), which the mean innovations seldom exceed
+
+    @classmethod
+    def from_config(cls, config: Config) -> "Residual":
+        return cls(**{key: np.array(value) for key, value in config.items()})
+
+    def get_config(self) -> Config:
+        return {key: value.tolist() for key, value in zip(self._fields, self, strict=True)}
+
+    def __call__(
+        self, y: np.ndarray, innovations: np.ndarray, rows: np.ndarray, steps: np.ndarray
+    ) -> np.ndarray:
+        """`(rows, steps, outputs)`: the corrections at so many `steps` after each of the `rows`."""
+        origins = _after_last_measurement(y, rows)
+        leads = np.minimum((rows - origins)[:, None] + steps, LEADS - 1)
+        x, means, shares = _regressors(innovations, origins)
+        offset = np.zeros(means[:, 0].shape)
+        # The long span shows a small offset, and the short one a new offset.
+        for span, usual in enumerate(self.usual_means):
+            excess = means[:, span] - offset
+            # The mean of fewer innovations must be larger to count.
+            offset += excess * np.clip(2 * abs(excess) * np.sqrt(shares[:, span]) / usual - 2, 0, 1)
+        found = np.tensordot(x, self.weights, 1) + np.tensordot(offset, self.offset_weights, 1)
+        return np.take_along_axis(found, leads[..., None], axis=1)
+
+
+@np.errstate(all="ignore")
+def innovations_of(
+    network: Network, history: History, u: np.ndarray, y: np.ndarray, first: int = 0
+) -> np.ndarray:
+    """The one-step errors from row `first` on, and NaN where there is none."""
+    rows, found = np.arange(max(first, network.lags), len(y)), np.full(y.shape, np.nan)
+    for block in np.array_split(rows, len(rows) // _ORIGINS + 1):
+        state = history(block) if len(block) else np.zeros((0, 1))
+        whole = ~np.isnan(state).any(axis=1) & ~np.isnan(u[block]).any(axis=1)
+        if network.has_filter and len(block):
+            whole &= ~np.isnan(history((block - _SETTLING).clip(0))).any(axis=1)
+        if whole.any():
+            found[block[whole]] = (
+                y[block[whole]] - network.run(state[whole], u[block[whole], None])[:, 0]
+            )
+    return np.where(np.isfinite(found), found, np.nan)
+
+
+@np.errstate(all="ignore")
+def fit(network: Network, parts: Sequence[Pair]) -> Residual:
+    outputs = network.widths[1]
+    x, means, errors = _samples(network, parts, np.zeros(outputs))
+    weights = np.zeros((x.shape[1], LEADS, outputs))
+    weights[:, :-1] = _regression(x, errors.reshape(len(x), -1), outputs).reshape(
+        -1, LEADS - 1, outputs
+    )
+    usual = np.maximum(np.quantile(abs(means), 0.99, axis=0), _SIGNIFICANT * _rms(means))
+    # A short record shows too little of the long mean.
+    usual = np.maximum(usual, usual[-1] * np.sqrt(_SPANS[-1] / np.array(_SPANS))[:, None]).clip(
+        1e-6
+    )
+    if not network.cell.delay_lines[
+        0
+    ].taps:  # Without inputs, nothing tells a level from an offset.
+        return Residual(weights, np.zeros((outputs, LEADS, outputs)), usual)
+
+    def response(offset: np.ndarray) -> np.ndarray:
+        """The mean innovation, and the mean of the errors that the regression leaves."""
+        x, means, errors = _samples(network, parts, offset, _ORIGINS // 8)
+        left = np.concatenate([errors, errors[:, -1:]], axis=1) - np.tensordot(x, weights, 1)
+        left = np.nansum(left, axis=0) / np.sum(~np.isnan(left), axis=0).clip(1)
+        return np.r_[means[:, -1].mean(axis=0), left.ravel()]
+
+    trials = _TRIAL_OFFSET * np.eye(outputs)
+    slopes = np.array([response(x) - response(-x) for x in trials]) / (2 * _TRIAL_OFFSET)
+    seen, left = np.split(np.nan_to_num(slopes, posinf=0, neginf=0), [outputs], axis=1)
+    # Behind an integrator an offset leaves no innovation, and needs no correction.
+    gram = seen.T @ seen + np.diag((usual[-1] / _SIGNIFICANT / _USUAL_OFFSET) ** 2)
+    return Residual(
+        weights, np.linalg.solve(gram, seen.T @ left).reshape(outputs, LEADS, -1), usual
+    )
+
+
+@np.errstate(all="ignore")
+def forecast_errors(
+    network: Network, residual: Residual | None, parts: Sequence[Pair], steps: int, origins: int
+) -> np.ndarray:
+    """The RMS errors, `(steps, outputs)`, from about so many origins, or NaN without any."""
+    stride = math.ceil(sum(len(y) for _, y in parts) / origins)
+    squares, counts = np.zeros((2, steps, network.widths[1]))
+    for u, y in parts:
+        history, rows = network.history(u, y), network.origins(len(y), stride)
+        drive, truth = cut(u, y, rows, steps)
+        errors = network.run(history(rows), drive) - truth
+        if residual:
+            errors += residual(y, innovations_of(network, history, u, y), rows, np.arange(steps))
+        squares += np.sum(np.nan_to_num(errors**2, nan=np.inf), axis=0, where=~np.isnan(truth))
+        counts += np.sum(~np.isnan(truth), axis=0)
+    return np.sqrt(squares / counts)
+
+
+def _samples(
+    network: Network, parts: Sequence[Pair], offset: np.ndarray, origins: int = _ORIGINS
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The regressors, the mean innovations and the errors that follow, with the outputs offset."""
+    stride, found = math.ceil(sum(len(y) for _, y in parts) / origins), []
+    for u, measured in parts:
+        y = measured + offset
+        history, rows = network.history(u, y), network.origins(len(y), stride)
+        rows = np.unique(_after_last_measurement(y, rows).clip(rows[0]))
+        x, means, _ = _regressors(innovations_of(network, history, u, y), rows)
+        drive, truth = cut(u, y, rows, LEADS - 1)
+        found.append((x, means, truth - network.run(history(rows), drive)))
+    x, means, errors = map(np.concatenate, zip(*found, strict=True))
+    return x, means, np.where(abs(errors) < 1e6, errors, np.nan)
+
+
+def _after_last_measurement(y: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """For each of the rows, the one that follows the last measured output before it."""
+    ends = np.arange(1, len(y) + 1) * ~np.isnan(y).all(axis=1)
+    return np.r_[0, np.maximum.accumulate(ends)][rows]
+
+
+def _regressors(innovations: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Also the means, `(rows, spans, outputs)`, and the share of each span that had a value."""
+    places = rows[:, None] - 1 - np.arange(MEMORY)
+    past = np.where(places[..., None] >= 0, innovations[places.clip(0)], np.nan)
+    counts = np.stack([np.sum(~np.isnan(past[:, :span]), axis=1) for span in _SPANS], axis=1)
+    past = np.nan_to_num(past)
+    means = np.stack([past[:, :span].sum(axis=1) for span in _SPANS], axis=1) / counts.clip(1)
+    shares = counts / np.array(_SPANS)[:, None]
+    # A mean of few innovations is noisier than those that the regression saw.
+    x = np.concatenate([past[:, :LAGS], means * np.minimum(4 * shares, 1)], axis=1)
+    return x.reshape(len(rows), -1), means, shares
+
+
+def _rms(x: np.ndarray) -> np.ndarray:
+    return np.sqrt(np.mean(x**2, axis=0))
+
+
+def _regression(x: np.ndarray, y: np.ndarray, outputs: int) -> np.ndarray:
+    """Ridge regression, with each column's penalty chosen by cross-validation on blocks of time.
+
+    A column that no penalty helps gets zeros.
+    """
+    size = _rms(x).clip(1e-12)
+    x, y = x / size, np.nan_to_num(y)
+    lags = np.r_[np.arange(1, LAGS + 1), np.ones(len(_SPANS))].repeat(outputs)
+    blocks = zip(np.array_split(x, _FOLDS), np.array_split(y, _FOLDS), strict=True)
+    folds = [(a.T @ a, a.T @ b) for a, b in blocks]
+    gram, moments = map(sum, zip(*folds, strict=True))
+    best, weights = np.zeros(y.shape[1]), np.zeros((x.shape[1], y.shape[1]))
+    for penalty in (np.diag(len(x) * ridge * lags**power) for ridge in _RIDGES for power in (0, 2)):
+        gains = []
+        for own, own_moments in folds:
+            w = np.linalg.solve(gram - own + penalty, moments - own_moments)
+            gains.append((w * (2 * own_moments - own @ w)).sum(axis=0))
+        # A gain that one block alone shows may be luck.
+        gain = np.mean(gains, axis=0) - np.std(gains, axis=0) / _FOLDS
+        weights = np.where(gain > best, np.linalg.solve(gram + penalty, moments), weights)
+        best = np.maximum(gain, best)
+    return weights / size[:, None]

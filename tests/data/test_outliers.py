@@ -1,0 +1,135 @@
+"""The rules for error codes and outliers, on a stream and in a record."""
+
+import keras
+import numpy as np
+import pytest
+from scipy.signal import lfilter
+from training.support import chain, normal
+
+import keras_rnnbook as rb
+from keras_rnnbook.data import outliers
+from keras_rnnbook.online.guard import Guard
+
+STEPS = np.arange(3000)
+SENSOR = (40 + 15 * np.sin(STEPS / 4) + 3 * normal(3000)).astype(float).round(1)
+
+
+def judged(x, cuts=(), codes=()):
+    guard = Guard(1, outliers.checked_codes(codes), True, True)
+    guard.take(np.array([-1]))
+    parts = [guard(z[None, :, None], np.ones((1, len(z)), bool)) for z in np.split(x, cuts)]
+    return type(parts[0])(*(np.hstack(own).ravel() for own in zip(*parts, strict=True)))
+
+
+@pytest.mark.parametrize("code", [-200, -999.9, -9999, 999, 65535, 3e38])
+@pytest.mark.parametrize(
+    "at", [STEPS % 24 == 5, STEPS < 50, STEPS == 1, STEPS > 200, STEPS % 3 > 0], ids=range(5)
+)
+def test_a_code_is_missing_however_often_and_early_it_comes(code, at):
+    x = np.where(at, code, SENSOR)
+    np.testing.assert_array_equal(~judged(x).real, at)
+    np.testing.assert_array_equal(outliers.codes_in(x[:, None])[:, 0], at)
+
+
+@pytest.mark.parametrize(
+    "x",
+    [
+        np.sign(normal(3000)),
+        255.0 * (STEPS % 100 > 60),
+        np.round(normal(3000)),
+        np.resize(np.repeat([0, 0.5, 1, -50], 40), 3000),
+        np.clip(normal(3000), -1, 1),
+        np.round(normal(3000).cumsum()) - 90,
+        1e9 + normal(3000).astype(float).round(),
+    ],
+    ids=["binary", "duty cycle", "levels", "set points", "saturation", "walk", "offset"],
+)
+def test_real_values_that_look_like_codes_are_kept(x):
+    x = x.astype(float)
+    assert judged(x).real[20:].all() and not outliers.codes_in(x[:, None]).any()
+
+
+def test_a_user_names_codes_or_has_none_recognised():
+    x = np.select([STEPS % 50 == 7, STEPS == 2000], [0, -9999], SENSOR)
+    np.testing.assert_array_equal(judged(x, codes=0).real, x > 0)
+    assert judged(x, codes=False).real.all()
+    with pytest.raises(ValueError, match="`error_codes`"):
+        rb.OnlineForecaster(1, error_codes="-200")
+
+
+def test_pulses_are_believed_once_they_recur_and_all_are_real():
+    found = judged(SENSOR + 400 * (STEPS % 300 == 299))
+    assert np.flatnonzero(~found.good).tolist() == [299] and found.real.all()
+
+
+def test_the_range_forgets_what_it_once_believed():
+    x = np.tile(SENSOR, 7)
+    x[[500, 900, 20_000]] = 600
+    assert np.flatnonzero(~judged(x).good).tolist() == [500, 20_000]
+
+
+def test_steps_taken_singly_get_the_verdicts_of_a_long_chunk():
+    x = SENSOR[:600] + 900 * (STEPS[:600] > 400)
+    x[[30, 31, 200, 350]], x[100:120] = [-200, -200, 5e4, 700], np.nan
+    np.testing.assert_equal(*(tuple(judged(x, cuts)) for cuts in ((), range(1, 600))))
+
+
+def test_a_learner_is_guarded_by_default_and_its_padding_is_no_reading():
+    x = 5 + normal(1, 400, 2) / 10
+    model = chain(keras.layers.Masking(), keras.layers.Dense(1))
+    model.compile(keras.optimizers.SGD(0.005), "mse", gradient=rb.BPTT(1))
+    y = x[..., :1].copy()
+    x[0, 200:210], y[0, 300] = 0, -9999
+    with pytest.warns(RuntimeWarning) as told:
+        predicted = rb.OnlineLearner(model).learn(x, y)
+    assert [str(w.message)[:32] for w in told] == ["Left out an error code in target"]
+    assert abs(predicted - y)[0, 301:].max() < 0.6 and model.optimizer.iterations == 389
+
+
+U = normal(600).astype(float)
+Y = lfilter([1], [1, -0.9], U) + 0.01 * normal(600)
+
+
+def identified(u, y, **options):
+    model = rb.models.AR(1)
+    model.identify(u, y, **options)
+    return model
+
+
+@pytest.mark.filterwarnings("ignore:.*lack a reading")
+@pytest.mark.parametrize(("value", "every"), [(-9999, 5), (-200, 40), (4321, 400)])
+def test_codes_and_spikes_in_a_record_are_gaps(value, every):
+    at = STEPS[:600] % every == every - 1
+    with pytest.warns(UserWarning, match=f"first {value} at step {every - 1}"):
+        found = identified(U, np.where(at, value, Y))
+    assert found.coefficients == identified(U, np.where(at, np.nan, Y)).coefficients
+    with pytest.warns(UserWarning, match="in `u`"):
+        found = identified(np.where(at, value, U), Y)
+    assert found.coefficients.item() == pytest.approx(0.9, abs=0.002)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_pulse_that_the_plant_answers_is_no_spike():
+    u = np.where(STEPS[:600] == 300, 500, U)
+    assert identified(u, np.roll(u, 1) + Y).noise_variance > 0
+    assert (
+        identified(U, np.where(STEPS[:600] == 9, -9999, Y), error_codes=False).noise_variance > 1e4
+    )
+
+
+@pytest.mark.filterwarnings("ignore:Took", "ignore:.*lack a reading")
+def test_a_prediction_takes_codes_for_gaps_also_after_loading(tmp_path):
+    identified(U, Y, error_codes=[7]).save(tmp_path / "m.keras")
+    model = keras.saving.load_model(tmp_path / "m.keras")
+    expected = model.forecast(U, np.append(Y[:-1], np.nan), 2, U[:2])
+    for code in 7, -200, -9999, 54321:
+        np.testing.assert_array_equal(
+            model.forecast(U, np.append(Y[:-1], code), 2, U[:2]), expected
+        )
+    with pytest.raises(ValueError, match="an error code"):
+        model.forecast(U, Y, 2, [0, -9999])
+
+
+def test_an_output_among_the_inputs_is_refused():
+    with pytest.raises(ValueError, match="Column 1 of `u` is column 0 of `y`"):
+        identified(np.c_[U, Y], Y)

@@ -1,0 +1,189 @@
+"""The forecaster without its network, which needs no compiling: seasons, inputs and outages."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.signal import lfilter
+from threadpoolctl import threadpool_info, threadpool_limits
+from training.support import normal
+
+import keras_rnnbook as rb
+from keras_rnnbook import _blas
+from keras_rnnbook.online import forecaster as module
+from keras_rnnbook.online import seasons
+from keras_rnnbook.online.blend import Blend
+from keras_rnnbook.online.memory import Memory
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*The learner goes on")
+
+
+@pytest.fixture(autouse=True)
+def without_network(monkeypatch):
+    class Silent:
+        def __init__(self, *_):
+            self.told = []
+
+        def check(self, *_):
+            pass
+
+        def forecast(self, _, targets):
+            return np.zeros(targets.shape)
+
+    monkeypatch.setattr(module, "Network", Silent)
+    monkeypatch.setattr(module, "default_network", lambda *_: None)
+
+
+def noise(*shape):
+    return normal(*shape).astype(float)
+
+
+def rmse(y, horizon, start, known=None, **options):
+    ahead = rb.OnlineForecaster(horizon, **options).update(y, known)[:-horizon, -1, 0]
+    truth = np.reshape(y, (len(y), -1))[horizon:, 0]
+    return np.sqrt(np.nanmean((ahead - truth)[start:] ** 2))
+
+
+@pytest.mark.parametrize(
+    ("periods", "size"), [([12], 60), ([7], 400), ([24, 168], 900), ([517], 1600), ([5, 37], 700)]
+)
+def test_seasons_are_found_from_the_values(periods, size):
+    x = sum(np.resize(noise(period), size) for period in periods) + 0.3 * noise(size)
+    x = x + np.arange(size) / 50
+    x[::29] = np.nan
+    assert seasons.found_in(x[:, None], []) == periods
+
+
+@pytest.mark.parametrize("pole", [0, 0.9, 1])
+def test_none_is_found_in_noise(pole):
+    assert seasons.found_in(lfilter([1], [1, -pole], noise(2000, 4), axis=0), []) == []
+
+
+@pytest.mark.parametrize(
+    ("step", "expected"),
+    [("30min", [48, 336]), ("D", [7, 364]), ("B", [5, 260]), ("W", [52]), ("MS", [12])],
+)
+def test_seasons_are_found_from_the_times(step, expected):
+    size, forecaster = seasons.first_usable(expected[-1]), rb.OnlineForecaster(1)
+    forecaster.update(pd.Series(noise(size), pd.date_range("2020-01-01", periods=size, freq=step)))
+    assert forecaster.seasons == expected
+
+
+def test_a_season_longer_than_the_lags_is_learned_and_scored():
+    y = 3 * np.resize(noise(300), 1500) + noise(1500)
+    assert rmse(y, 3, 900) < 1.3  # The last season's value has 1.41.
+    forecaster = rb.OnlineForecaster(1, season=300)
+    forecaster.update(y)
+    assert forecaster.error.last_season.item() == pytest.approx(np.sqrt(2), rel=0.06)
+    assert rmse(y[:700], 1, 500, season=[]) > 2.5
+
+
+def test_eight_years_of_months_beat_the_last_season():
+    y = 10 + np.arange(96) / 8 + 3 * np.resize(noise(12), 96) + 0.5 * noise(96)
+    assert rmse(y, 1, 48) < 0.8  # The last season's value has 1.66.
+
+
+def test_known_inputs_and_other_channels_reach_the_regression():
+    u = noise(604)
+    y = lfilter([0, 0, 1], [1, -0.8], u)[:600] + 0.05 * noise(600)
+    assert rmse(1e6 + y, 4, 300, 1e-6 * u) < 0.08
+    assert rmse(np.c_[y, noise(600, 11), u[:600]], 2, 300) < 0.1
+
+
+def test_pulses_that_recur_or_are_announced_are_learned():
+    y = 10 + 0.1 * noise(900) + 5 * (np.arange(900) % 24 == 0) * (np.arange(900) > 300)
+    assert rmse(y, 1, 600) < 0.3
+    holiday = np.isin(np.arange(701), [400, 477, 690]) * 1.0
+    ahead = rb.OnlineForecaster(1).update(100 + 30 * holiday[:700] + noise(700), holiday)
+    assert ahead[689].item() == pytest.approx(130, abs=5)
+
+
+def test_the_error_scores_every_real_reading_beside_the_true_last_value():
+    y = np.sin(np.arange(900) / 4) + 0.05 * noise(900)
+    y[500], y[np.arange(900) % 10 > 7] = 30, np.nan
+    forecaster = rb.OnlineForecaster(1)
+    ahead = forecaster.update(np.where(np.arange(900) % 20 == 9, -200, y))[:-1, 0, 0]
+    both = ahead, pd.Series(y).ffill()[:-1].to_numpy()
+    expected = [np.sqrt(np.nanmean((x - y[1:]) ** 2)) for x in both]
+    np.testing.assert_allclose(np.ravel(forecaster.error), expected)
+
+
+@pytest.mark.parametrize(
+    ("make", "widest"),
+    [
+        (lambda t: 10 * np.sin(t / 90) + 7 * np.sin(t / 37) + 0.01 * noise(len(t)), 30),
+        (lambda t: 5 * np.sin(t * np.pi / 12) + noise(len(t)), 3),
+        (lambda t: noise(len(t)), 3),
+    ],
+)
+def test_intervals_hold_through_an_outage_without_growing_past_need(make, widest):
+    t = np.arange(800)
+    y = make(t)
+    _, lower, upper = rb.OnlineForecaster(1).update(np.where(t < 700, y, np.nan), interval=True)
+    lower, upper = lower[700:-1, 0, 0], upper[700:-1, 0, 0]
+    assert np.mean((lower <= y[701:]) & (y[701:] <= upper)) > 0.8
+    assert (upper - lower).max() < 2 * widest
+
+
+def test_a_series_that_has_never_been_negative_gets_no_negative_forecast():
+    y = np.maximum(np.sin(np.arange(300) / 4) + 0.1 * noise(300), 0)
+    forecast, lower, _ = rb.OnlineForecaster(4).update(np.c_[y, y - 0.5], interval=True)
+    assert forecast[..., 0].min() == lower[..., 0].min() == 0 and lower[50:, :, 1].min() < -0.5
+
+
+def test_jumps_gaps_and_channels_without_noise_or_readings():
+    t = np.arange(700)
+    x = np.stack([np.sin(t / 4), noise(700) + 100 * (t > 400), 0 * t + 5, np.nan * t], axis=1)
+    ahead = rb.OnlineForecaster(1).update(np.where((t % 17 == 0)[:, None], np.nan, x))
+    misses = (ahead[:-1, 0] - x[1:])[420:]
+    assert (np.sqrt(np.mean(misses[:, :3] ** 2, axis=0)) <= [0.01, 1.3, 0]).all()
+    assert np.isnan(ahead[..., 3]).all()
+
+
+def test_missing_rows_give_what_rows_of_nan_give_and_the_latest_forecast_is_labelled():
+    hours = pd.date_range("2026", periods=202, freq="h")
+    feed = pd.Series(np.sin(np.arange(200) / 4) + 0.1 * noise(200), hours[:200], name="load")
+    kept, forecaster = np.r_[:150, 160:200], rb.OnlineForecaster(2)
+    with pytest.raises(ValueError, match="Call `update` first"):
+        forecaster.forecast()
+    found = forecaster.update(feed.iloc[kept], interval=True)
+    expected = rb.OnlineForecaster(2).update(feed.iloc[kept].asfreq("h"), interval=True)
+    np.testing.assert_array_equal(found, np.array(expected)[:, kept])
+    for latest, whole in zip(forecaster.forecast(interval=True), found, strict=True):
+        assert latest.to_dict() == dict(zip(hours[200:], whole[-1, :, 0], strict=True))
+
+
+def test_the_blend_finds_the_weights_with_the_least_error():
+    blend = Blend(3, 1, 1)
+    blend.take(np.array([-1]))
+    for a, b, c in noise(3000, 3):
+        blend(np.reshape([a, 2 * b, 3 * a + c], (3, 1, 1)), np.zeros(1))
+    np.testing.assert_allclose(blend.weights.ravel(), [0.8, 0.2, 0], atol=0.03)
+
+
+def test_every_array_that_changes_is_stored():
+    def arrays(memory):
+        yield from (
+            (memory, key, x) for key, x in vars(memory).items() if isinstance(x, np.ndarray)
+        )
+        for value in vars(memory).values():
+            if isinstance(value, Memory):
+                yield from arrays(value)
+
+    forecaster = rb.OnlineForecaster(2)
+    forecaster.update(noise(1, 2), noise(3))
+    before = [(memory, key, x.copy()) for memory, key, x in arrays(forecaster._ensemble)]
+    forecaster.update(noise(60, 2), noise(62))
+    for memory, key, x in before:
+        assert key in memory.arrays() or np.array_equal(x, getattr(memory, key)), key
+
+
+def test_linear_algebra_runs_on_one_thread_and_the_limit_is_put_back():
+    def threads():
+        return min(x["num_threads"] for x in threadpool_info() if x["user_api"] == "blas")
+
+    with threadpool_limits(2):
+        with _blas.one_thread():
+            with _blas.one_thread():
+                assert threads() == 1
+            assert threads() == 1
+        assert threads() == 2

@@ -1,0 +1,101 @@
+"""Forecasts that use the measurements, and the candidates for friction and for a magnitude."""
+
+import keras
+import numpy as np
+import pytest
+from scipy.signal import lfilter
+from sysid import plants
+
+import keras_rnnbook as rb
+from keras_rnnbook.sysid import calibration, experiment, selection
+from keras_rnnbook.sysid.candidates import FORMS, Candidate
+
+
+def disturbed(steps, seed):
+    """A lag under a slow disturbance and a little noise."""
+    random = np.random.default_rng(seed)
+    u, drift = plants.held(random, steps, 5), lfilter([0.03], [1, -0.9], random.normal(size=steps))
+    return u, lfilter([0, 0.4], [1, -0.6], u) + drift + 0.02 * random.normal(size=steps)
+
+
+def rmse(model, u, y, steps):
+    return np.sqrt(np.mean((model.predict_ahead(u, y, steps) - y)[300:] ** 2))
+
+
+@pytest.fixture(scope="module")
+def models():
+    model, arx = rb.models.NARX([1], 1, hidden_units=()), rb.models.AR(6, input_delays=6)
+    model.identify(*disturbed(2000, 0), verbose=False)
+    arx.identify(*disturbed(2000, 0))
+    return model, arx
+
+
+@pytest.mark.parametrize("steps", [1, 3, 10, 100])
+def test_a_model_fitted_to_free_runs_predicts_as_well_as_arx(models, steps):
+    own, arx = (rmse(model, *disturbed(1500, 1), steps) for model in models)
+    assert own < 1.03 * arx
+
+
+@pytest.mark.parametrize("steps", [1, 20, 100])
+def test_a_sensors_offset_is_corrected(models, steps):
+    u, y = disturbed(1500, 1)
+    assert rmse(models[0], u, y + 1, steps) < 1.25 * rmse(models[0], u, y, steps)
+
+
+def test_a_loaded_model_and_its_stream_give_the_corrected_forecast(models, tmp_path):
+    models[0].save(tmp_path / "m.keras")
+    model, (u, y) = keras.saving.load_model(tmp_path / "m.keras"), disturbed(400, 2)
+    expected = models[0].forecast(u[:300], y[:300] + 1, 100, u[300:])
+    np.testing.assert_array_equal(model.forecast(u[:300], y[:300] + 1, 100, u[300:]), expected)
+    stream = rb.Stream(model)
+    stream.state = model.state_from(u[:300], y[:300] + 1)
+    padded = np.insert(u[300:], [3, 3, 50], np.nan)[None, :, None]
+    mask = ~np.isnan(padded[..., 0])
+    np.testing.assert_allclose(stream(padded, mask=mask)[mask].ravel(), expected, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_small_signal_on_a_large_offset_streams():
+    (u, y), model = disturbed(300, 0), rb.models.NARX([1], 1, hidden_units=())
+    model.identify(u, y := 1e7 + 0.01 * y, iterations=5, verbose=False)
+    stream = rb.Stream(model)
+    stream.state = model.state_from(u[:200], y[:200])
+    expected = model.forecast(u[:200], y[:200], 100, u[200:])
+    np.testing.assert_allclose(stream(u[None, 200:]).ravel(), expected, atol=1e-6, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("plant", "forms"),
+    [(plants.sliding, ["friction"]), (plants.rectified, ["magnitude"]), (plants.duffing, [])],
+)
+def test_a_structure_is_offered_where_the_records_suggest_it(plant, forms):
+    u, y = plant(1000, seed=0)
+    scaled = experiment.Experiment(u, plants.noisy(y, 0.002, 0)).scaled
+    assert [name for name, form in FORMS.items() if form.suits(scaled)] == forms
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("plant", "steps", "order", "form"),
+    [(plants.sliding, 2000, 2, "friction"), (plants.rectified, 300, 3, "magnitude")],
+)
+def test_each_structure_fits_its_plant_and_is_refitted_however_short_the_time(
+    plant, steps, order, form, monkeypatch
+):
+    def proposals(*_):
+        yield Candidate(rb.models.NARX, 2, 0, (0,), "one step")
+        yield Candidate(rb.models.StateSpace, order, 2, (0,), form)
+        monkeypatch.setattr(selection, "monotonic", lambda: 1e9)
+
+    monkeypatch.setattr(selection, "monotonic", lambda: 0.0)
+    monkeypatch.setattr(selection, "proposals", proposals)
+    u, y = plant(steps, seed=0)
+    model = rb.models.select(u, plants.noisy(y, 0.01, 0), verbose=False)
+    chosen = model.trials[model.trials.chosen]
+    assert (chosen.form.item(), chosen.data.item()) == (form, "all")
+    assert rb.models.diagnose(model, *plant(steps, seed=1)).fit > 95
+
+
+def test_intervals_are_never_narrower_than_the_held_out_errors():
+    fitted, held_out = np.array([[1.0], [2], [2], [4]]), np.array([[0.5], [3], [4]])
+    assert calibration.calibrated(fitted, held_out).ravel().tolist() == [1, 3, 4, 8]
