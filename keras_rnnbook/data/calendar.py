@@ -130,9 +130,10 @@ def _rule(dates: Index, usual: Spacing) -> Any:
     plain = pd.DateOffset(days=int(days)) if days.is_integer() else pd.Timedelta(seconds=usual.step)
     if steps.is_daily(dates, usual.step):
         had = np.any(steps.weekend_days(dates), axis=0)
+        had[0] |= not steps.weekend_days_between(dates)[:, 0].any()  # Most work on Fridays.
         if had.all() or (usual.gapless and dates.freqstr != "B"):
             return plain
-        return offsets.CustomBusinessDay(weekmask=np.r_[np.ones(5, bool), had].tolist())
+        return offsets.CustomBusinessDay(weekmask=np.r_[np.ones(4, bool), had].tolist())
     if days < 1:
         return plain
     rules = [plain, offsets.SemiMonthBegin(), offsets.SemiMonthEnd()]

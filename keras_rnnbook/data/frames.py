@@ -1,8 +1,6 @@
 """Data frames and series of any library, through Narwhals."""
 
-import re
 from collections.abc import Sequence
-from datetime import datetime
 from decimal import Decimal
 from numbers import Real
 from typing import Any, NamedTuple
@@ -10,9 +8,8 @@ from typing import Any, NamedTuple
 import narwhals as nw
 import numpy as np
 
-from keras_rnnbook.data.times import Index, Times, are_years, gaps, index_of, parse
-
-_TIME_NAMES = re.compile(r"time|date|epoch|year|^(ts?|month|day)$", re.IGNORECASE)
+from keras_rnnbook.data import time_columns
+from keras_rnnbook.data.times import Index, Times, parse
 
 
 class Form(NamedTuple):
@@ -79,22 +76,24 @@ def by_name(frame: nw.DataFrame[Any], what: str, names: Sequence[str]) -> nw.Dat
 def read(name: str, given: Any, names: Sequence[str] | None, inputs: bool = False) -> Table:
     """An array or a table, cut to the columns of these `names`.
 
-    Among `inputs`, a column of years also stays an input, as it may stand for a trend.
+    Among `inputs`, columns of years or months also stay inputs, as for a trend or a season.
     """
     what = f"`{name}`"
     found = table(given, what, names)
     index = None if found is None else nw.maybe_get_index(found)
     times = None if index is None else parse(index)
     if isinstance(found, nw.DataFrame):
-        time_columns: list[Any] = []
-        if times is None or times.unit != "seconds":
-            times, time_columns = _column_of_times(found, names or ()) or (times, [])
-        stays = inputs and times is not None and are_years(times.values)
-        present = [key for key in found.columns if stays or key not in time_columns]
+        present, time_column = found.columns, None
+        undated = times is None or times.unit != "seconds"
+        if undated and (own := time_columns.find(found, names)):
+            times, time_column = own.times, own.times.labels.name
+            present = [
+                key for key in present if key not in own.columns or (inputs and own.calendar)
+            ]
         found = by_name(found, what, names or list(map(str, present)))
         parts = [_numbers(f"column '{x.name}' of {what}", x) for x in found.iter_columns()]
         values = np.column_stack(parts) if parts else np.zeros((0, 0))
-        form = Form(2, found.implementation.value, found.columns, *time_columns[:1])
+        form = Form(2, found.implementation.value, found.columns, time_column)
     elif found is not None:
         values = _numbers(what, found)
         form = Form(1, found.implementation.value, [found.name])
@@ -114,41 +113,6 @@ def _not_once(what: str, names: Sequence[str], present: list[str]) -> ValueError
         f"Expected {what} to have each of the columns {list(names)} once. Received: {present}. "
         "Pass `.to_numpy()` to match columns by position."
     )
-
-
-def _column_of_times(
-    frame: nw.DataFrame[Any], channels: Sequence[str]
-) -> tuple[Times, list[Any]] | None:
-    """The times in a frame's columns, and those columns, if they move on from row to row."""
-    found = {}
-    for column in frame.iter_columns():
-        numeric = column.dtype.is_numeric()
-        named = _TIME_NAMES.search(str(column.name)) and frame.shape[1] > 1
-        if str(column.name) in channels or (numeric and not named):
-            continue
-        times = parse(index_of(column.to_list(), column.name))
-        if times and (times.unit == "seconds" or (named and are_years(times.values))):
-            found[column.name] = times
-    dates = [times for times in found.values() if times.values.dtype.kind == "M"]
-    clocks = [times for times in found.values() if times.values.dtype.kind == "m"]
-    if len(dates) == len(clocks) == 1 and not _moves_on(dates[0], alone=False):
-        (date,), (clock,) = dates, clocks
-        text = [f"{a} {b}" for a, b in zip(map(_day, date.labels), clock.labels, strict=True)]
-        if both := parse(index_of(text, date.labels.name)):
-            return both, [date.labels.name, clock.labels.name]
-    moving = [(times, [key]) for key, times in found.items() if _moves_on(times, alone=True)]
-    moving = [entry for entry in moving if entry[0].unit == "seconds"] or moving
-    return moving[0] if len(moving) == 1 else None
-
-
-def _day(label: Any) -> Any:
-    return label.date() if isinstance(label, datetime) else label
-
-
-def _moves_on(times: Times, alone: bool) -> bool:
-    """`alone` is the answer for a single row."""
-    found = gaps(times.values)
-    return bool(np.mean(found != 0) > 0.5) if len(found) else alone
 
 
 def _numbers(what: str, given: Any) -> np.ndarray:

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from keras_rnnbook.data.scaling import varies
+
 # A user's choice: the codes to take besides the usual ones, or False for none at all.
 ErrorCodes: TypeAlias = float | Iterable[float] | bool | None
 Codes: TypeAlias = list[float] | bool
@@ -21,13 +23,15 @@ def _in_both_precisions(*codes: Any) -> np.ndarray:
 
 
 _NINES = np.round([10.0**k - last for k in range(2, 10) for last in (1, 0.1, 0.01)], 2)
-_INTEGER_ENDS = 2.0 ** np.array([7, 8, 10, 12, 14, 15, 16, 23, 24, 31, 32, 63, 64]) - 1
-_LOGGERS = np.r_[_NINES, _INTEGER_ENDS, 8888, 7777, 327.67, 655.35, 3276.7, 6553.5]
-_ROUND = np.outer(range(1, 10), 10.0 ** np.arange(7)).ravel()
+_INTEGER_ENDS = 2.0 ** np.array([15, 16, 23, 24, 31, 32, 63, 64]) - 1
+_LOGGERS = np.r_[_NINES[1:], _INTEGER_ENDS, 8888, 7777, 327.67, 655.35, 3276.7, 6553.5]
 # What loggers write for no reading. Real set points and counts can take these values too.
 _LIKELY = _in_both_precisions(
-    _LOGGERS, 10.0 ** np.arange(6, 30), -_LOGGERS, -_ROUND, -_INTEGER_ENDS - 1, -273.15, -3276.8
+    *(_LOGGERS[_LOGGERS > 100], 10.0 ** np.arange(6, 30), -_LOGGERS, -_INTEGER_ENDS - 1),
+    *(-99, -127, -128, -200, -273.15, -3276.8),
 )
+# An input takes these at its limits, so they count only in what is forecast or identified.
+_LIKELY_IF_MEASURED = _in_both_precisions(_LIKELY, -1, -9, 99.9, 255, -300, -900, -1e3, -1e4, -1e5)
 _SURE = _in_both_precisions(
     _NINES[_NINES >= 9999], -_NINES[_NINES >= 999], 2.0 ** np.array([15, 16, 31, 32]) - 1, -(2**15)
 )
@@ -35,7 +39,7 @@ _FIRST_READINGS = 12  # which say too little about a channel to vouch for a larg
 _RESOLUTIONS = 20  # the least distance of a code from the readings, in their finest steps
 _RATIO = 300  # the distance of an outlier from a constant channel, in times the smaller value
 _RESIDUE = 1e-9  # what rounding may leave of a zero, which gives no size to go by
-FAR = 30  # times a record's usual range
+FAR, _SPIKE = 30, 5  # times a record's usual range; the latter for a single step
 NEAR = 10  # the distance up to which an outlier may well be real
 RECURRING = 3  # outliers, which are then taken for real pulses
 _RESPONSE = 200  # steps, within which an output answers a pulse in an input
@@ -76,7 +80,7 @@ def is_named(x: np.ndarray, codes: Codes) -> Any:
     return np.isin(x, _in_both_precisions(codes))
 
 
-def is_code(x: np.ndarray, usual: Range) -> np.ndarray:
+def is_code(x: np.ndarray, usual: Range, measured: bool) -> np.ndarray:
     """A value that loggers use for no reading, where it stands apart from the real readings."""
     large = x <= -99
     outside, width = np.maximum(usual.low - x, x - usual.high), usual.high - usual.low
@@ -86,7 +90,9 @@ def is_code(x: np.ndarray, usual: Range) -> np.ndarray:
     sensor = usual.changes >= np.minimum(usual.count / 2, 20)
     sensor = sensor & (outside > _RESOLUTIONS * usual.resolution)
     early = (usual.count < _FIRST_READINGS) & (large | ((x >= 999) & (x < 1e6)))
-    listed = np.isin(x, _SURE) | (np.isin(x, _LIKELY) & (sensor | early))
+    listed = np.isin(x, _SURE) | (
+        np.isin(x, _LIKELY_IF_MEASURED if measured else _LIKELY) & (sensor | early)
+    )
     return (apart & listed) | (abs(x) >= 1e30)
 
 
@@ -100,11 +106,15 @@ def distance(x: np.ndarray, usual: Range) -> np.ndarray:
 
 
 @np.errstate(all="ignore")
-def codes_in(x: np.ndarray, before: tuple[np.ndarray, np.ndarray] | None = None) -> np.ndarray:
+def codes_in(
+    x: np.ndarray, measured: bool, before: tuple[np.ndarray, np.ndarray] | None = None
+) -> np.ndarray:
     """Flags for a record, `(time, channels)`. `before` is the range that a model knows."""
     found = np.zeros(x.shape, bool)
     for j, column in enumerate(x.T):
-        doubtful = np.isin(column, _LIKELY) | (abs(column) >= 1e30)
+        doubtful = np.isin(column, _LIKELY_IF_MEASURED if measured else _LIKELY) | (
+            abs(column) >= 1e30
+        )
         usual = Range.of(column[~doubtful & ~np.isnan(column)])
         if before is not None:
             usual = usual._replace(
@@ -113,7 +123,7 @@ def codes_in(x: np.ndarray, before: tuple[np.ndarray, np.ndarray] | None = None)
         # In a long record, the lack of other values shows a set point.
         if len(column) >= 2 * _FIRST_READINGS or before is None:
             usual = usual._replace(count=max(usual.count, _FIRST_READINGS))
-        found[doubtful, j] = is_code(column[doubtful], usual)
+        found[doubtful, j] = is_code(column[doubtful], usual, measured)
     return found
 
 
@@ -121,15 +131,30 @@ def codes_in(x: np.ndarray, before: tuple[np.ndarray, np.ndarray] | None = None)
 def distances_in(x: np.ndarray, usual: tuple[np.ndarray, np.ndarray] | None = None) -> np.ndarray:
     """Of a record's readings from the `usual` lows and highs, or else from most of the record."""
     some = np.where(np.isnan(x).all(axis=0), 0, x)
-    low, high = np.array(usual or np.nanquantile(some, [0.02, 0.98], axis=0))
+    low, high = np.array(usual or np.nanquantile(some, [0.05, 0.95], axis=0))
     return (high > low) * distance(x, Range(low, high, np.inf, np.inf, np.inf))
 
 
-def spikes(distances: np.ndarray) -> np.ndarray:
-    """Flags for rare readings that are far out, between neighbours that are not."""
-    far, padded = distances > FAR, np.pad(distances, [(1, 1), (0, 0)], constant_values=np.nan)
-    alone = np.fmax(padded[:-2], padded[2:]) < distances / NEAR
-    return far & alone & (far.sum(axis=0) < max(RECURRING, len(far) / 200))
+def spikes(x: np.ndarray, distances: np.ndarray) -> np.ndarray:
+    """Flags for readings far out between neighbours that are not: rare ones, or of one value."""
+    padded = np.pad(distances, [(1, 1), (0, 0)], constant_values=np.nan)
+    found = (distances > _SPIKE) & (np.fmax(padded[:-2], padded[2:]) < distances / NEAR)
+    rare = np.sum(distances > _SPIKE, axis=0) < max(RECURRING, len(x) / 200)
+    return found & (rare | ~varies(np.where(found, x, np.nan)))
+
+
+@np.errstate(all="ignore")
+def has_one(x: np.ndarray) -> bool:
+    """Whether one of a few readings, `(time, channels)`, is far from all others of its channel."""
+    for column in x.T:
+        if len(levels := np.unique(column[~np.isnan(column)])) > 4:
+            below, above = (
+                distances_in(levels[:1], (levels[1], levels[-1])),
+                distances_in(levels[-1:], (levels[0], levels[-2])),
+            )
+            if max(below.item(), above.item()) > FAR:
+                return True
+    return False
 
 
 def spikes_among(errors: np.ndarray, usual: float) -> np.ndarray:
@@ -140,6 +165,6 @@ def spikes_among(errors: np.ndarray, usual: float) -> np.ndarray:
 def spikes_in(u: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Flags for the spikes in a plant's record that the plant does not explain."""
     inputs, outputs, window = distances_in(u), distances_in(y), np.ones(_RESPONSE)
-    driven = np.convolve((inputs > FAR).any(axis=1), window)[: len(y)] > 0
+    driven = np.convolve((inputs > 1).any(axis=1), window)[: len(y)] > 0
     answered = np.convolve((outputs[::-1] > 1).any(axis=1), window)[: len(y)][::-1] > 0
-    return spikes(inputs) & ~answered[:, None], spikes(outputs) & ~driven[:, None]
+    return spikes(u, inputs) & ~answered[:, None], spikes(y, outputs) & ~driven[:, None]

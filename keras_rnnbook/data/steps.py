@@ -10,6 +10,7 @@ from keras_rnnbook.data.times import BY_POSITION, DAY, Index, Times, gaps
 
 LEFT_OUT = -1  # the step of a row that stands at none
 _JITTER = 0.2  # of a step
+_PHASE_MEMORY = 0.8  # how much of a row's lateness the next one is expected to make up
 _OTHER_RATE = 6  # gaps in a row that are too short, or too long for one step and too short for two
 _ROUND_STEPS = np.outer([1e-3, 1, 60], [1, 2, 3, 5, 10, 15, 20, 30, 50, 60, 100, 120]).ravel()
 _LONGEST_GAP = 1024  # steps. A model of a plant has forgotten by then, so no more are filled in.
@@ -25,12 +26,13 @@ def usual_step(found: np.ndarray) -> float:
     """From the gaps between rows, most of which may span missing rows."""
     short = np.sort(found)[len(found) // 4]
     single = found[(found > 0.7 * short) & (found < 1.5 * short)]
+    if np.mean(single == np.median(single)) < 0.5 and short < 12 * DAY:  # The times jitter.
+        step = found[abs(found / np.median(single) - 1) < 0.6].mean()
+        nearest = _ROUND_STEPS[abs(_ROUND_STEPS - step).argmin()]
+        return float(nearest if abs(nearest / step - 1) < 0.03 else step)
     if short > 12 * DAY:  # Months differ in length.
         return float(single.mean())
-    step = float(np.sort(single)[(len(single) - 1) // 2])
-    nearest = _ROUND_STEPS[abs(_ROUND_STEPS - step).argmin()]
-    jitters = np.mean(single == step) < 0.5
-    return float(nearest) if jitters and abs(nearest / step - 1) < 0.03 else step
+    return float(np.sort(single)[(len(single) - 1) // 2])
 
 
 def spacing_of(times: Times | None) -> Spacing | None:
@@ -47,14 +49,14 @@ def is_daily(values: Index, step: Any) -> Any:
 
 
 def weekend_days(dates: Index) -> np.ndarray:
-    """`(time, 2)`: whether each date is a Saturday, and whether a Sunday."""
-    return np.asarray(dates.day_of_week)[:, None] == [5, 6]
+    """`(time, 3)`: whether each date is a Friday, a Saturday or a Sunday. Any may be a day off."""
+    return np.asarray(dates.day_of_week)[:, None] == [4, 5, 6]
 
 
 def weekend_days_between(dates: Index) -> np.ndarray:
-    """`(time - 1, 2)`: the Saturdays and the Sundays that lie between each date and the next."""
+    """`(time - 1, 3)`: how many of each of those days lie between each date and the next."""
     days = dates.tz_localize(None).to_numpy().astype("datetime64[D]")
-    counts = [np.busday_count(days[:-1] + 1, days[1:], day) for day in ("Sat", "Sun")]
+    counts = [np.busday_count(days[:-1] + 1, days[1:], day) for day in ("Fri", "Sat", "Sun")]
     return np.stack(counts, axis=1).clip(0)
 
 
@@ -100,17 +102,17 @@ def check_rate(name: str, ratios: np.ndarray, places: "Places") -> None:
         )
 
 
-def whole_steps(ratios: np.ndarray, early: float = 0.0) -> tuple[np.ndarray, float]:
+def whole_steps(ratios: np.ndarray, late: float = 0.0) -> tuple[np.ndarray, float]:
     """The steps from each row to the next. A row that comes too early for a step gets zero.
 
-    `early` is how far the row before was past the last one that got a step. It is returned too.
+    `late` is how far the row before was past its step. That of the last row is returned too.
     """
     counts = np.floor(ratios + 0.5).astype(int)
-    if early or not counts.all():
+    if late or (ratios != counts).any():
         for row, ratio in enumerate(ratios.tolist()):
-            counts[row] = int(early + ratio + 0.5)
-            early = 0.0 if counts[row] else early + ratio
-    return counts, early
+            counts[row] = count = max(int(late + ratio + 0.5), 0)
+            late = (late + ratio - count) * (_PHASE_MEMORY if count else 1)
+    return counts, late
 
 
 def notes(name: str, counts: np.ndarray, places: "Places") -> list[str]:
@@ -156,7 +158,7 @@ def of_record(
         if not (fitted and fitted.gapless):
             if is_daily(dated, step):
                 ratios -= weekend_days_between(dated) @ ~weekend_days(dated).any(axis=0)
-            if dated.dtype.kind == "M" and len(found) > 2 and dated.inferred_freq:
+            if dated.dtype.kind == "M" and type(dated)(dated, freq="infer").freq:
                 ratios = np.ones(len(found))
         check_rate(name, ratios, places)
         counts, _ = whole_steps(ratios)

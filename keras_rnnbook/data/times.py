@@ -26,6 +26,7 @@ _SPELLINGS: dict[str, dict[str, Any]] = {
     "day first": {"format": "mixed", "dayfirst": True},
     "year first": {"format": "mixed", "yearfirst": True},
     "clock": {"format": "mixed"},
+    "%G%V": {"format": "%G%V%u"},
     "%b-%y": {"format": "%b-%y"},
     **{form: {"format": form} for form in _DIGITS.values()},
     **{unit: {"unit": unit} for unit in _PER_SECOND},
@@ -70,6 +71,10 @@ def parse(labels: Index, spellings: Sequence[str] = ()) -> Times | None:
     """None if the labels are no times. `spellings` are those that earlier labels have left."""
     import pandas as pd
 
+    if labels.nlevels > 1:
+        levels = (parse(labels.get_level_values(i), spellings) for i in range(labels.nlevels))
+        dated = [times for times in levels if times and times.unit == "seconds"]
+        return dated[0] if len(dated) == 1 else None
     if isinstance(labels, pd.PeriodIndex):
         return Times(labels, labels.to_timestamp())
     kind = pd.api.types.infer_dtype(labels, skipna=True)
@@ -77,7 +82,7 @@ def parse(labels: Index, spellings: Sequence[str] = ()) -> Times | None:
         return Times(labels, labels)
     if labels.dtype.kind == "m" or kind == "timedelta":
         return Times(labels, pd.TimedeltaIndex(list(labels), name=labels.name))
-    if labels.nlevels > 1 or kind == "boolean" or not len(labels):
+    if kind == "boolean" or not len(labels):
         return None
     if labels.dtype.kind == "M" or kind in ("date", "datetime"):
         return Times(labels, _dates(labels, "year first"))
@@ -86,6 +91,8 @@ def parse(labels: Index, spellings: Sequence[str] = ()) -> Times | None:
         return _parse_numbers(labels, pd.Index(numbers), spellings)
     text = labels.astype(object).astype(str).str.strip()
     typical = str(text[(len(text) - 1) // 2])
+    if text.str.fullmatch(r"\d{4}-?Q\d").all():
+        return Times(labels, pd.PeriodIndex(text, freq="Q").to_timestamp(), ("year first",))
     return _most_even(labels, text, _narrowed(_spellings_of_text(typical), spellings))
 
 
@@ -107,7 +114,7 @@ def gaps(values: Index) -> np.ndarray:
 def spelled(values: Index, spellings: Sequence[str]) -> Index:
     """Dates as numbers again, if that is how they came."""
     spelling = spellings[0] if spellings else None
-    if spelling in _DIGITS.values():
+    if spelling in (*_DIGITS.values(), "%G%V"):
         return values.strftime(spelling).astype("int64")
     if spelling in _PER_SECOND:
         whole, rest = np.divmod(values.as_unit("ns").asi8, 10**9 // _PER_SECOND[spelling])
@@ -130,9 +137,8 @@ def _parse_numbers(labels: Index, values: Index, spellings: Sequence[str]) -> Ti
     whole = bool(np.all(numbers(values.dropna()) % 1 == 0))
     digits = f"{typical:.0f}"
     if whole and len(digits) in _DIGITS and _YEARS[0] <= int(digits[:4]) <= _YEARS[1]:
-        form = _DIGITS[len(digits)]
-        if _dates(values.dropna(), form).notna().all():
-            found = [form]
+        forms = [_DIGITS[len(digits)], *["%G%V"] * (len(digits) == 6)]
+        found = [form for form in forms if _dates(values.dropna(), form).notna().all()][:1] or found
     dates = _most_even(labels, values, _narrowed(found, spellings))
     counting = values.dtype.kind in "iu" and labels.name is None and not are_years(values)
     return dates or Times(labels, values, row_numbers=counting)
@@ -182,8 +188,8 @@ def _unevenness(dates: Index) -> tuple[int, int, int, float]:
 def _dates(given: Index, spelling: str) -> Index:
     import pandas as pd
 
-    if spelling in _DIGITS.values():
-        given = given.astype("Int64").astype(str)
+    if spelling in (*_DIGITS.values(), "%G%V"):  # A week is dated by its first day.
+        given = given.astype("Int64").astype(str) + "1" * (spelling == "%G%V")
     if spelling in _PER_SECOND and given.dtype.kind == "f":  # A float holds no nanoseconds.
         given, spelling = (given * (1e6 / _PER_SECOND[spelling])).round(), "us"
     options = _SPELLINGS[spelling] | {"errors": "coerce"}

@@ -21,8 +21,11 @@ class Clock(NamedTuple):
     times: list[float]  # the latest
     rows: int = 0
     step: float | None = None
-    early: float = 0.0  # how many steps the latest row was past the last one that got a step
-    weekend: tuple[bool, ...] = (False, False)  # whether a Saturday and a Sunday have had a row
+    late: float = 0.0  # how far the latest row was past its step, in steps
+    left_out: bool = False  # whether it came too early for a step of its own
+    weekend: tuple[bool, ...] = (
+        False,
+    ) * 3  # whether a Friday, a Saturday and a Sunday have had a row
     # How the times were written.
     label: Any = None  # the last
     labels: tuple[Any, ...] = ()  # the latest, while they can be read in several ways
@@ -66,7 +69,7 @@ class Clock(NamedTuple):
     def labels_after(self, count: int) -> Index:
         """Those of the coming steps, or None while the step is unknown."""
         # A row that came too early got no step, so the steps go on from the one before.
-        last = self.times[-1] - self.early * (self.step or 0)
+        last = self.times[-1] - self.left_out * self.late * (self.step or 0)
         values = self.to_index(
             [*(time for time in self.times if time < last - (self.step or 0) / 4), last]
         )
@@ -123,17 +126,18 @@ def place(clock: Clock | None, times: Times, values: np.ndarray) -> Placed:
     places = places._replace(rows=places.rows[own])
     _check_gaps(ratios[own], places)
     counts[rows[0]] = 1
-    counts[places.rows], early = steps.whole_steps(ratios[own], clock.early)
+    counts[places.rows], late = steps.whole_steps(ratios[own], clock.late)
     if clock.dated:
         known: dict[tuple[float, int], list[int]] = {}
-        days = np.where(steps.is_daily(new, step[own]), 5 + had[1:][own].sum(axis=1), 7)
+        days = np.where(steps.is_daily(new, step[own]), 4 + had[1:][own].sum(axis=1), 7)
         for row, key in zip(places.rows, zip(step[own], days, strict=True), strict=True):
             calendars[row] = known.get(key) or known.setdefault(key, seasons.of_calendar(*key))
     clock = clock._replace(
         times=joined[-_KEPT:].tolist(),
         rows=clock.rows + len(rows),
         step=float(step[-1]) if len(gaps) else clock.step,
-        early=early,
+        late=late,
+        left_out=not counts[rows[-1]],
         weekend=tuple(had[-1].tolist()),
         label=_last_label(times.take(rows)),
     )

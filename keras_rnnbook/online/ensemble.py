@@ -8,20 +8,23 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from keras_rnnbook._types import Config
+from keras_rnnbook.data import outliers
 from keras_rnnbook.online import outage
 from keras_rnnbook.online.autoregression import Autoregression
 from keras_rnnbook.online.blend import Blend
+from keras_rnnbook.online.guard import Handling
 from keras_rnnbook.online.history import History
 from keras_rnnbook.online.known import KnownInputs
 from keras_rnnbook.online.linear import LinearPart
 from keras_rnnbook.online.memory import FRESH, DelayLine, Memory, check_size
 from keras_rnnbook.online.naive import NaiveForecasts
 from keras_rnnbook.online.outage import Outage
-from keras_rnnbook.online.readings import Handling, Place, Read, Readings
+from keras_rnnbook.online.readings import Place, Read, Readings
 from keras_rnnbook.online.regression import Regression
 from keras_rnnbook.online.scale import ChangeSize
 from keras_rnnbook.online.scores import Errors, Intervals, RunningError
 
+_CHECKS = 8, 24  # steps
 _FAVOUR = 30  # steps, by which the linear part is ahead of the network at first
 _LARGEST_INPUT = 8  # standard deviations
 
@@ -56,7 +59,7 @@ class Ensemble(Memory):
         shape, self._horizon = (horizon, channels), horizon
         self._quantile = NormalDist().inv_cdf((1 + options["coverage"]) / 2)
         handling = Handling(True, options["guard"], options["guard"], options["error_codes"])
-        self._rows = Readings(channels, handling)
+        self._rows = Readings(channels, handling._replace(role="measured"))
         self._known = KnownInputs(horizon, known, handling)
         self.linear = LinearPart(horizon, channels, known, options["season"])
         self._naive = NaiveForecasts(*shape)
@@ -106,6 +109,20 @@ class Ensemble(Memory):
     @property
     def floor(self) -> np.ndarray:
         return np.where(self.linear.low >= 0, 0, -np.inf)
+
+    def steps_to_check(self) -> int | None:
+        """Until its first readings are next looked at again. None once they have passed."""
+        steps = int(self.linear.history.steps)
+        return min((check - steps for check in _CHECKS if check > steps), default=None)
+
+    def began_with_outlier(self) -> bool:
+        """No guard can judge the first readings, and a wild one would stay in every statistic."""
+        history = self.linear.history
+        if history.steps not in _CHECKS:
+            return False
+        return self._rows.guard.handling.find_outliers and outliers.has_one(
+            history.readings(_CHECKS[-1])
+        )
 
     def error(self) -> RunningError:
         result = RunningError(*self._errors.result())

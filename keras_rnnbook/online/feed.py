@@ -10,10 +10,11 @@ import tensorflow as tf
 from keras_rnnbook._types import Arrays, Mask
 from keras_rnnbook.data.outliers import Codes
 from keras_rnnbook.graph import Batch
+from keras_rnnbook.online.guard import Handling
 from keras_rnnbook.online.inputs import Inputs, Lag
 from keras_rnnbook.online.memory import Memory, only
 from keras_rnnbook.online.outputs import Output, counted_steps, measured
-from keras_rnnbook.online.readings import Handling, Read
+from keras_rnnbook.online.readings import Read
 from keras_rnnbook.online.scores import Bounded, RunningError
 from keras_rnnbook.training import Objective
 
@@ -46,7 +47,7 @@ class Feed(Memory):
             )
         self.inputs = Inputs(self._model, handling)
         self.lag = Lag(self._model, hops)
-        handling = handling._replace(standardize=standardize is True)
+        handling = handling._replace(standardize=standardize is True, role="target")
         self.outputs = {
             place: Output(self._model, index, hops, handling, coverage)
             for place, index in measured(objective).items()

@@ -125,7 +125,7 @@ class OnlineForecaster:
 
     @property
     def seasons(self) -> list[int]:
-        """Those in use, in steps. One is taken up once it has come about one and a half times."""
+        """Those in use, in steps. One is taken up after one and a half to three cycles."""
         return self._ensemble.linear.regression.seasons.tolist() if self._ensemble else []
 
     @property
@@ -188,17 +188,16 @@ class OnlineForecaster:
         result[:, call.steps < 0] = np.array(standing)[: len(result), None]
         told = list(call.notes)
         with self._turns.moving(), _blas.one_thread():  # All is checked.
-            for start in range(0, len(call.values), _STEPS):
-                at, end = slice(start, start + _STEPS), start + _STEPS + self._horizon
-                coming = sliding_window_view(call.known[start:end], self._horizon + 1, axis=0)
-                examples, found = ensemble.examples(
-                    call.values[at], coming.swapaxes(1, 2), call.calendars[at], call.places(start)
-                )
-                outputs = network.forecast(examples.inputs, examples.targets)
-                bounds = _bounded(*ensemble.forecasts(examples, outputs), examples.floor[:, None])
-                own = slice(*np.searchsorted(call.steps, [start, start + _STEPS]))
+            start = 0
+            while start < len(call.values):
+                if ensemble.began_with_outlier():
+                    ensemble = self._ensemble = self._new_ensemble(call.layout)
+                    told.append("Starting afresh, as one of the first rows has proved an outlier")
+                stop = min(start + (ensemble.steps_to_check() or _STEPS), len(call.values))
+                bounds, found = _advance(ensemble, network, call, slice(start, stop))
+                own = slice(*np.searchsorted(call.steps, [start, stop]))
                 result[:, own] = np.array(bounds[: len(result)])[:, call.steps[own] - start]
-                told += found
+                start, told = stop, told + found
             self._layout = call.layout
         told, network.told = told + network.told, []
         return result, told
@@ -212,16 +211,31 @@ class OnlineForecaster:
             arrays = {f"{key}/{name}": x for key, own in parts.items() for name, x in own.items()}
             return self._layout.to_json() if self._layout else None, arrays
 
+    def _new_ensemble(self, layout: tables.Layout) -> Ensemble:
+        return Ensemble(self._horizon, layout.channels, layout.known, self._options)
+
     def _parts(self, layout: tables.Layout) -> tuple[Ensemble, Network]:
         """Makes them on first use. If they do not fit the layout, nothing changes."""
         sizes, options = (self._horizon, layout.channels, layout.known), self._options
-        ensemble = self._ensemble or Ensemble(*sizes, options)
+        ensemble = self._ensemble or self._new_ensemble(layout)
         network = self._network or Network(
             default_network(*sizes, options["seed"]), options["update_every"], self._horizon
         )
         network.check(*sizes)
         self._layout, self._ensemble, self._network = layout, ensemble, network
         return ensemble, network
+
+
+def _advance(
+    ensemble: Ensemble, network: Network, call: tables.Call, steps: slice
+) -> tuple[Bounded, list[str]]:
+    horizon = len(ensemble.forecast)
+    known = sliding_window_view(call.known[steps.start : steps.stop + horizon], horizon + 1, axis=0)
+    examples, told = ensemble.examples(
+        call.values[steps], known.swapaxes(1, 2), call.calendars[steps], call.places(steps.start)
+    )
+    outputs = network.forecast(examples.inputs, examples.targets)
+    return _bounded(*ensemble.forecasts(examples, outputs), examples.floor[:, None]), told
 
 
 def _bounded(forecast: np.ndarray, radius: np.ndarray, floor: np.ndarray) -> Bounded:

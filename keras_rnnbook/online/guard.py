@@ -16,11 +16,29 @@ _MEMORY = 8192  # steps. The range is that of the last one or two such periods.
 _ALIKE = 5  # the ratio of sizes up to which two outliers agree
 _LOOK_AHEAD = 256  # steps
 EVENTS = (
-    "Left out an outlier in {}",
-    "Following a change of level in {}",
-    "Going on without a reading in {}",
-    "Left out an error code in {}",
+    "Left out an outlier, {value:g}, in {place}",
+    "Following a change of level in {place}",
+    "Going on without a reading in {place}",
+    "Left out an error code, {value:g}, in {place}. If it is real, pass `error_codes=False`",
 )
+
+
+class Handling(NamedTuple):
+    """What is done to the readings."""
+
+    standardize: bool = False
+    find_codes: bool = False
+    find_outliers: bool = False
+    codes: Codes = False  # those that the user has named
+    role: str = "input"  # or a learner's "target", or what a forecaster has "measured"
+
+    @property
+    def guards(self) -> bool:
+        return self.find_codes or self.find_outliers
+
+    @property
+    def active(self) -> bool:
+        return self.standardize or self.guards or bool(self.codes)
 
 
 class Verdict(NamedTuple):
@@ -45,9 +63,8 @@ class Guard(Memory):
         *("last", "previous", "evidence", "doubting", "coded", "silent"),
     )
 
-    def __init__(self, channels: int, codes: Codes, find_codes: bool, find_outliers: bool) -> None:
-        self._codes, self._find_outliers = codes, find_outliers
-        self._find_codes = find_codes and codes is not False
+    def __init__(self, channels: int, handling: Handling) -> None:
+        self.handling = handling
         self.low, self.recent_low, self.resolution = np.full((3, 1, channels), np.inf)
         self.high, self.recent_high = np.full((2, 1, channels), -np.inf)
         self.changes, self.readings = np.zeros((2, 1, channels))
@@ -71,15 +88,10 @@ class Guard(Memory):
         At steps that are `announced`, `(batch, time)`, an outlier is believed at once.
         """
         with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
-            given = valid[..., None] & (abs(x) < _LARGEST) & ~outliers.is_named(x, self._codes)
+            given = valid[..., None] & (abs(x) < _LARGEST)
             x, parts, start = np.where(given, x, np.nan), [], 0
             while start < x.shape[1]:
-                # A trace has no values to look ahead at.
-                plain = (
-                    self._plain_steps(x[:, start:], valid[:, start:])
-                    if type(x) is np.ndarray
-                    else 0
-                )
+                plain = self._plain_steps(x[:, start:])
                 span = np.s_[:, start : start + max(plain, 1)]
                 if plain:
                     nothing = np.zeros(x[span].shape, np.int8)
@@ -93,13 +105,16 @@ class Guard(Memory):
             return parts[0]
         return Verdict(*(np.concatenate(arrays, axis=1) for arrays in zip(*parts, strict=True)))
 
-    def _plain_steps(self, x: np.ndarray, valid: np.ndarray) -> int:
+    def _plain_steps(self, x: np.ndarray) -> int:
         """How many of the next steps need no verdict. Most do not, and they go much faster."""
+        if type(x) is not np.ndarray:  # A trace has no values to look ahead at.
+            return 0
         x = x[:, : min(_LOOK_AHEAD, int(_MEMORY - self.age.item()))]
         given = ~np.isnan(x)
         watched = (self.doubting | self.coded | self.silent)[:, None]
         unusual = (x < self.low) | (x > self.high) | (given & watched)
-        if self._find_outliers:
+        unusual |= outliers.is_named(x, self.handling.codes)
+        if self.handling.find_outliers:
             unusual |= given.any(axis=2, keepdims=True) & ~given & ~self.silent[:, None]
         steps = unusual.any(axis=(0, 2))
         return int(steps.argmax()) if steps.any() else len(steps)
@@ -107,9 +122,13 @@ class Guard(Memory):
     def _judge(self, x: np.ndarray, valid: np.ndarray, announced: Any) -> Verdict:
         """Of one step, `(batch, channels)`."""
         given = ~np.isnan(x)
-        code = outliers.is_code(x, self.range) & given & np.bool_(self._find_codes)
-        real, distance = given & ~code, outliers.distance(x, self.range)
-        suspect = real & (distance > 1) & ~announced & np.bool_(self._find_outliers)
+        handling, named = self.handling, outliers.is_named(x, self.handling.codes)
+        if handling.role == "input":  # The zeros of a flag are real, even if 0 is named.
+            named = named & ((x != 0) | ((self.high > self.low) & (self.low * self.high > 0)))
+        code = outliers.is_code(x, self.range, handling.role == "measured") & given & ~named
+        code = code & np.bool_(handling.find_codes and handling.codes is not False)
+        real, distance = given & ~code & ~named, outliers.distance(x, self.range)
+        suspect = real & (distance > 1) & ~announced & np.bool_(handling.find_outliers)
         held = np.where(np.isnan(self.last), (self.low + self.high) / 2, self.last)
         ratio = (x - held) / (self.previous - held)
         agrees = (ratio > 1 / _ALIKE) & (ratio < _ALIKE)
@@ -122,7 +141,7 @@ class Guard(Memory):
         believed = suspect & (evidence >= 1)
         changed = believed & self.doubting
         # A step with no reading at all is no dead sensor.
-        heard = valid & given.any(1, keepdims=True) & np.bool_(self._find_outliers)
+        heard = valid & given.any(1, keepdims=True) & np.bool_(handling.find_outliers)
         begins = [
             suspect & ~believed & ~self.doubting,
             changed,

@@ -14,8 +14,9 @@ import tensorflow as tf
 from keras_rnnbook.gradients import PureModel
 from keras_rnnbook.graph import Batch, Signal, padding_value, vocabulary
 from keras_rnnbook.graph.reading import numpy_dtype
+from keras_rnnbook.online.guard import Handling
 from keras_rnnbook.online.memory import DelayLine, Memory, only
-from keras_rnnbook.online.readings import Handling, Readings
+from keras_rnnbook.online.readings import Readings
 
 
 class Inputs(Memory):
@@ -25,7 +26,7 @@ class Inputs(Memory):
         self._signals, self._handling = model.graph.inputs, handling
         self.readings: dict[int, Readings] = {}
         for i, x in enumerate(self._signals):
-            if any(handling) and tf.as_dtype(x.dtype).is_floating and not vocabulary(x):
+            if handling.active and tf.as_dtype(x.dtype).is_floating and not vocabulary(x):
                 if handling.standardize:
                     _check_standardizable(x)
                 if x.timed:

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from keras_rnnbook.online.guard import Handling
 from keras_rnnbook.online.memory import Memory, carried_forward
-from keras_rnnbook.online.readings import Handling, Place, Readings
+from keras_rnnbook.online.readings import Place, Readings
 
 _NOVEL = 1.5  # the growth of an input's range by which it announces a pulse
 _NOTICE = 16  # steps, for which it does

@@ -11,8 +11,9 @@ import tensorflow as tf
 from keras_rnnbook import _checks
 from keras_rnnbook.gradients import PureModel
 from keras_rnnbook.graph import Batch, Signal, padding_value
+from keras_rnnbook.online.guard import Handling
 from keras_rnnbook.online.memory import DelayLine, Memory, carried_forward, only
-from keras_rnnbook.online.readings import Handling, Read, Readings
+from keras_rnnbook.online.readings import Read, Readings
 from keras_rnnbook.online.scores import Errors, Intervals, RunningError
 from keras_rnnbook.ops import wide
 from keras_rnnbook.training import Objective, is_distance
@@ -37,7 +38,7 @@ class Output(Memory):
         self._name, self._dtype = model.graph.output_names[index], wide(signal.dtype)
         rate = model.clock.rate(signal.timing) if signal.timed else 1
         self._rate, shape = rate, (rate,) * (rate > 1) + tuple(signal.shape[1 + signal.timed :])
-        self.readings = Readings(math.prod(shape), handling) if any(handling) else None
+        self.readings = Readings(math.prod(shape), handling) if handling.active else None
         self.errors = Errors(shape, delay)
         self.intervals = Intervals(shape, delay, coverage) if coverage else None
         # Without a delay, a step's own target comes too late to be repeated.

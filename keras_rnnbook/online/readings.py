@@ -6,25 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from keras_rnnbook.data.outliers import Codes
-from keras_rnnbook.online.guard import EVENTS, Guard
+from keras_rnnbook.online.guard import EVENTS, Guard, Handling
 from keras_rnnbook.online.memory import Memory
 from keras_rnnbook.online.scale import RunningScaler, Scaled
 
 Place = Callable[[int, int], str]  # names a step and a channel
-
-
-class Handling(NamedTuple):
-    """What is done to the readings."""
-
-    standardize: bool = False
-    find_codes: bool = False
-    find_outliers: bool = False
-    codes: Codes = False  # those that the user has named
-
-    @property
-    def guards(self) -> bool:
-        return self.find_codes or self.find_outliers
 
 
 class Read(NamedTuple):
@@ -34,6 +20,7 @@ class Read(NamedTuple):
     good: np.ndarray
     real: np.ndarray  # whether it is neither missing nor an error code
     events: np.ndarray
+    given: np.ndarray
     scaled: Scaled | None
 
     @property
@@ -52,13 +39,14 @@ class Read(NamedTuple):
                 row, step, channel = found[0]
                 where = f"row {row}, " * (len(self.events) > 1) + place(step, channel)
                 more = f", and in {len(found) - 1} later place(s)" * (len(found) > 1)
-                messages.append(text.format(f"{what}, at {where}{more}"))
+                value = self.given[row, step, channel]
+                messages.append(text.format(value=value, place=f"{what}, at {where}{more}"))
         return messages
 
 
 class Readings(Memory):
     def __init__(self, channels: int, handling: Handling) -> None:
-        self.guard = Guard(channels, handling.codes, handling.find_codes, handling.find_outliers)
+        self.guard = Guard(channels, handling)
         self.scaler = RunningScaler(channels) if handling.standardize else None
 
     def parts(self) -> Mapping[str, Memory | None]:
@@ -76,15 +64,19 @@ class Readings(Memory):
         """Advances over the `valid` steps of `(batch, time, channels)`."""
         verdict = self.guard(x, valid, announced)
         scaled = self.scaler(verdict) if self.scaler else None
-        return Read(verdict.values, verdict.good, verdict.real, verdict.events, scaled)
+        return Read(verdict.values, verdict.good, verdict.real, verdict.events, x, scaled)
 
     def trying(self, x: np.ndarray, valid: np.ndarray, rows: np.ndarray) -> Read:
-        """Changes nothing, and reads each row of `x` as if it alone went on from one of `rows`."""
+        """Changes nothing, and reads each row of `x` as if it alone went on from one of `rows`.
+
+        A candidate may well lie outside the range so far, so none is an outlier.
+        """
         reads = []
         for i in range(len(x)):
             (own := copy(self)).take(rows[i : i + 1])
+            own.guard.handling = own.guard.handling._replace(find_outliers=False)
             reads.append(own(x[i : i + 1], valid[i : i + 1]))
         *arrays, scaled = zip(*reads, strict=True)
         joined = Scaled(*map(np.concatenate, zip(*scaled, strict=True))) if self.scaler else None
-        values, good, real, events = map(np.concatenate, arrays)
-        return Read(values, good, real, events, joined)
+        values, good, real, events, given = map(np.concatenate, arrays)
+        return Read(values, good, real, events, given, joined)

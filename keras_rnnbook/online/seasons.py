@@ -10,6 +10,7 @@ MOST = 3
 _WEEK, _YEAR = 7 * DAY, 365.25 * DAY
 _SIGNIFICANT = 4.0  # standard errors
 _CYCLES = 2.3  # the fewest from which a period is found
+_FEWEST_PULSES = 4.5
 _WEAKEST = 0.15  # correlation
 _SAME = 0.02  # Periods closer than this share are one.
 
@@ -32,7 +33,9 @@ def found_in(readings: np.ndarray, calendar: Sequence[int]) -> list[int]:
     """Up to `MOST` seasons, the shortest first. `readings` is `(time, channels)` with gaps."""
     seasons = [season for season in calendar if first_usable(season) <= len(readings)]
     for period in _periods(readings, seasons):
-        if len(seasons) < MOST and all(abs(period / known - 1) > _SAME for known in seasons):
+        if len(seasons) < MOST and all(
+            abs(period - known) > max(_SAME * known, known > 8) for known in seasons
+        ):
             seasons.append(period)
     return sorted(seasons)
 
@@ -41,6 +44,7 @@ def _periods(readings: np.ndarray, known: Sequence[int]) -> list[int]:
     """Each is sought in what the seasons before it leave of a channel. The clearest are first."""
     votes: dict[int, float] = {}
     for channel in readings.T:
+        channel = _tamed(channel)
         taken = [season for season in known if 2 * season <= len(channel)]
         for _ in range(MOST):
             period, strength = _clearest(channel, taken)
@@ -91,7 +95,20 @@ def _peak(x: np.ndarray, taken: Sequence[int]) -> tuple[int, float]:
     parts = np.arange(1, lags[strongest] // 2 + 1)
     divisors = np.round(lags[strongest] / parts).astype(int) - lags[0]
     clear = (scores[divisors] > _SIGNIFICANT) & (height[divisors] > height[strongest] / 3)
-    return int(lags[divisors[clear].min(initial=strongest)]), float(scores[strongest])
+    period = int(lags[divisors[clear].min(initial=strongest)])
+    # A few large values can meet at some lag by chance.
+    x = np.nan_to_num(x - np.nanmean(x))
+    products = x[period:] * x[:-period]
+    broad = products.sum() > _FEWEST_PULSES**0.5 * np.linalg.norm(products)
+    return (period, float(scores[strongest])) if broad else (0, 0.0)
+
+
+def _tamed(x: np.ndarray) -> np.ndarray:
+    """With its outliers cut down, as one could hide every correlation."""
+    if np.isnan(x).all():
+        return x
+    low, high = np.nanquantile(x, [0.02, 0.98])
+    return x.clip(low - 5 * (high - low), high + 5 * (high - low)) if high > low else x
 
 
 def _autocorrelation(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

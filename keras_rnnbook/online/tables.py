@@ -177,7 +177,7 @@ def _by_time(
         what = times.labels[kept >= 0][lacking.argmax()] if lacking.any() else "the latter"
         raise ValueError(
             f"Expected `known` at the times of the rows and at the {horizon} after them. It lacks "
-            f"{what}. Align them, fill up the end with NaN, or {BY_POSITION}"
+            f"{what}. Align them and put in rows of NaN, or {BY_POSITION}"
         )
     # Each known row is counted in steps from the latest of the feed's rows, or from the first.
     offsets = np.r_[0, clock.counts(dates).cumsum()]

@@ -7,7 +7,7 @@ from keras_rnnbook.sysid.fitted import Workshop
 from keras_rnnbook.sysid.fitting import LONGEST_HORIZON, Fit, measured_errors
 from keras_rnnbook.sysid.holdout import Course
 
-_LEADS = np.array([1, 2, 4, 8, 16, 32, 64])
+_LEADS = np.array([1, 2, 4, 8, 16, 32, 64, 128, 256])
 
 
 def held_out_errors(fit: Fit, workshop: Workshop, held: Course) -> np.ndarray:

@@ -34,7 +34,7 @@ class Predictor(NamedTuple):
         x, _ = records.without_codes(name, record.values, columns.codes, (low, high))
         distances = outliers.distances_in(x, (low, high))
         if is_output and columns.codes is not False:
-            x = records.without(name, x, outliers.spikes(distances), "outlier(s)")
+            x = records.without(name, x, outliers.spikes(x, distances), "outlier(s)")
         far = (distances > outliers.FAR) & ~np.isnan(x)
         for column in np.flatnonzero(far.any(axis=0)):
             example = x[far[:, column], column][0]

@@ -174,8 +174,11 @@ def without_codes(
     """With NaN for the error codes. Also returns all the codes, with any that it has found."""
     if codes is False:
         return x, False
-    x = np.where(outliers.is_named(x, codes), np.nan, x)
-    found = outliers.codes_in(x, known)
+    named, measured = outliers.is_named(x, codes), name[0] == "y"
+    if not measured:  # The zeros of a flag are real.
+        named = named & ((x != 0) | varies(np.where(named, np.nan, x)))
+    x = np.where(named, np.nan, x)
+    found = outliers.codes_in(x, measured, known)
     codes = sorted(
         {*(codes if isinstance(codes, list) else ()), *x[found & (abs(x) < 1e30)].tolist()}
     )

@@ -7,7 +7,7 @@ the records have shown is taken for a sensor's offset. All is in scaled units.
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,6 +29,7 @@ class Residual(NamedTuple):
     weights: np.ndarray  # (regressors, LEADS, outputs)
     offset_weights: np.ndarray  # (outputs, LEADS, outputs), on the mean innovation
     usual_means: np.ndarray  # (spans, outputs), which the mean innovations seldom exceed
+    largest: np.ndarray  # (outputs,), the innovation past which a reading may be a fault
 
     @classmethod
     def from_config(cls, config: Config) -> "Residual":
@@ -43,7 +44,7 @@ class Residual(NamedTuple):
         """`(rows, steps, outputs)`: the corrections at so many `steps` after each of the `rows`."""
         origins = _after_last_measurement(y, rows)
         leads = np.minimum((rows - origins)[:, None] + steps, LEADS - 1)
-        x, means, shares = _regressors(innovations, origins)
+        x, means, shares = _regressors(innovations, origins, self.largest)
         offset = np.zeros(means[:, 0].shape)
         # The long span shows a small offset, and the short one a new offset.
         for span, usual in enumerate(self.usual_means):
@@ -81,14 +82,15 @@ def fit(network: Network, parts: Sequence[Pair]) -> Residual:
         -1, LEADS - 1, outputs
     )
     usual = np.maximum(np.quantile(abs(means), 0.99, axis=0), _SIGNIFICANT * _rms(means))
-    # A short record shows too little of the long mean.
-    usual = np.maximum(usual, usual[-1] * np.sqrt(_SPANS[-1] / np.array(_SPANS))[:, None]).clip(
-        1e-6
-    )
+    largest = 1.5 * abs(x[:, :outputs]).max(axis=0)
+    # A short record shows too little of the long mean, the more so if the innovations drift.
+    drift = _rms(means[:, -1]) * np.sqrt(_SPANS[-1]) / _rms(x[:, :outputs]).clip(1e-12)
+    share = np.clip(drift * np.sqrt(_SPANS[-1] / np.array(_SPANS))[:, None], 0, 1)
+    usual = np.maximum(usual, share * usual[-1]).clip(1e-6)
     if not network.cell.delay_lines[
         0
     ].taps:  # Without inputs, nothing tells a level from an offset.
-        return Residual(weights, np.zeros((outputs, LEADS, outputs)), usual)
+        return Residual(weights, np.zeros((outputs, LEADS, outputs)), usual, largest)
 
     def response(offset: np.ndarray) -> np.ndarray:
         """The mean innovation, and the mean of the errors that the regression leaves."""
@@ -102,9 +104,8 @@ def fit(network: Network, parts: Sequence[Pair]) -> Residual:
     seen, left = np.split(np.nan_to_num(slopes, posinf=0, neginf=0), [outputs], axis=1)
     # Behind an integrator an offset leaves no innovation, and needs no correction.
     gram = seen.T @ seen + np.diag((usual[-1] / _SIGNIFICANT / _USUAL_OFFSET) ** 2)
-    return Residual(
-        weights, np.linalg.solve(gram, seen.T @ left).reshape(outputs, LEADS, -1), usual
-    )
+    offset_weights = np.linalg.solve(gram, seen.T @ left).reshape(outputs, LEADS, outputs)
+    return Residual(weights, offset_weights, usual, largest)
 
 
 @np.errstate(all="ignore")
@@ -147,10 +148,14 @@ def _after_last_measurement(y: np.ndarray, rows: np.ndarray) -> np.ndarray:
     return np.r_[0, np.maximum.accumulate(ends)][rows]
 
 
-def _regressors(innovations: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, ...]:
+def _regressors(
+    innovations: np.ndarray, rows: np.ndarray, largest: Any = None
+) -> tuple[np.ndarray, ...]:
     """Also the means, `(rows, spans, outputs)`, and the share of each span that had a value."""
     places = rows[:, None] - 1 - np.arange(MEMORY)
     past = np.where(places[..., None] >= 0, innovations[places.clip(0)], np.nan)
+    if largest is not None:
+        past = _without_outliers(past, largest)
     counts = np.stack([np.sum(~np.isnan(past[:, :span]), axis=1) for span in _SPANS], axis=1)
     past = np.nan_to_num(past)
     means = np.stack([past[:, :span].sum(axis=1) for span in _SPANS], axis=1) / counts.clip(1)
@@ -158,6 +163,16 @@ def _regressors(innovations: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, 
     # A mean of few innovations is noisier than those that the regression saw.
     x = np.concatenate([past[:, :LAGS], means * np.minimum(4 * shares, 1)], axis=1)
     return x.reshape(len(rows), -1), means, shares
+
+
+def _without_outliers(past: np.ndarray, largest: np.ndarray) -> np.ndarray:
+    """The latest innovations' median stands for one that is far from it."""
+    latest = past[:, :LAGS]
+    latest = np.where(np.isnan(latest).all(axis=1, keepdims=True), 0, latest)
+    middle = np.nanmedian(latest, axis=1, keepdims=True)
+    # Where the model is less at home than in the records, all its innovations are larger.
+    spread = np.nanmedian(abs(latest - middle), axis=1, keepdims=True)
+    return np.where(abs(past - middle) > np.maximum(largest, 10 * spread), middle, past)
 
 
 def _rms(x: np.ndarray) -> np.ndarray:

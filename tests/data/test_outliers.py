@@ -8,14 +8,14 @@ from training.support import chain, normal
 
 import keras_rnnbook as rb
 from keras_rnnbook.data import outliers
-from keras_rnnbook.online.guard import Guard
+from keras_rnnbook.online.guard import Guard, Handling
 
 STEPS = np.arange(3000)
 SENSOR = (40 + 15 * np.sin(STEPS / 4) + 3 * normal(3000)).astype(float).round(1)
 
 
-def judged(x, cuts=(), codes=()):
-    guard = Guard(1, outliers.checked_codes(codes), True, True)
+def judged(x, cuts=(), codes=(), role="measured"):
+    guard = Guard(1, Handling(False, True, True, outliers.checked_codes(codes), role))
     guard.take(np.array([-1]))
     parts = [guard(z[None, :, None], np.ones((1, len(z)), bool)) for z in np.split(x, cuts)]
     return type(parts[0])(*(np.hstack(own).ravel() for own in zip(*parts, strict=True)))
@@ -28,7 +28,7 @@ def judged(x, cuts=(), codes=()):
 def test_a_code_is_missing_however_often_and_early_it_comes(code, at):
     x = np.where(at, code, SENSOR)
     np.testing.assert_array_equal(~judged(x).real, at)
-    np.testing.assert_array_equal(outliers.codes_in(x[:, None])[:, 0], at)
+    np.testing.assert_array_equal(outliers.codes_in(x[:, None], True)[:, 0], at)
 
 
 @pytest.mark.parametrize(
@@ -40,13 +40,14 @@ def test_a_code_is_missing_however_often_and_early_it_comes(code, at):
         np.resize(np.repeat([0, 0.5, 1, -50], 40), 3000),
         np.clip(normal(3000), -1, 1),
         np.round(normal(3000).cumsum()) - 90,
+        np.where(STEPS % 24 > 19, -100, SENSOR),
         1e9 + normal(3000).astype(float).round(),
     ],
-    ids=["binary", "duty cycle", "levels", "set points", "saturation", "walk", "offset"],
+    ids=["binary", "duty cycle", "levels", "set points", "saturation", "walk", "battery", "offset"],
 )
 def test_real_values_that_look_like_codes_are_kept(x):
     x = x.astype(float)
-    assert judged(x).real[20:].all() and not outliers.codes_in(x[:, None]).any()
+    assert judged(x).real[20:].all() and not outliers.codes_in(x[:, None], True).any()
 
 
 def test_a_user_names_codes_or_has_none_recognised():
@@ -81,9 +82,11 @@ def test_a_learner_is_guarded_by_default_and_its_padding_is_no_reading():
     y = x[..., :1].copy()
     x[0, 200:210], y[0, 300] = 0, -9999
     with pytest.warns(RuntimeWarning) as told:
-        predicted = rb.OnlineLearner(model).learn(x, y)
-    assert [str(w.message)[:32] for w in told] == ["Left out an error code in target"]
+        predicted = (learner := rb.OnlineLearner(model)).learn(x, y)
+    assert [str(w.message)[:40] for w in told] == ["Left out an error code, -9999, in target"]
     assert abs(predicted - y)[0, 301:].max() < 0.6 and model.optimizer.iterations == 389
+    candidates = np.reshape([0.5, 0.5, 9, 9], (2, 1, 2))
+    np.testing.assert_allclose(learner.predict(candidates), model(candidates), atol=1e-5)
 
 
 U = normal(600).astype(float)
@@ -97,7 +100,9 @@ def identified(u, y, **options):
 
 
 @pytest.mark.filterwarnings("ignore:.*lack a reading")
-@pytest.mark.parametrize(("value", "every"), [(-9999, 5), (-200, 40), (4321, 400)])
+@pytest.mark.parametrize(
+    ("value", "every"), [(-9999, 5), (-200, 40), (4321, 400), (60, 250), (850, 25)]
+)
 def test_codes_and_spikes_in_a_record_are_gaps(value, every):
     at = STEPS[:600] % every == every - 1
     with pytest.warns(UserWarning, match=f"first {value} at step {every - 1}"):
@@ -106,6 +111,17 @@ def test_codes_and_spikes_in_a_record_are_gaps(value, every):
     with pytest.warns(UserWarning, match="in `u`"):
         found = identified(np.where(at, value, U), Y)
     assert found.coefficients.item() == pytest.approx(0.9, abs=0.002)
+
+
+@pytest.mark.filterwarnings("ignore:.*lack a reading")
+def test_the_limits_of_an_input_and_the_zeros_of_a_flag_are_real():
+    for limit in -1, 255:
+        x = np.where(STEPS % 100 > 80, limit, SENSOR)
+        assert judged(x, role="input").real.all() and not judged(x).real.all()
+    flag = (U > 0) * 1.0
+    assert judged(flag, codes=0, role="input").real.all()
+    y = np.where(STEPS[:600] % 50, 20 + lfilter([1], [1, -0.9], flag), 0)
+    assert identified(flag, y, error_codes=0).input_coefficients.item() == pytest.approx(1)
 
 
 @pytest.mark.filterwarnings("error")

@@ -45,6 +45,10 @@ FORMS = {
     "epoch": epoch("s"),
     "epoch in ms": epoch("ms"),
     "hours": lambda table: table.set_axis((table.index - HOURS[0]) / pd.Timedelta("1h")),
+    "levels": lambda table: pd.concat({"pump": table}),
+    "parts": lambda table: table.assign(
+        year=table.index.year, month=table.index.month, day=table.index.day, hour=table.index.hour
+    ).reset_index(drop=True),
     "column": lambda table: table.reset_index(),
     "polars": lambda table: pl.from_pandas(table.reset_index()),
     "polars epoch": lambda table: pl.from_pandas(epoch("s")(table).reset_index(names="timestamp")),
@@ -119,6 +123,8 @@ def test_a_forecast_takes_the_form_of_any_table():
         pd.date_range("2020-01", periods=72, freq="D").strftime("%Y%m%d").astype(int),
         pd.period_range("2000", periods=72, freq="Q").astype(str),
         pd.bdate_range("2024-01-02", periods=72),
+        pd.bdate_range("2024-01-02", periods=72, freq="C", weekmask="Sun Mon Tue Wed Thu"),
+        pd.date_range("2020-06", periods=72, freq="W").strftime("%G%V").astype(int),
     ],
 )
 def test_years_months_and_working_days(labels):
@@ -176,6 +182,20 @@ def test_jitter_changes_nothing_and_an_early_row_is_left_out():
     with pytest.warns(UserWarning, match=r"Left out 1 row.*row 21"):
         np.testing.assert_array_equal(records.read("y", rows)[0].values, GAPPED)
     np.testing.assert_array_equal(fed(rows[:22], rows[22:])[0], GAPPED)
+
+
+def test_seconds_since_the_start_are_times_and_a_temperature_is_not():
+    table = pd.DataFrame({"Time (s)": np.arange(72) / 10, "T": np.arange(72.0)[::-1]})
+    assert records.read("y", table.iloc[KEPT])[0].values.shape == (72, 1)
+    with pytest.raises(ValueError, match="earlier than"):
+        records.read("y", table[::-1])
+
+
+def test_large_jitter_around_a_grid_loses_no_row():
+    seconds = 10 * (np.arange(1000) + np.random.default_rng(0).uniform(-0.25, 0.25, 1000))
+    table = pd.Series(np.arange(1000.0), pd.to_datetime(seconds, unit="s"))
+    np.testing.assert_array_equal(records.read("y", table)[0].values.ravel(), table)
+    assert (np.diff(fed(table)[0][-950:].ravel()) == 1).all()
 
 
 def test_row_numbers_are_no_times():

@@ -109,7 +109,7 @@ def test_a_wild_reading_costs_under_five_percent(run, row):
     x, known = feed(1600)
     wild = x.copy()
     wild[row, 0] = -99999
-    with pytest.warns(RuntimeWarning, match=f"error code in `rows`, at row {row}"):
+    with pytest.warns(RuntimeWarning, match=f"error code, -99999, in `rows`, at row {row}"):
         both = [run(z, known)[0, 599:-HORIZON] for z in (wild, x)]
     after, clean = np.mean((both - outcomes(x[600:])) ** 2, axis=(1, 2))
     assert (after < 1.05 * clean).all()

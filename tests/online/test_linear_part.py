@@ -56,6 +56,8 @@ def test_seasons_are_found_from_the_values(periods, size):
 @pytest.mark.parametrize("pole", [0, 0.9, 1])
 def test_none_is_found_in_noise(pole):
     assert seasons.found_in(lfilter([1], [1, -pole], noise(2000, 4), axis=0), []) == []
+    rain = np.random.default_rng(int(10 * pole)).gamma(0.03, size=(2000, 4))
+    assert seasons.found_in(rain, []) == []
 
 
 @pytest.mark.parametrize(
@@ -128,6 +130,12 @@ def test_a_series_that_has_never_been_negative_gets_no_negative_forecast():
     y = np.maximum(np.sin(np.arange(300) / 4) + 0.1 * noise(300), 0)
     forecast, lower, _ = rb.OnlineForecaster(4).update(np.c_[y, y - 0.5], interval=True)
     assert forecast[..., 0].min() == lower[..., 0].min() == 0 and lower[50:, :, 1].min() < -0.5
+
+
+@pytest.mark.parametrize(("row", "value"), [(0, 850), (0, 5e6), (3, 850)])
+def test_an_outlier_among_the_first_rows_leaves_no_trace(row, value):
+    y = 20 + 3 * np.sin(np.arange(300) * np.pi / 12) + 0.2 * noise(300)
+    assert rmse(np.where(np.arange(300) == row, value, y), 6, 150) < 1.05 * rmse(y, 6, 150)
 
 
 def test_jumps_gaps_and_channels_without_noise_or_readings():

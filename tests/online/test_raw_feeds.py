@@ -10,7 +10,8 @@ from training import by_hand
 from training.support import assert_close, chain, normal, regressor
 
 import keras_rnnbook as rb
-from keras_rnnbook.online.readings import Handling, Readings
+from keras_rnnbook.online.guard import Handling
+from keras_rnnbook.online.readings import Readings
 from keras_rnnbook.online.scores import Intervals
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -100,7 +101,7 @@ def test_neither_the_future_nor_the_chunks_nor_a_copy_change_anything(fresh):
 def test_a_wild_reading_costs_under_five_percent(fresh, value):
     x, wild = feed(), feed()
     wild[0, 2000, 0] = value
-    with pytest.warns(RuntimeWarning, match=r"(outlier|error code) in .* step 2000, channel 0"):
+    with pytest.warns(RuntimeWarning, match=r"(outlier|error code), .* in .* step 2000, channel 0"):
         after = errors(fresh(), wild, x)[2001:].mean(0)
     assert (after < 1.05 * errors(fresh(), x, x)[2001:].mean(0)).all()
 

@@ -1,5 +1,7 @@
 """Forecasts that use the measurements, and the candidates for friction and for a magnitude."""
 
+import warnings
+
 import keras
 import numpy as np
 import pytest
@@ -40,6 +42,17 @@ def test_a_model_fitted_to_free_runs_predicts_as_well_as_arx(models, steps):
 def test_a_sensors_offset_is_corrected(models, steps):
     u, y = disturbed(1500, 1)
     assert rmse(models[0], u, y + 1, steps) < 1.25 * rmse(models[0], u, y, steps)
+
+
+@pytest.mark.parametrize("fault", [2, 50])
+def test_a_faulty_reading_is_not_taken_for_an_offset(models, fault):
+    u, y = disturbed(400, 1)
+    with warnings.catch_warnings(action="ignore"):
+        found = [
+            models[0].forecast(u[:300], x, 60, u[300:360])
+            for x in (y[:300], y[:300] + fault * (np.arange(300) == 290))
+        ]
+    np.testing.assert_allclose(*found, atol=0.02)
 
 
 def test_a_loaded_model_and_its_stream_give_the_corrected_forecast(models, tmp_path):
