@@ -61,7 +61,7 @@ for kind, units in (rb.layers.LSTM, 16), (rb.layers.MinGRU, 256):
     stack = [keras.Input((None, 4), name="x"), kind(units, return_sequences=True)]
     model = rb.Sequential([*stack, keras.layers.Dense(1)])
     model.compile("adam", "mse", gradient="rtrl")
-    learner = rb.OnlineLearner(model)
+    learner = rb.OnlineLearner(model, guard=False)
     runs = {"Python": through_feed(lambda step, own=learner: own.learn(*step.values()))}
     with tempfile.TemporaryDirectory() as folder:
         for steps in None, 1:

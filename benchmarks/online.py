@@ -38,7 +38,10 @@ def stream_step(stock=False):
 def learner_step(stock=False):
     one = networks.data("LSTM", 1, 1, 4)
     if not stock:
-        return partial(rb.OnlineLearner(networks.build("LSTM", 4, 16, gradient="rtrl")).learn, *one)
+        return partial(
+            rb.OnlineLearner(networks.build("LSTM", 4, 16, gradient="rtrl"), guard=False).learn,
+            *one,
+        )
     lstm = keras.layers.LSTM(16, return_sequences=True, stateful=True)
     model = keras.Sequential([keras.Input(batch_shape=(1, 1, 4)), lstm, keras.layers.Dense(1)])
     model.compile("adam", "mse")
@@ -101,7 +104,7 @@ def single_calls(commit):
 
 def long_streams():
     x, y = networks.data("LSTM", 1, 10_000, 4)
-    learner = rb.OnlineLearner(networks.build("LSTM", 4, 16, gradient="rtrl"))
+    learner = rb.OnlineLearner(networks.build("LSTM", 4, 16, gradient="rtrl"), guard=False)
     learner.learn(x[:, :1], y[:, :1])
 
     def stream(chunks):

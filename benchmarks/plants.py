@@ -6,6 +6,7 @@ import warnings
 import harness
 import keras
 import numpy as np
+import pandas as pd
 from scipy.signal import lfilter
 
 import keras_rnnbook as rb
@@ -71,6 +72,17 @@ PLANTS = {
 }
 
 
+def records(name, seed):
+    """A training record and a test record, of a simulated plant or from a real one's file."""
+    if name in PLANTS:
+        random = np.random.default_rng(seed)
+        return PLANTS[name](random), PLANTS[name](random)
+    table = pd.read_csv(name)
+    if "uEst" in table:  # Cascaded Tanks
+        return table[["uEst", "yEst"]].to_numpy().T, table[["uVal", "yVal"]].to_numpy().T
+    return np.split(table[["q", "th"]].to_numpy().T, [3000], axis=1)  # the heat exchanger
+
+
 def rmse(a, b, first=HISTORY):
     return float(np.sqrt(np.nanmean((a - b)[first:] ** 2)))
 
@@ -99,7 +111,7 @@ def scores(model, arx, u, y):
 
 def main():
     flags = argparse.ArgumentParser(description=__doc__)
-    flags.add_argument("plants", nargs="*", default=list(PLANTS))
+    flags.add_argument("plants", nargs="*", default=list(PLANTS), help="names, or CSV files")
     flags.add_argument("--seeds", type=int, nargs="+", default=[2, 3, 4])
     flags.add_argument("--seconds", type=float, default=60)
     flags.add_argument("--verbose", action="store_true")
@@ -110,8 +122,7 @@ def main():
     for name in args.plants:
         for seed in args.seeds:
             keras.utils.set_random_seed(seed)
-            random = np.random.default_rng(seed)
-            record, test = PLANTS[name](random), PLANTS[name](random)
+            record, test = records(name, seed)
             model = rb.models.select(*record, seconds=args.seconds, verbose=args.verbose)
             harness.row(name, seed, *scores(model, best_arx(*record), *test))
 

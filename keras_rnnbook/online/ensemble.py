@@ -20,11 +20,12 @@ from keras_rnnbook.online.memory import FRESH, DelayLine, Memory, check_size
 from keras_rnnbook.online.naive import NaiveForecasts
 from keras_rnnbook.online.outage import Outage
 from keras_rnnbook.online.readings import Place, Read, Readings
-from keras_rnnbook.online.regression import Regression
+from keras_rnnbook.online.regression import size_of_lead
 from keras_rnnbook.online.scale import ChangeSize
 from keras_rnnbook.online.scores import Errors, Intervals, RunningError
 
 _CHECKS = 8, 24  # steps
+_LIMIT = 2**31  # bytes
 _FAVOUR = 30  # steps, by which the linear part is ahead of the network at first
 _LARGEST_INPUT = 8  # standard deviations
 
@@ -99,12 +100,12 @@ class Ensemble(Memory):
     def check_size(horizon: int, channels: int, known: int, seasons: Sequence[int] | None) -> None:
         # Each forecast waits, in some twenty forms, until its last row has come.
         size = 8 * horizon**2 * (20 * channels + known) + Autoregression.size(horizon, channels)
-        size += Regression.size(horizon, channels, known)
+        size += size_of_lead(channels, known)
         advice = f"That is for {channels} channel(s). Use fewer, or a coarser step"
-        check_size(size, "horizon", horizon, advice)
+        check_size(size, "horizon", horizon, advice, _LIMIT)
         longest = max(seasons or [0])
         size = History.capacity_for(horizon, longest) * (9 * channels + 8 * known)
-        check_size(size, "season", longest, advice)
+        check_size(size, "season", longest, advice, _LIMIT)
 
     @property
     def floor(self) -> np.ndarray:

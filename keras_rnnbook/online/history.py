@@ -58,9 +58,9 @@ class History(Memory):
         """Before its oldest step, the feed is taken to have stood still."""
         return ring.take(np.maximum(steps, self.oldest), axis=0, mode="wrap")
 
-    def same_phase(self, origins: np.ndarray, season: int) -> np.ndarray:
-        """For each step after the origins, the latest step at its phase that had come by then."""
-        leads = np.arange(1, self.horizon + 1)
+    @staticmethod
+    def same_phase(origins: np.ndarray | int, season: int, leads: np.ndarray) -> np.ndarray:
+        """For so many steps after the origins, the latest step at that phase that had come."""
         return origins + leads - season * -(-leads // season)
 
     def readings(self, count: int, channels: int | slice = slice(None)) -> np.ndarray:

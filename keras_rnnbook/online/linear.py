@@ -53,7 +53,9 @@ class LinearPart(Memory):
         self._reconsider(np.where(measured, np.nan, real))
 
         changes = np.zeros((_FORECASTS, self.history.horizon, len(row)))  # The last one stays zero.
-        changes[0], changes[1:3] = self.regression(calendar), self._lags(step, measured)
+        changes[1:3] = self._lags(step, measured)
+        changes[0] = changes[2]  # past the steps that the regression reaches
+        changes[0, : self.regression.leads] = self.regression(calendar)
         changes[3:5] = self._seasonal()
         forecast = self._blend(level + changes, row)
         self.next = forecast[0]
@@ -78,8 +80,9 @@ class LinearPart(Memory):
         history, regressors = self.history, self.regression.regressors
         if not (season := self.regression.seasons.max(initial=0)):
             return np.zeros(1)
-        target = history.same_phase(np.array(history.now), season)
-        start = target - np.arange(1, history.horizon + 1)
+        leads = np.arange(1, history.horizon + 1)
+        target = history.same_phase(history.now, season, leads)
+        start = target - leads
         usual, usual_start = regressors.profile(np.stack([target, start]), season)
         return np.stack(
             [usual - history.at(history.values, np.array(history.now)), usual - usual_start]

@@ -113,9 +113,9 @@ def carried_forward(x: np.ndarray, before: np.ndarray) -> np.ndarray:
     return np.take_along_axis(x, np.maximum.accumulate(steps * ~np.isnan(x), axis=1), 1)[:, 1:]
 
 
-def check_size(size: int, name: str, value: int, advice: str) -> None:
-    if size > LIMIT:
+def check_size(size: int, name: str, value: int, advice: str, limit: int = LIMIT) -> None:
+    if size > limit:
         raise ValueError(
-            f"Expected what waits for its targets to fit in {LIMIT / 2**30:g} GiB. Received "
+            f"Expected what waits for its targets to fit in {limit / 2**30:g} GiB. Received "
             f"{name}={value}, at which it takes {size / 2**30:.3g} GiB. {advice}."
         )

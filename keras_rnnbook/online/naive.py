@@ -21,7 +21,7 @@ class NaiveForecasts(Memory):
         found[0] = self.latest
         if season:
             steps = (
-                history.same_phase(np.array(history.now), season)
+                history.same_phase(history.now, season, self._leads)
                 - season * np.arange(_CYCLES)[:, None]
             )
             measured = history.at(history.measured, steps) & (steps >= history.oldest)[..., None]

@@ -16,12 +16,13 @@ from keras_rnnbook.online.regressors import OWN_LAGS, Regressors, partners_in
 _MEMORY = 4000  # steps
 _LONGEST_PAUSE = 48  # steps between refits
 _REVIEW_GROWTH, _LONGEST_REVIEW = 1.2, 2048  # when the seasons are sought again
+_BUDGET = 2**27  # bytes. It also bounds the time that a step takes.
 _AT_ONCE = 2**21  # numbers in a table of regressors
 _USUAL_WEIGHT, _CONVICTION = 0.1, 0.03  # the hyperprior, for standardised columns
 _LEVERAGE = 25  # the mean square of a standardised sample past which it weighs less
 _BEYOND = 0.5  # of its range so far, by which a regressor may leave that
 _NOISE_PRIOR = 1.0  # samples
-_OVERLAP = 0.75
+_OVERLAP = 0.75  # So many steps ahead, samples count as fewer by this power of that number.
 
 
 class Regression(Memory):
@@ -32,21 +33,20 @@ class Regression(Memory):
 
     def __init__(self, history: History, given: Sequence[int] | None) -> None:
         self._history, self._given = history, given
+        channels, known = history.values.shape[1], history.known.shape[1]
+        # The steps ahead that it reaches.
+        self.leads = int(np.clip(_BUDGET // size_of_lead(channels, known), 1, history.horizon))
         self.review_at = np.array(8)
         self._redesign([], partners_in(history.readings(0)))
 
-    @staticmethod
-    def size(horizon: int, channels: int, known: int) -> int:
-        """About the bytes that it needs."""
-        regressors = 40 + 24 * (channels > 1) + min(22 * known, 72 + 2 * known)
-        return 32 * horizon * channels * regressors**2
-
     def restore(self, arrays: Mapping[str, np.ndarray], prefix: str = "") -> None:
         super().restore(arrays, prefix)
-        self.regressors = Regressors(self._history, self.seasons.tolist(), self.partners)
+        self.regressors = Regressors(
+            self._history, self.seasons.tolist(), self.partners, self.leads
+        )
 
     def __call__(self, calendar: Sequence[int]) -> np.ndarray:
-        """The changes from the history's latest step, `(horizon, channels)`."""
+        """The changes from the history's latest step, `(leads, channels)`."""
         history = self._history
         if history.steps >= self.review_at:
             self._review(calendar)
@@ -76,7 +76,7 @@ class Regression(Memory):
         """Starts afresh. The history is then learned again with the new regressors."""
         history = self._history
         self.seasons, self.partners = np.array(found, int), partners
-        self.regressors = Regressors(history, found, partners)
+        self.regressors = Regressors(history, found, partners, self.leads)
         *shape, size = self.regressors(np.zeros((1, 1), int)).shape[1:]
         self.fitted_to = np.array(max(history.now - _MEMORY, 0))
         # Of the columns [1, regressors, change].
@@ -103,7 +103,7 @@ class Regression(Memory):
     def _add(self, targets: np.ndarray) -> None:
         """Takes in the samples that end at these steps."""
         history = self._history
-        origins = targets[:, None] - np.arange(1, history.horizon + 1)
+        origins = targets[:, None] - np.arange(1, self.leads + 1)
         x = self.regressors(origins)
         change = history.at(history.values, targets)[:, None] - history.at(history.values, origins)
         used = (
@@ -157,6 +157,12 @@ class Regression(Memory):
         prior = (determined + _CONVICTION) / (weights**2 + _CONVICTION * _USUAL_WEIGHT**2)
         self.precision = noise * prior
         return weights
+
+
+def size_of_lead(channels: int, known: int) -> int:
+    """About the bytes that the regressions for one step ahead need."""
+    regressors = 40 + 24 * (channels > 1) + min(22 * known, 72 + 2 * known)
+    return 32 * channels * regressors**2
 
 
 def _reciprocal(x: np.ndarray, floor: np.ndarray) -> np.ndarray:

@@ -15,21 +15,23 @@ _FADING = 0.85  # of each earlier cycle in a season's profile
 
 
 class Regressors:
-    """For the change of each channel from a step, the origin, to each of the steps after it.
+    """For the change of each channel from a step, the origin, to each of `leads` steps after it.
 
     `partners` are the other channels that each one reads, `(channels, count)`.
     """
 
-    def __init__(self, history: History, seasons: Sequence[int], partners: np.ndarray) -> None:
+    def __init__(
+        self, history: History, seasons: Sequence[int], partners: np.ndarray, leads: int
+    ) -> None:
         self._history, self._seasons, self._partners = history, seasons, partners
-        self._leads = np.arange(1, history.horizon + 1)
+        self._leads = np.arange(1, leads + 1)
         self._own = _pooling(_OWN_LAGS, 3)
         self._other = _pooling(int(np.clip(24 // max(partners.shape[1], 1), 2, 12)), 0)
         known = max(history.known.shape[1], 1)
         self._known = _pooling(int(np.clip(40 // known, 1, 16)), 2 * (known <= 12))
 
     def __call__(self, origins: np.ndarray) -> np.ndarray:
-        """From origins `(count, horizon)` or `(count, 1)` to `(count, horizon, channels, size)`."""
+        """From origins `(count, leads)` or `(count, 1)` to `(count, leads, channels, size)`."""
         history = self._history
         level = history.at(history.values, origins)
         own = self._lags(history.values, origins - 1, self._own) - level[..., None]
@@ -42,7 +44,7 @@ class Regressors:
         if history.known.size:
             blocks.append(self._inputs(origins)[:, :, None])
         widths = np.cumsum([0] + [block.shape[-1] for block in blocks])
-        found = np.empty((len(origins), history.horizon, level.shape[-1], widths[-1]))
+        found = np.empty((len(origins), len(self._leads), level.shape[-1], widths[-1]))
         for block, start, stop in zip(blocks, widths, widths[1:], strict=False):
             found[..., start:stop] = block
         return found
@@ -58,7 +60,7 @@ class Regressors:
         return (weights[..., None] * values).sum(axis=-2) / weights.sum(axis=-1, keepdims=True)
 
     def _seasonal(self, origins: np.ndarray, season: int, level: np.ndarray) -> np.ndarray:
-        history, target = self._history, self._history.same_phase(origins, season)
+        history, target = self._history, self._history.same_phase(origins, season, self._leads)
         start = target - self._leads
         steps = np.stack([target, start, target - 1, np.minimum(target + 1, origins), start - 1])
         then, began, before, after, earlier = history.at(history.values, steps)
@@ -75,7 +77,7 @@ class Regressors:
         steps = [origins + 0 * targets]
         if self._seasons and history.known.shape[1] <= 12:
             steps += [
-                target := self._history.same_phase(origins, self._seasons[-1]),
+                target := self._history.same_phase(origins, self._seasons[-1], self._leads),
                 target - self._leads,
             ]
         past = np.moveaxis(history.at(history.known, np.stack(steps)), 0, -1)

@@ -68,7 +68,7 @@ def test_one_late_target_gives_the_gradient_by_finite_differences(float64):
     model = chain(rb.layers.LSTM(2, return_sequences=True), keras.layers.Dense(1))
     x, y, start = normal(1, 10, 2), np.full((1, 10, 1), np.nan), model.get_weights()
     y[0, 9], direction = 0.7, [normal(*w.shape, seed=9) for w in start]
-    learner_of(model, "rtrl", 1.0, delay=4).learn(x, y)
+    learner_of(model, "rtrl", 1.0, delay=4, guard=False).learn(x, y)
     moves = zip(start, model.get_weights(), direction, strict=True)
     slope = sum(np.sum((before - after) * d) for before, after, d in moves)
 

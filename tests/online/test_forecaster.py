@@ -1,5 +1,6 @@
 """The forecaster: what it may know, what it learns, and the tables that it takes."""
 
+import gc
 import pickle
 import threading
 import tracemalloc
@@ -120,11 +121,12 @@ def test_memory_stays_flat(run, traced):
     run(x, known)
     tracemalloc.start()
     sizes = []
-    for _ in range(6):
+    for _ in range(9):  # The first fill NumPy's caches.
         traced[0].update(x, known)
+        gc.collect()  # It also empties the interpreter's free lists.
         sizes.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
-    assert sizes[-1] - sizes[1] < 15_000  # The forecasts made meanwhile come to 19 kB.
+    assert sizes[-1] - sizes[4] < 15_000  # The forecasts made meanwhile come to 19 kB.
 
 
 def own_model(width=2, outputs=2 * HORIZON):
@@ -166,7 +168,7 @@ def test_a_model_that_does_not_fit_is_refused_and_nothing_is_set():
 
 
 def test_a_horizon_past_the_limit_is_refused_before_it_is_allocated():
-    with pytest.raises(ValueError, match=r"fit in 1 GiB.*horizon=1000000000"):
+    with pytest.raises(ValueError, match=r"fit in 2 GiB.*horizon=1000000000"):
         rb.OnlineForecaster(10**9)
     with pytest.raises(ValueError, match=r"100000 channel"):
         rb.OnlineForecaster(1).update(np.zeros((2, 10**5)))

@@ -10,7 +10,7 @@ from training.support import normal
 import keras_rnnbook as rb
 from keras_rnnbook import _blas
 from keras_rnnbook.online import forecaster as module
-from keras_rnnbook.online import seasons
+from keras_rnnbook.online import regression, seasons
 from keras_rnnbook.online.blend import Blend
 from keras_rnnbook.online.memory import Memory
 
@@ -158,6 +158,15 @@ def test_missing_rows_give_what_rows_of_nan_give_and_the_latest_forecast_is_labe
     np.testing.assert_array_equal(found, np.array(expected)[:, kept])
     for latest, whole in zip(forecaster.forecast(interval=True), found, strict=True):
         assert latest.to_dict() == dict(zip(hours[200:], whole[-1, :, 0], strict=True))
+
+
+def test_past_its_budget_the_regression_leaves_the_far_steps_to_the_others(monkeypatch):
+    monkeypatch.setattr(regression, "_BUDGET", 2 * regression.size_of_lead(1, 1))
+    u = noise(405)
+    y = 3 * np.sin(np.arange(400) / 2) + u[:400] + 0.1 * noise(400)[::-1]
+    ahead = rb.OnlineForecaster(5).update(y, u)[300:-5, :, 0]
+    errors = [np.std(ahead[:, h] - y[301 + h : 396 + h]) for h in range(5)]
+    assert max(errors[:2]) < 0.3 and max(errors[2:]) < 1.3
 
 
 def test_the_blend_finds_the_weights_with_the_least_error():

@@ -83,7 +83,9 @@ def test_a_learner_of_a_raw_feed_and_a_forecaster():
     expected = np.load(folder / "expected.npz")
     x, known = expected["x"][51:], expected["known"][51:]
     found = rb.OnlineLearner.load(folder / "learner.npz").learn(x[None], x[None], interval=True)
-    assert_allclose(found, expected["learner"], rtol=1e-5)
+    assert_allclose(found.prediction, expected["learner"][0], rtol=1e-5)
+    # The other channel jumps, and its outliers now count in its intervals.
+    assert_allclose(np.array(found)[..., 1], expected["learner"][..., 1], rtol=1e-5)
     forecaster = rb.OnlineForecaster.load(folder / "forecaster.npz")
     assert forecaster.rows_seen == 51
     found = forecaster.update(x[:, :1], known)

@@ -117,7 +117,7 @@ def test_exports_start_from_measured_history(model, tmp_path):
 def test_units_and_constant_columns_change_nothing():
     def run(u, y):
         keras.utils.set_random_seed(0)
-        model = rb.models.NARX(3, 1, hidden_units=3)
+        model = rb.models.NARX(3, 1, hidden_units=3, dtype="float32")
         model.identify(u, y, horizon=1, iterations=5, verbose=False)
         return model.simulate(u, y[:3])
 
