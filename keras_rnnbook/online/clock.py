@@ -23,9 +23,8 @@ class Clock(NamedTuple):
     step: float | None = None
     late: float = 0.0  # how far the latest row was past its step, in steps
     left_out: bool = False  # whether it came too early for a step of its own
-    weekend: tuple[bool, ...] = (
-        False,
-    ) * 3  # whether a Friday, a Saturday and a Sunday have had a row
+    # Whether a Friday, a Saturday and a Sunday have had a row.
+    weekend: tuple[bool, ...] = (False, False, False)
     # How the times were written.
     label: Any = None  # the last
     labels: tuple[Any, ...] = ()  # the latest, while they can be read in several ways
@@ -69,10 +68,9 @@ class Clock(NamedTuple):
     def labels_after(self, count: int) -> Index:
         """Those of the coming steps, or None while the step is unknown."""
         # A row that came too early got no step, so the steps go on from the one before.
-        last = self.times[-1] - self.left_out * self.late * (self.step or 0)
-        values = self.to_index(
-            [*(time for time in self.times if time < last - (self.step or 0) / 4), last]
-        )
+        step = self.step or 0
+        last = self.times[-1] - self.left_out * self.late * step
+        values = self.to_index([*(time for time in self.times if time < last - step / 4), last])
         past = Times(values, values, tuple(self.spellings))
         if self.labels:
             written = parse(index_of(self.labels), self.spellings)
@@ -95,6 +93,17 @@ class Placed(NamedTuple):
     notes: list[str]
 
 
+class _Gaps(NamedTuple):
+    """For each gap between the kept times and the new ones, as things were known at its end."""
+
+    ratios: np.ndarray  # its length in steps, without any days off
+    step: np.ndarray
+    weekend: np.ndarray  # (gaps, 3)
+
+    def last(self, count: int) -> "_Gaps":
+        return _Gaps(*(x[len(x) - count :] for x in self))
+
+
 def place(clock: Clock | None, times: Times, values: np.ndarray) -> Placed:
     """Refuses rows that do not go on from those before."""
     clock, times = _reread(clock or Clock(times.unit == "seconds", []), times)
@@ -102,46 +111,47 @@ def place(clock: Clock | None, times: Times, values: np.ndarray) -> Placed:
     counts, calendars = np.zeros(len(values), int), [list[int]()] * len(values)
     if not len(rows):
         return Placed(counts, calendars, clock, [])
-    new, before = times.values[rows], len(clock.times)
-    clock = _written_as(clock, times.take(rows))
-    joined = np.r_[clock.times, numbers(new)]
-    gaps, places = (
-        np.diff(joined),
-        Places(times, np.r_[np.arange(1 - before, 0), rows[not before :]]),
-    )
-    advice = f"Take the rows after `last_time`, {clock.label}. " if before else ""
-    steps.check_order("rows", gaps, places, advice)
+    clock, timed = _written_as(clock, times.take(rows)), times.take(rows)
+    joined = np.r_[clock.times, numbers(timed.values)]
+    # The checks also look at the gaps between the times that were kept.
+    places = Places(times, np.r_[np.arange(-len(clock.times), 0), rows][1:])
+    advice = f"Take the rows after `last_time`, {clock.label}. " if clock.times else ""
+    steps.check_order("rows", np.diff(joined), places, advice)
+    gaps = _measured(clock, joined)
+    steps.check_rate("rows", gaps.ratios, places)
 
-    step = np.full(len(gaps), clock.step or np.nan)  # as it is known at each gap
-    for gap in range(max(before - 1, 0), min(len(gaps), _KEPT - 1)) if clock.rows < _KEPT else ():
-        step[gap:] = steps.usual_step(gaps[: gap + 1])
-    ratios, had = gaps / step, np.tile(clock.weekend, (len(gaps) + 1, 1))
-    if len(gaps) and (daily := steps.is_daily(new, step)).any():
-        dates = clock.to_index(joined)
-        had |= np.logical_or.accumulate(steps.weekend_days(dates))
-        ratios -= daily * (steps.weekend_days_between(dates) * ~had[1:]).sum(axis=1)
-    steps.check_rate("rows", ratios, places)
-
-    own = slice(max(before - 1, 0), None)
-    places = places._replace(rows=places.rows[own])
-    _check_gaps(ratios[own], places)
+    places = Places(times, rows if clock.times else rows[1:])
+    gaps = gaps.last(len(places.rows))
+    _check_gaps(gaps.ratios, places)
     counts[rows[0]] = 1
-    counts[places.rows], late = steps.whole_steps(ratios[own], clock.late)
+    counts[places.rows], late = steps.whole_steps(gaps.ratios, clock.late)
     if clock.dated:
-        known: dict[tuple[float, int], list[int]] = {}
-        days = np.where(steps.is_daily(new, step[own]), 4 + had[1:][own].sum(axis=1), 7)
-        for row, key in zip(places.rows, zip(step[own], days, strict=True), strict=True):
-            calendars[row] = known.get(key) or known.setdefault(key, seasons.of_calendar(*key))
+        days = np.where(steps.is_daily(timed.values, gaps.step), 4 + gaps.weekend.sum(axis=1), 7)
+        for row, step, days_a_week in zip(places.rows, gaps.step, days, strict=True):
+            calendars[row] = seasons.of_calendar(step, days_a_week)
+    if len(gaps.step):
+        clock = clock._replace(step=float(gaps.step[-1]), weekend=tuple(gaps.weekend[-1].tolist()))
     clock = clock._replace(
         times=joined[-_KEPT:].tolist(),
         rows=clock.rows + len(rows),
-        step=float(step[-1]) if len(gaps) else clock.step,
         late=late,
         left_out=not counts[rows[-1]],
-        weekend=tuple(had[-1].tolist()),
-        label=_last_label(times.take(rows)),
+        label=_last_label(timed),
     )
     return Placed(counts, calendars, clock, steps.notes("rows", counts[places.rows], places))
+
+
+def _measured(clock: Clock, times: np.ndarray) -> _Gaps:
+    lengths, dates = np.diff(times), clock.to_index(times)
+    step = np.full(len(lengths), clock.step or np.nan)
+    if clock.rows < _KEPT:
+        for gap in range(max(len(clock.times) - 1, 0), min(len(lengths), _KEPT - 1)):
+            step[gap:] = steps.usual_step(lengths[: gap + 1])
+    ratios, weekend = lengths / step, np.tile(clock.weekend, (len(lengths), 1))
+    if (daily := steps.is_daily(dates, step)).any():
+        weekend |= np.logical_or.accumulate(steps.weekend_days(dates))[1:]
+        ratios -= daily * (steps.weekend_days_between(dates) * ~weekend).sum(axis=1)
+    return _Gaps(ratios, step, weekend)
 
 
 def _reread(clock: Clock, times: Times) -> tuple[Clock, Times]:
@@ -181,11 +191,8 @@ def _last_label(times: Times) -> Any:
     label = times.labels[-1]
     if isinstance(label, int | float | np.number):
         return np.asarray(label).item()
-    return (
-        label
-        if isinstance(label, str) and times.spellings == ("year first",)
-        else str(times.values[-1])
-    )
+    sorts = isinstance(label, str) and times.spellings == ("year first",)
+    return label if sorts else str(times.values[-1])
 
 
 def _check_gaps(ratios: np.ndarray, places: Places) -> None:

@@ -11,11 +11,8 @@ from keras_rnnbook.online.learner import OnlineLearner
 from keras_rnnbook.training import Model
 
 _UNITS, _HEAD_UNITS = 16, 32
-_FIRST_RATE, _LAST_RATE, _SETTLING = (
-    0.006,
-    0.001,
-    5000,
-)  # The learning rate falls over so many steps.
+_FIRST_RATE, _LAST_RATE = 0.006, 0.001
+_SETTLING = 5000  # steps, over which the learning rate falls
 _HEADS = 2  # for the changes, and for what the linear part misses
 
 

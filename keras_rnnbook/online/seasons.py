@@ -1,6 +1,7 @@
 """Finds a feed's seasons, from the time between its rows and from its autocorrelation."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 
@@ -10,11 +11,12 @@ MOST = 3
 _WEEK, _YEAR = 7 * DAY, 365.25 * DAY
 _SIGNIFICANT = 4.0  # standard errors
 _CYCLES = 2.3  # the fewest from which a period is found
-_FEWEST_PULSES = 4.5
+_FEWEST_PULSES = 4.5  # pairs of large values that must meet at a period
 _WEAKEST = 0.15  # correlation
 _SAME = 0.02  # Periods closer than this share are one.
 
 
+@lru_cache
 def of_calendar(step: float, days_a_week: int) -> list[int]:
     """The steps in a day, a week and a year, for rows that are `step` seconds apart."""
     week = days_a_week * DAY / step
@@ -33,9 +35,9 @@ def found_in(readings: np.ndarray, calendar: Sequence[int]) -> list[int]:
     """Up to `MOST` seasons, the shortest first. `readings` is `(time, channels)` with gaps."""
     seasons = [season for season in calendar if first_usable(season) <= len(readings)]
     for period in _periods(readings, seasons):
-        if len(seasons) < MOST and all(
-            abs(period - known) > max(_SAME * known, known > 8) for known in seasons
-        ):
+        # From 9 steps on, a neighbouring lag is the same season, of a length that is not whole.
+        new = all(abs(period - known) > max(_SAME * known, known > 8) for known in seasons)
+        if new and len(seasons) < MOST:
             seasons.append(period)
     return sorted(seasons)
 
@@ -79,9 +81,8 @@ def _peak(x: np.ndarray, taken: Sequence[int]) -> tuple[int, float]:
     # A chance likeness of two stretches does not come back at twice the lag.
     height = np.minimum(height, 2 * correlation[2 * lags])
     for season in taken:  # The multiples of a season that changes correlate too.
-        multiples = abs(lags - season * np.round(lags / season)) <= _SAME * np.minimum(
-            lags, 4 * season
-        )
+        off = abs(lags - season * np.round(lags / season))
+        multiples = off <= _SAME * np.minimum(lags, 4 * season)
         height -= multiples * max(correlation[min(season, len(x) - 1)], 0)
     # Bartlett's standard error, from the lags up to where the correlation first ends.
     memory = np.cumprod(correlation[1:] > 0).astype(bool)
@@ -125,9 +126,8 @@ def _autocorrelation(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     ]
     products, earlier, later, pairs = np.fft.irfft(spectra, size)[:, : len(x)]
     floor = 1e-3 * earlier[0]
-    return products / np.sqrt(
-        np.maximum(earlier, floor) * np.maximum(later, floor)
-    ), pairs.round().clip(0)
+    norms = np.sqrt(np.maximum(earlier, floor) * np.maximum(later, floor))
+    return products / norms, pairs.round().clip(0)
 
 
 def _detrended(x: np.ndarray) -> np.ndarray:
