@@ -144,7 +144,7 @@ def spikes(x: np.ndarray, distances: np.ndarray) -> np.ndarray:
 
 
 @np.errstate(all="ignore")
-def has_one(x: np.ndarray) -> bool:
+def has_outlier(x: np.ndarray) -> bool:
     """Whether one of a few readings, `(time, channels)`, is far from all others of its channel."""
     for column in x.T:
         if len(levels := np.unique(column[~np.isnan(column)])) > 4:

@@ -121,9 +121,8 @@ class Ensemble(Memory):
         history = self.linear.history
         if history.steps not in _CHECKS:
             return False
-        return self._rows.guard.handling.find_outliers and outliers.has_one(
-            history.readings(_CHECKS[-1])
-        )
+        readings = history.readings(_CHECKS[-1])
+        return self._rows.guard.handling.find_outliers and outliers.has_outlier(readings)
 
     def error(self) -> RunningError:
         result = RunningError(*self._errors.result())

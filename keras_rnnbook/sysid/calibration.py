@@ -20,7 +20,7 @@ def held_out_errors(fit: Fit, workshop: Workshop, held: Course) -> np.ndarray:
 
 def forecast_score(errors: np.ndarray) -> float:
     """Their geometric mean, in which each doubling of the distance counts alike."""
-    chosen = errors[_LEADS[_LEADS.clip(max=len(errors)) == _LEADS] - 1]
+    chosen = errors[_LEADS[len(errors) >= _LEADS] - 1]
     return float(np.exp(np.log(chosen.clip(1e-12)).mean()))
 
 

@@ -87,9 +87,8 @@ def fit(network: Network, parts: Sequence[Pair]) -> Residual:
     drift = _rms(means[:, -1]) * np.sqrt(_SPANS[-1]) / _rms(x[:, :outputs]).clip(1e-12)
     share = np.clip(drift * np.sqrt(_SPANS[-1] / np.array(_SPANS))[:, None], 0, 1)
     usual = np.maximum(usual, share * usual[-1]).clip(1e-6)
-    if not network.cell.delay_lines[
-        0
-    ].taps:  # Without inputs, nothing tells a level from an offset.
+    # Without inputs, nothing tells a level from an offset.
+    if not network.cell.delay_lines[0].taps:
         return Residual(weights, np.zeros((outputs, LEADS, outputs)), usual, largest)
 
     def response(offset: np.ndarray) -> np.ndarray:

@@ -144,10 +144,10 @@ def _checked(given: dict[str, ArrayLike], layout: Layout) -> dict[str, np.ndarra
 
 def _upgraded(found: dict[str, Any], wanted: dict[str, Any], layout: Layout) -> dict[str, Any]:
     """A file from version 0.2 holds the guard and the scaler as one, and less of the guard."""
-    starts = layout.written(layout.start)
     older = {key: re.sub(r"(readings\d*)_(guard|scaler)_", r"\1_", key) for key in wanted}
     if not any(old in found for key, old in older.items() if key != old):
         return found
+    starts = layout.written(layout.start)
     kept = {key: x for key, x in found.items() if not re.search(r"_readings\d*_", key)}
     moved = (key for key in wanted if key != older[key])
     return kept | {key: found.get(older[key], starts[wanted[key][0]].numpy()) for key in moved}
