@@ -35,6 +35,7 @@ _LIKELY_IF_MEASURED = _in_both_precisions(_LIKELY, -1, -9, 99.9, 255, -300, -900
 _SURE = _in_both_precisions(
     _NINES[_NINES >= 9999], -_NINES[_NINES >= 999], 2.0 ** np.array([15, 16, 31, 32]) - 1, -(2**15)
 )
+HUGE = 1e30  # Any value from here on is a code.
 _FIRST_READINGS = 12  # which say too little about a channel to vouch for a large code
 _RESOLUTIONS = 20  # the least distance of a code from the readings, in their finest steps
 _RATIO = 300  # the distance of an outlier from a constant channel, in times the smaller value
@@ -77,7 +78,7 @@ def checked_codes(given: ErrorCodes) -> Codes:
 def is_named(x: np.ndarray, codes: Codes) -> Any:
     if not isinstance(codes, list) or not codes:
         return np.False_
-    return np.isin(x, _in_both_precisions(codes))
+    return np.isin(x, [*codes, *np.array(codes, np.float32).tolist()])
 
 
 def is_code(x: np.ndarray, usual: Range, measured: bool) -> np.ndarray:
@@ -93,7 +94,7 @@ def is_code(x: np.ndarray, usual: Range, measured: bool) -> np.ndarray:
     listed = np.isin(x, _SURE) | (
         np.isin(x, _LIKELY_IF_MEASURED if measured else _LIKELY) & (sensor | early)
     )
-    return (apart & listed) | (abs(x) >= 1e30)
+    return (apart & listed) | (abs(x) >= HUGE)
 
 
 def distance(x: np.ndarray, usual: Range) -> np.ndarray:
@@ -113,7 +114,7 @@ def codes_in(
     found = np.zeros(x.shape, bool)
     for j, column in enumerate(x.T):
         doubtful = np.isin(column, _LIKELY_IF_MEASURED if measured else _LIKELY) | (
-            abs(column) >= 1e30
+            abs(column) >= HUGE
         )
         usual = Range.of(column[~doubtful & ~np.isnan(column)])
         if before is not None:
@@ -135,11 +136,25 @@ def distances_in(x: np.ndarray, usual: tuple[np.ndarray, np.ndarray] | None = No
     return (high > low) * distance(x, Range(low, high, np.inf, np.inf, np.inf))
 
 
+def clipped(x: np.ndarray) -> np.ndarray:
+    """One channel's readings, with those that are as far out as a spike moved in to that bound."""
+    if np.isnan(x).all():
+        return x
+    low, high = np.nanquantile(x, [0.02, 0.98])
+    reach = _SPIKE * (high - low) or np.inf
+    return x.clip(low - reach, high + reach)
+
+
 def spikes(x: np.ndarray, distances: np.ndarray) -> np.ndarray:
-    """Flags for readings far out between neighbours that are not: rare ones, or of one value."""
-    padded = np.pad(distances, [(1, 1), (0, 0)], constant_values=np.nan)
-    found = (distances > _SPIKE) & (np.fmax(padded[:-2], padded[2:]) < distances / NEAR)
-    rare = np.sum(distances > _SPIKE, axis=0) < max(RECURRING, len(x) / 200)
+    """Flags for readings that jump far out and straight back, if that is rare or to one value."""
+    found, rare = np.zeros(x.shape, bool), np.zeros(x.shape[1], bool)
+    for j, column in enumerate(np.pad(distances.T, [(0, 0), (1, 1)], constant_values=np.nan)):
+        runs = np.flatnonzero(np.diff(column > _SPIKE)).reshape(-1, 2)
+        rare[j] = len(runs) < max(RECURRING, len(x) / 200)
+        for start, stop in runs:
+            # A longer run at an end of the record may be a change of level.
+            beside = (np.fmax if stop == start + 1 else np.maximum)(column[start], column[stop + 1])
+            found[start:stop, j] = beside < column[start + 1 : stop + 1].min() / NEAR
     return found & (rare | ~varies(np.where(found, x, np.nan)))
 
 
@@ -157,9 +172,13 @@ def has_outlier(x: np.ndarray) -> bool:
     return False
 
 
-def spikes_among(errors: np.ndarray, usual: float) -> np.ndarray:
-    """Flags for a model's errors that are far larger than the others, and than the `usual` one."""
-    return abs(errors) > NEAR * max(float(np.median(abs(errors))), usual)
+def spikes_among(errors: np.ndarray, usual: Any, typical: Any = None) -> np.ndarray:
+    """Flags for a model's errors that are far larger than the `usual` one, and than the others.
+
+    `typical` is the size of the others, if that is not their median.
+    """
+    typical = np.median(abs(errors)) if typical is None else typical
+    return abs(errors) > NEAR * np.maximum(typical, usual)
 
 
 def spikes_in(u: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -5,6 +5,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from keras_rnnbook.data import outliers
 from keras_rnnbook.data.times import DAY
 
 MOST = 3
@@ -14,6 +15,8 @@ _CYCLES = 2.3  # the fewest from which a period is found
 _FEWEST_PULSES = 4.5  # pairs of large values that must meet at a period
 _WEAKEST = 0.15  # correlation
 _SAME = 0.02  # Periods closer than this share are one.
+_FURTHEST_MOVE = 8  # steps, from a peak to the period
+_NEIGHBOURHOOD = 0.05  # of a lag, within which only the highest peak counts
 
 
 @lru_cache
@@ -46,11 +49,11 @@ def _periods(readings: np.ndarray, known: Sequence[int]) -> list[int]:
     """Each is sought in what the seasons before it leave of a channel. The clearest are first."""
     votes: dict[int, float] = {}
     for channel in readings.T:
-        channel = _tamed(channel)
+        channel = outliers.clipped(channel)  # One outlier could hide every correlation.
         taken = [season for season in known if 2 * season <= len(channel)]
         for _ in range(MOST):
             period, strength = _clearest(channel, taken)
-            if not period:
+            if not period or period in taken:
                 break
             votes[period] = votes.get(period, 0) + strength
             taken.append(period)
@@ -59,7 +62,7 @@ def _periods(readings: np.ndarray, known: Sequence[int]) -> list[int]:
 
 def _clearest(x: np.ndarray, taken: Sequence[int]) -> tuple[int, float]:
     """The period at which `x` or its changes repeat best, and by how many standard errors."""
-    best = 0, _SIGNIFICANT
+    views = []
     for series in np.diff(x), _detrended(x):
         if np.sum(~np.isnan(series)) < 12:
             continue
@@ -67,36 +70,41 @@ def _clearest(x: np.ndarray, taken: Sequence[int]) -> tuple[int, float]:
         for season in taken:
             series = _without_season(series, season)
         if np.nanstd(series) > 1e-6 * size:
-            best = max(best, _peak(series, taken), key=lambda found: found[1])
-    return best
+            views.append(series)
+    peaks = (_peak(series, taken) for series in views)
+    period, score = max(peaks, key=lambda peak: peak[1], default=(0, 0.0))
+    return (_refined(period, views, taken), score) if score > _SIGNIFICANT else (0, 0.0)
+
+
+def _refined(period: int, views: Sequence[np.ndarray], taken: Sequence[int]) -> int:
+    """Noise moves a broad peak. This is the period beside it whose mean cycle explains the most."""
+
+    def explained(lag: int) -> float:
+        share = np.mean([1 - np.nanvar(_without_season(x, lag)) / np.nanvar(x) for x in views])
+        share -= lag / len(views[0])  # as much as chance does
+        # A week of whole days is likelier than one that is a step longer.
+        return float(share * (1.1 if any(lag % season == 0 for season in taken) else 1))
+
+    reach = min(round(_NEIGHBOURHOOD * period), _FURTHEST_MOVE)
+    return max(range(period - reach, period + reach + 1), key=explained)
 
 
 def _peak(x: np.ndarray, taken: Sequence[int]) -> tuple[int, float]:
+    """The period of the clearest peak in the autocorrelation, and its height in standard errors."""
     correlation, pairs = _autocorrelation(x)
-    lags = np.arange(2, int(len(x) / _CYCLES))
-    own, lowest = correlation[lags], np.minimum.accumulate(correlation)[lags]
-    peaks = (own >= correlation[lags - 1]) & (own >= correlation[lags + 1])
-    # A slow signal correlates at every lag, so a peak counts by its rise from the last trough.
-    height = np.minimum(own, own - lowest)
-    # A chance likeness of two stretches does not come back at twice the lag.
-    height = np.minimum(height, 2 * correlation[2 * lags])
-    for season in taken:  # The multiples of a season that changes correlate too.
-        off = abs(lags - season * np.round(lags / season))
-        multiples = off <= _SAME * np.minimum(lags, 4 * season)
-        height -= multiples * max(correlation[min(season, len(x) - 1)], 0)
-    # Bartlett's standard error, from the lags up to where the correlation first ends.
-    memory = np.cumprod(correlation[1:] > 0).astype(bool)
-    spread = 1 + 2 * np.sum(correlation[1:][memory] ** 2) + 2 * min(correlation[1], 0) ** 2
-    scores = np.arctanh(height.clip(0, 0.999)) * np.sqrt(pairs[lags] / spread)
-    scores *= peaks & (height > _WEAKEST) & ~np.isin(lags, taken)
+    lags = _peaks_of(correlation, int(len(x) / _CYCLES))
+    lags = lags[~np.isin(lags, taken)]
+    heights = _heights(correlation, lags, taken)
+    scores = np.arctanh(heights.clip(0, 0.999)) * np.sqrt(pairs[lags] / _bartlett(correlation))
+    scores *= heights > _WEAKEST
     if not scores.any():
         return 0, 0.0
     # The shortest period that divides the strongest comes first. Longer ones are found after it.
     strongest = scores.argmax()
-    parts = np.arange(1, lags[strongest] // 2 + 1)
-    divisors = np.round(lags[strongest] / parts).astype(int) - lags[0]
-    clear = (scores[divisors] > _SIGNIFICANT) & (height[divisors] > height[strongest] / 3)
-    period = int(lags[divisors[clear].min(initial=strongest)])
+    parts = np.round(lags[strongest] / lags).clip(1)
+    divides = np.round(lags[strongest] / parts) == lags
+    clear = (scores > _SIGNIFICANT) & (heights > heights[strongest] / 3)
+    period = int(lags[divides & clear].min(initial=lags[strongest]))
     # A few large values can meet at some lag by chance.
     x = np.nan_to_num(x - np.nanmean(x))
     products = x[period:] * x[:-period]
@@ -104,12 +112,33 @@ def _peak(x: np.ndarray, taken: Sequence[int]) -> tuple[int, float]:
     return (period, float(scores[strongest])) if broad else (0, 0.0)
 
 
-def _tamed(x: np.ndarray) -> np.ndarray:
-    """With its outliers cut down, as one could hide every correlation."""
-    if np.isnan(x).all():
-        return x
-    low, high = np.nanquantile(x, [0.02, 0.98])
-    return x.clip(low - 5 * (high - low), high + 5 * (high - low)) if high > low else x
+def _peaks_of(correlation: np.ndarray, end: int) -> np.ndarray:
+    """The lags below `end` that are the highest in their neighbourhood."""
+    lags = np.arange(2, end)
+    reach = np.ceil(_NEIGHBOURHOOD * lags).astype(int)
+    edges = np.c_[lags - reach, lags + reach + 1].ravel()
+    return lags[correlation[lags] >= np.maximum.reduceat(correlation, edges)[::2]]
+
+
+def _heights(correlation: np.ndarray, lags: np.ndarray, taken: Sequence[int]) -> np.ndarray:
+    """How much of the correlation at these peaks speaks for a new season."""
+    # A slow signal correlates at every lag, so a peak counts from the troughs on both its sides.
+    before = [correlation[lag - lag // 2 : lag].min() for lag in lags]
+    after = [correlation[lag : lag + lag // 2 + 1].min() for lag in lags]
+    heights = correlation[lags] - np.maximum(before, after).clip(0)
+    # A chance likeness of two stretches does not come back at twice the lag.
+    heights = np.minimum(heights, 2 * correlation[2 * lags])
+    for season in taken:  # The multiples of a season that changes correlate too.
+        off = abs(lags - season * np.round(lags / season))
+        multiples = off <= _SAME * np.minimum(lags, 4 * season)
+        heights -= multiples * max(correlation[min(season, len(correlation) - 1)], 0)
+    return heights
+
+
+def _bartlett(correlation: np.ndarray) -> float:
+    """Bartlett's factor on the variance of a correlation, from the lags up to the first zero."""
+    positive = np.cumprod(correlation[1:] > 0).astype(bool)
+    return float(1 + 2 * np.sum(correlation[1:][positive] ** 2) + 2 * min(correlation[1], 0) ** 2)
 
 
 def _autocorrelation(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -53,6 +53,13 @@ def test_seasons_are_found_from_the_values(periods, size):
     assert seasons.found_in(x[:, None], []) == periods
 
 
+@pytest.mark.parametrize(("day", "weeks"), [(24, 4), (48, 4), (48, 6), (96, 6)])
+def test_a_smooth_day_with_quiet_weekends_gives_the_exact_week(day, weeks):
+    t = np.arange(int(7 * day * weeks))
+    x = np.where(t // day % 7 < 5, 2, 1) * (1 + np.sin(2 * np.pi * t / day)) + 0.1 * noise(len(t))
+    assert seasons.found_in(x[:, None], []) in ([day, 7 * day], [7 * day])
+
+
 @pytest.mark.parametrize("pole", [0, 0.9, 1])
 def test_none_is_found_in_noise(pole):
     assert seasons.found_in(lfilter([1], [1, -pole], noise(2000, 4), axis=0), []) == []
