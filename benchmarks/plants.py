@@ -67,8 +67,24 @@ def lightly_damped(random, steps=2000):
     return u, y + 0.005 * random.normal(size=steps)
 
 
+def tanks(random, steps=1000):
+    """Two tanks that overflow now and then. The record is short for so slow a plant."""
+    tones = np.arange(1, 30)[:, None]
+    phases = random.uniform(0, 2 * np.pi, tones.shape)
+    u = (np.sin(2 * np.pi * tones * np.arange(steps) / steps + phases) / tones**0.3).sum(axis=0)
+    u = (2.8 + u / u.std()).clip(0).round(2)
+    y, upper, lower = np.zeros(steps), 5.0, 5.0
+    for t in range(steps):
+        y[t] = lower + 0.02 * random.normal()
+        upper = max(upper + 0.16 * u[t] - 0.19 * upper**0.5 + 0.01 * random.normal(), 0)
+        spilled, upper = max(upper - 9, 0), min(upper, 9)
+        lower = np.clip(lower + 0.25 * upper**0.5 - 0.25 * lower**0.5 + 0.6 * spilled, 0, 9)
+    return u, y
+
+
 PLANTS = {
-    f.__name__: f for f in (friction, friction_under_control, magnitude, drifting, lightly_damped)
+    f.__name__: f
+    for f in (friction, friction_under_control, magnitude, drifting, lightly_damped, tanks)
 }
 
 

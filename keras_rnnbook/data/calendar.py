@@ -58,24 +58,30 @@ def follows(past: Times, future: Times, fitted: Spacing | None) -> bool:
 def labels_of_forecast(past: Table, future: Table, fitted: Spacing | None) -> tuple[Index, Index]:
     """Its index and its times: those of its inputs, or the past's continued, or row numbers."""
     rows, count = len(past.values), len(future.values)
-    chosen = future.index is not None and not future.index.equals(index_of(range(count)))
-    own_index = past.index is not None and parse(past.index)
-    if chosen and own_index:
-        _check_follows(own_index, parse(future.index), future.index[0], fitted)
-    times = None
-    if future.times and (future.form.time_column is not None or future.times.unit == "seconds"):
-        times = future.times.labels
-        if past.times and not past.times.row_numbers:
-            _check_follows(past.times, future.times, times[0], fitted)
-    elif past.times and not chosen:
-        times = labels_after(past.times, count, fitted)
-
-    if chosen or (past.index is None and past.times is None):
+    past_index = None if past.index is None else parse(past.index)
+    times = _times_of_inputs(past, future, fitted)
+    if future.index is not None and not future.index.equals(index_of(range(count))):
+        if past_index:
+            _check_follows(past_index, parse(future.index), future.index[0], fitted)
         return future.index, times
-    index = times
-    if past.form.time_column is not None and own_index:  # The index goes on by itself.
-        index = labels_after(own_index, count, None)
+    if past.index is None and past.times is None:
+        return future.index, times
+
+    if times is None and past.times:
+        times = labels_after(past.times, count, fitted)
+    # Beside a column of times, the index goes on by itself.
+    separate = past.form.time_column is not None
+    index = labels_after(past_index, count, None) if separate and past_index else times
     return index_of(range(rows, rows + count)) if index is None else index, times
+
+
+def _times_of_inputs(past: Table, future: Table, fitted: Spacing | None) -> Index:
+    """None unless they have dates, or a column of times."""
+    if not future.times or (future.form.time_column is None and future.times.unit != "seconds"):
+        return None
+    if past.times and not past.times.row_numbers:
+        _check_follows(past.times, future.times, future.times.labels[0], fitted)
+    return future.times.labels
 
 
 def labels_after(past: Times, count: int, fitted: Spacing | None) -> Index:
@@ -130,7 +136,7 @@ def _rule(dates: Index, usual: Spacing) -> Any:
     plain = pd.DateOffset(days=int(days)) if days.is_integer() else pd.Timedelta(seconds=usual.step)
     if steps.is_daily(dates, usual.step):
         had = np.any(steps.weekend_days(dates), axis=0)
-        had[0] |= not steps.weekend_days_between(dates)[:, 0].any()  # Most work on Fridays.
+        had[0] |= not steps.days_off(dates, [False, True, True]).any()  # Most work on Fridays.
         if had.all() or (usual.gapless and dates.freqstr != "B"):
             return plain
         return offsets.CustomBusinessDay(weekmask=np.r_[np.ones(4, bool), had].tolist())

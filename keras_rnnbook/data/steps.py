@@ -53,11 +53,11 @@ def weekend_days(dates: Index) -> np.ndarray:
     return np.asarray(dates.day_of_week)[:, None] == [4, 5, 6]
 
 
-def weekend_days_between(dates: Index) -> np.ndarray:
-    """`(time - 1, 3)`: how many of each of those days lie between each date and the next."""
+def days_off(dates: Index, worked: Any) -> np.ndarray:
+    """How many lie between each date and the next. `worked` flags the weekend days that count."""
     days = dates.tz_localize(None).to_numpy().astype("datetime64[D]")
     counts = [np.busday_count(days[:-1] + 1, days[1:], day) for day in ("Fri", "Sat", "Sun")]
-    return np.stack(counts, axis=1).clip(0)
+    return (np.stack(counts, axis=1).clip(0) * ~np.asarray(worked)).sum(axis=1)
 
 
 def rows_with_times(name: str, times: Times, values: np.ndarray) -> np.ndarray:
@@ -157,7 +157,7 @@ def of_record(
         ratios = found / step
         if not (fitted and fitted.gapless):
             if is_daily(dated, step):
-                ratios -= weekend_days_between(dated) @ ~weekend_days(dated).any(axis=0)
+                ratios -= days_off(dated, weekend_days(dated).any(axis=0))
             if dated.dtype.kind == "M" and type(dated)(dated, freq="infer").freq:
                 ratios = np.ones(len(found))
         check_rate(name, ratios, places)

@@ -7,11 +7,12 @@ import numpy as np
 from keras_rnnbook.data.scaling import running_rate
 from keras_rnnbook.online.memory import DelayLine, Memory
 
-_MEMORY, _PAUSE = 2000, 4  # steps; the latter between new weights, once those have settled
+_MEMORY = 2000  # steps
+_SETTLED, _PAUSE = 100, 4  # After so many steps, the weights are renewed at every fourth.
 # In usual squared errors: where an error is large, and the most for which a step counts.
 _LARGE, _LARGEST = 1, 100
 _POOLING = 200  # independent errors, for which those of the other channels count
-_DOUBT = 1.0  # in steps; it draws the weights toward those that ignore how the errors correlate
+_SHRINKAGE = 1.0  # in steps; it draws the weights toward those that ignore how the errors correlate
 
 
 class Blend(Memory):
@@ -22,9 +23,9 @@ class Blend(Memory):
 
     keys = ("products", "count", "weights", "steps")
 
-    def __init__(self, forecasts: int, horizon: int, channels: int, favour: float = 0) -> None:
-        """The others must outdo the first forecast by about `favour` steps' worth of error."""
-        self._doubt = _DOUBT + favour * (np.arange(forecasts) > 0)
+    def __init__(self, forecasts: int, horizon: int, channels: int, head_start: float = 0) -> None:
+        """The others must outdo the first forecast by `head_start` steps' worth of error."""
+        self._shrinkage = _SHRINKAGE + head_start * (np.arange(forecasts) > 0)
         self.made = DelayLine(horizon, (forecasts, horizon, channels))
         self._starts = 2 ** np.arange(horizon.bit_length()) - 1
         self._sizes = np.diff(self._starts, append=horizon)
@@ -63,7 +64,7 @@ class Blend(Memory):
         rate = share * running_rate(self.count, _MEMORY)
         self.products = self.products + rate[..., None, None] * (products - self.products)
         self.count = self.count + share
-        if self.count.min() < 100 or self.steps % _PAUSE == 0:
+        if (self.count[share > 0] < _SETTLED).any() or self.steps % _PAUSE == 0:
             self._reweigh()
 
     def _reweigh(self) -> None:
@@ -77,7 +78,7 @@ class Blend(Memory):
         borrowed = np.minimum(_POOLING * overlap / (count + 1), 4) * best * products.shape[-1]
         products = products + borrowed[..., None] * products.mean(axis=1, keepdims=True)
         squares = np.einsum("...ii->...i", products)
-        loading = self._doubt * squares / (count / np.sqrt(overlap + 1) + 1)
+        loading = self._shrinkage * squares / (count / np.sqrt(overlap + 1) + 1)
         identity = np.eye(squares.shape[-1])
         matrix = products + (loading + 1e-12)[..., None] * identity
         active = np.ones(squares.shape, bool)

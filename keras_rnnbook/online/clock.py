@@ -62,7 +62,7 @@ class Clock(NamedTuple):
         ratios = gaps / step
         if steps.is_daily(dates, step):
             had = np.any([*steps.weekend_days(dates), self.weekend], axis=0)
-            ratios -= steps.weekend_days_between(dates) @ ~had
+            ratios -= steps.days_off(dates, had)
         return steps.whole_steps(ratios)[0]
 
     def labels_after(self, count: int) -> Index:
@@ -81,7 +81,7 @@ class Clock(NamedTuple):
         spacing = None
         if self.step:
             daily = steps.is_daily(values, self.step)
-            pauses = daily and (steps.weekend_days_between(values) @ ~np.array(self.weekend)).any()
+            pauses = daily and steps.days_off(values, self.weekend).any()
             spacing = Spacing(self.step, past.unit, not pauses)
         return calendar.labels_after(past, count, spacing)
 
@@ -150,7 +150,7 @@ def _measured(clock: Clock, times: np.ndarray) -> _Gaps:
     ratios, weekend = lengths / step, np.tile(clock.weekend, (len(lengths), 1))
     if (daily := steps.is_daily(dates, step)).any():
         weekend |= np.logical_or.accumulate(steps.weekend_days(dates))[1:]
-        ratios -= daily * (steps.weekend_days_between(dates) * ~weekend).sum(axis=1)
+        ratios -= daily * steps.days_off(dates, weekend)
     return _Gaps(ratios, step, weekend)
 
 

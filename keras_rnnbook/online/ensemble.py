@@ -26,7 +26,7 @@ from keras_rnnbook.online.scores import Errors, Intervals, RunningError
 
 _CHECKS = 8, 24  # steps
 _LIMIT = 2**31  # bytes
-_FAVOUR = 30  # steps, by which the linear part is ahead of the network at first
+_HEAD_START = 30  # steps, by which the linear part is ahead of the network at first
 _LARGEST_INPUT = 8  # standard deviations
 
 
@@ -69,7 +69,7 @@ class Ensemble(Memory):
         self._linear_forecasts = DelayLine(horizon, shape)
         self._changes, self._misses = ChangeSize(*shape), ChangeSize(*shape)
         self._expected = ChangeSize(channels)
-        self._blend = Blend(3, *shape, favour=_FAVOUR)
+        self._blend = Blend(3, *shape, head_start=_HEAD_START)
 
         self.recent, self.recent_real = np.full((2, horizon - 1, channels), np.nan)
         self._errors, self._season_errors = Errors(shape, horizon), Errors(shape, horizon, 1)

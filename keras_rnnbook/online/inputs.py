@@ -50,24 +50,22 @@ class Inputs(Memory):
         raw = {i: inputs[i].reshape(*valid.shape, -1) for i in self.readings}
         heard = reduce(or_, [np.isfinite(x).any(-1, keepdims=True) for x in raw.values()])
         for i, own in after.readings.items():
-            padded = self._padded(i, raw[i])
-            counted = valid & ~padded[..., 0] if padded.ndim else valid
+            padded = padded_steps(self._signals[i], raw[i])
+            counted = valid & ~padded
             read = own(raw[i], counted) if trying is None else own.trying(raw[i], counted, trying)
             x = np.where(heard if self._handling.guards else read.good, read.for_model, np.nan)
-            x = np.where(padded, raw[i], x)
+            x = np.where(padded[..., None], raw[i], x)  # Padding reaches the model as it is.
             with np.errstate(over="ignore"):
                 inputs[i] = x.reshape(inputs[i].shape).astype(numpy_dtype(self._signals[i].dtype))
             told += read.report(f"input '{self._signals[i].name}'")
         return after, batch._replace(inputs=inputs), told
 
-    def _padded(self, i: int, x: np.ndarray) -> Any:
-        """The steps that the model's own masking layer skips. They reach it as they are."""
-        padding = padding_value(self._signals[i])
-        if padding is None:
-            return np.False_
-        if np.isnan(padding):
-            return np.isnan(x).any(-1, keepdims=True)
-        return (x == padding).all(-1, keepdims=True)
+
+def padded_steps(signal: Signal, x: np.ndarray) -> Any:
+    """Those of `(batch, time, channels)` that the model's own masking layer skips."""
+    if (padding := padding_value(signal)) is None:
+        return np.False_
+    return np.isnan(x).any(-1) if np.isnan(padding) else (x == padding).all(-1)
 
 
 class Lag(Memory):

@@ -91,8 +91,8 @@ class Keeper:
         return self._windows.arrays() | feed | migration.marked({"rows": np.array(self._rows)})
 
     def __setstate__(self, arrays: Mapping[str, np.ndarray]) -> None:
-        if self._options["guard"] and migration.had_no_guard(arrays):
-            self._build(self._options | {"guard": False})
+        if "format" not in arrays:
+            self._build(migration.upgrade_guard(self.model, self._options, arrays))
         self._windows.restore(arrays)
         self._rows = migration.rows_of_learner(arrays)
         self._feed.take(np.full(self._check_rows(self._rows), FRESH))

@@ -205,7 +205,7 @@ class OnlineLearner(Keeper):
 
         The file is replaced atomically. A model that could not be loaded again is refused.
         """
-        header = {"update_every": self.update_every, "options": self._options}
+        header = {"update_every": self.update_every, "options": _chosen(self._options)}
         self._check_loads(arrays := self._stored())
         _files.save_archive(path, "learner", arrays, header)
 
@@ -226,7 +226,7 @@ class OnlineLearner(Keeper):
 
     def __reduce__(self) -> tuple[Any, ...]:
         with self._settled():
-            make = partial(type(self), **self._options)
+            make = partial(type(self), **_chosen(self._options))
             return make, (self.model, self.update_every), self._arrays()
 
     def _read(self, chunk: Data, mask: Data, rows: int) -> Batch:
@@ -264,6 +264,18 @@ class OnlineLearner(Keeper):
 
 opened, twin_of = OnlineLearner._opened, OnlineLearner._twin  # noqa: SLF001
 rows_of = attrgetter("_rows")
+
+
+def _chosen(options: Config) -> Config:
+    """Those that are not at their defaults. A subclass's constructor may know none of them."""
+    defaults = {
+        "delay": 0,
+        "standardize": False,
+        "guard": True,
+        "error_codes": [],
+        "coverage": None,
+    }
+    return {name: value for name, value in options.items() if value != defaults[name]}
 
 
 def _switch(name: str, value: object, part: str) -> bool | str:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import keras
 import numpy as np
 
 from keras_rnnbook import _files
@@ -11,6 +12,7 @@ from keras_rnnbook.data.times import index_of, parse
 from keras_rnnbook.online import tables
 from keras_rnnbook.online.clock import place
 from keras_rnnbook.online.memory import Memory, stored
+from keras_rnnbook.training import books_of
 
 _HEAD_START = 100  # steps
 Stored = Mapping[str, np.ndarray]
@@ -39,9 +41,12 @@ def marked(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     return arrays | {"format": np.array(_files.FORMAT_VERSION)}
 
 
-def had_no_guard(arrays: Stored) -> bool:
-    """Formats 1 and 2 leave out the option when it is off, as it then was by default."""
-    return "format" not in arrays and "usual/0" not in arrays
+def upgrade_guard(model: keras.Model, options: Config, arrays: Stored) -> Config:
+    """The options that a learner in format 1 or 2 had. Its guard was off by default."""
+    if "usual/0" not in arrays:
+        return options | {"guard": False}
+    books_of(model).missing = "value"  # The guard then implied it.
+    return options
 
 
 def rows_of_learner(arrays: Stored) -> int:
@@ -89,26 +94,32 @@ def ensemble_of_forecaster(arrays: Stored, fresh: Memory) -> Stored:
         "radius": (stored(old, "intervals/issued/ring") * stored(old, "widening/ring"))[0, -1],
     }
     found, starts = {}, fresh.arrays()
-    # Each blend starts on what has been trained: the regressions on many lags, and the network.
-    network, size = stored(old, "blend/weights")[2].clip(0.01, 0.99), stored(old, "changes/size")[0]
-    untrained = np.full(len(level), 0.01)
-    shares = {
-        "linear/blend/": [untrained, 0.5 - untrained, 0.5 - untrained, *[untrained] * 3],
-        "blend/": [1 - network, network, untrained],
-    }
-    for prefix, share in shares.items():
-        weights = np.transpose(share) / np.sum(share, axis=0)[:, None]
-        squares = (size[:, None] ** 2 / weights * weights.min(axis=1, keepdims=True))[
-            ..., None
-        ] * np.eye(len(share))
-        for key, value in ("weights", weights), ("products", squares), ("count", _HEAD_START):
-            own[prefix + key] = np.broadcast_to(value, starts[prefix + key].shape)
+    own |= {key: np.broadcast_to(x, starts[key].shape) for key, x in _blends(old).items()}
     for key, start in starts.items():
         if key in own or key.startswith(_ADDED):
             found[key] = own.get(key, start)
         else:
             moved = (key.replace(new, was, 1) for new, was in _MOVED.items() if key.startswith(new))
             found[key] = _upgraded(old, next(moved, key), start)
+    return found
+
+
+def _blends(old: Stored) -> dict[str, Any]:
+    """Each starts on what has been trained: the regressions on many lags, and the network."""
+    network, size = stored(old, "blend/weights")[2].clip(0.01, 0.99), stored(old, "changes/size")[0]
+    untrained = np.full(len(size), 0.01)
+    shares = {
+        "linear/blend/": [untrained, 0.5 - untrained, 0.5 - untrained, *[untrained] * 3],
+        "blend/": [1 - network, network, untrained],
+    }
+    found: dict[str, Any] = {}
+    for prefix, share in shares.items():
+        weights = np.transpose(share) / np.sum(share, axis=0)[:, None]
+        # Independent errors of these sizes would have given those weights.
+        squares = size[:, None] ** 2 * weights.min(axis=1, keepdims=True) / weights
+        found[prefix + "weights"] = weights
+        found[prefix + "products"] = squares[..., None] * np.eye(len(share))
+        found[prefix + "count"] = _HEAD_START
     return found
 
 

@@ -12,7 +12,7 @@ _HISTORY, _ORIGINS = 4096, 256  # steps
 class Outage(NamedTuple):
     """A forecast looks `age` steps further ahead than usual.
 
-    It is taken to lose its edge over the simplest forecasts as it does so. Their errors can be
+    It is taken to lose its advantage over the simplest forecasts as it does so. Their errors can be
     measured at any distance.
     """
 
@@ -25,9 +25,9 @@ class Outage(NamedTuple):
     def widened(self, radius: np.ndarray, quantile: float) -> np.ndarray:
         """From the channel's usual radii, which are `quantile` standard deviations."""
         leads = np.arange(1, len(radius) + 1)
-        edge = radius / (quantile * self.usual)
-        edge = np.maximum(edge, edge ** (leads / (leads + self.age)))
-        found = np.maximum(quantile * self.further * edge, radius)
+        ratio = radius / (quantile * self.usual)  # of its error to theirs
+        ratio = np.maximum(ratio, ratio ** (leads / (leads + self.age)))
+        found = np.maximum(quantile * self.further * ratio, radius)
         # Without enough history, the error is taken to grow as a random walk's does.
         return np.where(np.isfinite(found), found, radius * np.sqrt(1 + self.age / leads))
 

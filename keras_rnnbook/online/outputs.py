@@ -10,8 +10,9 @@ import tensorflow as tf
 
 from keras_rnnbook import _checks
 from keras_rnnbook.gradients import PureModel
-from keras_rnnbook.graph import Batch, Signal, padding_value
+from keras_rnnbook.graph import Batch, Signal
 from keras_rnnbook.online.guard import Handling
+from keras_rnnbook.online.inputs import padded_steps
 from keras_rnnbook.online.memory import DelayLine, Memory, carried_forward, only
 from keras_rnnbook.online.readings import Read, Readings
 from keras_rnnbook.online.scores import Errors, Intervals, RunningError
@@ -129,9 +130,8 @@ def counted_steps(model: PureModel, batch: Batch) -> np.ndarray:
     """Those that neither the batch's mask nor the model's own skips, `(batch, time)`."""
     valid = batch.mask
     for signal, x in zip(model.graph.inputs, batch.inputs, strict=True):
-        if signal.timed and (padding := padding_value(signal)) is not None:
-            x = x.reshape(*valid.shape, -1)
-            valid = valid & ~(np.isnan(x).any(-1) if np.isnan(padding) else (x == padding).all(-1))
+        if signal.timed:
+            valid = valid & ~padded_steps(signal, x.reshape(*valid.shape, -1))
     return valid
 
 

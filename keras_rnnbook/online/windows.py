@@ -51,7 +51,7 @@ class Windows:
     def derive(self) -> None:
         """Reads the model as it now is."""
         pure = PureModel(self._model, "Online learning")
-        step = UpdateStep(self._model, objective_of(self._model, pure, self._guard), guarded=True)
+        step = UpdateStep(self._model, objective_of(self._model, pure), guarded=True)
         step.gradient.influence.check_memory(1)
         self.pure, self.step, self.runner = pure, step, Runner(pure)
         self._programs, self.period = _compat.Cache(), pure.clock.hops(self._every)

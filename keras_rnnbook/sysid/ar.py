@@ -9,7 +9,7 @@ import numpy as np
 from keras_rnnbook._types import Config, Delays
 from keras_rnnbook.data.outliers import ErrorCodes
 from keras_rnnbook.ops import parse_lags
-from keras_rnnbook.sysid import records
+from keras_rnnbook.sysid import cleaning
 from keras_rnnbook.sysid.dynamic import DynamicModel
 from keras_rnnbook.sysid.marquardt import MAX_WEIGHTS
 from keras_rnnbook.sysid.network import Network
@@ -46,7 +46,7 @@ class AR(DynamicModel):
 
         Returns `loss`: a list of one mean squared error, in units of the outputs' variance.
         """
-        parts = self._prepare(*records.for_identification(u, y, error_codes))
+        parts = self._prepare(*cleaning.for_identification(u, y, error_codes))
         lags, taps = self.lags, self._network.taps()
 
         def delayed(signal: int, lag: int) -> np.ndarray:

@@ -1,5 +1,7 @@
 """How a model forecasts the held-out parts, which sets its intervals and settles close choices."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from keras_rnnbook.sysid import residual
@@ -10,18 +12,25 @@ from keras_rnnbook.sysid.holdout import Course
 _LEADS = np.array([1, 2, 4, 8, 16, 32, 64, 128, 256])
 
 
-def held_out_errors(fit: Fit, workshop: Workshop, held: Course) -> np.ndarray:
-    """The RMS errors, `(steps ahead, outputs)`, of a fit that has not seen these stretches."""
+class HeldOut(NamedTuple):
+    errors: np.ndarray  # RMS, (steps ahead, outputs)
+    samples: residual.Samples
+
+
+def held_out_forecasts(fit: Fit, workshop: Workshop, held: Course) -> HeldOut:
+    """Of a fit that has not seen these stretches."""
     fit.install()
-    parts = workshop.usable([(u, y) for u, y, _ in held.stretches])
+    network, parts = fit.network, workshop.usable([(u, y) for u, y, _ in held.stretches])
     steps = min(max(len(y) - known for _, y, known in held.stretches) // 2, LONGEST_HORIZON)
-    return measured_errors(fit.network, residual.fit(fit.network, fit.parts), parts, max(steps, 1))
+    errors = measured_errors(network, residual.fit(network, fit.parts), parts, max(steps, 1))
+    return HeldOut(errors, residual.samples_of(network, parts))
 
 
 def forecast_score(errors: np.ndarray) -> float:
-    """Their geometric mean, in which each doubling of the distance counts alike."""
-    chosen = errors[_LEADS[len(errors) >= _LEADS] - 1]
-    return float(np.exp(np.log(chosen.clip(1e-12)).mean()))
+    """Their geometric mean. The far ones count less, as a record holds few that are independent."""
+    leads = _LEADS[len(errors) >= _LEADS]
+    logarithms = np.log(errors[leads - 1].clip(1e-12)).mean(axis=1)
+    return float(np.exp(np.average(logarithms, weights=leads**-0.5)))
 
 
 def calibrated(fitted: np.ndarray, held_out: np.ndarray) -> np.ndarray:

@@ -72,8 +72,10 @@ class DynamicModel(PlantModel):
                 calendar.check_same(
                     "`y_initial` and the start of `u`", start.labels, drive.labels[:given]
                 )
-            start = predictor.cleaned("y_initial", Record.of(start.table, drive.steps[:given]))
-            past, future = np.split(predictor.cleaned("u", drive).values, [len(start.values)])
+            start = predictor.clean_outputs(
+                "y_initial", Record.of(start.table, drive.steps[:given])
+            )
+            past, future = np.split(predictor.clean_inputs("u", drive).values, [len(start.values)])
             run = np.concatenate([start.values, predictor.free_run(past, start.values, future)])
             results.append(drive.at_rows(run, start.table.form))
         return results if records.is_several(y_initial) else results[0]
@@ -126,7 +128,7 @@ class DynamicModel(PlantModel):
                     f"Expected `u_future` to have steps={steps} rows. Received {len(future.steps)}."
                 )
             labels = calendar.labels_of_forecast(past.table, future.table, outputs.spacing)
-            coming = predictor.cleaned("u_future", future).values
+            coming = predictor.clean_inputs("u_future", future).values
             mean = predictor.free_run(drive.values, past.values, coming, corrected=True)[
                 future.steps
             ]

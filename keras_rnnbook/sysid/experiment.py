@@ -7,7 +7,7 @@ import numpy as np
 
 from keras_rnnbook.data.outliers import ErrorCodes
 from keras_rnnbook.data.scaling import fixed_moments, varies
-from keras_rnnbook.sysid import records, structure
+from keras_rnnbook.sysid import cleaning, records, structure
 from keras_rnnbook.sysid.fitting import LONGEST_HORIZON, SERIES_HORIZON
 from keras_rnnbook.sysid.holdout import Course, Stretch, split
 from keras_rnnbook.sysid.plant import needs_float64
@@ -19,7 +19,7 @@ _FITTED_RUN = 256  # so that no one start decides how well a model fits
 
 class Experiment:
     def __init__(self, u: Records | None, y: Records, error_codes: ErrorCodes = None) -> None:
-        pairs, self.columns = records.for_identification(u, y, error_codes)
+        pairs, self.columns = cleaning.for_identification(u, y, error_codes)
         self.parts = records.unbroken(pairs, _SHORTEST_PART, sparse=True)
         signals = [np.concatenate(x) for x in zip(*self.parts, strict=True)]
         self.rows, self.horizon = len(signals[1]), SERIES_HORIZON if u is None else LONGEST_HORIZON

@@ -8,7 +8,7 @@ import numpy as np
 from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import Config
 from keras_rnnbook.data.outliers import ErrorCodes
-from keras_rnnbook.sysid import records
+from keras_rnnbook.sysid import cleaning, records
 from keras_rnnbook.sysid.dynamic import DynamicModel
 from keras_rnnbook.sysid.fitting import LONGEST_HORIZON, Fit, Outcome
 from keras_rnnbook.sysid.marquardt import MAX_WEIGHTS, checked_decay
@@ -73,7 +73,7 @@ class FittedModel(DynamicModel):
         default = self._horizon_alone if u is None else LONGEST_HORIZON
         horizon = _checks.optional_integer("horizon", horizon) or default
         iterations, decay = _checks.integer("iterations", iterations), checked_decay(weight_decay)
-        parts = self._prepare(*records.for_identification(u, y, error_codes))
+        parts = self._prepare(*cleaning.for_identification(u, y, error_codes))
         fit = self._recipe(self._network, parts, horizon, verbose)
         try:
             fit.run(iterations, decay)

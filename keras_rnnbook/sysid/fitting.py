@@ -16,7 +16,7 @@ from keras_rnnbook.sysid import loop, residual
 from keras_rnnbook.sysid.marquardt import FIRST_DECAY, Iterate, Problem, descend, sum_of_squares
 from keras_rnnbook.sysid.network import Network
 from keras_rnnbook.sysid.records import Pair
-from keras_rnnbook.sysid.residual import Residual
+from keras_rnnbook.sysid.residual import Residual, Samples
 from keras_rnnbook.sysid.runs import Runs
 from keras_rnnbook.sysid.tracking import BLOCK, LONGEST_RUN, Information
 
@@ -46,6 +46,7 @@ class Fit:
     goal: Runs
     best: Iterate
     first_decay = FIRST_DECAY  # from which the evidence starts
+    integrates = False  # whether the model holds an exact integrator
 
     def __init__(
         self, network: Network, parts: Sequence[Pair], horizon: int, verbose: bool
@@ -82,10 +83,10 @@ class Fit:
         """Makes the network ready to run with the best weights so far."""
         loop.assign(self.network.cell, self.best.weights)
 
-    def outcome(self) -> Outcome:
+    def outcome(self, held_out: Samples | None = None) -> Outcome:
         """Of the installed weights."""
         steps = min(max(self.longest // 2, 1), LONGEST_HORIZON)
-        correction = residual.fit(self.network, self.parts)
+        correction = residual.fit(self.network, self.parts, held_out)
         errors = measured_errors(self.network, correction, self.parts, steps)
         plain = measured_errors(
             self.network, None, self.parts, min(steps, self.horizon, LONGEST_RUN)

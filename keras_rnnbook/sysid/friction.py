@@ -16,6 +16,7 @@ from keras_rnnbook.sysid.records import Pair
 from keras_rnnbook.sysid.structured import Guess, StructuredFit, Weights, responses
 
 _WIDTHS, _TRIED = (1, 3, 7, 15, 31, 63, 127), 3  # of the windows that smooth the differences
+_OUTPUT, _POSITION, _SPEED = range(3)  # the columns of the weights
 _MOVING = 0.1  # of the usual speed
 _EXPLAINED = 0.3  # of the acceleration's variance
 
@@ -31,6 +32,8 @@ class Motion(NamedTuple):
 
 
 class FrictionFit(StructuredFit):
+    integrates = True
+
     @staticmethod
     def suits(parts: Sequence[Pair]) -> bool:
         return any(
@@ -38,44 +41,51 @@ class FrictionFit(StructuredFit):
         )
 
     def guesses(self, parts: Sequence[Pair], units: int) -> Iterator[Guess]:
-        inputs, lags = parts[0][0].shape[1], self.order - 2
-        p, v, poles = inputs, inputs + 1, np.linspace(0.5, 0.9, lags)
         for motion in _motions(parts)[:_TRIED]:
-            centre, spread = (Weights.zeros(inputs, self.order, units) for _ in range(2))
-            *force, damping, friction, bias = motion.drive
-            size = motion.acceleration
-            z = np.r_[force, 0, np.clip(1 + damping, 0, 1), np.zeros(lags), bias]
-            centre.hidden[:, :2] = np.outer(z, [1, -1])
-            centre.hidden[-1, :2] -= max(-friction, 0.01 * size)
-            centre.hidden[:, 2:] = self.random.normal(0, 0.5, (len(z), units - 2))
-            spread.hidden[:] = np.r_[size, size, np.full(units - 2, 0.5)]
-            centre.hidden[p] = spread.hidden[p] = 0
-            # The columns are y, then the next position and the next speed.
-            centre.linear[p, :2] = 1
-            centre.linear[v, 1], centre.last[:2, 1] = (
-                motion.pace / 2,
-                [motion.pace / 2, -motion.pace / 2],
-            )
-            centre.last[:2, 2] = [1, -1]
-            spread.linear[v, :2] = motion.pace
-            spread.linear[:, 2], spread.last[2:, 2] = 0.1 * size, size
-            spread.linear[p] = 0
-            mixes = self.random.normal(size=(inputs, lags)) / np.sqrt(inputs)
-            centre.linear[:inputs, 3:], centre.linear[v + 1 : -1, 3:] = (
-                mixes * (1 - poles),
-                np.diag(poles),
-            )
-            spread.linear[v + 1 : -1, 3:] = 0.05 * np.eye(lags)
-            spread.linear[:inputs, 3:] = 0.1 * (1 - poles)
-            states = [
-                np.c_[
-                    np.nan_to_num(interpolated(y)),
-                    speed,
-                    (responses(u, poles).real * mixes.T).sum(axis=2),
-                ]
-                for (u, y), speed in zip(parts, motion.speeds, strict=True)
-            ]
-            yield Guess(centre, spread, states)
+            guess = self._mass(parts, motion, units)
+            self._add_lags(guess, parts)
+            yield guess
+
+    def _mass(self, parts: Sequence[Pair], motion: Motion, units: int) -> Guess:
+        """The first two units give the next speed. Any others start at random, and silent."""
+        inputs = parts[0][0].shape[1]
+        centre, spread = (Weights.zeros(inputs, self.order, units) for _ in range(2))
+        position, speed, constant = inputs, inputs + 1, -1  # rows
+        *force, damping, friction, bias = motion.drive
+        size, half_step = motion.acceleration, motion.pace / 2
+
+        z = np.r_[force, 0, np.clip(1 + damping, 0, 1), np.zeros(self.order - 2), bias]
+        centre.hidden[:, :2] = np.outer(z, [1, -1])
+        centre.hidden[constant, :2] -= max(-friction, 0.01 * size)
+        centre.hidden[:, 2:] = self.random.normal(0, 0.5, (len(z), units - 2))
+        spread.hidden[:] = np.r_[size, size, np.full(units - 2, 0.5)]
+        centre.last[:2, _SPEED] = [1, -1]
+        spread.linear[:, _SPEED] = 0.1 * size
+        spread.last[2:, _SPEED] = size
+
+        # The position moves by the mean of the speed and the next speed.
+        centre.linear[position, [_OUTPUT, _POSITION]] = 1
+        centre.linear[speed, _POSITION] = half_step
+        centre.last[:2, _POSITION] = [half_step, -half_step]
+        spread.linear[speed, [_OUTPUT, _POSITION]] = motion.pace
+        centre.hidden[position] = spread.hidden[position] = spread.linear[position] = 0
+
+        positions = (np.nan_to_num(interpolated(y)) for _, y in parts)
+        return Guess(centre, spread, [np.c_[x] for x in zip(positions, motion.speeds, strict=True)])
+
+    def _add_lags(self, guess: Guess, parts: Sequence[Pair]) -> None:
+        """Makes each further state a first-order lag of a random mix of the inputs."""
+        inputs, count = parts[0][0].shape[1], self.order - 2
+        rows, columns = slice(inputs + 2, -1), slice(_SPEED + 1, None)
+        poles = np.linspace(0.5, 0.9, count)
+        mixes = self.random.normal(size=(inputs, count)) / np.sqrt(inputs)
+        guess.centre.linear[:inputs, columns] = mixes * (1 - poles)
+        guess.spread.linear[:inputs, columns] = 0.1 * (1 - poles)
+        guess.centre.linear[rows, columns] = np.diag(poles)
+        guess.spread.linear[rows, columns] = 0.05 * np.eye(count)
+        for i, (u, _) in enumerate(parts):
+            lags = (responses(u, poles).real * mixes.T).sum(axis=2)
+            guess.states[i] = np.c_[guess.states[i], lags]
 
 
 def _motions(parts: Sequence[Pair]) -> list[Motion]:

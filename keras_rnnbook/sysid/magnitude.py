@@ -41,39 +41,47 @@ class MagnitudeFit(StructuredFit):
         return found[0].error < _GAIN * min(modes.linear_error for modes in found)
 
     def guesses(self, parts: Sequence[Pair], units: int) -> Iterator[Guess]:
-        inputs, linear = parts[0][0].shape[1], min(self.order, 3)
-        for modes in _search(parts, self.random.uniform(0.93, 1.07), linear == 3)[:_TRIED]:
-            centre, spread = (Weights.zeros(inputs, self.order, units) for _ in range(2))
-            # The states are the real and imaginary parts of the pair's mode, then the real mode.
-            x = [_parts((responses(u, modes.poles) * modes.gains).sum(axis=2)) for u, _ in parts]
-            size = np.sqrt(np.mean(np.concatenate(x) ** 2, axis=0)).clip(1e-6)
-            pair, own = modes.poles[0], slice(inputs, inputs + linear)
-            transition = np.diag([pair, pair, *modes.poles[1:]]).real.copy()
-            transition[0, 1], transition[1, 0] = pair.imag, -pair.imag
-            drive = _parts(modes.gains.T * (1 - abs(modes.poles)))
-            centre.linear[own, 1 : 1 + linear] = size[:, None] * transition / size
-            centre.linear[:inputs, 1 : 1 + linear] = drive / size
-            z = np.r_[
-                np.zeros(inputs),
-                size * [1, 0, 1][:linear],
-                np.zeros(self.order - linear),
-                modes.bias,
-            ]
-            centre.hidden[:, :2] = np.outer(z, [1, -1])
-            centre.hidden[:, 2:] = self.random.normal(0, 0.5, (len(z), units - 2))
-            centre.last[:2, 0], centre.linear[-1, 0] = 1, modes.zero
-            for i, pole in enumerate(
-                _SENSOR_POLE ** (1 / np.arange(1, self.order - linear + 1)), linear
-            ):
-                centre.linear[inputs + i, 1 + i], centre.last[:2, 1 + i] = pole, 1 - pole
-                centre.linear[-1, 1 + i] = (1 - pole) * modes.zero
-            spread.linear[:], spread.hidden[:], spread.last[:] = 0.2, 0.5, 0.02
-            spread.last[:, 0] = spread.linear[:, 0] = 0.5
-            states = [
-                np.c_[own_x / size, np.nan_to_num(y).repeat(self.order - linear, axis=1)]
-                for own_x, (_, y) in zip(x, parts, strict=True)
-            ]
-            yield Guess(centre, spread, states)
+        shift = self.random.uniform(0.93, 1.07)
+        for modes in _search(parts, shift, real=self.order >= 3)[:_TRIED]:
+            guess = self._rectified(parts, modes, units)
+            self._add_sensor(guess, parts, modes.zero)
+            yield guess
+
+    def _rectified(self, parts: Sequence[Pair], modes: Modes, units: int) -> Guess:
+        """The states are the real and imaginary parts of the pair's mode, then the real mode."""
+        inputs, count = parts[0][0].shape[1], len(modes.poles) + 1
+        centre, spread = (Weights.zeros(inputs, self.order, units) for _ in range(2))
+        rows, columns = slice(inputs, inputs + count), slice(1, 1 + count)
+        states = [_parts((responses(u, modes.poles) * modes.gains).sum(axis=2)) for u, _ in parts]
+        size = np.sqrt(np.mean(np.concatenate(states) ** 2, axis=0)).clip(1e-6)
+
+        pair = modes.poles[0]
+        transition = np.diag(np.r_[pair, modes.poles].real)
+        transition[0, 1], transition[1, 0] = pair.imag, -pair.imag
+        centre.linear[rows, columns] = size[:, None] * transition / size
+        centre.linear[:inputs, columns] = _parts(modes.gains.T * (1 - abs(modes.poles))) / size
+
+        # The first two units give the magnitude. Any others start at random, and silent.
+        z = np.zeros(len(centre.hidden))
+        z[rows], z[-1] = size * [1, 0, 1][:count], modes.bias
+        centre.hidden[:, :2] = np.outer(z, [1, -1])
+        centre.hidden[:, 2:] = self.random.normal(0, 0.5, (len(z), units - 2))
+        centre.last[:2, 0], centre.linear[-1, 0] = 1, modes.zero
+        spread.linear[:], spread.hidden[:], spread.last[:] = 0.2, 0.5, 0.02
+        spread.last[:, 0] = spread.linear[:, 0] = 0.5
+        return Guess(centre, spread, [x / size for x in states])
+
+    def _add_sensor(self, guess: Guess, parts: Sequence[Pair], zero: float) -> None:
+        """Makes each further state a first-order lag of the magnitude."""
+        inputs, first = parts[0][0].shape[1], guess.states[0].shape[1]
+        for state in range(first, self.order):
+            pole = _SENSOR_POLE ** (1 / (state - first + 1))
+            guess.centre.linear[inputs + state, 1 + state] = pole
+            guess.centre.last[:2, 1 + state] = 1 - pole
+            guess.centre.linear[-1, 1 + state] = (1 - pole) * zero
+        for i, (_, y) in enumerate(parts):
+            lags = np.nan_to_num(y).repeat(self.order - first, axis=1)
+            guess.states[i] = np.c_[guess.states[i], lags]
 
 
 def _parts(modes: np.ndarray) -> np.ndarray:

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from keras_rnnbook import _checks
-from keras_rnnbook.data import outliers
-from keras_rnnbook.sysid import records
+from keras_rnnbook.sysid import cleaning, records
 from keras_rnnbook.sysid.network import Network, cut
 from keras_rnnbook.sysid.records import Columns, Record, Records
 from keras_rnnbook.sysid.residual import MEMORY, Residual, innovations_of
+from keras_rnnbook.sysid.scaling import Scaling
 
 # `ahead` runs about this many steps at a time, whatever the record's length.
 _STEPS_AT_ONCE = 2**18
@@ -24,25 +24,17 @@ class Predictor(NamedTuple):
 
     def read(self, u: Records | None, y: Records) -> list[tuple[Record, Record]]:
         pairs = records.read_pairs(u, y, self.inputs, self.outputs)
-        return [(self.cleaned("u", a), self.cleaned("y", b)) for a, b in pairs]
+        return [(self.clean_inputs("u", a), self.clean_outputs("y", b)) for a, b in pairs]
 
-    def cleaned(self, name: str, record: Record) -> Record:
-        """With gaps at its error codes, and at spikes in the outputs."""
-        network, is_output = self.network, name[0] == "y"
-        scaling, columns = (network.y, self.outputs) if is_output else (network.u, self.inputs)
-        low, high = scaling.exactly(np.array([[-_USUAL_RANGE], [_USUAL_RANGE]]), back=True)
-        x, _ = records.without_codes(name, record.values, columns.codes, (low, high))
-        distances = outliers.distances_in(x, (low, high))
-        if is_output and columns.codes is not False:
-            x = records.without(name, x, outliers.spikes(x, distances), "outlier(s)")
-        far = (distances > outliers.FAR) & ~np.isnan(x)
-        for column in np.flatnonzero(far.any(axis=0)):
-            example = x[far[:, column], column][0]
-            _checks.warn(
-                f"Column {column} of `{name}` has values, such as {example:g}, far outside those "
-                "from which the model was identified. Check their units."
-            )
-        return record._replace(values=x)
+    def clean_inputs(self, name: str, record: Record) -> Record:
+        usual = _usual_range(self.network.u)
+        values = cleaning.for_prediction(name, record.values, self.inputs, usual, measured=False)
+        return record._replace(values=values)
+
+    def clean_outputs(self, name: str, record: Record) -> Record:
+        usual = _usual_range(self.network.y)
+        values = cleaning.for_prediction(name, record.values, self.outputs, usual, measured=True)
+        return record._replace(values=values)
 
     def state(self, u: np.ndarray, y: np.ndarray) -> np.ndarray:
         """The network's, `(1, size)`, at the end of a history."""
@@ -121,3 +113,8 @@ class Predictor(NamedTuple):
             part.stop - lags for part in records.between(gaps) if part.stop - part.start >= lags
         ]
         return starts[-1] if starts and not np.isnan(u[starts[-1] :]).any() else -1
+
+
+def _usual_range(scaling: Scaling) -> tuple[np.ndarray, np.ndarray]:
+    low, high = scaling.exactly(np.array([[-_USUAL_RANGE], [_USUAL_RANGE]]), back=True)
+    return low, high

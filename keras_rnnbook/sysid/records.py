@@ -8,10 +8,8 @@ import numpy as np
 
 from keras_rnnbook import _checks
 from keras_rnnbook._types import ArrayLike
-from keras_rnnbook.data import calendar, frames, outliers, steps
+from keras_rnnbook.data import calendar, frames, steps
 from keras_rnnbook.data.frames import Form, Table
-from keras_rnnbook.data.outliers import Codes
-from keras_rnnbook.data.scaling import varies
 from keras_rnnbook.data.steps import LEFT_OUT, Spacing
 from keras_rnnbook.data.times import Index
 
@@ -25,12 +23,10 @@ class Columns(NamedTuple):
     width: int
     names: list[str] | None
     spacing: Spacing | None = None
-    codes: Codes = True  # those that were named or found. With False, none are looked for.
+    codes: list[list[float]] | bool = True  # of each column. With False, none are looked for.
 
     @classmethod
-    def from_list(
-        cls, width: int, names: Any, spacing: Any = None, codes: Codes = True
-    ) -> "Columns":
+    def from_list(cls, width: int, names: Any, spacing: Any = None, codes: Any = True) -> "Columns":
         """As a config holds them. Format 1 has no spacing, and format 2 no codes."""
         return cls(width, names, Spacing(*spacing) if spacing else None, codes)
 
@@ -42,7 +38,9 @@ class Record(NamedTuple):
 
     @classmethod
     def of(cls, table: Table, at: np.ndarray) -> "Record":
-        return cls(table, at, steps.placed(table.values, at))
+        values = steps.placed(table.values, at)
+        # Inputs that do not exist have no gaps.
+        return cls(table, at, values if table.form.rank else np.zeros_like(values))
 
     @property
     def columns(self) -> Columns:
@@ -73,13 +71,15 @@ def is_several(given: Any) -> bool:
     return not plain or len({len(x) for x in given}) > 1
 
 
-def read(name: str, given: Any, columns: Columns | None = None) -> list[Record]:
+def read(
+    name: str, given: Any, columns: Columns | None = None, inputs: bool = False
+) -> list[Record]:
     """One or several recordings, all with the same columns."""
     if not is_several(given):
-        return [_record(name, given, columns)]
+        return [_record(name, given, columns, inputs)]
     records: list[Record] = []
     for i, item in enumerate(given):
-        records.append(_record(f"{name}[{i}]", item, columns))
+        records.append(_record(f"{name}[{i}]", item, columns, inputs))
         columns = columns or records[0].columns
     return records
 
@@ -96,7 +96,7 @@ def read_inputs(
         )
     if given is None:
         return [Record.of(Table(np.zeros((size, 1)), Form(0)), np.arange(size)) for size in sizes]
-    records = read(name, given, columns)
+    records = read(name, given, columns, inputs=True)
     if len(records) != len(sizes):
         raise ValueError(
             f"Expected `{name}` to hold {len(sizes)} recording(s), as the outputs do. Received "
@@ -123,8 +123,6 @@ def read_pairs(
             calendar.check_same(f"`u` and `y`{where}", a.table.times.labels, b.table.times.labels)
         at = best_steps(a, b)
         pairs[i] = Record.of(a.table, at), Record.of(b.table, at)
-        if not a.table.form.rank:  # Inputs that do not exist have no gaps.
-            pairs[i][0].values[:] = 0
     return pairs
 
 
@@ -137,63 +135,6 @@ def best_steps(a: Record, b: Record) -> np.ndarray:
         )
 
     return (a if rank(a) > rank(b) else b).steps
-
-
-def for_identification(
-    u: Records | None, y: Records, error_codes: outliers.ErrorCodes
-) -> tuple[list[Pair], tuple[Columns, Columns]]:
-    """The records with gaps at their error codes and spikes, and what a model remembers of them."""
-    named, pairs = outliers.checked_codes(error_codes), read_pairs(u, y)
-    signals, columns = [], []
-    for name, own in zip("uy", zip(*pairs, strict=True), strict=True):
-        whole = np.concatenate([record.values for record in own])
-        cleaned, codes = without_codes(name, whole, named)
-        signals.append(cleaned)
-        columns.append(own[0].columns._replace(codes=codes))
-    for name, x, spikes in zip("uy", signals, outliers.spikes_in(*signals), strict=True):
-        if named is not False:
-            x[:] = without(name, x, spikes, "outlier(s)")
-    inputs, outputs = signals
-    for j in np.flatnonzero(varies(outputs)):
-        same = (inputs == outputs[:, j, None]) | np.isnan(outputs[:, j, None])
-        if same.all(axis=0).any():
-            raise ValueError(
-                f"Expected inputs that differ from the outputs. Column {same.all(axis=0).argmax()} "
-                f"of `u` is column {j} of `y`, which a model would only copy. Leave it out."
-            )
-    ends = np.cumsum([len(record.values) for record, _ in pairs])[:-1]
-    return list(zip(np.split(inputs, ends), np.split(outputs, ends), strict=True)), (
-        columns[0],
-        columns[1],
-    )
-
-
-def without_codes(
-    name: str, x: np.ndarray, codes: Codes, known: tuple[np.ndarray, np.ndarray] | None = None
-) -> tuple[np.ndarray, Codes]:
-    """With NaN for the error codes. Also returns all the codes, with any that it has found."""
-    if codes is False:
-        return x, False
-    named, measured = outliers.is_named(x, codes), name[0] == "y"
-    if not measured:  # The zeros of a flag are real.
-        named = named & ((x != 0) | varies(np.where(named, np.nan, x)))
-    x = np.where(named, np.nan, x)
-    found = outliers.codes_in(x, measured, known)
-    codes = sorted(
-        {*(codes if isinstance(codes, list) else ()), *x[found & (abs(x) < 1e30)].tolist()}
-    )
-    return without(name, x, found, "error code(s)"), codes
-
-
-def without(name: str, x: np.ndarray, flags: np.ndarray, what: str) -> np.ndarray:
-    if flags.any():
-        step, column = np.argwhere(flags)[0]
-        _checks.warn(
-            f"Took {flags.sum()} {what} in `{name}` for missing readings, first "
-            f"{x[step, column]:g} at step {step}, column {column}. If they are real, identify with "
-            "`error_codes=False`."
-        )
-    return np.where(flags, np.nan, x)
 
 
 def point(name: str, given: Any, columns: Columns) -> np.ndarray:
@@ -258,8 +199,8 @@ def unbroken(
     return kept
 
 
-def _record(name: str, given: Any, columns: Columns | None) -> Record:
-    table = frames.read(name, given, columns.names if columns else None, inputs=name[0] == "u")
+def _record(name: str, given: Any, columns: Columns | None, inputs: bool) -> Record:
+    table = frames.read(name, given, columns.names if columns else None, inputs)
     rows, width = table.values.shape
     if width != (columns.width if columns else min(rows, width)):
         hint = " It looks transposed: pass its `.T`." if width > rows else ""

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_rnnbook._types import Config
+from keras_rnnbook.data.outliers import NEAR, spikes_among
 from keras_rnnbook.sysid.correction import LEADS
 from keras_rnnbook.sysid.network import History, Network, cut
 from keras_rnnbook.sysid.records import Pair
@@ -23,6 +24,14 @@ _ORIGINS, _FOLDS = 4096, 4
 _RIDGES = 10.0 ** np.array([-9, -7, -5, -4, -3, -2, -1, 0, 1])
 _SIGNIFICANT = 2.5  # standard deviations
 _TRIAL_OFFSET, _USUAL_OFFSET = 0.2, 1.0
+
+
+class Samples(NamedTuple):
+    """What the regression learns from, with a row for each origin in order of time."""
+
+    x: np.ndarray  # (origins, regressors)
+    means: np.ndarray  # of the innovations, (origins, spans, outputs)
+    errors: np.ndarray  # that followed, (origins, LEADS - 1, outputs)
 
 
 class Residual(NamedTuple):
@@ -74,26 +83,20 @@ def innovations_of(
 
 
 @np.errstate(all="ignore")
-def fit(network: Network, parts: Sequence[Pair]) -> Residual:
-    outputs = network.widths[1]
-    x, means, errors = _samples(network, parts, np.zeros(outputs))
-    weights = np.zeros((x.shape[1], LEADS, outputs))
-    weights[:, :-1] = _regression(x, errors.reshape(len(x), -1), outputs).reshape(
-        -1, LEADS - 1, outputs
-    )
-    usual = np.maximum(np.quantile(abs(means), 0.99, axis=0), _SIGNIFICANT * _rms(means))
-    largest = 1.5 * abs(x[:, :outputs]).max(axis=0)
-    # A short record shows too little of the long mean, the more so if the innovations drift.
-    drift = _rms(means[:, -1]) * np.sqrt(_SPANS[-1]) / _rms(x[:, :outputs]).clip(1e-12)
-    share = np.clip(drift * np.sqrt(_SPANS[-1] / np.array(_SPANS))[:, None], 0, 1)
-    usual = np.maximum(usual, share * usual[-1]).clip(1e-6)
+def fit(network: Network, parts: Sequence[Pair], held_out: Samples | None = None) -> Residual:
+    """`held_out` comes from a fit that had not seen those rows. It shows how new records err."""
+    outputs, own = network.widths[1], samples_of(network, parts)
+    sets = [own] if held_out is None else [own, held_out]
+    weights = np.pad(_regression(sets), [(0, 0), (0, 1), (0, 0)])
+    largest = 1.5 * np.max([abs(some.x[:, :outputs]).max(axis=0) for some in sets], axis=0)
+    usual = _usual_means(own)
     # Without inputs, nothing tells a level from an offset.
     if not network.cell.delay_lines[0].taps:
         return Residual(weights, np.zeros((outputs, LEADS, outputs)), usual, largest)
 
     def response(offset: np.ndarray) -> np.ndarray:
         """The mean innovation, and the mean of the errors that the regression leaves."""
-        x, means, errors = _samples(network, parts, offset, _ORIGINS // 8)
+        x, means, errors = samples_of(network, parts, offset, _ORIGINS // 8)
         left = np.concatenate([errors, errors[:, -1:]], axis=1) - np.tensordot(x, weights, 1)
         left = np.nansum(left, axis=0) / np.sum(~np.isnan(left), axis=0).clip(1)
         return np.r_[means[:, -1].mean(axis=0), left.ravel()]
@@ -125,10 +128,11 @@ def forecast_errors(
     return np.sqrt(squares / counts)
 
 
-def _samples(
-    network: Network, parts: Sequence[Pair], offset: np.ndarray, origins: int = _ORIGINS
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The regressors, the mean innovations and the errors that follow, with the outputs offset."""
+@np.errstate(all="ignore")
+def samples_of(
+    network: Network, parts: Sequence[Pair], offset: Any = 0, origins: int = _ORIGINS
+) -> Samples:
+    """From about so many origins, with an offset added to the outputs."""
     stride, found = math.ceil(sum(len(y) for _, y in parts) / origins), []
     for u, measured in parts:
         y = measured + offset
@@ -138,7 +142,18 @@ def _samples(
         drive, truth = cut(u, y, rows, LEADS - 1)
         found.append((x, means, truth - network.run(history(rows), drive)))
     x, means, errors = map(np.concatenate, zip(*found, strict=True))
-    return x, means, np.where(abs(errors) < 1e6, errors, np.nan)
+    return Samples(x, means, np.where(abs(errors) < 1e6, errors, np.nan))
+
+
+def _usual_means(samples: Samples) -> np.ndarray:
+    """`(spans, outputs)`: the sizes that the mean innovations seldom exceed."""
+    means, spans = samples.means, np.array(_SPANS)
+    usual = np.maximum(np.quantile(abs(means), 0.99, axis=0), _SIGNIFICANT * _rms(means))
+    # A short record shows too little of the long mean, the more so if the innovations drift.
+    single = _rms(samples.x[:, : means.shape[-1]]).clip(1e-12)
+    drift = _rms(means[:, -1]) * np.sqrt(spans[-1]) / single
+    share = np.clip(drift * np.sqrt(spans[-1] / spans)[:, None], 0, 1)
+    return np.maximum(usual, share * usual[-1]).clip(1e-6)
 
 
 def _after_last_measurement(y: np.ndarray, rows: np.ndarray) -> np.ndarray:
@@ -171,22 +186,26 @@ def _without_outliers(past: np.ndarray, largest: np.ndarray) -> np.ndarray:
     middle = np.nanmedian(latest, axis=1, keepdims=True)
     # Where the model is less at home than in the records, all its innovations are larger.
     spread = np.nanmedian(abs(latest - middle), axis=1, keepdims=True)
-    return np.where(abs(past - middle) > np.maximum(largest, 10 * spread), middle, past)
+    return np.where(spikes_among(past - middle, largest / NEAR, spread), middle, past)
 
 
 def _rms(x: np.ndarray) -> np.ndarray:
     return np.sqrt(np.mean(x**2, axis=0))
 
 
-def _regression(x: np.ndarray, y: np.ndarray, outputs: int) -> np.ndarray:
-    """Ridge regression, with each column's penalty chosen by cross-validation on blocks of time.
+def _regression(sets: Sequence[Samples]) -> np.ndarray:
+    """Ridge regression of the errors, `(regressors, leads, outputs)`.
 
-    A column that no penalty helps gets zeros.
+    Each column's penalty is chosen by cross-validation on blocks of time. A column that no penalty
+    helps gets zeros.
     """
+    x = np.concatenate([some.x for some in sets])
+    errors = np.concatenate([some.errors for some in sets])
+    block = np.concatenate([np.arange(len(some.x)) * _FOLDS // len(some.x) for some in sets])
     size = _rms(x).clip(1e-12)
-    x, y = x / size, np.nan_to_num(y)
-    lags = np.r_[np.arange(1, LAGS + 1), np.ones(len(_SPANS))].repeat(outputs)
-    blocks = zip(np.array_split(x, _FOLDS), np.array_split(y, _FOLDS), strict=True)
+    x, y = x / size, np.nan_to_num(errors).reshape(len(x), -1)
+    lags = np.r_[np.arange(1, LAGS + 1), np.ones(len(_SPANS))].repeat(errors.shape[-1])
+    blocks = ((x[block == i], y[block == i]) for i in range(_FOLDS))
     folds = [(a.T @ a, a.T @ b) for a, b in blocks]
     gram, moments = map(sum, zip(*folds, strict=True))
     best, weights = np.zeros(y.shape[1]), np.zeros((x.shape[1], y.shape[1]))
@@ -199,4 +218,4 @@ def _regression(x: np.ndarray, y: np.ndarray, outputs: int) -> np.ndarray:
         gain = np.mean(gains, axis=0) - np.std(gains, axis=0) / _FOLDS
         weights = np.where(gain > best, np.linalg.solve(gram + penalty, moments), weights)
         best = np.maximum(gain, best)
-    return weights / size[:, None]
+    return (weights / size[:, None]).reshape(-1, *errors.shape[1:])

@@ -10,7 +10,7 @@ import numpy as np
 from keras_rnnbook import _checks
 from keras_rnnbook._types import Config
 from keras_rnnbook.data.outliers import ErrorCodes
-from keras_rnnbook.sysid.calibration import calibrated, forecast_score, held_out_errors
+from keras_rnnbook.sysid.calibration import HeldOut, calibrated, forecast_score, held_out_forecasts
 from keras_rnnbook.sysid.candidates import FORMS, Candidate, Kind, Trial, proposals, ranked
 from keras_rnnbook.sysid.experiment import Experiment
 from keras_rnnbook.sysid.fitted import FittedModel, Workshop, workshop_of
@@ -46,7 +46,7 @@ def select(
 
     It tries linear, NARX and state-space models from several starts, and judges each by its free
     run on a quarter of the records that it was not fitted to. The best are then fitted to all the
-    records. Ctrl-C ends the search early, with the best model so far.
+    records. Ctrl-C ends the search early, with a brief fit of the best model so far.
 
     Args:
         u, y: Records, as for `NARX.identify`. Outputs may be NaN where they were not measured.
@@ -76,6 +76,8 @@ def select(
         if not search.trials:
             raise
         _checks.warn("The search was interrupted. The best model so far is returned.")
+        with suppress(KeyboardInterrupt):
+            search.cut_short()
     return search.result()
 
 
@@ -87,7 +89,7 @@ class Search:
         self.records = Experiment(u, y, error_codes)
         self.workshops: dict[Candidate, Workshop] = {}
         self.trials: list[Trial] = []
-        self.forecast_errors: dict[Trial, np.ndarray] = {}
+        self.forecasts: dict[Trial, HeldOut] = {}
         self.judging = 0.0  # the seconds that it last took
 
     def explore(self) -> None:
@@ -125,6 +127,12 @@ class Search:
             imagined = list(zip(inputs, _consensus(refitted), strict=True))
             self._resume(self._choice(), self.records.parts + imagined, self._left(), "consensus")
 
+    def cut_short(self) -> None:
+        """Fits the best one to all the records for a few iterations, unless one has been."""
+        if not self._refitted():
+            self.seconds = 0
+            self.conclude()
+
     def result(self) -> FittedModel:
         chosen = self._choice()
         self._say(f"Chosen: try {self.trials.index(chosen) + 1}")
@@ -136,20 +144,20 @@ class Search:
             _checks.warn("Only linear models were tried. For a nonlinear plant, raise `seconds`.")
         table = [self._row(trial) | {"chosen": trial is chosen} for trial in self.trials]
         # The intervals must come from all the real records, and from no imagined one.
-        held_out = self._held_out_errors(chosen)
+        held_out = self._held_out(chosen)
         fit, _ = self._moved(chosen, self.records.parts)
-        outcome = fit.outcome()
-        outcome = outcome._replace(errors=calibrated(outcome.errors, held_out))
+        outcome = fit.outcome(held_out.samples)
+        outcome = outcome._replace(errors=calibrated(outcome.errors, held_out.errors))
         return self.workshops[chosen.candidate].finish(fit.network, outcome, table)
 
-    def _held_out_errors(self, trial: Trial) -> np.ndarray:
-        """Those of its forecasts at each step ahead, before it was fitted to the held-out parts."""
+    def _held_out(self, trial: Trial) -> HeldOut:
+        """Its forecasts of the held-out parts, from before it was fitted to them."""
         while trial.parent:
             trial = trial.parent
-        if trial not in self.forecast_errors:
+        if trial not in self.forecasts:
             workshop = self.workshops[trial.candidate]
-            self.forecast_errors[trial] = held_out_errors(trial.fit, workshop, self.records.held)
-        return self.forecast_errors[trial]
+            self.forecasts[trial] = held_out_forecasts(trial.fit, workshop, self.records.held)
+        return self.forecasts[trial]
 
     def _by_forecasts(self, finalists: list[Trial]) -> list[Trial]:
         """Where disturbances swamp the free runs, those cannot tell models apart. Forecasts can."""
@@ -158,10 +166,12 @@ class Search:
         close = [t for t in rivals if t.held_out < _CLOSE_RUN * finalists[0].held_out]
 
         def score(trial: Trial) -> float:
-            return forecast_score(self._held_out_errors(trial))
+            return forecast_score(self._held_out(trial).errors)
 
-        best = min(close, key=score, default=None)
-        return [best] if best and score(best) < 0.99 * score(finalists[0]) else finalists
+        if not close:
+            return finalists
+        best = min(close, key=score)
+        return [trial for trial in finalists if 0.99 * score(trial) <= score(best)] or [best]
 
     def _start(self, candidate: Candidate) -> Trial:
         fit = self._fit(candidate, self.records.training)
@@ -239,7 +249,7 @@ class Search:
         linear = [records.unseen.error(t.unseen) for t in self.trials if not t.candidate.units]
         bounded = records.unseen.error(unseen) < _UNBOUNDED * max(min(linear, default=math.inf), 1)
         # An integrator rightly goes far on inputs that no controller would apply.
-        bounded |= candidate.form == "friction" and math.isfinite(records.unseen.error(unseen))
+        bounded |= fit.integrates and math.isfinite(records.unseen.error(unseen))
         now = monotonic()
         self.judging = now - stopped
         trial = Trial(

@@ -24,9 +24,7 @@ class Pairing(NamedTuple):
     weights: Tensors
 
 
-def pair(
-    model: keras.Model, y: Data, y_pred: Data, sample_weight: Data, by_value: bool = False
-) -> Pairing | None:
+def pair(model: keras.Model, y: Data, y_pred: Data, sample_weight: Data) -> Pairing | None:
     """Pairs targets and weights with outputs. None if only Keras can make sense of them."""
     outputs = len(keras.tree.flatten(y_pred))
     targets = _align(model, y, y_pred)
@@ -40,7 +38,7 @@ def pair(
     flat = keras.tree.flatten(y_pred)
     for term in terms:
         targets[term.output] = checked_target(term.loss, targets[term.output], flat[term.output])
-    if by_value or books_of(model).missing == "value":
+    if books_of(model).missing == "value":
         found = [anatomy_of(term.loss, targets[term.output], flat[term.output]) for term in terms]
         terms = [
             term._replace(by_value=_drops_values(own, flat[term.output], weights[term.output]))

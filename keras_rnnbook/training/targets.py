@@ -21,9 +21,7 @@ class UnsplitLossError(ValueError):
     """The loss is no sum over steps."""
 
 
-def pair_by_step(
-    model: keras.Model, causal: CausalModel, y: Data, weights: Data, by_value: bool = False
-) -> Pairing:
+def pair_by_step(model: keras.Model, causal: CausalModel, y: Data, weights: Data) -> Pairing:
     """The model's losses with these targets and sample weights, or a refusal."""
 
     def refuse(reason: str) -> ValueError:
@@ -35,7 +33,7 @@ def pair_by_step(
     graph = causal.graph
     if _checks.is_users(model.compute_loss):
         raise refuse("this model overrides `compute_loss`")
-    pairing = losses.pair(model, y, graph.output_structure, weights, by_value)
+    pairing = losses.pair(model, y, graph.output_structure, weights)
     if pairing is None or not pairing.terms:
         raise refuse(f"it did not get one target for each of the outputs {graph.output_names}")
     for term in pairing.terms:
@@ -64,8 +62,8 @@ def pair_by_step(
     return pairing
 
 
-def objective_of(model: keras.Model, pure: PureModel, by_value: bool = False) -> Objective:
-    """The compiled model's, before any target is at hand. `by_value` is `missing="value"`."""
+def objective_of(model: keras.Model, pure: PureModel) -> Objective:
+    """The compiled model's, before any target is at hand."""
     if not model.compiled:
         raise ValueError(f"{pure.purpose} needs a loss. Call `compile` on the model first.")
     graph, like = pure.graph, keras.tree.flatten(pure.graph.output_structure)
@@ -73,9 +71,7 @@ def objective_of(model: keras.Model, pure: PureModel, by_value: bool = False) ->
     for term in _compat.compiled_losses(model, outputs, outputs) or []:
         if form_of(term.loss, graph.outputs[term.output]).narrow:
             like[term.output] = keras.KerasTensor(graph.outputs[term.output].shape[:-1])
-    return Objective(
-        pure, pair_by_step(model, pure, graph.pack_outputs(like), None, by_value).terms
-    )
+    return Objective(pure, pair_by_step(model, pure, graph.pack_outputs(like), None).terms)
 
 
 def read_targets(

@@ -146,6 +146,27 @@ def test_a_prediction_takes_codes_for_gaps_also_after_loading(tmp_path):
         model.forecast(U, Y, 2, [0, -9999])
 
 
+@pytest.mark.filterwarnings("ignore:.*lack a reading")
+def test_a_fault_of_several_steps_is_a_gap_but_a_last_change_of_level_is_not():
+    fault = (STEPS[:600] >= 300) & (STEPS[:600] < 312)
+    with pytest.warns(UserWarning, match="Took 12 outlier"):
+        found = identified(U, Y + 500 * fault)
+    assert found.coefficients == identified(U, np.where(fault, np.nan, Y)).coefficients
+    stepped = (Y + 500 * (STEPS[:600] >= 590))[:, None]
+    assert not outliers.spikes(stepped, outliers.distances_in(stepped)).any()
+
+
+@pytest.mark.filterwarnings("ignore:Took", "ignore:.*lack a reading")
+def test_a_code_found_in_one_column_stays_real_in_another(tmp_path):
+    u = np.c_[np.where(STEPS[:600] % 40, 20 + U, -200), 200 * np.sign(U[::-1])]
+    identified(u, Y + u[:, 1] / 100).save(tmp_path / "m.keras")
+    model = keras.saving.load_model(tmp_path / "m.keras")
+    low, high = (model.forecast(u[:9], Y[:9], 1, [[20, x]]) for x in (-200, 200))
+    assert high - low == pytest.approx(400 * model.input_coefficients.ravel()[1])
+    with pytest.raises(ValueError, match="an error code"):
+        model.forecast(u[:9], Y[:9], 1, [[-200, 200]])
+
+
 def test_an_output_among_the_inputs_is_refused():
     with pytest.raises(ValueError, match="Column 1 of `u` is column 0 of `y`"):
         identified(np.c_[U, Y], Y)

@@ -93,6 +93,18 @@ def test_a_learner_of_a_raw_feed_and_a_forecaster():
     assert_allclose(found[1:], expected["forecaster"][0, 1:], atol=2)
 
 
+@pytest.mark.slow
+def test_the_state_that_a_device_reached_comes_home():
+    folder = Path(__file__).parent / "device-2"
+    expected, learner = (
+        np.load(folder / "expected.npz"),
+        rb.OnlineLearner.load(folder / "learner.npz"),
+    )
+    rb.export.load_state(learner, np.load(folder / "state.npz"))
+    x = expected["x"][:, 40:]
+    assert_allclose(learner.learn(x, x), expected["learner"], atol=1e-4)
+
+
 PICKLES = Path(__file__).parent / "pickles-2"
 
 

@@ -9,7 +9,7 @@ from scipy.signal import lfilter
 from sysid import plants
 
 import keras_rnnbook as rb
-from keras_rnnbook.sysid import calibration, experiment, selection
+from keras_rnnbook.sysid import calibration, experiment, residual, selection
 from keras_rnnbook.sysid.candidates import FORMS, Candidate
 
 
@@ -107,6 +107,25 @@ def test_each_structure_fits_its_plant_and_is_refitted_however_short_the_time(
     chosen = model.trials[model.trials.chosen]
     assert (chosen.form.item(), chosen.data.item()) == (form, "all")
     assert rb.models.diagnose(model, *plant(steps, seed=1)).fit > 95
+
+
+def test_far_errors_count_less_in_a_choice_than_near_ones():
+    near, far = np.ones((2, 256, 1))
+    near[:2], far[100:] = 1.5, 2
+    assert calibration.forecast_score(far) < calibration.forecast_score(near)
+
+
+def test_held_out_errors_teach_a_correction_that_the_fitted_records_cannot(models):
+    network, (u, y) = models[0]._network, disturbed(1000, 3)
+    exact = lfilter([0, 0.4], [1, -0.6], u) + 0.02 * np.random.default_rng(0).normal(size=1000)
+    fitted, held, new = (
+        [network.scaled(a[:, None], b[:, None])] for a, b in [(u, exact), (u, y), disturbed(900, 4)]
+    )
+    without, taught = (
+        residual.forecast_errors(network, residual.fit(network, fitted, samples), new, 5, 900)
+        for samples in (None, residual.samples_of(network, held))
+    )
+    assert (taught < without).all()
 
 
 def test_intervals_are_never_narrower_than_the_held_out_errors():

@@ -87,11 +87,12 @@ def test_ctrl_c_keeps_the_best_so_far(monkeypatch):
             yield from itertools.islice(steps, 5)
             raise KeyboardInterrupt
 
-        return attempt(search, candidate, fit, broken() if search.trials else steps, *rest)
+        second = search.trials and rest[-1] == "training"
+        return attempt(search, candidate, fit, broken() if second else steps, *rest)
 
     monkeypatch.setattr(selection.Search, "_try", interrupted)
     u, y = plants.resonances(400, seed=0)
     with pytest.warns(match="interrupted"), pytest.warns(match="Only linear"):
         model = rb.models.select(np.tanh(u), y + 1e6, verbose=False)
-    assert model.trials.chosen.tolist() == [True]
+    assert model.trials.data.tolist() == ["training", "all"] and model.trials.chosen[2]
     assert rb.models.diagnose(model, np.tanh(u), y + 1e6).fit > 99
