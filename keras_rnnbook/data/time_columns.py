@@ -13,6 +13,7 @@ from keras_rnnbook.data.times import Times, are_years, gaps, index_of, parse
 _NAMES = re.compile(r"time|date|epoch|year|week|^(ts?|month|day)$", re.IGNORECASE)
 # Plain numbers need a clearer name, such as "Time (s)". "T" is a temperature.
 _PLAIN_NAMES = re.compile(r"(t|ts|(?i:time(stamp)?|seconds))([\W_]+(?i:[mun]?s|sec|min|h)\W*)?")
+_SURE_NAMES = ("date", "datetime", "timestamp")  # Any numbers there are times.
 _PARTS = ("year", "month", "day", "hour", "minute", "second")
 
 
@@ -50,8 +51,8 @@ def find(frame: nw.DataFrame[Any], channels: Sequence[str] | None) -> TimeColumn
 
 
 def _counts_time(times: Times, name: str, alone: bool) -> bool:
-    """Whether plain numbers are years, or the evenly spaced times of a laboratory's log."""
-    if _NAMES.search(name) and are_years(times.values):
+    """Whether plain numbers are a spreadsheet's dates, years, or the even times of a log."""
+    if name.lower() in _SURE_NAMES or (_NAMES.search(name) and are_years(times.values)):
         return True
     found = abs(gaps(times.values))
     even = (

@@ -45,6 +45,9 @@ FORMS = {
     "epoch": epoch("s"),
     "epoch in ms": epoch("ms"),
     "hours": lambda table: table.set_axis((table.index - HOURS[0]) / pd.Timedelta("1h")),
+    "a spreadsheet's days": lambda table: table.assign(
+        Date=(table.index - pd.Timestamp("1899-12-30")) / pd.Timedelta("1D")
+    ).reset_index(drop=True),
     "levels": lambda table: pd.concat({"pump": table}),
     "parts": lambda table: table.assign(
         year=table.index.year, month=table.index.month, day=table.index.day, hour=table.index.hour
