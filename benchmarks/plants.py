@@ -128,7 +128,7 @@ def scores(model, arx, u, y):
 def main():
     flags = argparse.ArgumentParser(description=__doc__)
     flags.add_argument("plants", nargs="*", default=list(PLANTS), help="names, or CSV files")
-    flags.add_argument("--seeds", type=int, nargs="+", default=[2, 3, 4])
+    flags.add_argument("--seeds", type=int, nargs="+", default=[11, 12, 13])
     flags.add_argument("--seconds", type=float, default=60)
     flags.add_argument("--verbose", action="store_true")
     args = flags.parse_args()

@@ -128,6 +128,7 @@ def _numbers(what: str, given: Any) -> np.ndarray:
             if array.dtype != object or not (item is None or isinstance(item, Real | Decimal)):
                 raise ValueError(
                     f"Expected {what} to hold real numbers. Received {item!r}. "
-                    "Drop or encode text and dates, or make them NaN by `pd.to_numeric`."
+                    "Drop or encode text and dates, or make them NaN by `pd.to_numeric`. If it is "
+                    "the row's time, parse it by `pd.to_datetime`. Pass one row as `.iloc[[i]]`."
                 )
     return np.asarray(np.ma.filled(array.astype(np.float64), np.nan))

@@ -40,10 +40,11 @@ _FIRST_READINGS = 12  # which say too little about a channel to vouch for a larg
 _RESOLUTIONS = 20  # the least distance of a code from the readings, in their finest steps
 _RATIO = 300  # the distance of an outlier from a constant channel, in times the smaller value
 _RESIDUE = 1e-9  # what rounding may leave of a zero, which gives no size to go by
-FAR, _SPIKE = 30, 5  # times a record's usual range; the latter for a single step
+FAR, SPIKE = 30, 5  # times a record's usual range; the latter for a single step
 NEAR = 10  # the distance up to which an outlier may well be real
 RECURRING = 3  # outliers, which are then taken for real pulses
 _RESPONSE = 200  # steps, within which an output answers a pulse in an input
+_DEAD_TIME = 20  # steps, within which a switch brings an output to zero
 
 
 class Range(NamedTuple):
@@ -141,7 +142,7 @@ def clipped(x: np.ndarray) -> np.ndarray:
     if np.isnan(x).all():
         return x
     low, high = np.nanquantile(x, [0.02, 0.98])
-    reach = _SPIKE * (high - low) or np.inf
+    reach = SPIKE * (high - low) or np.inf
     return x.clip(low - reach, high + reach)
 
 
@@ -149,8 +150,8 @@ def spikes(x: np.ndarray, distances: np.ndarray) -> np.ndarray:
     """Flags for readings that jump far out and straight back, if that is rare or to one value."""
     found, rare = np.zeros(x.shape, bool), np.zeros(x.shape[1], bool)
     for j, column in enumerate(np.pad(distances.T, [(0, 0), (1, 1)], constant_values=np.nan)):
-        runs = np.flatnonzero(np.diff(column > _SPIKE)).reshape(-1, 2)
-        rare[j] = len(runs) < max(RECURRING, len(x) / 200)
+        runs = np.flatnonzero(np.diff(column > SPIKE)).reshape(-1, 2)
+        rare[j] = _is_rare(len(runs), len(x))
         for start, stop in runs:
             # A longer run at an end of the record may be a change of level.
             beside = (np.fmax if stop == start + 1 else np.maximum)(column[start], column[stop + 1])
@@ -186,4 +187,26 @@ def spikes_in(u: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     inputs, outputs, window = distances_in(u), distances_in(y), np.ones(_RESPONSE)
     driven = np.convolve((inputs > 1).any(axis=1), window)[: len(y)] > 0
     answered = np.convolve((outputs[::-1] > 1).any(axis=1), window)[: len(y)][::-1] > 0
-    return spikes(u, inputs) & ~answered[:, None], spikes(y, outputs) & ~driven[:, None]
+    dropouts = np.column_stack([_dropouts(u, column) for column in y.T])
+    return spikes(u, inputs) & ~answered[:, None], spikes(y, outputs) & ~driven[:, None] | dropouts
+
+
+def _dropouts(u: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Flags for one output's rare zeros, if it could not have moved there and no input led it."""
+    zero, none = y == 0, np.zeros(len(y), bool)
+    others = np.where(zero, np.nan, y)
+    moves = abs(np.diff(others))
+    runs = np.sum(np.diff(zero, prepend=False) & zero)
+    if not runs or not _is_rare(runs, len(y)) or not (moves > 0).any():
+        return none
+    if not 0 < SPIKE * np.nanquantile(moves, 0.99) < np.nanmin(abs(others)):
+        return none
+    # A pump that is switched off does bring its flow to zero at once.
+    near = np.convolve(zero[::-1], np.ones(_DEAD_TIME))[: len(y)][::-1] > 0
+    low, high = (f.reduce(u[~near], initial=np.nan) for f in (np.fmin, np.fmax))
+    switched = np.maximum(low - u[near], u[near] - high) > (high - low) / 20
+    return none if switched.any() else zero
+
+
+def _is_rare(events: int, steps: int) -> bool:
+    return events < max(RECURRING, steps / 200)

@@ -10,7 +10,7 @@ import numpy as np
 
 from keras_rnnbook.data.times import Times, are_years, gaps, index_of, parse
 
-_NAMES = re.compile(r"time|date|epoch|year|week|^(ts?|month|day)$", re.IGNORECASE)
+_NAMES = re.compile(r"time|date|epoch|year|week|_at$|^(ts?|month|day)$", re.IGNORECASE)
 # Plain numbers need a clearer name, such as "Time (s)". "T" is a temperature.
 _PLAIN_NAMES = re.compile(r"(t|ts|(?i:time(stamp)?|seconds))([\W_]+(?i:[mun]?s|sec|min|h)\W*)?")
 _SURE_NAMES = ("date", "datetime", "timestamp")  # Any numbers there are times.

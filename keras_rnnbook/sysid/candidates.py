@@ -65,6 +65,7 @@ class Trial:
     data: str  # "training"; or "all", with the held-out parts; or that and a "consensus"
     held_out: float  # the free run's error there
     fitted: float  # and on the records that it was fitted to
+    across_gaps: float  # and on all the records with their short gaps filled, or zero without any
     unseen: list[np.ndarray]  # its responses to inputs that were never applied
     bounded: bool  # whether that stays within reason
     seconds: float

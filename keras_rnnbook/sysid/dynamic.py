@@ -76,7 +76,8 @@ class DynamicModel(PlantModel):
                 "y_initial", Record.of(start.table, drive.steps[:given])
             )
             past, future = np.split(predictor.clean_inputs("u", drive).values, [len(start.values)])
-            run = np.concatenate([start.values, predictor.free_run(past, start.values, future)])
+            run = predictor.free_run(past, predictor.without_faults(past, start.values), future)
+            run = np.concatenate([start.values, run])
             results.append(drive.at_rows(run, start.table.form))
         return results if records.is_several(y_initial) else results[0]
 
@@ -93,7 +94,7 @@ class DynamicModel(PlantModel):
         steps, predictor = _checks.integer("steps", steps), self._identified()
         results = [
             b.at_rows(predictor.ahead(a.values, b.values, steps), b.table.form)
-            for a, b in predictor.read(u, y)
+            for a, b in predictor.histories(u, y)
         ]
         return results if records.is_several(y) else results[0]
 
@@ -118,7 +119,7 @@ class DynamicModel(PlantModel):
         [6.0, 12.0]
         """
         network, inputs, outputs, _ = predictor = self._identified()
-        steps, pairs = _checks.integer("steps", steps), predictor.read(u, y)
+        steps, pairs = _checks.integer("steps", steps), predictor.histories(u, y)
         futures = records.read_inputs("u_future", u_future, inputs, [steps] * len(pairs))
         spread = cache(partial(self._spread, steps))
         results = []
@@ -154,7 +155,8 @@ class DynamicModel(PlantModel):
         [[[6.0], [12.0]]]
         """
         predictor = self._identified()
-        network, pairs = predictor.network, [(a.values, b.values) for a, b in predictor.read(u, y)]
+        network = predictor.network
+        pairs = [(a.values, b.values) for a, b in predictor.histories(u, y)]
         state = network.named(np.concatenate([predictor.state(*pair) for pair in pairs]))
         if network.correction is not None:
             ahead = [predictor.correction(*pair, LEADS).ravel() for pair in pairs]

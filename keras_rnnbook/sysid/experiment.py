@@ -8,19 +8,22 @@ import numpy as np
 from keras_rnnbook.data.outliers import ErrorCodes
 from keras_rnnbook.data.scaling import fixed_moments, varies
 from keras_rnnbook.sysid import cleaning, records, structure
-from keras_rnnbook.sysid.fitting import LONGEST_HORIZON, SERIES_HORIZON
+from keras_rnnbook.sysid.fitting import LONGEST_HORIZON, SERIES_HORIZON, interpolated
 from keras_rnnbook.sysid.holdout import Course, Stretch, split
 from keras_rnnbook.sysid.plant import needs_float64
 from keras_rnnbook.sysid.records import Pair, Records
 
 _FEWEST_ROWS, _SHORTEST_PART, _HISTORY = 100, 20, 50
 _FITTED_RUN = 256  # so that no one start decides how well a model fits
+_SHORT_GAP = 8  # steps
 
 
 class Experiment:
     def __init__(self, u: Records | None, y: Records, error_codes: ErrorCodes = None) -> None:
         pairs, self.columns = cleaning.for_identification(u, y, error_codes)
-        self.parts = records.unbroken(pairs, _SHORTEST_PART, sparse=True)
+        self.parts = records.unbroken(
+            pairs, _SHORTEST_PART, True, "the shortest that can be judged"
+        )
         signals = [np.concatenate(x) for x in zip(*self.parts, strict=True)]
         self.rows, self.horizon = len(signals[1]), SERIES_HORIZON if u is None else LONGEST_HORIZON
         if self.rows < _FEWEST_ROWS:
@@ -49,6 +52,11 @@ class Experiment:
         self.guess = guess.within(self.known)
         self.held = Course(held, self.horizon, np.where(varies(signals[1]), y_spread, np.inf))
         self.unseen = self._course(self.parts, self.horizon).unseen()
+        # Many gaps leave only short parts, on which a model's drift does not show.
+        joined = records.stretches([(_bridged(a), b) for a, b in pairs], sparse=True)
+        count = len(records.stretches(pairs, sparse=True))
+        broken = count > max(len(joined), self.rows / _FITTED_RUN)
+        self.across_gaps = self._course(joined, self.horizon) if broken else None
 
     def fitted(self, parts: list[Pair]) -> Course:
         return self._course(parts, min(self.horizon, _FITTED_RUN))
@@ -57,3 +65,12 @@ class Experiment:
         long = [(u, y) for u, y in parts if len(y) > self.known]
         stretches = [Stretch(u, y, self.known) for u, y in long]
         return Course(stretches or self.held.stretches, horizon, self.held.spread)
+
+
+def _bridged(u: np.ndarray) -> np.ndarray:
+    """With straight lines through its short gaps."""
+    filled = interpolated(u)
+    for gap in records.between(~np.isnan(u).any(axis=1, keepdims=True)):
+        if gap.stop - gap.start > _SHORT_GAP:
+            filled[gap] = np.nan
+    return filled

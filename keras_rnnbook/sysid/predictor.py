@@ -8,7 +8,7 @@ from keras_rnnbook import _checks
 from keras_rnnbook.sysid import cleaning, records
 from keras_rnnbook.sysid.network import Network, cut
 from keras_rnnbook.sysid.records import Columns, Record, Records
-from keras_rnnbook.sysid.residual import MEMORY, Residual, innovations_of
+from keras_rnnbook.sysid.residual import MEMORY, Residual, faults, innovations_of
 from keras_rnnbook.sysid.scaling import Scaling
 
 # `ahead` runs about this many steps at a time, whatever the record's length.
@@ -35,6 +35,17 @@ class Predictor(NamedTuple):
         usual = _usual_range(self.network.y)
         values = cleaning.for_prediction(name, record.values, self.outputs, usual, measured=True)
         return record._replace(values=values)
+
+    def without_faults(self, u: np.ndarray, y: np.ndarray) -> np.ndarray:
+        """The measured outputs that a prediction starts from."""
+        if self.residual is None or self.outputs.codes is False:
+            return y
+        flags = faults(self.network, self.residual, *self.network.scaled(u, y))
+        return cleaning.without("y", y, flags, "outlier(s)")
+
+    def histories(self, u: Records | None, y: Records) -> list[tuple[Record, Record]]:
+        pairs = self.read(u, y)
+        return [(a, b._replace(values=self.without_faults(a.values, b.values))) for a, b in pairs]
 
     def state(self, u: np.ndarray, y: np.ndarray) -> np.ndarray:
         """The network's, `(1, size)`, at the end of a history."""

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_rnnbook._types import Config
-from keras_rnnbook.data.outliers import NEAR, spikes_among
+from keras_rnnbook.data.outliers import NEAR, SPIKE, spikes, spikes_among
 from keras_rnnbook.sysid.correction import LEADS
 from keras_rnnbook.sysid.network import History, Network, cut
 from keras_rnnbook.sysid.records import Pair
@@ -24,6 +24,9 @@ _ORIGINS, _FOLDS = 4096, 4
 _RIDGES = 10.0 ** np.array([-9, -7, -5, -4, -3, -2, -1, 0, 1])
 _SIGNIFICANT = 2.5  # standard deviations
 _TRIAL_OFFSET, _USUAL_OFFSET = 0.2, 1.0
+# A fault is this far from its forecast: in times `largest`, and in standard deviations at least.
+_FAULT, _LEAST_FAULT = 3, 0.5
+_FAULT_STEPS = 16  # within which the readings return from one
 
 
 class Samples(NamedTuple):
@@ -80,6 +83,26 @@ def innovations_of(
                 y[block[whole]] - network.run(state[whole], u[block[whole], None])[:, 0]
             )
     return np.where(np.isfinite(found), found, np.nan)
+
+
+@np.errstate(all="ignore")
+def faults(network: Network, residual: Residual, u: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Flags for readings that jump far from their forecast, and straight back unless they are last.
+
+    They may lie well within the outputs' range, where only a model can tell.
+    """
+    history, found = network.history(u, y), np.zeros(y.shape, bool)
+    innovations = abs(innovations_of(network, history, u, y))
+    typical = np.ma.median(np.ma.masked_invalid(innovations), axis=0).filled(0)
+    bound = np.maximum(_FAULT * residual.largest, NEAR * typical).clip(_LEAST_FAULT)
+    rows = np.flatnonzero((innovations > bound).any(axis=1))
+    # A fault spoils the next forecasts too, so they are judged by a free run from before it.
+    for row in rows[np.diff(rows, prepend=-np.inf) > _FAULT_STEPS]:
+        span = slice(row, row + _FAULT_STEPS)
+        errors = y[span] - network.run(history(np.array([row])), u[None, span])[0]
+        distances = np.pad(SPIKE * abs(errors) / bound, [(1, 0), (0, 0)])
+        found[span] = spikes(y[row - 1 : span.stop], distances)[1:]
+    return found
 
 
 @np.errstate(all="ignore")

@@ -115,7 +115,7 @@ class Search:
         """Fits the best few to all the records, and then the best of those to their consensus."""
         for i, trial in enumerate(finalists := self._by_forecasts(self._finalists())):
             seconds = self._left() / (len(finalists) - i + (len(finalists) > 2))
-            if seconds > 0 or i == 0:
+            if seconds > 0 or not self._refitted():
                 self._resume(trial, self.records.parts, seconds, "all")
         # Their median errs less on new inputs than most of them do, and one model can learn it.
         if (
@@ -162,15 +162,20 @@ class Search:
     def _by_forecasts(self, finalists: list[Trial]) -> list[Trial]:
         """Where disturbances swamp the free runs, those cannot tell models apart. Forecasts can."""
         linear = [trial for trial in ranked(self.trials) if not trial.candidate.units]
-        rivals = {trial.candidate.form: trial for trial in reversed(linear)}.values()
-        close = [t for t in rivals if t.held_out < _CLOSE_RUN * finalists[0].held_out]
+        close = [t for t in linear if t.held_out < _CLOSE_RUN * finalists[0].held_out]
+        # Of each kind, the best and the smallest: spare poles spoil a forecast but not a free run.
+        rivals = [
+            trial
+            for order in (close, sorted(close, key=lambda trial: trial.candidate.order))
+            for trial in {(t.candidate.kind, t.candidate.form): t for t in reversed(order)}.values()
+        ]
 
         def score(trial: Trial) -> float:
             return forecast_score(self._held_out(trial).errors)
 
-        if not close:
+        if not rivals:
             return finalists
-        best = min(close, key=score)
+        best = min(rivals, key=score)
         return [trial for trial in finalists if 0.99 * score(trial) <= score(best)] or [best]
 
     def _start(self, candidate: Candidate) -> Trial:
@@ -197,14 +202,21 @@ class Search:
         return self.workshops[candidate].fit(parts, horizon)
 
     def _admissible(self) -> list[Trial]:
-        """The best linear model, and what is no worse on the held-out parts."""
+        """The best linear model and what is no worse on the held-out parts, unless they drift."""
         linear = [t for t in ranked(self.trials) if not t.candidate.units]
-        best = min(linear, key=lambda trial: trial.held_out)
-        return [t for t in self.trials if t is best or (t.bounded and t.held_out <= best.held_out)]
+        best = min(_without_drift(linear), key=lambda trial: trial.held_out)
+        good = [t for t in self.trials if t is best or (t.bounded and t.held_out <= best.held_out)]
+        return _without_drift(good)
 
     def _refitted(self) -> list[Trial]:
-        """The finalists as they were last fitted."""
-        refitted = [t for t in self.trials if t.parent and math.isfinite(t.held_out)]
+        """The finalists as they were last fitted, unless that made them diverge or drift."""
+        refitted = [
+            t
+            for t in self.trials
+            if t.parent
+            and math.isfinite(t.held_out)
+            and t.across_gaps <= _CLOSE * t.parent.across_gaps
+        ]
         return [trial for trial in refitted if trial in self._admissible()] or refitted[:1]
 
     def _choice(self) -> Trial:
@@ -245,6 +257,8 @@ class Search:
         fit.install()
         own = records.fitted(records.training if data == "training" else records.parts)
         held_out, fitted = (c.error(c.outputs(network)) for c in (records.held, own))
+        whole = records.across_gaps
+        across_gaps = whole.error(whole.outputs(network)) if whole else 0.0
         unseen = records.unseen.outputs(network)
         linear = [records.unseen.error(t.unseen) for t in self.trials if not t.candidate.units]
         bounded = records.unseen.error(unseen) < _UNBOUNDED * max(min(linear, default=math.inf), 1)
@@ -252,9 +266,8 @@ class Search:
         bounded |= fit.integrates and math.isfinite(records.unseen.error(unseen))
         now = monotonic()
         self.judging = now - stopped
-        trial = Trial(
-            candidate, fit, data, held_out, fitted, unseen, bounded, now - start, finished
-        )
+        errors = held_out, fitted, across_gaps
+        trial = Trial(candidate, fit, data, *errors, unseen, bounded, now - start, finished)
         self.trials.append(trial)
         *words, delay, form = list(self._row(trial).values())[:6]
         cells = len(self.trials), f"{now - self.started:.0f} s", *words
@@ -300,6 +313,11 @@ class Search:
     def _say(self, line: str) -> None:
         if self.verbose:
             print(line, flush=True)
+
+
+def _without_drift(trials: list[Trial]) -> list[Trial]:
+    least = min(trial.across_gaps for trial in trials if not trial.parent)
+    return [trial for trial in trials if trial.across_gaps <= _CLOSE * least]
 
 
 def _consensus(trials: list[Trial]) -> list[np.ndarray]:

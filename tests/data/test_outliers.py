@@ -124,6 +124,17 @@ def test_the_limits_of_an_input_and_the_zeros_of_a_flag_are_real():
     assert identified(flag, y, error_codes=0).input_coefficients.item() == pytest.approx(1)
 
 
+@pytest.mark.parametrize("length", [1, 60])
+def test_zeros_to_which_an_output_could_not_have_moved_are_faults(length):
+    u, at = normal(1200, 1), (STEPS[:1200] >= 600) & (STEPS[:1200] < 600 + length)
+    slow = lfilter([1], [1, -0.99], u, axis=0)
+    y = np.where(at[:, None], 0, slow - slow.min() + np.ptp(slow) / 2)
+    np.testing.assert_array_equal(outliers.spikes_in(u, y)[1].ravel(), at)
+    # They are real where a switch went off before them, or where the output comes near them anyway.
+    assert not outliers.spikes_in(np.c_[u, ~np.roll(at, -3)], y)[1].any()
+    assert not outliers.spikes_in(u, np.where(at[:, None], 0, slow))[1].any()
+
+
 @pytest.mark.filterwarnings("error")
 def test_a_pulse_that_the_plant_answers_is_no_spike():
     u = np.where(STEPS[:600] == 300, 500, U)

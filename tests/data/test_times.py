@@ -43,6 +43,7 @@ FORMS = {
     "clock": labelled("%H:%M:%S"),
     "digits": lambda table: table.set_axis(table.index.strftime("%Y%m%d%H").astype(int)),
     "epoch": epoch("s"),
+    "epoch in a column": lambda table: epoch("s")(table).reset_index(names="created_at"),
     "epoch in ms": epoch("ms"),
     "hours": lambda table: table.set_axis((table.index - HOURS[0]) / pd.Timedelta("1h")),
     "a spreadsheet's days": lambda table: table.assign(

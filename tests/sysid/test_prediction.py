@@ -55,6 +55,32 @@ def test_a_faulty_reading_is_not_taken_for_an_offset(models, fault):
     np.testing.assert_allclose(*found, atol=0.02)
 
 
+@pytest.mark.parametrize("rows", [[299], [298], [295, 296, 297], [290, 299]])
+def test_a_fault_within_the_usual_range_is_a_missing_reading(models, rows):
+    model, (u, y) = models[0], disturbed(320, 1)
+    at = np.isin(np.arange(300), rows)
+    faulty, missing = (
+        np.where(at, y[:300] - 2 * np.sign(y[:300]), y[:300]),
+        np.where(at, np.nan, y[:300]),
+    )
+    for predict in (
+        lambda x: model.forecast(u[:300], x, 20, u[300:], level=0.9),
+        lambda x: model.simulate(u, x)[300:],
+        lambda x: model.predict_ahead(u[:300], x),
+        lambda x: np.hstack([*model.state_from(u[:300], x).values()]),
+    ):
+        with pytest.warns(UserWarning, match=f"Took {len(rows)} outlier"):
+            found = predict(faulty)
+        np.testing.assert_array_equal(found, predict(missing))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_jump_in_the_history_is_followed_from_its_second_reading(models):
+    u, y = disturbed(301, 1)
+    y[298:] += 2
+    assert abs(models[0].forecast(u[:300], y[:300], 1, u[300:]) - y[300]) < 1
+
+
 def test_a_loaded_model_and_its_stream_give_the_corrected_forecast(models, tmp_path):
     models[0].save(tmp_path / "m.keras")
     model, (u, y) = keras.saving.load_model(tmp_path / "m.keras"), disturbed(400, 2)

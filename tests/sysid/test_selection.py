@@ -1,13 +1,16 @@
 import itertools
+from dataclasses import replace
 
 import keras
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.signal import lfilter
 from sysid import plants
 
 import keras_rnnbook as rb
 from keras_rnnbook.sysid import experiment, holdout, selection, structure
+from keras_rnnbook.sysid.candidates import Candidate
 
 
 def scaled(*signals):
@@ -76,6 +79,42 @@ def test_it_beats_the_linear_model_in_time_and_keeps_its_table(clock, tmp_path, 
     assert np.mean((lower < noisy[900:]) & (noisy[900:] < upper)) > 0.85
     model.save(tmp_path / "m.keras")
     pd.testing.assert_frame_equal(keras.saving.load_model(tmp_path / "m.keras").trials, table)
+
+
+def linear_trial(search, order):
+    candidate = Candidate(rb.models.NARX, order, 0, (0,))
+    assert search._admits(candidate)
+    return search._start(candidate)
+
+
+@pytest.mark.filterwarnings("ignore:.*lack a reading")
+def test_a_model_that_drifts_only_across_gaps_is_no_finalist():
+    random = np.random.default_rng(0)
+    u = np.sin(np.arange(1200) / 9) + np.sin(np.arange(1200) / 4)
+    y = lfilter([0, 0.3], [1, -0.7], u) + 0.05 * random.normal(size=1200)
+    assert experiment.Experiment(u, y).across_gaps is None
+    u[30::30] = np.nan
+    search = selection.Search(u, y, None, 10, False)
+    whole = search.records.across_gaps
+    assert [len(stretch.y) for stretch in whole.stretches] == [1200]
+    sound = linear_trial(search, 2)
+    assert sound.across_gaps < 0.1
+    search.trials.append(replace(sound, held_out=0.9 * sound.held_out, across_gaps=0.3))
+    assert search._finalists() == [sound]
+    search.trials.append(replace(sound, data="all", parent=sound, across_gaps=0.3))
+    assert search._choice() is sound
+
+
+@pytest.mark.slow
+def test_of_linear_models_that_run_alike_the_one_that_forecasts_best_is_taken():
+    random = np.random.default_rng(2)
+    u, poles = random.normal(size=2000), [1, -2 * 0.995 * np.cos(0.3), 0.995**2]
+    y = lfilter([0, 0.03], poles, u + 0.2 * random.normal(size=2000))
+    search = selection.Search(u, y + 0.005 * random.normal(size=2000), None, 1000, False)
+    large, small = linear_trial(search, 4), linear_trial(search, 2)
+    assert search._held_out(small).errors[0] < search._held_out(large).errors[0]
+    large.held_out, large.fitted = 0.95 * small.held_out, small.fitted
+    assert search._finalists() == [large] and search._by_forecasts([large]) == [small]
 
 
 @pytest.mark.slow
