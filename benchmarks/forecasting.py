@@ -1,6 +1,6 @@
 """Scores the forecaster on its defaults beside simple baselines and beside its linear part alone.
 
-Seeds 0 and 1 chose the settings, so judge by others.
+Seeds below 20 chose the settings, so judge by others.
 """
 
 import argparse
@@ -104,7 +104,7 @@ def real_feeds(folder):
 
 def main():
     flags = argparse.ArgumentParser(description=__doc__)
-    flags.add_argument("--seeds", type=int, nargs="+", default=[2, 3, 4])
+    flags.add_argument("--seeds", type=int, nargs="+", default=[20, 21, 22])
     flags.add_argument("--real", type=Path, help="a folder with the real feeds, to score those")
     seeds, folder = (args := flags.parse_args()).seeds, args.real
     if folder:

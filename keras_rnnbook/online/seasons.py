@@ -14,6 +14,7 @@ _SIGNIFICANT = 4.0  # standard errors
 _CYCLES = 2.3  # the fewest from which a period is found
 _FEWEST_PULSES = 4.5  # pairs of large values that must meet at a period
 _WEAKEST = 0.15  # correlation
+_AS_STRONG = 0.8  # of the strongest peak's height
 _SAME = 0.02  # Periods closer than this share are one.
 _FURTHEST_MOVE = 8  # steps, from a peak to the period
 _NEIGHBOURHOOD = 0.05  # of a lag, within which only the highest peak counts
@@ -79,14 +80,13 @@ def _clearest(x: np.ndarray, taken: Sequence[int]) -> tuple[int, float]:
 def _refined(period: int, views: Sequence[np.ndarray], taken: Sequence[int]) -> int:
     """Noise moves a broad peak. This is the period beside it whose mean cycle explains the most."""
 
-    def explained(lag: int) -> float:
-        share = np.mean([1 - np.nanvar(_without_season(x, lag)) / np.nanvar(x) for x in views])
-        share -= lag / len(views[0])  # as much as chance does
+    def merit(lag: int) -> float:
+        share = np.mean([_explained(x, lag) for x in views])
         # A week of whole days is likelier than one that is a step longer.
         return float(share * (1.1 if any(lag % season == 0 for season in taken) else 1))
 
     reach = min(round(_NEIGHBOURHOOD * period), _FURTHEST_MOVE)
-    return max(range(period - reach, period + reach + 1), key=explained)
+    return max(range(period - reach, period + reach + 1), key=merit)
 
 
 def _peak(x: np.ndarray, taken: Sequence[int]) -> tuple[int, float]:
@@ -104,7 +104,13 @@ def _peak(x: np.ndarray, taken: Sequence[int]) -> tuple[int, float]:
     parts = np.round(lags[strongest] / lags).clip(1)
     divides = np.round(lags[strongest] / parts) == lags
     clear = (scores > _SIGNIFICANT) & (heights > heights[strongest] / 3)
-    period = int(lags[divides & clear].min(initial=lags[strongest]))
+    # Any short lag nearly divides a long one. It must be about as strong, or keep its phase.
+    periods = (
+        int(lag)
+        for lag, height in zip(lags[divides & clear], heights[divides & clear], strict=True)
+        if height > _AS_STRONG * heights[strongest] or _explained(x, lag) > height / 2
+    )
+    period = next(periods, int(lags[strongest]))
     # A few large values can meet at some lag by chance.
     x = np.nan_to_num(x - np.nanmean(x))
     products = x[period:] * x[:-period]
@@ -162,6 +168,11 @@ def _autocorrelation(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def _detrended(x: np.ndarray) -> np.ndarray:
     steps, given = np.arange(len(x)), ~np.isnan(x)
     return x - np.polyval(np.polyfit(steps[given], x[given], 1), steps) if given.sum() > 2 else x
+
+
+def _explained(x: np.ndarray, season: int) -> float:
+    """The share of the variance that the mean cycle explains, beyond what chance does."""
+    return float(1 - np.nanvar(_without_season(x, season)) / np.nanvar(x) - season / len(x))
 
 
 def _without_season(x: np.ndarray, season: int) -> np.ndarray:

@@ -60,6 +60,15 @@ def test_a_smooth_day_with_quiet_weekends_gives_the_exact_week(day, weeks):
     assert seasons.found_in(x[:, None], []) in ([day, 7 * day], [7 * day])
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_the_ripples_of_a_weekends_own_shape_do_not_hide_the_week(seed):
+    random, t = np.random.default_rng(seed), np.arange(3200)
+    waves = np.exp(2j * np.pi * np.outer(t, np.arange(1, 6)) / 48)
+    workday, weekend = (waves @ (random.normal(size=(5, 2, 2)) @ [1, 1j])).real.T
+    x = np.where(t // 48 % 7 < 5, workday, weekend) + 0.2 * random.normal(size=len(t))
+    assert 336 in seasons.found_in(x[:, None], [])
+
+
 @pytest.mark.parametrize("pole", [0, 0.9, 1])
 def test_none_is_found_in_noise(pole):
     assert seasons.found_in(lfilter([1], [1, -pole], noise(2000, 4), axis=0), []) == []
