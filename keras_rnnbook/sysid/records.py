@@ -174,18 +174,14 @@ def unbroken(
     found = stretches(pairs, sparse)
     missing = sum(len(y) for _, y in pairs) - sum(len(y) for _, y in found)
     kept = [pair for pair in found if len(pair[1]) > lags]
+    _check_has_values("u", [u for u, _ in kept or pairs])
+    _check_has_values("y", [y for _, y in kept or pairs])
     if not kept:
         longest = max((len(y) for _, y in found), default=0)
         hint = " A list of arrays means several recordings." if len(pairs) > 1 else ""
         raise ValueError(
             f"Expected a record longer than {what}, {lags}. Received at most {longest} "
             f"row(s){' between gaps (NaN)' if missing else ''}.{hint}"
-        )
-    if unknown := np.flatnonzero(
-        np.all([np.isnan(y).all(axis=0) for _, y in kept], axis=0)
-    ).tolist():
-        raise ValueError(
-            f"Expected some values of each output. Column(s) {unknown} of `y` are all NaN."
         )
     notes = []
     if missing:
@@ -197,6 +193,15 @@ def unbroken(
     if notes:
         _checks.warn(" ".join(notes))
     return kept
+
+
+def _check_has_values(name: str, parts: list[np.ndarray]) -> None:
+    empty = np.all([np.isnan(part).all(axis=0) for part in parts], axis=0)
+    if empty.any():
+        raise ValueError(
+            f"Expected some values in each column of `{name}`. "
+            f"Column(s) {np.flatnonzero(empty).tolist()} are all NaN. Leave them out."
+        )
 
 
 def _record(name: str, given: Any, columns: Columns | None, inputs: bool) -> Record:
