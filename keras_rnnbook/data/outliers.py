@@ -184,11 +184,11 @@ def spikes_among(errors: np.ndarray, usual: Any, typical: Any = None) -> np.ndar
 
 def spikes_in(u: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Flags for the spikes in a plant's record that the plant does not explain."""
-    inputs, outputs, window = distances_in(u), distances_in(y), np.ones(_RESPONSE)
-    driven = np.convolve((inputs > 1).any(axis=1), window)[: len(y)] > 0
-    answered = np.convolve((outputs[::-1] > 1).any(axis=1), window)[: len(y)][::-1] > 0
+    inputs, outputs = distances_in(u), distances_in(y)
+    driven = _soon_after((inputs > 1).any(axis=1), _RESPONSE)[:, None]
+    answered = _soon_before((outputs > 1).any(axis=1), _RESPONSE)[:, None]
     dropouts = np.column_stack([_dropouts(u, column) for column in y.T])
-    return spikes(u, inputs) & ~answered[:, None], spikes(y, outputs) & ~driven[:, None] | dropouts
+    return spikes(u, inputs) & ~answered, (spikes(y, outputs) & ~driven) | dropouts
 
 
 def _dropouts(u: np.ndarray, y: np.ndarray) -> np.ndarray:
@@ -202,10 +202,19 @@ def _dropouts(u: np.ndarray, y: np.ndarray) -> np.ndarray:
     if not 0 < SPIKE * np.nanquantile(moves, 0.99) < np.nanmin(abs(others)):
         return none
     # A pump that is switched off does bring its flow to zero at once.
-    near = np.convolve(zero[::-1], np.ones(_DEAD_TIME))[: len(y)][::-1] > 0
+    near = _soon_before(zero, _DEAD_TIME)
     low, high = (f.reduce(u[~near], initial=np.nan) for f in (np.fmin, np.fmax))
     switched = np.maximum(low - u[near], u[near] - high) > (high - low) / 20
     return none if switched.any() else zero
+
+
+def _soon_after(flags: Any, steps: int) -> np.ndarray:
+    """Whether a step is flagged, or comes fewer than `steps` after one that is."""
+    return np.convolve(flags, np.ones(steps))[: len(flags)] > 0
+
+
+def _soon_before(flags: Any, steps: int) -> np.ndarray:
+    return _soon_after(flags[::-1], steps)[::-1]
 
 
 def _is_rare(events: int, steps: int) -> bool:

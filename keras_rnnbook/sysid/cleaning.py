@@ -18,8 +18,8 @@ def for_identification(
     outputs, output_columns = _joined("y", [b for _, b in pairs], named, measured=True)
     if named is not False:
         input_spikes, output_spikes = outliers.spikes_in(inputs, outputs)
-        inputs = without("u", inputs, input_spikes, "outlier(s)")
-        outputs = without("y", outputs, output_spikes, "outlier(s)")
+        inputs = as_missing("u", inputs, input_spikes, "outlier(s)")
+        outputs = as_missing("y", outputs, output_spikes, "outlier(s)")
     _check_not_copied(inputs, outputs)
     ends = np.cumsum([len(record.values) for record, _ in pairs])[:-1]
     parts = list(zip(np.split(inputs, ends), np.split(outputs, ends), strict=True))
@@ -33,10 +33,10 @@ def for_prediction(
     if isinstance(columns.codes, list):
         x = _without_named(x, columns.codes)
     if columns.codes is not False:
-        x = without(name, x, outliers.codes_in(x, measured, usual), "error code(s)")
+        x = as_missing(name, x, outliers.codes_in(x, measured, usual), "error code(s)")
     distances = outliers.distances_in(x, usual)
     if measured and columns.codes is not False:
-        x = without(name, x, outliers.spikes(x, distances), "outlier(s)")
+        x = as_missing(name, x, outliers.spikes(x, distances), "outlier(s)")
     far = (distances > outliers.FAR) & ~np.isnan(x)
     for column in np.flatnonzero(far.any(axis=0)):
         example = x[far[:, column], column][0]
@@ -61,7 +61,7 @@ def _joined(
     found = outliers.codes_in(x, measured)
     for own, column, where in zip(codes, x.T, found.T, strict=True):
         own += np.unique(column[where & (abs(column) < outliers.HUGE)]).tolist()
-    return without(name, x, found, "error code(s)"), columns._replace(codes=codes)
+    return as_missing(name, x, found, "error code(s)"), columns._replace(codes=codes)
 
 
 def _without_named(x: np.ndarray, codes: list[list[float]]) -> np.ndarray:
@@ -69,7 +69,7 @@ def _without_named(x: np.ndarray, codes: list[list[float]]) -> np.ndarray:
     return np.column_stack([np.where(outliers.is_named(c, own), np.nan, c) for c, own in columns])
 
 
-def without(name: str, x: np.ndarray, flags: np.ndarray, what: str) -> np.ndarray:
+def as_missing(name: str, x: np.ndarray, flags: np.ndarray, what: str) -> np.ndarray:
     if flags.any():
         step, column = np.argwhere(flags)[0]
         _checks.warn(

@@ -22,7 +22,7 @@ class Experiment:
     def __init__(self, u: Records | None, y: Records, error_codes: ErrorCodes = None) -> None:
         pairs, self.columns = cleaning.for_identification(u, y, error_codes)
         self.parts = records.unbroken(
-            pairs, _SHORTEST_PART, True, "the shortest that can be judged"
+            pairs, _SHORTEST_PART, sparse=True, what="the shortest that can be judged"
         )
         signals = [np.concatenate(x) for x in zip(*self.parts, strict=True)]
         self.rows, self.horizon = len(signals[1]), SERIES_HORIZON if u is None else LONGEST_HORIZON

@@ -41,7 +41,7 @@ class Predictor(NamedTuple):
         if self.residual is None or self.outputs.codes is False:
             return y
         flags = faults(self.network, self.residual, *self.network.scaled(u, y))
-        return cleaning.without("y", y, flags, "outlier(s)")
+        return cleaning.as_missing("y", y, flags, "outlier(s)")
 
     def histories(self, u: Records | None, y: Records) -> list[tuple[Record, Record]]:
         pairs = self.read(u, y)

@@ -163,12 +163,9 @@ class Search:
         """Where disturbances swamp the free runs, those cannot tell models apart. Forecasts can."""
         linear = [trial for trial in ranked(self.trials) if not trial.candidate.units]
         close = [t for t in linear if t.held_out < _CLOSE_RUN * finalists[0].held_out]
-        # Of each kind, the best and the smallest: spare poles spoil a forecast but not a free run.
-        rivals = [
-            trial
-            for order in (close, sorted(close, key=lambda trial: trial.candidate.order))
-            for trial in {(t.candidate.kind, t.candidate.form): t for t in reversed(order)}.values()
-        ]
+        # The smallest are tried too, since spare poles spoil a forecast but not a free run.
+        by_size = sorted(close, key=lambda trial: trial.candidate.order)
+        rivals = _first_of_each_kind(close) + _first_of_each_kind(by_size)
 
         def score(trial: Trial) -> float:
             return forecast_score(self._held_out(trial).errors)
@@ -217,7 +214,8 @@ class Search:
             and math.isfinite(t.held_out)
             and t.across_gaps <= _CLOSE * t.parent.across_gaps
         ]
-        return [trial for trial in refitted if trial in self._admissible()] or refitted[:1]
+        admissible = self._admissible() if refitted else []
+        return [trial for trial in refitted if trial in admissible] or refitted[:1]
 
     def _choice(self) -> Trial:
         if not (refitted := self._refitted()):
@@ -313,6 +311,10 @@ class Search:
     def _say(self, line: str) -> None:
         if self.verbose:
             print(line, flush=True)
+
+
+def _first_of_each_kind(trials: list[Trial]) -> list[Trial]:
+    return list({(t.candidate.kind, t.candidate.form): t for t in reversed(trials)}.values())
 
 
 def _without_drift(trials: list[Trial]) -> list[Trial]:
