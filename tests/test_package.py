@@ -103,7 +103,8 @@ model = rb.Sequential([keras.Input((None, 1)), rb.layers.SRN(1)])
 rb.export.to_onnx(model, {str(tmp_path / "m.onnx")!r})
 assert dict(os.environ) == environment
 """
-    result = python(script)
+    # An earlier import of tf2onnx in this process would hand down the level that it sets.
+    result = python(script, TF_CPP_MIN_LOG_LEVEL="1")
     assert result.returncode == 0, result.stderr
 
 

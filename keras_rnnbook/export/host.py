@@ -13,18 +13,31 @@ _IMPORTING = threading.Lock()
 
 def onnx_runtime() -> ModuleType:
     """Imports ONNX Runtime with its telemetry off, and leaves the environment as it was."""
-    with _IMPORTING:
-        # It reads the variable once, on import.
-        before, os.environ[_NO_TELEMETRY] = os.environ.get(_NO_TELEMETRY), "1"
-        try:
-            import onnxruntime
-        finally:
-            if before is None:
-                del os.environ[_NO_TELEMETRY]
-            else:
-                os.environ[_NO_TELEMETRY] = before
+    with _variable_kept(_NO_TELEMETRY):
+        os.environ[_NO_TELEMETRY] = "1"  # It reads the variable once, on import.
+        import onnxruntime
     onnxruntime.disable_telemetry_events()  # The user's program may have imported it first.
     return onnxruntime
+
+
+def onnx_converter() -> ModuleType:
+    """Imports tf2onnx, which would silence TensorFlow in the user's later child processes."""
+    with _variable_kept("TF_CPP_MIN_LOG_LEVEL"):
+        import tf2onnx.convert
+    return tf2onnx
+
+
+@contextmanager
+def _variable_kept(name: str) -> Iterator[None]:
+    with _IMPORTING:
+        before = os.environ.get(name)
+        try:
+            yield
+        finally:
+            if before is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = before
 
 
 @contextmanager

@@ -13,7 +13,7 @@ import tensorflow as tf
 from keras_rnnbook import _compat
 from keras_rnnbook._types import Config
 from keras_rnnbook.engines import using
-from keras_rnnbook.export import nans
+from keras_rnnbook.export import host, nans
 from keras_rnnbook.export.endpoints import Endpoint, state_names
 from keras_rnnbook.export.onnx import control_flow
 from keras_rnnbook.export.onnx.native import PLACEHOLDER, NativeNodes
@@ -30,8 +30,8 @@ Converted = tuple[Any, list[tf.TensorSpec]]  # the ONNX model, and the specs of 
 
 def convert(endpoint: Endpoint, nodes: NativeNodes, opset: int) -> Converted:
     import onnx
-    import tf2onnx
 
+    tf2onnx = host.onnx_converter()
     # TensorFlow takes few characters in a name, so the real ones are put in afterwards.
     inputs = {f"rnnbook_input_{i}": name for i, name in enumerate(endpoint.inputs)}
     outputs = {f"rnnbook_output_{i:04}": name for i, name in enumerate(endpoint.outputs)}
