@@ -9,12 +9,12 @@ import numpy as np
 from keras_rnnbook._types import Config, Delays
 from keras_rnnbook.data.outliers import ErrorCodes
 from keras_rnnbook.ops import parse_lags
-from keras_rnnbook.sysid import cleaning
 from keras_rnnbook.sysid.dynamic import DynamicModel
+from keras_rnnbook.sysid.estimation.tracking import Information
 from keras_rnnbook.sysid.marquardt import MAX_WEIGHTS
-from keras_rnnbook.sysid.network import Network
-from keras_rnnbook.sysid.records import Pair, Records
-from keras_rnnbook.sysid.tracking import Information
+from keras_rnnbook.sysid.prediction.network import Network
+from keras_rnnbook.sysid.preparation import cleaning
+from keras_rnnbook.sysid.preparation.records import Pair, Records
 
 
 @keras.saving.register_keras_serializable("keras_rnnbook.models")

@@ -8,10 +8,10 @@ import numpy as np
 
 from keras_rnnbook import _checks
 from keras_rnnbook.data.scaling import varies
-from keras_rnnbook.sysid import records
 from keras_rnnbook.sysid.dynamic import DynamicModel, predictor_of, quantile
 from keras_rnnbook.sysid.linearization import Linearization, linearize
-from keras_rnnbook.sysid.records import Records
+from keras_rnnbook.sysid.preparation import records
+from keras_rnnbook.sysid.preparation.records import Records
 
 _UNKNOWN = Linearization(*np.zeros((4, 0, 0)))  # in a diagnosis that version 0.1 pickled
 

@@ -10,13 +10,14 @@ import numpy as np
 from keras_rnnbook import _checks
 from keras_rnnbook._types import ArrayLike
 from keras_rnnbook.data import calendar
-from keras_rnnbook.sysid import linearization, records
-from keras_rnnbook.sysid.correction import LEADS
+from keras_rnnbook.sysid import linearization
+from keras_rnnbook.sysid.estimation.tracking import Tracker
 from keras_rnnbook.sysid.linearization import Linearization
 from keras_rnnbook.sysid.plant import PlantModel
-from keras_rnnbook.sysid.predictor import Predictor
-from keras_rnnbook.sysid.records import Record, Records
-from keras_rnnbook.sysid.tracking import Tracker
+from keras_rnnbook.sysid.prediction.correction import LEADS
+from keras_rnnbook.sysid.prediction.predictor import Predictor
+from keras_rnnbook.sysid.preparation import records
+from keras_rnnbook.sysid.preparation.records import Record, Records
 from keras_rnnbook.training import Model
 
 

@@ -8,12 +8,12 @@ import numpy as np
 from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import Config
 from keras_rnnbook.data.outliers import ErrorCodes
-from keras_rnnbook.sysid import cleaning, records
 from keras_rnnbook.sysid.dynamic import DynamicModel
-from keras_rnnbook.sysid.fitting import LONGEST_HORIZON, Fit, Outcome
+from keras_rnnbook.sysid.estimation.fitting import LONGEST_HORIZON, Fit, Outcome
 from keras_rnnbook.sysid.marquardt import MAX_WEIGHTS, checked_decay
-from keras_rnnbook.sysid.network import Network
-from keras_rnnbook.sysid.records import Columns, Pair, Records
+from keras_rnnbook.sysid.prediction.network import Network
+from keras_rnnbook.sysid.preparation import cleaning, records
+from keras_rnnbook.sysid.preparation.records import Columns, Pair, Records
 
 
 class Workshop(NamedTuple):

@@ -8,8 +8,8 @@ import tensorflow as tf
 from keras_rnnbook import _checks
 from keras_rnnbook._types import ArrayLike
 from keras_rnnbook.cells.base import sizes
-from keras_rnnbook.sysid import loop
-from keras_rnnbook.sysid.network import Network
+from keras_rnnbook.sysid.least_squares import loop
+from keras_rnnbook.sysid.prediction.network import Network
 
 _SETTLING_STEPS, _NEWTON_STEPS = 2048, 12
 _FAR = 1e3  # standard deviations, past which a state has run away

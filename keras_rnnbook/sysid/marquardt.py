@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from keras_rnnbook import _checks
 from keras_rnnbook._types import ArrayLike, Data
-from keras_rnnbook.sysid.least_squares import Equations, LeastSquares
+from keras_rnnbook.sysid.least_squares.causal_model import Equations, LeastSquares
 
 MAX_WEIGHTS = 2000
 # The evidence is misleading far from a minimum, where it can shrink a network to a linear model.

@@ -6,8 +6,8 @@ from typing import Any
 import keras
 
 from keras_rnnbook._types import Activation, Delays
+from keras_rnnbook.sysid.estimation.narx_fit import NARXFit
 from keras_rnnbook.sysid.fitted import FittedModel
-from keras_rnnbook.sysid.narx_fit import NARXFit
 
 
 @keras.saving.register_keras_serializable("keras_rnnbook.models")

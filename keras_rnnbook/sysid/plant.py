@@ -14,13 +14,13 @@ from keras_rnnbook.cells import NARXCell
 from keras_rnnbook.data.scaling import fixed_moments
 from keras_rnnbook.graph.masking import call_graph
 from keras_rnnbook.layers.named import NARX
-from keras_rnnbook.sysid import records
-from keras_rnnbook.sysid.correction import Correction
-from keras_rnnbook.sysid.network import Network
-from keras_rnnbook.sysid.predictor import Predictor
-from keras_rnnbook.sysid.records import Columns, Pair
-from keras_rnnbook.sysid.residual import Residual
-from keras_rnnbook.sysid.tracking import Information, Tracker
+from keras_rnnbook.sysid.estimation.tracking import Information, Tracker
+from keras_rnnbook.sysid.prediction.correction import Correction
+from keras_rnnbook.sysid.prediction.network import Network
+from keras_rnnbook.sysid.prediction.predictor import Predictor
+from keras_rnnbook.sysid.prediction.residual import Residual
+from keras_rnnbook.sysid.preparation import records
+from keras_rnnbook.sysid.preparation.records import Columns, Pair
 from keras_rnnbook.training import Model, settings
 
 _LARGEST_OFFSET = 1000  # times a column's spread

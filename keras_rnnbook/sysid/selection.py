@@ -10,14 +10,19 @@ import numpy as np
 from keras_rnnbook import _checks
 from keras_rnnbook._types import Config
 from keras_rnnbook.data.outliers import ErrorCodes
-from keras_rnnbook.sysid.calibration import HeldOut, calibrated, forecast_score, held_out_forecasts
-from keras_rnnbook.sysid.candidates import FORMS, Candidate, Kind, Trial, proposals, ranked
-from keras_rnnbook.sysid.experiment import Experiment
+from keras_rnnbook.sysid.estimation.fitting import Fit, Steps
 from keras_rnnbook.sysid.fitted import FittedModel, Workshop, workshop_of
-from keras_rnnbook.sysid.fitting import Fit, Steps
 from keras_rnnbook.sysid.marquardt import MAX_WEIGHTS
 from keras_rnnbook.sysid.narx import NARX
-from keras_rnnbook.sysid.records import Pair, Records
+from keras_rnnbook.sysid.preparation.records import Pair, Records
+from keras_rnnbook.sysid.search.calibration import (
+    HeldOut,
+    calibrated,
+    forecast_score,
+    held_out_forecasts,
+)
+from keras_rnnbook.sysid.search.candidates import FORMS, Candidate, Kind, Trial, proposals, ranked
+from keras_rnnbook.sysid.search.experiment import Experiment
 from keras_rnnbook.sysid.state_space import StateSpace
 
 _ITERATIONS, _MOST_WEIGHTS = 100, 800

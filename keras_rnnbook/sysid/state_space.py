@@ -9,11 +9,11 @@ import numpy as np
 from keras_rnnbook._types import Activation, Config, Delays
 from keras_rnnbook.cells.state_space import StateSpaceCell
 from keras_rnnbook.layers import RNN
+from keras_rnnbook.sysid.estimation.fitting import SERIES_HORIZON
+from keras_rnnbook.sysid.estimation.state_space_fit import StateSpaceFit
 from keras_rnnbook.sysid.fitted import FittedModel
-from keras_rnnbook.sysid.fitting import SERIES_HORIZON
-from keras_rnnbook.sysid.network import FilteredNetwork, Network
-from keras_rnnbook.sysid.records import Pair
-from keras_rnnbook.sysid.state_space_fit import StateSpaceFit
+from keras_rnnbook.sysid.prediction.network import FilteredNetwork, Network
+from keras_rnnbook.sysid.preparation.records import Pair
 
 
 @keras.saving.register_keras_serializable("keras_rnnbook.models")

@@ -11,7 +11,7 @@ import pytest
 
 import keras_rnnbook as rb
 from keras_rnnbook.online import tables
-from keras_rnnbook.sysid import records
+from keras_rnnbook.sysid.preparation import records
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*are missing")
 HOURS = pd.date_range("2024-01-31 12:00", periods=72, freq="h")

@@ -4,7 +4,7 @@ import pytest
 
 import keras_rnnbook as rb
 from keras_rnnbook.sysid import marquardt
-from keras_rnnbook.sysid.least_squares import LeastSquares
+from keras_rnnbook.sysid.least_squares.causal_model import LeastSquares
 
 
 def sequential(*layers):

@@ -6,7 +6,7 @@ import tensorflow as tf
 from sysid import plants
 
 import keras_rnnbook as rb
-from keras_rnnbook.sysid import fitting
+from keras_rnnbook.sysid.estimation import fitting
 
 U, Y = plants.coupled(400, seed=0)
 U, Y = U * [10, 0.1] + [50, 0], plants.noisy(Y, 0.02, seed=0) * [2, 30] + [5, -100]

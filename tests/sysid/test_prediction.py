@@ -9,8 +9,10 @@ from scipy.signal import lfilter
 from sysid import plants
 
 import keras_rnnbook as rb
-from keras_rnnbook.sysid import calibration, experiment, residual, selection
-from keras_rnnbook.sysid.candidates import FORMS, Candidate
+from keras_rnnbook.sysid import selection
+from keras_rnnbook.sysid.prediction import residual
+from keras_rnnbook.sysid.search import calibration, experiment
+from keras_rnnbook.sysid.search.candidates import FORMS, Candidate
 
 
 def disturbed(steps, seed):

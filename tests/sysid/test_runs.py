@@ -6,8 +6,8 @@ import pytest
 
 import keras_rnnbook as rb
 from keras_rnnbook.cells.state_space import StateSpaceCell
-from keras_rnnbook.sysid import loop
-from keras_rnnbook.sysid.runs import FreeRuns, Runs
+from keras_rnnbook.sysid.least_squares import loop
+from keras_rnnbook.sysid.least_squares.runs import FreeRuns, Runs
 
 CELLS = {
     "narx": lambda: rb.cells.NARXCell(2, [[0, 2], [1]], [[1, 3], [2]], (3, 2)),

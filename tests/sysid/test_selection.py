@@ -9,8 +9,9 @@ from scipy.signal import lfilter
 from sysid import plants
 
 import keras_rnnbook as rb
-from keras_rnnbook.sysid import experiment, holdout, selection, structure
-from keras_rnnbook.sysid.candidates import Candidate
+from keras_rnnbook.sysid import selection
+from keras_rnnbook.sysid.search import experiment, holdout, structure
+from keras_rnnbook.sysid.search.candidates import Candidate
 
 
 def scaled(*signals):

@@ -6,9 +6,9 @@ from itertools import product
 
 import numpy as np
 
-from keras_rnnbook.sysid import subspace
-from keras_rnnbook.sysid.network import FilteredNetwork, cut
-from keras_rnnbook.sysid.records import Pair
+from keras_rnnbook.sysid.estimation import subspace
+from keras_rnnbook.sysid.prediction.network import FilteredNetwork, cut
+from keras_rnnbook.sysid.preparation.records import Pair
 
 _STARTS, _AHEAD = 32, 128
 _LEAST_NOISE = 1e-6  # Below it, float32 loses the filter's covariance.

@@ -17,8 +17,8 @@ from keras_rnnbook._types import Tensors
 from keras_rnnbook.cells import NARXCell
 from keras_rnnbook.cells.base import sizes
 from keras_rnnbook.ops import scan
-from keras_rnnbook.sysid.least_squares import Equations
-from keras_rnnbook.sysid.loop import Loop, compiled, unflatten
+from keras_rnnbook.sysid.least_squares.causal_model import Equations
+from keras_rnnbook.sysid.least_squares.loop import Loop, compiled, unflatten
 
 _CORRELATED = 30  # successive residuals that are taken to be worth one
 _DERIVATIVES = 2**21  # held at a time

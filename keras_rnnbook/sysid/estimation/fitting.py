@@ -12,13 +12,14 @@ import numpy as np
 
 from keras_rnnbook import _checks
 from keras_rnnbook.data.scaling import varies
-from keras_rnnbook.sysid import loop, residual
+from keras_rnnbook.sysid.estimation.tracking import BLOCK, LONGEST_RUN, Information
+from keras_rnnbook.sysid.least_squares import loop
+from keras_rnnbook.sysid.least_squares.runs import Runs
 from keras_rnnbook.sysid.marquardt import FIRST_DECAY, Iterate, Problem, descend, sum_of_squares
-from keras_rnnbook.sysid.network import Network
-from keras_rnnbook.sysid.records import Pair
-from keras_rnnbook.sysid.residual import Residual, Samples
-from keras_rnnbook.sysid.runs import Runs
-from keras_rnnbook.sysid.tracking import BLOCK, LONGEST_RUN, Information
+from keras_rnnbook.sysid.prediction import residual
+from keras_rnnbook.sysid.prediction.network import Network
+from keras_rnnbook.sysid.prediction.residual import Residual, Samples
+from keras_rnnbook.sysid.preparation.records import Pair
 
 Steps = Generator[None, None, None]  # a fit, which pauses after each iteration
 LONGEST_HORIZON = 1024

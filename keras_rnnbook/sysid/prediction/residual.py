@@ -13,9 +13,9 @@ import numpy as np
 
 from keras_rnnbook._types import Config
 from keras_rnnbook.data.outliers import NEAR, SPIKE, spikes, spikes_among
-from keras_rnnbook.sysid.correction import LEADS
-from keras_rnnbook.sysid.network import History, Network, cut
-from keras_rnnbook.sysid.records import Pair
+from keras_rnnbook.sysid.prediction.correction import LEADS
+from keras_rnnbook.sysid.prediction.network import History, Network, cut
+from keras_rnnbook.sysid.preparation.records import Pair
 
 LAGS, _SPANS = 32, (256, 32)  # of the innovations, singly and as means
 MEMORY = max(_SPANS)

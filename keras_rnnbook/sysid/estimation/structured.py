@@ -12,13 +12,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from keras_rnnbook.sysid.fitting import EARLY_SAMPLES, EARLY_STEPS, Steps
+from keras_rnnbook.sysid.estimation.fitting import EARLY_SAMPLES, EARLY_STEPS, Steps
+from keras_rnnbook.sysid.estimation.priors import Prior
+from keras_rnnbook.sysid.estimation.state_space_fit import StateSpaceFit
+from keras_rnnbook.sysid.least_squares.runs import Runs
 from keras_rnnbook.sysid.marquardt import Iterate
-from keras_rnnbook.sysid.network import cut
-from keras_rnnbook.sysid.priors import Prior
-from keras_rnnbook.sysid.records import Pair
-from keras_rnnbook.sysid.runs import Runs
-from keras_rnnbook.sysid.state_space_fit import StateSpaceFit
+from keras_rnnbook.sysid.prediction.network import cut
+from keras_rnnbook.sysid.preparation.records import Pair
 
 _TRIAL_STEPS, _FIRST_RUN, _FIRST_DECAY = 8, 128, 1e-4
 

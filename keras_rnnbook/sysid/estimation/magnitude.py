@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from keras_rnnbook.sysid import subspace
-from keras_rnnbook.sysid.records import Pair
-from keras_rnnbook.sysid.structured import Guess, StructuredFit, Weights, responses
+from keras_rnnbook.sysid.estimation import subspace
+from keras_rnnbook.sysid.estimation.structured import Guess, StructuredFit, Weights, responses
+from keras_rnnbook.sysid.preparation.records import Pair
 
 _FREQUENCIES, _DAMPINGS = np.geomspace(0.03, 2, 28), (0.05, 0.2, 0.7)
 _REAL_POLES = np.array([0.3, 0.7, 0.9, 0.97])

@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from keras_rnnbook.sysid.estimation.fitting import Fit
+from keras_rnnbook.sysid.estimation.friction import FrictionFit
+from keras_rnnbook.sysid.estimation.magnitude import MagnitudeFit
+from keras_rnnbook.sysid.estimation.structured import StructuredFit
 from keras_rnnbook.sysid.fitted import FittedModel
-from keras_rnnbook.sysid.fitting import Fit
-from keras_rnnbook.sysid.friction import FrictionFit
-from keras_rnnbook.sysid.magnitude import MagnitudeFit
 from keras_rnnbook.sysid.narx import NARX
+from keras_rnnbook.sysid.search.structure import Structure
 from keras_rnnbook.sysid.state_space import StateSpace
-from keras_rnnbook.sysid.structure import Structure
-from keras_rnnbook.sysid.structured import StructuredFit
 
 Kind = type[FittedModel]
 FORMS: dict[str, type[StructuredFit]] = {"friction": FrictionFit, "magnitude": MagnitudeFit}

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from keras_rnnbook.sysid import subspace
-from keras_rnnbook.sysid.fitting import interpolated
-from keras_rnnbook.sysid.records import Pair
-from keras_rnnbook.sysid.structured import Guess, StructuredFit, Weights, responses
+from keras_rnnbook.sysid.estimation import subspace
+from keras_rnnbook.sysid.estimation.fitting import interpolated
+from keras_rnnbook.sysid.estimation.structured import Guess, StructuredFit, Weights, responses
+from keras_rnnbook.sysid.preparation.records import Pair
 
 _WIDTHS, _TRIED = (1, 3, 7, 15, 31, 63, 127), 3  # of the windows that smooth the differences
 _OUTPUT, _POSITION, _SPEED = range(3)  # the columns of the weights

@@ -6,7 +6,7 @@ from keras_rnnbook import _checks
 from keras_rnnbook.data import outliers
 from keras_rnnbook.data.outliers import Codes, ErrorCodes
 from keras_rnnbook.data.scaling import varies
-from keras_rnnbook.sysid.records import Columns, Pair, Record, Records, read_pairs
+from keras_rnnbook.sysid.preparation.records import Columns, Pair, Record, Records, read_pairs
 
 
 def for_identification(

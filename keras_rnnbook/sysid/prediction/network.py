@@ -11,11 +11,12 @@ from keras_rnnbook.cells.base import names, sizes
 from keras_rnnbook.cells.state_space import KalmanCell
 from keras_rnnbook.layers import RNN
 from keras_rnnbook.ops import longest
-from keras_rnnbook.sysid import loop, records
-from keras_rnnbook.sysid.correction import Correction
-from keras_rnnbook.sysid.records import Pair
-from keras_rnnbook.sysid.runs import FreeRuns, Runs
-from keras_rnnbook.sysid.scaling import Scaling
+from keras_rnnbook.sysid.least_squares import loop
+from keras_rnnbook.sysid.least_squares.runs import FreeRuns, Runs
+from keras_rnnbook.sysid.prediction.correction import Correction
+from keras_rnnbook.sysid.prediction.scaling import Scaling
+from keras_rnnbook.sysid.preparation import records
+from keras_rnnbook.sysid.preparation.records import Pair
 from keras_rnnbook.training import Model
 
 # From row numbers to the state before each of those rows. It is NaN without enough history.

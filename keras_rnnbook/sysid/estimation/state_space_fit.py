@@ -11,14 +11,20 @@ from itertools import islice, product
 import keras
 import numpy as np
 
-from keras_rnnbook.sysid import subspace
-from keras_rnnbook.sysid.fitting import EARLY_SAMPLES, EARLY_STEPS, Fit, Steps, until_stalled
+from keras_rnnbook.sysid.estimation import subspace
+from keras_rnnbook.sysid.estimation.fitting import (
+    EARLY_SAMPLES,
+    EARLY_STEPS,
+    Fit,
+    Steps,
+    until_stalled,
+)
+from keras_rnnbook.sysid.estimation.priors import Layout, Prior
+from keras_rnnbook.sysid.estimation.tuning import tune_filter
+from keras_rnnbook.sysid.least_squares.runs import Runs
 from keras_rnnbook.sysid.marquardt import FIRST_DECAY, Iterate
-from keras_rnnbook.sysid.network import FilteredNetwork, cut
-from keras_rnnbook.sysid.priors import Layout, Prior
-from keras_rnnbook.sysid.records import Pair
-from keras_rnnbook.sysid.runs import Runs
-from keras_rnnbook.sysid.tuning import tune_filter
+from keras_rnnbook.sysid.prediction.network import FilteredNetwork, cut
+from keras_rnnbook.sysid.preparation.records import Pair
 
 _TRIAL_STEPS, _LINEAR_DECAY = 6, 1e-6
 _SHORT_RUN = 64

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from keras_rnnbook.sysid.fitting import interpolated
-from keras_rnnbook.sysid.network import Network, cut
-from keras_rnnbook.sysid.records import Pair
+from keras_rnnbook.sysid.estimation.fitting import interpolated
+from keras_rnnbook.sysid.prediction.network import Network, cut
+from keras_rnnbook.sysid.preparation.records import Pair
 
 _ROWS_A_PIECE, _MOST_HELD = 1500, 4
 _UNSEEN_RUNS = 32

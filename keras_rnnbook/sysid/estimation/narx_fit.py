@@ -13,11 +13,11 @@ from itertools import pairwise
 import keras
 import numpy as np
 
-from keras_rnnbook.sysid.fitting import EARLY_SAMPLES, EARLY_STEPS, Fit, Steps
+from keras_rnnbook.sysid.estimation.fitting import EARLY_SAMPLES, EARLY_STEPS, Fit, Steps
+from keras_rnnbook.sysid.least_squares.runs import Runs
 from keras_rnnbook.sysid.marquardt import FIRST_DECAY, Iterate
-from keras_rnnbook.sysid.network import Network
-from keras_rnnbook.sysid.records import Pair
-from keras_rnnbook.sysid.runs import Runs
+from keras_rnnbook.sysid.prediction.network import Network
+from keras_rnnbook.sysid.preparation.records import Pair
 
 _HORIZONS = (1, 16, 64, 256)
 

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from keras_rnnbook.sysid import residual
+from keras_rnnbook.sysid.estimation.fitting import LONGEST_HORIZON, Fit, measured_errors
 from keras_rnnbook.sysid.fitted import Workshop
-from keras_rnnbook.sysid.fitting import LONGEST_HORIZON, Fit, measured_errors
-from keras_rnnbook.sysid.holdout import Course
+from keras_rnnbook.sysid.prediction import residual
+from keras_rnnbook.sysid.search.holdout import Course
 
 _LEADS = np.array([1, 2, 4, 8, 16, 32, 64, 128, 256])
 

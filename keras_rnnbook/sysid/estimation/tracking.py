@@ -13,11 +13,11 @@ from keras_rnnbook import _checks
 from keras_rnnbook.data import calendar, outliers, steps
 from keras_rnnbook.data.steps import Spacing
 from keras_rnnbook.data.times import Times, numbers
-from keras_rnnbook.sysid import loop
+from keras_rnnbook.sysid.least_squares import loop
+from keras_rnnbook.sysid.least_squares.runs import FreeRuns, Runs
 from keras_rnnbook.sysid.marquardt import MAX_WEIGHTS, sum_of_squares
-from keras_rnnbook.sysid.network import Network, cut
-from keras_rnnbook.sysid.records import Pair
-from keras_rnnbook.sysid.runs import FreeRuns, Runs
+from keras_rnnbook.sysid.prediction.network import Network, cut
+from keras_rnnbook.sysid.preparation.records import Pair
 
 BLOCK, LONGEST_RUN = 32, 128
 _HISTORY = ("row", "loss", "forgetting")

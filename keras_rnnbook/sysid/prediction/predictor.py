@@ -5,11 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from keras_rnnbook import _checks
-from keras_rnnbook.sysid import cleaning, records
-from keras_rnnbook.sysid.network import Network, cut
-from keras_rnnbook.sysid.records import Columns, Record, Records
-from keras_rnnbook.sysid.residual import MEMORY, Residual, faults, innovations_of
-from keras_rnnbook.sysid.scaling import Scaling
+from keras_rnnbook.sysid.prediction.network import Network, cut
+from keras_rnnbook.sysid.prediction.residual import MEMORY, Residual, faults, innovations_of
+from keras_rnnbook.sysid.prediction.scaling import Scaling
+from keras_rnnbook.sysid.preparation import cleaning, records
+from keras_rnnbook.sysid.preparation.records import Columns, Record, Records
 
 # `ahead` runs about this many steps at a time, whatever the record's length.
 _STEPS_AT_ONCE = 2**18

@@ -7,11 +7,12 @@ import numpy as np
 
 from keras_rnnbook.data.outliers import ErrorCodes
 from keras_rnnbook.data.scaling import fixed_moments, varies
-from keras_rnnbook.sysid import cleaning, records, structure
-from keras_rnnbook.sysid.fitting import LONGEST_HORIZON, SERIES_HORIZON, interpolated
-from keras_rnnbook.sysid.holdout import Course, Stretch, split
+from keras_rnnbook.sysid.estimation.fitting import LONGEST_HORIZON, SERIES_HORIZON, interpolated
 from keras_rnnbook.sysid.plant import needs_float64
-from keras_rnnbook.sysid.records import Pair, Records
+from keras_rnnbook.sysid.preparation import cleaning, records
+from keras_rnnbook.sysid.preparation.records import Pair, Records
+from keras_rnnbook.sysid.search import structure
+from keras_rnnbook.sysid.search.holdout import Course, Stretch, split
 
 _FEWEST_ROWS, _SHORTEST_PART, _HISTORY = 100, 20, 50
 _FITTED_RUN = 256  # so that no one start decides how well a model fits

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from keras_rnnbook.sysid.least_squares import Equations
-from keras_rnnbook.sysid.runs import FreeRuns, Runs
+from keras_rnnbook.sysid.least_squares.causal_model import Equations
+from keras_rnnbook.sysid.least_squares.runs import FreeRuns, Runs
 
 _SLOWEST = 0.995  # A slower pole may be an integrator's.
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from keras_rnnbook.sysid import subspace
-from keras_rnnbook.sysid.records import Pair
+from keras_rnnbook.sysid.estimation import subspace
+from keras_rnnbook.sysid.preparation.records import Pair
 
 _LONGEST_DEAD_TIME, _MOST_LAGS, _MOST_STATES = 200, 12, 12
 _SAMPLES, _COLUMNS = 8192, 1500  # of a regression

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from keras_rnnbook.sysid.fitting import interpolated
-from keras_rnnbook.sysid.records import Pair
+from keras_rnnbook.sysid.estimation.fitting import interpolated
+from keras_rnnbook.sysid.preparation.records import Pair
 
 _SAMPLES = 8192  # rows of a regression
 _LONGEST_RESPONSE = 128
