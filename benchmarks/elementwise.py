@@ -12,20 +12,20 @@ import numpy as np
 import tensorflow as tf
 
 import keras_rnnbook as rb
-from keras_rnnbook.engines import Engine, using, ways
+from keras_rnnbook.engines import UnrollPolicy, unrolls, use_policy
 
 KINDS = rb.layers.LRU, rb.layers.MinGRU
 RANDOM = np.random.default_rng(0)
 
 
-class Parallel(Engine):
-    def choose(self, job):
-        return ways.parallel
+class Parallel(UnrollPolicy):
+    def select_unroll(self, job):
+        return unrolls.parallel_unroll
 
 
-class Loop(Engine):
-    def choose(self, job):
-        return partial(ways.loop, xla=True)
+class Loop(UnrollPolicy):
+    def select_unroll(self, job):
+        return partial(unrolls.dynamic_unroll, xla=True)
 
 
 def network(kinds, inputs, units, gradient="bptt", optimizer="adam"):
@@ -63,7 +63,7 @@ def rtrl():
 def scan():
     def taped(layer, x, engine):
         def run():
-            with using(engine), tf.GradientTape() as tape:
+            with use_policy(engine), tf.GradientTape() as tape:
                 loss = tf.reduce_sum(layer(x, training=True))
             return tape.gradient(loss, layer.trainable_weights)
 
@@ -87,7 +87,7 @@ def long():
         layer.build(x.shape), exact.build(x.shape), exact.set_weights(layer.get_weights())
         truth, errors = exact(x).numpy(), []
         for way in Loop, Parallel:
-            with using(way(xla=True)):
+            with use_policy(way(xla=True)):
                 errors.append(f"{abs(layer(x).numpy() - truth).max() / abs(truth).max():.0e}")
         harness.row(kind.__name__, *errors)
 

@@ -110,7 +110,7 @@ def record(kind, shape, stock=False, loop=False, **options):
         loss = model.train_step((x, y))["loss"]
         return loss, [tf.identity(v.value) for v in model.optimizer.variables]  # hold the gradient
 
-    unscanned = mock.patch("keras_rnnbook.engines.choice.is_linear", return_value=False)
+    unscanned = mock.patch("keras_rnnbook.engines.policy.is_linear", return_value=False)
     with gpu_programs() as programs, unscanned if loop else nullcontext():
         if model.jit_compile:
             model.optimizer.build(model.trainable_weights)

@@ -12,7 +12,12 @@ from keras_rnnbook.graph import tracing
 from keras_rnnbook.graph.comparing import same_call
 from keras_rnnbook.graph.overrides import is_followed
 from keras_rnnbook.layers import RNN
-from keras_rnnbook.layers.stock import cell_counterpart, counterpart, is_stock_recurrent, obstacle
+from keras_rnnbook.layers.stock import (
+    convert_stock_cell,
+    convert_stock_layer,
+    find_conversion_obstacle,
+    is_stock_recurrent,
+)
 from keras_rnnbook.layers.time_distributed import is_time_distributed
 from keras_rnnbook.training import Model, Sequential, settings
 
@@ -190,12 +195,12 @@ class _Rebuilder:
 
     def _counterpart(self, layer: keras.Layer) -> keras.Layer | None:
         """For a stock recurrent layer or cell. It holds the copies of that one's variables."""
-        if is_stock_recurrent(layer) and (reason := obstacle(layer)):
+        if is_stock_recurrent(layer) and (reason := find_conversion_obstacle(layer)):
             name = _checks.describe(layer)
             self.warnings.append(f"{name} has no counterpart, and stays. {reason}")
-        if new := counterpart(layer, self._visit):
+        if new := convert_stock_layer(layer, self._visit):
             new.build(_compat.built_shapes(layer)[0])
-        elif not isinstance(layer, Cell) and (new := cell_counterpart(layer)):
+        elif not isinstance(layer, Cell) and (new := convert_stock_cell(layer)):
             RNN(new).build((None, None, _compat.built_shapes(layer)[0][-1]))
         else:
             return None

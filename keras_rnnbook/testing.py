@@ -10,8 +10,8 @@ import tensorflow as tf
 
 from keras_rnnbook import _compat
 from keras_rnnbook._types import Arrays
-from keras_rnnbook.cells.base import Cell, sizes
-from keras_rnnbook.cells.elementwise import weight_units
+from keras_rnnbook.cells.base import Cell, get_state_sizes
+from keras_rnnbook.cells.elementwise import map_weights_to_units
 from keras_rnnbook.gradients import RTRL
 from keras_rnnbook.graph import Stream
 from keras_rnnbook.layers.masking import MaskNaN
@@ -115,12 +115,12 @@ class _Trial:
         if cell.recurrence_kind == "dense":
             return
         if cell.recurrence_kind == "elementwise":
-            weight_units(cell, self.x.shape[-1])
+            map_weights_to_units(cell, self.x.shape[-1])
             return
-        state = tf.constant(self.random.normal(size=(1, sum(sizes(cell)))))
+        state = tf.constant(self.random.normal(size=(1, sum(get_state_sizes(cell)))))
         with tf.GradientTape() as tape:
             tape.watch(state)
-            after = tf.concat(cell(self.x[:1, 0], tf.split(state, sizes(cell), 1))[1], 1)
+            after = tf.concat(cell(self.x[:1, 0], tf.split(state, get_state_sizes(cell), 1))[1], 1)
         reads = tape.batch_jacobian(after, state, "zero")[0].numpy() != 0
         assert not np.linalg.matrix_power(reads, len(reads)).any(), "the state feeds itself"
 

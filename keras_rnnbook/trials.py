@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import Arrays, Shape, T
-from keras_rnnbook.engines import Engine, Job, Result, using, ways
+from keras_rnnbook.engines import UnrollInputs, UnrollPolicy, UnrollResult, unrolls, use_policy
 
 # A layer that takes logarithms, say, is defined on only some of these ranges.
 DOMAINS = [(-2.0, 2.0), (0.1, 0.9), (1.0, 1000.0)]
@@ -25,19 +25,19 @@ _LONGEST_BY_HAND = 256
 _ROUNDINGS = 32  # how many roundings of its inputs a sound computation may be off by
 
 
-class _Stepwise(Engine):
+class _Stepwise(UnrollPolicy):
     """To compile a loop takes longer than to run a short one by hand."""
 
-    def choose(self, job: Job) -> ways.Way:
-        way, steps = super().choose(job), job.x.shape[1]
-        if way in (ways.single_step, ways.convolution):
+    def select_unroll(self, job: UnrollInputs) -> unrolls.UnrollFn:
+        way, steps = super().select_unroll(job), job.x.shape[1]
+        if way in (unrolls.single_step_unroll, unrolls.convolution_unroll):
             return way
 
-        def compiled(job: Job) -> Result:
+        def compiled(job: UnrollInputs) -> UnrollResult:
             with _compat.inlining(False):
                 return way(job)
 
-        return ways.stepwise if 0 < (steps or 0) <= _LONGEST_BY_HAND else compiled
+        return unrolls.static_unroll if 0 < (steps or 0) <= _LONGEST_BY_HAND else compiled
 
 
 def isolated(body: Callable[[], T]) -> T:
@@ -45,7 +45,7 @@ def isolated(body: Callable[[], T]) -> T:
 
     def run() -> T:
         engine = _Stepwise(xla=_compat.xla_is_supported())
-        with tf.device("CPU"), _compat.inlining(), _compat.own_generators(), using(engine):
+        with tf.device("CPU"), _compat.inlining(), _compat.own_generators(), use_policy(engine):
             return body()
 
     return _compat.eagerly(run)

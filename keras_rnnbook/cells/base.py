@@ -10,7 +10,15 @@ import tensorflow as tf
 
 from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import Config, Mask, State
-from keras_rnnbook.ops import Draws, Noise, Weights, fold, masks, noise, unfold
+from keras_rnnbook.ops import (
+    NoiseSamples,
+    NoiseSource,
+    Weights,
+    masks,
+    merge_leading_axes,
+    noise,
+    split_leading_axis,
+)
 
 
 class Cell(keras.layers.Layer, _compat.SequenceHooks):
@@ -70,7 +78,7 @@ class Cell(keras.layers.Layer, _compat.SequenceHooks):
         self.dropout = _checks.rate("dropout", dropout)
         self.recurrent_dropout = _checks.rate("recurrent_dropout", recurrent_dropout)
         self.seed = seed
-        self._drawn: _compat.Untracked[Draws | None] = _compat.Untracked(None)
+        self._drawn: _compat.Untracked[NoiseSamples | None] = _compat.Untracked(None)
         if dropout or recurrent_dropout:
             self.seed_generator = keras.random.SeedGenerator(seed)
 
@@ -98,16 +106,18 @@ class Cell(keras.layers.Layer, _compat.SequenceHooks):
         self.__dict__["output_size"] = size
 
     @property
-    def recurrent_noise(self) -> Noise | None:
-        return noise.dropout(self, "recurrent", self.recurrent_dropout, sizes(self)[0])
+    def recurrent_noise(self) -> NoiseSource | None:
+        return noise.dropout_source(
+            self, "recurrent", self.recurrent_dropout, get_state_sizes(self)[0]
+        )
 
     def call(self, inputs: tf.Tensor, states: State, training: bool = False) -> tuple[Any, State]:
         """One step in Keras's manner, for `keras.layers.RNN(cell)`."""
         draws = (self._drawn.value or self._draw(inputs)) if training else {}
-        return advance(self, bind(self, draws), inputs, keras.tree.flatten(states))
+        return run_step(self, read_weights(self, draws), inputs, keras.tree.flatten(states))
 
-    def _draw(self, inputs: tf.Tensor) -> Draws:
-        return noise.draw(noises(self, inputs.shape[-1]), tf.shape(inputs)[0], 1)
+    def _draw(self, inputs: tf.Tensor) -> NoiseSamples:
+        return noise.sample_noise(get_noise_sources(self, inputs.shape[-1]), tf.shape(inputs)[0], 1)
 
     def _begin_sequence(self, inputs: tf.Tensor) -> None:
         self._drawn.value = self._draw(inputs)
@@ -116,7 +126,7 @@ class Cell(keras.layers.Layer, _compat.SequenceHooks):
         self._drawn.value = None
 
     def get_initial_state(self, batch_size: tf.Tensor | int | None = None) -> State:
-        return [tf.zeros((batch_size, size), self.compute_dtype) for size in sizes(self)]
+        return [tf.zeros((batch_size, size), self.compute_dtype) for size in get_state_sizes(self)]
 
     def get_config(self) -> Config:
         config = super().get_config()
@@ -125,7 +135,7 @@ class Cell(keras.layers.Layer, _compat.SequenceHooks):
         return config if self.seed is None else config | {"seed": self.seed}
 
 
-def sizes(cell: Cell) -> list[int]:
+def get_state_sizes(cell: Cell) -> list[int]:
     """The width of each piece of a cell's state."""
     size = getattr(cell, "state_size", None)
     if size is None:
@@ -136,9 +146,9 @@ def sizes(cell: Cell) -> list[int]:
     return list(size) if isinstance(size, Sequence) else [size]
 
 
-def names(cell: Cell) -> list[str]:
+def get_state_names(cell: Cell) -> list[str]:
     """The name of each piece of a cell's state."""
-    count = len(sizes(cell))
+    count = len(get_state_sizes(cell))
     given = list(cell.state_names) or ["h", *(f"s{i}" for i in range(1, count))]
     if len(set(given)) != count or len(given) != count:
         raise ValueError(
@@ -149,69 +159,69 @@ def names(cell: Cell) -> list[str]:
 
 
 @singledispatch
-def output_piece(cell: Cell) -> int | None:
+def output_state_index(cell: Cell) -> int | None:
     """Which piece of the state is the output; None for a read-out of the cell's own."""
     return 0 if type(cell).step_output is Cell.step_output else None
 
 
 @singledispatch
-def lines(cell: Cell) -> dict[int, int]:
+def delay_line_shifts(cell: Cell) -> dict[int, int]:
     """The pieces of the state that each step only shifts, and by how many values."""
     return {}
 
 
 @singledispatch
-def noises(cell: Cell, width: int) -> list[Noise]:
+def get_noise_sources(cell: Cell, width: int) -> list[NoiseSource]:
     """What training draws for inputs of this width."""
     return [n for n in (_input_noise(cell, width), cell.recurrent_noise) if n]
 
 
-def bind(cell: Cell, draws: Draws) -> Weights:
+def read_weights(cell: Cell, draws: NoiseSamples) -> Weights:
     """The present values of the cell's variables."""
     values = [tf.convert_to_tensor(variable.value) for variable in cell.weights]
     values = [tf.cast(v, cell.compute_dtype) if v.dtype.is_floating else v for v in values]
     return Weights(cell.weights, values, draws)
 
 
-def drop_inputs(cell: Cell, weights: Weights, x: tf.Tensor) -> tf.Tensor:
+def apply_input_dropout(cell: Cell, weights: Weights, x: tf.Tensor) -> tf.Tensor:
     return weights.drop(x, _input_noise(cell, x.shape[-1]))
 
 
-def project_steps(cell: Cell, weights: Weights, x: tf.Tensor) -> tf.Tensor:
+def project_sequence(cell: Cell, weights: Weights, x: tf.Tensor) -> tf.Tensor:
     """For inputs with two leading axes."""
-    return unfold(cell.project(weights, fold(x)), x)
+    return split_leading_axis(cell.project(weights, merge_leading_axes(x)), x)
 
 
-def advance(
+def run_step(
     cell: Cell, weights: Weights, x: tf.Tensor, state: State, valid: Mask = None
 ) -> tuple[tf.Tensor, State]:
     """One whole step: the output and the next state. Rows that are not `valid` keep theirs."""
-    return transition(
-        cell, weights, cell.project(weights, drop_inputs(cell, weights, x)), state, valid
+    return run_projected_step(
+        cell, weights, cell.project(weights, apply_input_dropout(cell, weights, x)), state, valid
     )
 
 
 @singledispatch
-def transition(
+def run_projected_step(
     cell: Cell, weights: Weights, projected: tf.Tensor, state: State, valid: Mask = None
 ) -> tuple[tf.Tensor, State]:
     """The same, from an input that has been projected."""
-    state = masks.select_state(valid, next_state(cell, weights, projected, state), state)
-    return read_out(cell, weights, projected, state), state
+    state = masks.select_state(valid, compute_next_state(cell, weights, projected, state), state)
+    return compute_output(cell, weights, projected, state), state
 
 
-def next_state(cell: Cell, weights: Weights, projected: tf.Tensor, state: State) -> State:
-    return _checked(cell, "step", sizes(cell), weights, projected, list(state))
+def compute_next_state(cell: Cell, weights: Weights, projected: tf.Tensor, state: State) -> State:
+    return _checked(cell, "step", get_state_sizes(cell), weights, projected, list(state))
 
 
-def read_out(cell: Cell, weights: Weights, projected: tf.Tensor, state: State) -> tf.Tensor:
-    if (piece := output_piece(cell)) is not None:
+def compute_output(cell: Cell, weights: Weights, projected: tf.Tensor, state: State) -> tf.Tensor:
+    if (piece := output_state_index(cell)) is not None:
         return state[piece]
     return _checked(cell, "step_output", [cell.output_size], weights, projected, list(state))[0]
 
 
 @contextmanager
-def seeing(weights: Weights) -> Iterator[None]:
+def substitute_weights(weights: Weights) -> Iterator[None]:
     """In it a sublayer, or a variable that is read directly, also sees the given values."""
     with _compat.StatelessScope() as scope:
         for update in zip(weights.variables, weights.values, strict=True):
@@ -220,7 +230,7 @@ def seeing(weights: Weights) -> Iterator[None]:
 
 
 def _checked(cell: Cell, method: str, widths: list[int], weights: Weights, *rest: object) -> State:
-    with seeing(weights):
+    with substitute_weights(weights):
         result = getattr(cell, method)(weights, *rest)
     result = list(result) if isinstance(result, list | tuple) else [result]
     expected = [(None, width) for width in widths]
@@ -234,5 +244,5 @@ def _checked(cell: Cell, method: str, widths: list[int], weights: Weights, *rest
     return result
 
 
-def _input_noise(cell: Cell, width: int) -> Noise | None:
-    return noise.dropout(cell, "input", cell.dropout, width)
+def _input_noise(cell: Cell, width: int) -> NoiseSource | None:
+    return noise.dropout_source(cell, "input", cell.dropout, width)

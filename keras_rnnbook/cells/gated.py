@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from keras_rnnbook._types import Shape
 from keras_rnnbook.cells.standard import StandardCell
-from keras_rnnbook.ops import Weights, wide
+from keras_rnnbook.ops import Weights, accumulation_dtype
 
 _EPSILON = 1e-3  # that of keras.layers.LayerNormalization
 
@@ -51,7 +51,7 @@ class GatedCell(StandardCell):
         """With `layer_norm`, `gain * (z - mean) / deviation + b`: the bias comes afterwards."""
         if not self.layer_norm:
             return z
-        exact = tf.cast(z, wide(z.dtype))
+        exact = tf.cast(z, accumulation_dtype(z.dtype))
         centred = exact - tf.reduce_mean(exact, axis=1, keepdims=True)
         variance = tf.reduce_mean(centred * centred, axis=1, keepdims=True)
         z = tf.cast(centred * tf.math.rsqrt(variance + _EPSILON), z.dtype)

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from keras_rnnbook._types import Activation, Shape, State
 from keras_rnnbook.cells.standard import ElementwiseCell
-from keras_rnnbook.ops import Weights, affine, wide
+from keras_rnnbook.ops import Weights, accumulation_dtype, affine
 
 
 @keras.saving.register_keras_serializable("keras_rnnbook.cells")
@@ -86,7 +86,7 @@ class LRUCell(ElementwiseCell):
 
     def step(self, weights: Weights, projected: tf.Tensor, state: State) -> State:
         # In half precision a radius of 0.999 would be 1, or 0.996.
-        dtype, n = wide(projected.dtype), self.units
+        dtype, n = accumulation_dtype(projected.dtype), self.units
         nu, theta, real, imaginary = (
             tf.cast(x, dtype) for x in (weights[self.nu], weights[self.theta], *state)
         )

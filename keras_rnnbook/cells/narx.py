@@ -8,12 +8,12 @@ import tensorflow as tf
 
 from keras_rnnbook import _checks
 from keras_rnnbook._types import Activation, Delays, Shape, State, Tensors
-from keras_rnnbook.cells.delayed import DelayedCell, product
+from keras_rnnbook.cells.delay_line import DelayLineCell, product
 from keras_rnnbook.ops import DelayLine, Weights, parse_lags
 
 
 @keras.saving.register_keras_serializable("keras_rnnbook.cells")
-class NARXCell(DelayedCell):
+class NARXCell(DelayLineCell):
     """`y_t = f(φ) + B φ`, with `φ = (x_t, …, x_{t-Kx}, y_{t-1}, …, y_{t-Ky})` and `f` an MLP.
 
     The arguments are those of `rb.layers.NARX`, and the state is `[y, inputs, outputs]`. The
@@ -53,12 +53,12 @@ class NARXCell(DelayedCell):
         self.bypass = bypass
 
     def build(self, input_shape: Shape) -> None:
-        fed_back = DelayLine.of("output_delays", self.output_delays, self.units)
+        fed_back = DelayLine.from_lags("output_delays", self.output_delays, self.units)
         self._build_network(input_shape[-1], fed_back, self.units)
 
     def _build_network(self, features: int, fed_back: DelayLine, responses: int) -> None:
         """The first `units` responses are the outputs, and the last ones enter `fed_back`."""
-        lines = DelayLine.of("input_delays", self.input_delays, features), fed_back
+        lines = DelayLine.from_lags("input_delays", self.input_delays, features), fed_back
         self.delay_lines = lines
         self.state_size = [self.units, *(line.size for line in lines)]
         taps = sum(len(line.taps) for line in lines)

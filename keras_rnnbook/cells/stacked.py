@@ -10,9 +10,16 @@ import tensorflow as tf
 from keras_rnnbook import _checks
 from keras_rnnbook._types import Config, Shape, State
 from keras_rnnbook.cells import base
-from keras_rnnbook.cells.base import Cell, lines, names, noises, output_piece, sizes
+from keras_rnnbook.cells.base import (
+    Cell,
+    delay_line_shifts,
+    get_noise_sources,
+    get_state_names,
+    get_state_sizes,
+    output_state_index,
+)
 from keras_rnnbook.cells.standard import StandardCell
-from keras_rnnbook.ops import Noise, Weights, partition
+from keras_rnnbook.ops import NoiseSource, Weights, partition
 
 _ELEMENT_WISE = "elu gelu hard_sigmoid leaky_relu linear relu selu sigmoid silu softplus tanh"
 
@@ -37,28 +44,30 @@ class StackedCell(Cell):
             raise ValueError(f"Give dropout to the cells, not to their stack. Received: {kwargs}")
         super().__init__(**{"dtype": cells[0].dtype_policy, **kwargs})
         self.cells = cells
-        self.state_size = [size for cell in cells for size in sizes(cell)]
-        self.state_names = [f"{i}_{name}" for i, cell in enumerate(cells) for name in names(cell)]
+        self.state_size = [size for cell in cells for size in get_state_sizes(cell)]
+        self.state_names = [
+            f"{i}_{name}" for i, cell in enumerate(cells) for name in get_state_names(cell)
+        ]
         self.output_size = cells[-1].output_size
 
     def build(self, input_shape: Shape) -> None:
         for cell, width in _with_widths(self, input_shape[-1]):
             if not cell.built:
                 cell.build((input_shape[0], width))
-        self.state_size = [size for cell in self.cells for size in sizes(cell)]
+        self.state_size = [size for cell in self.cells for size in get_state_sizes(cell)]
 
     def step(self, weights: Weights, projected: tf.Tensor, state: State) -> State:
         x, after = projected, []
         for cell, own in self._with_states(state):
-            x, own = base.advance(cell, weights, x, own)
+            x, own = base.run_step(cell, weights, x, own)
             after += own
         return after
 
     def step_output(self, weights: Weights, projected: tf.Tensor, state: State) -> tf.Tensor:
         x = projected
         for cell, own in self._with_states(state):
-            projected = cell.project(weights, base.drop_inputs(cell, weights, x))
-            x = base.read_out(cell, weights, projected, own)
+            projected = cell.project(weights, base.apply_input_dropout(cell, weights, x))
+            x = base.compute_output(cell, weights, projected, own)
         return x
 
     def get_config(self) -> Config:
@@ -70,7 +79,7 @@ class StackedCell(Cell):
         return cls(**config | {"cells": [keras.layers.deserialize(c) for c in config["cells"]]})
 
     def _with_states(self, state: State) -> Iterator[tuple[Cell, State]]:
-        counts = [len(sizes(cell)) for cell in self.cells]
+        counts = [len(get_state_sizes(cell)) for cell in self.cells]
         return zip(self.cells, partition(state, counts), strict=True)
 
 
@@ -78,27 +87,27 @@ def _with_widths(stack: StackedCell, first: int) -> Iterator[tuple[Cell, int]]:
     return zip(stack.cells, [first, *(cell.output_size for cell in stack.cells)], strict=False)
 
 
-@output_piece.register
+@output_state_index.register
 def _(stack: StackedCell) -> int | None:
-    own = output_piece(last := stack.cells[-1])
+    own = output_state_index(last := stack.cells[-1])
     if own is None or type(stack).step_output is not StackedCell.step_output:
         return None
-    return len(sizes(stack)) - len(sizes(last)) + own
+    return len(get_state_sizes(stack)) - len(get_state_sizes(last)) + own
 
 
-@lines.register
+@delay_line_shifts.register
 def _(stack: StackedCell) -> dict[int, int]:
     found: dict[int, int] = {}
     start = 0
     for cell in () if _checks.is_users(stack.step) else stack.cells:
-        found |= {start + piece: channels for piece, channels in lines(cell).items()}
-        start += len(sizes(cell))
+        found |= {start + piece: channels for piece, channels in delay_line_shifts(cell).items()}
+        start += len(get_state_sizes(cell))
     return found
 
 
-@noises.register
-def _(stack: StackedCell, width: int) -> list[Noise]:
-    return [noise for cell, n in _with_widths(stack, width) for noise in noises(cell, n)]
+@get_noise_sources.register
+def _(stack: StackedCell, width: int) -> list[NoiseSource]:
+    return [noise for cell, n in _with_widths(stack, width) for noise in get_noise_sources(cell, n)]
 
 
 def is_built_in(cell: Cell) -> bool:

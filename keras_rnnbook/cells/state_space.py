@@ -42,7 +42,7 @@ class StateSpaceCell(NARXCell):
         self.states = _checks.integer("states", states)
 
     def build(self, input_shape: Shape) -> None:
-        fed_back = DelayLine.of("states", [1], self.states)
+        fed_back = DelayLine.from_lags("states", [1], self.states)
         self._build_network(input_shape[-1], fed_back, self.units + self.states)
 
 

@@ -6,12 +6,12 @@ import keras
 import tensorflow as tf
 
 from keras_rnnbook._types import Activation, Delays, Shape, State
-from keras_rnnbook.cells.delayed import DelayedCell
-from keras_rnnbook.ops import DelayLine, Weights, longest, parse_lags
+from keras_rnnbook.cells.delay_line import DelayLineCell
+from keras_rnnbook.ops import DelayLine, Weights, longest_lag, parse_lags
 
 
 @keras.saving.register_keras_serializable("keras_rnnbook.cells")
-class TDNNCell(DelayedCell):
+class TDNNCell(DelayLineCell):
     """`h_t = activation(Σ_k W_k x_{t-k} + b)` over the chosen lags, with state `[h, inputs]`.
 
     The arguments are those of `rb.layers.TDNN`. The weights are `kernel (lags · features, units)`,
@@ -41,10 +41,10 @@ class TDNNCell(DelayedCell):
     @property
     def receptive_field(self) -> int:
         """How many steps an output spans, the present one included."""
-        return longest(self.delays) + 1
+        return longest_lag(self.delays) + 1
 
     def build(self, input_shape: Shape) -> None:
-        line = DelayLine.of("delays", self.delays, input_shape[-1])
+        line = DelayLine.from_lags("delays", self.delays, input_shape[-1])
         self.delay_lines, self.state_size = (line,), [self.units, line.size]
         self.kernel, self.bias = self._add_affine("", len(line.taps), self.units)
 

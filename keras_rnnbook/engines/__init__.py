@@ -1,12 +1,12 @@
 """The ways to run a cell over time, and the choice between them."""
 
-from keras_rnnbook.engines import ways
-from keras_rnnbook.engines.choice import (
+from keras_rnnbook.engines import unrolls
+from keras_rnnbook.engines.policy import (
     PORTABLE,
-    Engine,
-    Unrolled,
-    current_engine,
-    engine_of,
-    using,
+    StaticUnrollPolicy,
+    UnrollPolicy,
+    current_policy,
+    policy_for,
+    use_policy,
 )
-from keras_rnnbook.engines.job import Context, Job, Result, Transition, Transitions
+from keras_rnnbook.engines.types import Context, Transition, Transitions, UnrollInputs, UnrollResult

@@ -16,7 +16,7 @@ from keras_rnnbook.export import hops, totals
 from keras_rnnbook.export.samples import Case
 from keras_rnnbook.export.source import Source
 from keras_rnnbook.graph import CausalModel, Signal
-from keras_rnnbook.ops.checks import required
+from keras_rnnbook.ops.assertions import with_assertion
 from keras_rnnbook.trials import Nudge
 
 Exported = Callable[[Arrays], Arrays]
@@ -188,7 +188,7 @@ def in_whole_hops(x: tf.Tensor, hop: int) -> tf.Tensor:
 
 def with_length(holds: tf.Tensor, x: tf.Tensor, rule: str) -> tf.Tensor:
     """The sequence, which may be of text, if its length is as the rule says."""
-    return x[:, : required(holds, tf.shape(x)[1], rule, portable=True)]
+    return x[:, : with_assertion(holds, tf.shape(x)[1], rule, portable=True)]
 
 
 def initial_state(model: CausalModel) -> Endpoint:

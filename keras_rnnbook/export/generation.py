@@ -10,10 +10,10 @@ from keras_rnnbook._types import Config, Tensors
 from keras_rnnbook.export.endpoints import Endpoint, state_names
 from keras_rnnbook.export.samples import Case
 from keras_rnnbook.export.source import Source
-from keras_rnnbook.layers.recurrent import core_of
+from keras_rnnbook.layers.recurrent import get_recurrence
 from keras_rnnbook.models.decoding import Decoder
 from keras_rnnbook.models.encoder_decoder import decoder_of
-from keras_rnnbook.ops import wide
+from keras_rnnbook.ops import accumulation_dtype
 
 _LENGTH = np.int32(6)
 
@@ -22,7 +22,10 @@ def endpoints(source: Source) -> dict[str, Endpoint]:
     own, copy = decoder_of(source.model), decoder_of(source.copy)
     read, written = source.samples.signals
     given = {read.name: read.spec(None, None)}
-    sizes, dtype = core_of(own.layer).state_sizes, wide(source.model.outputs[0].dtype)
+    sizes, dtype = (
+        get_recurrence(own.layer).state_sizes,
+        accumulation_dtype(source.model.outputs[0].dtype),
+    )
     specs = [tf.TensorSpec((None, size), dtype) for size in sizes.values()]
     state = dict(zip(state_names(sizes), specs, strict=True))
     previous = tf.TensorSpec((None, *written.shape[2:]), written.dtype)

@@ -10,14 +10,16 @@ from keras_rnnbook import trials
 from keras_rnnbook._types import Arrays
 from keras_rnnbook.export.samples import Case
 from keras_rnnbook.graph import Batch, CausalModel
-from keras_rnnbook.ops.checks import required
+from keras_rnnbook.ops.assertions import with_assertion
 
 
 def checked(model: CausalModel, batch: Batch) -> Batch:
     """The file fails on padding that splits a hop."""
     if (lost := model.skipping.lost(batch)) is None:
         return batch
-    check = partial(required, ~tf.reduce_any(lost), message=model.skipping.rule, portable=True)
+    check = partial(
+        with_assertion, ~tf.reduce_any(lost), message=model.skipping.rule, portable=True
+    )
     return batch._replace(inputs=list(map(check, batch.inputs)))
 
 

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from keras_rnnbook import _checks, _files
 from keras_rnnbook._types import Arrays, Data
-from keras_rnnbook.engines import Job, Unrolled, using, ways
+from keras_rnnbook.engines import StaticUnrollPolicy, UnrollInputs, unrolls, use_policy
 from keras_rnnbook.export import endpoints, limits, nans, verification
 from keras_rnnbook.export.endpoints import Endpoint, signature_keys
 from keras_rnnbook.export.report import ExportError, Report, describe, failing_as
@@ -21,12 +21,12 @@ _ADVICE = (
 )
 
 
-class _Loopless(Unrolled):
+class _Loopless(StaticUnrollPolicy):
     """Many delegates and microcontrollers take no loop."""
 
-    def choose(self, job: Job) -> ways.Way:
-        way, steps = super().choose(job), job.x.shape[1]
-        if way is ways.stepwise and steps > _LONGEST:
+    def select_unroll(self, job: UnrollInputs) -> unrolls.UnrollFn:
+        way, steps = super().select_unroll(job), job.x.shape[1]
+        if way is unrolls.static_unroll and steps > _LONGEST:
             raise ExportError(
                 f"Expected a chunk to give a recurrent layer at most {_LONGEST} steps, as each is "
                 f"written out. It gives {steps}. Pass fewer `steps`."
@@ -94,7 +94,7 @@ def to_litert(
 
 def _convert(endpoint: Endpoint) -> tuple[bytes, dict[str, tf.TensorSpec]]:
     """The file's content, and the specs of its outputs."""
-    with using(_Loopless(portable=True)), nans.kept_in_litert(), quiet_masks():
+    with use_policy(_Loopless(portable=True)), nans.kept_in_litert(), quiet_masks():
         traced = endpoint.signature()
     holder = tf.Module()
     holder.weights = list(traced.variables)

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from keras_rnnbook import _checks, _compat, _files, trials
 from keras_rnnbook._types import Arrays, Data, Tensors
-from keras_rnnbook.engines import PORTABLE, using
+from keras_rnnbook.engines import PORTABLE, use_policy
 from keras_rnnbook.export import endpoints, generation
 from keras_rnnbook.export.batching import batched
 from keras_rnnbook.export.endpoints import ConcreteFunction, Endpoint, signature_keys
@@ -80,7 +80,7 @@ def to_saved_model(
             )
     source = Source(model, samples)
     verifier, (offered, uncut) = Verifier(tolerance, source.tolerance), _endpoints(source)
-    with failing_as("Writing the SavedModel failed"), using(PORTABLE), quiet_masks():
+    with failing_as("Writing the SavedModel failed"), use_policy(PORTABLE), quiet_masks():
         # Copies of the weights, free of their names and devices.
         copies = [tf.Variable(w.numpy(), name="weight") for w in source.weights]
         trace = partial(_traced, values=list(zip(source.weights, copies, strict=True)))

@@ -22,7 +22,7 @@ from keras_rnnbook.graph.masking import quiet_masks
 from keras_rnnbook.layers import time_distributed
 from keras_rnnbook.layers.recurrent import Recurrent
 from keras_rnnbook.layers.rnn import RNN
-from keras_rnnbook.layers.stock import counterpart, is_stock_recurrent
+from keras_rnnbook.layers.stock import convert_stock_layer, is_stock_recurrent
 
 
 class Source:
@@ -116,7 +116,7 @@ class Source:
 
     def _find(self, layer: keras.Layer) -> None:
         """Gives each stock recurrent layer a stand-in: one of ours, with the same weights."""
-        if own := layer.built and counterpart(layer):
+        if own := layer.built and convert_stock_layer(layer):
             own.stateful = False
             own.build((None, None, _compat.built_shapes(layer)[0][-1]))
             own.set_weights(layer.get_weights())

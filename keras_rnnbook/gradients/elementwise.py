@@ -15,12 +15,21 @@ import tensorflow as tf
 from keras_rnnbook._types import State, Tensors, Values
 from keras_rnnbook.cells import base
 from keras_rnnbook.cells.base import Cell
-from keras_rnnbook.cells.elementwise import weight_units
-from keras_rnnbook.cells.foreign import has_own_start
+from keras_rnnbook.cells.elementwise import map_weights_to_units
+from keras_rnnbook.cells.keras_adapter import has_custom_initial_state
 from keras_rnnbook.engines import Transition
 from keras_rnnbook.gradients.influence import Advanced, Block, Influence, even_blocks
 from keras_rnnbook.gradients.pure import PureModel, cells_of
-from keras_rnnbook.ops import dense, flatten, map_rows, masks, partition, scan, swap, unflatten
+from keras_rnnbook.ops import (
+    densify_gradients,
+    flatten,
+    masks,
+    partition,
+    scan,
+    swap_batch_time,
+    unflatten,
+    vectorized_map,
+)
 
 _BLOCK = 256
 
@@ -36,7 +45,7 @@ class Tracked(NamedTuple):
     @property
     def shapes(self) -> list[tuple[int, ...]]:
         """With a read-out, also the input that made it, and a one if there was any."""
-        count = len(base.sizes(self.cell))
+        count = len(base.get_state_sizes(self.cell))
         traces = [(count, *self.cell.weights[i].shape) for i in self.units]
         return traces + [(self.width + 1,)] * (len(self.pieces) - count)
 
@@ -47,14 +56,20 @@ def tracked_calls(model: PureModel) -> list[Tracked] | None:
     shaped, dense_too = set[object](), False  # the signals that depend on a trainable weight
     for rule, places in model.by_rule(range(len(model.state))):
         cells = cells_of(rule)
-        claims = [weight_units(c, n) for c, n in cells if c.recurrence_kind == "elementwise"]
+        claims = [
+            map_weights_to_units(c, n) for c, n in cells if c.recurrence_kind == "elementwise"
+        ]
         fed = bool(shaped.intersection(rule.call.inputs))
         if not fed and learned.isdisjoint(map(id, getattr(rule.operation, "weights", []))):
             continue
         shaped.update(rule.call.outputs)
         if not places:
             continue
-        if fed or not len(cells) == len(claims) == 1 or len(set(base.sizes(cells[0][0]))) > 1:
+        if (
+            fed
+            or not len(cells) == len(claims) == 1
+            or len(set(base.get_state_sizes(cells[0][0]))) > 1
+        ):
             dense_too = True
             continue
         ((cell, width),) = cells
@@ -62,9 +77,12 @@ def tracked_calls(model: PureModel) -> list[Tracked] | None:
         units = {i: x for i, x in own.items() if x is not None}
         outside = learned.intersection(map(id, rule.operation.weights)) - set(map(id, cell.weights))
         dense_too |= (
-            len(units) < len(own) or bool(outside) or rule.calls_layer or has_own_start(cell)
+            len(units) < len(own)
+            or bool(outside)
+            or rule.calls_layer
+            or has_custom_initial_state(cell)
         )
-        count = len(base.sizes(cell)) + (base.output_piece(cell) is None)
+        count = len(base.get_state_sizes(cell)) + (base.output_state_index(cell) is None)
         found.append(Tracked(cell, width, units, places[:count]))
     return found if found and not dense_too else None
 
@@ -102,14 +120,21 @@ class ElementwiseInfluence(Influence):
         return flatten(after), [block.state], pull
 
     def _moved(self, call: Tracked, run: Transition, influence: Tensors) -> Tensors:
-        x, valid = base.drop_inputs(run.cell, run.weights, run.x), masks.full(run.valid, run.x)
+        x, valid = (
+            base.apply_input_dropout(run.cell, run.weights, run.x),
+            masks.materialize(run.valid, run.x),
+        )
         by_state, by_weights = _jacobians(run._replace(x=x, valid=valid), list(call.units))
         by_state, after = tf.cast(by_state, self.dtype), []
         for units, trace, own in zip(call.units.values(), influence, by_weights, strict=False):
             carried = tf.reduce_sum(_by_entry(by_state, units) * trace[:, None], axis=2)
             after.append(carried + tf.cast(own, self.dtype))
         for kept in influence[len(after) :]:
-            latest = tf.pad(masks.first(x, masks.last(valid)), [[0, 0], [0, 1]], constant_values=1)
+            latest = tf.pad(
+                masks.first_valid_step(x, masks.last_step_mask(valid)),
+                [[0, 0], [0, 1]],
+                constant_values=1,
+            )
             after.append(masks.select(tf.reduce_any(valid, 1), tf.cast(latest, self.dtype), kept))
         return after
 
@@ -124,9 +149,9 @@ class ElementwiseInfluence(Influence):
             x = tf.cast(masks.select(seen, kept[:, :-1], tf.ones((), kept.dtype)), run.x.dtype)
             with tf.GradientTape(watch_accessed_variables=False) as tape:
                 tape.watch([x for x in flatten(sources) if x.dtype.is_floating])
-                y = base.read_out(cell, weights, cell.project(weights, x), run.before)
+                y = base.compute_output(cell, weights, cell.project(weights, x), run.before)
             d_output = tf.cast(masks.select(seen, d.pop()), y.dtype)
-            d_before, direct = dense(tape.gradient(y, sources, d_output), sources)
+            d_before, direct = densify_gradients(tape.gradient(y, sources, d_output), sources)
             d = [a + tf.cast(b, self.dtype) for a, b in zip(d, d_before, strict=True)]
             found += zip(cell.weights, direct, strict=True)
         for (i, units), trace in zip(call.units.items(), influence, strict=False):
@@ -156,22 +181,29 @@ def _jacobians(run: Transition, learned: list[int]) -> tuple[tf.Tensor, Values]:
         states, cotangents = [x[:, None] for x in run.before], [x[:, None] for x in flatten(ones)]
     else:
         states, cotangents, by_state = _through(run, ones)
-    given = run.x, run.valid, states, unflatten(ones, cotangents), list(weights.draws.values())
+    given = (
+        run.x,
+        run.valid,
+        states,
+        unflatten(ones, cotangents),
+        list(weights.noise_samples.values()),
+    )
 
     def row(flat: Tensors) -> tuple[tf.Tensor, Values]:
         x, valid, before, seeds, draws = unflatten(given, flat)
         own = replace(
-            weights, draws=dict(zip(weights.draws, (d[None] for d in draws), strict=True))
+            weights,
+            noise_samples=dict(zip(weights.noise_samples, (d[None] for d in draws), strict=True)),
         )
         with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
             tape.watch(both := (before, sources))
             after = _step(cell, own, before, cell.project(own, x), valid)
         d_before, d_weights = zip(
-            *(dense(tape.gradient(after, both, d), both) for d in seeds), strict=True
+            *(densify_gradients(tape.gradient(after, both, d), both) for d in seeds), strict=True
         )
         return tf.stack(d_before)[:, :, 0], list(map(tf.stack, zip(*d_weights, strict=True)))
 
-    immediate, by_weights = map_rows(row, flatten(given))
+    immediate, by_weights = vectorized_map(row, flatten(given))
     return immediate if single else tf.transpose(by_state, [2, 0, 1, 3]), by_weights
 
 
@@ -180,20 +212,25 @@ def _through(run: Transition, ones: list[State]) -> tuple[State, Tensors, list[S
     all `(batch, time, units)`. Also that by the first.
     """
     step, dtypes = partial(_step, run.cell, run.weights), [x.dtype for x in run.before]
-    rows = base.project_steps(run.cell, run.weights, swap(run.x)), swap(run.valid)
+    rows = (
+        base.project_sequence(run.cell, run.weights, swap_batch_time(run.x)),
+        swap_batch_time(run.valid),
+    )
 
     def backward(cotangents: list[State], at: Any) -> tuple[list[State], Tensors]:
         before, row = at
         with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
             tape.watch(before)
             after = step(before, *row)
-        earlier = [dense(tape.gradient(after, before, d), before) for d in cotangents]
+        earlier = [densify_gradients(tape.gradient(after, before, d), before) for d in cotangents]
         return earlier, flatten(cotangents)
 
     _, states = scan(lambda h, row: (step(h, *row), h), run.before, rows, dtypes)
     first, cotangents = scan(backward, ones, (states, rows), dtypes * len(ones), reverse=True)
-    return list(map(swap, states)), list(map(swap, cotangents)), first
+    return list(map(swap_batch_time, states)), list(map(swap_batch_time, cotangents)), first
 
 
 def _step(cell: Cell, weights: Any, state: State, projected: tf.Tensor, valid: tf.Tensor) -> State:
-    return masks.select_state(valid, base.next_state(cell, weights, projected, state), state)
+    return masks.select_state(
+        valid, base.compute_next_state(cell, weights, projected, state), state
+    )

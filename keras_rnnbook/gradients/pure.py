@@ -11,7 +11,7 @@ import tensorflow as tf
 from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import Mask, State, Tensors, Values
 from keras_rnnbook.cells import Cell
-from keras_rnnbook.cells.foreign import KerasCell
+from keras_rnnbook.cells.keras_adapter import KerasCellAdapter
 from keras_rnnbook.graph import (
     Batch,
     CausalModel,
@@ -22,8 +22,8 @@ from keras_rnnbook.graph import (
     Signal,
 )
 from keras_rnnbook.graph.calls import StandIn
-from keras_rnnbook.layers.recurrent import Recurrent, core_of
-from keras_rnnbook.ops import join, masks, scan, split
+from keras_rnnbook.layers.recurrent import Recurrent, get_recurrence
+from keras_rnnbook.ops import join_time, masks, scan, split_time
 
 _ELEMENTWISE_PENALTIES = (keras.regularizers.L1, keras.regularizers.L2, keras.regularizers.L1L2)
 
@@ -49,7 +49,7 @@ class PureModel(CausalModel):
         self.dtype = tf.float64 if any(v.dtype == "float64" for v in self.variables) else tf.float32
         self.penalties: list[tuple[Signal, Callable[[tf.Tensor], tf.Tensor]]] = []  # on activity
         self._own_penalties = 0
-        self.xla = self.engine.xla and all(x.supports_jit for x in _compat.sublayers(model))
+        self.xla = self.unroll_policy.xla and all(x.supports_jit for x in _compat.sublayers(model))
         called = {id(rule.operation) for rule in self.rules}
         for layer in _compat.sublayers(model, include_self=True):
             penalty = layer.activity_regularizer
@@ -136,18 +136,20 @@ class PureModel(CausalModel):
                 _compat.get_mask(y) if x.timed else None for x, y in zip(wanted, ys, strict=True)
             ]
             ys = [y if x.timed else y[:, None] for x, y in zip(wanted, ys, strict=True)]
-            return computed.state, ys + list(map(masks.full, own, ys))
+            return computed.state, ys + list(map(masks.materialize, own, ys))
 
         dtypes = [x.dtype for x in wanted] + [tf.bool] * len(wanted)
-        hop_by_hop = Batch(batch.inputs, batch.masks, batch.draws).map(lambda x: split(x, 1))
+        hop_by_hop = Batch(batch.inputs, batch.masks, batch.draws).map(lambda x: split_time(x, 1))
         seen, (state, stacks) = self.seen(state), scan(step, state, hop_by_hop, dtypes, taped=True)
-        last = batch.last[0] if batch.last else masks.last(batch.mask)
-        tensors, whole = {}, list(map(join, stacks))
+        last = batch.last[0] if batch.last else masks.last_step_mask(batch.mask)
+        tensors, whole = {}, list(map(join_time, stacks))
         for x, y, mask, valid in zip(wanted, whole, own, whole[len(wanted) :], strict=False):
             rows, hops = batch.mask.shape
             y.set_shape([rows, hops * (self.clock.rate(x.timing) if x.timed else 1), *y.shape[2:]])
             if not x.timed:
-                y = masks.first(y, masks.last(last | (batch.mask & ~tf.reduce_any(last, 1, True))))
+                y = masks.first_valid_step(
+                    y, masks.last_step_mask(last | (batch.mask & ~tf.reduce_any(last, 1, True)))
+                )
             tensors[x] = _compat.set_mask(y, None if mask is None else valid)
         return Computed([tensors[x] for x in self.graph.outputs], state, tensors, seen)
 
@@ -166,7 +168,7 @@ class PureModel(CausalModel):
             ]
             return
         for cell, _ in cells_of(rule):
-            if isinstance(cell, KerasCell) and cell.modal:
+            if isinstance(cell, KerasCellAdapter) and cell.differs_in_training:
                 advice = "Write it as an `rb.cells.Cell`, which takes `dropout`"
                 self._refuse(cell.cell, f"does other work in training, such as dropout. {advice}")
         replayed = Cell | Recurrent if isinstance(rule, LayerRule) else keras.Layer
@@ -191,7 +193,7 @@ class PureModel(CausalModel):
 def cells_of(rule: Rule) -> list[tuple[Cell, int]]:
     """Those that a call runs, each with the width of its input."""
     if isinstance(rule, LayerRule) and isinstance(rule.layer, Recurrent):
-        return core_of(rule.layer).cells(rule.width)
+        return get_recurrence(rule.layer).get_cells(rule.width)
     return []
 
 

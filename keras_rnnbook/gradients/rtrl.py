@@ -13,11 +13,18 @@ from typing import Any
 import tensorflow as tf
 
 from keras_rnnbook._types import State, Tensors, Values
-from keras_rnnbook.engines import Transition, Unrolled, using
+from keras_rnnbook.engines import StaticUnrollPolicy, Transition, use_policy
 from keras_rnnbook.gradients.influence import Advanced, Block, Influence, even_blocks
 from keras_rnnbook.gradients.pure import PureModel
 from keras_rnnbook.graph import Batch, Computed
-from keras_rnnbook.ops import dense, flatten, map_rows, scan, swap, unflatten
+from keras_rnnbook.ops import (
+    densify_gradients,
+    flatten,
+    scan,
+    swap_batch_time,
+    unflatten,
+    vectorized_map,
+)
 
 Read = Callable[[Computed], Tensors]
 _STATE: Read = attrgetter("state")
@@ -91,14 +98,22 @@ class ExactInfluence(Influence):
             with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
                 tape.watch(at[0])
                 after, _ = forward(*at)
-            before = map_rows(lambda d: dense(tape.gradient(after, at[0], d), at[0]), cotangents)
+            before = vectorized_map(
+                lambda d: densify_gradients(tape.gradient(after, at[0], d), at[0]), cotangents
+            )
             return before, [cotangents]
 
-        rows = batch.map(swap)
+        rows = batch.map(swap_batch_time)
         _, (states,) = scan(forward, start, rows, [self.dtype])
-        identity = swap(tf.eye(start.shape[1], batch_shape=tf.shape(start)[:1], dtype=self.dtype))
+        identity = swap_batch_time(
+            tf.eye(start.shape[1], batch_shape=tf.shape(start)[:1], dtype=self.dtype)
+        )
         first, (cotangents,) = scan(backward, identity, (states, rows), [self.dtype], reverse=True)
-        return [swap(states), tf.transpose(cotangents, [2, 1, 0, 3]), swap(first)]
+        return [
+            swap_batch_time(states),
+            tf.transpose(cotangents, [2, 1, 0, 3]),
+            swap_batch_time(first),
+        ]
 
     def _jacobians(
         self, values: Values, states: tf.Tensor, batch: Batch, cotangents: tf.Tensor, read: Read
@@ -119,19 +134,21 @@ class ExactInfluence(Influence):
                 result = self._transition(values, states, rows, read)
 
             def row(d: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-                d_states, d_weights = dense(tape.gradient(result, sources, d), sources)
+                d_states, d_weights = densify_gradients(tape.gradient(result, sources, d), sources)
                 flat = [tf.reshape(tf.cast(g, self.dtype), [-1]) for g in d_weights]
                 return d_states[0], tf.concat(flat, axis=0)
 
-            return map_rows(row, cotangents)
+            return vectorized_map(row, cotangents)
 
-        return map_rows(example, flatten(given))
+        return vectorized_map(example, flatten(given))
 
     def _transition(self, values: Values, state: tf.Tensor, row: Batch, read: Read) -> tf.Tensor:
         pieces = tf.split(state, self._widths, axis=1) if self._widths else []
         pieces = list(map(tf.cast, pieces, self._model.dtypes))
         batch = row.map(lambda x: tf.expand_dims(x, 1))
-        with using(Unrolled()):  # A cell before a stride takes several steps, to be vectorised.
+        with use_policy(
+            StaticUnrollPolicy()
+        ):  # A cell before a stride takes several steps, to be vectorised.
             return self.join(read(self._model.apply(values, batch, pieces)))
 
     def join(self, pieces: Tensors, rows: tf.Tensor | None = None) -> tf.Tensor:

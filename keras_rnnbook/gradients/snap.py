@@ -9,15 +9,24 @@ import tensorflow as tf
 
 from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import State, Tensors, Values
-from keras_rnnbook.cells.base import Cell, advance, output_piece, sizes
-from keras_rnnbook.cells.delayed import recurrence
-from keras_rnnbook.cells.elementwise import weight_units
-from keras_rnnbook.cells.foreign import KerasCell, given_cell
+from keras_rnnbook.cells.base import Cell, get_state_sizes, output_state_index, run_step
+from keras_rnnbook.cells.delay_line import effective_recurrence_kind
+from keras_rnnbook.cells.elementwise import map_weights_to_units
+from keras_rnnbook.cells.keras_adapter import KerasCellAdapter, unwrap_cell
 from keras_rnnbook.engines import Transition
 from keras_rnnbook.gradients.influence import Advanced, Block, Influence
 from keras_rnnbook.gradients.pure import PureModel, cells_of
 from keras_rnnbook.layers.recurrent import Recurrent
-from keras_rnnbook.ops import Matrix, Weights, affine, apply, dense, map_rows, masks, partition
+from keras_rnnbook.ops import (
+    Weights,
+    WeightSlice,
+    affine,
+    densify_gradients,
+    map_tensors,
+    masks,
+    partition,
+    vectorized_map,
+)
 
 
 class SparseInfluence(Influence):
@@ -51,7 +60,7 @@ class SparseInfluence(Influence):
             learned = self._learned[step.cell]
             traces = partition(flat, [len(step.before)] * len(learned))
             jacobians = _unitwise_jacobians(step, learned)
-            by_state, by_weights = apply(lambda x: tf.cast(x, self.dtype), jacobians)
+            by_state, by_weights = map_tensors(lambda x: tf.cast(x, self.dtype), jacobians)
             for w, trace in enumerate(traces):
                 for row, immediate in zip(by_state, by_weights, strict=True):
                     carried = [j[:, None] * m for j, m in zip(row, trace, strict=True)]
@@ -73,22 +82,24 @@ class SparseInfluence(Influence):
 
     def _add(self, cell: Cell, width: int, layer: Recurrent) -> None:
         learned = [i for i, variable in enumerate(cell.weights) if id(variable) in self._places]
-        if not learned or recurrence(cell, width) == "none":
+        if not learned or effective_recurrence_kind(cell, width) == "none":
             return
         if cell.recurrence_kind == "elementwise":
-            weight_units(cell, width)  # A false claim is refused.
+            map_weights_to_units(cell, width)  # A false claim is refused.
         if (traced := _compat.eagerly(lambda: _unitwise_weights(cell, learned, width))) is None:
             parts = _compat.sublayers(layer, include_self=True)
-            owner = next(x for x in parts if getattr(x, "cell", None) is given_cell(cell))
+            owner = next(x for x in parts if getattr(x, "cell", None) is unwrap_cell(cell))
             raise ValueError(
                 "SnAp1 needs each weight to reach one unit in a step, and units to meet only in "
                 f"`weights.dot`. In {_checks.describe(owner)} they mix otherwise, as they do with "
                 "`layer_norm`, `reset_after=False`, a StackedCell, a closed NARX loop or a cell "
                 "written for Keras. Use RTRL or `rb.BPTT(truncate=k)`."
             )
-        self._learned[cell], (units, *_) = traced, sizes(cell)
+        self._learned[cell], (units, *_) = traced, get_state_sizes(cell)
         for i in traced:
-            self.shapes += [(math.prod(cell.weights[i].shape) // units, units)] * len(sizes(cell))
+            self.shapes += [(math.prod(cell.weights[i].shape) // units, units)] * len(
+                get_state_sizes(cell)
+            )
 
 
 def _unitwise_jacobians(step: Transition, learned: list[int]) -> tuple[list[State], list[Values]]:
@@ -104,20 +115,24 @@ def _unitwise_jacobians(step: Transition, learned: list[int]) -> tuple[list[Stat
     def example(flat: Tensors) -> tuple[list[State], list[Values]]:
         x, valid, *rest = (row[None] for row in flat)
         before, draws = rest[: len(step.before)], rest[len(step.before) :]
-        own = dict(zip(weights.draws, draws, strict=True))
-        bound = replace(weights, draws=own, product=partial(_diagonal_product, weights))
+        own = dict(zip(weights.noise_samples, draws, strict=True))
+        bound = replace(weights, noise_samples=own, product=partial(_diagonal_product, weights))
         with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
             tape.watch((before, sources))
-            _, after = advance(step.cell, bound, x, before, valid)
-        both = [dense(tape.gradient(p, (before, sources)), (before, sources)) for p in after]
+            _, after = run_step(step.cell, bound, x, before, valid)
+        both = [
+            densify_gradients(tape.gradient(p, (before, sources)), (before, sources)) for p in after
+        ]
         return [[d[0] for d in d_before] for d_before, _ in both], [d for _, d in both]
 
-    x, valid = step.x[:, 0], masks.full(step.valid, step.x)[:, 0]
-    return map_rows(example, [x, valid, *step.before, *weights.draws.values()])
+    x, valid = step.x[:, 0], masks.materialize(step.valid, step.x)[:, 0]
+    return vectorized_map(example, [x, valid, *step.before, *weights.noise_samples.values()])
 
 
-def _diagonal_product(weights: Weights, x: tf.Tensor, matrix: Matrix, plus: tf.Tensor) -> tf.Tensor:
-    value = matrix.of(weights.values)
+def _diagonal_product(
+    weights: Weights, x: tf.Tensor, matrix: WeightSlice, plus: tf.Tensor
+) -> tf.Tensor:
+    value = matrix.read(weights.values)
     units, columns = value.shape
     product = affine(tf.stop_gradient(x), value, plus)
     if columns % units:
@@ -129,30 +144,32 @@ def _diagonal_product(weights: Weights, x: tf.Tensor, matrix: Matrix, plus: tf.T
 
 def _unitwise_weights(cell: Cell, learned: list[int], width: int) -> list[int] | None:
     """The weights to trace, if at random values the shortcut agrees with the tape."""
-    if isinstance(cell, KerasCell) and cell.piece is None:  # Its output passes the state by.
+    if (
+        isinstance(cell, KerasCellAdapter) and cell.output_index is None
+    ):  # Its output passes the state by.
         return None
-    units, generator = sizes(cell)[0], np.random.default_rng(0)
+    units, generator = get_state_sizes(cell)[0], np.random.default_rng(0)
 
     def random(*shape: int) -> tf.Tensor:
         scale = 1 / math.sqrt(shape[0]) if shape else 1
         return tf.cast(generator.uniform(-scale, scale, shape), cell.compute_dtype)
 
     weights = Weights(cell.weights, [random(*v.shape) for v in cell.weights], {})
-    x, before = random(1, width), [random(1, size) for size in sizes(cell)]
+    x, before = random(1, width), [random(1, size) for size in get_state_sizes(cell)]
     with tf.GradientTape(persistent=True) as tape:
         tape.watch((before, [weights.values[i] for i in learned]))
-        _, after = advance(cell, weights, x, before)
-    if output_piece(cell) is None:  # The read-out's own weights have no past.
+        _, after = run_step(cell, weights, x, before)
+    if output_state_index(cell) is None:  # The read-out's own weights have no past.
         learned = [i for i in learned if tape.gradient(after, weights.values[i]) is not None]
     shapes = [cell.weights[i].shape for i in learned]
-    if set(sizes(cell)) != {units} or not all(s and s[-1] % units == 0 for s in shapes):
+    if set(get_state_sizes(cell)) != {units} or not all(s and s[-1] % units == 0 for s in shapes):
         return None
     sources = (before, [weights.values[i] for i in learned])
     step = Transition(cell, weights, x[:, None], tf.ones((1, 1), tf.bool), before, after)
     for piece, by_state, by_weights in zip(after, *_unitwise_jacobians(step, learned), strict=True):
         for unit in range(min(units, 4)):
             own = tf.one_hot([unit], units, dtype=piece.dtype)
-            d_before, d_weights = dense(tape.gradient(piece, sources, own), sources)
+            d_before, d_weights = densify_gradients(tape.gradient(piece, sources, own), sources)
             exact = [d * own for d in d_before] + d_weights
             for a, b in zip(exact, by_state + by_weights, strict=True):
                 error = tf.abs(tf.reshape(a, [-1, units]) - tf.reshape(b, [-1, units]) * own)

@@ -15,7 +15,15 @@ from keras_rnnbook.engines import Transition
 from keras_rnnbook.gradients.influence import Block, Influence
 from keras_rnnbook.gradients.pure import PureModel
 from keras_rnnbook.graph import Batch, Computed
-from keras_rnnbook.ops import add, dense, device, join, masks, scan, split
+from keras_rnnbook.ops import (
+    add_nested,
+    densify_gradients,
+    device,
+    join_time,
+    masks,
+    scan,
+    split_time,
+)
 
 
 class Carry(NamedTuple):
@@ -68,19 +76,21 @@ class WindowGradient(NamedTuple):
             carry, sums, outputs = self._block(block, carry.influence, scale)
             outputs = self.model.along_time(outputs, size)
             own[:] = map(_compat.get_mask, outputs)
-            return (carry, add(earlier, sums)), outputs + list(map(masks.full, own, outputs))
+            return (carry, add_nested(earlier, sums)), outputs + list(
+                map(masks.materialize, own, outputs)
+            )
 
         loop = Carry(state, influence), self.zeros()
         if steps == size:
             loop, flat = body(loop, (window, size))
         else:
             padded = window.extended(-(-steps // size) * size)
-            rows = padded.map(lambda x: split(x, size)), tf.range(size, steps + size, size)
+            rows = padded.map(lambda x: split_time(x, size)), tf.range(size, steps + size, size)
             dtypes = [y.dtype for y in signals] + [tf.bool] * count
             # A GPU needs to know the number of trips, so it runs the masked blocks too.
             blocks = None if device.has_gpu() else (length + size - 1) // size
             loop, flat = scan(body, loop, rows, dtypes, length=blocks)
-            flat = [join(x)[:, :steps] for x in flat]
+            flat = [join_time(x)[:, :steps] for x in flat]
         valid = [None if m is None else whole for m, whole in zip(own, flat[count:], strict=True)]
         return *loop, flat[:count], valid
 
@@ -95,7 +105,9 @@ class WindowGradient(NamedTuple):
         influence, states, pull = self.influence.advance(past, block, transitions)
         gradients, sources = [], (weights, states)
         for score in scores:
-            direct, d_states = dense(tape.gradient(score.total, sources, scale), sources)
+            direct, d_states = densify_gradients(
+                tape.gradient(score.total, sources, scale), sources
+            )
             earlier = pull(d_states)
             gradients.append([d + earlier.get(i, 0) for i, d in enumerate(direct)])
         sums = Sums(gradients, scores, list(computed.statistics))

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import Mask, State, T, Tensors
-from keras_rnnbook.engines import Context, Transitions, engine_of
+from keras_rnnbook.engines import Context, Transitions, policy_for
 from keras_rnnbook.graph.batch import Batch, by_hop
 from keras_rnnbook.graph.calls import Call, Graph, Signal, StandIn, signals, substitute
 from keras_rnnbook.graph.masking.model import MaskedValues
@@ -21,7 +21,7 @@ from keras_rnnbook.graph.rules import NoiseRule, Rule
 from keras_rnnbook.graph.skipping import Skipping, carried_mask, moves_steps
 from keras_rnnbook.graph.timing import Clock, Timing
 from keras_rnnbook.layers.streamable import NotCausalError
-from keras_rnnbook.ops import Noise, masks, pad_to, partition, wide
+from keras_rnnbook.ops import NoiseSource, accumulation_dtype, masks, pad_to, partition
 
 
 class Computed(NamedTuple):
@@ -41,7 +41,7 @@ class CausalModel:
 
     def __init__(self, model: keras.Model, purpose: str, stand_in: StandIn | None = None) -> None:
         self.graph, self.purpose = Graph(model, purpose, stand_in or (lambda x: x)), purpose
-        self.engine, self.skipping = engine_of(model), Skipping(self.graph)
+        self.unroll_policy, self.skipping = policy_for(model), Skipping(self.graph)
         # A model is tried once, and again only when something has been set on it.
         self._probed = _compat.Programs()
         if stand_in is None:
@@ -73,13 +73,13 @@ class CausalModel:
     ) -> Computed:
         """Masked steps are computed too, so a gradient needs inputs there that the model takes."""
         clock, seen, batch = self.clock, self.seen(state), self.skipping.completed(batch)
-        given, valid = {}, by_hop(reduce(masks.either, batch.masks))
+        given, valid = {}, by_hop(reduce(masks.union, batch.masks))
         for signal, x in zip(self.graph.inputs, batch.inputs, strict=True):
-            x = clock.unfold(x, signal.timing) if signal.timed else masks.first(x, valid)
+            x = clock.unfold(x, signal.timing) if signal.timed else masks.first_valid_step(x, valid)
             given[signal] = tf.identity(x)
         found = zip(given, self.skipping.found([*given.values()]), strict=True)
         tensors = MaskedValues(given, dict(found))
-        draws: dict[Rule, dict[Noise, tf.Tensor]] = {rule: {} for rule in self.rules}
+        draws: dict[Rule, dict[NoiseSource, tf.Tensor]] = {rule: {} for rule in self.rules}
         for (rule, noise), draw in zip(self.noises, batch.draws, strict=False):
             if draw is not None:
                 draws[rule][noise] = (
@@ -95,13 +95,13 @@ class CausalModel:
                 inputs, mask = [masks.select(mask, inputs[0])], self.mask_of(batch, rule.call)
             carried = carried_mask(rule.call, tensors)
             moves = carried is not None and moves_steps(rule.call)
-            mask = mask if moves else masks.both(mask, carried)
+            mask = mask if moves else masks.intersect(mask, carried)
             context = Context(mask, rule.training(training), draws[rule], noted)
             outputs, own = rule.stream_call(inputs, own, context, **options)
             for signal, y in zip(rule.call.outputs, keras.tree.flatten(outputs), strict=True):
                 if carried is not None and signal.timed and not rule.carrier:
                     onward = self.mask_of(batch, signal, seen) if moves else carried
-                    y = _compat.under_mask(y, masks.both(_compat.get_mask(y), onward))
+                    y = _compat.under_mask(y, masks.intersect(_compat.get_mask(y), onward))
                     y = blanked(y, onward) if rule.blanks_warm_up else y
                 if training and signal.timing.delay > rule.call.timing.delay:
                     # At zeros a later layer, such as a logarithm, may have no finite gradient.
@@ -178,11 +178,11 @@ class CausalModel:
             if not rule.training(True) or (noise.per_step and hops is None):
                 draws.append(None)
             elif not noise.per_step:
-                draws.append(noise.draw(rows, 1)[:, None])
+                draws.append(noise.sample(rows, 1)[:, None])
             elif length is None:
-                draws.append(clock.fold(noise.draw(rows, hops * clock.rate(timing)), timing))
+                draws.append(clock.fold(noise.sample(rows, hops * clock.rate(timing)), timing))
             else:
-                draws.append(clock.aligned(noise.draw(rows, timing.steps(length)), timing, hops))
+                draws.append(clock.aligned(noise.sample(rows, timing.steps(length)), timing, hops))
         return draws
 
     def by_rule(self, state: Sequence[T]) -> Iterator[tuple[Rule, list[T]]]:
@@ -199,9 +199,9 @@ class CausalModel:
         """From whole sequences, each of any length. Masked steps fill up the last hop."""
         inputs, valid = list(inputs), list[Mask]()
         found = self.skipping.found(inputs) if self.skipping.in_hops else []
-        mask = reduce(masks.both, map(masks.of_steps, found), mask)
+        mask = reduce(masks.intersect, map(masks.to_step_mask, found), mask)
         for i, (signal, x) in enumerate(zip(self.graph.inputs, inputs, strict=True)):
-            own = masks.full(mask, x) if signal.timed else None
+            own = masks.materialize(mask, x) if signal.timed else None
             if signal.timed and self.clock.hop > 1:
                 size = self.clock.hops(steps := keras.ops.shape(x)[1]) * self.clock.hop
                 inputs[i] = tf.gather(x, tf.minimum(tf.range(size), steps - 1), axis=1)
@@ -215,10 +215,10 @@ class CausalModel:
         """The batch's mask on the steps of a signal or a call; with `seen`, less their warm-up."""
         batch = self.skipping.completed(batch)
         pairs = zip(self.graph.inputs, batch.masks, strict=True)
-        mask = reduce(masks.both, [mask for x, mask in pairs if x in part.follows], None)
+        mask = reduce(masks.intersect, [mask for x, mask in pairs if x in part.follows], None)
         warming = seen is not None and part.timing.warm_up
         begun = self._begun(batch, part, seen) if warming else None
-        return masks.both(self.clock.at(mask, part.timing), begun)
+        return masks.intersect(self.clock.at(mask, part.timing), begun)
 
     def valid_steps(self, batch: Batch, phase: int = 0) -> tf.Tensor:
         """The steps, `(batch, time)`, at which some state moves in this phase."""
@@ -232,7 +232,7 @@ class CausalModel:
             rules = [x for x in rules if not all(y.timed for y in x.call.outputs)] or rules
         valid, read = [], signals([rule.inputs for rule in rules])
         for x in [x for x in read if x.timed and x.phase == phase]:
-            own = masks.both(_compat.get_mask(tensors[x]), self.mask_of(batch, x))
+            own = masks.intersect(_compat.get_mask(tensors[x]), self.mask_of(batch, x))
             own = self.clock.fold(own, x.timing)
             valid.append(own if own.shape.rank == 2 else tf.reduce_any(own, axis=2))
         valid = valid or [batch.mask]
@@ -244,7 +244,7 @@ class CausalModel:
 
         It is the last valid one: from past it, an approximate gradient would not reach the row.
         """
-        return masks.last(self.valid_steps(batch, phase))
+        return masks.last_step_mask(self.valid_steps(batch, phase))
 
     def _begun(self, batch: Batch, part: Signal | Call, seen: tf.Tensor) -> tf.Tensor:
         if (valid := self.mask_of(batch, part)) is None:
@@ -253,7 +253,7 @@ class CausalModel:
         return self.clock.begun(valid, part.timing, seen)
 
     def _every_hop(self, batch: Batch) -> tf.Tensor:
-        return masks.full(None, batch.inputs[self.graph.inputs.index(self.sequences[0])])
+        return masks.materialize(None, batch.inputs[self.graph.inputs.index(self.sequences[0])])
 
     def _set_clock(self) -> None:
         self.clock = Clock(y.timing for rule in self.rules for y in rule.call.outputs)
@@ -320,7 +320,7 @@ class CausalModel:
             y.timed = bool(follows) and rule.keeps_time(y)
             y.follows, y.timing = (follows, timing) if y.timed else (set(), Timing())
         for piece, size in rule.sizes.items():
-            dtype = tf.float64 if rule.exact_state else wide(call.outputs[0].dtype)
+            dtype = tf.float64 if rule.exact_state else accumulation_dtype(call.outputs[0].dtype)
             spec = tf.TensorSpec((None, size), dtype)
             self.state[_checks.unique(f"{call.name}_{piece}", self.state)] = spec
         self.rules.append(rule)

@@ -8,9 +8,9 @@ import tensorflow as tf
 
 from keras_rnnbook import _checks, _compat, trials
 from keras_rnnbook._types import Config
-from keras_rnnbook.engines import current_engine
+from keras_rnnbook.engines import current_policy
 from keras_rnnbook.layers.time_distributed import is_time_distributed
-from keras_rnnbook.ops.checks import required
+from keras_rnnbook.ops.assertions import with_assertion
 
 
 def embedding_of(operation: Any) -> keras.layers.Embedding | None:
@@ -52,7 +52,7 @@ def checked(
             raise ValueError(f"{expected} Received {wrong[0].numpy()}.")
         return x
     holds = tf.reduce_all(_known(embedding, ids))
-    passed = required(holds, x, expected, current_engine().portable)
+    passed = with_assertion(holds, x, expected, current_policy().portable)
     return _compat.set_mask(passed, _compat.get_mask(x))
 
 

@@ -25,7 +25,7 @@ from keras_rnnbook.graph.rules import LayerRule, NoiseRule, NormalizationRule, R
 from keras_rnnbook.graph.timing import Clock
 from keras_rnnbook.layers.recurrent import Recurrent
 from keras_rnnbook.layers.streamable import NotCausalError
-from keras_rnnbook.ops import wide
+from keras_rnnbook.ops import accumulation_dtype
 
 if TYPE_CHECKING:
     from keras_rnnbook.graph.causal import CausalModel
@@ -60,7 +60,10 @@ def probe_call(rule: Rule, training: bool) -> bool:
         return rule.stream_call(own, state, Context(mask, mode), **options)
 
     def zeros(rows: int) -> State:
-        return [tf.zeros((rows, n), wide(call.outputs[0].dtype)) for n in rule.sizes.values()]
+        return [
+            tf.zeros((rows, n), accumulation_dtype(call.outputs[0].dtype))
+            for n in rule.sizes.values()
+        ]
 
     outputs = [replace(y, timing=timing) for y in call.outputs]
     trial = Trial(layer, inputs, outputs, whole, chunk, zeros, Clock([timing]), masked=masked)

@@ -14,7 +14,7 @@ from keras_rnnbook.graph.batch import Batch
 from keras_rnnbook.graph.calls import Signal, vocabulary
 from keras_rnnbook.graph.causal import CausalModel
 from keras_rnnbook.layers.masking import MaskNaN
-from keras_rnnbook.ops import wide
+from keras_rnnbook.ops import accumulation_dtype
 
 Sizes = tuple[int | str | None, ...]  # Text or None stands for any size.
 
@@ -144,7 +144,9 @@ def read_target(
     rows, steps = len(batch.mask), batch.mask.shape[1] * clock.rate(output.timing)
     silent *= y is not None and (not silent or np.shape(y)[1:2] != (steps,))
     shape = (*(rows, steps - silent)[: 1 + output.timed], *output.shape[1 + output.timed :])
-    array = conform(np.full(shape, np.nan) if y is None else y, what, shape, wide(output.dtype))
+    array = conform(
+        np.full(shape, np.nan) if y is None else y, what, shape, accumulation_dtype(output.dtype)
+    )
     if output.timed:
         if silent:
             array = np.hstack([np.full((rows, silent, *shape[2:]), np.nan, array.dtype), array])

@@ -18,7 +18,7 @@ from keras_rnnbook.graph.rules import (
 )
 from keras_rnnbook.graph.tracing import NOISE
 from keras_rnnbook.layers.recurrent import Recurrent
-from keras_rnnbook.layers.stock import is_stock_recurrent, obstacle
+from keras_rnnbook.layers.stock import find_conversion_obstacle, is_stock_recurrent
 from keras_rnnbook.layers.streamable import NotCausalError, Streamable
 
 # For stock operations, by their exact class: a subclass may compute anything.
@@ -82,7 +82,9 @@ def _stock_rule(call: Call) -> Rule | None:
 
 def _advice(call: Call) -> str:
     """`rb.convert` is advised only where it helps."""
-    if is_stock_recurrent(operation := call.operation) and not (reason := obstacle(operation)):
+    if is_stock_recurrent(operation := call.operation) and not (
+        reason := find_conversion_obstacle(operation)
+    ):
         by_hand = " If it cannot, put one of `rb.layers` in its place." if call.within else ""
         return f"`rb.convert(model)` rebuilds it.{by_hand}"
     why = f"It has no counterpart: {reason} " if is_stock_recurrent(operation) else ""

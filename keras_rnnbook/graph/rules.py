@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from keras_rnnbook import _checks, _compat, trials
 from keras_rnnbook._types import Mask, Shape, State
-from keras_rnnbook.engines import PORTABLE, Context, using
+from keras_rnnbook.engines import PORTABLE, Context, use_policy
 from keras_rnnbook.graph.calls import Call, Signal, signals, substitute
 from keras_rnnbook.graph.masking.model import stepwise_rule
 from keras_rnnbook.graph.masking.rules import MaskRule
@@ -20,9 +20,9 @@ from keras_rnnbook.graph.per_step import keeps_zeros
 from keras_rnnbook.graph.timing import Timing
 from keras_rnnbook.layers import time_distributed
 from keras_rnnbook.layers.masking import MaskedMean
-from keras_rnnbook.layers.recurrent import Recurrent, core_of, diverting
-from keras_rnnbook.layers.streamable import NotCausalError, Streamable, Streamed
-from keras_rnnbook.ops import Noise, apply, drop, masks
+from keras_rnnbook.layers.recurrent import Recurrent, get_recurrence, redirect_call
+from keras_rnnbook.layers.streamable import NotCausalError, Streamable, StreamResult
+from keras_rnnbook.ops import NoiseSource, apply_dropout, map_tensors, masks
 
 
 class Rule(Streamable):
@@ -37,7 +37,7 @@ class Rule(Streamable):
         self.call, self.operation = call, call.operation
         self.inputs: Any = call.args  # with `options`, as the protocol takes its arguments
         self.options = {key: x for key, x in call.kwargs.items() if key != "training"}
-        self.noises: list[Noise] = []
+        self.noises: list[NoiseSource] = []
 
     @cached_property
     def sizes(self) -> Mapping[str, int]:
@@ -86,7 +86,9 @@ class Rule(Streamable):
     def stream_state(self, input_shape: Shape, /, **options: object) -> Mapping[str, int]:
         return {}
 
-    def stream_call(self, xs: Any, state: State, context: Context, /, **options: Any) -> Streamed:
+    def stream_call(
+        self, xs: Any, state: State, context: Context, /, **options: Any
+    ) -> StreamResult:
         if self.carrier:
             places, given = map(keras.tree.flatten, [(self.inputs, self.options), (xs, options)])
             tensors = [x for at, x in zip(places, given, strict=True) if isinstance(at, Signal)]
@@ -95,7 +97,7 @@ class Rule(Streamable):
         if isinstance(layer, keras.Layer) and "training" in _compat.parameters(layer):
             options["training"] = context.training
         if time_distributed.is_time_distributed(layer):
-            layer = time_distributed.mended_view(layer)
+            layer = time_distributed.patched_view(layer)
         return layer(*xs, **options), state
 
 
@@ -116,7 +118,7 @@ class LayerRule(Rule):
         self.inputs, self._reads_mask = self.options.pop(first), "mask" in names
         self.width = sum(x.shape[-1] or 0 for x in signals(self.inputs))
         if isinstance(self.layer, Recurrent):
-            self.noises = core_of(self.layer).noises(self.width)
+            self.noises = get_recurrence(self.layer).get_noise_sources(self.width)
 
     def keeps_time(self, output: Signal) -> bool:
         return len(output.shape) > 2 or output.shape[1:] == (None,)
@@ -136,15 +138,17 @@ class LayerRule(Rule):
         options.pop("mask", None)
         return self.layer.stream_state(input_shape, **options)
 
-    def stream_call(self, xs: Any, state: State, context: Context, /, **options: Any) -> Streamed:
+    def stream_call(
+        self, xs: Any, state: State, context: Context, /, **options: Any
+    ) -> StreamResult:
         layer, mask = self.layer, options.pop("mask", None)
         mask = keras.tree.map_structure(_compat.get_mask, xs) if mask is None else mask
         if self._reads_mask:
-            mask = apply(lambda m: masks.of_steps(tf.cast(m, tf.bool)), mask)
+            mask = map_tensors(lambda m: masks.to_step_mask(tf.cast(m, tf.bool)), mask)
             own = [m for m in keras.tree.flatten(mask) if m is not None]
-            context = replace(context, mask=reduce(masks.both, own, context.mask))
+            context = replace(context, mask=reduce(masks.intersect, own, context.mask))
         convert = partial(layer.dtype_policy.convert_input, autocast=layer.autocast)
-        xs, options = apply(partial(convert, dtype=layer.input_dtype), (xs, options))
+        xs, options = map_tensors(partial(convert, dtype=layer.input_dtype), (xs, options))
         with _compat.autocast(layer):
             outputs, state = layer.stream_call(xs, state, context, **options)
         passed_on = layer.compute_mask(xs, mask) if layer.supports_masking else None
@@ -164,14 +168,14 @@ class OverriddenRule(LayerRule):
 
         def note(sequences: Any, initial_state: Any, mask: Mask) -> Any:
             asked.append((sequences, initial_state))
-            with diverting(None, note):
+            with redirect_call(None, note):
                 return Recurrent.call(self.layer, sequences, initial_state, mask)
 
         def trace(*flat: tf.Tensor) -> None:
             asked.clear()  # TensorFlow may trace a function more than once.
             tensors = dict(zip(call.inputs, flat, strict=True))
             args, kwargs = substitute((call.args, call.kwargs), tensors.__getitem__)
-            with trials.sandbox(self.layer), diverting(self.layer, note), using(PORTABLE):
+            with trials.sandbox(self.layer), redirect_call(self.layer, note), use_policy(PORTABLE):
                 self.layer(*args, **kwargs)
 
         _compat.program(trace, [tf.TensorSpec(x.shape, x.dtype) for x in call.inputs])
@@ -182,12 +186,17 @@ class OverriddenRule(LayerRule):
             )
         sequences, self._initial = asked[0]
         self.width = sum(x.shape[-1] for x in keras.tree.flatten(sequences))
-        self.noises, self._reads_mask = core_of(self.layer).noises(self.width), True
+        self.noises, self._reads_mask = (
+            get_recurrence(self.layer).get_noise_sources(self.width),
+            True,
+        )
 
     def stream_state(self, input_shape: Shape, /, **options: object) -> Mapping[str, int]:
         return self.layer.stream_state(input_shape, initial_state=self._initial)
 
-    def stream_call(self, xs: Any, state: State, context: Context, /, **options: Any) -> Streamed:
+    def stream_call(
+        self, xs: Any, state: State, context: Context, /, **options: Any
+    ) -> StreamResult:
         after: State = []
 
         def resumed(sequences: Any, initial_state: Any, mask: Mask) -> Any:
@@ -195,7 +204,7 @@ class OverriddenRule(LayerRule):
             outputs, after[:] = LayerRule.stream_call(self, sequences, state, context, **named)
             return outputs
 
-        with diverting(self.layer, resumed):
+        with redirect_call(self.layer, resumed):
             return Rule.stream_call(self, (xs,), state, context, **options)[0], after
 
 
@@ -217,15 +226,21 @@ class NoiseRule(Rule):
                 return tf.squeeze(layer(blank[:, None], training=True), 1)
             return layer(blank, training=True)
 
-        self.noises = [Noise(call, sample, x.shape[1 + timed :], x.dtype, per_step)]
+        self.noises = [NoiseSource(call, sample, x.shape[1 + timed :], x.dtype, per_step)]
 
-    def stream_call(self, xs: Any, state: State, context: Context, /, **options: Any) -> Streamed:
+    def stream_call(
+        self, xs: Any, state: State, context: Context, /, **options: Any
+    ) -> StreamResult:
         (noise,) = self.noises
-        if noise not in context.draws:
+        if noise not in context.noise_samples:
             return super().stream_call(xs, state, context, **options)
         quiet = replace(context, training=False)
         (x,) = keras.tree.flatten(super().stream_call(xs, state, quiet, **options)[0])
-        y = x + context.draws[noise] if self.additive else drop(x, noise, context.draws)
+        y = (
+            x + context.noise_samples[noise]
+            if self.additive
+            else apply_dropout(x, noise, context.noise_samples)
+        )
         return _compat.set_mask(y, _compat.get_mask(x)), state
 
 
@@ -235,12 +250,14 @@ class NormalizationRule(Rule):
     def learns(self, training: bool) -> bool:
         return self.training(training) and self.operation.trainable
 
-    def stream_call(self, xs: Any, state: State, context: Context, /, **options: Any) -> Streamed:
+    def stream_call(
+        self, xs: Any, state: State, context: Context, /, **options: Any
+    ) -> StreamResult:
         layer, x = self.operation, xs[0] if xs else options["inputs"]
         if not self.learns(context.training) or context.mask is None:
             return super().stream_call(xs, state, context, **options)
         own = _compat.get_mask(x) if options.get("mask") is None else options["mask"]
-        y = normalized(layer, x, masks.both(context.mask, own))
+        y = normalized(layer, x, masks.intersect(context.mask, own))
         return _compat.set_mask(tf.identity(y), own), state
 
 

@@ -8,11 +8,17 @@ import tensorflow as tf
 
 from keras_rnnbook import _compat
 from keras_rnnbook._types import State
-from keras_rnnbook.engines import using
+from keras_rnnbook.engines import use_policy
 from keras_rnnbook.graph.batch import Batch
 from keras_rnnbook.graph.calls import padding_value, vocabulary
 from keras_rnnbook.graph.causal import CausalModel
-from keras_rnnbook.ops import masks, random_key, shaped_like, swap, wide
+from keras_rnnbook.ops import (
+    accumulation_dtype,
+    ensure_shapes_like,
+    make_random_key,
+    masks,
+    swap_batch_time,
+)
 
 
 class Sampler:
@@ -33,13 +39,16 @@ class Sampler:
                 f"Expected a prompt longer than the model's latency, {latency}. Received "
                 f"{x.shape[1]} steps."
             )
-        given = [*map(tf.constant, (x, length, float(temperature or 0), random_key(seed))), *state]
+        given = [
+            *map(tf.constant, (x, length, float(temperature or 0), make_random_key(seed))),
+            *state,
+        ]
 
         def trace() -> _compat.Flat:
             specs = [self._model.graph.inputs[0].spec(None, None)]
             specs += map(tf.TensorSpec.from_tensor, given[1:4])
             specs += [tf.TensorSpec((None, piece.shape[1]), piece.dtype) for piece in state]
-            with using(self._model.engine):
+            with use_policy(self._model.unroll_policy):
                 return _compat.program(self._unfold, specs)
 
         tokens, *state = self._programs.get((), trace)(*given)
@@ -79,8 +88,10 @@ class Sampler:
         def choose(x: tf.Tensor, state: State, i: tf.Tensor) -> tuple[tf.Tensor, State]:
             (y,), after, *_ = self._model(self._model.batch([x], None), state)
             if output.timed:  # A prompt may be padded.
-                y = masks.first(y, masks.last(masks.full(_compat.get_mask(y), y)))
-            logits = _logits(tf.cast(y, wide(y.dtype)))
+                y = masks.first_valid_step(
+                    y, masks.last_step_mask(masks.materialize(_compat.get_mask(y), y))
+                )
+            logits = _logits(tf.cast(y, accumulation_dtype(y.dtype)))
             if len(signal.shape) == 2 and padding_value(signal) == 0:
                 logits += tf.one_hot(0, y.shape[-1], -np.inf, 0.0, dtype=logits.dtype)
             # The largest of the logits, once Gumbel noise is added, is a sample of them.
@@ -88,7 +99,9 @@ class Sampler:
             uniform = tf.random.stateless_uniform(tf.shape(logits), own, 1e-30, 1, logits.dtype)
             noisy = logits - tf.cast(heat, logits.dtype) * tf.math.log(-tf.math.log(uniform))
             sound = ~tf.reduce_any(tf.math.is_nan(logits), axis=1)
-            return tf.where(sound, tf.argmax(noisy, 1, tf.int32), -1), shaped_like(after, state)
+            return tf.where(sound, tf.argmax(noisy, 1, tf.int32), -1), ensure_shapes_like(
+                after, state
+            )
 
         def body(i: tf.Tensor, token: tf.Tensor, state: State, tokens: tf.TensorArray) -> Any:
             x = tf.maximum(token, 0)[:, None]
@@ -99,7 +112,7 @@ class Sampler:
         first, after = choose(prompt, list(state), tf.constant(0))
         start = 1, first, after, tf.TensorArray(tf.int32, length).write(0, first)
         _, _, after, tokens = tf.while_loop(lambda i, *_: i < length, body, start)
-        return swap(tokens.stack()), after
+        return swap_batch_time(tokens.stack()), after
 
 
 def _logits(y: tf.Tensor) -> tf.Tensor:

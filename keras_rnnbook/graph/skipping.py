@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from keras_rnnbook import _compat
 from keras_rnnbook._types import Mask, Tensors
-from keras_rnnbook.engines import current_engine
+from keras_rnnbook.engines import current_policy
 from keras_rnnbook.graph.batch import Batch
 from keras_rnnbook.graph.calls import Call, Graph, Signal
 from keras_rnnbook.graph.masking.model import MaskedGraph, starts_a_mask
@@ -24,7 +24,7 @@ from keras_rnnbook.graph.timing import Clock, Timing
 from keras_rnnbook.layers.masking import MaskNaN
 from keras_rnnbook.layers.streamable import NotCausalError
 from keras_rnnbook.ops import masks
-from keras_rnnbook.ops.checks import required
+from keras_rnnbook.ops.assertions import with_assertion
 
 
 class _Completed(Batch):
@@ -81,7 +81,7 @@ class Skipping:
         """With each hop masked in which the model would mask a step."""
         if not self.in_hops or isinstance(batch, _Completed):
             return batch
-        kept = self._clock.fold(reduce(masks.both, self.found_in(batch)), Timing())
+        kept = self._clock.fold(reduce(masks.intersect, self.found_in(batch)), Timing())
         if kept is None:
             return _Completed(*batch)
 
@@ -96,25 +96,25 @@ class Skipping:
         """The steps, `(batch, time)`, that `completed` masks though the model would read them."""
         if not self.in_hops:
             return None
-        read = reduce(masks.either, self.found_in(batch))
-        given, kept = (reduce(masks.either, x.masks) for x in (batch, self.completed(batch)))
+        read = reduce(masks.union, self.found_in(batch))
+        given, kept = (reduce(masks.union, x.masks) for x in (batch, self.completed(batch)))
         if read is None:
             return None
         unfold = partial(self._clock.unfold, timing=Timing())
-        return masks.both(read, unfold(given)) & ~unfold(kept)
+        return masks.intersect(read, unfold(given)) & ~unfold(kept)
 
     def checked_sequences(self, batch: Batch, found: list[Mask], whole_hops: bool) -> Batch:
         """Sequences under the `found` masks. Unless `whole_hops`, a row may end within one."""
         if all(mask is None for mask in found):
             return batch
-        holds = tf.reduce_all(reduce(masks.both, found) == reduce(masks.either, found))
+        holds = tf.reduce_all(reduce(masks.intersect, found) == reduce(masks.union, found))
         if self._clock.hop > 1:
             mask = batch.step_mask
             whole, used = tf.reduce_all(mask, 2), tf.reduce_any(mask, 2)
-            ends = masks.last(used) & tf.reduce_all(mask[:, :, :-1] | ~mask[:, :, 1:], 2)
+            ends = masks.last_step_mask(used) & tf.reduce_all(mask[:, :, :-1] | ~mask[:, :, 1:], 2)
             holds &= tf.reduce_all(whole | ~used | (ends & (not whole_hops)))
         message = f"{self.rule} Pad on the right, or by whole hops; or use untruncated BPTT."
-        check = partial(required, holds, message=message, portable=current_engine().portable)
+        check = partial(with_assertion, holds, message=message, portable=current_policy().portable)
         return batch._replace(inputs=list(map(check, batch.inputs)))
 
     def on_arrays(self, method: Callable[[Batch], Any], batch: Batch) -> list[np.ndarray | None]:
@@ -162,4 +162,4 @@ def moves_steps(call: Call) -> bool:
 def carried_mask(call: Call, tensors: dict[Signal, tf.Tensor]) -> Mask:
     """The mask that the tensors of an `rb` model bring to a call."""
     read = [tensors[x] for x in call.inputs if x.timed and call.skips_padding]
-    return reduce(masks.both, map(steps_of, read), None)
+    return reduce(masks.intersect, map(steps_of, read), None)

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from keras_rnnbook import _checks, _compat, _files
 from keras_rnnbook._types import ArrayLike, Arrays, Data, Mask, State, Tensors
-from keras_rnnbook.engines import using
+from keras_rnnbook.engines import use_policy
 from keras_rnnbook.graph import reading
 from keras_rnnbook.graph.batch import Batch
 from keras_rnnbook.graph.causal import CausalModel
@@ -55,7 +55,7 @@ class Runner:
             shapes = [(*(leading if x.timed else (None, 1)), *x.shape[1 + x.timed :]) for x in xs]
             specs = list(map(tf.TensorSpec, shapes, [x.dtype for x in xs]))
             batch = Batch(specs, [tf.TensorSpec(leading, tf.bool) if x.timed else None for x in xs])
-            with using(self._model.engine):
+            with use_policy(self._model.unroll_policy):
                 return _compat.program(body, [batch, *rest], serial=steps == 1)
 
         return self._programs.get((body, steps, *rest[:1]), trace)

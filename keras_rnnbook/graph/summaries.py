@@ -12,9 +12,9 @@ from keras_rnnbook.engines import Context
 from keras_rnnbook.graph.calls import Call, Signal
 from keras_rnnbook.graph.per_step import axes_of, time_key
 from keras_rnnbook.graph.rules import Rule, flat_steps
-from keras_rnnbook.layers.masking import mean_of, running_totals
-from keras_rnnbook.layers.streamable import Streamed
-from keras_rnnbook.ops import masks, wide
+from keras_rnnbook.layers.masking import accumulate_totals, mean_from_totals
+from keras_rnnbook.layers.streamable import StreamResult
+from keras_rnnbook.ops import accumulation_dtype, masks
 
 
 class SummaryRule(Rule):
@@ -36,15 +36,19 @@ class SummaryRule(Rule):
             return {"sum": self.step_size(), "count": 1}
         return {self.kind: self.step_size()} | ({} if self.kind == "last" else {"started": 1})
 
-    def stream_call(self, xs: Any, state: State, context: Context, /, **options: Any) -> Streamed:
+    def stream_call(
+        self, xs: Any, state: State, context: Context, /, **options: Any
+    ) -> StreamResult:
         (x,), mask = xs, context.mask
         if isinstance(self.operation, keras.layers.GlobalAveragePooling1D):
             own = options.get("mask")
-            mask = masks.both(mask, _compat.get_mask(x) if own is None else tf.cast(own, tf.bool))
-        steps = tf.cast(flat_steps(x), wide(self.call.outputs[0].dtype))
+            mask = masks.intersect(
+                mask, _compat.get_mask(x) if own is None else tf.cast(own, tf.bool)
+            )
+        steps = tf.cast(flat_steps(x), accumulation_dtype(self.call.outputs[0].dtype))
         if self.exact_state:
-            state = running_totals(steps, state, mask)
-            value = mean_of(*state) if self.kind == "mean" else state[0]
+            state = accumulate_totals(steps, state, mask)
+            value = mean_from_totals(*state) if self.kind == "mean" else state[0]
         else:
             state = self._pick(steps, state, mask)
             value = state[0]
@@ -56,12 +60,12 @@ class SummaryRule(Rule):
         if self.kind == "last":
             if mask is None:
                 return [x[:, -1]]
-            return [masks.recall(x, state[0], masks.ends(mask)[:, None])[:, 0]]
+            return [masks.output_after(x, state[0], masks.end_positions(mask)[:, None])[:, 0]]
         most, started = self.kind == "max", state[1] > 0
         worst = tf.constant(x.dtype.min if most else x.dtype.max, x.dtype)
         rivals = [tf.where(started, state[0], worst)[:, None], masks.select(mask, x, worst)]
         best = (tf.reduce_max if most else tf.reduce_min)(tf.concat(rivals, 1), axis=1)
-        started |= masks.lengths(masks.full(mask, x))[:, None] > 0
+        started |= masks.lengths(masks.materialize(mask, x))[:, None] > 0
         return [masks.select(started, best), tf.cast(started, x.dtype)]
 
 

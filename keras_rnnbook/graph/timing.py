@@ -91,7 +91,10 @@ class Clock:
 
     def begun(self, valid: tf.Tensor, timing: Timing, seen: tf.Tensor) -> tf.Tensor:
         """Where a signal is past its warm-up, if `seen` hops have come before its `valid` steps."""
-        return tf.cast(seen, tf.int32) * self.rate(timing) + masks.counts(valid) > timing.warm_up
+        return (
+            tf.cast(seen, tf.int32) * self.rate(timing) + masks.cumulative_lengths(valid)
+            > timing.warm_up
+        )
 
     def count(self, seen: tf.Tensor, valid: tf.Tensor) -> tf.Tensor:
         """`seen` after some hops. It stops once they are too many to matter."""

@@ -15,7 +15,7 @@ from keras_rnnbook.graph.calls import Call
 from keras_rnnbook.graph.per_step import padded_steps, time_key, time_margins
 from keras_rnnbook.graph.rules import Rule, flat_steps
 from keras_rnnbook.graph.timing import Timing, window_of
-from keras_rnnbook.layers.streamable import NotCausalError, Streamed
+from keras_rnnbook.layers.streamable import NotCausalError, StreamResult
 from keras_rnnbook.ops import DelayLine, masks
 
 
@@ -50,18 +50,22 @@ class WindowRule(Rule):
     def stream_state(self, input_shape: Shape, /, **options: object) -> Mapping[str, int]:
         return {"inputs": self._line.size} if self._history > 0 else {}
 
-    def stream_call(self, xs: Any, state: State, context: Context, /, **options: Any) -> Streamed:
+    def stream_call(
+        self, xs: Any, state: State, context: Context, /, **options: Any
+    ) -> StreamResult:
         (x,), mask = xs, context.mask
         rows, steps, *features = keras.ops.shape(x)
         length = steps - self.stride + self.span
         if not state:
             return self._apply(x[:, -self._history : length - self._history]), state
         flat = tf.cast(flat_steps(x), state[0].dtype)
-        signal = self._line.extend(state[0], flat if mask is None else masks.pack(flat, mask))
+        signal = self._line.prepend_history(
+            state[0], flat if mask is None else masks.pack(flat, mask)
+        )
         y = self._apply(tf.reshape(tf.cast(signal[:, :length], x.dtype), [rows, length, *features]))
         if mask is None:
             return y, [tf.reshape(masks.reverse(signal[:, steps:]), [rows, self._line.size])]
-        return self._unpacked(y, mask), [self._line.after(signal, masks.lengths(mask))]
+        return self._unpacked(y, mask), [self._line.state_after(signal, masks.lengths(mask))]
 
     def _apply(self, x: tf.Tensor) -> tf.Tensor:
         unpadded = _compat.variant_of(self.operation, padding="valid") if self.padding else None
@@ -71,7 +75,7 @@ class WindowRule(Rule):
 
     def _unpacked(self, y: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
         flat, ends = flat_steps(y), mask[:, self._phase :: self.stride]
-        held = masks.recall(flat, tf.zeros_like(flat[:, 0]), masks.counts(ends))
+        held = masks.output_after(flat, tf.zeros_like(flat[:, 0]), masks.cumulative_lengths(ends))
         return tf.reshape(held, keras.ops.shape(y))
 
     @property
@@ -100,7 +104,9 @@ class ReshapeRule(WindowRule):
     def timing(self) -> Timing:
         return self._before if self.span == 1 else super().timing()
 
-    def stream_call(self, xs: Any, state: State, context: Context, /, **options: Any) -> Streamed:
+    def stream_call(
+        self, xs: Any, state: State, context: Context, /, **options: Any
+    ) -> StreamResult:
         if self.span == 1:
             return self._apply(xs[0]), state
         return super().stream_call(xs, state, context)
@@ -123,7 +129,9 @@ class PaddingRule(Rule):
     def alone(self) -> tuple[Self, Timing]:
         return self, Timing(padding=self.steps)
 
-    def stream_call(self, xs: Any, state: State, context: Context, /, **options: Any) -> Streamed:
+    def stream_call(
+        self, xs: Any, state: State, context: Context, /, **options: Any
+    ) -> StreamResult:
         return self.replay(xs[0])[:, self.steps :], state
 
 

@@ -9,13 +9,13 @@ import tensorflow as tf
 
 from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import Config, Nested, State
-from keras_rnnbook.engines import Context, Result
-from keras_rnnbook.layers.core import Core
+from keras_rnnbook.engines import Context, UnrollResult
 from keras_rnnbook.layers.named import GRU, LSTM, SRN
-from keras_rnnbook.layers.recurrent import Recurrent, core_of
+from keras_rnnbook.layers.recurrence import Recurrence
+from keras_rnnbook.layers.recurrent import Recurrent, get_recurrence
 from keras_rnnbook.layers.rnn import RNN
 from keras_rnnbook.layers.wrapping import build_inner, check_wrappable, inherited, state_sizes
-from keras_rnnbook.ops import apply, masks
+from keras_rnnbook.ops import map_tensors, masks
 
 _MERGES: dict[str | None, Callable[[tf.Tensor, tf.Tensor], Nested[tf.Tensor]]] = {
     "concat": lambda a, b: tf.concat([a, b], axis=-1),
@@ -64,7 +64,9 @@ class Bidirectional(Recurrent):
         self.forward_layer = forward
         self.backward_layer = backward_layer or _copy(layer, "backward", policy)
         check_wrappable(self.backward_layer, "Bidirectional")
-        widths = [core_of(way).output_widths for way in (self.forward_layer, self.backward_layer)]
+        widths = [
+            get_recurrence(way).output_widths for way in (self.forward_layer, self.backward_layer)
+        ]
         unequal = merge_mode not in ("concat", None) and widths[0] != widths[1]
         if unequal or any(len(w) != 1 for w in widths):
             raise ValueError(
@@ -88,29 +90,38 @@ class Bidirectional(Recurrent):
         build_inner(self.forward_layer, width)
         build_inner(self.backward_layer, width)
 
-    def _core(self) -> Core:
+    def _core(self) -> Recurrence:
         return _BidirectionalCore(self)
 
 
-class _BidirectionalCore(Core):
+class _BidirectionalCore(Recurrence):
     def __init__(self, layer: Bidirectional) -> None:
-        self.forward, self.backward = core_of(layer.forward_layer), core_of(layer.backward_layer)
+        self.forward, self.backward = (
+            get_recurrence(layer.forward_layer),
+            get_recurrence(layer.backward_layer),
+        )
         self.state_sizes = state_sizes({"forward": self.forward, "backward": self.backward})
         widths, mode = self.forward.output_widths + self.backward.output_widths, layer.merge_mode
         self.output_widths = {"concat": [sum(widths)], None: widths}.get(mode, widths[:1])
         self.merge = _MERGES[mode]
 
-    def advance(self, x: tf.Tensor, state: State, context: Context, every_step: bool) -> Result:
+    def unroll(
+        self, x: tf.Tensor, state: State, context: Context, return_sequences: bool
+    ) -> UnrollResult:
         split = len(self.forward.state_sizes)
-        context = replace(context, abreast=2 * context.abreast)
+        context = replace(context, parallel_loops=2 * context.parallel_loops)
         flipped = replace(context, mask=masks.reverse(context.mask))
-        ahead = self.forward.advance(x, state[:split], context, every_step)
-        back = self.backward.advance(masks.reverse(x), state[split:], flipped, every_step)
-        back = apply(lambda y: tf.cast(y, ahead.last.dtype), back)  # It may have its own dtype.
-        outputs = self.merge(ahead.outputs, masks.reverse(back.outputs)) if every_step else None
-        return Result(outputs, self.merge(ahead.last, back.last), ahead.state + back.state)
+        ahead = self.forward.unroll(x, state[:split], context, return_sequences)
+        back = self.backward.unroll(masks.reverse(x), state[split:], flipped, return_sequences)
+        back = map_tensors(
+            lambda y: tf.cast(y, ahead.last.dtype), back
+        )  # It may have its own dtype.
+        outputs = (
+            self.merge(ahead.outputs, masks.reverse(back.outputs)) if return_sequences else None
+        )
+        return UnrollResult(outputs, self.merge(ahead.last, back.last), ahead.state + back.state)
 
-    def parts(self, width: int) -> list[tuple[Core, int]]:
+    def parts(self, width: int) -> list[tuple[Recurrence, int]]:
         return [(self.forward, width), (self.backward, width)]
 
 

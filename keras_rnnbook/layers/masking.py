@@ -8,8 +8,8 @@ import tensorflow as tf
 from keras_rnnbook import _compat
 from keras_rnnbook._types import Mask, Shape, State
 from keras_rnnbook.engines import Context
-from keras_rnnbook.layers.streamable import Streamable, Streamed
-from keras_rnnbook.ops import masks, wide
+from keras_rnnbook.layers.streamable import Streamable, StreamResult
+from keras_rnnbook.ops import accumulation_dtype, masks
 
 
 @keras.saving.register_keras_serializable("keras_rnnbook.layers")
@@ -54,14 +54,14 @@ class MaskedMean(Streamable, keras.layers.Layer):
     """The mean over valid steps, `(batch, time, n) -> (batch, n)`; zero for a row with none."""
 
     def call(self, inputs: tf.Tensor, mask: Mask = None) -> tf.Tensor:
-        return tf.cast(mean_of(*_totals(inputs, mask)), inputs.dtype)
+        return tf.cast(mean_from_totals(*_totals(inputs, mask)), inputs.dtype)
 
     def stream_state(self, input_shape: Shape, /) -> dict[str, int]:
         return {"sum": input_shape[-1], "count": 1}
 
-    def stream_call(self, x: tf.Tensor, state: State, context: Context, /) -> Streamed:
-        state = running_totals(x, state, context.mask)
-        return tf.cast(mean_of(*state), self.compute_dtype), state
+    def stream_call(self, x: tf.Tensor, state: State, context: Context, /) -> StreamResult:
+        state = accumulate_totals(x, state, context.mask)
+        return tf.cast(mean_from_totals(*state), self.compute_dtype), state
 
     def compute_mask(self, inputs: tf.Tensor, previous_mask: Mask) -> None:
         return None
@@ -70,7 +70,7 @@ class MaskedMean(Streamable, keras.layers.Layer):
         return input_shape[0], input_shape[2]
 
 
-def running_totals(x: tf.Tensor, state: State, mask: Mask) -> State:
+def accumulate_totals(x: tf.Tensor, state: State, mask: Mask) -> State:
     """The sum and the number of the valid steps, after those of `x` too."""
     total, count = (tf.cast(part, state[0].dtype) for part in _totals(x, mask))
     return [state[0] + total, state[1] + count]
@@ -78,9 +78,11 @@ def running_totals(x: tf.Tensor, state: State, mask: Mask) -> State:
 
 def _totals(x: tf.Tensor, mask: Mask) -> tuple[tf.Tensor, tf.Tensor]:
     """The sum `(batch, n)` and the number `(batch, 1)` of the valid steps."""
-    x = tf.cast(masks.select(mask, x), wide(x.dtype))
-    return tf.reduce_sum(x, axis=1), tf.cast(masks.lengths(masks.full(mask, x))[:, None], x.dtype)
+    x = tf.cast(masks.select(mask, x), accumulation_dtype(x.dtype))
+    return tf.reduce_sum(x, axis=1), tf.cast(
+        masks.lengths(masks.materialize(mask, x))[:, None], x.dtype
+    )
 
 
-def mean_of(total: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
+def mean_from_totals(total: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
     return total / tf.maximum(count, 1)

@@ -11,11 +11,11 @@ import tensorflow as tf
 
 from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import Config, Mask, Nested, Shape, State
-from keras_rnnbook.cells.base import output_piece
-from keras_rnnbook.cells.foreign import has_own_start
-from keras_rnnbook.engines import Context, Result, current_engine
-from keras_rnnbook.layers.core import Core
-from keras_rnnbook.layers.mending import mend_penalty
+from keras_rnnbook.cells.base import output_state_index
+from keras_rnnbook.cells.keras_adapter import has_custom_initial_state
+from keras_rnnbook.engines import Context, UnrollResult, current_policy
+from keras_rnnbook.layers.patching import patch_activity_penalty
+from keras_rnnbook.layers.recurrence import Recurrence
 from keras_rnnbook.layers.streamable import NotCausalError, Streamable
 from keras_rnnbook.ops import masks, noise
 
@@ -65,7 +65,7 @@ class Recurrent(Streamable, keras.layers.Layer):
         self._build(shape[-1])
         for part in _compat.sublayers(self, include_self=True):
             if isinstance(part, Recurrent):
-                mend_penalty(part)
+                patch_activity_penalty(part)
         if self.stateful:
             if shape[0] is None:
                 raise ValueError(
@@ -94,9 +94,11 @@ class Recurrent(Streamable, keras.layers.Layer):
             state = self._checked_state(initial_state, x)
         if self.go_backwards:
             x, mask = masks.reverse(x), masks.reverse(mask)
-        draws = noise.draw(core.noises(x.shape[-1]) if training else [], batch, steps)
+        draws = noise.sample_noise(
+            core.get_noise_sources(x.shape[-1]) if training else [], batch, steps
+        )
 
-        result = core.advance(x, state, Context(mask, bool(training), draws), self.return_sequences)
+        result = core.unroll(x, state, Context(mask, bool(training), draws), self.return_sequences)
 
         for variable, piece in zip(self.states or [], result.state, strict=False):
             variable.assign(tf.cast(piece, variable.dtype))
@@ -130,16 +132,16 @@ class Recurrent(Streamable, keras.layers.Layer):
         held = state.pop() if self._reads_out() else None
         if begun is not None:
             state = masks.select_state(begun, state, self._checked_state(initial_state, x))
-        result = self._core().advance(x, state, context, self.return_sequences)
+        result = self._core().unroll(x, state, context, self.return_sequences)
         if held is not None and mask is not None:
             held = tf.cast(held, result.last.dtype)
             # A read-out cannot be had again from the state, so masked steps repeat the kept one.
-            y, seen = result.outputs, masks.counts(mask) > 0
+            y, seen = result.outputs, masks.cumulative_lengths(mask) > 0
             y = masks.select(seen, y, held[:, None]) if self.return_sequences else y
-            result = Result(y, masks.select(seen[:, -1], result.last, held), result.state)
+            result = UnrollResult(y, masks.select(seen[:, -1], result.last, held), result.state)
         after = result.state + [result.last] * (held is not None)
         if begun is not None:
-            after.append((begun | (masks.lengths(masks.full(mask, x)) > 0))[:, None])
+            after.append((begun | (masks.lengths(masks.materialize(mask, x)) > 0))[:, None])
         return self._present(result, mask, begun, None), after
 
     def compute_mask(self, inputs: tf.Tensor, previous_mask: Nested[Mask]) -> Nested[Mask]:
@@ -177,24 +179,28 @@ class Recurrent(Streamable, keras.layers.Layer):
     def _build(self, width: int) -> None:
         raise NotImplementedError
 
-    def _core(self) -> Core:
+    def _core(self) -> Recurrence:
         raise NotImplementedError
 
     def _returned_state(self, pieces: list[Any]) -> list[Any]:
         return pieces
 
     def _has_own_start(self) -> bool:
-        return any(has_own_start(cell) for cell, _ in self._core().cells(self._width))
+        return any(
+            has_custom_initial_state(cell) for cell, _ in self._core().get_cells(self._width)
+        )
 
     def _start(self, rows: tf.Tensor | int) -> State | None:
         """The state before the first step, unless it is zero."""
         if not self._has_own_start():
             return None
-        cells = self._core().cells(self._width)
+        cells = self._core().get_cells(self._width)
         return [piece for cell, _ in cells for piece in cell.get_initial_state(rows)]
 
     def _reads_out(self) -> bool:
-        return any(output_piece(cell) is None for cell, _ in self._core().cells(self._width))
+        return any(
+            output_state_index(cell) is None for cell, _ in self._core().get_cells(self._width)
+        )
 
     def _joined(self, sequences: Nested[tf.Tensor]) -> tf.Tensor:
         if isinstance(sequences, tf.RaggedTensor):
@@ -217,10 +223,12 @@ class Recurrent(Streamable, keras.layers.Layer):
                 )
             if not x.shape[:2].is_fully_defined():
                 m = self._checked_later("mask", m, tf.shape(x)[:2])
-            mask = masks.both(mask, tf.cast(m, tf.bool))
+            mask = masks.intersect(mask, tf.cast(m, tf.bool))
         return mask
 
-    def _present(self, result: Result, mask: Mask, begun: Mask, onward: Mask) -> Nested[tf.Tensor]:
+    def _present(
+        self, result: UnrollResult, mask: Mask, begun: Mask, onward: Mask
+    ) -> Nested[tf.Tensor]:
         """Shapes a result as `call` returns it.
 
         As in Keras, a row's output is zero until its first valid step, whatever its initial
@@ -232,7 +240,7 @@ class Recurrent(Streamable, keras.layers.Layer):
         if mask is not None and self.return_sequences and self.zero_output_for_mask:
             shown = mask
         elif mask is not None and begun is not None and self.return_sequences:
-            shown = begun[:, None] | (masks.counts(mask) > 0)
+            shown = begun[:, None] | (masks.cumulative_lengths(mask) > 0)
         elif mask is not None and begun is not None:
             shown = begun | (masks.lengths(mask) > 0)
         outputs = [tf.cast(masks.select(shown, y), self.compute_dtype) for y in outputs]
@@ -263,7 +271,7 @@ class Recurrent(Streamable, keras.layers.Layer):
 
     def _checked_later(self, name: str, tensor: tf.Tensor, shape: tf.Tensor) -> tf.Tensor:
         """Holds a tensor to a shape that is known only at run time. It would be broadcast."""
-        if current_engine().portable:
+        if current_policy().portable:
             return tensor
         checks = []
         if not _compat.inside_xla():  # XLA ignores assertions, but the reshape still fails.
@@ -287,7 +295,7 @@ class Recurrent(Streamable, keras.layers.Layer):
 
 
 @contextmanager
-def diverting(layer: Recurrent | None, to: Callable[..., Nested[tf.Tensor]]) -> Iterator[None]:
+def redirect_call(layer: Recurrent | None, to: Callable[..., Nested[tf.Tensor]]) -> Iterator[None]:
     """Where a subclass calls `super().call`, it gets `to(sequences, initial_state, mask)`."""
     token = _diverted.set((layer, to))
     try:
@@ -297,7 +305,7 @@ def diverting(layer: Recurrent | None, to: Callable[..., Nested[tf.Tensor]]) -> 
         _diverted.reset(token)
 
 
-def core_of(layer: Recurrent) -> Core:
+def get_recurrence(layer: Recurrent) -> Recurrence:
     return layer._core()  # noqa: SLF001 (Not a method, so that it stays out of users' way.)
 
 

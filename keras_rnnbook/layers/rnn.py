@@ -7,14 +7,21 @@ import tensorflow as tf
 
 from keras_rnnbook import _checks, _compat, trials
 from keras_rnnbook._types import Config, State
-from keras_rnnbook.cells.base import Cell, bind, names, noises, output_piece, sizes
-from keras_rnnbook.cells.foreign import KerasCell
+from keras_rnnbook.cells.base import (
+    Cell,
+    get_noise_sources,
+    get_state_names,
+    get_state_sizes,
+    output_state_index,
+    read_weights,
+)
+from keras_rnnbook.cells.keras_adapter import KerasCellAdapter
 from keras_rnnbook.cells.stacked import StackedCell
-from keras_rnnbook.engines import Context, Job, Result, Transition, current_engine
-from keras_rnnbook.layers.core import Core
-from keras_rnnbook.layers.foreign import examine, stock_loop
+from keras_rnnbook.engines import Context, Transition, UnrollInputs, UnrollResult, current_policy
+from keras_rnnbook.layers.keras_cells import inspect_keras_cell, keras_unroll
+from keras_rnnbook.layers.recurrence import Recurrence
 from keras_rnnbook.layers.recurrent import Recurrent, shared_dtype
-from keras_rnnbook.ops import Noise, masks
+from keras_rnnbook.ops import NoiseSource, masks
 
 
 @keras.saving.register_keras_serializable("keras_rnnbook.layers")
@@ -41,12 +48,15 @@ class RNN(Recurrent):
         if isinstance(cell, list | tuple):
             ours = all(isinstance(part, Cell) for part in cell)
             cell = StackedCell(cell) if ours else keras.layers.StackedRNNCells(cell)
-        given, cell = cell, cell if isinstance(cell, Cell) else KerasCell(cell)
-        names(cell)
+        given, cell = cell, cell if isinstance(cell, Cell) else KerasCellAdapter(cell)
+        get_state_names(cell)
         _checks.choice("recurrence_kind", cell.recurrence_kind, ("none", "elementwise", "dense"))
-        if (i := output_piece(cell)) is not None and cell.output_size != sizes(cell)[i]:
+        if (i := output_state_index(cell)) is not None and cell.output_size != get_state_sizes(
+            cell
+        )[i]:
             raise ValueError(
-                f"Expected an `output_size` of {sizes(cell)[i]}, as {_checks.describe(cell)} has "
+                f"Expected an `output_size` of {get_state_sizes(cell)[i]}, "
+                f"as {_checks.describe(cell)} has "
                 f"no `step_output` of its own. Received {cell.output_size}."
             )
         # As in Keras, a cell of its kind may have another dtype than the layer.
@@ -91,14 +101,14 @@ class RNN(Recurrent):
             # Sublayers get their weights on their first call, which must precede the loop.
             with tf.init_scope():
                 x, state = tf.zeros((1, width), cell.compute_dtype), cell.get_initial_state(1)
-                projected = cell.project(weights := bind(cell, {}), x)
+                projected = cell.project(weights := read_weights(cell, {}), x)
                 cell.step(weights, projected, state)
                 cell.step_output(weights, projected, state)
-        if isinstance(cell, KerasCell):
-            examine(cell, width)
+        if isinstance(cell, KerasCellAdapter):
+            inspect_keras_cell(cell, width)
             return
         _check_pure(cell)
-        shapes = [(3, width), [(3, size) for size in sizes(cell)]]
+        shapes = [(3, width), [(3, size) for size in get_state_sizes(cell)]]
         if trials.override_matters(cell, Cell, *shapes):
             raise ValueError(
                 f"Expected the equations of {_checks.describe(cell)} in `project`, `step` and "
@@ -106,41 +116,51 @@ class RNN(Recurrent):
                 "work into them."
             )
 
-    def _core(self) -> Core:
+    def _core(self) -> Recurrence:
         return _CellCore(self._equations(), self._programs)
 
     def _returned_state(self, pieces: list[Any]) -> list[Any]:
         cell = self._equations()
-        return cell.nested(pieces) if isinstance(cell, KerasCell) else pieces
+        return cell.nested(pieces) if isinstance(cell, KerasCellAdapter) else pieces
 
     def _equations(self) -> Cell:
         return self.cell if isinstance(self.cell, Cell) else self._adapter.value
 
 
-class _CellCore(Core):
+class _CellCore(Recurrence):
     def __init__(self, cell: Cell, programs: _compat.Programs) -> None:
         self.cell, self.programs, self.output_widths = cell, programs, [cell.output_size]
-        self.state_sizes = dict(zip(names(cell), sizes(cell), strict=True))
+        self.state_sizes = dict(zip(get_state_names(cell), get_state_sizes(cell), strict=True))
 
-    def advance(self, x: tf.Tensor, state: State, context: Context, every_step: bool) -> Result:
+    def unroll(
+        self, x: tf.Tensor, state: State, context: Context, return_sequences: bool
+    ) -> UnrollResult:
         cell, dtype = self.cell, self.cell.compute_dtype
         # A masked step still runs, so it gets an input at which gradients are usually finite.
         x = masks.select(context.mask, tf.cast(x, dtype), tf.ones((), dtype))
         state = [tf.cast(piece, dtype) for piece in state]
-        if context.training and isinstance(cell, KerasCell) and cell.modal:
-            return stock_loop(cell, x, state, context)
-        job = Job(cell, bind(cell, context.draws), x, state, context, every_step, self.programs)
+        if context.training and isinstance(cell, KerasCellAdapter) and cell.differs_in_training:
+            return keras_unroll(cell, x, state, context)
+        job = UnrollInputs(
+            cell,
+            read_weights(cell, context.noise_samples),
+            x,
+            state,
+            context,
+            return_sequences,
+            self.programs,
+        )
         with self.programs.of(cell):
-            result = current_engine().choose(job)(job)
+            result = current_policy().select_unroll(job)(job)
         if (noted := context.transitions) is not None:
             noted.append(Transition(cell, job.weights, x, context.mask, state, result.state))
         return result
 
-    def cells(self, width: int) -> list[tuple[Cell, int]]:
+    def get_cells(self, width: int) -> list[tuple[Cell, int]]:
         return [(self.cell, width)]
 
-    def noises(self, width: int) -> list[Noise]:
-        return noises(self.cell, width)
+    def get_noise_sources(self, width: int) -> list[NoiseSource]:
+        return get_noise_sources(self.cell, width)
 
 
 def _check_pure(cell: Cell) -> None:

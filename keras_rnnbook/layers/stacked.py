@@ -9,11 +9,11 @@ import tensorflow as tf
 
 from keras_rnnbook import _checks
 from keras_rnnbook._types import Config, State
-from keras_rnnbook.engines import Context, Result
-from keras_rnnbook.layers.core import Core
-from keras_rnnbook.layers.recurrent import Recurrent, core_of
+from keras_rnnbook.engines import Context, UnrollResult
+from keras_rnnbook.layers.recurrence import Recurrence
+from keras_rnnbook.layers.recurrent import Recurrent, get_recurrence
 from keras_rnnbook.layers.wrapping import build_inner, check_wrappable, inherited, state_sizes
-from keras_rnnbook.ops import Noise, noise, partition
+from keras_rnnbook.ops import NoiseSource, noise, partition
 
 
 @keras.saving.register_keras_serializable("keras_rnnbook.layers")
@@ -47,7 +47,7 @@ class Stacked(Recurrent):
             raise ValueError(f"Expected a list of recurrent layers. Received: layers={layers!r}")
         for layer in layers:
             check_wrappable(layer, "Stacked")
-            if layer.go_backwards or len(core_of(layer).output_widths) != 1:
+            if layer.go_backwards or len(get_recurrence(layer).output_widths) != 1:
                 raise ValueError(
                     "Expected each stacked layer to give one sequence, forward in time. Received "
                     f"{_checks.describe(layer)} with `go_backwards=True` or `merge_mode=None`."
@@ -57,7 +57,7 @@ class Stacked(Recurrent):
                     "Expected all the stacked layers to be stateful, or none. Received: "
                     f"stateful={[layer.stateful for layer in layers]}"
                 )
-        widths = [core_of(layer).output_widths[0] for layer in layers]
+        widths = [get_recurrence(layer).output_widths[0] for layer in layers]
         if residual and len(set(widths)) > 1:
             raise ValueError(f"Expected equal widths with `residual=True`. Received: {widths}")
         super().__init__(**inherited(layers[-1], kwargs))
@@ -81,34 +81,36 @@ class Stacked(Recurrent):
         for layer, (_, n) in zip(self.layers, self._core().parts(width), strict=True):
             build_inner(layer, n)
 
-    def _core(self) -> Core:
+    def _core(self) -> Recurrence:
         return _StackedCore(self)
 
 
-class _StackedCore(Core):
+class _StackedCore(Recurrence):
     def __init__(self, stack: Stacked) -> None:
-        self.cores, self.residual = list(map(core_of, stack.layers)), stack.residual
+        self.cores, self.residual = list(map(get_recurrence, stack.layers)), stack.residual
         self.state_sizes = state_sizes(dict(enumerate(self.cores)))
         *self.widths, last = (core.output_widths[0] for core in self.cores)
         self.output_widths = [last]
-        drop = partial(noise.dropout, stack, rate=stack.dropout, per_step=True)
+        drop = partial(noise.dropout_source, stack, rate=stack.dropout, per_step=True)
         self.between = [drop(i, width=n) for i, n in enumerate(self.widths)]
 
-    def advance(self, x: tf.Tensor, state: State, context: Context, every_step: bool) -> Result:
+    def unroll(
+        self, x: tf.Tensor, state: State, context: Context, return_sequences: bool
+    ) -> UnrollResult:
         states = partition(state, [len(core.state_sizes) for core in self.cores])
         last, after = None, []
         for i, (core, own) in enumerate(zip(self.cores, states, strict=True)):
-            sequence = every_step or i < len(self.cores) - 1
-            dropped = noise.drop(x, self.between[i - 1], context.draws) if i else x
-            result = core.advance(dropped, own, context, sequence)
+            sequence = return_sequences or i < len(self.cores) - 1
+            dropped = noise.apply_dropout(x, self.between[i - 1], context.noise_samples) if i else x
+            result = core.unroll(dropped, own, context, sequence)
             skip = self.residual and i > 0
             last = last + result.last if skip else result.last
             x = x + result.outputs if skip and sequence else result.outputs
             after += result.state
-        return Result(x, last, after)
+        return UnrollResult(x, last, after)
 
-    def parts(self, width: int) -> list[tuple[Core, int]]:
+    def parts(self, width: int) -> list[tuple[Recurrence, int]]:
         return list(zip(self.cores, [width, *self.widths], strict=True))
 
-    def noises(self, width: int) -> list[Noise]:
-        return list(dict.fromkeys([*super().noises(width), *filter(None, self.between)]))
+    def get_noise_sources(self, width: int) -> list[NoiseSource]:
+        return list(dict.fromkeys([*super().get_noise_sources(width), *filter(None, self.between)]))

@@ -6,9 +6,9 @@ from typing import Any
 import keras
 
 from keras_rnnbook import _checks, _compat, cells
-from keras_rnnbook.cells.foreign import KerasCell
+from keras_rnnbook.cells.keras_adapter import KerasCellAdapter
 from keras_rnnbook.layers.bidirectional import Bidirectional
-from keras_rnnbook.layers.foreign import examine
+from keras_rnnbook.layers.keras_cells import inspect_keras_cell
 from keras_rnnbook.layers.named import GRU, LSTM, SRN
 from keras_rnnbook.layers.recurrent import Recurrent
 from keras_rnnbook.layers.rnn import RNN
@@ -30,12 +30,14 @@ def is_stock_recurrent(layer: keras.Layer) -> bool:
     return isinstance(layer, keras.layers.RNN | keras.layers.Bidirectional)
 
 
-def obstacle(layer: keras.Layer) -> str | None:
+def find_conversion_obstacle(layer: keras.Layer) -> str | None:
     """Why a stock recurrent layer has no counterpart, as a sentence; None if it has one."""
     if type(layer) is keras.layers.Bidirectional:
         if layer.forward_layer.go_backwards:
             return "Its forward layer reads backwards."
-        return obstacle(layer.forward_layer) or obstacle(layer.backward_layer)
+        return find_conversion_obstacle(layer.forward_layer) or find_conversion_obstacle(
+            layer.backward_layer
+        )
     if type(layer) not in (*_LAYERS, keras.layers.RNN):
         own = _checks.is_users(type(layer))
         return "A subclass may compute anything." if own else "Its steps are not vectors."
@@ -45,21 +47,23 @@ def obstacle(layer: keras.Layer) -> str | None:
         shape = _compat.built_shapes(layer)[0]
         if len(shape) != 3 or not isinstance(shape[-1], int):
             return "Its steps are not vectors."
-        examine(KerasCell(layer.cell), shape[-1])
+        inspect_keras_cell(KerasCellAdapter(layer.cell), shape[-1])
     except Exception as error:
         return str(error)
     return None
 
 
-def counterpart(layer: keras.Layer, cell_of: CellOf | None = None) -> Recurrent | None:
+def convert_stock_layer(layer: keras.Layer, cell_of: CellOf | None = None) -> Recurrent | None:
     """An unbuilt layer that computes what the stock one does, or None if there is none.
 
     A cell that has no counterpart is shared with it, unless `cell_of` says otherwise.
     """
-    if not is_stock_recurrent(layer) or obstacle(layer):
+    if not is_stock_recurrent(layer) or find_conversion_obstacle(layer):
         return None
     if type(layer) is keras.layers.Bidirectional:
-        ways: Any = [counterpart(x, cell_of) for x in (layer.forward_layer, layer.backward_layer)]
+        ways: Any = [
+            convert_stock_layer(x, cell_of) for x in (layer.forward_layer, layer.backward_layer)
+        ]
         config = keras.layers.Layer.get_config(layer)
         shared = {key: config.get(key) for key in ("name", "trainable", "activity_regularizer")}
         return Bidirectional(ways[0], layer.merge_mode, ways[1], **shared)
@@ -71,18 +75,18 @@ def counterpart(layer: keras.Layer, cell_of: CellOf | None = None) -> Recurrent 
     # A cell that a graph also calls by itself must stay an object of its own, to be shared.
     if type(layer) in _LAYERS and not hasattr(layer.cell, "input"):
         return _LAYERS[type(layer)].from_config(layer.get_config())
-    cell = cell_of(layer.cell) if cell_of else cell_counterpart(layer.cell) or layer.cell
+    cell = cell_of(layer.cell) if cell_of else convert_stock_cell(layer.cell) or layer.cell
     return RNN(**keras.layers.RNN.get_config(layer) | {"cell": cell})
 
 
-def cell_counterpart(cell: keras.Layer) -> cells.Cell | None:
+def convert_stock_cell(cell: keras.Layer) -> cells.Cell | None:
     """A new one of this library's cells. None for a cell that runs as it is."""
     if not _is_ours(cell):
         return None
     if isinstance(cell, cells.Cell):
         return type(cell).from_config(cell.get_config())
     if type(cell) is keras.layers.StackedRNNCells:
-        parts: Any = map(cell_counterpart, cell.cells)
+        parts: Any = map(convert_stock_cell, cell.cells)
         return cells.StackedCell(list(parts))
     config = cell.get_config()
     config.pop("implementation", None)

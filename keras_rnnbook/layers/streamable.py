@@ -8,7 +8,7 @@ import tensorflow as tf
 from keras_rnnbook._types import Shape, State
 from keras_rnnbook.engines import Context
 
-Streamed = tuple[Any, State]  # the outputs, nested as `call` nests them, and the next state
+StreamResult = tuple[Any, State]  # the outputs, nested as `call` nests them, and the next state
 
 
 class NotCausalError(ValueError):
@@ -44,7 +44,7 @@ class Streamable:
         """The width of each piece of the state, by name. Zeros start a sequence."""
         raise NotImplementedError(f"{type(self).__name__} must define `stream_state`.")
 
-    def stream_call(self, inputs: tf.Tensor, state: State, context: Context, /) -> Streamed:
+    def stream_call(self, inputs: tf.Tensor, state: State, context: Context, /) -> StreamResult:
         """What `call` gives on these steps after all earlier ones, and the next state.
 
         A pure function. A step at which `context.mask`, `(batch, time)` or None, is False must

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import Mask
-from keras_rnnbook.ops import fold
+from keras_rnnbook.ops import merge_leading_axes
 
 
 def is_time_distributed(layer: object) -> bool:
@@ -34,17 +34,21 @@ def call(
         return type(wrapper).call(wrapper, inputs, training, mask)  # statistics for each step
     # To a layer that reads a sequence, a mask of the outer steps would pass for one of its own.
     own = (
-        fold(mask) if mask is not None and (mask.shape.rank > 2 or inputs.shape.rank < 4) else None
+        merge_leading_axes(mask)
+        if mask is not None and (mask.shape.rank > 2 or inputs.shape.rank < 4)
+        else None
     )
     offered, taken = {"training": training, "mask": own}, _compat.parameters(inner)
-    x = _compat.set_mask(fold(inputs), own if wrapper.supports_masking else None)
+    x = _compat.set_mask(merge_leading_axes(inputs), own if wrapper.supports_masking else None)
     rows = inner.call(x, **{key: value for key, value in offered.items() if key in taken})
     kept = _compat.get_mask(rows) if wrapper.supports_masking else None
     within = kept is not None and 1 < kept.shape.rank < rows.shape.rank
-    return _compat.set_mask(unfolded(rows, inputs), unfolded(kept if within else None, inputs))
+    return _compat.set_mask(
+        restore_time_axis(rows, inputs), restore_time_axis(kept if within else None, inputs)
+    )
 
 
-def unfolded(rows: Any, like: tf.Tensor) -> Any:
+def restore_time_axis(rows: Any, like: tf.Tensor) -> Any:
     """With the two leading axes of the tensor that was folded."""
     if rows is None:
         return None
@@ -63,12 +67,12 @@ def compute_mask(wrapper: keras.Layer, inputs: tf.Tensor, mask: Mask) -> Mask:
     return mask
 
 
-def mend(wrapper: keras.Layer) -> None:
+def patch_in_place(wrapper: keras.Layer) -> None:
     wrapper.supports_masking = True
     wrapper.call, wrapper.compute_mask = partial(call, wrapper), partial(compute_mask, wrapper)
 
 
-def mended_view(wrapper: keras.Layer) -> keras.Layer:
+def patched_view(wrapper: keras.Layer) -> keras.Layer:
     """Takes any length, and treats masks as the stock wrapper does."""
     view = _compat.view_of(wrapper)
     view.call = partial(call, wrapper)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from keras_rnnbook import _checks, trials
 from keras_rnnbook._types import Config
-from keras_rnnbook.layers.core import Core
+from keras_rnnbook.layers.recurrence import Recurrence
 from keras_rnnbook.layers.recurrent import Recurrent, shared_dtype
 
 
@@ -29,10 +29,10 @@ def build_inner(layer: Recurrent, width: int) -> None:
         stateful, layer.stateful = layer.stateful, False
         layer.build((None, None, width))
         layer.stateful = stateful
-    check_core(layer, width)
+    check_call_not_overridden(layer, width)
 
 
-def check_core(layer: Recurrent, width: int) -> None:
+def check_call_not_overridden(layer: Recurrent, width: int) -> None:
     """Refuses a layer that would be run by its core, if its own `call` does more than that."""
     if trials.override_matters(layer, Recurrent, (2, 3, width)):
         raise ValueError(
@@ -47,6 +47,6 @@ def inherited(layer: Recurrent, kwargs: Config) -> Config:
     return {flag: getattr(layer, flag) for flag in flags} | shared_dtype(layer, kwargs)
 
 
-def state_sizes(cores: Mapping[int, Core] | Mapping[str, Core]) -> dict[str, int]:
+def state_sizes(cores: Mapping[int, Recurrence] | Mapping[str, Recurrence]) -> dict[str, int]:
     """A wrapper's state: that of each core, named after its place."""
     return {f"{at}_{name}": n for at, core in cores.items() for name, n in core.state_sizes.items()}

@@ -9,9 +9,9 @@ import tensorflow as tf
 
 from keras_rnnbook._types import State
 from keras_rnnbook.engines import Context
-from keras_rnnbook.layers.recurrent import Recurrent, core_of
-from keras_rnnbook.layers.wrapping import check_core
-from keras_rnnbook.ops import fold, shaped_like, swap
+from keras_rnnbook.layers.recurrent import Recurrent, get_recurrence
+from keras_rnnbook.layers.wrapping import check_call_not_overridden
+from keras_rnnbook.ops import ensure_shapes_like, merge_leading_axes, swap_batch_time
 
 
 class Decoder(NamedTuple):
@@ -37,8 +37,8 @@ class Decoder(NamedTuple):
     def step(self, previous: tf.Tensor, state: State) -> tuple[tf.Tensor, State]:
         """The next values, or the next token's log-probabilities, which rule out padding."""
         x = tf.identity(self.read(tf.expand_dims(previous, 1)))
-        check_core(self.layer, x.shape[-1])
-        result = core_of(self.layer).advance(x, state, Context(), every_step=False)
+        check_call_not_overridden(self.layer, x.shape[-1])
+        result = get_recurrence(self.layer).unroll(x, state, Context(), return_sequences=False)
         y = self.head(result.last)
         if self.end_token:
             y = tf.math.log(y) + tf.constant([-np.inf] + [0] * (self.head.units - 1), y.dtype)
@@ -65,7 +65,7 @@ class Decoder(NamedTuple):
         done = tf.zeros(tf.shape(first)[:1], tf.bool)
         outputs = tf.TensorArray(first.dtype, 0, dynamic_size=True, element_shape=first.shape)
         start = 0, first, self.encode(source), done, outputs
-        return swap(tf.while_loop(unfinished, body, start)[-1].stack())
+        return swap_batch_time(tf.while_loop(unfinished, body, start)[-1].stack())
 
     def beam_search(
         self, source: tf.Tensor, length: tf.Tensor, width: int, penalty: tf.Tensor
@@ -76,7 +76,7 @@ class Decoder(NamedTuple):
 
         def body(i: tf.Tensor, y: tf.Tensor, state: State, *beams: tf.Tensor) -> object:
             sums, sizes, tokens = beams
-            logs, after = self.step(fold(y), state)
+            logs, after = self.step(merge_leading_axes(y), state)
             ids = logs.shape[-1]
             logs = tf.reshape(tf.cast(logs, dtype), [batch, width, ids])
             # A finished hypothesis has one continuation, padding, which is free.
@@ -87,7 +87,7 @@ class Decoder(NamedTuple):
             ranked = tf.reshape(totals / sizes[..., None] ** penalty, [batch, width * ids])
             best = tf.math.top_k(ranked, width).indices
             parents, y = best // ids, best % ids
-            rows = fold(parents + tf.range(batch)[:, None] * width)
+            rows = merge_leading_axes(parents + tf.range(batch)[:, None] * width)
             sums = tf.gather(tf.reshape(totals, [batch, width * ids]), best, batch_dims=1)
             sizes, tokens = (tf.gather(x, parents, batch_dims=1) for x in (sizes, tokens))
             after = _like([tf.gather(piece, rows) for piece in after], state)
@@ -110,4 +110,6 @@ class Decoder(NamedTuple):
 
 
 def _like(state: State, before: State) -> State:
-    return shaped_like([tf.cast(a, b.dtype) for a, b in zip(state, before, strict=True)], before)
+    return ensure_shapes_like(
+        [tf.cast(a, b.dtype) for a, b in zip(state, before, strict=True)], before
+    )

@@ -8,13 +8,13 @@ import tensorflow as tf
 
 from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import ArrayLike, Data
-from keras_rnnbook.engines import engine_of, using
+from keras_rnnbook.engines import policy_for, use_policy
 from keras_rnnbook.graph import Graph, reading
 from keras_rnnbook.layers.bidirectional import Bidirectional
-from keras_rnnbook.layers.recurrent import Recurrent, core_of
+from keras_rnnbook.layers.recurrent import Recurrent, get_recurrence
 from keras_rnnbook.models import parts
 from keras_rnnbook.models.decoding import Decoder
-from keras_rnnbook.ops import masks, random_key
+from keras_rnnbook.ops import make_random_key, masks
 
 
 @keras.saving.register_keras_serializable("keras_rnnbook.models")
@@ -79,7 +79,7 @@ class EncoderDecoder(parts.TaskModel):
         _, *state = encoder(x)
         if not decoder.built:
             decoder.build(y.shape)
-        sizes = core_of(decoder).state_sizes
+        sizes = get_recurrence(decoder).state_sizes
         if [piece.shape[-1] for piece in state] != list(sizes.values()):
             joined = keras.layers.Concatenate(dtype=dtype, name="encoded")(state)
             state = [
@@ -147,7 +147,7 @@ class EncoderDecoder(parts.TaskModel):
                 own = tf.random.fold_in(key, i)
                 return tf.random.stateless_categorical(logs / setting, 1, own, tf.int32)[:, 0]
 
-            with using(engine_of(self)):
+            with use_policy(policy_for(self)):
                 if width == 1:
                     return decoder_of(self).unfold(x, length, sample if sampled else None)
                 return decoder_of(self).beam_search(x, length, width, setting)
@@ -157,7 +157,7 @@ class EncoderDecoder(parts.TaskModel):
             run = self._searches.get(
                 (width, sampled), lambda: _compat.function(search, input_signature=specs)
             )
-            return run(given, length, temperature or length_penalty, random_key(seed)).numpy()
+            return run(given, length, temperature or length_penalty, make_random_key(seed)).numpy()
 
     def _completed(self, data: Data) -> Data:
         """Teacher forcing: given just a source, the decoder reads the target a valid step late."""
@@ -171,8 +171,10 @@ class EncoderDecoder(parts.TaskModel):
         mask = tf.not_equal(target, 0) if self._ids else ~tf.math.is_nan(target)
         mask = tf.reduce_all(mask, axis=2)
         first = tf.reshape(decoder_of(self).first(tf.shape(target)[0]), [-1, target.shape[-1]])
-        seen = masks.counts(mask) - tf.cast(mask, tf.int32)
-        previous = masks.select(mask, masks.recall(masks.pack(target, mask), first, seen), target)
+        seen = masks.cumulative_lengths(mask) - tf.cast(mask, tf.int32)
+        previous = masks.select(
+            mask, masks.output_after(masks.pack(target, mask), first, seen), target
+        )
         previous.set_shape(target.shape)
         x = [keras.tree.flatten(x)[0], previous[..., 0] if self._ids else previous]
         return keras.utils.pack_x_y_sample_weight(x, y, sample_weight)

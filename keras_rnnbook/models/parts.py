@@ -7,9 +7,9 @@ import keras
 from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import Config
 from keras_rnnbook.layers.masking import MaskNaN
-from keras_rnnbook.layers.recurrent import Recurrent, core_of
-from keras_rnnbook.layers.stock import counterpart
-from keras_rnnbook.ops import wide
+from keras_rnnbook.layers.recurrent import Recurrent, get_recurrence
+from keras_rnnbook.layers.stock import convert_stock_layer
+from keras_rnnbook.ops import accumulation_dtype
 from keras_rnnbook.training import Functional, settings
 from keras_rnnbook.training.model import same_config
 
@@ -46,8 +46,12 @@ class TaskModel(Functional):
 
 def recurrent(name: str, layer: keras.Layer, **flags: bool) -> Recurrent:
     """The user's layer, set to return what the model needs."""
-    own = layer if isinstance(layer, Recurrent) else counterpart(layer)
-    if own is None or len(core_of(own).output_widths) != 1 or (own is not layer and layer.built):
+    own = layer if isinstance(layer, Recurrent) else convert_stock_layer(layer)
+    if (
+        own is None
+        or len(get_recurrence(own).output_widths) != 1
+        or (own is not layer and layer.built)
+    ):
         raise ValueError(
             f"Expected `{name}` to be a recurrent layer with one output, such as "
             f"`rb.layers.LSTM(64)`. Received: {name}={layer!r}"
@@ -97,4 +101,6 @@ def dropped(x: keras.KerasTensor, rate: float, name: str) -> keras.KerasTensor:
 
 def head(name: str, units: int, activation: str | None, dtype: keras.DTypePolicy) -> keras.Layer:
     # In half precision a softmax rounds small probabilities to zero.
-    return keras.layers.Dense(units, activation, dtype=wide(dtype.variable_dtype).name, name=name)
+    return keras.layers.Dense(
+        units, activation, dtype=accumulation_dtype(dtype.variable_dtype).name, name=name
+    )

@@ -16,7 +16,7 @@ from keras_rnnbook.online.inputs import padded_steps
 from keras_rnnbook.online.memory import DelayLine, Memory, carried_forward, only
 from keras_rnnbook.online.readings import Read, Readings
 from keras_rnnbook.online.scores import Errors, Intervals, RunningError
-from keras_rnnbook.ops import wide
+from keras_rnnbook.ops import accumulation_dtype
 from keras_rnnbook.training import Objective, is_distance
 
 _UNSCORED_CHUNKS, _UNSCORED_VALUES = 64, 1024
@@ -36,7 +36,7 @@ class Output(Memory):
         coverage: float | None,
     ) -> None:
         self.index, signal = index, model.graph.outputs[index]
-        self._name, self._dtype = model.graph.output_names[index], wide(signal.dtype)
+        self._name, self._dtype = model.graph.output_names[index], accumulation_dtype(signal.dtype)
         rate = model.clock.rate(signal.timing) if signal.timed else 1
         self._rate, shape = rate, (rate,) * (rate > 1) + tuple(signal.shape[1 + signal.timed :])
         self.readings = Readings(math.prod(shape), handling) if handling.active else None

@@ -9,10 +9,18 @@ import tensorflow as tf
 
 from keras_rnnbook import _compat
 from keras_rnnbook._types import Arrays, State, Tensors, Values
-from keras_rnnbook.engines import using
+from keras_rnnbook.engines import use_policy
 from keras_rnnbook.gradients import Carry, PureModel
 from keras_rnnbook.graph import Batch, Signal, reading
-from keras_rnnbook.ops import apply, join, masks, partition, scan, split, wide
+from keras_rnnbook.ops import (
+    accumulation_dtype,
+    join_time,
+    map_tensors,
+    masks,
+    partition,
+    scan,
+    split_time,
+)
 from keras_rnnbook.training import (
     Objective,
     Outcome,
@@ -51,7 +59,7 @@ class Program:
         self._step, self._period, self._late = step, period, late
         self._capacity = max(_STEPS // period, 1) * period
         given = example.piece(0, len(example.mask), 0, self._capacity), np.int32(0), progress
-        specs = apply(lambda x: tf.TensorSpec(x.shape, x.dtype), given)
+        specs = map_tensors(lambda x: tf.TensorSpec(x.shape, x.dtype), given)
         self._run = _compat.program(self._windows, specs, step.model.xla)
 
     def __call__(self, batch: Batch, progress: Progress) -> tuple[Progress, Arrays, np.ndarray]:
@@ -76,14 +84,14 @@ class Program:
     ) -> tuple[Progress, Tensors, tf.Tensor]:
         usual = Usual(*progress.usual) if progress.usual else ()
         start = TrainState(*self._step.read(), progress.carry, usual=usual), progress.ahead
-        windows = batch.map(lambda x: split(x, self._period))
+        windows = batch.map(lambda x: split_time(x, self._period))
         dtypes = [tf.int32, *(y.dtype for y in self._step.model.graph.outputs)]
-        with using(self._step.model.engine):
+        with use_policy(self._step.model.unroll_policy):
             end, (mishaps, *outputs) = scan(self._window, start, windows, dtypes, length=count)
         state, ahead = end
         self._step.write(state)
         progress = Progress(state.carry, ahead, state.usual)
-        return progress, list(map(join, outputs)), tf.reduce_sum(mishaps, 0)
+        return progress, list(map(join_time, outputs)), tf.reduce_sum(mishaps, 0)
 
     def _window(
         self, start: tuple[TrainState, State], both: Batch
@@ -105,9 +113,9 @@ def learned(step: UpdateStep, before: TrainState, window: Batch) -> tuple[TrainS
     rows, steps = window.mask.shape
     # Noise that holds for a sequence is drawn for each window, as a stream never ends.
     draws = step.model.draws(rows, steps)
-    draws = apply(lambda x: tf.repeat(x, steps // x.shape[1], axis=1), draws)
+    draws = map_tensors(lambda x: tf.repeat(x, steps // x.shape[1], axis=1), draws)
     # An output without a time axis is scored where it has a target, or else at the window's end.
-    last = masks.last(window.mask) & window.mask
+    last = masks.last_step_mask(window.mask) & window.mask
     for y in summary_targets(step.objective, window):
         given = ~tf.reduce_all(tf.math.is_nan(y), axis=list(range(2, y.shape.rank)))
         last = masks.select(tf.reduce_any(given, axis=1), given, last)
@@ -135,7 +143,9 @@ def blank_batch(objective: Objective, rows: int, hops: int) -> Batch:
 
     for term in objective.terms:
         y = model.graph.outputs[term.output]
-        targets.append(full(y, np.nan, wide(y.dtype), int(form_of(term.loss, y).narrow)))
+        targets.append(
+            full(y, np.nan, accumulation_dtype(y.dtype), int(form_of(term.loss, y).narrow))
+        )
     valid = np.zeros((rows, hops, model.clock.hop)[: 2 + (model.clock.hop > 1)], bool)
     inputs = [full(x, 0, x.dtype) for x in model.graph.inputs]
     return Batch(inputs, [valid if x.timed else None for x in model.graph.inputs], targets=targets)

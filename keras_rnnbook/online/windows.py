@@ -20,7 +20,7 @@ from keras_rnnbook.online.program import (
     joined,
     summary_targets,
 )
-from keras_rnnbook.ops import apply, flatten
+from keras_rnnbook.ops import flatten, map_tensors
 from keras_rnnbook.training import UpdateStep, Usual, objective_of
 
 
@@ -98,7 +98,7 @@ class Windows:
     def take(self, rows: np.ndarray) -> None:
         """As a `Memory` does, once the window is closed."""
         own = self._carry, self._ahead, self.state
-        own = apply(lambda x: tf.constant(taken(x.numpy(), rows)), own)
+        own = map_tensors(lambda x: tf.constant(taken(x.numpy(), rows)), own)
         self._carry, self._ahead, self.state = own
 
     def position(self, rows: int) -> Position:
@@ -114,7 +114,7 @@ class Windows:
 
     def go_to(self, position: Position) -> None:
         own = position.state, position.carry, list(position.usual)
-        self.state, self._carry, self._usual = apply(tf.constant, own)
+        self.state, self._carry, self._usual = map_tensors(tf.constant, own)
         self._ahead, self._waiting = self.state if self.delay else [], None
         if count := int(position.count):
             self._waiting = due = position.waiting.map(lambda x: x[:, :count])
@@ -180,7 +180,7 @@ class Windows:
         steps = -self.pure.clock.hops(self.delay) % self.period
         first = batch.map(lambda x: np.repeat(x[:, :1], steps, axis=1))
         targets = [np.full_like(y, np.nan) for y in first.targets]
-        return first._replace(masks=apply(np.zeros_like, first.masks), targets=targets)
+        return first._replace(masks=map_tensors(np.zeros_like, first.masks), targets=targets)
 
     def _seeds(self) -> list[keras.Variable]:
         """The states of the random generators, which a `.keras` file leaves out."""

@@ -6,7 +6,7 @@ import tensorflow as tf
 _SIZES = [2**n for n in range(5, 11)] + [m * 2**n for n in range(8, 28) for m in (5, 6, 7, 8)]
 
 
-def bucket(steps: int | tf.Tensor) -> int | tf.Tensor:
+def bucket_length(steps: int | tf.Tensor) -> int | tf.Tensor:
     """The padded length for sequences of `steps` steps."""
     if isinstance(steps, int):
         return next(size for size in _SIZES if size >= steps)

@@ -38,7 +38,7 @@ def _exact_lags(name: str, lags: object, first: int) -> list[int]:
     )
 
 
-def longest(lags: Lags) -> int:
+def longest_lag(lags: Lags) -> int:
     return max(tf.nest.flatten(lags), default=0)
 
 
@@ -50,7 +50,7 @@ class DelayLine:
     channels: int
 
     @classmethod
-    def of(cls, name: str, lags: Any, channels: int) -> "DelayLine":
+    def from_lags(cls, name: str, lags: Any, channels: int) -> "DelayLine":
         """Taps run lag by lag for shared lags, and channel by channel otherwise."""
         if all(isinstance(lag, int) for lag in lags):
             return cls(tuple((lag, c) for lag in lags for c in range(channels)), channels)
@@ -79,25 +79,27 @@ class DelayLine:
     def push(self, line: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
         return tf.concat([x, line], axis=1)[:, : self.size]
 
-    def run(self, line: tf.Tensor, x: tf.Tensor, lengths: tf.Tensor) -> tuple[Tensors, tf.Tensor]:
+    def read_sequence(
+        self, line: tf.Tensor, x: tf.Tensor, lengths: tf.Tensor
+    ) -> tuple[Tensors, tf.Tensor]:
         """The taps of every step of packed sequences, and the line after `lengths` steps."""
-        signal, steps = self.extend(line, x), tf.shape(x)[1]
+        signal, steps = self.prepend_history(line, x), tf.shape(x)[1]
         pieces = []
         # A gap after each lag's columns keeps a run within one lag.
         for start, stop in _runs([lag * (self.channels + 1) + c for lag, c in self.taps]):
             lag, c = divmod(start, self.channels + 1)
             pieces.append(tf.slice(signal, [0, self.depth - lag, c], [-1, steps, stop - start]))
-        return pieces, self.after(signal, lengths)
+        return pieces, self.state_after(signal, lengths)
 
-    def extend(self, line: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
+    def prepend_history(self, line: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
         """The sequences `x` with the line's contents before them."""
         past = tf.reverse(tf.reshape(line, [-1, self.depth, self.channels]), [1])
         return tf.concat([past, x], axis=1)
 
-    def after(self, signal: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
+    def state_after(self, signal: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
         """The line after `lengths` steps of an extended signal."""
         newest_first = lengths[:, None] + tf.range(self.depth - 1, -1, -1)
-        return tf.reshape(masks.take(signal, newest_first), [-1, self.size])
+        return tf.reshape(masks.gather_steps(signal, newest_first), [-1, self.size])
 
 
 def _runs(columns: Sequence[int]) -> list[tuple[int, int]]:

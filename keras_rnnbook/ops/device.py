@@ -11,10 +11,10 @@ def has_gpu() -> bool:
     return bool(tf.config.list_logical_devices("GPU"))
 
 
-def compiling_for_cpu() -> bool:
+def is_compiling_for_cpu() -> bool:
     return _compat.inside_xla() and not has_gpu()
 
 
-def cores() -> int:
+def count_cores() -> int:
     """How many operations TensorFlow runs at once on the CPU."""
     return tf.config.threading.get_inter_op_parallelism_threads() or os.cpu_count() or 1

@@ -11,44 +11,50 @@ from keras_rnnbook._types import Shape
 
 
 @dataclass(frozen=True)
-class Noise:
+class NoiseSource:
     """One place where training perturbs a tensor."""
 
     place: Hashable  # tells it from every other
-    sample: Callable[[tf.Tensor], tf.Tensor] = field(compare=False)  # from ones to a draw
+    sampler: Callable[[tf.Tensor], tf.Tensor] = field(compare=False)  # from ones to a draw
     shape: Shape  # of a draw, after the batch and time axes
     dtype: str
     per_step: bool = False  # If not, a draw has no time axis and holds for a whole sequence.
 
-    def draw(self, batch: tf.Tensor, steps: tf.Tensor | int) -> tf.Tensor:
+    def sample(self, batch: tf.Tensor, steps: tf.Tensor | int) -> tf.Tensor:
         leading = [batch, steps] if self.per_step else [batch]
-        return self.sample(tf.ones([*leading, *self.shape], self.dtype))
+        return self.sampler(tf.ones([*leading, *self.shape], self.dtype))
 
 
-Draws = Mapping[Noise, tf.Tensor]
+NoiseSamples = Mapping[NoiseSource, tf.Tensor]
 
 
-def dropout(
+def dropout_source(
     layer: keras.Layer, place: Hashable, rate: float, width: int, per_step: bool = False
-) -> Noise | None:
+) -> NoiseSource | None:
     """Dropout at one of a layer's places, drawn by the layer's `seed_generator`."""
 
     def sample(ones: tf.Tensor) -> tf.Tensor:
         return keras.random.dropout(ones, rate, seed=layer.seed_generator)
 
-    return Noise((layer, place), sample, (width,), layer.compute_dtype, per_step) if rate else None
+    return (
+        NoiseSource((layer, place), sample, (width,), layer.compute_dtype, per_step)
+        if rate
+        else None
+    )
 
 
-def random_key(seed: int | None) -> np.ndarray:
+def make_random_key(seed: int | None) -> np.ndarray:
     """For stateless sampling. Without a seed it follows `keras.utils.set_random_seed`."""
     return (np.random if seed is None else np.random.RandomState(seed)).randint(2**31, size=2)
 
 
-def draw(noises: Iterable[Noise], batch: tf.Tensor, steps: tf.Tensor | int) -> Draws:
-    return {noise: noise.draw(batch, steps) for noise in noises}
+def sample_noise(
+    noises: Iterable[NoiseSource], batch: tf.Tensor, steps: tf.Tensor | int
+) -> NoiseSamples:
+    return {noise: noise.sample(batch, steps) for noise in noises}
 
 
-def drop(x: tf.Tensor, noise: Noise | None, draws: Draws) -> tf.Tensor:
+def apply_dropout(x: tf.Tensor, noise: NoiseSource | None, draws: NoiseSamples) -> tf.Tensor:
     """Scales `x`, a step or a batch-major sequence, by the noise's draw if there is one."""
     if noise is None or noise not in draws:
         return x

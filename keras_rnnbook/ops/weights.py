@@ -6,25 +6,25 @@ from dataclasses import dataclass
 import keras
 import tensorflow as tf
 
-from keras_rnnbook.ops.noise import Draws, Noise, drop
+from keras_rnnbook.ops.noise import NoiseSamples, NoiseSource, apply_dropout
 
 
 @dataclass(frozen=True)
-class Matrix:
+class WeightSlice:
     """Columns `start:stop` of the cell's weight number `index`."""
 
     index: int
     start: int
     stop: int
 
-    def of(self, values: Sequence[tf.Tensor]) -> tf.Tensor:
+    def read(self, values: Sequence[tf.Tensor]) -> tf.Tensor:
         value = values[self.index]
         whole = self.stop - self.start == value.shape[1]
         return value if whole else value[:, self.start : self.stop]
 
 
 # (x, matrix, plus) -> x @ matrix + plus
-Product = Callable[[tf.Tensor, Matrix, tf.Tensor | None], tf.Tensor]
+ProductFn = Callable[[tf.Tensor, WeightSlice, tf.Tensor | None], tf.Tensor]
 
 
 def affine(x: tf.Tensor, matrix: tf.Tensor, plus: tf.Tensor | None) -> tf.Tensor:
@@ -41,8 +41,8 @@ class Weights:
 
     variables: Sequence[keras.Variable]
     values: Sequence[tf.Tensor]
-    draws: Draws
-    product: Product | None = None
+    noise_samples: NoiseSamples
+    product: ProductFn | None = None
 
     def __getitem__(self, variable: keras.Variable) -> tf.Tensor:
         return self.values[self._index(variable)]
@@ -65,14 +65,14 @@ class Weights:
                 "Expected `weights.dot` to get two matrices and adjacent columns. Received: "
                 f"x.shape={x.shape}, variable.shape={variable.shape}, columns={columns}"
             )
-        matrix = Matrix(self._index(variable), start, stop)
+        matrix = WeightSlice(self._index(variable), start, stop)
         if self.product is None:
-            return affine(x, matrix.of(self.values), plus)
+            return affine(x, matrix.read(self.values), plus)
         return self.product(x, matrix, plus)
 
-    def drop(self, x: tf.Tensor, noise: Noise | None) -> tf.Tensor:
+    def drop(self, x: tf.Tensor, noise: NoiseSource | None) -> tf.Tensor:
         """Applies a dropout mask of the cell's while training; otherwise returns `x`."""
-        return drop(x, noise, self.draws)
+        return apply_dropout(x, noise, self.noise_samples)
 
     def _index(self, variable: keras.Variable) -> int:
         for index, known in enumerate(self.variables):

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from keras_rnnbook import _checks
 from keras_rnnbook._types import ArrayLike
-from keras_rnnbook.cells.base import sizes
+from keras_rnnbook.cells.base import get_state_sizes
 from keras_rnnbook.sysid.least_squares import loop
 from keras_rnnbook.sysid.prediction.network import Network
 
@@ -52,9 +52,12 @@ class Linearization(Matrices):
 
 def linearize(network: Network, u: np.ndarray, y: np.ndarray | None, inputs: int) -> Linearization:
     """At scaled `u` and `y`, each held for long. Without `y`, at the steady state for `u`."""
-    outputs, delayed, _ = sizes(network.cell)
+    outputs, delayed, _ = get_state_sizes(network.cell)
     held = (np.tile(x, (network.warmup, 1)) for x in (u, np.zeros(outputs) if y is None else y))
-    state, fed = network.state_after(*held)[0], slice(outputs + delayed, sum(sizes(network.cell)))
+    state, fed = (
+        network.state_after(*held)[0],
+        slice(outputs + delayed, sum(get_state_sizes(network.cell))),
+    )
     state = _steady(network, state, u, fed) if y is None else state
     after, slopes = _step(network, state, u)
 
@@ -97,6 +100,6 @@ def _step(network: Network, state: np.ndarray, u: np.ndarray) -> tuple[np.ndarra
     cell = network.cell
     with tf.GradientTape() as tape:
         tape.watch(rows := tf.constant(np.tile(np.r_[state, u], (len(state), 1))))
-        *pieces, x = tf.split(rows, [*sizes(cell), len(u)], axis=1)
+        *pieces, x = tf.split(rows, [*get_state_sizes(cell), len(u)], axis=1)
         after = tf.concat(cell.step(loop.unflatten(cell, loop.flatten(cell)), x, pieces), axis=1)
     return after[0].numpy(), tape.gradient(after, rows, tf.eye(len(state), dtype="float64")).numpy()

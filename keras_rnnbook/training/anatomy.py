@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_rnnbook import _checks, _compat, trials
-from keras_rnnbook.ops import wide
+from keras_rnnbook.ops import accumulation_dtype
 
 Sizes = tuple[int | None, ...]
 _STEPS = 16
@@ -34,7 +34,7 @@ class Anatomy(NamedTuple):
 
 def values(loss: keras.Loss, y: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
     """The loss before its reduction."""
-    dtype = wide(tf.float64 if loss.dtype == "float64" else y_pred.dtype)
+    dtype = accumulation_dtype(tf.float64 if loss.dtype == "float64" else y_pred.dtype)
     y, y_pred = tf.cast(y, dtype), _compat.map_prediction(lambda x: tf.cast(x, dtype), y_pred)
     plain = loss.call(y, y_pred)
     if not _checks.is_users(type(loss).__call__):

@@ -50,7 +50,7 @@ def _is_like_ctc(loss: keras.Loss, classes: int) -> bool:
 
 def row_losses(labels: tf.Tensor, logits: tf.Tensor, mask: Mask) -> tf.Tensor:
     """Keras's own takes every row for as long as the batch."""
-    labels, frames = _given(labels), masks.lengths(masks.full(mask, logits))
+    labels, frames = _given(labels), masks.lengths(masks.materialize(mask, logits))
     packed = logits if mask is None else masks.pack(masks.select(mask, logits), mask)
     counts = masks.lengths(tf.not_equal(labels, 0))
     return keras.ops.ctc_loss(labels, packed, counts, tf.maximum(frames, 1))
@@ -59,7 +59,7 @@ def row_losses(labels: tf.Tensor, logits: tf.Tensor, mask: Mask) -> tf.Tensor:
 def checked(total: tf.Tensor, labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
     """The loss, if each row that has frames can spell its labels. Inside XLA, else NaN."""
     labels = tf.cast(_given(labels), tf.float32)
-    frames = masks.lengths(masks.full(_compat.get_mask(logits), logits))
+    frames = masks.lengths(masks.materialize(_compat.get_mask(logits), logits))
     used, classes = labels != 0, tf.cast(tf.shape(logits)[-1], tf.float32)
     known = (labels >= 0) & (labels < classes) & (labels == tf.round(labels))
     repeats = masks.lengths(used[:, 1:] & (labels[:, 1:] == labels[:, :-1]))

@@ -11,7 +11,7 @@ from keras_rnnbook._types import Data, Mask, State, Tensors, Values
 from keras_rnnbook.gradients import BPTT, Method, PureModel, Score, Sums
 from keras_rnnbook.graph import Batch, Signal
 from keras_rnnbook.layers.recurrent import Recurrent
-from keras_rnnbook.ops import add, device, join, masks, shaped_like
+from keras_rnnbook.ops import add_nested, device, ensure_shapes_like, join_time, masks
 from keras_rnnbook.training import metrics, replicas
 from keras_rnnbook.training.losses import Pairing
 from keras_rnnbook.training.objective import Objective
@@ -111,14 +111,16 @@ class _Windowed:
                     y, y_pred, weight = objective.steps_of(j, shown, window, self._state(before))
                     metrics.update(metric, pairing, j, y, y_pred, weight if weighted else None)
             masked[:] = [valid[j] for j in own]
-            kept = [outputs[j] for j in own] + [masks.full(valid[j], outputs[j]) for j in own]
+            kept = [outputs[j] for j in own] + [
+                masks.materialize(valid[j], outputs[j]) for j in own
+            ]
             stores = [store.write(i, x) for store, x in zip(stores, kept, strict=True)]
-            return shaped_like(after, before), add(scores, new), stores
+            return ensure_shapes_like(after, before), add_nested(scores, new), stores
 
         dtypes = [signals[j].dtype for j in own] + ["bool"] * len(own)
         start = carried, scores, [tf.TensorArray(dtype, count) for dtype in dtypes]
         carried, scores, stores = replicas.repeat(count, body, start)
-        whole, outputs = [join(store.stack())[: data.rows] for store in stores], {}
+        whole, outputs = [join_time(store.stack())[: data.rows] for store in stores], {}
         for j, given, y, mask in zip(own, masked, whole, whole[len(own) :], strict=False):
             if (signal := signals[j]).timed:
                 end, timing = data.steps(signal.follows), signal.timing
@@ -128,7 +130,7 @@ class _Windowed:
                     y, partial(clock.trimmed, timing=timing, length=end)
                 )
             else:
-                outputs[signal] = masks.first(y, data.batch.last[phase])
+                outputs[signal] = masks.first_valid_step(y, data.batch.last[phase])
         return carried, scores, outputs
 
     def _held_state(self) -> dict[int, keras.Variable]:

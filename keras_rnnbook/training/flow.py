@@ -11,7 +11,14 @@ from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import Data, State, Tensors
 from keras_rnnbook.gradients import PureModel
 from keras_rnnbook.graph import Batch, Runner, reading
-from keras_rnnbook.ops import apply, dense, masks, scan, split, swap
+from keras_rnnbook.ops import (
+    densify_gradients,
+    map_tensors,
+    masks,
+    scan,
+    split_time,
+    swap_batch_time,
+)
 from keras_rnnbook.training.targets import objective_of, read_targets
 
 
@@ -60,7 +67,7 @@ def gradient_flow(model: keras.Model, x: Data, y: Data, max_lag: int | None = No
         values, zeros = pure.values(), pure.zeros(batch.mask.shape[0])
         valid, last = pure.valid_steps(batch), pure.last_steps(batch)
         targets = [masks.select(last, y, np.nan) for y in batch.targets]
-        steps = batch._replace(targets=targets, last=[last]).map(lambda x: split(x, 1))
+        steps = batch._replace(targets=targets, last=[last]).map(lambda x: split_time(x, 1))
 
         def forward(state: State, step: Batch) -> tuple[State, State]:
             return pure.apply(values, step, state).state, state
@@ -73,18 +80,24 @@ def gradient_flow(model: keras.Model, x: Data, y: Data, max_lag: int | None = No
                 scores = zip(objective.scores(computed, step), objective.terms, strict=False)
                 losses = [score.total * term.weight for score, term in scores]
             seeds = [*map(tf.ones_like, losses), *d_after]
-            d_before = dense(tape.gradient([*losses, *computed.state], state, seeds), state)
+            d_before = densify_gradients(
+                tape.gradient([*losses, *computed.state], state, seeds), state
+            )
             return d_before, [tf.norm(tf.cast(d, tf.float64), axis=1) for d in d_before]
 
         _, states = scan(forward, zeros, steps, [piece.dtype for piece in zeros])
         _, norms = scan(backward, zeros, (states, steps), [tf.float64] * len(zeros), reverse=True)
-        lags = masks.lengths(valid)[:, None] - masks.counts(valid) + 1
+        lags = masks.lengths(valid)[:, None] - masks.cumulative_lengths(valid) + 1
         # The state before a row's first step is no state of its own.
-        return apply(swap, norms), lags, valid & (masks.counts(valid) > 1)
+        return (
+            map_tensors(swap_batch_time, norms),
+            lags,
+            valid & (masks.cumulative_lengths(valid) > 1),
+        )
 
     if not pure.state:
         raise ValueError("Expected a model with a recurrent layer. This one has no state.")
-    norms, lags, kept = apply(np.array, _compat.function(measure)(batch))
+    norms, lags, kept = map_tensors(np.array, _compat.function(measure)(batch))
     rows = np.bincount(lags[kept], minlength=1)[1:][:max_lag]
     means = [np.bincount(lags[kept], n[kept], 1)[1:][:max_lag] / rows for n in norms]
     names = list(pure.state)[: -1 if pure.clock.latency else None]  # but the count of the warm-up

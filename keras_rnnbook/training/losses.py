@@ -165,7 +165,7 @@ def score_whole(
     aligned = timed and (y.shape.rank == y_pred.shape.rank or not own.own_length)
     aligned = aligned and y.shape[:2].is_compatible_with(y_pred.shape[:2])
     apart = own.own_length and own.by_row and mask is not None and y.shape.rank < y_pred.shape.rank
-    mask = masks.of_steps(mask) if apart else mask
+    mask = masks.to_step_mask(mask) if apart else mask
     unweighted = weight is None or (own.by_row and weight.shape.rank == 1)
     splits = (own.by_row or own.pooled) and not _compat.inside_xla()
     able = (aligned or apart) and unweighted and splits
@@ -179,13 +179,15 @@ def score_whole(
             "Received targets of shape "
             f"{tuple(y.shape)} for outputs of shape {tuple(y_pred.shape)}."
         )
-    valid = masks.full(mask, y_pred)
+    valid = masks.materialize(mask, y_pred)
     if y.dtype.is_floating and not (own.takes_nan or apart):
         valid &= ~tf.reduce_any(tf.math.is_nan(y), axis=list(range(2, y.shape.rank)))
 
     def without_padding() -> Score:
         if not own.by_row:
-            return of_rows(loss(masks.pooled(y, valid), masks.pooled(y_pred, valid)))
+            return of_rows(
+                loss(masks.gather_valid_steps(y, valid), masks.gather_valid_steps(y_pred, valid))
+            )
 
         def row(i: tf.Tensor) -> tf.Tensor:
             target = y[i] if apart else tf.boolean_mask(y[i], valid[i])
@@ -298,7 +300,7 @@ def _packed(y: tf.Tensor, y_pred: tf.Tensor, mask: Mask, weight: tf.Tensor | Non
     """With the valid steps first, so that a loss which numbers the steps counts no padding."""
     if mask is None or mask.shape.rank != 2:
         return [y, y_pred, mask, weight]
-    pack = partial(tf.gather, indices=masks.valid_first(mask), batch_dims=1)
+    pack = partial(tf.gather, indices=masks.packing_order(mask), batch_dims=1)
     by_step = weight is not None and weight.shape.rank > 1 and weight.shape[1] != 1
     weight = pack(weight) if by_step else weight
     return [pack(y), _compat.map_prediction(pack, y_pred), pack(mask), weight]

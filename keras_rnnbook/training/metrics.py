@@ -9,7 +9,7 @@ import tensorflow as tf
 from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import Data
 from keras_rnnbook.graph import Graph, is_stock
-from keras_rnnbook.ops import apply, fold, masks
+from keras_rnnbook.ops import map_tensors, masks, merge_leading_axes
 from keras_rnnbook.training import anatomy, losses
 from keras_rnnbook.training.losses import Pairing
 
@@ -51,7 +51,7 @@ def update(
     unaligned = rank > 2 and any(losses.anatomy_of(x.loss, y, output).own_length for x in terms)
     timed = mask is not None and mask.shape.rank > 1
     if timed and (unaligned or not _is_stepwise(metric, y, output)):
-        _update_by_row(metric, y, output, masks.of_steps(mask), weight, unaligned)
+        _update_by_row(metric, y, output, masks.to_step_mask(mask), weight, unaligned)
         return
     y = losses.conform(y, output)
     by_value = any(term.by_value for term in terms)
@@ -62,9 +62,9 @@ def update(
     y, output = masks.select(valid, y), tf.identity(masks.select(valid, output))
     rows = [y, output, losses.step_weights(valid, weight, metric.dtype)]
     while rows[1].shape.rank > 2:
-        rows = apply(fold, rows)
+        rows = map_tensors(merge_leading_axes, rows)
     if not (_is_plain(metric) or _compat.inside_xla()):  # It may take no notice of weights.
-        rows = apply(partial(tf.boolean_mask, mask=tf.reshape(valid, [-1])), rows)
+        rows = map_tensors(partial(tf.boolean_mask, mask=tf.reshape(valid, [-1])), rows)
         rows[2] = None if weight is None else rows[2]
     elif not (
         _is_plain(metric) or anatomy.heeds_weights(metric, *(tuple(x.shape[1:]) for x in rows[:2]))
@@ -79,7 +79,7 @@ def _update_by_row(
     """Shows it each sequence alone, without its padding. `unaligned` targets stay whole."""
     if _compat.inside_xla():
         raise _refusal(metric, "reads whole sequences")
-    y, weight = apply(tf.convert_to_tensor, (y, weight))
+    y, weight = map_tensors(tf.convert_to_tensor, (y, weight))
     if y.dtype.is_floating and not unaligned:
         valid &= ~tf.reduce_any(tf.math.is_nan(y), axis=list(range(2, y.shape.rank)))
     rows = tf.where(masks.lengths(valid) > 0)[:, 0]

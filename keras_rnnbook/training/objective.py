@@ -11,7 +11,7 @@ from keras_rnnbook import _compat
 from keras_rnnbook._types import State, Tensors, Values
 from keras_rnnbook.gradients import PureModel, Score, Sums
 from keras_rnnbook.graph import Batch, Computed, Signal
-from keras_rnnbook.ops import add, apply, dense, masks
+from keras_rnnbook.ops import add_nested, densify_gradients, map_tensors, masks
 from keras_rnnbook.training import losses, replicas
 from keras_rnnbook.training.shapes import form_of
 
@@ -27,26 +27,30 @@ class Objective(NamedTuple):
         for term, y, weight in zip_longest(self.terms, window.targets, window.sample_weights):
             signal, output = self.model.graph.outputs[term.output], computed.outputs[term.output]
             if not signal.timed:
-                y, weight = apply(partial(masks.first, mask=window.last[signal.phase]), (y, weight))
+                y, weight = map_tensors(
+                    partial(masks.first_valid_step, mask=window.last[signal.phase]), (y, weight)
+                )
             else:
                 y, weight = (self._unfolded(x, signal) for x in (y, weight))
             if y.shape.rank == output.shape.rank and form_of(term.loss, signal).narrow:
                 y = y[..., 0]
-            scored = masks.both(self._scored(signal, window, computed), _compat.get_mask(output))
+            scored = masks.intersect(
+                self._scored(signal, window, computed), _compat.get_mask(output)
+            )
             scores.append(losses.score(term, y, output, scored, weight))
         for signal, penalty in self.model.penalties:
             output = tf.cast(computed.tensors[signal], dtype)
             valid = masks.select(_compat.get_mask(computed.tensors[signal]), output)
             total = penalty(masks.select(self._scored(signal, window, computed), valid))
             scores.append(Score(total, 0))
-        return apply(lambda x: tf.cast(x, dtype), scores)
+        return map_tensors(lambda x: tf.cast(x, dtype), scores)
 
     def steps_of(self, place: int, output: tf.Tensor, window: Batch, state: State) -> Tensors:
         """A window's targets, outputs and weights along time. `state` is that at its start."""
         model, i = self.model, [term.output for term in self.terms].index(place)
         signal = model.graph.outputs[place]
         output = _compat.with_mask(output, partial(model.clock.unfold, timing=signal.timing))
-        valid = masks.both(
+        valid = masks.intersect(
             model.mask_of(window, signal, model.seen(state)), _compat.get_mask(output)
         )
         y, weight = (self._unfolded(x[i], signal) for x in (window.targets, window.sample_weights))
@@ -60,12 +64,12 @@ class Objective(NamedTuple):
         with tf.GradientTape() as tape:
             tape.watch(weights)
             penalty = self._weight_penalty(weights) * to
-        total = dense(tape.gradient(penalty, weights), weights)
+        total = densify_gradients(tape.gradient(penalty, weights), weights)
         for own, (share, weight) in zip(
             sums.gradients, self._factors(sums.scores, rows), strict=True
         ):
             factor = share * weight * (to / scale)
-            total = add(total, [d * tf.cast(factor, d.dtype) for d in own])
+            total = add_nested(total, [d * tf.cast(factor, d.dtype) for d in own])
         return total
 
     def loss(self, scores: list[Score], rows: tf.Tensor) -> tf.Tensor:

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from keras_rnnbook import _checks, _compat, trials
 from keras_rnnbook._types import Data
-from keras_rnnbook.ops.checks import required
+from keras_rnnbook.ops.assertions import with_assertion
 from keras_rnnbook.training.books import books_of
 
 _ROWS, _STEPS, _PADDING, _ANY_SIZE = 2, 6, 5, 4
@@ -39,7 +39,7 @@ def checked_loss(
     if tf.executing_eagerly() and not unpadded:
         raise ValueError(message)
     # As a factor the check also holds the gradient back, so no weight changes.
-    return loss * required(unpadded, tf.ones((), loss.dtype), message, portable=False)
+    return loss * with_assertion(unpadded, tf.ones((), loss.dtype), message, portable=False)
 
 
 def _counts_padding(model: keras.Model, data: Any, length: int | None, training: bool) -> bool:

@@ -9,7 +9,7 @@ import tensorflow as tf
 from keras_rnnbook._types import Data, Mask
 from keras_rnnbook.gradients import PureModel
 from keras_rnnbook.graph import Batch, Rule, Signal, reading
-from keras_rnnbook.ops import Noise, apply, pad_to
+from keras_rnnbook.ops import NoiseSource, map_tensors, pad_to
 from keras_rnnbook.training.losses import Pairing
 
 
@@ -51,22 +51,22 @@ class Slicer:
             inside = (at < tf.shape(whole)[1]) & (own == phase)
             return mask & (inside if mask.shape.rank == 2 else inside[:, None])
 
-        def drawn(site: tuple[Rule, Noise], held: tf.Tensor) -> tf.Tensor:
+        def drawn(site: tuple[Rule, NoiseSource], held: tf.Tensor) -> tf.Tensor:
             rule, noise = site
             if not (model.training and rule.training(True)) or held is not None:
                 return held
             if any(x.phase != phase for x in rule.call.follows):
                 return tf.zeros([self.rows, size, *noise.shape], noise.dtype)
             if not noise.per_step:
-                return tf.repeat(noise.draw(self.rows, 1)[:, None], size, axis=1)
+                return tf.repeat(noise.sample(self.rows, 1)[:, None], size, axis=1)
             if not model.at_input_rate:
                 timing = rule.call.timing
                 return model.clock.fold(
-                    noise.draw(self.rows, size * model.clock.rate(timing)), timing
+                    noise.sample(self.rows, size * model.clock.rate(timing)), timing
                 )
             # A sequence that fits in one window gets the very draw that BPTT would make.
             steps = tf.minimum(self.steps(rule.call.follows), size)
-            return pad_to(noise.draw(self.rows, steps), size)
+            return pad_to(noise.sample(self.rows, steps), size)
 
         def full_height(x: tf.Tensor) -> tf.Tensor:
             return tf.ensure_shape(pad_to(x, self.height, 0), [None, size, *x.shape[2:]])
@@ -79,7 +79,7 @@ class Slicer:
 
     def _with_time(self, output: Signal, x: tf.Tensor) -> tf.Tensor:
         if x is None or not output.timed or len(x.shape) < 2:
-            return apply(lambda x: tf.expand_dims(x, 1), x)
+            return map_tensors(lambda x: tf.expand_dims(x, 1), x)
         message = "Expected one target, and one weight if they vary in time, for each output step."
         steps = output.timing.steps(self.steps(output.follows))
         with tf.control_dependencies([tf.debugging.assert_equal(tf.shape(x)[1], steps, message)]):

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import Data
-from keras_rnnbook.engines import engine_of, using
+from keras_rnnbook.engines import policy_for, use_policy
 from keras_rnnbook.gradients import BPTT, Method, methods
 from keras_rnnbook.graph import with_feature_axis
 from keras_rnnbook.graph.masking import check_counts, checked_ids
@@ -123,7 +123,7 @@ class Trainer(_compat.TrainerHooks, Storing):
         if not self.trainable_weights:
             _checks.warn("The model does not have any trainable weights.")
             return self.test_step(data)
-        with using(engine_of(self)):
+        with use_policy(policy_for(self)):
             if self._gradient == BPTT():
                 loss, y_pred = self._backpropagate(x, y, sample_weight)
             else:
@@ -133,7 +133,7 @@ class Trainer(_compat.TrainerHooks, Storing):
 
     def test_step(self, data: Data) -> Logs:
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(self._completed(data))
-        with using(engine_of(self)):
+        with use_policy(policy_for(self)):
             if self._gradient != BPTT() and self.built and _is_long(x, window_size(self._gradient)):
                 # If its loss does not split, `fit` says so. Here whole sequences will do.
                 with suppress(UnsplitLossError):
@@ -145,7 +145,7 @@ class Trainer(_compat.TrainerHooks, Storing):
         return self._report(loss, x, y, y_pred, sample_weight)
 
     def predict_step(self, data: Data) -> Data:
-        with using(engine_of(self)):
+        with use_policy(policy_for(self)):
             return super().predict_step(data if self.jit_compile else self._checked_batch(data))
 
     def make_predict_function(self, force: bool = False) -> None:

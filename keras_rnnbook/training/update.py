@@ -12,7 +12,7 @@ from keras_rnnbook import _compat
 from keras_rnnbook._types import Mask, Tensors, Values
 from keras_rnnbook.gradients import Block, Carry, Method, Score, Sums, WindowGradient
 from keras_rnnbook.graph import Batch
-from keras_rnnbook.ops import add, apply, masks
+from keras_rnnbook.ops import add_nested, map_tensors, masks
 from keras_rnnbook.training import replicas
 from keras_rnnbook.training.guard import Usual, norm_of
 from keras_rnnbook.training.objective import Objective
@@ -67,11 +67,11 @@ class UpdateStep:
         start = Block(state.weights, state.carry.state, window, continued)
         carry, own, y, valid = self._gradient(start, state.carry.influence, length, scale)
         if replicas.count() > 1:  # One without rows has run on zeros, which the model may not take.
-            own = apply(partial(masks.select, tf.greater(rows, 0)), own)
+            own = map_tensors(partial(masks.select, tf.greater(rows, 0)), own)
         if not state.pending.scores:
             sums, wanted = own, replicas.total(tf.add_n([abs(n) for _, n in own.scores])) > 0
         else:
-            sums, wanted = add(state.pending, own), tf.logical_not(continued)
+            sums, wanted = add_nested(state.pending, own), tf.logical_not(continued)
         gradients = self.objective.gradients(state.weights, sums, rows, scale, loss_scale)
         sound = True
         for _, wrong in self.objective.wrong_classes(sums.scores):

@@ -4,7 +4,7 @@ from reference import networks
 from reference.catalogue import LAYERS, X, shared
 from reference.tools import MASK, assert_close, hide
 
-from keras_rnnbook.engines.choice import COMPILED, PLAIN, using
+from keras_rnnbook.engines.policy import COMPILED, PLAIN, use_policy
 
 QUICK = ("lstm", "tdnn")
 
@@ -20,7 +20,7 @@ def test_traced_step_of_unknown_shape_with_padding_equals_eager(name, xla):
     layer = shared(name)
 
     def step(x, mask, training, engine=COMPILED):
-        with tf.GradientTape() as tape, using(engine):
+        with tf.GradientTape() as tape, use_policy(engine):
             outputs = layer(x, mask=mask, training=training)
             loss = tf.reduce_sum(tf.sin(outputs[0]))
         return outputs, tape.gradient(loss, layer.trainable_weights)

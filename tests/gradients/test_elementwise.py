@@ -10,7 +10,7 @@ from reference.user_cells import DiagonalCell
 from training.support import assert_close, chain, gradient, normal, randomised
 
 import keras_rnnbook as rb
-from keras_rnnbook.engines import Engine, using, ways
+from keras_rnnbook.engines import UnrollPolicy, unrolls, use_policy
 from keras_rnnbook.ops import device
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -53,9 +53,9 @@ class Clipped(DiagonalCell):
         return [tf.clip_by_value(0.5 * state[0], -20, 20) + projected]
 
 
-class Parallel(Engine):
-    def choose(self, job):
-        return ways.parallel
+class Parallel(UnrollPolicy):
+    def select_unroll(self, job):
+        return unrolls.parallel_unroll
 
 
 def padded(steps=9):
@@ -123,7 +123,7 @@ def test_a_false_claim_is_refused_before_it_is_used(cell, fault):
     for method in "rtrl", "snap1":
         with pytest.raises(ValueError, match=fault):
             row_size(model, method)
-    with using(Parallel()), pytest.raises(ValueError, match=fault):
+    with use_policy(Parallel()), pytest.raises(ValueError, match=fault):
         model(normal(2, 5, 2))
 
 
@@ -139,7 +139,7 @@ def test_the_parallel_scan_equals_numpy_and_has_the_gradient_of_the_loop(name):
             loss = sum(tf.reduce_sum(tf.sin(y)) for y in outputs)
         return list(outputs), tape.gradient(loss, [x, *state, *layer.trainable_weights])
 
-    with using(Parallel()):
+    with use_policy(Parallel()):
         any_length = [tf.TensorSpec((None, None, 2), x.dtype)]
         outputs, found = (tf.function(run, any_length) if name == "min_gru" else run)(x)
     assert_close(outputs, networks.call(layer, catalogue.X, MASK, [s.numpy() for s in state]))
@@ -149,7 +149,7 @@ def test_the_parallel_scan_equals_numpy_and_has_the_gradient_of_the_loop(name):
 @pytest.mark.parametrize("gpu", [False, True])
 def test_a_gpu_gets_no_loop_over_steps(gpu, monkeypatch):
     monkeypatch.setattr(device, "has_gpu", lambda: gpu)
-    with using(Engine(xla=True)):
+    with use_policy(UnrollPolicy(xla=True)):
         traced = tf.function(catalogue.make("min_gru")).get_concrete_function(normal(2, 9, 2))
     assert ("While" not in str(traced.graph.as_graph_def())) == gpu
 

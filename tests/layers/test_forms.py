@@ -8,8 +8,8 @@ from reference.tools import assert_close, hide, normal, randomise
 
 import keras_rnnbook as rb
 from keras_rnnbook import _compat
-from keras_rnnbook.engines import passes, shards, using
-from keras_rnnbook.engines.choice import PLAIN
+from keras_rnnbook.engines import loop_passes, sharding, use_policy
+from keras_rnnbook.engines.policy import PLAIN
 from keras_rnnbook.ops import device
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -67,21 +67,21 @@ def test_fit_learns_the_same_in_the_form_for_a_gpu(monkeypatch, gradient):
     assert_close(fitted(), expected, 1e-9)
 
 
-@pytest.mark.parametrize(("rows", "cores"), [(16, 2), (25, 3)])
+@pytest.mark.parametrize(("rows", "count_cores"), [(16, 2), (25, 3)])
 def test_a_batch_shared_among_cores_gives_what_it_gives_whole(monkeypatch, rows, cores):
     options = {"dropout": 0.3, "recurrent_dropout": 0.3, "seed": 1}
     layer = randomise(L.GRU(4, return_sequences=True, return_state=True, **options), 2)
     mask = normal(rows, 6) > -0.5
-    x, counts, share = normal(rows, 6, 2), [], shards.side_by_side
+    x, counts, share = normal(rows, 6, 2), [], sharding.sharded_unroll
     expected = derivatives(layer, hide(x, mask), tf.constant(mask))
 
     def noted(job, **given):
         counts.append(given["shards"])
         return share(job, **given)
 
-    monkeypatch.setattr(device, "cores", lambda: cores)
-    monkeypatch.setattr(shards, "_LEAST_VALUES", 1)
-    monkeypatch.setattr(shards, "side_by_side", noted)
+    monkeypatch.setattr(device, "count_cores", lambda: cores)
+    monkeypatch.setattr(sharding, "_LEAST_VALUES", 1)
+    monkeypatch.setattr(sharding, "sharded_unroll", noted)
     assert_close(derivatives(layer, hide(x, mask), tf.constant(mask)), expected, 1e-12)
     assert counts == [cores]
 
@@ -100,8 +100,8 @@ class CentredCell(keras.layers.SimpleRNNCell):
 def test_a_batch_stays_whole_where_a_users_code_may_mix_its_rows(monkeypatch, cell):
     layer, x = randomise(L.RNN(cell()), 2), normal(16, 4, 2)
     expected = derivatives(layer, x)
-    monkeypatch.setattr(device, "cores", lambda: 2)
-    monkeypatch.setattr(shards, "_LEAST_VALUES", 1)
+    monkeypatch.setattr(device, "count_cores", lambda: 2)
+    monkeypatch.setattr(sharding, "_LEAST_VALUES", 1)
     assert_close(derivatives(layer, x), expected, 1e-12)
 
 
@@ -118,7 +118,7 @@ def test_one_row_in_one_kernel_gives_what_the_plain_loop_gives(monkeypatch, laye
     layer, x = randomise(layer(), 2, scale=0.05), normal(1, 6, 2)
     mask, calls, fuse = tf.constant([[1, 0, 1, 1, 1, 0]]) > 0, [], _compat.as_one_kernel
     monkeypatch.setattr(_compat, "as_one_kernel", lambda body: calls.append(body) or fuse(body))
-    with using(PLAIN):
+    with use_policy(PLAIN):
         expected = derivatives(layer, x, mask)
     assert_close(derivatives(layer, x, mask), expected, 1e-9)
     assert len(calls) == 2 * fused
@@ -143,7 +143,7 @@ def test_large_products_and_sums_around_one_kernel_stay_outside_it(options):
 
 
 def test_large_weights_as_the_left_operand_give_the_gradients_of_stock_keras(monkeypatch):
-    monkeypatch.setattr(passes, "_LARGE", 1)
+    monkeypatch.setattr(loop_passes, "_LARGE", 1)
     options = {"reset_after": False, "return_sequences": True}
     ours, stock = (randomise(s.GRU(3, **options), 2) for s in (L, keras.layers))
     x = normal(4, 5, 2)

@@ -32,10 +32,10 @@ def test_wrong_lags_are_refused(given):
     "lags", [[0], [0, 1, 2], [3, 0], [9], [[2, 0], [1]], [[], [0, 1]]], ids=str
 )
 def test_steps_and_sequences_read_the_same_past(lags):
-    delay, x = DelayLine.of("delays", lags, 2), normal(1, 5, 2)
+    delay, x = DelayLine.from_lags("delays", lags, 2), normal(1, 5, 2)
     history = np.vstack([x[0, ::-1], np.zeros((9, 2))])
     line = start = tf.zeros((1, delay.size), "float64")
-    pieces, end = delay.run(start, tf.constant(x), tf.constant([5]))
+    pieces, end = delay.read_sequence(start, tf.constant(x), tf.constant([5]))
     for t in range(5):
         expected = np.array([taps(history[4 - t :], lags)])
         assert_close(tf.concat(delay.read(line, x[:, t]), 1), expected, 0)

@@ -2,14 +2,14 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from keras_rnnbook.ops.checks import required
+from keras_rnnbook.ops.assertions import with_assertion
 
 GOOD, BAD = np.float32([[1, 2]]), np.float32([[1, -2]])
 
 
 def checked(portable, dtype="float32"):
     def function(x):
-        y = required(tf.reduce_all(x > 0), tf.cast(x, dtype), "x must be positive.", portable)
+        y = with_assertion(tf.reduce_all(x > 0), tf.cast(x, dtype), "x must be positive.", portable)
         assert y.shape == x.shape
         return y
 

@@ -3,7 +3,7 @@ import pytest
 import tensorflow as tf
 from reference.tools import assert_close, normal
 
-from keras_rnnbook.ops.buckets import bucket
+from keras_rnnbook.ops.buckets import bucket_length
 from keras_rnnbook.ops.scan import scan
 
 
@@ -26,7 +26,7 @@ def test_scan_visits_only_the_first_rows(reverse, xla):
 
 def test_buckets_are_few_and_waste_little():
     lengths = [*range(1100), *range(1100, 200_000, 97)]
-    sizes = [bucket(n) for n in lengths]
+    sizes = [bucket_length(n) for n in lengths]
     assert len(set(sizes[:1001])) <= 6
     assert len(set(sizes)) <= 40
     for n, size in zip(lengths, sizes, strict=True):
@@ -35,4 +35,4 @@ def test_buckets_are_few_and_waste_little():
 
 @pytest.mark.parametrize("steps", [0, 32, 33, 1024, 1025, 100_000])
 def test_bucket_is_the_same_in_the_graph(steps):
-    assert int(bucket(tf.constant(steps))) == bucket(steps)
+    assert int(bucket_length(tf.constant(steps))) == bucket_length(steps)

@@ -26,8 +26,8 @@ from keras_rnnbook.graph import Signal
 from keras_rnnbook.online.feed import Feed
 from keras_rnnbook.online.forecaster import OnlineForecaster
 from keras_rnnbook.online.learner import OnlineLearner, opened, rows_of, twin_of
-from keras_rnnbook.ops import partition, wide
-from keras_rnnbook.ops.checks import required
+from keras_rnnbook.ops import accumulation_dtype, partition
+from keras_rnnbook.ops.assertions import with_assertion
 from keras_rnnbook.training import Objective, form_of, ignored_classes
 
 _OPTIMIZERS = keras.optimizers.SGD, keras.optimizers.RMSprop, keras.optimizers.Adam
@@ -130,7 +130,7 @@ def _with_known_classes(objective: Objective, targets: Tensors) -> Tensors:
             for ignored in ignored_classes(term.loss, output):
                 wrong &= y != ignored
             rule = f"classes must be at least 0 and below {count}"
-            targets[i] = required(~tf.reduce_any(wrong), y, rule, portable=True)
+            targets[i] = with_assertion(~tf.reduce_any(wrong), y, rule, portable=True)
     return targets
 
 
@@ -139,7 +139,9 @@ def _targets(objective: Objective, steps: int | None, rows: int) -> dict[str, tf
     for term in objective.terms:
         y, name = graph.outputs[term.output], graph.output_names[term.output]
         shape = y.spec(rows, steps and steps // y.timing.hop).shape
-        spec = tf.TensorSpec(shape[:-1] if form_of(term.loss, y).narrow else shape, wide(y.dtype))
+        spec = tf.TensorSpec(
+            shape[:-1] if form_of(term.loss, y).narrow else shape, accumulation_dtype(y.dtype)
+        )
         specs["target" if len(graph.outputs) == 1 else f"target_{name}"] = spec
     return specs
 

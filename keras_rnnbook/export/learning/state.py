@@ -13,7 +13,7 @@ from keras_rnnbook.export.endpoints import signature_keys, state_names
 from keras_rnnbook.graph import conform
 from keras_rnnbook.online.learner import OnlineLearner, opened, twin_of
 from keras_rnnbook.online.windows import Position
-from keras_rnnbook.ops import apply
+from keras_rnnbook.ops import map_tensors
 
 # JSON has neither NaN nor infinity, which a feed's memory holds. These stand for them.
 _INFINITY, _NAN = 2.0**127, 2.0**126
@@ -38,7 +38,7 @@ class Layout:
         with opened(twin) as (windows, feed):
             variables = windows.pure.trainable, twin.model.optimizer.variables
             held = Held(windows.position(rows), *variables, feed.conditioning())
-        self.start: Held = apply(np.array, held)
+        self.start: Held = map_tensors(np.array, held)
         self.started = _checks.unique("learner_started", windows.pure.state)
         self.specs = {self.started: tf.TensorSpec((rows, 1))}
         self._names: list[str | None] = []  # for each leaf; None if it never changes
@@ -109,7 +109,7 @@ def load_state(learner: OnlineLearner, state: Mapping[str, ArrayLike]) -> None:
     rows = max(np.shape(given.get("state_learner_started", 0))[:1], default=0) or 1
     with opened(learner):
         layout = Layout(twin_of(learner, rows), rows)
-        held = apply(np.array, layout.read(_checked(given, layout)))
+        held = map_tensors(np.array, layout.read(_checked(given, layout)))
         with opened(learner, rows) as (windows, feed):
             variables = windows.pure.trainable + learner.model.optimizer.variables
             for variable, value in zip(variables, held.weights + held.optimizer, strict=True):

@@ -10,7 +10,13 @@ import tensorflow as tf
 
 from keras_rnnbook import _compat
 from keras_rnnbook._types import T, Tensors
-from keras_rnnbook.engines import Engine, Job, Unrolled, using, ways
+from keras_rnnbook.engines import (
+    StaticUnrollPolicy,
+    UnrollInputs,
+    UnrollPolicy,
+    unrolls,
+    use_policy,
+)
 from keras_rnnbook.export.ids import checking_copies, embeddings
 from keras_rnnbook.export.learning.arrays import Traced, tensor
 from keras_rnnbook.export.learning.lowering import standard_operations
@@ -21,15 +27,27 @@ from keras_rnnbook.graph.timing import Timing
 from keras_rnnbook.online.learner import OnlineLearner, opened
 from keras_rnnbook.online.program import learned, predicted, summary_targets
 from keras_rnnbook.online.windows import Position
-from keras_rnnbook.ops import apply, flatten, masks, scan, shaped_like, swap, unflatten
+from keras_rnnbook.ops import (
+    ensure_shapes_like,
+    flatten,
+    map_tensors,
+    masks,
+    scan,
+    swap_batch_time,
+    unflatten,
+)
 from keras_rnnbook.training import TrainState, UpdateStep
 
 
-class _Untaped(Engine):
+class _Untaped(UnrollPolicy):
     """No file can hold the gradient of a loop."""
 
-    def choose(self, job: Job) -> ways.Way:
-        return Unrolled().choose(job) if _compat.tape_is_recording() else super().choose(job)
+    def select_unroll(self, job: UnrollInputs) -> unrolls.UnrollFn:
+        return (
+            StaticUnrollPolicy().select_unroll(job)
+            if _compat.tape_is_recording()
+            else super().select_unroll(job)
+        )
 
 
 class LearningStep:
@@ -54,10 +72,10 @@ class LearningStep:
         """A chunk's predictions, with zeros in the warm-up, and what is held after it."""
         pure, signals = self.pure, self.pure.graph.outputs
         chunk, changing = pure.batch(inputs, None), self._changing(start)
-        with using(_Untaped(portable=True)), standard_operations():
+        with use_policy(_Untaped(portable=True)), standard_operations():
             last = self._last_steps(chunk, start) if pure.has_summaries else None
             spread = list(map(partial(self._spread, last), self.objective.terms, targets))
-            final = None if last is None else masks.last(tf.ones_like(last))
+            final = None if last is None else masks.last_step_mask(tf.ones_like(last))
 
             def body(carry: Any, hop: Batch, ends: tf.Tensor | None) -> tuple[Any, Tensors]:
                 held, closing, outputs = self._hop(self._with(start, carry[0]), hop, carry[1], ends)
@@ -71,7 +89,7 @@ class LearningStep:
                 [y.dtype for y in signals],
             )
         outputs = [
-            pure.clock.unfold(y, signal.timing) if signal.timed else masks.first(y, last)
+            pure.clock.unfold(y, signal.timing) if signal.timed else masks.first_valid_step(y, last)
             for signal, y in zip(signals, outputs, strict=True)
         ]
         return outputs, self._with(start, after)
@@ -111,7 +129,9 @@ class LearningStep:
     def _present(self, memory: dict[str, Any], hop: Batch) -> Batch:
         """The hop as the model takes it. The feed moves on from `memory`."""
         feed = self._feed
-        feed.restore_conditioning(apply(lambda x: Traced(x) if tf.is_tensor(x) else x, memory))
+        feed.restore_conditioning(
+            map_tensors(lambda x: Traced(x) if tf.is_tensor(x) else x, memory)
+        )
         hop = hop.map(Traced)
         inputs = _raw(hop.inputs, feed.inputs.readings)
         targets = _raw(hop.targets, feed.raw_targets)
@@ -129,7 +149,7 @@ class LearningStep:
 
         window, within = position.waiting.map(placed, due), at <= position.count
         return window._replace(
-            masks=apply(partial(masks.select, within), window.masks),
+            masks=map_tensors(partial(masks.select, within), window.masks),
             targets=[masks.select(within, y, tf.constant(np.nan, y.dtype)) for y in window.targets],
         )
 
@@ -148,7 +168,9 @@ class LearningStep:
             return list(map(tf.identity, flatten(new)))
 
         flat = tf.cond(wanted, update, lambda: list(map(tf.identity, flatten(before))))
-        weights, optimizer, carry, usual, state = shaped_like(unflatten(before, flat), before)
+        weights, optimizer, carry, usual, state = ensure_shapes_like(
+            unflatten(before, flat), before
+        )
         position = position._replace(carry=carry, usual=usual, state=state)
         return Held(position, weights, optimizer, held.feed)
 
@@ -174,7 +196,7 @@ class LearningStep:
         timed = [x if s.timed else None for s, x in zip(signals, chunk.inputs, strict=True)]
 
         def step(carry: T, row: Any) -> tuple[T, Tensors]:
-            xs, ys, flag = apply(
+            xs, ys, flag = map_tensors(
                 lambda x: tf.ensure_shape(x, [self._rows, *x.shape[1:]])[:, None], row
             )
             xs = [whole if x is None else x for x, whole in zip(xs, chunk.inputs, strict=True)]
@@ -184,10 +206,10 @@ class LearningStep:
 
         rows = timed, list(chunk.targets), flags
         if flatten(timed)[0].shape[1] == 1:
-            carry, results = step(carry, apply(lambda x: tf.squeeze(x, 1), rows))
+            carry, results = step(carry, map_tensors(lambda x: tf.squeeze(x, 1), rows))
             return carry, [y[:, None] for y in results]
-        carry, stacks = scan(step, carry, apply(swap, rows), dtypes)
-        return carry, list(map(swap, stacks))
+        carry, stacks = scan(step, carry, map_tensors(swap_batch_time, rows), dtypes)
+        return carry, list(map(swap_batch_time, stacks))
 
     def _spread(self, last: tf.Tensor, term: _compat.Term, y: tf.Tensor) -> tf.Tensor:
         """A target as a batch holds it."""
@@ -210,7 +232,7 @@ class LearningStep:
     @staticmethod
     def _with(held: T, changed: Tensors) -> T:
         new = iter(changed)
-        return apply(lambda x: next(new) if tf.is_tensor(x) else x, held)
+        return map_tensors(lambda x: next(new) if tf.is_tensor(x) else x, held)
 
 
 def _raw(arrays: Sequence[Traced], places: Collection[int]) -> list[Traced]:
@@ -220,10 +242,10 @@ def _raw(arrays: Sequence[Traced], places: Collection[int]) -> list[Traced]:
 def _filled(window: Batch) -> Batch:
     """As `Batch.filled` does for arrays."""
     if (size := window.mask.shape.num_elements()) == 1:  # Then all is valid, and no step need ask.
-        return window._replace(masks=apply(tf.ones_like, window.masks))
+        return window._replace(masks=map_tensors(tf.ones_like, window.masks))
 
     def fill(x: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
-        donor = masks.first(
+        donor = masks.first_valid_step(
             tf.reshape(x, [1, size, *x.shape[2:]]), tf.reshape(window.mask, [1, -1])
         )
         finite = tf.math.is_finite(x) if mask is None and x.dtype.is_floating else mask

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from keras_rnnbook import _compat
 from keras_rnnbook._types import Config
-from keras_rnnbook.engines import using
+from keras_rnnbook.engines import use_policy
 from keras_rnnbook.export import host, nans
 from keras_rnnbook.export.endpoints import Endpoint, state_names
 from keras_rnnbook.export.onnx import control_flow
@@ -37,7 +37,7 @@ def convert(endpoint: Endpoint, nodes: NativeNodes, opset: int) -> Converted:
     outputs = {f"rnnbook_output_{i:04}": name for i, name in enumerate(endpoint.outputs)}
     specs = endpoint.specs(inputs)
     body = _compat.function(lambda *x: dict(zip(outputs, endpoint.function(*x), strict=True)))
-    with _complaints() as complaints, using(nodes), quiet_masks():
+    with _complaints() as complaints, use_policy(nodes), quiet_masks():
         own = {PLACEHOLDER: nodes.convert, **HANDLERS}
         handlers: Config = {kind: (handler, []) for kind, handler in own.items()}
         with nullcontext() if endpoint.pure else nans.kept_in_onnx():  # A learner skips a NaN.

@@ -14,11 +14,11 @@ import tensorflow as tf
 from keras_rnnbook import _checks
 from keras_rnnbook._types import Arrays, State
 from keras_rnnbook.cells import Cell, GRUCell, LSTMCell, NARXCell, SRNCell, StackedCell
-from keras_rnnbook.cells.base import output_piece
-from keras_rnnbook.cells.foreign import given_cell
-from keras_rnnbook.engines import Engine, Job, Result, ways
-from keras_rnnbook.layers.streamable import Streamed
-from keras_rnnbook.ops import masks, swap
+from keras_rnnbook.cells.base import output_state_index
+from keras_rnnbook.cells.keras_adapter import unwrap_cell
+from keras_rnnbook.engines import UnrollInputs, UnrollPolicy, UnrollResult, unrolls
+from keras_rnnbook.layers.streamable import StreamResult
+from keras_rnnbook.ops import masks, swap_batch_time
 
 PLACEHOLDER = "PyFunc"
 # Each operator, and the places of its gates in Keras's order: ONNX has `iofc` and `zrh`.
@@ -28,12 +28,12 @@ _ACTIVATIONS = [(keras.activations.get(name.lower()), name) for name in ("Tanh",
 _SLOW_FROM = 512
 _WIDE = 16  # units, with which the largest batch that an export is checked on reaches the Loop
 _WITHOUT_LOOP = {
-    ways.single_step: "matrix products, one step a call",
-    ways.convolution: "convolution, no loop",
+    unrolls.single_step_unroll: "matrix products, one step a call",
+    unrolls.convolution_unroll: "convolution, no loop",
 }
 
 
-class NativeNodes(Engine):
+class NativeNodes(UnrollPolicy):
     """The engine of an ONNX export."""
 
     def __init__(self) -> None:
@@ -41,15 +41,15 @@ class NativeNodes(Engine):
         self.outcomes: dict[Cell, str] = {}  # what became of each
         self._cells: dict[str, tuple[Cell, Arrays]] = {}
 
-    def choose(self, job: Job) -> ways.Way:
-        way, parts, cell = super().choose(job), _parts(job.cell), given_cell(job.cell)
+    def select_unroll(self, job: UnrollInputs) -> unrolls.UnrollFn:
+        way, parts, cell = super().select_unroll(job), _parts(job.cell), unwrap_cell(job.cell)
         if way in _WITHOUT_LOOP:
             self.outcomes[cell] = _WITHOUT_LOOP[way]
         elif reason := next(filter(None, map(_obstacle, parts)), None):
             self.outcomes[cell] = f"Loop: ONNX Runtime has no node for {reason}"
         else:
             self.outcomes[cell] = ", ".join(f"{_OPERATORS[type(c)][0]} node" for c in parts)
-            node = partial(ways.packed, kernel=partial(self._emit, parts, job.state))
+            node = partial(unrolls.packed_unroll, kernel=partial(self._emit, parts, job.state))
             if all(type(c) is SRNCell and c.units >= _WIDE for c in parts):
                 rows = max(_SLOW_FROM // max(c.units for c in parts), 1)
                 self.outcomes[cell] += f"; a Loop for more than {rows} row(s), where it is faster"
@@ -57,7 +57,9 @@ class NativeNodes(Engine):
             return node
         return way
 
-    def _emit(self, parts: list[Cell], state: State, x: tf.Tensor, lengths: tf.Tensor) -> Streamed:
+    def _emit(
+        self, parts: list[Cell], state: State, x: tf.Tensor, lengths: tf.Tensor
+    ) -> StreamResult:
         # ONNX Runtime dies of an empty batch, and before 1.26 of a row without steps.
         rows, valid, poison = tf.shape(x)[:1], lengths > 0, _poison(x, state)
         extra = tf.maximum(1 - rows, 0)
@@ -66,7 +68,10 @@ class NativeNodes(Engine):
         def padded(x: tf.Tensor) -> tf.Tensor:
             return tf.pad(x, margins)
 
-        x, after = padded(swap(x)), list[tf.Tensor]()  # It takes time-major sequences only.
+        x, after = (
+            padded(swap_batch_time(x)),
+            list[tf.Tensor](),
+        )  # It takes time-major sequences only.
         lengths = tf.maximum(tf.pad(lengths, margins[1:2]), 1)
         for cell in parts:
             own = state[len(after) : len(after) + len(cell.state_size)]
@@ -83,7 +88,7 @@ class NativeNodes(Engine):
             return tf.ensure_shape(tf.strided_slice(y, [0], rows), y.shape)
 
         after = [unpadded(piece) + tf.reduce_sum(poison, axis=1) for piece in after]
-        return unpadded(swap(x)) + poison, masks.select_state(valid, after, state)
+        return unpadded(swap_batch_time(x)) + poison, masks.select_state(valid, after, state)
 
     def convert(self, graph: Any, node: Any, name: str, _: object) -> None:
         """tf2onnx's handler for a placeholder."""
@@ -105,14 +110,16 @@ class NativeNodes(Engine):
         graph.make_node(operator, [x, *constants, *rest], attributes, name=name, **results)
 
 
-def _by_batch_size(rows: int, few: ways.Way, many: ways.Way, job: Job) -> Result:
-    def branch(way: ways.Way) -> Streamed:
-        outputs, _, state = way(job._replace(every_step=True))
+def _by_batch_size(
+    rows: int, few: unrolls.UnrollFn, many: unrolls.UnrollFn, job: UnrollInputs
+) -> UnrollResult:
+    def branch(way: unrolls.UnrollFn) -> StreamResult:
+        outputs, _, state = way(job._replace(return_sequences=True))
         return outputs, state  # tf2onnx loses a tensor that a branch returns twice.
 
     large = (tf.shape(job.x)[0] > rows) & (tf.shape(job.x)[1] > 0)
     outputs, state = tf.cond(large, partial(branch, many), partial(branch, few))
-    return Result(outputs, state[output_piece(job.cell) or 0], state)
+    return UnrollResult(outputs, state[output_state_index(job.cell) or 0], state)
 
 
 def _poison(x: tf.Tensor, state: State) -> tf.Tensor:
@@ -136,7 +143,7 @@ def _obstacle(cell: Cell) -> str | None:
     if type(cell) is NARXCell:
         return "a closed NARX loop"
     if type(cell) not in _OPERATORS:
-        return f"the cell {type(given_cell(cell)).__name__}"
+        return f"the cell {type(unwrap_cell(cell)).__name__}"
     if _checks.is_users(cell.step) or _checks.is_users(cell.project):
         return "a step of your own"
     if cell.layer_norm:

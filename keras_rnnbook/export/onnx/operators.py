@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from keras_rnnbook.ops.checks import node_name
+from keras_rnnbook.ops.assertions import to_node_name
 
 if TYPE_CHECKING:
     from tf2onnx.graph import Graph, Node
@@ -43,7 +43,7 @@ class Builder:
         # The zero gives an empty tensor a largest value.
         flags = self("Concat", flags, self.constant([0], np.int64), axis=0)
         shape = self("Add", self.constant([1, 1], np.int64), self("ReduceMax", flags, keepdims=0))
-        given, name = [self.constant([1], np.int64), shape], make_name(node_name(message))
+        given, name = [self.constant([1], np.int64), shape], make_name(to_node_name(message))
         matrix = self.graph.make_node("Reshape", given, name=name).output[0]
         return self("ReduceMax", matrix, keepdims=0)
 

@@ -36,7 +36,7 @@ class Attending(MaskRule):
             xs = [_compat.set_mask(tf.identity(x), steps_of(x)) for x in xs]
             y, *scores = self.run(xs, training)
             return [_compat.under_mask(y, steps_of(query)), *scores]
-        valid = [masks.full(steps_of(x), x) for x in (query, value)]
+        valid = [masks.materialize(steps_of(x), x) for x in (query, value)]
         y, *scores = self._on_packed(xs, valid, training)
         y = _compat.set_mask(_along(1, masks.unpack, y, valid[0]), steps_of(query))
         return [y, *(_along_both(masks.unpack, x, valid) for x in scores)]
@@ -44,7 +44,7 @@ class Attending(MaskRule):
     def _on_packed(self, xs: Tensors, valid: Tensors, training: Training) -> Tensors:
         given = dict(zip(self.call.inputs, xs, strict=True))
         named = self._named(*self.arguments(xs, training))
-        fronts = [masks.leading(masks.lengths(mask), tf.shape(mask)[1]) for mask in valid]
+        fronts = [masks.from_lengths(masks.lengths(mask), tf.shape(mask)[1]) for mask in valid]
         sides = [0, 1, 1][: len(self._sequences)]  # The keys go with the values.
         packed = [
             _compat.set_mask(_along(1, masks.pack, given[x], valid[side]), fronts[side])

@@ -13,8 +13,8 @@ from keras_rnnbook.graph.calls import Call, Graph, Signal, Signals, opens_plainl
 from keras_rnnbook.graph.masking.readers import makes_masks
 from keras_rnnbook.graph.masking.rules import Training, bare, mask_of, refusal
 from keras_rnnbook.graph.masking.stepwise import PerStep
-from keras_rnnbook.layers.time_distributed import unfolded
-from keras_rnnbook.ops import fold, masks, pad_to
+from keras_rnnbook.layers.time_distributed import restore_time_axis
+from keras_rnnbook.ops import masks, merge_leading_axes, pad_to
 
 
 class Distributed(PerStep):
@@ -34,30 +34,32 @@ class Distributed(PerStep):
 
     def find(self, xs: Tensors, place: int) -> tf.Tensor:
         (x,) = self._inner.graph.inputs
-        return unfolded(self._inner.input_masks({x: fold(xs[place])})[x], xs[place])
+        return restore_time_axis(
+            self._inner.input_masks({x: merge_leading_axes(xs[place])})[x], xs[place]
+        )
 
     def checked(self, xs: Tensors) -> Tensors:
-        return self._inner.checked_ids([fold(xs[self._place])])
+        return self._inner.checked_ids([merge_leading_axes(xs[self._place])])
 
     def masked(self, xs: Tensors, training: Training) -> Tensors:
         x, mask = xs[self._place], self.mask(xs)
-        mask = masks.both(mask, self.find(xs, self._place) if self.searched else None)
+        mask = masks.intersect(mask, self.find(xs, self._place) if self.searched else None)
         if mask is None:
             return self.run(xs, training)
         if self._has_statistics and self.mode(training):
-            y = self._on_valid_steps(x, masks.of_steps(mask))
+            y = self._on_valid_steps(x, masks.to_step_mask(mask))
         elif mask.shape.rank > 2 or self.searched:
             y = self._on_rows(_compat.under_mask(x, mask), training)
         else:
             return super().masked(xs, training)
-        return [_compat.under_mask(y, masks.both(mask_of(y), masks.of_steps(mask)))]
+        return [_compat.under_mask(y, masks.intersect(mask_of(y), masks.to_step_mask(mask)))]
 
     unmasked = masked
 
     def _on_rows(self, x: tf.Tensor, training: Training) -> tf.Tensor:
-        mask: Mask = fold(_compat.get_mask(x))
-        (y,) = self._inner([_compat.set_mask(fold(x), mask)], self.mode(training))
-        return _compat.set_mask(unfolded(y, x), unfolded(mask_of(y), x))
+        mask: Mask = merge_leading_axes(_compat.get_mask(x))
+        (y,) = self._inner([_compat.set_mask(merge_leading_axes(x), mask)], self.mode(training))
+        return _compat.set_mask(restore_time_axis(y, x), restore_time_axis(mask_of(y), x))
 
     def _on_valid_steps(self, x: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
         """Keras takes batch statistics for each step, or if it cannot count them, for all."""
@@ -68,8 +70,10 @@ class Distributed(PerStep):
                 "`jit_compile=True`, or use `BatchNormalization` without `TimeDistributed`",
             )
         if (steps := x.shape[1]) is None:
-            return unfolded(self._on_valid_rows(fold(x), fold(mask)), x)
-        packed, valid = masks.pack(x, mask), masks.leading(masks.lengths(mask), steps)
+            return restore_time_axis(
+                self._on_valid_rows(merge_leading_axes(x), merge_leading_axes(mask)), x
+            )
+        packed, valid = masks.pack(x, mask), masks.from_lengths(masks.lengths(mask), steps)
         ys = [self._on_valid_rows(packed[:, t], valid[:, t]) for t in range(steps)]
         return masks.unpack(tf.stack(ys, axis=1), mask)
 

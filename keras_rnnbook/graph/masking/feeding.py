@@ -29,7 +29,7 @@ class WithMasks(Plain):
         self.layout, self.marks = layout, marks
 
     def masked(self, xs: Tensors, training: Training) -> Tensors:
-        found = [reduce(masks.either, [steps_of(xs[i]) for i in g]) for g in self.layout.groups]
+        found = [reduce(masks.union, [steps_of(xs[i]) for i in g]) for g in self.layout.groups]
         xs = list(xs)
         for group, mask in zip(self.layout.groups, found, strict=True):
             for i in group if mask is not None else []:
@@ -48,7 +48,7 @@ class WithMasks(Plain):
     def placed(self, y: tf.Tensor, mask: Mask, length: Length, xs: Tensors) -> tf.Tensor:
         own = mask_of(y)
         fits = own is not None and own.shape.rank <= y.shape.rank and length == Length()
-        return under_mask(y, masks.both(mask, tf.cast(own, tf.bool) if fits else None))
+        return under_mask(y, masks.intersect(mask, tf.cast(own, tf.bool) if fits else None))
 
     def _filled(self, xs: Tensors, i: int, mask: tf.Tensor, training: Training) -> tf.Tensor:
         x = under_mask(xs[i], mask if mask_of(xs[i]) is None else mask_of(xs[i]))
@@ -96,7 +96,7 @@ class PaddedRight(WithMasks):
         own = mask_of(y) if length == Length() else None
         moved = map_prediction(lambda x: tf.ensure_shape(masks.unpack(x, placed), x.shape), y)
         own = None if own is None else masks.unpack(tf.cast(own, tf.bool), placed)
-        return _compat.set_mask(moved, masks.both(tf.ensure_shape(placed, y.shape[:2]), own))
+        return _compat.set_mask(moved, masks.intersect(tf.ensure_shape(placed, y.shape[:2]), own))
 
 
 class RowByRow(PaddedRight):
@@ -110,7 +110,7 @@ class RowByRow(PaddedRight):
                 "`jit_compile=True`, or let the layer take a `mask`",
             )
         layout, shapes = self.layout, [list(y.shape) for y in self.call.outputs]
-        found = [masks.full(m, xs[g[0]]) for g, m in zip(layout.groups, found, strict=True)]
+        found = [masks.materialize(m, xs[g[0]]) for g, m in zip(layout.groups, found, strict=True)]
         usable = [masks.lengths(mask) > 0 for mask in found]
         sizes = {}
         for k, (axes, length) in enumerate(zip(layout.axes, layout.lengths, strict=True)):
@@ -135,7 +135,7 @@ class RowByRow(PaddedRight):
             tf.autograph.experimental.do_not_convert(row), rows, fn_output_signature=dtypes
         )
         ys = [tf.ensure_shape(y, [None, *shape[1:]]) for y, shape in zip(ys, shapes, strict=True)]
-        return [blanked(y, reduce(masks.both, usable)) for y in ys]
+        return [blanked(y, reduce(masks.intersect, usable)) for y in ys]
 
 
 class Opened(Plain):

@@ -41,7 +41,7 @@ class Guided(WithMasks):
 
     def unmasked(self, xs: Tensors, training: Training) -> Tensors:
         """A mask may yet start within the call."""
-        return self.outputs(xs, [masks.full(None, xs[self.layout.groups[0][0]])], training)
+        return self.outputs(xs, [masks.materialize(None, xs[self.layout.groups[0][0]])], training)
 
     def placed(self, y: tf.Tensor, mask: Mask, length: Length, xs: Tensors) -> tf.Tensor:
         return y

@@ -19,7 +19,7 @@ from keras_rnnbook.graph.masking.plan import Plan, ancestors
 from keras_rnnbook.graph.masking.readers import holds_embeddings, makes_masks
 from keras_rnnbook.graph.masking.rules import MaskRule, Training, bare, mask_of, steps_of
 from keras_rnnbook.graph.masking.stepwise import Masker, PerStep, is_masker
-from keras_rnnbook.layers.mending import needs_mending
+from keras_rnnbook.layers.patching import needs_patching
 from keras_rnnbook.layers.time_distributed import is_time_distributed
 from keras_rnnbook.ops import masks
 
@@ -47,7 +47,7 @@ class MaskedGraph:
         self.graph, self._nested = graph, _compat.Cache()
         self.makes_masks = any(map(starts_a_mask, graph.calls))
         parts = [x for call in graph.calls for x in trials.layers_of(call.operation)]
-        special = any(holds_embeddings(x) or needs_mending(x) or is_users(type(x)) for x in parts)
+        special = any(holds_embeddings(x) or needs_patching(x) or is_users(type(x)) for x in parts)
         # Whether, on inputs without masks, it does just what Keras would.
         self.is_plain = not (self.makes_masks or special)
 
@@ -75,15 +75,15 @@ class MaskedGraph:
         opinions = [(x, _has_no_nan(values[x])) for x in plan.gaps]
         for rule, place in plan.searches:
             mask = rule.find([values[x] for x in rule.call.inputs], place)
-            opinions.append((rule.call.inputs[place], masks.of_steps(mask)))
+            opinions.append((rule.call.inputs[place], masks.to_step_mask(mask)))
         for signal, mask in opinions:
             for x in plan.timelines[signal].inputs:
-                found[x] = masks.either(found.get(x), mask)
-        own = {x: masks.both(mask_of(tensor), found.get(x)) for x, tensor in given.items()}
+                found[x] = masks.union(found.get(x), mask)
+        own = {x: masks.intersect(mask_of(tensor), found.get(x)) for x, tensor in given.items()}
 
         def borrowed(x: Signal) -> Mask:
-            others = [masks.of_steps(own[y]) for y in given if y in plan.partners[x]]
-            return reduce(masks.either, others)
+            others = [masks.to_step_mask(own[y]) for y in given if y in plan.partners[x]]
+            return reduce(masks.union, others)
 
         every = {x: borrowed(x) if mask is None else mask for x, mask in own.items()}
         return {x: mask for x, mask in every.items() if mask is not None}
@@ -171,4 +171,4 @@ def _evaluated(rules: list[MaskRule], given: Values) -> Values:
 
 def _has_no_nan(x: tf.Tensor) -> tf.Tensor:
     gaps = keras.ops.isnan(x)
-    return masks.of_steps(~(tf.reduce_any(gaps, axis=-1) if x.shape.rank > 2 else gaps))
+    return masks.to_step_mask(~(tf.reduce_any(gaps, axis=-1) if x.shape.rank > 2 else gaps))

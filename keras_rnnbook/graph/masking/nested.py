@@ -5,7 +5,7 @@ import tensorflow as tf
 
 from keras_rnnbook import _compat, trials
 from keras_rnnbook._types import Arrays, Tensors
-from keras_rnnbook.engines import current_engine
+from keras_rnnbook.engines import current_policy
 from keras_rnnbook.graph.masking import reductions
 from keras_rnnbook.graph.masking.distributed import Distributed
 from keras_rnnbook.graph.masking.opaque import reads_masks
@@ -14,7 +14,7 @@ from keras_rnnbook.graph.masking.stepwise import PerStep
 from keras_rnnbook.graph.masking.trial import Trial
 from keras_rnnbook.graph.per_step import is_stock
 from keras_rnnbook.ops import masks
-from keras_rnnbook.ops.checks import required
+from keras_rnnbook.ops.assertions import with_assertion
 
 
 def padded_within(rule: MaskRule, xs: Tensors) -> list[int]:
@@ -41,8 +41,8 @@ class Nested:
 
     def _checked(self, x: tf.Tensor) -> tf.Tensor:
         mask: tf.Tensor = mask_of(x)
-        steps = masks.of_steps(mask)
-        holds = tf.reduce_all(mask | ~masks.expanded(steps, mask.shape.rank))
+        steps = masks.to_step_mask(mask)
+        holds = tf.reduce_all(mask | ~masks.expand_to_rank(steps, mask.shape.rank))
         error = refusal(
             self._rule.call,
             "would read the padding within a step. Put it into `TimeDistributed`, where it takes "
@@ -50,7 +50,9 @@ class Nested:
         )
         if tf.executing_eagerly() and not holds:
             raise error
-        return _compat.set_mask(required(holds, x, str(error), current_engine().portable), steps)
+        return _compat.set_mask(
+            with_assertion(holds, x, str(error), current_policy().portable), steps
+        )
 
     def _treats_each_alone(self, rule: MaskRule) -> bool:
         """Whether, without the first entry along axis 2, its outputs lack just that entry."""

@@ -82,7 +82,7 @@ class Opaque(MaskRule):
     def __call__(self, xs: Tensors, training: Training) -> Tensors:
         xs = self.checked(xs)
         for i in self.searched:
-            xs[i] = _compat.under_mask(xs[i], masks.both(mask_of(xs[i]), self.find(xs, i)))
+            xs[i] = _compat.under_mask(xs[i], masks.intersect(mask_of(xs[i]), self.find(xs, i)))
         if self._readers.hides_a_masker or any(mask_of(x) is not None for x in xs):
             return self._way(xs, training)
         return super().__call__(xs, training)

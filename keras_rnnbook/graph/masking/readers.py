@@ -49,7 +49,7 @@ class Readers:
         """The steps of an input that any of its readers takes for valid."""
         found = [unpadded(x.layer, x.part(xs)) for x in self._maskers if x.place == place]
         found = found or [tf.cast(self._operation.compute_mask(xs[0], None), tf.bool)]
-        return reduce(tf.logical_or, map(masks.of_steps, found))
+        return reduce(tf.logical_or, map(masks.to_step_mask, found))
 
     def checked(self, xs: Tensors) -> Tensors:
         xs = list(xs)

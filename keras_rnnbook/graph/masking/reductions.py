@@ -11,7 +11,7 @@ from keras_rnnbook.graph.calls import Call, Signal
 from keras_rnnbook.graph.masking.rules import KEPT, MaskRule, Training, bare, blanked
 from keras_rnnbook.graph.masking.windows import lowest
 from keras_rnnbook.graph.per_step import axes_of
-from keras_rnnbook.ops import masks, wide
+from keras_rnnbook.ops import accumulation_dtype, masks
 
 _NEUTRAL = {
     "Any Cumsum Mean Sum": lambda dtype: tf.zeros((), dtype),
@@ -47,13 +47,15 @@ class Reduction(MaskRule):
         if self.kind in _KEEP_THE_SHAPE:
             return [under_mask(blanked(y, mask), mask)]
         keeps_axes = y.shape.rank == x.shape.rank
-        valid = tf.cast(masks.expanded(mask, x.shape.rank), wide(_floating(y.dtype)))
+        valid = tf.cast(
+            masks.expand_to_rank(mask, x.shape.rank), accumulation_dtype(_floating(y.dtype))
+        )
         share = tf.reduce_mean(valid, self.axes, keepdims=keeps_axes)
         if self.kind == "Mean":
             y = tf.cast(tf.math.divide_no_nan(tf.cast(y, share.dtype), share), y.dtype)
         else:
             y = map_prediction(lambda y: masks.select(share > 0, y), y)
-        return [under_mask(y, masks.of_steps(mask) if self.per_step else None)]
+        return [under_mask(y, masks.to_step_mask(mask) if self.per_step else None)]
 
 
 def reduction(call: Call) -> MaskRule | None:

@@ -12,7 +12,7 @@ from keras_rnnbook._compat import get_mask, under_mask
 from keras_rnnbook._types import Config, Mask, Tensors
 from keras_rnnbook.graph.calls import Call, Signal, Signals, signals, substitute
 from keras_rnnbook.graph.ids import checked, checked_lookup, embedding_of
-from keras_rnnbook.layers import mending
+from keras_rnnbook.layers import patching
 from keras_rnnbook.ops import masks
 
 KEPT = "kept"  # of an output that has just the steps of the call's input
@@ -67,7 +67,7 @@ class MaskRule:
         ys = self.masked(xs, training) if masked else self.unmasked(xs, training)
         if self._is_penalised:
             for y in filter(tf.is_tensor, ys):
-                penalty = mending.penalty(self.operation, y)
+                penalty = patching.activity_penalty(self.operation, y)
                 self.operation.add_loss(_compat.per_row(penalty, tf.shape(y)[0]))
         return ys
 
@@ -92,16 +92,16 @@ class MaskRule:
             carried = get_mask(xs[self.data[0]])
             if carried is not None and carried.shape.rank == 2 < given.shape.rank:
                 # Before 3.16 a graph holds Keras's own mask, which may still be one of words.
-                given = given if given.shape[2:] == xs[0].shape[2:] else masks.of_steps(given)
+                given = given if given.shape[2:] == xs[0].shape[2:] else masks.to_step_mask(given)
             if carried is not None and carried.shape.is_compatible_with(given.shape):
-                kwargs["mask"] = masks.both(tf.cast(given, tf.bool), carried)
+                kwargs["mask"] = masks.intersect(tf.cast(given, tf.bool), carried)
         return args, kwargs
 
     def mask(self, xs: Tensors) -> Mask:
         """That of its first input, with any that the graph passes by `mask=`."""
         given = self.arguments(xs, None)[1].get("mask")
         given = tf.cast(given, tf.bool) if tf.is_tensor(given) else None
-        return masks.both(get_mask(xs[self.data[0]]), given)
+        return masks.intersect(get_mask(xs[self.data[0]]), given)
 
     def mode(self, training: Training) -> Training:
         """The graph may fix a layer's mode, as in `layer(x, training=False)`."""
@@ -116,12 +116,12 @@ class MaskRule:
             return layer
         if self._is_penalised:
             layer = _compat.view_of(layer, activity_regularizer=None)
-        return mending.mended(layer)
+        return patching.patch_layer(layer)
 
     @cached_property
     def _is_penalised(self) -> bool:
         layer = self.operation
-        return bool(getattr(layer, "activity_regularizer", None)) and mending.needs_mending(layer)
+        return bool(getattr(layer, "activity_regularizer", None)) and patching.needs_patching(layer)
 
     @cached_property
     def _takes_mode(self) -> bool:
@@ -146,8 +146,11 @@ class Recurrence(MaskRule):
         args, kwargs = self.arguments(xs, training)
         sequences = keras.tree.flatten(args[0] if args else kwargs["sequences"])
         given = [x for x in keras.tree.flatten((kwargs.get("mask"), args[2:3])) if x is not None]
-        found = [*map(steps_of, sequences), *(masks.of_steps(tf.cast(x, tf.bool)) for x in given)]
-        mask = reduce(masks.both, found)
+        found = [
+            *map(steps_of, sequences),
+            *(masks.to_step_mask(tf.cast(x, tf.bool)) for x in given),
+        ]
+        mask = reduce(masks.intersect, found)
         ys = self.run(bare(xs), training, **{} if args[2:] else {"mask": mask})
         onward = {KEPT: mask, None: None}
         labels = map(self.steps, self.call.outputs)
@@ -191,7 +194,7 @@ def mask_of(x: tf.Tensor) -> Mask:
 
 
 def steps_of(x: tf.Tensor) -> Mask:
-    return masks.of_steps(mask_of(x))
+    return masks.to_step_mask(mask_of(x))
 
 
 def bare(xs: Tensors) -> Tensors:

@@ -38,7 +38,7 @@ class PerStep(MaskRule):
         single = self.call.outputs[0].shape[1:2] == (1,)
         shown = [i for i in self.data if single or self.call.inputs[i].shape[1:2] != (1,)]
         carried = [mask_of(xs[i]) for i in shown]
-        if (mask := reduce(masks.either, carried, None)) is None:
+        if (mask := reduce(masks.union, carried, None)) is None:
             return self.run(bare(xs), training)
         if self._is_singular:
             xs = with_stand_ins(xs, self.data, mask, training)
@@ -47,7 +47,7 @@ class PerStep(MaskRule):
         if self._is_singular:
             ys = list(map(blanked, ys, fitting))
         if self._makes_masks:
-            fitting = list(map(masks.both, fitting, map(get_mask, ys)))
+            fitting = list(map(masks.intersect, fitting, map(get_mask, ys)))
         return list(map(under_mask, ys, fitting))
 
     def _outputs(self, xs: Tensors, carried: list[Mask], training: Training) -> Tensors:
@@ -98,7 +98,7 @@ class Masker(PerStep):
         return unpadded(embedding_of(self.operation) or self.operation, xs[place])
 
     def masked(self, xs: Tensors, training: Training) -> Tensors:
-        mask = masks.both(self.mask(xs), self.find(xs, self.data[0]))
+        mask = masks.intersect(self.mask(xs), self.find(xs, self.data[0]))
         if embedding_of(self.operation):
             ids = masks.select(get_mask(xs[self.data[0]]), xs[self.data[0]])
             return [under_mask(self.run([ids, *xs[1:]], training)[0], mask)]
@@ -131,7 +131,7 @@ def fitted(mask: tf.Tensor, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
     """The mask of `x` for the output `y`, which may have lost the axes within a step."""
     rank = mask.shape.rank
     kept = y.shape.rank >= max(rank, x.shape.rank) and y.shape[:rank].is_compatible_with(mask.shape)
-    return mask if kept else masks.of_steps(mask)
+    return mask if kept else masks.to_step_mask(mask)
 
 
 def with_stand_ins(xs: Tensors, places: list[int], mask: tf.Tensor, training: Training) -> Tensors:

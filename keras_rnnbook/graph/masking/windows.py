@@ -16,7 +16,7 @@ from keras_rnnbook.graph.calls import Call, Signal, signals
 from keras_rnnbook.graph.masking.rules import KEPT, MaskRule, Training, mask_of, steps_of
 from keras_rnnbook.graph.per_step import axes_of, padded_steps, time_key, time_margins
 from keras_rnnbook.graph.timing import window_of
-from keras_rnnbook.ops import masks, pad_to, wide
+from keras_rnnbook.ops import accumulation_dtype, masks, pad_to
 
 
 class Length(NamedTuple):
@@ -46,7 +46,7 @@ class Length(NamedTuple):
             return mask
         rows, n, outputs = tf.shape(mask)[0], masks.lengths(mask)[:, None], tf.range(size)[None]
         last = tf.maximum(tf.minimum(self.needed(outputs + 1), n) - 1, 0)
-        skipped = masks.take(masks.valid_first(mask), last) - last
+        skipped = masks.gather_steps(masks.packing_order(mask), last) - last
         places = outputs + self(n + skipped) - self(n)
         exists = (outputs < self(n)) & (n > 0)
         flat = tf.where(exists, places + tf.range(rows)[:, None] * size, rows * size)
@@ -93,7 +93,7 @@ class Centred(Packed):
         self, x: tf.Tensor, lengths: tf.Tensor, xs: Tensors, training: Training
     ) -> Tensors:
         steps, kind = keras.ops.shape(x)[1], type(self.operation).__name__
-        valid = masks.leading(lengths, steps)
+        valid = masks.from_lengths(lengths, steps)
         if self.stride > 1:
             # On whole strides the layer pads least. Each row moves right by what it lacks.
             lead = tf.maximum(self.span - 1 - (lengths - 1) % self.stride, 0) // 2
@@ -101,7 +101,7 @@ class Centred(Packed):
             size = self.length(steps) * self.stride
             positions = tf.range(size) - lead[:, None]
             valid = (positions >= 0) & (positions < lengths[:, None])
-            x = masks.select(valid, masks.take(pad_to(x, size), tf.maximum(positions, 0)))
+            x = masks.select(valid, masks.gather_steps(pad_to(x, size), tf.maximum(positions, 0)))
         if kind.startswith("MaxPooling"):
             x = masks.select(valid, x, lowest(tf.as_dtype(self.operation.compute_dtype), x.dtype))
         (y,) = super().on_packed(x, lengths, xs, training)
@@ -129,7 +129,7 @@ class Picked(MaskRule):
         (y,) = self.run([turned(masks.pack(turned(x), turned(mask)))], training)
         if isinstance(self.key, int):
             return [y]
-        valid: tf.Tensor = turned(masks.leading(masks.lengths(mask), keras.ops.shape(x)[1]))
+        valid: tf.Tensor = turned(masks.from_lengths(masks.lengths(mask), keras.ops.shape(x)[1]))
         return [set_mask(y, valid[:, self.key])]
 
 
@@ -150,7 +150,7 @@ class Chained(MaskRule):
 
     def masked(self, xs: Tensors, training: Training) -> Tensors:
         (y,) = self.run([under_mask(x, None) for x in xs], training)
-        parts = [masks.full(steps_of(xs[i]), xs[i]) for i in self.data]
+        parts = [masks.materialize(steps_of(xs[i]), xs[i]) for i in self.data]
         return [under_mask(y, tf.concat(parts, axis=1))]
 
 
@@ -225,4 +225,4 @@ def lowest(*dtypes: tf.DType) -> tf.Tensor:
 
 
 def _widened(x: tf.Tensor) -> tf.Tensor:
-    return tf.cast(x, wide(x.dtype))
+    return tf.cast(x, accumulation_dtype(x.dtype))

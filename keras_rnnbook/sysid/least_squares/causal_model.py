@@ -13,7 +13,7 @@ from keras_rnnbook import _compat
 from keras_rnnbook._types import ArrayLike, Arrays, Data, State, Tensors, Values
 from keras_rnnbook.gradients import MEMORY_LIMIT, Block, ExactInfluence, PureModel
 from keras_rnnbook.graph import Batch, Runner, arrange, reading
-from keras_rnnbook.ops import masks, pad_to, scan, swap
+from keras_rnnbook.ops import masks, pad_to, scan, swap_batch_time
 
 # The Jacobian is formed for this many samples, in so many rows, at a time.
 _SAMPLES, _ROWS = 256, 4
@@ -139,10 +139,10 @@ class LeastSquares:
             return (computed.state, [both[:, :width]]), results
 
         dtypes = [tf.float64] * (2 + len(influence))
-        start, steps = (state, influence), piece.map(swap)
+        start, steps = (state, influence), piece.map(swap_batch_time)
         carry, (r, scored, *rows) = scan(step, start, steps, dtypes, length=length)
         if not rows:
-            return *carry, [swap(r)]
+            return *carry, [swap_batch_time(r)]
         r, j = tf.reshape(r, [-1]), tf.reshape(rows[0], [-1, self.size])
         products = [tf.linalg.matvec(j, r, transpose_a=True), tf.matmul(j, j, transpose_a=True)]
         return *carry, [tf.reduce_sum(r * r), tf.reduce_sum(scored), *products]

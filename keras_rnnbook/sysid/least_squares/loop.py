@@ -16,7 +16,7 @@ import tensorflow as tf
 from keras_rnnbook import _compat
 from keras_rnnbook._types import Tensors
 from keras_rnnbook.cells import Cell, NARXCell
-from keras_rnnbook.cells.base import sizes
+from keras_rnnbook.cells.base import get_state_sizes
 from keras_rnnbook.ops import Weights, scan
 
 # XLA hands a product with a longer side to a library, which one kernel cannot call.
@@ -92,7 +92,7 @@ class Loop:
         def step(carry: tf.Tensor, row: Tensors) -> tuple[tf.Tensor, Tensors]:
             x, begins, start = row
             before = tf.where(begins, start, carry)
-            after = cell.step(weights, x[None], tf.split(before, sizes(cell), axis=1))
+            after = cell.step(weights, x[None], tf.split(before, get_state_sizes(cell), axis=1))
             return tf.concat(after, axis=1), [before[0], after[0][0]]
 
         run = partial(scan, step, carry, [inputs, begins, starts], [self.dtype] * 2, length=length)

@@ -15,7 +15,7 @@ import tensorflow as tf
 from keras_rnnbook import _compat
 from keras_rnnbook._types import Tensors
 from keras_rnnbook.cells import NARXCell
-from keras_rnnbook.cells.base import sizes
+from keras_rnnbook.cells.base import get_state_sizes
 from keras_rnnbook.ops import scan
 from keras_rnnbook.sysid.least_squares.causal_model import Equations
 from keras_rnnbook.sysid.least_squares.loop import Loop, compiled, unflatten
@@ -98,7 +98,7 @@ class FreeRuns:
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """The derivatives of the line after the steps, and of each step's outputs."""
         cell, channels = self.cell, self.line.channels
-        taps = cell.taps(inputs, tf.split(states, sizes(cell), axis=1))
+        taps = cell.taps(inputs, tf.split(states, get_state_sizes(cell), axis=1))
         by_taps, direct = self._derivatives(values, taps, line.shape[1] - self.size)
         read = [(lag - 1) * channels + channel for lag, channel in self.line.taps]
         by_taps = by_taps[:, :, taps.shape[1] - len(read) :]

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from keras_rnnbook._types import Config, Shape, State
 from keras_rnnbook.engines import Context
-from keras_rnnbook.layers.streamable import Streamable, Streamed
+from keras_rnnbook.layers.streamable import Streamable, StreamResult
 
 LEADS = 65  # The last correction holds for all later steps.
 
@@ -33,7 +33,7 @@ class Correction(Streamable, keras.layers.Layer):
     def stream_state(self, input_shape: Shape, /) -> Mapping[str, int]:
         return {"ahead": LEADS * input_shape[-1]}
 
-    def stream_call(self, x: tf.Tensor, state: State, context: Context, /) -> Streamed:
+    def stream_call(self, x: tf.Tensor, state: State, context: Context, /) -> StreamResult:
         ahead = tf.reshape(tf.cast(state[0], x.dtype), [-1, LEADS, x.shape[-1]])
         counted = (
             tf.ones_like(x[..., 0]) if context.mask is None else tf.cast(context.mask, x.dtype)

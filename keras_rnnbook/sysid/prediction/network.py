@@ -7,10 +7,10 @@ import keras
 import numpy as np
 
 from keras_rnnbook.cells import NARXCell
-from keras_rnnbook.cells.base import names, sizes
+from keras_rnnbook.cells.base import get_state_names, get_state_sizes
 from keras_rnnbook.cells.state_space import KalmanCell
 from keras_rnnbook.layers import RNN
-from keras_rnnbook.ops import longest
+from keras_rnnbook.ops import longest_lag
 from keras_rnnbook.sysid.least_squares import loop
 from keras_rnnbook.sysid.least_squares.runs import FreeRuns, Runs
 from keras_rnnbook.sysid.prediction.correction import Correction
@@ -35,7 +35,9 @@ class Network:
         self.y = Scaling(name="y_scaling", dtype=self.dtype)
         for part, width in (self.u, inputs), (self.y, self.cell.units), (layer, inputs):
             part.build((None, None, width))
-        self.lags = max(longest(self.cell.input_delays), longest(self.cell.output_delays), 1)
+        self.lags = max(
+            longest_lag(self.cell.input_delays), longest_lag(self.cell.output_delays), 1
+        )
         self.correction: Correction | None = None  # that of a model with a residual model
         self.noises: list[keras.Variable] = []  # those that a filter assumes
         self.warmup = self.lags  # rows of history that start it as well as any more would
@@ -71,8 +73,13 @@ class Network:
 
     def named(self, state: np.ndarray) -> dict[str, np.ndarray]:
         """As a stream has it."""
-        pieces = np.split(state.astype(self.dtype), np.cumsum(sizes(self.cell))[:-1], axis=1)
-        return {f"{self.layer.name}_{k}": x for k, x in zip(names(self.cell), pieces, strict=True)}
+        pieces = np.split(
+            state.astype(self.dtype), np.cumsum(get_state_sizes(self.cell))[:-1], axis=1
+        )
+        return {
+            f"{self.layer.name}_{k}": x
+            for k, x in zip(get_state_names(self.cell), pieces, strict=True)
+        }
 
     def history(self, u: np.ndarray, y: np.ndarray) -> History:
         depths = [line.depth for line in self.cell.delay_lines]
@@ -117,7 +124,7 @@ class FilteredNetwork(Network):
 
     def __init__(self, layer: RNN, inputs: int) -> None:
         super().__init__(layer, inputs)
-        self.dead_time = longest(self.cell.input_delays)
+        self.dead_time = longest_lag(self.cell.input_delays)
         self.lags = self.dead_time + self.cell.states
         self.warmup = max(self.lags, 50)
         self.filter = KalmanCell(self.cell, name="filter", dtype=layer.dtype_policy)
@@ -139,7 +146,7 @@ class FilteredNetwork(Network):
         return self._filtering.states(loop.flatten(self.filter), start, both, plant.shape[1])
 
     def history(self, u: np.ndarray, y: np.ndarray) -> History:
-        states = np.full((len(y) + 1, sum(sizes(self.cell))), np.nan)
+        states = np.full((len(y) + 1, sum(get_state_sizes(self.cell))), np.nan)
         for part in records.between(np.isnan(u)):
             if part.stop - part.start >= self.lags:
                 found = self.filtered(u[None, part], y[None, part])[0]

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from keras_rnnbook import _checks
 from keras_rnnbook._types import Activation
-from keras_rnnbook.cells.base import Cell, lines
+from keras_rnnbook.cells.base import Cell, delay_line_shifts
 from keras_rnnbook.cells.standard import StandardCell, refuse_recurrent_dropout
 from keras_rnnbook.ops import DelayLine, Weights, affine
 
@@ -16,7 +16,7 @@ Affine = tuple[keras.Variable, keras.Variable | None]
 _WIDEST_KEPT = 256
 
 
-class DelayedCell(StandardCell):
+class DelayLineCell(StandardCell):
     """A cell whose output is a feed-forward function of the taps of its delay lines."""
 
     delay_lines: tuple[DelayLine, ...]  # once built; one for each piece of state after the output
@@ -47,22 +47,22 @@ def product(weights: Weights, x: tf.Tensor, kernel: keras.Variable, plus: tf.Ten
     return weights.dot(x, kernel, plus)
 
 
-def is_tapped(cell: Cell) -> bool:
+def has_delay_line_step(cell: Cell) -> bool:
     """Whether its step is just `respond` on its delay lines. A subclass's may be anything."""
     own = _checks.is_users(cell.step) or _checks.is_users(cell.project)
-    return isinstance(cell, DelayedCell) and not own
+    return isinstance(cell, DelayLineCell) and not own
 
 
-def recurrence(cell: Cell, width: int) -> str:
+def effective_recurrence_kind(cell: Cell, width: int) -> str:
     """A cell's kind of recurrence on inputs of this width. If they feed all its lines, none."""
-    if not is_tapped(cell):
-        inherited = isinstance(cell, DelayedCell) and "recurrence_kind" not in vars(type(cell))
+    if not has_delay_line_step(cell):
+        inherited = isinstance(cell, DelayLineCell) and "recurrence_kind" not in vars(type(cell))
         return "dense" if inherited else cell.recurrence_kind
     fed = width == sum(line.channels for line in cell.delay_lines)
     return "none" if fed else cell.recurrence_kind
 
 
-@lines.register
-def _(cell: DelayedCell) -> dict[int, int]:
-    own = enumerate(cell.delay_lines, 1) if is_tapped(cell) else ()
+@delay_line_shifts.register
+def _(cell: DelayLineCell) -> dict[int, int]:
+    own = enumerate(cell.delay_lines, 1) if has_delay_line_step(cell) else ()
     return {piece: line.channels for piece, line in own}

@@ -8,7 +8,7 @@ import tensorflow as tf
 from keras_rnnbook import _compat
 from keras_rnnbook._types import Mask, State
 from keras_rnnbook.cells.base import Cell
-from keras_rnnbook.ops import Draws, Weights
+from keras_rnnbook.ops import NoiseSamples, Weights
 
 
 class Transition(NamedTuple):
@@ -31,12 +31,12 @@ class Context:
 
     mask: Mask = None
     training: bool = False
-    draws: Draws = field(default_factory=dict)
+    noise_samples: NoiseSamples = field(default_factory=dict)
     transitions: Transitions = None
-    abreast: int = 1  # loops that run side by side already, and share the cores
+    parallel_loops: int = 1  # loops that run side by side already, and share the cores
 
 
-class Job(NamedTuple):
+class UnrollInputs(NamedTuple):
     """A cell to run forward in time."""
 
     cell: Cell
@@ -44,11 +44,11 @@ class Job(NamedTuple):
     x: tf.Tensor  # (batch, time, features)
     state: State
     context: Context
-    every_step: bool  # whether all outputs are wanted, or only the last
+    return_sequences: bool  # whether all outputs are wanted, or only the last
     programs: _compat.Cache  # what has been compiled for this cell
 
 
-class Result(NamedTuple):
-    outputs: tf.Tensor  # (batch, time, units), held across masked steps; if `every_step`
+class UnrollResult(NamedTuple):
+    outputs: tf.Tensor  # (batch, time, units), held across masked steps; if `return_sequences`
     last: tf.Tensor  # (batch, units), after the last valid step
     state: State

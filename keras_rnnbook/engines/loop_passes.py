@@ -16,10 +16,18 @@ import tensorflow as tf
 
 from keras_rnnbook import _compat, ops
 from keras_rnnbook._types import Mask, State, Tensors, Values
-from keras_rnnbook.ops import Matrix, Product, dense, device, fold, masks, wide
+from keras_rnnbook.ops import (
+    ProductFn,
+    WeightSlice,
+    accumulation_dtype,
+    densify_gradients,
+    device,
+    masks,
+    merge_leading_axes,
+)
 
 # (weight values, noise draws, projected input, state, product) -> state
-Step = Callable[[Values, Tensors, tf.Tensor, State, Product], State]
+Step = Callable[[Values, Tensors, tf.Tensor, State, ProductFn], State]
 Lines = Mapping[int, int]  # for each piece of the state that is a delay line, its channels
 Multiplier = Callable[[tf.Tensor], tf.Tensor]
 Scan = Callable[..., tuple[Any, Tensors]]
@@ -41,7 +49,7 @@ class Constants(NamedTuple):
     draws: Tensors
     mask: Mask  # (time, batch)
     length: tf.Tensor | None  # the steps to run; the rest count as masked
-    every_step: bool  # whether to return the outputs
+    return_sequences: bool  # whether to return the outputs
     unroll: int = 1  # steps in each trip of the loop; if several, it runs to the end
 
 
@@ -61,7 +69,7 @@ class Trace(NamedTuple):
 class Plan(NamedTuple):
     """How the step uses what it is given."""
 
-    matrices: Sequence[Matrix]  # the weight in each of its calls of `weights.dot`
+    matrices: Sequence[WeightSlice]  # the weight in each of its calls of `weights.dot`
     direct: Sequence[int]  # the weights that it also uses in other ways
     added_width: int | None  # the input's, if that is only added to products, which are kept
 
@@ -81,45 +89,45 @@ class Passes:
         self, primals: Primals, constants: Constants, keep: bool, taped: bool = False
     ) -> tuple[State, Tensors]:
         """The final state, and the stacks from which `unpack` takes the outputs and the trace."""
-        times = {m: _multiplier(m.of(primals.values), taped) for m in self.plan.matrices}
-        every_step, length = constants.every_step, constants.length
+        times = {m: _multiplier(m.read(primals.values), taped) for m in self.plan.matrices}
+        return_sequences, length = constants.return_sequences, constants.length
 
         def body(state: State, row: tuple[tf.Tensor, Mask]) -> tuple[State, Tensors]:
             products: Tensors = []
 
-            def product(x: tf.Tensor, matrix: Matrix, plus: tf.Tensor | None) -> tf.Tensor:
+            def product(x: tf.Tensor, matrix: WeightSlice, plus: tf.Tensor | None) -> tf.Tensor:
                 products.append(times[matrix](x) if plus is None else times[matrix](x) + plus)
                 return products[-1]
 
             x, valid = row
             after = self.step(primals.values, constants.draws, x, state, product)
             after = masks.select_state(valid, after, state)
-            outputs = [after[self.output]] * every_step
+            outputs = [after[self.output]] * return_sequences
             return after, self._kept(after) + products if keep else outputs
 
-        count = len(primals.state) + len(self.plan.matrices) if keep else every_step
+        count = len(primals.state) + len(self.plan.matrices) if keep else return_sequences
         rows, dtypes = (primals.inputs, constants.mask), [primals.state[0].dtype] * count
         leading = self._kept(primals.state) * keep
         scan = self._scan(primals, constants, taped)
         state, stacks = scan(body, primals.state, rows, dtypes, leading=leading)
-        if every_step and length is not None:
+        if return_sequences and length is not None:
             i = self.output * keep
             run = _first(stacks[i], length + keep)
             stacks[i] = masks.select(run, stacks[i], state[self.output])
         return state, stacks
 
-    def unpack(self, state: State, stacks: Tensors, every_step: bool, keep: bool) -> Unpacked:
+    def unpack(self, state: State, stacks: Tensors, return_sequences: bool, keep: bool) -> Unpacked:
         """Outside XLA these slices share their memory, so the outputs are stored only once."""
         if not keep:
-            return Ends(stacks[0] if every_step else None, state), Trace([], [], {})
-        outputs = stacks[self.output][1:] if every_step else None
+            return Ends(stacks[0] if return_sequences else None, state), Trace([], [], {})
+        outputs = stacks[self.output][1:] if return_sequences else None
         before = [history[:-1] for history in stacks[: len(state)]]
         lines = {i: state[i] for i in self.lines}
         return Ends(outputs, state), Trace(before, stacks[len(state) :], lines)
 
     def backward(self, primals: Primals, constants: Constants, trace: Trace, d: Ends) -> Primals:
         values, dtype, (matrices, direct, added_width) = primals.values, d.state[0].dtype, self.plan
-        transposes = {m: _multiplier(tf.transpose(m.of(values))) for m in matrices}
+        transposes = {m: _multiplier(tf.transpose(m.read(values))) for m in matrices}
         d_state, d_outputs = list(d.state), d.outputs
         if d_outputs is not None and constants.length is not None:
             held = masks.select(~_first(d_outputs, constants.length), d_outputs)
@@ -147,14 +155,14 @@ class Passes:
                 after = self.step(values, constants.draws, x, state, replay)
                 after = masks.select_state(valid, after, state)
             gradients = tape.gradient(after, (*sources, kept), d_after)
-            d_x, d_before, d_direct, d_kept = dense(gradients, (*sources, kept))
+            d_x, d_before, d_direct, d_kept = densify_gradients(gradients, (*sources, kept))
             results = [d_x, *replay.operands, *d_kept]
             for i, result in enumerate(results):
                 same[i] = next(j for j, other in enumerate(stored + results) if other is result)
             sums = [s + tf.cast(g, s.dtype) for s, g in zip(sums, d_direct, strict=True)]
             return (d_before, sums, lines), results
 
-        sums = [tf.zeros(values[i].shape, wide(values[i].dtype)) for i in direct]
+        sums = [tf.zeros(values[i].shape, accumulation_dtype(values[i].dtype)) for i in direct]
         rows = (primals.inputs, constants.mask, d_outputs, trace.states, trace.products)
         count, scan = len(matrices), self._scan(primals, constants)
         dtypes = [dtype if primals.inputs is None else primals.inputs.dtype] + [dtype] * 2 * count
@@ -166,7 +174,9 @@ class Passes:
         for i, total in zip(direct, sums, strict=True):
             d_values[i] = tf.cast(total, values[i].dtype)
         for m, operands, cotangents in zip(matrices, stacks, stacks[count:], strict=False):
-            part = tf.matmul(fold(operands), fold(cotangents), transpose_a=True)
+            part = tf.matmul(
+                merge_leading_axes(operands), merge_leading_axes(cotangents), transpose_a=True
+            )
             margins = [m.start, values[m.index].shape[1] - m.stop]
             d_values[m.index] += tf.pad(part, [[0, 0], margins])
         return Primals(d_inputs, d_state, d_values)
@@ -175,7 +185,7 @@ class Passes:
         if constants.unroll > 1:
             return partial(ops.unrolled_scan, factor=constants.unroll)
         scan = partial(ops.scan, length=constants.length, taped=taped)
-        if taped or not (self.built_in and _is_light(primals) and device.compiling_for_cpu()):
+        if taped or not (self.built_in and _is_light(primals) and device.is_compiling_for_cpu()):
             return scan
         # Launching each operation of such a step takes longer than its arithmetic.
         return lambda *args, **options: _compat.as_one_kernel(partial(scan, *args, **options))
@@ -187,11 +197,11 @@ class Passes:
 class _Replay:
     """Stands in for `weights.dot`: returns the kept results, and notes the left operands."""
 
-    def __init__(self, kept: Tensors, transposes: dict[Matrix, Multiplier]) -> None:
+    def __init__(self, kept: Tensors, transposes: dict[WeightSlice, Multiplier]) -> None:
         self.kept, self.transposes = kept, transposes
         self.operands: Tensors = []
 
-    def __call__(self, x: tf.Tensor, matrix: Matrix, plus: tf.Tensor | None) -> tf.Tensor:
+    def __call__(self, x: tf.Tensor, matrix: WeightSlice, plus: tf.Tensor | None) -> tf.Tensor:
         @tf.custom_gradient
         def product(result: tf.Tensor, x: tf.Tensor, plus: tf.Tensor) -> object:
             def gradient(d: tf.Tensor) -> object:
@@ -219,7 +229,7 @@ def _is_light(primals: Primals) -> bool:
 
 def _multiplier(matrix: tf.Tensor, taped: bool = False) -> Multiplier:
     """`x -> x @ matrix`, for use at every step."""
-    if taped or matrix.shape.num_elements() < _LARGE or not device.compiling_for_cpu():
+    if taped or matrix.shape.num_elements() < _LARGE or not device.is_compiling_for_cpu():
         return lambda x: tf.matmul(x, matrix)
     # A CPU repacks the right operand of each product, so that had better be the smaller one.
     left, barrier = tf.transpose(matrix), _compat.optimization_barrier

@@ -12,7 +12,7 @@ from keras_rnnbook.cells.base import Cell
 from keras_rnnbook.ops import Weights, masks
 
 
-class KerasCell(Cell):
+class KerasCellAdapter(Cell):
     """The layer keeps the user's `cell` as its own, so this stands in no file and no config.
 
     Attributes:
@@ -29,10 +29,10 @@ class KerasCell(Cell):
                 f"and a `state_size` that is an integer or a list of them. Received: cell={cell!r}"
             )
         super().__init__(name=cell.name, dtype=cell.dtype_policy)
-        self.cell, self.modal = cell, False
+        self.cell, self.differs_in_training = cell, False
         self.output_size = getattr(cell, "output_size", None) or 0  # else the first piece's
         self.supports_jit = all(part.supports_jit for part in _compat.sublayers(self))
-        self.piece: int | None = None
+        self.output_index: int | None = None
 
     @property
     def state_size(self) -> list[int]:
@@ -48,7 +48,7 @@ class KerasCell(Cell):
             self.cell.built = True
 
     def step(self, weights: Weights, projected: tf.Tensor, state: State) -> State:
-        with base.seeing(weights):
+        with base.substitute_weights(weights):
             return self.call(projected, state)[1]
 
     def call(self, inputs: tf.Tensor, states: State, training: bool = False) -> tuple[Any, State]:
@@ -73,7 +73,7 @@ class KerasCell(Cell):
         ]
 
     def get_initial_state(self, batch_size: tf.Tensor | int | None = None) -> State:
-        if not has_own_start(self):
+        if not has_custom_initial_state(self):
             return super().get_initial_state(batch_size)
         with _compat.autocast(self.cell):
             return _sized(self.cell.get_initial_state(batch_size=batch_size), self.state_size)
@@ -97,29 +97,29 @@ def _without_idle_draws(cell: keras.Layer) -> keras.Layer:
     return cell
 
 
-def has_own_start(cell: Cell) -> bool:
+def has_custom_initial_state(cell: Cell) -> bool:
     """Whether its state starts from a user's `get_initial_state`, and not from zero."""
-    if not (isinstance(cell, KerasCell) and hasattr(cell.cell, "get_initial_state")):
+    if not (isinstance(cell, KerasCellAdapter) and hasattr(cell.cell, "get_initial_state")):
         return False
     starts = [getattr(x, "get_initial_state", None) for x in _compat.sublayers(cell)]
     return any(map(_checks.is_users, filter(None, starts)))
 
 
-def given_cell(cell: Cell) -> keras.Layer:
+def unwrap_cell(cell: Cell) -> keras.Layer:
     """The one that the user knows."""
-    return cell.cell if isinstance(cell, KerasCell) else cell
+    return cell.cell if isinstance(cell, KerasCellAdapter) else cell
 
 
-@base.output_piece.register
-def _(cell: KerasCell) -> int | None:
-    return cell.piece
+@base.output_state_index.register
+def _(cell: KerasCellAdapter) -> int | None:
+    return cell.output_index
 
 
-@base.transition.register
+@base.run_projected_step.register
 def _(
-    cell: KerasCell, weights: Weights, projected: tf.Tensor, state: State, valid: Mask = None
+    cell: KerasCellAdapter, weights: Weights, projected: tf.Tensor, state: State, valid: Mask = None
 ) -> tuple[tf.Tensor, State]:
-    with base.seeing(weights):
+    with base.substitute_weights(weights):
         output, after = cell.call(projected, state)
     after = masks.select_state(valid, after, state)
-    return output if cell.piece is None else after[cell.piece], after
+    return output if cell.output_index is None else after[cell.output_index], after

@@ -15,24 +15,24 @@ from keras_rnnbook.ops import masks
 Regularizer = Callable[[tf.Tensor], tf.Tensor]
 
 
-def needs_mending(layer: keras.Layer) -> bool:
+def needs_patching(layer: keras.Layer) -> bool:
     penalised = layer.activity_regularizer is not None and not _compat.redoes_losses(layer)
     return penalised or type(layer) in (keras.layers.Softmax, keras.layers.TimeDistributed)
 
 
-def mended(layer: keras.Layer) -> keras.Layer:
+def patch_layer(layer: keras.Layer) -> keras.Layer:
     """The layer, or if any part of it needs mending, a copy that shares its variables."""
     parts = _compat.sublayers(layer, include_self=True)
-    if not any(map(needs_mending, parts)):
+    if not any(map(needs_patching, parts)):
         return layer
     copies = _compat.ShallowCopies()
     for part in parts:
         _compat.share_losses(part, copy := copies(part))
         if time_distributed.is_time_distributed(part):
-            time_distributed.mend(copy)
+            time_distributed.patch_in_place(copy)
         elif type(part) is keras.layers.Softmax:
             copy.call = partial(_softmax, copy)
-        mend_penalty(copy)
+        patch_activity_penalty(copy)
     return copies(layer)
 
 
@@ -41,23 +41,23 @@ def _softmax(layer: keras.Layer, inputs: tf.Tensor, mask: Mask = None) -> tf.Ten
     steps, rank = _compat.get_mask(inputs), len(inputs.shape)
     if mask is not None and steps is not None and tuple(mask.shape) == tuple(steps.shape):
         across = any(axis % rank < len(mask.shape) for axis in keras.tree.flatten(layer.axis))
-        mask = masks.expanded(mask, rank) if across else None
+        mask = masks.expand_to_rank(mask, rank) if across else None
     return type(layer).call(layer, inputs, mask)
 
 
-def mend_penalty(layer: keras.Layer) -> None:
+def patch_activity_penalty(layer: keras.Layer) -> None:
     """Changes the layer, so it is for copies and for this library's own layers."""
     if layer.activity_regularizer is not None:
-        _compat.redo_activity_losses(layer, partial(penalty, layer))
+        _compat.redo_activity_losses(layer, partial(activity_penalty, layer))
 
 
-def penalty(layer: keras.Layer, y: tf.Tensor) -> tf.Tensor:
+def activity_penalty(layer: keras.Layer, y: tf.Tensor) -> tf.Tensor:
     """The activity penalty of an output's valid steps."""
     regularizer, mask = layer.activity_regularizer, _compat.get_mask(y)
     if mask is not None and trials.isolated(partial(_ignores_zeros, regularizer, y)):
         y = masks.select(mask, y)
     elif mask is not None:
-        y = masks.pooled(y, mask)
+        y = masks.gather_valid_steps(y, mask)
     return regularizer(y)
 
 

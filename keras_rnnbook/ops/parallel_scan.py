@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_rnnbook import _compat
-from keras_rnnbook.ops.buckets import bucket, pad_to
+from keras_rnnbook.ops.buckets import bucket_length, pad_to
 
 _DEPTH = 31  # halvings, if a trace does not know the length. XLA drops those that are empty.
 
@@ -34,7 +34,7 @@ def linear_scan(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
 def _padded(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
     if b.shape[1] is not None and not tf.executing_eagerly():
         return _compiled(a, b)
-    size = bucket(length := b.shape[1] or tf.shape(b)[1])
+    size = bucket_length(length := b.shape[1] or tf.shape(b)[1])
     return tf.ensure_shape(_compiled(pad_to(a, size), pad_to(b, size))[:, :length], b.shape)
 
 

@@ -7,12 +7,12 @@ import tensorflow as tf
 
 from keras_rnnbook import _checks, _compat, trials
 from keras_rnnbook._types import State
-from keras_rnnbook.cells.foreign import KerasCell
-from keras_rnnbook.engines import Context, Result
-from keras_rnnbook.engines.loop import random_operations
+from keras_rnnbook.cells.keras_adapter import KerasCellAdapter
+from keras_rnnbook.engines import Context, UnrollResult
+from keras_rnnbook.engines.time_loop import random_operations
 
 
-def examine(cell: KerasCell, width: int) -> None:
+def inspect_keras_cell(cell: KerasCellAdapter, width: int) -> None:
     """Traces a step in each mode. Notes what the cell is like, or refuses it."""
     name, widths = _checks.describe(cell.cell), [cell.output_size, *cell.state_size]
 
@@ -26,7 +26,7 @@ def examine(cell: KerasCell, width: int) -> None:
                 y, after = cell.call(x, [tf.cast(piece, x.dtype) for piece in state], training)
             _check_widths(name, "an output and a state", [y, *after], widths)
             if not training:
-                cell.piece = next((i for i, piece in enumerate(after) if piece is y), None)
+                cell.output_index = next((i for i, piece in enumerate(after) if piece is y), None)
             assigned.append(len(scope.state_mapping))
             return [y, *after]
 
@@ -44,16 +44,18 @@ def examine(cell: KerasCell, width: int) -> None:
             f"Expected a step of {name} to be a pure function outside training. It draws random "
             "numbers or assigns to a variable. Run it in `keras.layers.RNN`."
         )
-    cell.modal = plain != noisy
+    cell.differs_in_training = plain != noisy
 
 
-def stock_loop(cell: KerasCell, x: tf.Tensor, state: State, context: Context) -> Result:
+def keras_unroll(
+    cell: KerasCellAdapter, x: tf.Tensor, state: State, context: Context
+) -> UnrollResult:
     """In training a modal cell runs once for each step, in Keras's own loop."""
     layer = keras.layers.RNN(cell.cell, return_sequences=True, return_state=True, name="stock")
     layer.dtype_policy = cell.cell.dtype_policy
     outputs, *after = layer.call(x, cell.nested(state), context.mask, training=True)
     outputs.set_shape([*x.shape[:2], cell.output_size])
-    return Result(outputs, outputs[:, -1], keras.tree.flatten(after))
+    return UnrollResult(outputs, outputs[:, -1], keras.tree.flatten(after))
 
 
 def _check_widths(name: str, what: str, tensors: State, widths: list[int]) -> None:
@@ -66,7 +68,7 @@ def _check_widths(name: str, what: str, tensors: State, widths: list[int]) -> No
         )
 
 
-def _forget_dropout_masks(cell: KerasCell) -> None:
+def _forget_dropout_masks(cell: KerasCellAdapter) -> None:
     for part in _compat.sublayers(cell):
         if hasattr(part, "reset_recurrent_dropout_mask"):
             part.reset_dropout_mask()

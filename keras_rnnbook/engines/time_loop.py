@@ -8,11 +8,20 @@ import tensorflow as tf
 
 from keras_rnnbook import _compat, ops
 from keras_rnnbook._types import Tensors
-from keras_rnnbook.cells.base import Cell, lines
+from keras_rnnbook.cells.base import Cell, delay_line_shifts
 from keras_rnnbook.cells.stacked import is_built_in
-from keras_rnnbook.engines.job import Job
-from keras_rnnbook.engines.passes import Constants, Ends, Passes, Plan, Primals, Step, Unpacked
-from keras_rnnbook.ops import Matrix, apply, dense, device, flatten, masks, swap, unflatten
+from keras_rnnbook.engines.loop_passes import Constants, Ends, Passes, Plan, Primals, Step, Unpacked
+from keras_rnnbook.engines.types import UnrollInputs
+from keras_rnnbook.ops import (
+    WeightSlice,
+    densify_gradients,
+    device,
+    flatten,
+    map_tensors,
+    masks,
+    swap_batch_time,
+    unflatten,
+)
 
 # Steps that a GPU takes in each trip of its loop. They share the kernels that read and write rows.
 _GPU_UNROLL = 8
@@ -25,7 +34,9 @@ class TimeLoop:
         self, step: Step, output: int, cell: Cell, example: Primals, draws: Tensors
     ) -> None:
         plan = _plan(step, example, draws)
-        self._passes = passes = Passes(step, output, lines(cell), plan, is_built_in(cell))
+        self._passes = passes = Passes(
+            step, output, delay_line_shifts(cell), plan, is_built_in(cell)
+        )
         self._plain: list[Any] = [passes.forward, passes.backward]
         xla = {"jit_compile": True, "reduce_retracing": True}
         self._compiled = [_compat.function(f, **xla) for f in self._plain]
@@ -33,9 +44,9 @@ class TimeLoop:
     def bare(self, primals: Primals, constants: Constants, taped: bool = False) -> Ends:
         """The forward pass alone, with no padding and no gradient of its own."""
         state, stacks = self._passes.forward(primals, constants, False, taped)
-        return self._passes.unpack(state, stacks, constants.every_step, False)[0]
+        return self._passes.unpack(state, stacks, constants.return_sequences, False)[0]
 
-    def __call__(self, primals: Primals, draws: Tensors, job: Job, xla: bool) -> Ends:
+    def __call__(self, primals: Primals, draws: Tensors, job: UnrollInputs, xla: bool) -> Ends:
         inputs, steps = primals.inputs, primals.inputs.shape[0]
         size, constants = _shape_for_device(inputs, draws, job, xla)
         if padded := size is not None:
@@ -53,11 +64,11 @@ class TimeLoop:
         self, functions: Sequence[Any], primals: Primals, constants: Constants, keep: bool
     ) -> Ends:
         """Unless it is to `keep` its trace, it pays with a second pass if it is differentiated."""
-        shape = Ends(0 if constants.every_step else None, primals.state)
+        shape = Ends(0 if constants.return_sequences else None, primals.state)
 
         def forward(flat: object, keep: bool) -> Unpacked:
             state, stacks = functions[0](unflatten(primals, _detach(flat)), constants, keep)
-            return self._passes.unpack(state, stacks, constants.every_step, keep)
+            return self._passes.unpack(state, stacks, constants.return_sequences, keep)
 
         @tf.custom_gradient
         def run(*flat: tf.Tensor) -> object:
@@ -86,14 +97,14 @@ class TimeLoop:
                 with tf.GradientTape() as inner:
                     inner.watch(at)
                     result = self.bare(at, constants._replace(unroll=1), taped=True)
-                first = dense(inner.gradient(flatten(result), at, flatten(d)), at)
-            return dense(outer.gradient(flatten(first), both, list(dd)), both)
+                first = densify_gradients(inner.gradient(flatten(result), at, flatten(d)), at)
+            return densify_gradients(outer.gradient(flatten(first), both, list(dd)), both)
 
         return unflatten(shape, run(*flatten(primals)))
 
 
 def _shape_for_device(
-    inputs: tf.Tensor, draws: Tensors, job: Job, xla: bool
+    inputs: tf.Tensor, draws: Tensors, job: UnrollInputs, xla: bool
 ) -> tuple[tf.Tensor | int | None, Constants]:
     """The length to pad to, if any, and how the loop is to get past the padding.
 
@@ -103,16 +114,16 @@ def _shape_for_device(
     mask, steps, length = job.context.mask, inputs.shape[0], tf.shape(inputs)[0]
     size, stop, unroll = None, None, 1
     if (xla and (steps is None or tf.executing_eagerly())) or steps == 0:
-        size, stop = ops.bucket(length if steps is None else steps), length
+        size, stop = ops.bucket_length(length if steps is None else steps), length
     if xla and device.has_gpu():
         stop, unroll = None, _GPU_UNROLL
         if size is None and steps % unroll:
             size = steps + -steps % unroll
-        mask = mask if size is None else masks.full(mask, job.x)
+        mask = mask if size is None else masks.materialize(mask, job.x)
     elif xla and mask is not None:
-        stop = tf.maximum(tf.reduce_max(masks.ends(mask)), 0)
+        stop = tf.maximum(tf.reduce_max(masks.end_positions(mask)), 0)
     mask = mask if mask is None or size is None else ops.pad_to(mask, size)
-    return size, Constants(draws, swap(mask), stop, job.every_step, unroll)
+    return size, Constants(draws, swap_batch_time(mask), stop, job.return_sequences, unroll)
 
 
 def random_operations(kinds: Iterable[str]) -> list[str]:
@@ -124,12 +135,12 @@ def _plan(step: Step, example: Primals, draws: Tensors) -> Plan:
     plans: list[Plan] = []  # TensorFlow may trace a function more than once.
 
     def probe(projected: tf.Tensor, state: Tensors, values: Tensors, draws: Tensors) -> None:
-        matrices: list[Matrix] = []
+        matrices: list[WeightSlice] = []
 
-        def product(x: tf.Tensor, matrix: Matrix, plus: tf.Tensor | None) -> tf.Tensor:
+        def product(x: tf.Tensor, matrix: WeightSlice, plus: tf.Tensor | None) -> tf.Tensor:
             matrices.append(matrix)
             plus = None if plus is projected else plus
-            return ops.affine(x, tf.stop_gradient(matrix.of(values)), plus)
+            return ops.affine(x, tf.stop_gradient(matrix.read(values)), plus)
 
         # Not by a tape, which would see nothing if the caller has paused recording.
         after = tf.identity_n(step(values, draws, projected, state, product))
@@ -142,7 +153,7 @@ def _plan(step: Step, example: Primals, draws: Tensors) -> Plan:
         return tf.TensorSpec([None, x.shape[-1]], x.dtype)
 
     values = list(map(tf.TensorSpec.from_tensor, example.values))
-    specs = rows(example.inputs), apply(rows, example.state), values, apply(rows, draws)
+    specs = rows(example.inputs), map_tensors(rows, example.state), values, map_tensors(rows, draws)
     kinds = _compat.operation_types(_compat.function(probe).get_concrete_function(*specs))
     if random := random_operations(kinds):
         raise ValueError(

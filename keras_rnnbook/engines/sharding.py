@@ -10,30 +10,30 @@ import tensorflow as tf
 
 from keras_rnnbook import _compat
 from keras_rnnbook.cells.stacked import is_built_in
-from keras_rnnbook.engines.job import Job, Result
-from keras_rnnbook.engines.ways import Way
-from keras_rnnbook.ops import apply, device, flatten, unflatten
+from keras_rnnbook.engines.types import UnrollInputs, UnrollResult
+from keras_rnnbook.engines.unrolls import UnrollFn
+from keras_rnnbook.ops import device, flatten, map_tensors, unflatten
 
 _MOST = 4  # Each shard adds to the graph.
 _LEAST_ROWS = 8  # Each shard reads all the weights at every step.
 _LEAST_VALUES = 512  # in a shard's state. With fewer, a step costs the same whatever its rows.
 
 
-def count(job: Job) -> int:
+def count_shards(job: UnrollInputs) -> int:
     rows = job.x.shape[0]
     if not rows or tf.executing_eagerly() or _compat.inside_xla() or device.has_gpu():
         return 1
     if not is_built_in(job.cell):  # A user's code may mix the rows, or count on their number.
         return 1
     values = rows * sum(piece.shape[1] for piece in job.state)
-    cores = device.cores() // job.context.abreast
+    cores = device.count_cores() // job.context.parallel_loops
     return max(min(cores, _MOST, rows // _LEAST_ROWS, values // _LEAST_VALUES), 1)
 
 
-def side_by_side(job: Job, way: Way, shards: int) -> Result:
+def sharded_unroll(job: UnrollInputs, way: UnrollFn, shards: int) -> UnrollResult:
     rows, context = job.x.shape[0], job.context
     extra = -rows % shards  # Equal shards share one compiled program.
-    given = job.x, job.state, context.mask, list(context.draws.values())
+    given = job.x, job.state, context.mask, list(context.noise_samples.values())
 
     def split(x: tf.Tensor) -> list[tf.Tensor]:
         x = tf.ensure_shape(x, [rows, *x.shape[1:]])
@@ -42,8 +42,10 @@ def side_by_side(job: Job, way: Way, shards: int) -> Result:
     results = []
     for part in zip(*map(split, flatten(given)), strict=True):
         x, state, mask, draws = unflatten(given, part)
-        own = replace(context, mask=mask, draws=dict(zip(context.draws, draws, strict=True)))
-        weights = replace(job.weights, draws=own.draws)
+        own = replace(
+            context, mask=mask, noise_samples=dict(zip(context.noise_samples, draws, strict=True))
+        )
+        weights = replace(job.weights, noise_samples=own.noise_samples)
         results.append(way(job._replace(weights=weights, x=x, state=state, context=own)))
     joined = [tf.concat(parts, 0) for parts in zip(*map(flatten, results), strict=True)]
-    return apply(lambda y: y[:rows] if extra else y, unflatten(results[0], joined))
+    return map_tensors(lambda y: y[:rows] if extra else y, unflatten(results[0], joined))
