@@ -204,7 +204,7 @@ class _Rebuilder:
             RNN(new).build((None, None, _compat.built_shapes(layer)[0][-1]))
         else:
             return None
-        settings.restore(new, settings.settings_of(layer))
+        settings.restore(new, settings.get_settings(layer))
         for own, theirs in zip(_variables(new), _variables(layer), strict=True):
             if own is not self._copies(theirs):
                 self._interim.add(id(own))
@@ -225,7 +225,7 @@ def _cannot_be_saved(layer: keras.Layer) -> bool:
     """Whether it is a block of layers that Keras cannot make again from its config."""
     if not (_compat.children(layer) and tracing.is_unknown(layer)):
         return False
-    return trials.isolated(lambda: settings.remade(layer)) is None
+    return trials.isolated(lambda: settings.rebuild_from_config(layer)) is None
 
 
 def _set_own_flag(model: keras.Model, trainable: bool) -> None:

@@ -18,7 +18,7 @@ from keras_rnnbook._types import Config, Nested
 
 _TRACKED = TrackedDict, TrackedList, TrackedSet, tf.__internal__.tracking.Trackable
 _OF_USE = ("_inbound_nodes", "_outbound_nodes", "_losses", "_loss_ids", "_tracked")
-_OF_TRAINING = ("optimizer", "history", "_books", "_compile", "_eval_", "_gradient")
+_OF_TRAINING = ("optimizer", "history", "_compile", "_eval_", "_gradient")
 
 
 class DeepCopies(ShallowCopies):

@@ -22,7 +22,7 @@ _BOOKS = """
     test_function train_function unrolled_steps_per_execution
 """
 _PRIVATE_BOOKS = (
-    *("_books", "_called", "_compil", "_eval_", "_initial_epoch", "_jit_compile", "_lock"),
+    *("_called", "_compil", "_eval_", "_initial_epoch", "_jit_compile", "_lock"),
     *("_loss", "_parent_path", "_path", "_probed", "_self_", "_trainable"),
 )
 _WATCHED_ITEMS = 1024  # of a list, a dictionary or an array

@@ -89,10 +89,10 @@ def compute_loss(model: keras.Model, *data: Data, training: bool) -> tf.Tensor:
 class TrainerHooks:
     """Overrides of private methods of Keras's trainer, for a model that defines the hooks."""
 
-    _completed: Step  # gives a batch as the model's `call` and losses take it
-    _checked_batch: Step  # adds the run-time checks that XLA would drop from a compiled step
-    _checked_logs: Step  # and those that can only follow it
-    _with_class_weights: Step
+    _complete_batch: Step  # gives a batch as the model's `call` and losses take it
+    _check_batch: Step  # adds the run-time checks that XLA would drop from a compiled step
+    _check_logs: Step  # and those that can only follow it
+    _add_class_weights: Step
 
     def _maybe_symbolic_build(self: Any, iterator: Any = None, data_batch: Any = None) -> None:
         # Keras averages the replicas' batches here, which fails on several workers.
@@ -104,7 +104,7 @@ class TrainerHooks:
             _, _, batches = next(iter(iterator))
             data_batch = strategy.experimental_local_results(next(batches))[0]
         with strategy.scope():
-            self._symbolic_build(data_batch=self._completed(data_batch))
+            self._symbolic_build(data_batch=self._complete_batch(data_batch))
 
     def _autoconvert_optionals(self: Any, step: Step) -> Step:
         # Keras's one function serves all models, in training and in validation, and TensorFlow
@@ -120,9 +120,9 @@ class TrainerHooks:
         workers = isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy)
 
         def checked(data: Data) -> Data:
-            data = self._with_class_weights(data) if step == self.train_step else data
-            logs = inner(self._checked_batch(data))
-            logs = self._checked_logs(logs) if jit else logs
+            data = self._add_class_weights(data) if step == self.train_step else data
+            logs = inner(self._check_batch(data))
+            logs = self._check_logs(logs) if jit else logs
             # Across workers Keras averages the logs over a first axis, so they need one.
             return keras.tree.map_structure(lambda x: x[None], logs) if workers else logs
 

@@ -1,7 +1,7 @@
 """Truncated BPTT, RTRL and SnAp-1, as pure functions of the weights and a window of steps."""
 
 from keras_rnnbook.gradients.influence import Block
-from keras_rnnbook.gradients.methods import BPTT, MEMORY_LIMIT, RTRL, Method, SnAp1
+from keras_rnnbook.gradients.methods import BPTT, MEMORY_LIMIT, RTRL, GradientMethod, SnAp1
 from keras_rnnbook.gradients.pure import PureModel
 from keras_rnnbook.gradients.rtrl import ExactInfluence
-from keras_rnnbook.gradients.window import Carry, Score, Sums, WindowGradient
+from keras_rnnbook.gradients.window import Carry, GradientSums, LossSum, WindowGradient

@@ -19,7 +19,7 @@ from keras_rnnbook.cells.elementwise import map_weights_to_units
 from keras_rnnbook.cells.keras_adapter import has_custom_initial_state
 from keras_rnnbook.engines import Transition
 from keras_rnnbook.gradients.influence import Advanced, Block, Influence, even_blocks
-from keras_rnnbook.gradients.pure import PureModel, cells_of
+from keras_rnnbook.gradients.pure import PureModel, rule_cells
 from keras_rnnbook.ops import (
     densify_gradients,
     flatten,
@@ -55,7 +55,7 @@ def tracked_calls(model: PureModel) -> list[Tracked] | None:
     found, learned = [], set(map(id, model.trainable))
     shaped, dense_too = set[object](), False  # the signals that depend on a trainable weight
     for rule, places in model.by_rule(range(len(model.state))):
-        cells = cells_of(rule)
+        cells = rule_cells(rule)
         claims = [
             map_weights_to_units(c, n) for c, n in cells if c.recurrence_kind == "elementwise"
         ]

@@ -17,7 +17,7 @@ from keras_rnnbook.gradients.snap import SparseInfluence
 MEMORY_LIMIT = 2**30
 
 
-class Method:
+class GradientMethod:
     """How often the weights move, and what stands for the steps before a block.
 
     A method is a frozen dataclass, whose first field is its period.
@@ -40,7 +40,7 @@ class Method:
         return asdict(self)
 
     @classmethod
-    def from_config(cls, config: Config) -> "Method":
+    def from_config(cls, config: Config) -> "GradientMethod":
         return cls(**config)
 
     def __post_init__(self: Any) -> None:
@@ -53,7 +53,7 @@ class Method:
 
 @keras.saving.register_keras_serializable("keras_rnnbook.training")
 @dataclass(frozen=True)
-class BPTT(Method):
+class BPTT(GradientMethod):
     """Backpropagation through time. Its memory grows with the length of the sequence.
 
     Args:
@@ -76,7 +76,7 @@ class BPTT(Method):
 
 @keras.saving.register_keras_serializable("keras_rnnbook.training")
 @dataclass(frozen=True)
-class RTRL(Method):
+class RTRL(GradientMethod):
     """Real-time recurrent learning: the exact gradient, with no history kept.
 
     It carries an influence matrix of shape `(batch, state size, weights)` forward. For an
@@ -117,7 +117,7 @@ class RTRL(Method):
 
 @keras.saving.register_keras_serializable("keras_rnnbook.training")
 @dataclass(frozen=True)
-class SnAp1(Method):
+class SnAp1(GradientMethod):
     """RTRL in which each weight tracks only its own unit (Menick et al. 2020).
 
     Its memory is `(batch, pieces of state, weights)`. The arguments are those of `rb.RTRL`.
@@ -133,9 +133,9 @@ class SnAp1(Method):
         return SparseInfluence(model, self.memory_limit)
 
 
-def resolve(gradient: object) -> Method:
+def resolve(gradient: object) -> GradientMethod:
     named = {"bptt": BPTT, "rtrl": RTRL, "snap1": SnAp1}
-    if isinstance(gradient, Method):
+    if isinstance(gradient, GradientMethod):
         return gradient
     if isinstance(gradient, str) and gradient.lower() in named:
         return named[gradient.lower()]()

@@ -42,14 +42,16 @@ class PureModel(CausalModel):
         """If `pooled`, all rows of a window run at once and once only, so it has statistics."""
         self.training, self._pooled = training, pooled
         self.statistics: list[keras.Variable] = []  # the moving ones, which a window changes
-        self.random: list[Rule] = []  # those that draw noise of their own in training
+        self.random_rules: list[Rule] = []  # those that draw noise of their own in training
         super().__init__(model, purpose, stand_in)
         self.variables, self.trainable = model.weights, model.trainable_weights
         # That of sensitivities and sums.
         self.dtype = tf.float64 if any(v.dtype == "float64" for v in self.variables) else tf.float32
         self.penalties: list[tuple[Signal, Callable[[tf.Tensor], tf.Tensor]]] = []  # on activity
         self._own_penalties = 0
-        self.xla = self.unroll_policy.xla and all(x.supports_jit for x in _compat.sublayers(model))
+        self.use_xla = self.unroll_policy.xla and all(
+            x.supports_jit for x in _compat.sublayers(model)
+        )
         called = {id(rule.operation) for rule in self.rules}
         for layer in _compat.sublayers(model, include_self=True):
             penalty = layer.activity_regularizer
@@ -66,16 +68,16 @@ class PureModel(CausalModel):
         self.has_summaries = not all(x.timed for x in scored)  # that is, values with no time axis
 
     def cells(self) -> list[tuple[Cell, int]]:
-        return [found for rule in self.rules for found in cells_of(rule)]
+        return [found for rule in self.rules for found in rule_cells(rule)]
 
-    def values(self) -> Values:
+    def read_weights(self) -> Values:
         return [tf.convert_to_tensor(variable.value) for variable in self.variables]
 
-    def trainable_of(self, values: Values) -> Values:
+    def select_trainable(self, values: Values) -> Values:
         by_id = dict(zip(map(id, self.variables), values, strict=True))
         return [by_id[id(variable)] for variable in self.trainable]
 
-    def along_time(self, outputs: Tensors, steps: int) -> Tensors:
+    def fold_outputs(self, outputs: Tensors, steps: int) -> Tensors:
         """Folds the outputs as in a batch. Those that have no time axis are repeated along one."""
         return [
             _compat.with_mask(y, partial(self.clock.fold, timing=x.timing))
@@ -84,7 +86,7 @@ class PureModel(CausalModel):
             for x, y in zip(self.graph.outputs, outputs, strict=True)
         ]
 
-    def feeds_through(self) -> bool:
+    def has_feedthrough(self) -> bool:
         """Whether an output shows what a masked step holds. A recurrent layer's does not."""
         showing = set(self.graph.inputs)
         for rule in self.rules:
@@ -92,7 +94,7 @@ class PureModel(CausalModel):
                 showing.update(rule.call.outputs if showing.intersection(rule.call.inputs) else ())
         return bool(showing.intersection(self.graph.outputs))
 
-    def shaping_state(self) -> list[int]:
+    def state_weight_indices(self) -> list[int]:
         """The places, among the trainable weights, of those on which the state depends."""
         needed: set[Signal] = set()
         found: set[int] = set()
@@ -119,7 +121,7 @@ class PureModel(CausalModel):
             )
         return computed._replace(statistics=moved)
 
-    def stepwise(self) -> Self:
+    def hop_by_hop(self) -> Self:
         """The same, for batches in which an input without a time axis changes from step to step."""
         model = copy(self)
         model.by_step = True
@@ -158,7 +160,7 @@ class PureModel(CausalModel):
             if isinstance(rule.operation, keras.Layer) and rule.training(self.training):
                 self._admit(rule)
         self._random_calls(model, training=False)
-        self.random = self._random_calls(model, training=True) if self.training else []
+        self.random_rules = self._random_calls(model, training=True) if self.training else []
 
     def _admit(self, rule: Rule) -> None:
         if self._pooled and isinstance(rule, NormalizationRule) and rule.learns(self.training):
@@ -167,7 +169,7 @@ class PureModel(CausalModel):
                 v for v in rule.operation.non_trainable_weights if id(v) not in known
             ]
             return
-        for cell, _ in cells_of(rule):
+        for cell, _ in rule_cells(rule):
             if isinstance(cell, KerasCellAdapter) and cell.differs_in_training:
                 advice = "Write it as an `rb.cells.Cell`, which takes `dropout`"
                 self._refuse(cell.cell, f"does other work in training, such as dropout. {advice}")
@@ -190,7 +192,7 @@ class PureModel(CausalModel):
         )
 
 
-def cells_of(rule: Rule) -> list[tuple[Cell, int]]:
+def rule_cells(rule: Rule) -> list[tuple[Cell, int]]:
     """Those that a call runs, each with the width of its input."""
     if isinstance(rule, LayerRule) and isinstance(rule.layer, Recurrent):
         return get_recurrence(rule.layer).get_cells(rule.width)

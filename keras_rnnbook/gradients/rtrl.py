@@ -32,19 +32,22 @@ _STATE: Read = attrgetter("state")
 
 class ExactInfluence(Influence):
     def __init__(
-        self, model: PureModel, block: int | None, memory_limit: float, every_weight: bool = False
+        self, model: PureModel, block: int | None, memory_limit: float, all_weights: bool = False
     ) -> None:
         super().__init__(model.dtype, memory_limit)
-        if model.random:
+        if model.random_rules:
             raise ValueError(
-                f"{model.purpose} runs each step more than once, but {model.random[0].call} draws "
+                f"{model.purpose} runs each step more than once, but "
+                f"{model.random_rules[0].call} draws "
                 "noise that cannot be replayed. Use a separate Dropout or GaussianNoise, or BPTT."
             )
         self._model, self._block = model, block
-        self._places = list(range(len(model.trainable))) if every_weight else model.shaping_state()
+        self._places = (
+            list(range(len(model.trainable))) if all_weights else model.state_weight_indices()
+        )
         self._sizes = [math.prod(model.trainable[i].shape) for i in self._places]
         self._widths = [spec.shape[1] for spec in model.state.values()]
-        if every_weight or (self._widths and self._places):
+        if all_weights or (self._widths and self._places):
             self.shapes = [(sum(self._widths), sum(self._sizes))]
 
     def block_size(self, steps: int) -> int:
@@ -58,7 +61,7 @@ class ExactInfluence(Influence):
         (matrix,), (values, state, batch, needed) = influence, block
 
         def pull(d_states: list[State]) -> dict[int, tf.Tensor]:
-            flat = tf.tensordot(self.join(d_states[0]), matrix, 2)
+            flat = tf.tensordot(self.concat_flat(d_states[0]), matrix, 2)
             variables = self._model.trainable
             return {
                 i: tf.cast(tf.reshape(part, variables[i].shape), variables[i].dtype)
@@ -66,21 +69,21 @@ class ExactInfluence(Influence):
             }
 
         def moved() -> tf.Tensor:
-            states, cotangents, by_state = self._through(values, self.join(state), batch)
+            states, cotangents, by_state = self._through(values, self.concat_flat(state), batch)
             _, by_weights = self._jacobians(values, states, batch, cotangents, _STATE)
             return by_state @ matrix + by_weights
 
         if batch.mask.shape[1] == 1:
-            return [self.step(matrix, block, _STATE)], [state], pull
+            return [self.step_jacobian(matrix, block, _STATE)], [state], pull
         after = moved() if needed is True else tf.cond(needed, moved, lambda: matrix)
         return [after], [state], pull
 
-    def step(self, matrix: tf.Tensor, block: Block, read: Read) -> tf.Tensor:
+    def step_jacobian(self, matrix: tf.Tensor, block: Block, read: Read) -> tf.Tensor:
         """The derivative by the weights of whatever `read` takes from one step."""
         values, state, batch, _ = block
-        rows = self.join(read(self._model.apply(values, batch, state))).shape[1]
+        rows = self.concat_flat(read(self._model.apply(values, batch, state))).shape[1]
         identity = tf.eye(rows, batch_shape=tf.shape(matrix)[:1], dtype=self.dtype)
-        states = self.join(state, tf.shape(matrix)[0])[:, None]
+        states = self.concat_flat(state, tf.shape(matrix)[0])[:, None]
         by_state, by_weights = self._jacobians(values, states, batch, identity[:, :, None], read)
         return by_state @ matrix + by_weights
 
@@ -123,7 +126,7 @@ class ExactInfluence(Influence):
         An example's steps stand in for a batch, which makes each weight's sum over time one
         large product.
         """
-        trainable = self._model.trainable_of(values)
+        trainable = self._model.select_trainable(values)
         weights = [trainable[i] for i in self._places]
         given = states, batch, cotangents
 
@@ -149,9 +152,9 @@ class ExactInfluence(Influence):
         with use_policy(
             StaticUnrollPolicy()
         ):  # A cell before a stride takes several steps, to be vectorised.
-            return self.join(read(self._model.apply(values, batch, pieces)))
+            return self.concat_flat(read(self._model.apply(values, batch, pieces)))
 
-    def join(self, pieces: Tensors, rows: tf.Tensor | None = None) -> tf.Tensor:
+    def concat_flat(self, pieces: Tensors, rows: tf.Tensor | None = None) -> tf.Tensor:
         flat = [tf.reshape(x, [tf.shape(x)[0], x.shape[1:].num_elements()]) for x in pieces]
         flat = [tf.cast(x, self.dtype) for x in flat]
         return tf.concat(flat, axis=1) if flat else tf.zeros((rows, 0), self.dtype)

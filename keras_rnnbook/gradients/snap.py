@@ -15,7 +15,7 @@ from keras_rnnbook.cells.elementwise import map_weights_to_units
 from keras_rnnbook.cells.keras_adapter import KerasCellAdapter, unwrap_cell
 from keras_rnnbook.engines import Transition
 from keras_rnnbook.gradients.influence import Advanced, Block, Influence
-from keras_rnnbook.gradients.pure import PureModel, cells_of
+from keras_rnnbook.gradients.pure import PureModel, rule_cells
 from keras_rnnbook.layers.recurrent import Recurrent
 from keras_rnnbook.ops import (
     Weights,
@@ -40,7 +40,7 @@ class SparseInfluence(Influence):
         self._places = {id(variable): i for i, variable in enumerate(model.trainable)}
         self._learned: dict[Cell, list[int]] = {}  # the places of each cell's traced weights
         for rule in model.rules:
-            for cell, width in cells_of(rule):
+            for cell, width in rule_cells(rule):
                 self._add(cell, width, rule.operation)
                 if cell in self._learned and model.clock.rate(rule.call.timing) > 1:
                     raise ValueError(

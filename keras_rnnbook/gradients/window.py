@@ -31,36 +31,36 @@ class Carry(NamedTuple):
     influence: Tensors
 
 
-class Score(NamedTuple):
+class LossSum(NamedTuple):
     """A loss before its division, so that it adds up over time and over replicas."""
 
     total: tf.Tensor
     count: tf.Tensor
 
 
-class Sums(NamedTuple):
+class GradientSums(NamedTuple):
     """Kept apart for each part of the loss, whose divisor is known only at the end."""
 
     gradients: list[Tensors]
-    scores: list[Score]
+    scores: list[LossSum]
     statistics: Sequence[tf.Tensor] = ()  # how far the model's moving ones have moved
 
 
 class WindowGradient(NamedTuple):
     model: PureModel
     influence: Influence
-    score: Callable[[Computed, Batch], list[Score]]
+    score: Callable[[Computed, Batch], list[LossSum]]
     parts: int  # of the loss
 
-    def zeros(self) -> Sums:
+    def zeros(self) -> GradientSums:
         zero, parts = tf.zeros((), self.model.dtype), range(self.parts)
         gradients = [[tf.zeros(v.shape, v.dtype) for v in self.model.trainable] for _ in parts]
         statistics = [tf.zeros(v.shape, v.dtype) for v in self.model.statistics]
-        return Sums(gradients, [Score(zero, zero) for _ in parts], statistics)
+        return GradientSums(gradients, [LossSum(zero, zero) for _ in parts], statistics)
 
     def __call__(
         self, start: Block, influence: Tensors, length: tf.Tensor, scale: tf.Tensor
-    ) -> tuple[Carry, Sums, Tensors, list[Mask]]:
+    ) -> tuple[Carry, GradientSums, Tensors, list[Mask]]:
         """Takes the first `length` steps of a window, with the gradients times `scale`.
 
         Also returns the outputs, all with a time axis, and their masks.
@@ -69,12 +69,12 @@ class WindowGradient(NamedTuple):
         steps, count = window.mask.shape[1], len(signals)
         size, own = self.influence.block_size(steps), [None] * count
 
-        def body(before: tuple[Carry, Sums], row: tuple[Batch, tf.Tensor]) -> Any:
+        def body(before: tuple[Carry, GradientSums], row: tuple[Batch, tf.Tensor]) -> Any:
             (carry, earlier), (batch, end) = before, row
             needed = continued is True or tf.logical_or(continued, end < length)
             block = Block(values, carry.state, batch, needed)
             carry, sums, outputs = self._block(block, carry.influence, scale)
-            outputs = self.model.along_time(outputs, size)
+            outputs = self.model.fold_outputs(outputs, size)
             own[:] = map(_compat.get_mask, outputs)
             return (carry, add_nested(earlier, sums)), outputs + list(
                 map(masks.materialize, own, outputs)
@@ -94,9 +94,11 @@ class WindowGradient(NamedTuple):
         valid = [None if m is None else whole for m, whole in zip(own, flat[count:], strict=True)]
         return *loop, flat[:count], valid
 
-    def _block(self, block: Block, past: Tensors, scale: tf.Tensor) -> tuple[Carry, Sums, Tensors]:
+    def _block(
+        self, block: Block, past: Tensors, scale: tf.Tensor
+    ) -> tuple[Carry, GradientSums, Tensors]:
         (values, state, batch, _), transitions = block, list[Transition]()
-        weights = self.model.trainable_of(values)
+        weights = self.model.select_trainable(values)
         with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
             tape.watch((weights, state))
             computed = self.model.apply(values, batch, state, noted=transitions)
@@ -110,5 +112,5 @@ class WindowGradient(NamedTuple):
             )
             earlier = pull(d_states)
             gradients.append([d + earlier.get(i, 0) for i, d in enumerate(direct)])
-        sums = Sums(gradients, scores, list(computed.statistics))
+        sums = GradientSums(gradients, scores, list(computed.statistics))
         return Carry(computed.state, influence), sums, computed.outputs

@@ -159,7 +159,7 @@ class EncoderDecoder(parts.TaskModel):
             )
             return run(given, length, temperature or length_penalty, make_random_key(seed)).numpy()
 
-    def _completed(self, data: Data) -> Data:
+    def _complete_batch(self, data: Data) -> Data:
         """Teacher forcing: given just a source, the decoder reads the target a valid step late."""
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
         if len(keras.tree.flatten(x)) != 1:

@@ -11,7 +11,7 @@ from keras_rnnbook.layers.recurrent import Recurrent, get_recurrence
 from keras_rnnbook.layers.stock import convert_stock_layer
 from keras_rnnbook.ops import accumulation_dtype
 from keras_rnnbook.training import Functional, settings
-from keras_rnnbook.training.model import same_config
+from keras_rnnbook.training.model import have_same_config
 
 
 class TaskModel(Functional):
@@ -24,7 +24,7 @@ class TaskModel(Functional):
     def get_config(self) -> Config:
         config = {"name": self.name, "trainable": self.trainable, "dtype": self.dtype_policy}
         config = keras.saving.serialize_keras_object(config | self._arguments.value)
-        return settings.with_settings(config, self)
+        return settings.add_to_config(config, self)
 
     @classmethod
     def from_config(cls, config: Config, custom_objects: Config | None = None) -> keras.Model:
@@ -34,12 +34,12 @@ class TaskModel(Functional):
                 del config["trainable"]  # Setting it would thaw the layers that were frozen.
             return cls(**config)
 
-        return settings.from_settings(make, config)
+        return settings.build_with_settings(make, config)
 
     def _on_graph_of(self, clone: keras.Model) -> keras.Model:
         pairs = zip(clone.layers, self.layers, strict=False)
         own = [(a, b) for a, b in pairs if not isinstance(a, keras.layers.InputLayer)]
-        if all(a is not b and type(a) is type(b) and same_config(a, b) for a, b in own):
+        if all(a is not b and type(a) is type(b) and have_same_config(a, b) for a, b in own):
             return self.from_config(self.get_config(), _compat.custom_objects(self))
         return super()._on_graph_of(clone)
 

@@ -18,7 +18,7 @@ from keras_rnnbook.online.feed import Feed
 from keras_rnnbook.online.memory import FRESH, check_size
 from keras_rnnbook.online.turns import Turns
 from keras_rnnbook.online.windows import Windows
-from keras_rnnbook.training import definitions
+from keras_rnnbook.training import user_objects
 
 # A call reads the weights and writes them at its end, so learners of one model take turns.
 _LOCKS: WeakKeyDictionary[keras.Model, Any] = WeakKeyDictionary()
@@ -71,10 +71,10 @@ class Keeper:
             if b"__lambda__" in config:  # It has lost its globals, which shows when it runs.
                 windows.trace()
 
-        config = definitions.config_in(io.BytesIO(arrays["model"].tobytes()))
+        config = user_objects.read_config(io.BytesIO(arrays["model"].tobytes()))
         if config == self._loadable:
             return
-        custom_objects = definitions.named_in(config, self.model)
+        custom_objects = user_objects.find_custom_objects(config, self.model)
         try:
             trials.isolated(load)
         except Exception as error:
@@ -110,7 +110,7 @@ class Keeper:
             )
 
     def _check_rows(self, rows: int) -> int:
-        self._windows.step.gradient.influence.check_memory(rows)
+        self._windows.step.influence.check_memory(rows)
         if delay := self._options["delay"]:
             advice = f"That is for {rows} row(s). Use fewer rows, or a coarser step"
             check_size(rows * self._feed.row_bytes(), "delay", delay, advice)

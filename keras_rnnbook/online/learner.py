@@ -20,7 +20,7 @@ from keras_rnnbook.online.keeper import Keeper
 from keras_rnnbook.online.memory import FRESH
 from keras_rnnbook.online.scores import RunningError
 from keras_rnnbook.online.windows import Windows
-from keras_rnnbook.training import Trainer, books_of, discarded_values, read_targets
+from keras_rnnbook.training import Trainer, compile_state, count_discarded_values, read_targets
 
 
 class OnlineLearner(Keeper):
@@ -144,7 +144,9 @@ class OnlineLearner(Keeper):
                 outputs, self._rows = windows.advance(present, arrival.due), len(batch.mask)
                 result = feed.results(outputs, present, arrival, last, seen, interval)
         self._tell(told + arrival.told + windows.report())
-        books_of(self.model).warn_of_discarded(discarded_values(objective, arrival.due))
+        compile_state(self.model).warn_about_discarded(
+            count_discarded_values(objective, arrival.due)
+        )
         return result
 
     @property

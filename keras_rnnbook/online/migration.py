@@ -12,7 +12,7 @@ from keras_rnnbook.data.times import index_of, parse
 from keras_rnnbook.online import tables
 from keras_rnnbook.online.clock import place
 from keras_rnnbook.online.memory import Memory, stored
-from keras_rnnbook.training import books_of
+from keras_rnnbook.training import compile_state
 
 _HEAD_START = 100  # steps
 Stored = Mapping[str, np.ndarray]
@@ -45,7 +45,7 @@ def upgrade_guard(model: keras.Model, options: Config, arrays: Stored) -> Config
     """The options that a learner in format 1 or 2 had. Its guard was off by default."""
     if "usual/0" not in arrays:
         return options | {"guard": False}
-    books_of(model).missing = "value"  # The guard then implied it.
+    compile_state(model).missing = "value"  # The guard then implied it.
     return options
 
 

@@ -23,12 +23,12 @@ from keras_rnnbook.ops import (
 )
 from keras_rnnbook.training import (
     Objective,
-    Outcome,
     TrainState,
+    UpdateResult,
+    UpdateStats,
     UpdateStep,
-    Usual,
-    finite_carry,
-    form_of,
+    keep_finite_carry,
+    target_format,
 )
 
 # One call takes as many whole windows as fit in this many steps, and at least one.
@@ -60,7 +60,7 @@ class Program:
         self._capacity = max(_STEPS // period, 1) * period
         given = example.piece(0, len(example.mask), 0, self._capacity), np.int32(0), progress
         specs = map_tensors(lambda x: tf.TensorSpec(x.shape, x.dtype), given)
-        self._run = _compat.program(self._windows, specs, step.model.xla)
+        self._run = _compat.program(self._windows, specs, step.model.use_xla)
 
     def __call__(self, batch: Batch, progress: Progress) -> tuple[Progress, Arrays, np.ndarray]:
         """Runs windows, of which the last may be short. Counts the unsound and the diverging."""
@@ -82,15 +82,18 @@ class Program:
     def _windows(
         self, batch: Batch, count: tf.Tensor, progress: Progress
     ) -> tuple[Progress, Tensors, tf.Tensor]:
-        usual = Usual(*progress.usual) if progress.usual else ()
-        start = TrainState(*self._step.read(), progress.carry, usual=usual), progress.ahead
+        usual = UpdateStats(*progress.usual) if progress.usual else ()
+        start = (
+            TrainState(*self._step.read_variables(), progress.carry, update_stats=usual),
+            progress.ahead,
+        )
         windows = batch.map(lambda x: split_time(x, self._period))
         dtypes = [tf.int32, *(y.dtype for y in self._step.model.graph.outputs)]
         with use_policy(self._step.model.unroll_policy):
             end, (mishaps, *outputs) = scan(self._window, start, windows, dtypes, length=count)
         state, ahead = end
-        self._step.write(state)
-        progress = Progress(state.carry, ahead, state.usual)
+        self._step.write_variables(state)
+        progress = Progress(state.carry, ahead, state.update_stats)
         return progress, list(map(join_time, outputs)), tf.reduce_sum(mishaps, 0)
 
     def _window(
@@ -103,12 +106,12 @@ class Program:
         after, (outputs, _, _, sound, diverged) = learned(self._step, before, window)
         if self._late:
             outputs, ahead = predicted(model, before.weights, present, ahead)
-        elif model.noises or model.random or model.feeds_through():
+        elif model.noises or model.random_rules or model.has_feedthrough():
             outputs, _ = predicted(model, before.weights, present, before.carry.state)
         return (after, ahead), [tf.cast([~sound, diverged], tf.int32), *outputs]
 
 
-def learned(step: UpdateStep, before: TrainState, window: Batch) -> tuple[TrainState, Outcome]:
+def learned(step: UpdateStep, before: TrainState, window: Batch) -> tuple[TrainState, UpdateResult]:
     """The update for one window of a stream, in Python and in a file."""
     rows, steps = window.mask.shape
     # Noise that holds for a sequence is drawn for each window, as a stream never ends.
@@ -119,7 +122,7 @@ def learned(step: UpdateStep, before: TrainState, window: Batch) -> tuple[TrainS
     for y in summary_targets(step.objective, window):
         given = ~tf.reduce_all(tf.math.is_nan(y), axis=list(range(2, y.shape.rank)))
         last = masks.select(tf.reduce_any(given, axis=1), given, last)
-    return step(before, window._replace(draws=draws, last=[last]), [rows, steps])
+    return step(before, window._replace(draws=draws, last=[last]), rows, steps)
 
 
 def predicted(
@@ -128,8 +131,8 @@ def predicted(
     """The outputs without training noise, as a batch holds them, and a finite next state."""
     rows, steps = present.mask.shape
     clean = model.apply(weights, present.blanked(), state, training=False)
-    after, _ = finite_carry(Carry(state, []), Carry(clean.state, []), rows)
-    return model.along_time(clean.outputs, steps), after.state
+    after, _ = keep_finite_carry(Carry(state, []), Carry(clean.state, []), rows)
+    return model.fold_outputs(clean.outputs, steps), after.state
 
 
 def blank_batch(objective: Objective, rows: int, hops: int) -> Batch:
@@ -144,7 +147,12 @@ def blank_batch(objective: Objective, rows: int, hops: int) -> Batch:
     for term in objective.terms:
         y = model.graph.outputs[term.output]
         targets.append(
-            full(y, np.nan, accumulation_dtype(y.dtype), int(form_of(term.loss, y).narrow))
+            full(
+                y,
+                np.nan,
+                accumulation_dtype(y.dtype),
+                int(target_format(term.loss, y).drops_last_axis),
+            )
         )
     valid = np.zeros((rows, hops, model.clock.hop)[: 2 + (model.clock.hop > 1)], bool)
     inputs = [full(x, 0, x.dtype) for x in model.graph.inputs]

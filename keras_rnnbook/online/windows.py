@@ -21,7 +21,7 @@ from keras_rnnbook.online.program import (
     summary_targets,
 )
 from keras_rnnbook.ops import flatten, map_tensors
-from keras_rnnbook.training import UpdateStep, Usual, objective_of
+from keras_rnnbook.training import UpdateStats, UpdateStep, build_objective
 
 
 class Position(NamedTuple):
@@ -44,15 +44,15 @@ class Windows:
         self._model, self._every, self.delay, self._guard = model, update_every, delay, guard
         self.derive()
         zero = tf.zeros((), self.pure.dtype)
-        self._usual: Sequence[tf.Tensor] = [*Usual(zero, zero, zero, zero)] if guard else []
+        self._usual: Sequence[tf.Tensor] = [*UpdateStats(zero, zero, zero, zero)] if guard else []
         self._mishaps = np.zeros(2, int)
         self.start([])
 
     def derive(self) -> None:
         """Reads the model as it now is."""
         pure = PureModel(self._model, "Online learning")
-        step = UpdateStep(self._model, objective_of(self._model, pure), guarded=True)
-        step.gradient.influence.check_memory(1)
+        step = UpdateStep(self._model, build_objective(self._model, pure), skip_non_finite=True)
+        step.influence.check_memory(1)
         self.pure, self.step, self.runner = pure, step, Runner(pure)
         self._programs, self.period = _compat.Cache(), pure.clock.hops(self._every)
 
@@ -103,7 +103,9 @@ class Windows:
 
     def position(self, rows: int) -> Position:
         pure, waiting = self.pure, self._waiting
-        carry = self._carry or self.step.start(rows)._replace(state=self._ahead or pure.zeros(rows))
+        carry = self._carry or self.step.initial_carry(rows)._replace(
+            state=self._ahead or pure.zeros(rows)
+        )
         # With no window yet, the steps of `_lead_in` are taken to wait.
         count = 0 if self._carry else -pure.clock.hops(self.delay) % self.period
         blank = blank_batch(self.step.objective, rows, self.period - 1)
@@ -167,7 +169,9 @@ class Windows:
         self._program(blank_batch(self.step.objective, 2 if self.delay else 1, self.period))
 
     def _check_carry(self, carry: Sequence[tf.Tensor]) -> None:
-        own, given = ([x.shape[1:] for x in xs] for xs in (flatten(self.step.start(1)), carry))
+        own, given = (
+            [x.shape[1:] for x in xs] for xs in (flatten(self.step.initial_carry(1)), carry)
+        )
         if own != given:
             raise ValueError(
                 "Expected the learner's state and influence to suit its model. The model was "
@@ -191,7 +195,7 @@ class Windows:
     def _progress(self, batch: Batch) -> Progress:
         carry, ahead = self._carry, self._ahead
         if carry is None:
-            state, influence = self.step.start(len(batch.mask) // (2 if self.delay else 1))
+            state, influence = self.step.initial_carry(len(batch.mask) // (2 if self.delay else 1))
             carry = Carry(ahead := ahead or state, influence)
         return Progress(carry, ahead if self.delay else [], self._usual)
 
@@ -199,8 +203,10 @@ class Windows:
         stepwise = changes_within_windows(batch, self.period)
 
         def program() -> Program:
-            objective = self.step.objective._replace(model=self.pure.stepwise())
-            step = UpdateStep(self._model, objective, guarded=True) if stepwise else self.step
+            objective = self.step.objective._replace(model=self.pure.hop_by_hop())
+            step = (
+                UpdateStep(self._model, objective, skip_non_finite=True) if stepwise else self.step
+            )
             return Program(step, self.period, self.delay > 0, batch, self._progress(batch))
 
         return self._programs.get((len(batch.mask), stepwise), program)
@@ -216,4 +222,4 @@ class Windows:
         outputs, state = self.runner(batch, self.state, cut=False)
         if all(np.isfinite(piece).all() for piece in state):
             self.state = state
-        return list(map(np.asarray, self.pure.along_time(outputs, batch.mask.shape[1])))
+        return list(map(np.asarray, self.pure.fold_outputs(outputs, batch.mask.shape[1])))

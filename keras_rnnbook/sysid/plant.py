@@ -78,7 +78,7 @@ class PlantModel(Model):
             config["errors"] = self._errors.value.tolist()
             if noises := self._network.noises:
                 config["noises"] = [variable.numpy().tolist() for variable in noises]
-        return settings.with_settings(config, self)
+        return settings.add_to_config(config, self)
 
     def save_own_variables(self, store: Any) -> None:
         tracker = self._follower.value
@@ -93,7 +93,7 @@ class PlantModel(Model):
 
     @classmethod
     def from_config(cls, config: Config, custom_objects: Config | None = None) -> keras.Model:
-        return settings.from_settings(partial(cls._made_from, custom_objects), config)
+        return settings.build_with_settings(partial(cls._made_from, custom_objects), config)
 
     @classmethod
     def _made_from(cls, custom_objects: Config | None, config: Config) -> keras.Model:

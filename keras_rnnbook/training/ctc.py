@@ -10,7 +10,7 @@ import tensorflow as tf
 from keras_rnnbook import _compat, trials
 from keras_rnnbook._types import Mask
 from keras_rnnbook.ops import masks
-from keras_rnnbook.training.anatomy import is_users_loss, values
+from keras_rnnbook.training.loss_properties import is_users_loss, values
 
 LABEL_RULE = (
     "Expected CTC labels from 1 to the number of classes less one, followed only by 0 as padding, "

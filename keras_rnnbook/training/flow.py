@@ -19,7 +19,7 @@ from keras_rnnbook.ops import (
     split_time,
     swap_batch_time,
 )
-from keras_rnnbook.training.targets import objective_of, read_targets
+from keras_rnnbook.training.targets import build_objective, read_targets
 
 
 @dataclass(frozen=True)
@@ -60,11 +60,11 @@ def gradient_flow(model: keras.Model, x: Data, y: Data, max_lag: int | None = No
     """
     pure = PureModel(model, "`gradient_flow`", training=False).in_one_phase()
     max_lag = _checks.optional_integer("max_lag", max_lag)
-    batch, objective = reading.read_finite_batch(pure, x), objective_of(model, pure)
+    batch, objective = reading.read_finite_batch(pure, x), build_objective(model, pure)
     batch = read_targets(objective, batch, y, Runner(pure).last_steps(batch))
 
     def measure(batch: Batch) -> tuple[Tensors, tf.Tensor, tf.Tensor]:
-        values, zeros = pure.values(), pure.zeros(batch.mask.shape[0])
+        values, zeros = pure.read_weights(), pure.zeros(batch.mask.shape[0])
         valid, last = pure.valid_steps(batch), pure.last_steps(batch)
         targets = [masks.select(last, y, np.nan) for y in batch.targets]
         steps = batch._replace(targets=targets, last=[last]).map(lambda x: split_time(x, 1))

@@ -11,7 +11,7 @@ _STEEP, _FAR, _WORSE = 10.0, 5.0, 2.0  # times the usual gradient, move and loss
 _FIRST_MOVE = 0.05  # of the weights' norm, stands for the usual one at the start
 
 
-class Usual(NamedTuple):
+class UpdateStats(NamedTuple):
     """Running means over the updates that were kept. Zeros start them."""
 
     updates: tf.Tensor
@@ -24,7 +24,7 @@ class Usual(NamedTuple):
         limit = _STEEP * tf.sqrt(self.gradient)
         return tf.where((norm > limit) & (limit > 0) & tf.math.is_finite(norm), limit / norm, 1)
 
-    def reach(self, weights: Values, loss: tf.Tensor) -> tf.Tensor:
+    def max_step_norm(self, weights: Values, loss: tf.Tensor) -> tf.Tensor:
         """How far the weights may move. A larger error than usual calls for a longer way."""
         first = _FIRST_MOVE * (1 + norm_of(weights, loss.dtype)) / (self.updates + 1)
         surprise = tf.sqrt(tf.maximum(tf.math.divide_no_nan(loss, self.loss), 1))
@@ -34,10 +34,12 @@ class Usual(NamedTuple):
         """Whether a move has done harm even to the window from which it was learned."""
         return ~(after - before <= (_WORSE - 1) * tf.maximum(abs(before), abs(self.loss)))
 
-    def after(self, norm: tf.Tensor, move: tf.Tensor, loss: tf.Tensor) -> "Usual":
+    def after(self, norm: tf.Tensor, move: tf.Tensor, loss: tf.Tensor) -> "UpdateStats":
         count = self.updates + 1
         pairs = zip(self[1:], (norm**2, move, loss), strict=True)
-        return Usual(count, *(old + (x - old) / tf.minimum(count, _MEMORY) for old, x in pairs))
+        return UpdateStats(
+            count, *(old + (x - old) / tf.minimum(count, _MEMORY) for old, x in pairs)
+        )
 
 
 def norm_of(tensors: Tensors, dtype: tf.DType) -> tf.Tensor:

@@ -9,13 +9,19 @@ import tensorflow as tf
 
 from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import Data, Mask, Tensors
-from keras_rnnbook.gradients import Score
+from keras_rnnbook.gradients import LossSum
 from keras_rnnbook.graph import with_feature_axis
 from keras_rnnbook.ops import masks
 from keras_rnnbook.training import ctc, replicas
-from keras_rnnbook.training.anatomy import Anatomy, anatomy, as_column, is_mean, values
-from keras_rnnbook.training.books import books_of
-from keras_rnnbook.training.shapes import checked_target, form_of
+from keras_rnnbook.training.compilation import compile_state
+from keras_rnnbook.training.loss_properties import (
+    LossProperties,
+    anatomy,
+    as_column,
+    is_mean,
+    values,
+)
+from keras_rnnbook.training.target_formats import checked_target, target_format
 
 
 class Pairing(NamedTuple):
@@ -38,7 +44,7 @@ def pair(model: keras.Model, y: Data, y_pred: Data, sample_weight: Data) -> Pair
     flat = keras.tree.flatten(y_pred)
     for term in terms:
         targets[term.output] = checked_target(term.loss, targets[term.output], flat[term.output])
-    if books_of(model).missing == "value":
+    if compile_state(model).missing == "value":
         found = [anatomy_of(term.loss, targets[term.output], flat[term.output]) for term in terms]
         terms = [
             term._replace(by_value=_drops_values(own, flat[term.output], weights[term.output]))
@@ -47,7 +53,7 @@ def pair(model: keras.Model, y: Data, y_pred: Data, sample_weight: Data) -> Pair
     return Pairing(terms, targets, weights)
 
 
-def _drops_values(own: Anatomy, output: tf.Tensor, weight: tf.Tensor | None) -> bool:
+def _drops_values(own: LossProperties, output: tf.Tensor, weight: tf.Tensor | None) -> bool:
     """Whether single values can be left out of the loss."""
     if own.flat:
         return weight is None and not (own.takes_nan or _compat.inside_xla())
@@ -92,35 +98,35 @@ def step_weights(valid: tf.Tensor, sample_weight: tf.Tensor | None, dtype: tf.DT
 
 def is_distance(loss: keras.Loss, shape: tuple[int, ...]) -> bool:
     """Whether it goes by the error alone, on outputs of this shape: not so a cross-entropy."""
-    if not form_of(loss, tf.TensorSpec(shape)).dense:
+    if not target_format(loss, tf.TensorSpec(shape)).dense:
         return False
     y, y_pred = np.random.default_rng(0).uniform(0.1, 0.9, (2, *shape)).astype("float32")
     here, there = (values(loss, y + shift, tf.constant(y_pred + shift)) for shift in (0, 2))
     return np.allclose(here, there, rtol=1e-3, atol=1e-5)
 
 
-def anatomy_of(loss: keras.Loss, y: tf.Tensor, y_pred: tf.Tensor) -> Anatomy:
+def anatomy_of(loss: keras.Loss, y: tf.Tensor, y_pred: tf.Tensor) -> LossProperties:
     dense = tf.Tensor | np.ndarray | keras.KerasTensor
     if not (isinstance(y, dense) and isinstance(y_pred, dense)):
-        return Anatomy()
+        return LossProperties()
     target, output = tuple(y.shape), tuple(y_pred.shape)
     target += (1,) * (len(target) == len(output) - 1 and output[-1] == 1)
     rank = max(len(output) - 1, 1)
     if not tf.as_dtype(y_pred.dtype).is_floating:
-        return Anatomy()
+        return LossProperties()
     if len(target) not in (rank, rank + 1):  # as a transducer's labels beside its joint output
         masked = isinstance(y_pred, tf.Tensor) and _compat.get_mask(y_pred) is not None
         rows = masked and 1 < len(target) < rank and values(loss, y, y_pred).shape.rank == 1
-        return Anatomy(by_row=rows, own_length=rows)
+        return LossProperties(by_row=rows, own_length=rows)
     if (found := anatomy(loss, target, output)) or not isinstance(y_pred, tf.Tensor):
-        return found or Anatomy()
+        return found or LossProperties()
     shaped = (values(loss, conform(y, y_pred), y_pred).shape.rank or 0) >= rank
-    return Anatomy(shaped, stepwise=shaped, timeless=shaped)
+    return LossProperties(shaped, stepwise=shaped, timeless=shaped)
 
 
 def score(
     term: _compat.Term, y: tf.Tensor, y_pred: tf.Tensor, mask: Mask, sample_weight: tf.Tensor | None
-) -> Score:
+) -> LossSum:
     """For a loss that is stepwise."""
     loss, y = term.loss, conform(y, y_pred)
     if by_value := term.by_value and y.dtype.is_floating:
@@ -144,12 +150,12 @@ def score(
     weights = step_weights(valid, sample_weight, each.dtype)
     counted = weights if loss.reduction == "mean_with_sample_weight" else valid
     summed = tf.reduce_sum(masks.select(valid, each) * weights)
-    return Score(summed, tf.reduce_sum(tf.cast(counted, each.dtype) * part))
+    return LossSum(summed, tf.reduce_sum(tf.cast(counted, each.dtype) * part))
 
 
 def score_whole(
-    loss: keras.Loss, y: tf.Tensor, y_pred: tf.Tensor, weight: tf.Tensor | None, own: Anatomy
-) -> Score:
+    loss: keras.Loss, y: tf.Tensor, y_pred: tf.Tensor, weight: tf.Tensor | None, own: LossProperties
+) -> LossSum:
     """For a loss that looks across steps, and so is handed sequences without their padding."""
     mask = _compat.get_mask(y_pred)
     if (
@@ -160,7 +166,7 @@ def score_whole(
     ):
         return _score_ctc(loss, y, y_pred, mask, weight)
     of_rows = partial(_of_rows, loss, y_pred)
-    timed = own != Anatomy() and y_pred.shape.rank > (2 if mask is None else 1)
+    timed = own != LossProperties() and y_pred.shape.rank > (2 if mask is None else 1)
     y = conform(y, y_pred) if timed else y
     aligned = timed and (y.shape.rank == y_pred.shape.rank or not own.own_length)
     aligned = aligned and y.shape[:2].is_compatible_with(y_pred.shape[:2])
@@ -183,7 +189,7 @@ def score_whole(
     if y.dtype.is_floating and not (own.takes_nan or apart):
         valid &= ~tf.reduce_any(tf.math.is_nan(y), axis=list(range(2, y.shape.rank)))
 
-    def without_padding() -> Score:
+    def without_padding() -> LossSum:
         if not own.by_row:
             return of_rows(
                 loss(masks.gather_valid_steps(y, valid), masks.gather_valid_steps(y_pred, valid))
@@ -199,7 +205,7 @@ def score_whole(
         counts = tf.cast(lengths if own.shaped and is_mean(loss) else lengths > 0, each.dtype)
         weights = counts if weight is None else counts * tf.cast(weight, each.dtype)
         counted = weights if loss.reduction == "mean_with_sample_weight" else counts
-        return Score(tf.reduce_sum(each * tf.gather(weights, rows)), tf.reduce_sum(counted))
+        return LossSum(tf.reduce_sum(each * tf.gather(weights, rows)), tf.reduce_sum(counted))
 
     if own.by_row and mask is not None:
         return without_padding()
@@ -207,14 +213,14 @@ def score_whole(
     return tf.cond(tf.reduce_all(valid), lambda: of_rows(loss(y, plain, weight)), without_padding)
 
 
-def _of_rows(loss: keras.Loss, y_pred: tf.Tensor, value: tf.Tensor) -> Score:
+def _of_rows(loss: keras.Loss, y_pred: tf.Tensor, value: tf.Tensor) -> LossSum:
     """From the loss of the whole batch."""
     rows = tf.cast(keras.ops.shape(y_pred)[0], value.dtype)
     value = tf.where(rows > 0, tf.reduce_sum(value), 0)
-    return Score(value * rows if is_mean(loss) else value, rows)
+    return LossSum(value * rows if is_mean(loss) else value, rows)
 
 
-def _score_values(loss: keras.Loss, y: tf.Tensor, y_pred: tf.Tensor) -> Score:
+def _score_values(loss: keras.Loss, y: tf.Tensor, y_pred: tf.Tensor) -> LossSum:
     """For a loss that reduces all values to one number. It is handed just those that count."""
     y, rank = conform(y, y_pred), y_pred.shape.rank
     given = masks.select(_compat.get_mask(y_pred), ~tf.math.is_nan(tf.cast(y, tf.float32)))
@@ -236,12 +242,12 @@ def _score_ctc(
     logits: tf.Tensor,
     mask: tf.Tensor,
     weight: tf.Tensor | None,
-) -> Score:
+) -> LossSum:
     each, lengths = ctc.row_losses(labels, logits, mask), masks.lengths(mask)
     weights = step_weights(lengths > 0, weight, each.dtype)
     counted = weights if loss.reduction == "mean_with_sample_weight" else lengths > 0
     summed = tf.reduce_sum(masks.select(lengths > 0, each) * weights)
-    return Score(summed, tf.reduce_sum(tf.cast(counted, each.dtype)))
+    return LossSum(summed, tf.reduce_sum(tf.cast(counted, each.dtype)))
 
 
 def discarded(term: _compat.Term, y: tf.Tensor, output: tf.Tensor) -> tf.Tensor | None:
@@ -279,7 +285,7 @@ def compiled_loss(pairing: Pairing, y_pred: Data) -> list[tf.Tensor]:
         y, output, weight = (xs[term.output] for xs in (pairing.targets, outputs, pairing.weights))
         mask, own = _compat.get_mask(output), anatomy_of(term.loss, y, output)
         if mask is not None and mask.shape.rank == output.shape.rank == 2:
-            own = Anatomy(by_row=own.stepwise or own.by_row)  # Its last axis is time.
+            own = LossProperties(by_row=own.stepwise or own.by_row)  # Its last axis is time.
         if own.stepwise and own.any_length and not own.timeless:
             summed, count = score(term, *_packed(y, output, mask, weight))
         elif own.stepwise:

@@ -10,7 +10,7 @@ from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import Data
 from keras_rnnbook.graph import Graph, is_stock
 from keras_rnnbook.ops import map_tensors, masks, merge_leading_axes
-from keras_rnnbook.training import anatomy, losses
+from keras_rnnbook.training import loss_properties, losses
 from keras_rnnbook.training.losses import Pairing
 
 Compiled = list[tuple[int, keras.Metric, bool]]  # as `_compat.compiled_metrics` gives them
@@ -55,7 +55,11 @@ def update(
         return
     y = losses.conform(y, output)
     by_value = any(term.by_value for term in terms)
-    apart = by_value and y.shape.rank == rank and anatomy.is_elementwise(metric, output.shape[-1])
+    apart = (
+        by_value
+        and y.shape.rank == rank
+        and loss_properties.is_elementwise(metric, output.shape[-1])
+    )
     if apart or (mask is not None and mask.shape.rank == rank):
         y, output = y[..., None], output[..., None]
     valid = losses.valid_steps(y, output, mask)
@@ -67,7 +71,8 @@ def update(
         rows = map_tensors(partial(tf.boolean_mask, mask=tf.reshape(valid, [-1])), rows)
         rows[2] = None if weight is None else rows[2]
     elif not (
-        _is_plain(metric) or anatomy.heeds_weights(metric, *(tuple(x.shape[1:]) for x in rows[:2]))
+        _is_plain(metric)
+        or loss_properties.heeds_weights(metric, *(tuple(x.shape[1:]) for x in rows[:2]))
     ):
         raise _refusal(metric, "takes no notice of `sample_weight`")
     metric.update_state(*rows[:2], sample_weight=rows[2])
@@ -110,7 +115,7 @@ def _compiled(model: keras.Model, pairing: Pairing, y_pred: Data) -> Compiled:
 
 def _is_stepwise(metric: keras.Metric, y: Any, output: Any, sums: bool = False) -> bool:
     tails = tuple(y.shape[2:]), tuple(output.shape[2:])
-    return _is_plain(metric) or anatomy.is_stepwise(metric, *tails, sums)
+    return _is_plain(metric) or loss_properties.is_stepwise(metric, *tails, sums)
 
 
 def _is_plain(metric: keras.metrics.Metric) -> bool:

@@ -33,12 +33,12 @@ class Sequential(Trainer, keras.Sequential, MaskedCall):
         return call_graph(self, inputs, training, mask, plain)
 
     def get_config(self) -> Config:
-        return settings.with_settings(super().get_config(), self)
+        return settings.add_to_config(super().get_config(), self)
 
     @classmethod
     def from_config(cls, config: Config, custom_objects: Config | None = None) -> keras.Model:
         make = partial(super().from_config, custom_objects=custom_objects)
-        return settings.from_settings(make, config)
+        return settings.build_with_settings(make, config)
 
 
 class Model(Trainer, keras.Model, MaskedCall):
@@ -69,7 +69,9 @@ class Model(Trainer, keras.Model, MaskedCall):
         if cls is Model:
             return Functional.from_config(config, custom_objects)
         make = partial(super().from_config, custom_objects=custom_objects)
-        return settings.from_settings(make, config) if "input_layers" in config else make(config)
+        return (
+            settings.build_with_settings(make, config) if "input_layers" in config else make(config)
+        )
 
 
 @keras.saving.register_keras_serializable("keras_rnnbook.training")
@@ -88,7 +90,7 @@ class Functional(Model, _compat.Functional):
 
     def get_config(self) -> Config:
         config = super().get_config()
-        return settings.with_settings(config, self) if "input_layers" in config else config
+        return settings.add_to_config(config, self) if "input_layers" in config else config
 
     def _on_graph_of(self, clone: keras.Model) -> keras.Model:
         """A model of this class, as far as that can be had, on the graph of a clone."""
@@ -107,12 +109,12 @@ def _finished_clone(model: keras.Model, clone: keras.Model) -> keras.Model:
         clone = _adopted(Sequential([*start, *clone.layers], model.trainable, model.name), model)
     else:
         clone = model._on_graph_of(clone)  # noqa: SLF001
-    clone.dtype_policy, own = model.dtype_policy, settings.settings_of(model)
+    clone.dtype_policy, own = model.dtype_policy, settings.get_settings(model)
     # A `clone_function` may have changed a layer on purpose.
-    new, old = settings.parts_of(clone), settings.parts_of(model)
+    new, old = settings.child_layers(clone), settings.child_layers(model)
     alike = {key for key in new.keys() & old.keys() if type(new[key]) is type(old[key])}
     parts = own.get("parts", {}).items()
-    own["parts"] = {k: x for k, x in parts if k in alike and same_config(new[k], old[k])}
+    own["parts"] = {k: x for k, x in parts if k in alike and have_same_config(new[k], old[k])}
     settings.restore(clone, own)
     if model.compiled:
         clone.compile_from_config(model.get_compile_config())
@@ -129,7 +131,7 @@ def _adopted(clone: keras.Model, model: keras.Model) -> keras.Model:
     return clone
 
 
-def same_config(a: keras.Layer, b: keras.Layer) -> bool:
+def have_same_config(a: keras.Layer, b: keras.Layer) -> bool:
     first, second = (keras.saving.serialize_keras_object(x.get_config()) for x in (a, b))
     return first == second
 

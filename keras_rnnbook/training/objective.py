@@ -9,11 +9,11 @@ import tensorflow as tf
 
 from keras_rnnbook import _compat
 from keras_rnnbook._types import State, Tensors, Values
-from keras_rnnbook.gradients import PureModel, Score, Sums
+from keras_rnnbook.gradients import GradientSums, LossSum, PureModel
 from keras_rnnbook.graph import Batch, Computed, Signal
 from keras_rnnbook.ops import add_nested, densify_gradients, map_tensors, masks
 from keras_rnnbook.training import losses, replicas
-from keras_rnnbook.training.shapes import form_of
+from keras_rnnbook.training.target_formats import target_format
 
 
 class Objective(NamedTuple):
@@ -22,7 +22,7 @@ class Objective(NamedTuple):
     model: PureModel
     terms: list[_compat.Term]
 
-    def scores(self, computed: Computed, window: Batch) -> list[Score]:
+    def scores(self, computed: Computed, window: Batch) -> list[LossSum]:
         dtype, scores = self.model.dtype, []
         for term, y, weight in zip_longest(self.terms, window.targets, window.sample_weights):
             signal, output = self.model.graph.outputs[term.output], computed.outputs[term.output]
@@ -32,7 +32,10 @@ class Objective(NamedTuple):
                 )
             else:
                 y, weight = (self._unfolded(x, signal) for x in (y, weight))
-            if y.shape.rank == output.shape.rank and form_of(term.loss, signal).narrow:
+            if (
+                y.shape.rank == output.shape.rank
+                and target_format(term.loss, signal).drops_last_axis
+            ):
                 y = y[..., 0]
             scored = masks.intersect(
                 self._scored(signal, window, computed), _compat.get_mask(output)
@@ -42,7 +45,7 @@ class Objective(NamedTuple):
             output = tf.cast(computed.tensors[signal], dtype)
             valid = masks.select(_compat.get_mask(computed.tensors[signal]), output)
             total = penalty(masks.select(self._scored(signal, window, computed), valid))
-            scores.append(Score(total, 0))
+            scores.append(LossSum(total, 0))
         return map_tensors(lambda x: tf.cast(x, dtype), scores)
 
     def steps_of(self, place: int, output: tf.Tensor, window: Batch, state: State) -> Tensors:
@@ -57,10 +60,10 @@ class Objective(NamedTuple):
         return [y, _compat.under_mask(output, valid), weight]
 
     def gradients(
-        self, values: Values, sums: Sums, rows: tf.Tensor, scale: tf.Tensor, to: tf.Tensor
+        self, values: Values, sums: GradientSums, rows: tf.Tensor, scale: tf.Tensor, to: tf.Tensor
     ) -> Tensors:
         """This replica's share of the whole loss's gradient, from one scale to another."""
-        weights = self.model.trainable_of(values)
+        weights = self.model.select_trainable(values)
         with tf.GradientTape() as tape:
             tape.watch(weights)
             penalty = self._weight_penalty(weights) * to
@@ -72,22 +75,22 @@ class Objective(NamedTuple):
             total = add_nested(total, [d * tf.cast(factor, d.dtype) for d in own])
         return total
 
-    def loss(self, scores: list[Score], rows: tf.Tensor) -> tf.Tensor:
+    def loss(self, scores: list[LossSum], rows: tf.Tensor) -> tf.Tensor:
         """That of some steps, without the weight penalties."""
         pairs = zip(scores, self._factors(scores, rows), strict=True)
         return tf.add_n([score.total * share * weight for score, (share, weight) in pairs])
 
-    def report(self, values: Values, scores: list[Score], rows: tf.Tensor) -> tf.Tensor:
+    def report(self, values: Values, scores: list[LossSum], rows: tf.Tensor) -> tf.Tensor:
         """This replica's share of the whole loss. Each compiled one goes to its tracker."""
         factors = self._factors(scores, rows)
         for score, (share, _), term in zip_longest(scores, factors, self.terms):
             losses.track(term and term.tracker, score.total * share, rows)
-        return self._weight_penalty(self.model.trainable_of(values)) + self.loss(scores, rows)
+        return self._weight_penalty(self.model.select_trainable(values)) + self.loss(scores, rows)
 
-    def wrong_classes(self, scores: list[Score]) -> Iterator[tuple[Signal, tf.Tensor]]:
+    def wrong_classes(self, scores: list[LossSum]) -> Iterator[tuple[Signal, tf.Tensor]]:
         """For a class out of range XLA gives a loss of NaN, where TensorFlow would raise."""
         for term, (total, _) in zip(self.terms, scores, strict=False):
-            if form_of(term.loss, self.model.graph.outputs[term.output]).classes:
+            if target_format(term.loss, self.model.graph.outputs[term.output]).is_class_id:
                 yield self.model.graph.outputs[term.output], tf.math.is_nan(replicas.total(total))
 
     def _unfolded(self, x: tf.Tensor | None, signal: Signal) -> tf.Tensor | None:
@@ -103,7 +106,7 @@ class Objective(NamedTuple):
             return self.model.mask_of(window, signal, computed.seen)
         return tf.reduce_any(window.last[signal.phase], axis=1)
 
-    def _factors(self, scores: list[Score], rows: tf.Tensor) -> Iterator[tuple[tf.Tensor, float]]:
+    def _factors(self, scores: list[LossSum], rows: tf.Tensor) -> Iterator[tuple[tf.Tensor, float]]:
         """For each part, what makes its total into a loss, and that loss's weight."""
         for (_, count), term in zip_longest(scores, self.terms):
             share = losses.share(term and term.loss, replicas.total(count))

@@ -14,7 +14,7 @@ _KEY = "keras_rnnbook"
 _LARGEST_BUILT = 1024  # values of a table that `build` has made, and so will make again
 
 
-def settings_of(layer: keras.Layer) -> Config:
+def get_settings(layer: keras.Layer) -> Config:
     """Plain attributes, and what is frozen, for the layer and all within it."""
     return _settings(layer, None, None)
 
@@ -29,18 +29,18 @@ def restore(layer: keras.Layer, settings: Config) -> None:
         _compat.own_variables(layer), settings.get("variables", []), strict=False
     ):
         variable.trainable = flag
-    for key, part in parts_of(layer).items():
+    for key, part in child_layers(layer).items():
         restore(part, settings.get("parts", {}).get(key, {}))
 
 
-def with_settings(config: Config, model: keras.Model) -> Config:
+def add_to_config(config: Config, model: keras.Model) -> Config:
     """Adds them to a model's config. Keras passes over an extra key in a layer's entry."""
-    stored = {"dtype": model.dtype_policy.name, "settings": settings_of(model)}
+    stored = {"dtype": model.dtype_policy.name, "settings": get_settings(model)}
     (config.get("layers") or [config])[0][_KEY] = keras.saving.serialize_keras_object(stored)
     return config
 
 
-def from_settings(make: Callable[[Config], keras.Model], config: Config) -> keras.Model:
+def build_with_settings(make: Callable[[Config], keras.Model], config: Config) -> keras.Model:
     """Makes the model under the dtype policy that it had, and restores its settings."""
     stored = (config.get("layers") or [config])[0].get(_KEY) or {"dtype": config.get("dtype")}
     stored, before = keras.saving.deserialize_keras_object(stored), keras.config.dtype_policy()
@@ -59,15 +59,15 @@ def _settings(layer: keras.Layer, fresh: keras.Layer | None, parent: keras.Layer
     """`fresh` is what the config of this layer, or of one around it, makes in its place."""
     users, graph = _checks.is_users(type(layer)), isinstance(layer, keras.Model) and not parent
     if users and fresh is None and not graph:
-        fresh = trials.isolated(lambda: remade(layer))
+        fresh = trials.isolated(lambda: rebuild_from_config(layer))
     own = {name: x for name, x in _compat.attributes(layer).items() if _is_plain(x)}
     if users and graph:
         changed = set(own) - {*vars(keras.Layer(name="plain")), "output_names"}
     else:
         changed = {name for name, x in own.items() if _differs(x, getattr(fresh, name, x))}
     flags = [variable.trainable for variable in _compat.own_variables(layer)]
-    parts = parts_of(layer)
-    fellows = parts_of(fresh) if fresh is not None else {}
+    parts = child_layers(layer)
+    fellows = child_layers(fresh) if fresh is not None else {}
     fellows = fellows if fellows.keys() == parts.keys() else {}
     inner = {key: _settings(part, fellows.get(key), layer) for key, part in parts.items()}
     settings: Config = {
@@ -83,14 +83,14 @@ def _settings(layer: keras.Layer, fresh: keras.Layer | None, parent: keras.Layer
     return settings
 
 
-def parts_of(layer: keras.Layer) -> dict[str, keras.Layer]:
+def child_layers(layer: keras.Layer) -> dict[str, keras.Layer]:
     """A graph keeps its layers' names, and any other layer their order."""
     if _compat.is_graph(layer):
         return {part.name: part for part in layer.layers}
     return {str(i): part for i, part in enumerate(_compat.children(layer))}
 
 
-def remade(layer: keras.Layer) -> keras.Layer | None:
+def rebuild_from_config(layer: keras.Layer) -> keras.Layer | None:
     """What its config makes, if anything."""
     try:
         return _compat.fresh_copy(layer)

@@ -14,9 +14,9 @@ from keras_rnnbook._types import Arrays, Config
 from keras_rnnbook.cells import SRNCell
 from keras_rnnbook.gradients import BPTT
 from keras_rnnbook.layers import SRN
-from keras_rnnbook.training import definitions, settings
-from keras_rnnbook.training.books import books_of
-from keras_rnnbook.training.states import LayerStates
+from keras_rnnbook.training import settings, user_objects
+from keras_rnnbook.training.compilation import compile_state
+from keras_rnnbook.training.stateful import LayerStates
 
 # Keras files a layer's weights under the name of its class.
 _STOCK_NAMES = {SRN: type("SimpleRNN", (SRN,), {}), SRNCell: type("SimpleRNNCell", (SRNCell,), {})}
@@ -26,7 +26,7 @@ class Storing(LayerStates):
     def get_compile_config(self) -> Config:
         if not (config := super().get_compile_config()):
             return config
-        own: Config = {"gradient": self.gradient, "missing": books_of(self).missing}
+        own: Config = {"gradient": self.gradient, "missing": compile_state(self).missing}
         if _compat.refuses_xla(self):
             own["xla"] = False  # Keras writes `jit_compile=False` for "auto" too.
         if self.optimizer is not None:
@@ -51,14 +51,14 @@ class Storing(LayerStates):
     def get_build_config(self) -> Config:
         config = super().get_build_config()
         subclassed = config and not _compat.is_graph(self)
-        return settings.with_settings(config, self) if subclassed else config
+        return settings.add_to_config(config, self) if subclassed else config
 
     def build_from_config(self, config: Config) -> None:
         def built(config: Config) -> keras.Model:
             super(Storing, self).build_from_config(config)
             return self
 
-        settings.from_settings(built, config)
+        settings.build_with_settings(built, config)
 
     def save(
         self, filepath: _files.PathLike, overwrite: bool = True, *args: Any, **kwargs: Any
@@ -66,7 +66,7 @@ class Storing(LayerStates):
         """As in Keras, but a local file is replaced only once the new one is whole."""
         self._build_optimizer()
         legacy = str(filepath).endswith((".h5", ".hdf5"))
-        if legacy and (self.gradient != BPTT() or books_of(self).missing != "value"):
+        if legacy and (self.gradient != BPTT() or compile_state(self).missing != "value"):
             raise ValueError(
                 "Expected a path that ends in `.keras`, as an `.h5` file cannot hold the "
                 f"`gradient` or `missing` that the model is compiled with. Received: {filepath}"
@@ -106,10 +106,10 @@ class Storing(LayerStates):
         """As in Keras, by way of a `.keras` file, but with the states and the random generators."""
         self._build_optimizer()
         load, (file,) = super().__reduce__()
-        named = definitions.named_in(definitions.config_in(file), self).items()
+        named = user_objects.find_custom_objects(user_objects.read_config(file), self).items()
         unregistered = {name: x for name, x in named if name == x.__name__}
         held = [np.array(variable) for variable in held_variables(self)]
-        return _unpickled, (load, (file,), unregistered, settings.settings_of(self), held)
+        return _unpickled, (load, (file,), unregistered, settings.get_settings(self), held)
 
     def _build_optimizer(self) -> None:
         """Loading expects the optimiser's variables."""
@@ -133,7 +133,9 @@ def held_variables(layer: keras.Layer) -> list[keras.Variable]:
     found = [*_compat.generator_states(layer)]
     if getattr(layer, "stateful", False):
         found += [x for x in keras.tree.flatten(getattr(layer, "states", None)) if x is not None]
-    return found + [x for part in settings.parts_of(layer).values() for x in held_variables(part)]
+    return found + [
+        x for part in settings.child_layers(layer).values() for x in held_variables(part)
+    ]
 
 
 def _check_file(model: keras.Model, file: IO[bytes]) -> None:

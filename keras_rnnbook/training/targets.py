@@ -14,7 +14,7 @@ from keras_rnnbook.graph import Batch, CausalModel, arrange, reading
 from keras_rnnbook.training import ctc, losses
 from keras_rnnbook.training.losses import Pairing
 from keras_rnnbook.training.objective import Objective
-from keras_rnnbook.training.shapes import checked_target, form_of, ignored_classes
+from keras_rnnbook.training.target_formats import checked_target, ignored_classes, target_format
 
 
 class UnsplitLossError(ValueError):
@@ -62,14 +62,14 @@ def pair_by_step(model: keras.Model, causal: CausalModel, y: Data, weights: Data
     return pairing
 
 
-def objective_of(model: keras.Model, pure: PureModel) -> Objective:
+def build_objective(model: keras.Model, pure: PureModel) -> Objective:
     """The compiled model's, before any target is at hand."""
     if not model.compiled:
         raise ValueError(f"{pure.purpose} needs a loss. Call `compile` on the model first.")
     graph, like = pure.graph, keras.tree.flatten(pure.graph.output_structure)
     outputs = graph.pack_outputs(list(like))
     for term in _compat.compiled_losses(model, outputs, outputs) or []:
-        if form_of(term.loss, graph.outputs[term.output]).narrow:
+        if target_format(term.loss, graph.outputs[term.output]).drops_last_axis:
             like[term.output] = keras.KerasTensor(graph.outputs[term.output].shape[:-1])
     return Objective(pure, pair_by_step(model, pure, graph.pack_outputs(like), None).terms)
 
@@ -91,11 +91,11 @@ def read_targets(
     given = [None] * len(names) if targets is None else arrange(targets, names, "targets")
     for place, (i, loss, *_) in enumerate(objective.terms):
         signal, what = graph.outputs[i], f"target '{names[i]}'"
-        form = form_of(loss, signal)
-        like = replace(signal, shape=(*signal.shape[:-1], 1)) if form.narrow else signal
+        form = target_format(loss, signal)
+        like = replace(signal, shape=(*signal.shape[:-1], 1)) if form.drops_last_axis else signal
         like = replace(like, dtype="float64") if place in raw else like
         arrays.append(y := reading.read_target(pure, like, given[i], what, batch, last, seen))
-        wrong = y[(y < 0) | (y >= signal.shape[-1])] if form.classes else y[:0]
+        wrong = y[(y < 0) | (y >= signal.shape[-1])] if form.is_class_id else y[:0]
         if wrong.size and (wrong := wrong[~np.isin(wrong, ignored_classes(loss, signal))]).size:
             raise ValueError(
                 f"Expected the classes in {what} to lie in [0, {signal.shape[-1]}). Received "
@@ -104,7 +104,7 @@ def read_targets(
     return batch._replace(targets=arrays).repeated()
 
 
-def discarded_values(objective: Objective, batch: Batch) -> int:
+def count_discarded_values(objective: Objective, batch: Batch) -> int:
     """How many measured values give no loss, as their step also holds a NaN."""
     count = 0
     for term, y in zip(objective.terms, batch.targets, strict=True):

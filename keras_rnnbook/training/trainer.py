@@ -11,22 +11,22 @@ import tensorflow as tf
 from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import Data
 from keras_rnnbook.engines import policy_for, use_policy
-from keras_rnnbook.gradients import BPTT, Method, methods
+from keras_rnnbook.gradients import BPTT, GradientMethod, methods
 from keras_rnnbook.graph import with_feature_axis
 from keras_rnnbook.graph.masking import check_counts, checked_ids
 from keras_rnnbook.layers.recurrent import Recurrent
-from keras_rnnbook.training import classes, ctc, losses, replicas
-from keras_rnnbook.training.books import Books, books_of, open_books
-from keras_rnnbook.training.fitting import (
+from keras_rnnbook.training import class_weights, ctc, losses, replicas
+from keras_rnnbook.training.compilation import CompileState, compile_state, set_compile_state
+from keras_rnnbook.training.custom_loss import checked_loss
+from keras_rnnbook.training.metrics import update_metrics
+from keras_rnnbook.training.storing import Storing
+from keras_rnnbook.training.targets import UnsplitLossError
+from keras_rnnbook.training.windowed_fit import (
     WindowedEvaluation,
     WindowedFit,
     pure_for_fit,
     window_size,
 )
-from keras_rnnbook.training.metrics import update_metrics
-from keras_rnnbook.training.overrides import checked_loss
-from keras_rnnbook.training.storing import Storing
-from keras_rnnbook.training.targets import UnsplitLossError
 
 Logs = dict[str, tf.Tensor]
 
@@ -34,16 +34,20 @@ Logs = dict[str, tf.Tensor]
 class Trainer(_compat.TrainerHooks, Storing):
     """What `rb.Sequential` and `rb.Model` add to a Keras model."""
 
-    _gradient: Method = BPTT()
+    _gradient: GradientMethod = BPTT()
     predict_function: Any
 
     @property
-    def gradient(self) -> Method:
+    def gradient(self) -> GradientMethod:
         """The compiled gradient method."""
         return self._gradient
 
     def compile(
-        self, *args: Any, gradient: str | Method = "bptt", missing: str = "value", **kwargs: Any
+        self,
+        *args: Any,
+        gradient: str | GradientMethod = "bptt",
+        missing: str = "value",
+        **kwargs: Any,
     ) -> None:
         """As in Keras. XLA compiles the time loops; `jit_compile=True` compiles the whole step.
 
@@ -58,7 +62,7 @@ class Trainer(_compat.TrainerHooks, Storing):
         if method != BPTT() and (graph or (self.built and not isinstance(self, keras.Sequential))):
             method.influence(pure_for_fit(self, method)).check_memory(1)
         super().compile(*args, **kwargs)
-        self._gradient, books = method, open_books(self, Books(missing))
+        self._gradient, books = method, set_compile_state(self, CompileState(missing))
         with self.distribute_strategy.scope():
             books.discarded = keras.metrics.Sum("discarded", "float64")
 
@@ -69,7 +73,7 @@ class Trainer(_compat.TrainerHooks, Storing):
         given = inspect.signature(super().fit).bind_partial(self._dense(x), *args, **kwargs)
         if isinstance(x, tf.data.Dataset):
             given.arguments.setdefault("shuffle", False)  # It orders itself; Keras would warn.
-        with books_of(self).reporting(), classes.weighing(self, given.arguments):
+        with compile_state(self).reporting(), class_weights.weighing(self, given.arguments):
             return super().fit(*given.args, **given.kwargs)
 
     def train_on_batch(
@@ -80,23 +84,23 @@ class Trainer(_compat.TrainerHooks, Storing):
         class_weight: Any = None,
         return_dict: bool = False,
     ) -> Any:
-        if class_weight and (rank := classes.output_rank(self, x)) > 2:
-            table = classes.checked_table(class_weight)
-            sample_weight = classes.weighted((x, y, sample_weight), table, rank)[2]
+        if class_weight and (rank := class_weights.output_rank(self, x)) > 2:
+            table = class_weights.checked_table(class_weight)
+            sample_weight = class_weights.weighted((x, y, sample_weight), table, rank)[2]
             class_weight = None
-        with books_of(self).reporting():
+        with compile_state(self).reporting():
             return super().train_on_batch(x, y, sample_weight, class_weight, return_dict)
 
     def evaluate(self, x: Data = None, *args: Any, **kwargs: Any) -> Any:
-        with books_of(self).reporting():
+        with compile_state(self).reporting():
             return super().evaluate(self._dense(x), *args, **kwargs)
 
     def test_on_batch(self, *args: Any, **kwargs: Any) -> Any:
-        with books_of(self).reporting():
+        with compile_state(self).reporting():
             return super().test_on_batch(*args, **kwargs)
 
     def reset_metrics(self) -> None:
-        books_of(self).report_discarded()  # after the first epoch, not only after the last
+        compile_state(self).report_discarded()  # after the first epoch, not only after the last
         super().reset_metrics()
 
     def predict(self, x: Data, *args: Any, **kwargs: Any) -> Any:
@@ -117,7 +121,7 @@ class Trainer(_compat.TrainerHooks, Storing):
         return super().export(*args, **kwargs)
 
     def train_step(self, data: Data) -> Logs:
-        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(self._completed(data))
+        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(self._complete_batch(data))
         if not self.built:
             self(x, training=False)
         if not self.trainable_weights:
@@ -132,12 +136,14 @@ class Trainer(_compat.TrainerHooks, Storing):
         return self._report(loss, x, y, y_pred, sample_weight)
 
     def test_step(self, data: Data) -> Logs:
-        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(self._completed(data))
+        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(self._complete_batch(data))
         with use_policy(policy_for(self)):
             if self._gradient != BPTT() and self.built and _is_long(x, window_size(self._gradient)):
                 # If its loss does not split, `fit` says so. Here whole sequences will do.
                 with suppress(UnsplitLossError):
-                    evaluation = books_of(self).get("evaluation", lambda: WindowedEvaluation(self))
+                    evaluation = compile_state(self).get(
+                        "evaluation", lambda: WindowedEvaluation(self)
+                    )
                     loss, y_pred = evaluation(x, y, sample_weight)
                     return self._report(loss, x, y, y_pred, sample_weight, evaluation.outputs)
             y_pred = self(x, training=False)
@@ -146,14 +152,14 @@ class Trainer(_compat.TrainerHooks, Storing):
 
     def predict_step(self, data: Data) -> Data:
         with use_policy(policy_for(self)):
-            return super().predict_step(data if self.jit_compile else self._checked_batch(data))
+            return super().predict_step(data if self.jit_compile else self._check_batch(data))
 
     def make_predict_function(self, force: bool = False) -> None:
         if self.predict_function is None or force:
             super().make_predict_function(force)
             if self.jit_compile:
                 run = self.predict_function
-                checked = _compat.function(self._checked_batch, reduce_retracing=True)
+                checked = _compat.function(self._check_batch, reduce_retracing=True)
                 self.predict_function = lambda data: run(list(map(checked, data)))
 
     def compute_loss(
@@ -171,7 +177,7 @@ class Trainer(_compat.TrainerHooks, Storing):
         outputs = keras.tree.flatten(y_pred)
         if self.jit_compile:
             aligns = (ctc.reads_labels(term.loss, outputs[term.output]) for term in pairing.terms)
-            books_of(self).aligns |= any(aligns)
+            compile_state(self).aligns |= any(aligns)
         own = self.losses  # before another replica has its turn, and overwrites them
         share = replicas.share(keras.ops.shape(outputs[0])[0])
         penalties = [penalty * tf.cast(share, penalty.dtype) for penalty in own]
@@ -212,23 +218,23 @@ class Trainer(_compat.TrainerHooks, Storing):
             for term in pairing.terms:
                 output = keras.tree.flatten(outputs)[term.output]
                 target = pairing.targets[term.output]
-                books_of(self).count_discarded(losses.discarded(term, target, output))
+                compile_state(self).count_discarded(losses.discarded(term, target, output))
         if outputs is like and not _checks.is_users(self.compute_metrics):
             return self.get_metrics_result()
         return self.compute_metrics(x, y, y_pred, sample_weight)
 
-    def _with_class_weights(self, data: Data) -> Data:
-        if (table := books_of(self).class_weight) is None:
+    def _add_class_weights(self, data: Data) -> Data:
+        if (table := compile_state(self).class_weight) is None:
             return data
-        x = keras.utils.unpack_x_y_sample_weight(self._completed(data))[0]
-        return classes.weighted(data, table, classes.output_rank(self, x))
+        x = keras.utils.unpack_x_y_sample_weight(self._complete_batch(data))[0]
+        return class_weights.weighted(data, table, class_weights.output_rank(self, x))
 
-    def _completed(self, data: Data) -> Data:
+    def _complete_batch(self, data: Data) -> Data:
         return data
 
-    def _checked_batch(self, data: Data) -> Data:
+    def _check_batch(self, data: Data) -> Data:
         """XLA would drop the checks of token ids from a compiled step."""
-        x = keras.utils.unpack_x_y_sample_weight(self._completed(data))[0]
+        x = keras.utils.unpack_x_y_sample_weight(self._complete_batch(data))[0]
         check_counts(self, x)
         if not (checks := checked_ids(self, x)):
             return data
@@ -237,9 +243,9 @@ class Trainer(_compat.TrainerHooks, Storing):
                 lambda x: tf.identity(x) if isinstance(x, tf.Tensor) else x, data
             )
 
-    def _checked_logs(self, logs: Any) -> Any:
+    def _check_logs(self, logs: Any) -> Any:
         """Inside XLA, wrong CTC labels give no gradient and a loss of NaN."""
-        if not books_of(self).aligns:
+        if not compile_state(self).aligns:
             return logs
         message = f"{ctc.LABEL_RULE} Received a loss of NaN."
         check = tf.debugging.Assert(~tf.math.is_nan(logs["loss"]), [message])
@@ -280,4 +286,4 @@ def _is_long(x: Data, window: int) -> bool:
 
 def _windowed(model: Trainer) -> WindowedFit:
     key = model.optimizer, *map(id, model.trainable_weights)
-    return books_of(model).get(key, lambda: WindowedFit(model))
+    return compile_state(model).get(key, lambda: WindowedFit(model))

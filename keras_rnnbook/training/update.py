@@ -10,11 +10,18 @@ import tensorflow as tf
 
 from keras_rnnbook import _compat
 from keras_rnnbook._types import Mask, Tensors, Values
-from keras_rnnbook.gradients import Block, Carry, Method, Score, Sums, WindowGradient
+from keras_rnnbook.gradients import (
+    Block,
+    Carry,
+    GradientMethod,
+    GradientSums,
+    LossSum,
+    WindowGradient,
+)
 from keras_rnnbook.graph import Batch
 from keras_rnnbook.ops import add_nested, map_tensors, masks
 from keras_rnnbook.training import replicas
-from keras_rnnbook.training.guard import Usual, norm_of
+from keras_rnnbook.training.guard import UpdateStats, norm_of
 from keras_rnnbook.training.objective import Objective
 
 
@@ -22,15 +29,17 @@ class TrainState(NamedTuple):
     weights: Values  # of all the model's weights
     optimizer: Values
     carry: Carry
-    pending: Sums = Sums([], [])  # of earlier windows; not empty if updates wait for the end
-    usual: Sequence[tf.Tensor] = ()  # a `Usual`, if each update is to be judged
+    pending: GradientSums = GradientSums(
+        [], []
+    )  # of earlier windows; not empty if updates wait for the end
+    update_stats: Sequence[tf.Tensor] = ()  # a `UpdateStats`, if each update is to be judged
 
 
-class Outcome(NamedTuple):
+class UpdateResult(NamedTuple):
     outputs: Tensors  # from before the update
     masks: list[Mask]
-    scores: list[Score]
-    sound: tf.Tensor  # False if something that was not finite was left out
+    loss_sums: list[LossSum]
+    is_finite: tf.Tensor  # False if something that was not finite was left out
     diverged: tf.Tensor  # True if the update was undone, or cut to less than half
 
 
@@ -38,30 +47,39 @@ class UpdateStep:
     """`(train state, window) -> (train state, outcome)`, a pure function of tensors.
 
     Only `read` and `write` touch variables, unless the optimiser cannot do without them: then it
-    updates them in place, to the same values. If `guarded`, nothing that is not finite is kept.
+    updates them in place, to the same values.
     """
 
     def __init__(
-        self, model: keras.Model, objective: Objective, guarded: bool, method: Method | None = None
+        self,
+        model: keras.Model,
+        objective: Objective,
+        skip_non_finite: bool,
+        method: GradientMethod | None = None,
     ) -> None:
         self.model = pure = objective.model
-        self.objective, self._optimizer, self._guarded = objective, model.optimizer, guarded
+        self.objective, self._optimizer, self._guarded = objective, model.optimizer, skip_non_finite
         parts = len(objective.terms) + len(pure.penalties)
         influence = (method or model.gradient).influence(pure)
+        self.influence = influence
         self.gradient = WindowGradient(pure, influence, objective.scores, parts)
         _compat.build_optimizer(model.optimizer, pure.trainable)
         self._optimize = _compat.stateless_apply(model.optimizer, pure.variables, pure.trainable)
         self._slots = model.optimizer.variables if self._optimize else []
         # XLA gets all that is pure: the whole step, or else its gradient.
-        xla = partial(_compat.function, jit_compile=pure.xla, reduce_retracing=True)
+        xla = partial(_compat.function, jit_compile=pure.use_xla, reduce_retracing=True)
         self.compiled = xla(self) if self._optimize else self
         self._gradient = self.gradient if self._optimize else xla(self.gradient.__call__)
 
     def __call__(
-        self, state: TrainState, window: Batch, size: Tensors, continued: tf.Tensor = True
-    ) -> tuple[TrainState, Outcome]:
-        """Learns from `size = (rows, steps)` of a window, whose sequence may be `continued`."""
-        rows, length = size
+        self,
+        state: TrainState,
+        window: Batch,
+        rows: tf.Tensor,
+        length: tf.Tensor,
+        continued: tf.Tensor = True,
+    ) -> tuple[TrainState, UpdateResult]:
+        """Learns from `length` steps of a window, whose sequence may be `continued`."""
         loss_scale = tf.cast(self._optimizer.scale_loss(tf.ones(())), self.model.dtype)
         scale = loss_scale / tf.cast(tf.size(window.mask), self.model.dtype)  # in float16's range
         start = Block(state.weights, state.carry.state, window, continued)
@@ -82,10 +100,10 @@ class UpdateStep:
             squares = [(g / tf.cast(loss_scale, g.dtype)) ** 2 for g in gradients if not scaling]
             sound = _finite([total for total, _ in own.scores] + squares + carry.state)
             sound = tf.squeeze(sound)
-            carry, tracked = finite_carry(state.carry, carry, window.mask.shape[0])
+            carry, tracked = keep_finite_carry(state.carry, carry, window.mask.shape[0])
             wanted, sound = wanted & sound, sound & tracked
         pending = sums if state.pending.scores else state.pending
-        if state.usual:
+        if state.update_stats:
             loss = self.objective.loss(own.scores, rows)
             new, diverged = self._apply_judged(state, gradients, wanted, window, loss, loss_scale)
             weights, slots, usual = new
@@ -97,17 +115,17 @@ class UpdateStep:
             for v, old, new in zip(self.model.variables, state.weights, weights, strict=True)
         ]
         after = TrainState(weights, slots, carry, pending, usual)
-        return after, Outcome(y, valid, own.scores, sound, diverged)
+        return after, UpdateResult(y, valid, own.scores, sound, diverged)
 
-    def start(self, rows: tf.Tensor | int) -> Carry:
+    def initial_carry(self, rows: tf.Tensor | int) -> Carry:
         return Carry(self.model.zeros(rows), self.gradient.influence.zeros(rows))
 
-    def read(self) -> tuple[Values, Values]:
+    def read_variables(self) -> tuple[Values, Values]:
         """The weights and the optimiser, as their variables hold them."""
-        return self.model.values(), list(map(tf.convert_to_tensor, self._slots))
+        return self.model.read_weights(), list(map(tf.convert_to_tensor, self._slots))
 
-    def write(self, state: TrainState) -> None:
-        values = self.model.trainable_of(state.weights) + state.optimizer
+    def write_variables(self, state: TrainState) -> None:
+        values = self.model.select_trainable(state.weights) + state.optimizer
         for variable, value in zip(self.model.trainable + self._slots, values, strict=True):
             if self._optimize:
                 variable.assign(value)
@@ -124,7 +142,7 @@ class UpdateStep:
             return tf.cond(wanted, update, lambda: state[:2])
         given = self._optimizer, gradients, self.model.trainable
         replicas.when(wanted, partial(_compat.apply_across_replicas, *given))
-        return self.read()
+        return self.read_variables()
 
     def _apply_judged(
         self,
@@ -136,15 +154,15 @@ class UpdateStep:
         loss_scale: tf.Tensor,
     ) -> tuple[tuple[Values, Values, Sequence[tf.Tensor]], tf.Tensor]:
         """Clips a steep gradient. A far move is cut short, or undone if it raises the loss."""
-        model, usual = self.model, Usual(*state.usual)
+        model, usual = self.model, UpdateStats(*state.update_stats)
         held = [] if self._optimize else list(map(tf.identity, self._optimizer.variables))
         norm = norm_of(gradients, model.dtype) / loss_scale
         factor = usual.clipping(norm)
         clipped = [g * tf.cast(factor, g.dtype) for g in gradients]
         moved, slots = self._apply(state, clipped, wanted)
-        before, after = map(model.trainable_of, (state.weights, moved))
+        before, after = map(model.select_trainable, (state.weights, moved))
         move = norm_of(list(map(tf.subtract, after, before)), model.dtype)
-        reach = usual.reach(before, loss)
+        reach = usual.max_step_norm(before, loss)
         far = wanted & ~(move <= reach)
 
         def worse() -> tf.Tensor:
@@ -168,11 +186,11 @@ class UpdateStep:
         telling = wanted & ~undone & tf.math.is_finite(norm) & (norm > 0)
         # A far move counts for little, or a run of them would soon be usual.
         counted = usual.after(norm * factor, tf.where(far, reach / 2, move), loss)
-        usual = Usual(*map(partial(tf.where, telling), counted, usual))
+        usual = UpdateStats(*map(partial(tf.where, telling), counted, usual))
         return (weights, slots, usual), undone | (far & (move > 2 * reach))
 
 
-def finite_carry(before: Carry, after: Carry, rows: int) -> tuple[Carry, tf.Tensor]:
+def keep_finite_carry(before: Carry, after: Carry, rows: int) -> tuple[Carry, tf.Tensor]:
     """A row whose state overflows keeps its old one. Also says whether all influence was finite."""
     moved, tracked = _finite(after.state, rows), _finite(after.influence, rows)
     state = masks.select_state(moved, after.state, before.state)

@@ -10,7 +10,7 @@ from training.support import assert_close, normal, regressor
 import keras_rnnbook as rb
 from keras_rnnbook.gradients import PureModel
 from keras_rnnbook.graph import Batch
-from keras_rnnbook.training import TrainState, UpdateStep, objective_of
+from keras_rnnbook.training import TrainState, UpdateStep, build_objective
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -21,12 +21,14 @@ pytestmark = pytest.mark.usefixtures("float64")
 def test_the_step_is_a_function_of_its_arguments_alone(name, method):
     model, x, y = regressor(), normal(2, 3, 2), normal(2, 3, 1)
     model.compile(keras.optimizers.SGD(0.1, momentum=0.9), "mse", gradient=method)
-    step = UpdateStep(model, objective_of(model, PureModel(model, "A test")), guarded=True)
+    step = UpdateStep(
+        model, build_objective(model, PureModel(model, "A test")), skip_non_finite=True
+    )
     valid, before = tf.ones((2, 3), tf.bool), model.get_weights()
     ones = tf.ones((2, 3), "float64")
     window = Batch([tf.constant(x)], [valid], [], [tf.constant(y)], [ones], [valid])
-    start = TrainState(*step.read(), step.start(2))
-    traced = tf.function(lambda *given: step(*given, [2, 3])[0], autograph=False)
+    start = TrainState(*step.read_variables(), step.initial_carry(2))
+    traced = tf.function(lambda *given: step(*given, 2, 3)[0], autograph=False)
 
     for _ in range(2):
         assert_close(traced(start, window).weights, by_hand.train(before, x, y, 3, name)[0])

@@ -21,14 +21,14 @@ from keras_rnnbook.export.learning.state import Layout
 from keras_rnnbook.export.learning.step import LearningStep
 from keras_rnnbook.export.learning.trial import Trial
 from keras_rnnbook.gradients import BPTT
-from keras_rnnbook.gradients.pure import PureModel, cells_of
+from keras_rnnbook.gradients.pure import PureModel, rule_cells
 from keras_rnnbook.graph import Signal
 from keras_rnnbook.online.feed import Feed
 from keras_rnnbook.online.forecaster import OnlineForecaster
 from keras_rnnbook.online.learner import OnlineLearner, opened, rows_of, twin_of
 from keras_rnnbook.ops import accumulation_dtype, partition
 from keras_rnnbook.ops.assertions import with_assertion
-from keras_rnnbook.training import Objective, form_of, ignored_classes
+from keras_rnnbook.training import Objective, ignored_classes, target_format
 
 _OPTIMIZERS = keras.optimizers.SGD, keras.optimizers.RMSprop, keras.optimizers.Adam
 _LONGEST_HOP = 32  # whose readings are written out one by one
@@ -62,7 +62,7 @@ def learning(
         rows = own or _checks.optional_integer("rows", rows) or 1
         steps = steps if steps is None else checked_steps(windows.pure, steps)
         outcome = f"plain operations, with {learner.model.gradient.name}"
-        layers = {rule.call.name: outcome for rule in windows.pure.rules if cells_of(rule)}
+        layers = {rule.call.name: outcome for rule in windows.pure.rules if rule_cells(rule)}
         yield _endpoint(learner, samples, steps, rows), layers
 
 
@@ -124,7 +124,7 @@ def _with_known_classes(objective: Objective, targets: Tensors) -> Tensors:
     targets = targets.copy()
     for i, (term, y) in enumerate(zip(objective.terms, targets, strict=True)):
         output = objective.model.graph.outputs[term.output]
-        if form_of(term.loss, output).classes:
+        if target_format(term.loss, output).is_class_id:
             count = output.shape[-1]
             wrong = (y < 0) | (y >= count)
             for ignored in ignored_classes(term.loss, output):
@@ -140,7 +140,8 @@ def _targets(objective: Objective, steps: int | None, rows: int) -> dict[str, tf
         y, name = graph.outputs[term.output], graph.output_names[term.output]
         shape = y.spec(rows, steps and steps // y.timing.hop).shape
         spec = tf.TensorSpec(
-            shape[:-1] if form_of(term.loss, y).narrow else shape, accumulation_dtype(y.dtype)
+            shape[:-1] if target_format(term.loss, y).drops_last_axis else shape,
+            accumulation_dtype(y.dtype),
         )
         specs["target" if len(graph.outputs) == 1 else f"target_{name}"] = spec
     return specs
@@ -166,8 +167,8 @@ def _check_covered(model: keras.Model, pure: PureModel, feed: Feed) -> None:
     if feed.inputs.readings and pure.clock.hop > _LONGEST_HOP:
         what = f"`standardize` or `guard` with a hop over {_LONGEST_HOP}"
         raise _refusal(what, 'Scale in the model, and use `guard="updates"`')
-    if pure.random:
-        raise _refusal(f"the noise of {pure.random[0].call}", "Leave that layer out")
+    if pure.random_rules:
+        raise _refusal(f"the noise of {pure.random_rules[0].call}", "Leave that layer out")
     if pure.noises:
         _checks.warn(
             f"{pure.noises[0][0].call} drops values or adds noise in training. A file draws no "

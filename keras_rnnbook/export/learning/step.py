@@ -61,12 +61,12 @@ class LearningStep:
         method = twin.model.gradient
         method = replace(method, block=1) if isinstance(method, RTRL) else method
         varies = not all(x.timed for x in self.pure.graph.inputs)
-        objective = self.objective._replace(model=self.pure.stepwise() if varies else self.pure)
-        self._update = UpdateStep(twin.model, objective, guarded=True, method=method)
+        objective = self.objective._replace(model=self.pure.hop_by_hop() if varies else self.pure)
+        self._update = UpdateStep(twin.model, objective, skip_non_finite=True, method=method)
         self._predictor = self.pure
         if embeddings(model := twin.model):  # Every step is predicted before it is learned.
             self._predictor = PureModel(model, self.pure.purpose, stand_in=checking_copies(model))
-        self._values = [x.numpy() for x in self.pure.values()]
+        self._values = [x.numpy() for x in self.pure.read_weights()]
 
     def __call__(self, inputs: Tensors, targets: Tensors, start: Held) -> tuple[Tensors, Held]:
         """A chunk's predictions, with zeros in the warm-up, and what is held after it."""
@@ -159,12 +159,12 @@ class LearningStep:
 
         def update() -> Tensors:
             state = TrainState(
-                self._all(held.weights), held.optimizer, position.carry, usual=position.usual
+                self._all(held.weights), held.optimizer, position.carry, update_stats=position.usual
             )
             after, _ = learned(self._update, state, _filled(window))
             ahead = position.state if self._late else after.carry.state
-            weights = self.pure.trainable_of(after.weights)
-            new = weights, after.optimizer, after.carry, after.usual, ahead
+            weights = self.pure.select_trainable(after.weights)
+            new = weights, after.optimizer, after.carry, after.update_stats, ahead
             return list(map(tf.identity, flatten(new)))
 
         flat = tf.cond(wanted, update, lambda: list(map(tf.identity, flatten(before))))

@@ -49,8 +49,8 @@ class LeastSquares:
             )
         self._runner = Runner(pure)
         self.size = sum(math.prod(variable.shape) for variable in pure.trainable)
-        self._influence = ExactInfluence(pure, 1, MEMORY_LIMIT, every_weight=True)
-        self._piece = _compat.function(self._run, jit_compile=pure.xla)
+        self._influence = ExactInfluence(pure, 1, MEMORY_LIMIT, all_weights=True)
+        self._piece = _compat.function(self._run, jit_compile=pure.use_xla)
         self._many_rows = False
 
     def weights(self) -> np.ndarray:
@@ -98,7 +98,7 @@ class LeastSquares:
 
     def _pieces(self, weights: np.ndarray, data: Observed, jacobian: bool) -> Iterator[Any]:
         trial = dict(zip(map(id, self.pure.trainable), self._unpack(weights), strict=True))
-        pairs = zip(self.pure.variables, self.pure.values(), strict=True)
+        pairs = zip(self.pure.variables, self.pure.read_weights(), strict=True)
         values = [trial.get(id(variable), value) for variable, value in pairs]
         batch, steps = data.batch.mask.shape
         # XLA compiles each shape anew, so there are only a few.
@@ -123,7 +123,7 @@ class LeastSquares:
             (state, influence), targets = carry, row.targets[0]
             batch = Batch(row.inputs, row.masks).map(lambda x: x[:, None])
             computed = self.pure.apply(values, batch, state)
-            outputs = [self._influence.join([y]) for y in computed.outputs]
+            outputs = [self._influence.concat_flat([y]) for y in computed.outputs]
             valid = [
                 masks.select(None if m is None else m[:, 0], tf.ones_like(y, tf.bool))
                 for y, m in zip(outputs, map(_compat.get_mask, computed.outputs), strict=True)
@@ -134,7 +134,7 @@ class LeastSquares:
             if not influence:
                 return (computed.state, []), results
             block = Block(values, state, batch, True)
-            both = self._influence.step(influence[0], block, lambda c: c.state + c.outputs)
+            both = self._influence.step_jacobian(influence[0], block, lambda c: c.state + c.outputs)
             results.append(tf.cast(masks.select(scored, both[:, width:]), tf.float64))
             return (computed.state, [both[:, :width]]), results
 

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from keras_rnnbook import _compat
 from keras_rnnbook._types import Config, Data
-from keras_rnnbook.training.books import books_of
+from keras_rnnbook.training.compilation import compile_state
 
 
 def checked_table(class_weight: Mapping[int, float]) -> dict[int, float]:
@@ -44,7 +44,7 @@ def weighted(data: Data, table: Mapping[int, float], output_rank: int) -> tuple[
 @contextmanager
 def weighing(model: keras.Model, arguments: Config) -> Iterator[None]:
     """Takes `class_weight` out of the arguments of `fit`, unless each row has one label."""
-    graph, books = _compat.graph_of(model), books_of(model)
+    graph, books = _compat.graph_of(model), compile_state(model)
     if not arguments.get("class_weight") or (graph and len(graph.outputs[0].shape) < 3):
         yield
         return

@@ -8,21 +8,21 @@ import numpy as np
 import tensorflow as tf
 
 from keras_rnnbook import _compat, trials
-from keras_rnnbook.training.anatomy import is_users_loss, values
+from keras_rnnbook.training.loss_properties import is_users_loss, values
 
 _ROWS = 7  # unlike a usual width, so that a broadcast along the wrong axis fails
 _IGNORED = (-1, -100, -999, 255)  # the class numbers that commonly stand for no label
 
 
-class Form(NamedTuple):
+class TargetFormat(NamedTuple):
     """Of the target for one step."""
 
     dense: bool = False  # It has the output's shape,
-    narrow: bool = False  # or else lacks its last axis,
-    classes: bool = False  # and then may be a class number.
+    drops_last_axis: bool = False  # or else lacks its last axis,
+    is_class_id: bool = False  # and then may be a class number.
 
 
-def form_of(loss: keras.Loss, output: Any) -> Form:
+def target_format(loss: keras.Loss, output: Any) -> TargetFormat:
     """`output` has a shape, which starts with the batch."""
     return _form(loss, _made_up_shape(output))
 
@@ -37,13 +37,16 @@ def ignored_classes(loss: keras.Loss, output: Any) -> list[int]:
 
 
 @lru_cache(256)
-def _form(loss: keras.Loss, shape: tuple[int, ...]) -> Form:
+def _form(loss: keras.Loss, shape: tuple[int, ...]) -> TargetFormat:
     if _values(loss, shape, np.full(shape, 0.5)) is not None:
-        return Form(dense=True)
+        return TargetFormat(dense=True)
     zero, part, one = (_values(loss, shape, np.full(shape[:-1], x)) for x in (0, 0.3, 1))
     if zero is None:
-        return Form()
-    return Form(narrow=True, classes=np.array_equal(zero, part) and not np.array_equal(zero, one))
+        return TargetFormat()
+    return TargetFormat(
+        drops_last_axis=True,
+        is_class_id=np.array_equal(zero, part) and not np.array_equal(zero, one),
+    )
 
 
 @lru_cache(256)
@@ -79,8 +82,11 @@ def checked_target(loss: keras.Loss, y: Any, output: Any) -> Any:
     dense = tf.Tensor | tf.TensorSpec
     if not (isinstance(y, dense | np.ndarray) and isinstance(output, dense)):
         return y
-    rank, form = output.shape.rank, form_of(loss, output) if output.shape.rank > 1 else Form()
-    if not (form.dense or form.narrow):
+    rank, form = (
+        output.shape.rank,
+        target_format(loss, output) if output.shape.rank > 1 else TargetFormat(),
+    )
+    if not (form.dense or form.drops_last_axis):
         return y
     strict = form.dense and not is_users_loss(loss)
     whole = strict and (len(y.shape) == rank or output.shape[-1] != 1)

@@ -19,7 +19,7 @@ _STEPS = 16
 _LONGEST, _VALUES = 2**14, 2**18  # of the row on which a loss shows a warm-up
 
 
-class Anatomy(NamedTuple):
+class LossProperties(NamedTuple):
     shaped: bool = False  # It gives a value for each step,
     stepwise: bool = False  # which depends on no other step,
     timeless: bool = False  # nor on the step's number,
@@ -52,12 +52,12 @@ def is_mean(loss: keras.Loss) -> bool:
 
 
 @lru_cache(256)
-def anatomy(loss: keras.Loss, target: Sizes, output: Sizes) -> Anatomy | None:
+def anatomy(loss: keras.Loss, target: Sizes, output: Sizes) -> LossProperties | None:
     """None if the loss does not run on made-up numbers."""
 
     sizes: list[tuple[int, int | None]] = [(2, _STEPS), (output[0] or 2, None)]
 
-    def examine() -> Anatomy | None:
+    def examine() -> LossProperties | None:
         for rows, steps in sizes:
             try:
                 with trials.sandbox(None):
@@ -68,7 +68,7 @@ def anatomy(loss: keras.Loss, target: Sizes, output: Sizes) -> Anatomy | None:
             for mark in trials.MARKS:
                 with suppress(Exception), trials.sandbox(None):
                     marked = _examine(loss, target, output, rows, steps, mark)
-                    found = Anatomy(*map(and_, found, marked._replace(takes_nan=True)))
+                    found = LossProperties(*map(and_, found, marked._replace(takes_nan=True)))
             return found
         return None
 
@@ -77,7 +77,7 @@ def anatomy(loss: keras.Loss, target: Sizes, output: Sizes) -> Anatomy | None:
 
 def _examine(
     loss: keras.Loss, target: Sizes, output: Sizes, rows: int, steps: int | None, mark: int | None
-) -> Anatomy:
+) -> LossProperties:
     generator, rank = np.random.default_rng(0), max(len(output) - 1, 1)
 
     def draw(rows: int, steps: int | None) -> list[np.ndarray]:
@@ -151,7 +151,7 @@ def _examine(
         order = generator.permutation(p.size)
         return _close(whole(*(as_column(x.ravel()[order], x.ndim) for x in (y, p))), total)
 
-    return Anatomy(
+    return LossProperties(
         shaped=shaped,
         stepwise=stepwise,
         timeless=timeless,

@@ -16,13 +16,13 @@ from keras_rnnbook._types import Config
 _OPAQUE = ("logging", "tensorflow")  # Their objects lead far, and into no config.
 
 
-def config_in(file: IO[bytes]) -> bytes:
+def read_config(file: IO[bytes]) -> bytes:
     """All that the model in a `.keras` file is made from, except its weights."""
     with zipfile.ZipFile(file) as archive:
         return archive.read("config.json")
 
 
-def named_in(config: bytes, model: keras.Model) -> Config:
+def find_custom_objects(config: bytes, model: keras.Model) -> Config:
     """The `custom_objects` that this config of the model calls for, those of losses too."""
     names: set[str] = set()
 

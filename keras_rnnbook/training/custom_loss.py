@@ -11,7 +11,7 @@ import tensorflow as tf
 from keras_rnnbook import _checks, _compat, trials
 from keras_rnnbook._types import Data
 from keras_rnnbook.ops.assertions import with_assertion
-from keras_rnnbook.training.books import books_of
+from keras_rnnbook.training.compilation import compile_state
 
 _ROWS, _STEPS, _PADDING, _ANY_SIZE = 2, 6, 5, 4
 _INPUT_MARKS = (0, np.nan)
@@ -28,7 +28,7 @@ def checked_loss(
     if not (found and _checks.is_users(model.compute_loss)):
         return loss
     judge = partial(_counts_padding, model, data, found[0].shape[1], training)
-    if not books_of(model).get(("compute_loss", training), judge):
+    if not compile_state(model).get(("compute_loss", training), judge):
         return loss
     message = (
         f"Expected the `compute_loss` of {_checks.describe(model)} to leave out masked steps. It "

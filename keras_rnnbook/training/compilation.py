@@ -9,7 +9,7 @@ import tensorflow as tf
 from keras_rnnbook import _checks, _compat
 
 
-class Books(_compat.Cache):
+class CompileState(_compat.Cache):
     """It caches the windowed fits. Keras neither looks into it nor saves it."""
 
     def __init__(self, missing: str = "value") -> None:
@@ -33,9 +33,9 @@ class Books(_compat.Cache):
     def report_discarded(self) -> None:
         if self._counting and self.discarded and (count := int(self.discarded.result())):
             self.discarded.reset_state()
-            self.warn_of_discarded(count)
+            self.warn_about_discarded(count)
 
-    def warn_of_discarded(self, count: int) -> None:
+    def warn_about_discarded(self, count: int) -> None:
         advice = 'Compile with `missing="value"` to drop only the values that are missing'
         if self.missing == "value":
             advice = 'The loss is not a sum over a step\'s values, as `missing="value"` needs'
@@ -46,11 +46,11 @@ class Books(_compat.Cache):
             )
 
 
-def books_of(model: keras.Model) -> Books:
+def compile_state(model: keras.Model) -> CompileState:
     """They are made on first use, since a subclass's constructor is the user's."""
-    return vars(model).get("_books") or open_books(model, Books())
+    return vars(model).get("_compile_state") or set_compile_state(model, CompileState())
 
 
-def open_books(model: keras.Model, books: Books) -> Books:
-    vars(model)["_books"] = books
+def set_compile_state(model: keras.Model, books: CompileState) -> CompileState:
+    vars(model)["_compile_state"] = books
     return books

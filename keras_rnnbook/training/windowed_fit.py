@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from keras_rnnbook import _compat
 from keras_rnnbook._types import Data, Mask, State, Tensors, Values
-from keras_rnnbook.gradients import BPTT, Method, PureModel, Score, Sums
+from keras_rnnbook.gradients import BPTT, GradientMethod, GradientSums, LossSum, PureModel
 from keras_rnnbook.graph import Batch, Signal
 from keras_rnnbook.layers.recurrent import Recurrent
 from keras_rnnbook.ops import add_nested, device, ensure_shapes_like, join_time, masks
@@ -25,14 +25,14 @@ _WINDOW = 1024
 _GPU_WINDOW = 128  # A GPU runs a window to its end, however few steps are left.
 _WRONG_CLASS = "Expected classes in [0, {}), and finite inputs. Received a loss of NaN."
 
-Advanced = tuple[Any, Tensors, list[Mask], list[Score]]  # what is carried, outputs, masks, scores
+Advanced = tuple[Any, Tensors, list[Mask], list[LossSum]]  # what is carried, outputs, masks, scores
 
 
-def pure_for_fit(model: keras.Model, method: Method) -> PureModel:
+def pure_for_fit(model: keras.Model, method: GradientMethod) -> PureModel:
     return PureModel(model, method.name, pooled=isinstance(method, BPTT))
 
 
-def window_size(method: Method) -> int:
+def window_size(method: GradientMethod) -> int:
     return method.period or (_GPU_WINDOW if device.has_gpu() else _WINDOW)
 
 
@@ -51,9 +51,9 @@ class _Windowed:
         state, held = pure.zeros(data.height), self._held_state()
         for i, variable in held.items():
             state[i] += tf.ensure_shape(variable.value, state[i].shape)
-        weights, zero = pure.values(), tf.zeros((), pure.dtype)
+        weights, zero = pure.read_weights(), tf.zeros((), pure.dtype)
         carried = self._start(objective, state, data)
-        scores = [Score(zero, zero) for _ in (*objective.terms, *pure.penalties)]
+        scores = [LossSum(zero, zero) for _ in (*objective.terms, *pure.penalties)]
         outputs = dict[Signal, tf.Tensor]()
         for phase in pure.phases:
             carried, scores, found = self._read(phase, objective, pairing, data, carried, scores)
@@ -90,8 +90,8 @@ class _Windowed:
         pairing: Pairing,
         data: Slicer,
         carried: Any,
-        scores: list[Score],
-    ) -> tuple[Any, list[Score], dict[Signal, tf.Tensor]]:
+        scores: list[LossSum],
+    ) -> tuple[Any, list[LossSum], dict[Signal, tf.Tensor]]:
         pure, clock, signals = self._pure, self._pure.clock, self._pure.graph.outputs
         size = clock.hops(window_size(self._model.gradient))
         steps = replicas.largest(data.hops([x for x in pure.sequences if x.phase == phase]))
@@ -100,7 +100,7 @@ class _Windowed:
         wanted = _compat.has_metrics(self._model) and by_window is None
         own = [j for j, y in enumerate(signals) if wanted and y.phase == phase]
 
-        def body(i: tf.Tensor, loop: tuple[Any, list[Score], list[tf.TensorArray]]) -> Any:
+        def body(i: tf.Tensor, loop: tuple[Any, list[LossSum], list[tf.TensorArray]]) -> Any:
             (before, scores, stores), window = loop, data.window(phase, i * size, size)
             used = [tf.convert_to_tensor(data.rows), tf.minimum(steps - i * size, size)]
             continued = tf.logical_or(phase != pure.phases[-1], i + 1 < count)
@@ -147,12 +147,16 @@ class WindowedFit(_Windowed):
         super().__init__(model, pure_for_fit(model, model.gradient))
 
     def _step(self, objective: Objective) -> UpdateStep:
-        return self._steps.get((), lambda: UpdateStep(self._model, objective, guarded=False))
+        return self._steps.get(
+            (), lambda: UpdateStep(self._model, objective, skip_non_finite=False)
+        )
 
     def _start(self, objective: Objective, state: State, data: Slicer) -> TrainState:
         step = self._step(objective)
-        pending = Sums([], []) if self._model.gradient.period else step.gradient.zeros()
-        return TrainState(*step.read(), step.start(data.height)._replace(state=state), pending)
+        pending = GradientSums([], []) if self._model.gradient.period else step.gradient.zeros()
+        return TrainState(
+            *step.read_variables(), step.initial_carry(data.height)._replace(state=state), pending
+        )
 
     def _state(self, carried: TrainState) -> State:
         return carried.carry.state
@@ -160,11 +164,13 @@ class WindowedFit(_Windowed):
     def _advance(
         self, objective: Objective, carried: Any, window: Batch, used: Tensors, continued: tf.Tensor
     ) -> Advanced:
-        after, outcome = self._step(objective).compiled(carried, window, used, continued)
-        return after, outcome.outputs, outcome.masks, outcome.scores
+        after, outcome = self._step(objective).compiled(
+            carried, window, used[0], used[1], continued
+        )
+        return after, outcome.outputs, outcome.masks, outcome.loss_sums
 
     def _finish(self, objective: Objective, carried: TrainState) -> None:
-        self._step(objective).write(carried)
+        self._step(objective).write_variables(carried)
 
 
 class WindowedEvaluation(_Windowed):
@@ -178,9 +184,9 @@ class WindowedEvaluation(_Windowed):
 
         def step(values: Values, state: State, window: Batch) -> Advanced:
             computed = pure.apply(values, window, state)
-            outputs = pure.along_time(computed.outputs, window.mask.shape[1])
+            outputs = pure.fold_outputs(computed.outputs, window.mask.shape[1])
             valid = list(map(_compat.get_mask, outputs))
             return computed.state, outputs, valid, objective.scores(computed, window)
 
-        compiled = partial(_compat.function, step, jit_compile=pure.xla, reduce_retracing=True)
-        return self._steps.get((), compiled)(pure.values(), carried, window)
+        compiled = partial(_compat.function, step, jit_compile=pure.use_xla, reduce_retracing=True)
+        return self._steps.get((), compiled)(pure.read_weights(), carried, window)
