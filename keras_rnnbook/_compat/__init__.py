@@ -11,6 +11,7 @@ from keras_rnnbook._compat.jit import *
 from keras_rnnbook._compat.kernels import *
 from keras_rnnbook._compat.layers import *
 from keras_rnnbook._compat.optimizers import *
+from keras_rnnbook._compat.patches import *
 from keras_rnnbook._compat.rewriting import *
 from keras_rnnbook._compat.saving import *
 from keras_rnnbook._compat.scopes import *

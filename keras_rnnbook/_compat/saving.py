@@ -1,54 +1,18 @@
-"""How Keras clones a model and files its weights, and what a SavedModel holds."""
+"""How Keras files a model's weights, and what a SavedModel holds."""
 
 import json
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack
-from functools import wraps
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import h5py
 import keras
-from keras.src.models import cloning
-from keras.src.saving import saving_lib
 from keras.src.utils.io_utils import ask_to_proceed_with_overwrite
 from tensorflow.core.protobuf import saved_model_pb2
 
-from keras_rnnbook._compat.layers import view_of
-
 may_replace = ask_to_proceed_with_overwrite
-
-
-def finish_clones(kind: type, finish: Callable[[keras.Model, keras.Model], keras.Model]) -> None:
-    """`clone_model` always builds one of Keras's own classes, and offers a subclass no hook.
-
-    From now on, for models of this `kind` alone, `finish(original, clone)` has the last word.
-    """
-
-    def finishing(clone: Callable[..., keras.Model]) -> Callable[..., keras.Model]:
-        @wraps(clone)
-        def finished(model: keras.Model, *args: Any, **kwargs: Any) -> keras.Model:
-            if not isinstance(model, kind):
-                return clone(model, *args, **kwargs)
-            return finish(model, clone(view_of(model, compiled=False), *args, **kwargs))
-
-        return finished
-
-    cloning._clone_sequential_model = finishing(cloning._clone_sequential_model)
-    cloning._clone_functional_model = finishing(cloning._clone_functional_model)
-
-
-def check_loaded_files(check: Callable[[keras.Model, IO[bytes]], None]) -> None:
-    """From now on `check` sees each model that is read from a `.keras` file, with that file."""
-    load = saving_lib._load_model_from_fileobj
-
-    @wraps(load)
-    def checked(fileobj: IO[bytes], *args: Any, **kwargs: Any) -> keras.Model:
-        check(model := load(fileobj, *args, **kwargs), fileobj)
-        return model
-
-    saving_lib._load_model_from_fileobj = checked
 
 
 def name_class_in_h5(file: h5py.File, model: keras.Model) -> None:

@@ -7,6 +7,7 @@ import keras
 import tensorflow as tf
 
 from keras_rnnbook._compat.dispatch import remembering_traces
+from keras_rnnbook._compat.jit import JitCompileHooks
 from keras_rnnbook._compat.tensorflow import function, unnoticed
 from keras_rnnbook._types import Data
 
@@ -86,7 +87,7 @@ def compute_loss(model: keras.Model, *data: Data, training: bool) -> tf.Tensor:
     return model._compute_loss(*data, training=training)
 
 
-class TrainerHooks:
+class TrainerHooks(JitCompileHooks):
     """Overrides of private methods of Keras's trainer, for a model that defines the hooks."""
 
     _complete_batch: Step  # gives a batch as the model's `call` and losses take it

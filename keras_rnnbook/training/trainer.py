@@ -14,7 +14,6 @@ from keras_rnnbook.engines import policy_for, use_policy
 from keras_rnnbook.gradients import BPTT, GradientMethod, methods
 from keras_rnnbook.graph import with_feature_axis
 from keras_rnnbook.graph.masking import check_counts, checked_ids
-from keras_rnnbook.layers.recurrent import Recurrent
 from keras_rnnbook.training import class_weights, ctc, losses, replicas
 from keras_rnnbook.training.compilation import CompileState, compile_state, set_compile_state
 from keras_rnnbook.training.custom_loss import checked_loss
@@ -268,14 +267,6 @@ class Trainer(_compat.TrainerHooks, Storing):
         flat = single and isinstance(x, np.ndarray) and x.ndim == 2
         check_counts(self, x if flat else None)
         return with_feature_axis(x, graph.inputs[0].shape) if graph and flat else x
-
-
-def _compiles_its_loops(model: keras.Model) -> bool:
-    """Under a compiled step each new length would compile again, and assertions be dropped."""
-    return any(isinstance(x, Trainer | Recurrent) for x in _compat.sublayers(model, True))
-
-
-_compat.steer_jit_compile(_compiles_its_loops)
 
 
 def _is_long(x: Data, window: int) -> bool:

@@ -11,11 +11,12 @@ from training.support import assert_close, chain, normal
 
 import keras_rnnbook as rb
 from keras_rnnbook import _compat
+from keras_rnnbook.ops import device
 
 X, Y = normal(2, 5, 2), normal(2, 5, 1)
 
 
-class Subclassed(keras.Model):
+class Subclassed(rb.Model):
     def __init__(self):
         super().__init__()
         self.srn = rb.layers.SRN(1, return_sequences=True)
@@ -32,7 +33,6 @@ MODELS = {
     "ours": lambda: chain(srn()),
     "ours, of fixed length": lambda: chain(srn(), shape=(5, 2)),
     "ours, not built": lambda: rb.Sequential([srn()]),
-    "stock": lambda: keras.Sequential([keras.Input((None, 2)), srn()]),
     "subclassed": Subclassed,
 }
 
@@ -72,10 +72,41 @@ def test_auto_compiles_the_loops_and_not_the_step_even_beside_a_gpu(compiled, ki
 
 
 @pytest.mark.usefixtures("gpu_listed")
-def test_a_model_without_our_layers_is_left_to_keras():
-    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
-    model.compile("sgd", "mse")
-    assert model.jit_compile
+def test_an_uncompiled_model_does_not_compile_its_step_beside_a_gpu():
+    assert not MODELS["ours"]().jit_compile
+
+
+@pytest.mark.slow_after(1)
+@pytest.mark.filterwarnings("ignore:.*does not support masking")
+@pytest.mark.parametrize(
+    ("jit_compile", "gpu"), [("auto", True), (False, True), ("auto", False), (True, False)]
+)
+def test_a_plain_keras_model_is_left_to_keras_and_gives_the_stock_numbers(
+    request, monkeypatch, jit_compile, gpu
+):
+    def padded(steps):
+        x = normal(2, steps, 2)
+        x[0, 3:] = 0
+        return x, normal(2, 3)
+
+    def build(lstm):
+        return keras.Sequential([keras.Input((None, 2)), keras.layers.Masking(), lstm])
+
+    stock, model = build(keras.layers.LSTM(3)), build(rb.layers.LSTM(3))
+    model.set_weights(stock.get_weights())
+    stock.compile(keras.optimizers.SGD(0.5), "mse", run_eagerly=True)
+    if gpu:
+        request.getfixturevalue("gpu_listed")
+        monkeypatch.setattr(device, "has_gpu", lambda: True)  # The loop then takes its GPU form.
+    model.compile(keras.optimizers.SGD(0.5), "mse", jit_compile=jit_compile)
+    assert model.jit_compile == (gpu if jit_compile == "auto" else jit_compile)
+
+    for steps in 5, 11:  # The second length is traced as unknown.
+        x, y = padded(steps)
+        stock.train_on_batch(x, y)
+        model.train_on_batch(x, y)
+        assert_close(model.get_weights(), stock.get_weights(), 1e-5)
+        assert_close(model.predict_on_batch(x), stock(x), 1e-5)
 
 
 @pytest.mark.parametrize("kind", MODELS)
