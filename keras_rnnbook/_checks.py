@@ -35,7 +35,7 @@ def rate(name: str, value: object) -> float:
     return float(value)
 
 
-def share(name: str, value: object) -> float:
+def fraction(name: str, value: object) -> float:
     if not isinstance(value, Real) or not 0 < float(value) < 1:
         raise ValueError(f"Expected `{name}` to be a number in (0, 1). Received: {name}={value!r}")
     return float(value)
@@ -54,19 +54,19 @@ def describe(layer: keras.Operation) -> str:
     return f"{type(layer).__name__} '{layer.name}'"
 
 
-def is_users(definition: object) -> bool:
+def is_user_defined(definition: object) -> bool:
     """Whether a class or a function comes from neither Keras nor this library."""
     if isinstance(definition, partial):
         parts = definition.func, *definition.args, *definition.keywords.values()
-        return any(map(is_users, filter(callable, parts)))
+        return any(map(is_user_defined, filter(callable, parts)))
     return not str(getattr(definition, "__module__", "")).startswith(_LIBRARIES)
 
 
 def overrides_call(layer: keras.Operation) -> bool:
-    return is_users(layer.call) or is_users(type(layer).__call__)
+    return is_user_defined(layer.call) or is_user_defined(type(layer).__call__)
 
 
-def unique(name: str, taken: Collection[str]) -> str:
+def unique_name(name: str, taken: Collection[str]) -> str:
     """`name`, numbered if it is taken."""
     candidates = (f"{name}_{i}" if i else name for i in range(len(taken) + 1))
     return next(candidate for candidate in candidates if candidate not in taken)
@@ -81,7 +81,7 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
     warnings.warn(message, category, stacklevel=1 + len(list(inside)))
 
 
-def pyplot() -> ModuleType:
+def import_pyplot() -> ModuleType:
     """Matplotlib is an extra, and is imported only on use."""
     try:
         return import_module("matplotlib.pyplot")

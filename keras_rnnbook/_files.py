@@ -26,7 +26,7 @@ _HEADER = "header"
 _INFLATION, _SLACK = 8, 2**24
 
 
-def local(path: PathLike) -> Path:
+def local_path(path: PathLike) -> Path:
     """`Path` folds a URL's two slashes into one, and would take its scheme for a folder."""
     if re.match(r"[A-Za-z][\w+.-]+:/", os.fspath(path)):
         raise ValueError(
@@ -35,15 +35,15 @@ def local(path: PathLike) -> Path:
     return Path(path).expanduser()
 
 
-def check_file(path: PathLike) -> None:
-    if local(path).is_dir():
+def check_not_directory(path: PathLike) -> None:
+    if local_path(path).is_dir():
         raise ValueError(f"Expected `path` to name a file. Received the folder '{path}'.")
 
 
 @contextmanager
-def replacing(path: PathLike) -> Iterator[Path]:
+def replace_atomically(path: PathLike) -> Iterator[Path]:
     """Yields a draft to write, a file or a folder, which then takes the place of `path`."""
-    target = local(path).resolve()
+    target = local_path(path).resolve()
     if target.exists() and not (target.is_file() or target.is_dir()):
         raise ValueError(f"Expected a file or a folder. Received the device or pipe '{path}'.")
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -89,14 +89,14 @@ def save_archive(
     path: PathLike, kind: str, arrays: Mapping[str, np.ndarray], settings: Config
 ) -> None:
     """Writes an `.npz` file of plain arrays, with a JSON header that says what it is."""
-    check_file(path)
+    check_not_directory(path)
     header = {"kind": f"keras-rnnbook {kind}", "version": FORMAT_VERSION, **settings}
     header["arrays"] = list(arrays)
     # NumPy would pickle strings, and forget that bfloat16 is more than two bytes.
     if dtypes := {name: x.dtype.name for name, x in arrays.items() if x.dtype.kind in "OV"}:
         header["dtypes"] = dtypes
     entries: Config = {_HEADER: json.dumps(header)} | {k: _plain(x) for k, x in arrays.items()}
-    with replacing(path) as draft, draft.open("wb") as file:
+    with replace_atomically(path) as draft, draft.open("wb") as file:
         np.savez(file, **entries)
 
 
@@ -145,7 +145,7 @@ def is_archive(path: PathLike) -> bool:
 
 def load_archive(path: PathLike, kind: str, *required: str) -> tuple[dict[str, np.ndarray], Config]:
     """Reads the header first, and the arrays only if that is the right one."""
-    expected, file = f"Expected '{path}' to be a saved keras-rnnbook {kind}", local(path)
+    expected, file = f"Expected '{path}' to be a saved keras-rnnbook {kind}", local_path(path)
 
     @contextmanager
     def opened() -> Iterator[zipfile.ZipFile]:
@@ -192,7 +192,7 @@ def _array(archive: zipfile.ZipFile, name: str, limit: float = math.inf) -> np.n
     return np.lib.format.read_array(stream, allow_pickle=False)
 
 
-def section(arrays: Mapping[str, np.ndarray], prefix: str) -> dict[str, np.ndarray]:
+def arrays_under(arrays: Mapping[str, np.ndarray], prefix: str) -> dict[str, np.ndarray]:
     """The arrays stored as `<prefix>/<name>`, by name."""
     start = f"{prefix}/"
     return {key.removeprefix(start): x for key, x in arrays.items() if key.startswith(start)}

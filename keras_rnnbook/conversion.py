@@ -68,7 +68,7 @@ def convert(model: keras.Model) -> keras.Model:
 def _graph_of_model(model: keras.Model) -> keras.Model:
     if not isinstance(model, keras.Model):
         raise ValueError(f"Expected a Keras model. Received: {model!r}")
-    if own := [name for name in _TRAINING.split() if _checks.is_users(getattr(model, name))]:
+    if own := [name for name in _TRAINING.split() if _checks.is_user_defined(getattr(model, name))]:
         raise ValueError(
             f"Cannot convert {_checks.describe(model)}: the result would lack its own {own}. To "
             "keep them, derive its class from `rb.Model` or `rb.Sequential`, build it on "
@@ -120,7 +120,7 @@ class _Rebuilder:
         self.warnings: list[str] = []
         self._kept = kept  # blocks whose graph has proved to compute something else
         self._pairs: dict[int, Pair] = {}
-        self._copies = _compat.DeepCopies()
+        self._copies = _compat.DeepCopier()
         self._interim: set[int] = set()  # variables that a counterpart was built with
         self._given_more: set[keras.Operation] = set()  # than a model could take in their place
 
@@ -133,7 +133,7 @@ class _Rebuilder:
         if isinstance(model, keras.Sequential) and graph is _compat.graph_of(model):
             clone = Sequential([*inputs, *map(self._visit, model.layers)], name=model.name)
         else:
-            ends = _compat.replayed(graph, inputs, self._visit, self._copies)
+            ends = _compat.replay_graph(graph, inputs, self._visit, self._copies)
             clone = Model(*ends, name=model.name)
         clone.dtype_policy = model.dtype_policy
         clone.activity_regularizer = self._copies(model.activity_regularizer)

@@ -66,7 +66,7 @@ class _Trial:
         before = keras.config.dtype_policy()
         keras.config.set_dtype_policy(dtype)  # for sublayers that the cell builds
         try:
-            cell = _compat.retyped_copy(self.cell, dtype)
+            cell = _compat.clone_layer_with_dtype(self.cell, dtype)
             front = [MaskNaN()] * (layer is RNN)
             x = keras.Input((None, self.x.shape[-1]), dtype=cell.variable_dtype)
             if layer is not RNN:

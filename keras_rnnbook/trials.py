@@ -34,7 +34,7 @@ class _Stepwise(UnrollPolicy):
             return way
 
         def compiled(job: UnrollInputs) -> UnrollResult:
-            with _compat.inlining(False):
+            with _compat.inline_functions(False):
                 return way(job)
 
         return unrolls.static_unroll if 0 < (steps or 0) <= _LONGEST_BY_HAND else compiled
@@ -45,10 +45,15 @@ def isolated(body: Callable[[], T]) -> T:
 
     def run() -> T:
         engine = _Stepwise(xla=_compat.xla_is_supported())
-        with tf.device("CPU"), _compat.inlining(), _compat.own_generators(), use_policy(engine):
+        with (
+            tf.device("CPU"),
+            _compat.inline_functions(),
+            _compat.private_random_generators(),
+            use_policy(engine),
+        ):
             return body()
 
-    return _compat.eagerly(run)
+    return _compat.call_eagerly(run)
 
 
 def layers_of(operation: object) -> list[keras.Layer]:
@@ -59,8 +64,8 @@ def layers_of(operation: object) -> list[keras.Layer]:
 def holds_users_code(operation: object) -> bool:
     """Whether it, a layer within it or a function that one of them holds is a user's."""
     parts = layers_of(operation)
-    held = [x for part in parts for x in (type(part), *_compat.attributes(part).values())]
-    return any(map(_checks.is_users, filter(callable, held)))
+    held = [x for part in parts for x in (type(part), *_compat.public_attributes(part).values())]
+    return any(map(_checks.is_user_defined, filter(callable, held)))
 
 
 def held_states(operation: object) -> list[keras.Variable]:

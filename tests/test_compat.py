@@ -57,7 +57,7 @@ def test_the_ends_of_a_graph_keep_their_structure():
 def test_we_know_whether_a_graph_keeps_a_layers_mode():
     x = keras.Input((100,))
     model = keras.Model(x, keras.layers.Dropout(0.5)(x, training=False))
-    assert np.all(model(np.ones((1, 100)), training=True)) == _compat.GRAPHS_FIX_MODES
+    assert np.all(model(np.ones((1, 100)), training=True)) == _compat.GRAPHS_KEEP_TRAINING_ARGUMENT
 
 
 def test_layers_are_found_within_layers_with_their_built_shapes():
@@ -71,13 +71,13 @@ def test_layers_are_found_within_layers_with_their_built_shapes():
 def test_a_fresh_copy_needs_no_registered_classes():
     layer = randomise(rb.layers.RNN(LeakyCell()), 3)
     assert _compat.custom_objects(layer) == {"LeakyCell": LeakyCell}
-    copy = _compat.fresh_copy(layer, name="other")
+    copy = _compat.clone_layer(layer, name="other")
     assert (copy.name, type(copy.cell)) == ("other", LeakyCell)
     assert not set(map(id, copy.weights)) & set(map(id, layer.weights))
 
 
 def test_shallow_copies_share_weights_and_nothing_that_is_changed():
-    model, copies, x = two_outputs(), _compat.ShallowCopies(), tf.ones((1, 2, 2))
+    model, copies, x = two_outputs(), _compat.ShallowCopier(), tf.ones((1, 2, 2))
     before, first = model(x), model.get_layer("first")
     copies(first).activation = tf.negative
     assert copies(first).kernel is first.kernel
@@ -127,7 +127,7 @@ def test_functions_of_one_body_are_not_taken_for_one_that_retraces(caplog):
 
 def test_a_program_takes_and_gives_flat_tensors_and_reads_variables_afresh():
     offset, spec = tf.Variable(1.0), tf.TensorSpec(())
-    run = _compat.program(lambda pair: {"y": pair[0] - pair[1] + offset}, [[spec, spec]], True)
+    run = _compat.trace_flat(lambda pair: {"y": pair[0] - pair[1] + offset}, [[spec, spec]], True)
     offset.assign(10.0)
     assert float(run(tf.constant(5.0), tf.constant(2.0))[0]) == 13
 
@@ -138,7 +138,7 @@ def test_a_serial_program_takes_arrays_outlives_its_trace_and_reports_errors(loo
         tf.raw_ops.Assert(condition=flag, data=["refused"])
         return tf.while_loop(lambda y: y[0] < 10, lambda y: [2 * y], [x]) if looping else 16 * x
 
-    run = _compat.program(body, [tf.TensorSpec([2]), tf.TensorSpec([], tf.bool)], serial=True)
+    run = _compat.trace_flat(body, [tf.TensorSpec([2]), tf.TensorSpec([], tf.bool)], serial=True)
     gc.collect()
     strided = np.arange(1, 5, dtype="float32")[::2]
     assert run(strided, np.array(True))[0].numpy().tolist() == [16, 48]
@@ -152,7 +152,7 @@ def test_a_remembered_trace_is_the_one_for_these_names_shapes_and_types():
         x, y = data
         return {"y": tf.cast(x["b"] - 2 * x.get("a", 0), tf.float64) + (0 if y is None else y)}
 
-    traces, step = [], _compat.remembering_traces(_compat.function(body))
+    traces, step = [], _compat.cache_traces(_compat.function(body))
     one, five, ten = tf.constant([1.0]), tf.constant([5.0]), tf.constant([10.0], tf.float64)
     cases = [
         (({"b": five, "a": one}, None), [3]),
@@ -181,7 +181,7 @@ def test_a_loop_reaches_xla_as_one_kernel():
 
 def test_variables_made_unnoticed_cause_no_second_trace():
     def body():
-        with _compat.unnoticed():
+        with _compat.hidden_from_trace():
             made.append(tf.Variable(3.0))
         return made[0].assign_add(1)
 
@@ -204,7 +204,7 @@ def test_a_trace_knows_where_it_is(xla):
     seen = []
 
     def body(x):
-        seen.extend([_compat.inside_xla(), _compat.eagerly(tf.executing_eagerly)])
+        seen.extend([_compat.inside_xla(), _compat.call_eagerly(tf.executing_eagerly)])
         with tf.GradientTape():
             seen.append(_compat.tape_is_recording())
         seen.append(_compat.tape_is_recording())
@@ -279,9 +279,9 @@ def test_training_and_validation_on_many_lengths_warn_of_no_retracing(caplog):
 
 def test_inlining_holds_for_one_thread_and_is_undone():
     eager = tf.function(lambda: tf.constant(tf.executing_eagerly()))
-    with _compat.inlining():
-        assert eager() and not _compat.eagerly(eager)
-        with _compat.inlining(False):
+    with _compat.inline_functions():
+        assert eager() and not _compat.call_eagerly(eager)
+        with _compat.inline_functions(False):
             assert not eager()
     assert tf.config.functions_run_eagerly() is False
 
@@ -293,7 +293,7 @@ def test_operations_are_found_inside_called_functions():
 
 def test_a_view_takes_any_length_and_the_model_still_does_not():
     model = keras.Model(x := keras.Input((4, 1)), -x)
-    assert _compat.of_any_length(model)(np.ones((1, 2, 1))).shape == (1, 2, 1)
+    assert _compat.any_length_view(model)(np.ones((1, 2, 1))).shape == (1, 2, 1)
     with pytest.raises(ValueError, match="incompatible"):
         model(np.ones((1, 2, 1)))
 
@@ -301,7 +301,7 @@ def test_a_view_takes_any_length_and_the_model_still_does_not():
 def test_activity_penalties_are_counted_as_keras_counts_them():
     layer = keras.layers.Identity(activity_regularizer=tf.reduce_sum)
     layer(tf.ones((4, 1)))
-    assert _compat.per_row(tf.constant(4.0), 4) == layer.losses[0]
+    assert _compat.scale_activity_penalty(tf.constant(4.0), 4) == layer.losses[0]
 
 
 def test_use_is_no_change_to_a_watch():
@@ -311,7 +311,7 @@ def test_use_is_no_change_to_a_watch():
     model, x = Own([keras.Input((None, 2)), rb.layers.TDNN(2, 1)]), np.ones((2, 3, 2))
     model.compile("sgd", "mse")
     model.fit(x, x, verbose=0)
-    watch = _compat.Watch(model, model.optimizer)
+    watch = _compat.AttributeWatcher(model, model.optimizer)
     model.fit(x, x, validation_split=0.5, verbose=0), model.predict(x, verbose=0), rb.Stream(model)
     with watch.changes() as changed:
         assert not changed
@@ -330,12 +330,12 @@ def test_a_saved_model_lists_its_assets(tmp_path):
 
 def test_a_substitute_takes_the_place_of_an_operation_in_a_trace_alone():
     def body(x):
-        with _compat.substituting({"LeakyRelu": lambda x, alpha, **_: alpha * x}):
+        with _compat.substitute_operations({"LeakyRelu": lambda x, alpha, **_: alpha * x}):
             return tf.nn.leaky_relu(x, 0.25) + tf.constant(1.0) * 2
 
     traced = tf.function(body, autograph=False).get_concrete_function(tf.TensorSpec(()))
     assert (float(traced(8.0)), float(body(tf.constant(8.0)))) == (4, 10)
-    kinds = [node.op for node in _compat.simplified(traced).node]
+    kinds = [node.op for node in _compat.simplify_graph(traced).node]
     assert "LeakyRelu" not in kinds
     assert kinds.count("Mul") == 1
 

@@ -55,8 +55,8 @@ def test_another_thread_draws_just_what_it_would_have_drawn(action, tmp_path):
 
 def test_the_functions_are_put_back_after_the_last_thread_and_after_an_error():
     before = random.random, np.random.normal
-    with pytest.raises(KeyError), _compat.own_generators():
-        with _compat.own_generators():
+    with pytest.raises(KeyError), _compat.private_random_generators():
+        with _compat.private_random_generators():
             first = random.random()
         assert random.random() == first
         raise KeyError

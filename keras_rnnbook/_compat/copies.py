@@ -12,7 +12,7 @@ from keras_rnnbook._compat.holders import Cache
 _OPAQUE = ("builtins", "keras.", "tensorflow.")  # Their objects hold no layer that a `call` uses.
 
 
-class ShallowCopies:
+class ShallowCopier:
     """Whatever leads to a layer is copied, so a copy calls only copies. All else is shared."""
 
     followed: tuple[type, ...] = (keras.Layer,)  # among the globals that a function names

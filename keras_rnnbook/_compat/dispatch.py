@@ -13,21 +13,21 @@ from tensorflow.python.eager.polymorphic_function.atomic_function import Interpo
 from tensorflow.python.framework.ops import EagerTensor
 from tensorflow.python.util.nest import flatten_with_tuple_paths
 
-from keras_rnnbook._compat.tensorflow import TRACING, function, operation_types
+from keras_rnnbook._compat.tensorflow import TRACING_LOCK, function, operation_types
 from keras_rnnbook._types import Data, Tensors
 
-Flat = Callable[..., Tensors]
+FlatFunction = Callable[..., Tensors]
 _BRANCHING = re.compile("If$|While$|Case$|Switch$")
 
 
-def program(
+def trace_flat(
     body: Callable[..., object], specs: Sequence[object], xla: bool = False, serial: bool = False
-) -> Flat:
+) -> FlatFunction:
     """Traces `body(*specs)` once. The result takes flat arrays or tensors, which must already fit.
 
     With `serial`, one thread runs all the operations if it can, which saves handing them over.
     """
-    with TRACING:
+    with TRACING_LOCK:
         traced = function(body, jit_compile=xla or None).get_concrete_function(*specs)
     runtime, callee, captured = context.context(), traced.inference_fn, traced.captured_inputs
     name, count = callee.name.decode(), len(traced.outputs)
@@ -46,7 +46,7 @@ def program(
     return run
 
 
-def remembering_traces(step: tf.types.experimental.Callable) -> Callable[[Data], Data]:
+def cache_traces(step: tf.types.experimental.Callable) -> Callable[[Data], Data]:
     """Looks a batch's trace up by its shapes, where `tf.function` would work it out each time."""
     known: dict[object, Any] = {}
 

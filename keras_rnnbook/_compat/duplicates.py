@@ -13,7 +13,7 @@ import tensorflow as tf
 from keras.src.utils.tracking import TrackedDict, TrackedList, TrackedSet
 
 from keras_rnnbook._compat import graphs
-from keras_rnnbook._compat.copies import ShallowCopies
+from keras_rnnbook._compat.copies import ShallowCopier
 from keras_rnnbook._types import Config, Nested
 
 _TRACKED = TrackedDict, TrackedList, TrackedSet, tf.__internal__.tracking.Trackable
@@ -21,7 +21,7 @@ _OF_USE = ("_inbound_nodes", "_outbound_nodes", "_losses", "_loss_ids", "_tracke
 _OF_TRAINING = ("optimizer", "history", "_compile", "_eval_", "_gradient")
 
 
-class DeepCopies(ShallowCopies):
+class DeepCopier(ShallowCopier):
     """Each layer and variable is copied once, however it is reached, so what was tied stays so."""
 
     followed = keras.Layer, keras.Variable, tf.Variable
@@ -125,12 +125,12 @@ class DeepCopies(ShallowCopies):
 
     def _connect(self, graph: keras.Model, new: keras.Model) -> None:
         inputs = [self(x._keras_history.operation).output for x in graph.inputs]
-        made = graphs.Functional(*replayed(graph, inputs, self, self), name=graph.name)
+        made = graphs.Functional(*replay_graph(graph, inputs, self, self), name=graph.name)
         wiring = _beyond(made, keras.Model(name="blank"))
         vars(new).update({key: item for key, item in wiring.items() if key != "output_names"})
 
 
-def replayed(
+def replay_graph(
     graph: keras.Model,
     inputs: list[keras.KerasTensor],
     operation_for: Callable[[keras.Operation], keras.Operation],

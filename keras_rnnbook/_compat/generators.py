@@ -57,7 +57,7 @@ def _draw(
 
 
 @contextmanager
-def own_generators() -> Iterator[None]:
+def private_random_generators() -> Iterator[None]:
     """What this thread draws or seeds in it leaves Python's, NumPy's and TensorFlow's unmoved.
 
     To put their states back afterwards would repeat what other threads have drawn meanwhile.

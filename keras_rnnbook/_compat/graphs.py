@@ -7,19 +7,19 @@ import keras
 from keras.src.models.functional import Functional
 
 from keras_rnnbook import _checks
-from keras_rnnbook._compat.layers import parameters, view_of
+from keras_rnnbook._compat.layers import call_parameters, view_of
 from keras_rnnbook._types import Config, Nested
 
 # Whether `layer(x, training=False)` in a graph outlasts the model's own mode. Older versions note
 # every layer's default in that way, and override them all.
-GRAPHS_FIX_MODES = tuple(map(int, keras.__version__.split(".")[:2])) >= (3, 16)
+GRAPHS_KEEP_TRAINING_ARGUMENT = tuple(map(int, keras.__version__.split(".")[:2])) >= (3, 16)
 
 
 class _Inherited(int):
     """True, but told apart from a `training=True` that a user has written."""
 
 
-INHERITED = _Inherited(1)  # A graph that is traced in this mode follows its caller's.
+INHERITED_TRAINING = _Inherited(1)  # A graph that is traced in this mode follows its caller's.
 
 
 class Node(NamedTuple):
@@ -50,18 +50,18 @@ def graph_of_call(model: keras.Model) -> Functional:
     An override that cannot run on symbolic tensors is passed over, so check the result on numbers.
     """
     graph = graph_of(model)
-    if graph is None or not _checks.is_users(model.call):
+    if graph is None or not _checks.is_user_defined(model.call):
         return graph
     inputs = graph._inputs_struct
     try:
-        if "training" in parameters(model):
+        if "training" in call_parameters(model):
             model.call(inputs, training=True)  # That branch must run on them too.
         return Functional(inputs, model.call(inputs), name=model.name)
     except Exception:
         return graph
 
 
-def of_any_length(model: keras.Model) -> keras.Model:
+def any_length_view(model: keras.Model) -> keras.Model:
     """The model, or a view of it that does not hold inputs to their declared shapes."""
     if not isinstance(model, Functional):
         return model
@@ -93,8 +93,8 @@ def nodes(graph: Functional) -> list[Node]:
     operation_of = vars(graph).get("_get_operation_for_node", attrgetter("operation"))  # of a copy
 
     def call_of(node: Any) -> Node:
-        args = tuple(None if x is INHERITED else x for x in node.arguments.args)
-        kwargs = {key: x for key, x in node.arguments.kwargs.items() if x is not INHERITED}
+        args = tuple(None if x is INHERITED_TRAINING else x for x in node.arguments.args)
+        kwargs = {key: x for key, x in node.arguments.kwargs.items() if x is not INHERITED_TRAINING}
         return Node(operation_of(node), args, kwargs, node.outputs)
 
     return [

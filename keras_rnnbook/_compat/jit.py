@@ -32,7 +32,7 @@ class JitCompileHooks:
         return False
 
 
-def refuses_xla(model: keras.Layer | None) -> bool:
+def xla_is_disabled(model: keras.Layer | None) -> bool:
     """Return whether this is one of this library's models, compiled with `jit_compile=False`."""
     return getattr(model, WITHOUT_XLA, False)
 

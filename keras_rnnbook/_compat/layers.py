@@ -13,7 +13,7 @@ from keras.src.backend.common import AutocastScope
 from keras.src.backend.common.stateless_scope import get_stateless_scope
 
 from keras_rnnbook import _checks
-from keras_rnnbook._compat.tensorflow import eagerly
+from keras_rnnbook._compat.tensorflow import call_eagerly
 from keras_rnnbook._types import Mask, Shape
 
 
@@ -27,12 +27,12 @@ def set_mask(x: tf.Tensor, mask: Mask) -> tf.Tensor:
     return x
 
 
-def with_mask(x: tf.Tensor, function: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tensor:
+def map_with_mask(x: tf.Tensor, function: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tensor:
     """Applies `function` to a tensor, and to its mask if it has one."""
     return set_mask(function(x), None if (mask := get_mask(x)) is None else function(mask))
 
 
-def under_mask(x: tf.Tensor, mask: Mask) -> tf.Tensor:
+def replace_mask(x: tf.Tensor, mask: Mask) -> tf.Tensor:
     """The same values with just this mask, or with none. Others may hold `x`, so it is left."""
     if get_mask(x) is mask:
         return x
@@ -68,10 +68,10 @@ def autocast(layer: keras.Layer) -> AbstractContextManager[None]:
 def custom_objects(layer: keras.Layer) -> dict[str, type]:
     """The user's own classes in a layer, which need not have been registered."""
     classes = {type(part) for part in sublayers(layer, include_self=True)}
-    return {c.__name__: c for c in classes if _checks.is_users(c)}
+    return {c.__name__: c for c in classes if _checks.is_user_defined(c)}
 
 
-def fresh_copy(layer: keras.Layer, **changes: object) -> keras.Layer:
+def clone_layer(layer: keras.Layer, **changes: object) -> keras.Layer:
     """The same layer with new weights."""
     config, taken = layer.get_config() | changes, inspect.signature(type(layer).__init__).parameters
     # Keras puts these into every config, though a constructor without `**kwargs` refuses them.
@@ -85,7 +85,7 @@ def fresh_copy(layer: keras.Layer, **changes: object) -> keras.Layer:
     return copy
 
 
-def retyped_copy(layer: keras.Layer, dtype: str, **changes: object) -> keras.Layer:
+def clone_layer_with_dtype(layer: keras.Layer, dtype: str, **changes: object) -> keras.Layer:
     """The same again, with every layer within it in this dtype."""
 
     def retyped(x: Any) -> Any:
@@ -96,16 +96,16 @@ def retyped_copy(layer: keras.Layer, dtype: str, **changes: object) -> keras.Lay
     before = keras.config.dtype_policy()
     keras.config.set_dtype_policy(dtype)  # for those that it makes itself
     try:
-        return fresh_copy(layer, **retyped(layer.get_config()) | changes)
+        return clone_layer(layer, **retyped(layer.get_config()) | changes)
     finally:
         keras.config.set_dtype_policy(before)
 
 
-def own_variables(layer: keras.Layer) -> list[keras.Variable]:
+def direct_variables(layer: keras.Layer) -> list[keras.Variable]:
     return [*layer._trainable_variables, *layer._non_trainable_variables]
 
 
-def default_flags(layer: keras.Layer) -> list[bool]:
+def default_trainable_flags(layer: keras.Layer) -> list[bool]:
     """The `trainable` of each of its own variables, unless that was set by hand."""
     fixed = [False] * len(layer._non_trainable_variables)
     return [layer.trainable] * len(layer._trainable_variables) + fixed
@@ -115,7 +115,7 @@ def generator_states(layer: keras.Layer) -> list[keras.Variable]:
     return [generator.state for generator in layer._seed_generators]
 
 
-def parameters(layer: keras.Layer) -> list[str]:
+def call_parameters(layer: keras.Layer) -> list[str]:
     return list(inspect.signature(layer.call).parameters)
 
 
@@ -126,18 +126,19 @@ def view_of(layer: keras.Layer, **changes: object) -> keras.Layer:
     return view
 
 
-def unconnected(layer: keras.Layer) -> keras.Layer:
+def unconnected_view(layer: keras.Layer) -> keras.Layer:
     """A view that can be called in a new graph without leaving a node on the layer."""
     return view_of(layer, _inbound_nodes=[], _outbound_nodes=[])
 
 
-def with_masks(layer: keras.Layer) -> keras.Layer:
+def mask_accepting_view(layer: keras.Layer) -> keras.Layer:
     """A view that takes masks without Keras's warning that it would drop them."""
     if isinstance(layer, keras.layers.Bidirectional):
         ways = {
-            name: with_masks(getattr(layer, name)) for name in ("forward_layer", "backward_layer")
+            name: mask_accepting_view(getattr(layer, name))
+            for name in ("forward_layer", "backward_layer")
         }
-        return variant_of(layer, _supports_masking=True, **ways)
+        return rebound_view(layer, _supports_masking=True, **ways)
     return layer if layer.supports_masking else view_of(layer, _supports_masking=True)
 
 
@@ -146,19 +147,19 @@ def share_losses(layer: keras.Layer, copy: keras.Layer) -> None:
     vars(copy).update(_losses=layer._losses, _loss_ids=layer._loss_ids)
 
 
-def variant_of(layer: keras.Layer, **changes: object) -> keras.Layer:
+def rebound_view(layer: keras.Layer, **changes: object) -> keras.Layer:
     """A view whose `call` sees the changes. Keras binds that method to the layer itself."""
     view = view_of(layer, **changes)
     vars(view)["call"] = MethodType(getattr(layer.call, "__func__", type(layer).call), view)
     return view
 
 
-def redo_activity_losses(layer: keras.Layer, penalty: Callable[[tf.Tensor], tf.Tensor]) -> None:
+def defer_activity_losses(layer: keras.Layer, penalty: Callable[[tf.Tensor], tf.Tensor]) -> None:
     """Keras takes them before the outputs have masks. From now on `penalty` does, after that."""
     vars(layer)["_set_mask_metadata"] = partial(_masks_then_losses, layer, penalty)
 
 
-def redoes_losses(layer: keras.Layer) -> bool:
+def defers_activity_losses(layer: keras.Layer) -> bool:
     return "_set_mask_metadata" in vars(layer)
 
 
@@ -173,11 +174,11 @@ def _masks_then_losses(
     losses = scope.losses if scope else layer._losses
     for i, y in enumerate(outputs, -len(outputs)):
         if get_mask(y) is not None:
-            losses[i] = per_row(penalty(y), tf.shape(y)[0])
+            losses[i] = scale_activity_penalty(penalty(y), tf.shape(y)[0])
             layer._loss_ids.update([id(losses[i])] if scope else [])
 
 
-def per_row(penalty: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+def scale_activity_penalty(penalty: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
     """An activity penalty as Keras counts it. Before 3.14 that was for the whole batch."""
     rows = tf.cast(rows, penalty.dtype)
     return tf.math.divide_no_nan(penalty, rows) if penalties_are_means() else penalty
@@ -190,4 +191,4 @@ def penalties_are_means() -> bool:
         layer(tf.ones((2, 1)))
         return float(layer.losses[0]) == 1
 
-    return eagerly(measure)
+    return call_eagerly(measure)

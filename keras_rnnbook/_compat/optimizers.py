@@ -8,7 +8,7 @@ from keras.src.backend.tensorflow.optimizer import TFOptimizer
 from keras.src.optimizers.base_optimizer import BaseOptimizer
 
 from keras_rnnbook._compat.scopes import StatelessScope
-from keras_rnnbook._compat.tensorflow import unnoticed
+from keras_rnnbook._compat.tensorflow import hidden_from_trace
 from keras_rnnbook._types import Tensors, Values
 
 
@@ -48,7 +48,7 @@ def optimizer_settings(optimizer: keras.Optimizer, model: keras.Model) -> dict[s
 
 def build_optimizer(optimizer: keras.Optimizer, variables: list[keras.Variable]) -> None:
     if not optimizer.built:
-        with unnoticed(), keras.name_scope(optimizer.name, caller=optimizer):
+        with hidden_from_trace(), keras.name_scope(optimizer.name, caller=optimizer):
             optimizer.build(variables)
         optimizer.built = True
 

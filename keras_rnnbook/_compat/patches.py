@@ -18,7 +18,7 @@ from keras_rnnbook._compat.layers import view_of
 _Function = Callable[..., keras.Model]
 
 
-def finish_clones(
+def patch_clone_model(
     model_class: type, finish: Callable[[keras.Model, keras.Model], keras.Model]
 ) -> None:
     """Make `clone_model` return `finish(original, clone)` for instances of `model_class`.
@@ -44,7 +44,7 @@ def finish_clones(
     )
 
 
-def check_loaded_files(check: Callable[[keras.Model, IO[bytes]], None]) -> None:
+def patch_load_model(check: Callable[[keras.Model, IO[bytes]], None]) -> None:
     """Make `load_model` call `check(model, file)` for each `.keras` file that it reads."""
 
     def wrap(load: _Function) -> _Function:

@@ -10,7 +10,7 @@ from tensorflow.python.grappler.tf_optimizer import OptimizeGraph
 
 
 @contextmanager
-def substituting(bodies: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
+def substitute_operations(bodies: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
     """In this thread a trace gets `body(*inputs, **attributes)` for an operation of such a type."""
 
     def callback(
@@ -32,7 +32,7 @@ def substituting(bodies: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
         op_callbacks.remove_op_callback(callback)
 
 
-def simplified(traced: tf.types.experimental.ConcreteFunction) -> tf.compat.v1.GraphDef:
+def simplify_graph(traced: tf.types.experimental.ConcreteFunction) -> tf.compat.v1.GraphDef:
     """With calls inlined, constants folded and unread operations dropped.
 
     Grappler's MLIR passes are left out, as they break a condition inside a loop.

@@ -12,17 +12,17 @@ import keras
 from keras.src.utils.io_utils import ask_to_proceed_with_overwrite
 from tensorflow.core.protobuf import saved_model_pb2
 
-may_replace = ask_to_proceed_with_overwrite
+confirm_overwrite = ask_to_proceed_with_overwrite
 
 
-def name_class_in_h5(file: h5py.File, model: keras.Model) -> None:
+def write_registered_name_to_h5(file: h5py.File, model: keras.Model) -> None:
     """An `.h5` file knows the model by its class's bare name, which may be one of Keras's."""
     config = json.loads(file.attrs["model_config"])
     config["class_name"] = keras.saving.get_registered_name(type(model))
     file.attrs["model_config"] = json.dumps(config).encode()
 
 
-def files_weights_as(path: Any, name: str) -> bool:
+def checkpoint_has_layer(path: Any, name: str) -> bool:
     """Whether a checkpoint has a layer whose class, in snake case, begins with this name."""
     path = Path(path)
     if not path.is_file():

@@ -7,7 +7,7 @@ import tensorflow as tf
 from keras.src.backend.common.global_state import get_global_attribute
 from keras.src.backend.common.stateless_scope import get_stateless_scope
 
-from keras_rnnbook._compat.tensorflow import unnoticed
+from keras_rnnbook._compat.tensorflow import hidden_from_trace
 
 
 class StatelessScope(keras.StatelessScope):
@@ -20,7 +20,7 @@ class StatelessScope(keras.StatelessScope):
     def __exit__(self, *exception: object) -> None:
         initializes = self.initialize_variables and self.original_scope is None
         deferred = get_global_attribute("uninitialized_variables")
-        with unnoticed() if initializes and deferred else nullcontext():
+        with hidden_from_trace() if initializes and deferred else nullcontext():
             super().__exit__(*exception)
 
 

@@ -29,13 +29,13 @@ _WATCHED_ITEMS = 1024  # of a list, a dictionary or an array
 _ABSENT = object()
 
 
-def attributes(x: object) -> dict[str, Any]:
+def public_attributes(x: object) -> dict[str, Any]:
     """The public ones, without Keras's books."""
     books = _BOOKS.split()
     return {k: v for k, v in vars(x).items() if not k.startswith("_") and k not in books}
 
 
-class Watch:
+class AttributeWatcher:
     """Notices that a trace of some layers, optimisers or losses has gone stale."""
 
     def __init__(self, *roots: object) -> None:
@@ -82,11 +82,11 @@ class Watch:
             elif isinstance(x, list) and len(x) <= _WATCHED_ITEMS:
                 lists.append(x)
             elif isinstance(x, keras.Layer | keras.Optimizer | keras.Loss) or _is_options(x):
-                keys = [*attributes(x), *({"_functional", "_dtype_policy"} & set(vars(x)))]
+                keys = [*public_attributes(x), *({"_functional", "_dtype_policy"} & set(vars(x)))]
                 keys += [WITHOUT_XLA] * isinstance(x, keras.Model)
-                if _checks.is_users(type(x)):
+                if _checks.is_user_defined(type(x)):
                     keys += [k for k in vars(x) if k[0] == "_" and not k.startswith(_PRIVATE_BOOKS)]
-                    for kind in filter(_checks.is_users, type(x).__mro__[:-1]):
+                    for kind in filter(_checks.is_user_defined, type(x).__mro__[:-1]):
                         watch(vars(kind), defaults := [k for k in vars(kind) if k[:2] != "__"])
                         keys += [k for k in defaults if k not in vars(x)]  # until one is set
                 watch(vars(x), keys, grows=isinstance(x, keras.Model | keras.Optimizer))
@@ -98,14 +98,14 @@ class Watch:
         self._seen = self._read()
 
 
-class Programs(Cache):
+class TraceCache(Cache):
     """A cache of traces, which empties itself when what was traced has changed."""
 
-    _watch: Watch | None = None
+    _watch: AttributeWatcher | None = None
 
     @contextmanager
     def of(self, *roots: object) -> Iterator[None]:
-        self._watch = self._watch or Watch(*roots)
+        self._watch = self._watch or AttributeWatcher(*roots)
         with self._watch.changes() as changed:
             if changed:
                 self.clear()

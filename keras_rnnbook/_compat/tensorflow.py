@@ -17,7 +17,7 @@ from tensorflow.python.ops.resource_variable_ops import default_variable_creator
 from keras_rnnbook._types import T
 
 # Streams and learners of one model share its layers, which two threads must not trace at once.
-TRACING = threading.RLock()
+TRACING_LOCK = threading.RLock()
 
 
 def function(body: Callable[..., object], **options: object) -> tf.types.experimental.Callable:
@@ -25,14 +25,14 @@ def function(body: Callable[..., object], **options: object) -> tf.types.experim
     return tf.function(partial(body), autograph=False, **options)
 
 
-def eagerly(body: Callable[[], T]) -> T:
+def call_eagerly(body: Callable[[], T]) -> T:
     """Another thread runs eagerly even during a trace, where `tf.init_scope` would stop tapes."""
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(body).result()
 
 
 @contextmanager
-def unnoticed() -> Iterator[None]:
+def hidden_from_trace() -> Iterator[None]:
     """Variables made in it are hidden from a trace, which would be repeated if it had made any."""
 
     def create(further: Callable[..., tf.Variable], **options: object) -> tf.Variable:
@@ -54,7 +54,7 @@ class _Inlining:
 
 
 @contextmanager
-def inlining(on: bool = True) -> Iterator[None]:
+def inline_functions(on: bool = True) -> Iterator[None]:
     """In this thread a `tf.function` runs as its Python body, so it keeps no trace of the call."""
     flag, token = _Inlining, _Inlining.here.set(on)
     with flag.lock:

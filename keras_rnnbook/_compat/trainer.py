@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from keras_rnnbook._compat.dispatch import remembering_traces
+from keras_rnnbook._compat.dispatch import cache_traces
 from keras_rnnbook._compat.jit import JitCompileHooks
-from keras_rnnbook._compat.tensorflow import function, unnoticed
+from keras_rnnbook._compat.tensorflow import function, hidden_from_trace
 from keras_rnnbook._types import Data
 
 Step = Callable[[Data], Data]
 
 
-class Term(NamedTuple):
+class LossTerm(NamedTuple):
     """One of the compiled losses."""
 
     output: int  # its place among the flattened outputs
@@ -24,13 +24,13 @@ class Term(NamedTuple):
     by_value: bool = False  # whether a NaN in its target drops just that value, not the step
 
 
-def compiled_losses(model: keras.Model, y: Data, y_pred: Data) -> list[Term] | None:
+def compiled_losses(model: keras.Model, y: Data, y_pred: Data) -> list[LossTerm] | None:
     """None if some loss scores several outputs together."""
     compiled = model._compile_loss
     if compiled is None:
         return []
     if not compiled.built:
-        with unnoticed():
+        with hidden_from_trace():
             compiled.build(y, y_pred)
     paths = [path for path, _ in keras.tree.flatten_with_path(y_pred)]
     names = getattr(model, "output_names", None) or []
@@ -40,11 +40,11 @@ def compiled_losses(model: keras.Model, y: Data, y_pred: Data) -> list[Term] | N
         if path not in paths and not (len(path) == 1 and path[0] in names):
             return None
         output = paths.index(path) if path in paths else names.index(path[0])
-        terms.append(Term(output, loss, 1.0 if weight is None else weight, tracker))
+        terms.append(LossTerm(output, loss, 1.0 if weight is None else weight, tracker))
     return terms
 
 
-def compilation(model: keras.Model) -> object:
+def compile_token(model: keras.Model) -> object:
     """An object that each call of `compile` replaces."""
     return model._compile_config
 
@@ -59,7 +59,7 @@ def compiled_metrics(model: keras.Model, y: Data, y_pred: Data) -> list[tuple[in
     if compiled is None:
         return []
     if not compiled.built:
-        with unnoticed():
+        with hidden_from_trace():
             compiled.build(y, y_pred)
     # Keras orders a dictionary of outputs by `output_names` where it can, not by key.
     flat = keras.tree.flatten(y_pred)
@@ -72,7 +72,7 @@ def compiled_metrics(model: keras.Model, y: Data, y_pred: Data) -> list[tuple[in
     ]
 
 
-def own_metrics(operation: object) -> list[keras.Metric]:
+def layer_metrics(operation: object) -> list[keras.Metric]:
     """Those that a layer and the layers within it hold, without those that `compile` made."""
     if not isinstance(operation, keras.Layer):
         return []
@@ -112,7 +112,7 @@ class TrainerHooks(JitCompileHooks):
         # would take them for one that retraces. Only here is it within reach, to make our own.
         if hasattr(step, "python_function"):
             options = {"jit_compile": self.jit_compile, "reduce_retracing": True}
-            step = remembering_traces(function(step.python_function, **options))
+            step = cache_traces(function(step.python_function, **options))
         return super()._autoconvert_optionals(step)  # type: ignore[misc]
 
     def _make_function(self: Any, step: Step) -> Step:

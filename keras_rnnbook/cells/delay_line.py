@@ -49,7 +49,7 @@ def product(weights: Weights, x: tf.Tensor, kernel: keras.Variable, plus: tf.Ten
 
 def has_delay_line_step(cell: Cell) -> bool:
     """Whether its step is just `respond` on its delay lines. A subclass's may be anything."""
-    own = _checks.is_users(cell.step) or _checks.is_users(cell.project)
+    own = _checks.is_user_defined(cell.step) or _checks.is_user_defined(cell.project)
     return isinstance(cell, DelayLineCell) and not own
 
 

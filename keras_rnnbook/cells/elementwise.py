@@ -24,7 +24,7 @@ def map_weights_to_units(cell: Cell, width: int) -> dict[int, np.ndarray | None]
 
     None if an entry reaches several. A cell whose claims are false is refused.
     """
-    return _compat.eagerly(lambda: _tried(cell, width))
+    return _compat.call_eagerly(lambda: _tried(cell, width))
 
 
 def linear_coefficients(

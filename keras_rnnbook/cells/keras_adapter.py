@@ -52,7 +52,7 @@ class KerasCellAdapter(Cell):
             return self.call(projected, state)[1]
 
     def call(self, inputs: tf.Tensor, states: State, training: bool = False) -> tuple[Any, State]:
-        mode = {"training": training} if "training" in _compat.parameters(self.cell) else {}
+        mode = {"training": training} if "training" in _compat.call_parameters(self.cell) else {}
         cell = self.cell if training else _without_idle_draws(self.cell)
         output, after = cell(inputs, self.nested(states), **mode)
         return _sized([output], [self.output_size])[0], _sized(after, self.state_size)
@@ -91,9 +91,9 @@ def _sized(tensors: Any, widths: list[int]) -> State:
 def _without_idle_draws(cell: keras.Layer) -> keras.Layer:
     """Keras's simple cell draws its dropout masks outside training too, and leaves them unused."""
     if type(cell) is keras.layers.StackedRNNCells:
-        return _compat.variant_of(cell, cells=list(map(_without_idle_draws, cell.cells)))
+        return _compat.rebound_view(cell, cells=list(map(_without_idle_draws, cell.cells)))
     if type(cell).call is keras.layers.SimpleRNNCell.call:
-        return _compat.variant_of(cell, dropout=0, recurrent_dropout=0)
+        return _compat.rebound_view(cell, dropout=0, recurrent_dropout=0)
     return cell
 
 
@@ -102,7 +102,7 @@ def has_custom_initial_state(cell: Cell) -> bool:
     if not (isinstance(cell, KerasCellAdapter) and hasattr(cell.cell, "get_initial_state")):
         return False
     starts = [getattr(x, "get_initial_state", None) for x in _compat.sublayers(cell)]
-    return any(map(_checks.is_users, filter(None, starts)))
+    return any(map(_checks.is_user_defined, filter(None, starts)))
 
 
 def unwrap_cell(cell: Cell) -> keras.Layer:

@@ -99,7 +99,7 @@ def _(stack: StackedCell) -> int | None:
 def _(stack: StackedCell) -> dict[int, int]:
     found: dict[int, int] = {}
     start = 0
-    for cell in () if _checks.is_users(stack.step) else stack.cells:
+    for cell in () if _checks.is_user_defined(stack.step) else stack.cells:
         found |= {start + piece: channels for piece, channels in delay_line_shifts(cell).items()}
         start += len(get_state_sizes(cell))
     return found
@@ -115,7 +115,7 @@ def is_built_in(cell: Cell) -> bool:
     if type(cell) is StackedCell:
         return all(map(is_built_in, cell.cells))
     code = [type(cell), *filter(inspect.isroutine, vars(cell).values())]
-    if not isinstance(cell, StandardCell) or any(map(_checks.is_users, code)):
+    if not isinstance(cell, StandardCell) or any(map(_checks.is_user_defined, code)):
         return False
     simple = list(map(keras.activations.get, _ELEMENT_WISE.split()))
     return all(f in simple for name, f in vars(cell).items() if name.endswith("activation"))

@@ -65,7 +65,7 @@ def use_policy(engine: UnrollPolicy) -> Iterator[None]:
 
 def policy_for(model: keras.Layer | None) -> UnrollPolicy:
     """For running a model in this process."""
-    return COMPILED if _compat.xla_is_supported() and not _compat.refuses_xla(model) else PLAIN
+    return COMPILED if _compat.xla_is_supported() and not _compat.xla_is_disabled(model) else PLAIN
 
 
 def current_policy() -> UnrollPolicy:

@@ -32,7 +32,7 @@ def batched(endpoint: Endpoint, traced: Callable[..., Tensors]) -> Endpoint | No
         return None
     for i, name in enumerate(endpoint.inputs):
         if i in timed + scalars:
-            own = name if i in scalars else _checks.unique(f"{name}_length", specs)
+            own = name if i in scalars else _checks.unique_name(f"{name}_length", specs)
             specs[own] = tf.TensorSpec((None,), tf.int32)
 
     def function(*flat: tf.Tensor) -> Tensors:

@@ -59,7 +59,7 @@ def _export(options: argparse.Namespace) -> Report:
 
 
 def _load(path: Path) -> keras.Model | OnlineLearner:
-    if not _files.local(path).is_file():
+    if not _files.local_path(path).is_file():
         raise ValueError(f"there is no file '{path}'.")
     if _files.is_archive(path):
         return OnlineLearner.load(path)

@@ -58,7 +58,7 @@ def signature_keys(names: Iterable[str]) -> list[str]:
     keys: list[str] = []
     for name in names:
         key = re.sub(r"^(?=[\d_])", "x", re.sub(r"\W", "_", name, flags=re.A))
-        keys.append(_checks.unique(key, keys))
+        keys.append(_checks.unique_name(key, keys))
     return keys
 
 

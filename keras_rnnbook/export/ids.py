@@ -18,9 +18,9 @@ def embeddings(model: keras.Model) -> list[keras.layers.Embedding]:
     return [x for x in _compat.sublayers(model) if isinstance(x, keras.layers.Embedding)]
 
 
-def checking_copies(model: keras.Model) -> _compat.ShallowCopies:
+def checking_copies(model: keras.Model) -> _compat.ShallowCopier:
     """Gives copies of the model and its layers, on the same weights, that check their ids."""
-    copies = _compat.ShallowCopies()
+    copies = _compat.ShallowCopier()
     for layer in embeddings(model):
         check_ids(copies(layer))
     return copies

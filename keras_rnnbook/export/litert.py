@@ -59,7 +59,7 @@ def to_litert(
     """
     from ai_edge_litert.interpreter import Interpreter
 
-    _files.check_file(path)
+    _files.check_not_directory(path)
     limits.check_variables(getattr(model, "weights", []), "Export a SavedModel")
     source = Source(model, samples)
     if wide := [x for x in source.layers if x.weights and x.compute_dtype == "float64"]:
@@ -74,7 +74,7 @@ def to_litert(
     with failing_as("Converting the model failed", _ADVICE):
         content, specs = _convert(endpoint)
 
-    with _files.replacing(path) as draft:
+    with _files.replace_atomically(path) as draft:
         draft.write_bytes(content)
         with failing_as("LiteRT cannot load the converted model"):
             signature = Interpreter(model_content=content).get_signature_runner()

@@ -12,11 +12,11 @@ from keras_rnnbook import _compat
 
 def kept_in_onnx() -> AbstractContextManager[None]:
     """In it a trace gets forms of those operations that keep a NaN."""
-    return _compat.substituting(_IN_ONNX)
+    return _compat.substitute_operations(_IN_ONNX)
 
 
 def kept_in_litert() -> AbstractContextManager[None]:
-    return _compat.substituting(_IN_LITERT)
+    return _compat.substitute_operations(_IN_LITERT)
 
 
 def _gathering(kind: str, x: tf.Tensor, *rest: tf.Tensor, **attributes: Any) -> tf.Tensor:

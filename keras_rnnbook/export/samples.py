@@ -174,7 +174,7 @@ class Samples:
         def run() -> None:
             with trials.sandbox(self._checked):
                 x = self.pack(list(map(tf.constant, inputs)))
-                _compat.of_any_length(self._checked)(x, training=False)
+                _compat.any_length_view(self._checked)(x, training=False)
 
         try:
             return self._checked is None or trials.isolated(run) is None

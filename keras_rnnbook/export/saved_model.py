@@ -56,7 +56,7 @@ def to_saved_model(
     >>> rb.export.to_saved_model(model, "served", version=1).signatures[:3]
     ('serving_default', 'initial_state', 'step')
     """
-    target = _files.local(path)
+    target = _files.local_path(path)
     target = target if version is None else target / str(_checks.integer("version", version, 0))
     if foreign := _foreign_files(target):
         raise ValueError(
@@ -103,7 +103,7 @@ def _written(
     verifier: Verifier | None,
     layers: dict[str, str],
 ) -> Report:
-    with _files.replacing(target) as draft:
+    with _files.replace_atomically(target) as draft:
         with failing_as("Writing the SavedModel failed"):
             tf.saved_model.save(holder, str(draft), functions)
             _check_portable(draft)

@@ -46,7 +46,7 @@ class Source:
                 f"This Keras drops the mask after {lost}, so padding changes the model's results, "
                 "and the exported file will do the same. `rb.convert(model)` keeps the mask."
             )
-        self.output_names, self._copies = self._output_names(), _compat.ShallowCopies()
+        self.output_names, self._copies = self._output_names(), _compat.ShallowCopier()
         self._stand_ins: dict[keras.Layer, Recurrent] = {}
         self._recurrent: list[keras.Layer] = []
         self._find(model)
@@ -73,7 +73,7 @@ class Source:
     def call(self, model: keras.Model, inputs: Sequence[tf.Tensor]) -> Nested[tf.Tensor]:
         """Calls the model or its copy, without the check of the declared batch size and length."""
         x = self.samples.pack(list(map(tf.identity, inputs)))
-        return _compat.of_any_length(model)(x, training=False)
+        return _compat.any_length_view(model)(x, training=False)
 
     def expected(self, inputs: Arrays, nudge: trials.Nudge | None = None) -> Arrays:
         """What the model's own `call` gives."""
@@ -112,7 +112,7 @@ class Source:
         count = len(keras.tree.flatten(outputs))
         named = graph and len(graph.output_names) == count
         names = names_of(outputs, graph.output_names if named else ["output"] * count)
-        return [_checks.unique(name, [x.name for x in self.samples.signals]) for name in names]
+        return [_checks.unique_name(name, [x.name for x in self.samples.signals]) for name in names]
 
     def _find(self, layer: keras.Layer) -> None:
         """Gives each stock recurrent layer a stand-in: one of ours, with the same weights."""

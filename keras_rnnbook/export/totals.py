@@ -17,7 +17,7 @@ def in_float32(model: CausalModel) -> dict[str, tf.TensorSpec]:
     pieces, names = dict(model.state), list(model.state)
     for name in [names[i] for i in _places(model)]:
         spec = tf.TensorSpec(pieces[name].shape, tf.float32)
-        pieces |= {name: spec, _checks.unique(f"{name}_low", pieces): spec}
+        pieces |= {name: spec, _checks.unique_name(f"{name}_low", pieces): spec}
     return pieces
 
 

@@ -80,7 +80,7 @@ class PureModel(CausalModel):
     def fold_outputs(self, outputs: Tensors, steps: int) -> Tensors:
         """Folds the outputs as in a batch. Those that have no time axis are repeated along one."""
         return [
-            _compat.with_mask(y, partial(self.clock.fold, timing=x.timing))
+            _compat.map_with_mask(y, partial(self.clock.fold, timing=x.timing))
             if x.timed
             else tf.repeat(y[:, None], steps, 1)
             for x, y in zip(self.graph.outputs, outputs, strict=True)

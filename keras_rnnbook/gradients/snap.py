@@ -86,7 +86,9 @@ class SparseInfluence(Influence):
             return
         if cell.recurrence_kind == "elementwise":
             map_weights_to_units(cell, width)  # A false claim is refused.
-        if (traced := _compat.eagerly(lambda: _unitwise_weights(cell, learned, width))) is None:
+        if (
+            traced := _compat.call_eagerly(lambda: _unitwise_weights(cell, learned, width))
+        ) is None:
             parts = _compat.sublayers(layer, include_self=True)
             owner = next(x for x in parts if getattr(x, "cell", None) is unwrap_cell(cell))
             raise ValueError(

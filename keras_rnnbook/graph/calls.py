@@ -184,7 +184,7 @@ class Graph:
         known = {id(x): signal for x, signal in zip(graph.inputs, inputs, strict=True)}
         for node in _compat.nodes(graph):
             args, kwargs = keras.tree.map_structure(lambda x: known.get(id(x), x), node[1:3])
-            if not _compat.GRAPHS_FIX_MODES and not kwargs.get("training"):
+            if not _compat.GRAPHS_KEEP_TRAINING_ARGUMENT and not kwargs.get("training"):
                 kwargs.pop("training", None)
             if training is not None and isinstance(node.operation, keras.layers.Layer):
                 kwargs["training"] = kwargs.get("training") or training
@@ -209,7 +209,7 @@ class Graph:
         return [known[id(x)] for x in graph.outputs]
 
     def _add(self, op: object, name: str, args: Any, kwargs: Config, like: Signals) -> Signals:
-        name = _checks.unique(name, [call.name for call in self.calls])
+        name = _checks.unique_name(name, [call.name for call in self.calls])
         call = Call(op, name, args, kwargs, [_signal(name, x) for x in like])
         for signal in call.inputs:
             signal.readers.append(op)
@@ -294,7 +294,7 @@ def names_of(structure: object, defaults: list[str]) -> list[str]:
         defaults = [str(path[0]) for path, _ in keras.tree.flatten_with_path(structure)]
     names: list[str] = []
     for name in defaults:
-        names.append(_checks.unique(name, names))
+        names.append(_checks.unique_name(name, names))
     return names
 
 

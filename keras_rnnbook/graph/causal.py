@@ -43,7 +43,7 @@ class CausalModel:
         self.graph, self.purpose = Graph(model, purpose, stand_in or (lambda x: x)), purpose
         self.unroll_policy, self.skipping = policy_for(model), Skipping(self.graph)
         # A model is tried once, and again only when something has been set on it.
-        self._probed = _compat.Programs()
+        self._probed = _compat.TraceCache()
         if stand_in is None:
             self._probed = vars(model).setdefault("_probed", self._probed)
         timed = [x for x in self.graph.inputs if x.timed]
@@ -101,7 +101,7 @@ class CausalModel:
             for signal, y in zip(rule.call.outputs, keras.tree.flatten(outputs), strict=True):
                 if carried is not None and signal.timed and not rule.carrier:
                     onward = self.mask_of(batch, signal, seen) if moves else carried
-                    y = _compat.under_mask(y, masks.intersect(_compat.get_mask(y), onward))
+                    y = _compat.replace_mask(y, masks.intersect(_compat.get_mask(y), onward))
                     y = blanked(y, onward) if rule.blanks_warm_up else y
                 if training and signal.timing.delay > rule.call.timing.delay:
                     # At zeros a later layer, such as a logarithm, may have no finite gradient.
@@ -122,7 +122,7 @@ class CausalModel:
             batch = batch._replace(draws=self.draws(rows, self.clock.hops(length), length))
         outputs = self(batch, self.zeros(rows), draws).outputs
         return [
-            _compat.with_mask(y, partial(self.clock.trimmed, timing=x.timing, length=length))
+            _compat.map_with_mask(y, partial(self.clock.trimmed, timing=x.timing, length=length))
             if x.timed and not self.at_input_rate
             else y
             for x, y in zip(self.graph.outputs, outputs, strict=True)
@@ -268,7 +268,7 @@ class CausalModel:
                 "window. Use whole sequences, or stream its encoder and its decoder separately."
             )
         if self.clock.latency:
-            self.state[_checks.unique("warm_up", self.state)] = tf.TensorSpec((None, 1))
+            self.state[_checks.unique_name("warm_up", self.state)] = tf.TensorSpec((None, 1))
 
     def _probe(self, model: keras.Model) -> None:
         for rule, noise in self.noises:
@@ -322,5 +322,5 @@ class CausalModel:
         for piece, size in rule.sizes.items():
             dtype = tf.float64 if rule.exact_state else accumulation_dtype(call.outputs[0].dtype)
             spec = tf.TensorSpec((None, size), dtype)
-            self.state[_checks.unique(f"{call.name}_{piece}", self.state)] = spec
+            self.state[_checks.unique_name(f"{call.name}_{piece}", self.state)] = spec
         self.rules.append(rule)

@@ -59,16 +59,16 @@ def same_call(
 
 def _on_trial(layer: keras.Layer, refusing: bool) -> keras.Layer:
     """A view without the dropout of cells, which this library draws in another way."""
-    view = _compat.ShallowCopies()(layer)
+    view = _compat.ShallowCopier()(layer)
     for part in _compat.sublayers(view, include_self=True):
         if hasattr(part, "state_size"):
             rates = [key for key in ("dropout", "recurrent_dropout") if key in vars(part)]
             vars(part).update({key: 0.0 for key in rates if isinstance(vars(part)[key], float)})
-        if refusing and "mask" in _compat.parameters(part):
+        if refusing and "mask" in _compat.call_parameters(part):
             vars(part)["call"] = _refusing_padding(part.call)
         if refusing and is_masker(part):  # Its mask may be lost before any layer reads it.
             vars(part)["call"] = _refusing_marks(part, part.call)
-    return _compat.of_any_length(view)
+    return _compat.any_length_view(view)
 
 
 def _refusing_padding(call: Callable[..., Any]) -> Callable[..., Any]:

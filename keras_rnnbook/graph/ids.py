@@ -17,7 +17,7 @@ def embedding_of(operation: Any) -> keras.layers.Embedding | None:
     """The stock embedding that a call looks its ids up in."""
     layer = operation.layer if is_time_distributed(operation) else operation
     plain = isinstance(layer, keras.layers.Embedding) and not _checks.overrides_call(layer)
-    return layer if plain and "reverse" not in _compat.parameters(layer) else None
+    return layer if plain and "reverse" not in _compat.call_parameters(layer) else None
 
 
 def looks_up(layer: keras.Layer) -> bool:

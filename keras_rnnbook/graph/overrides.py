@@ -19,12 +19,12 @@ def overridden(model: keras.Model) -> list[keras.Model]:
 def is_followed(model: keras.Model) -> bool:
     """False if an override that could not be made a graph does more than hand the call on."""
     plain = _compat.graph_of(model)
-    wrapped = _checks.is_users(type(model).__call__)
-    opaque = _checks.is_users(model.call) and _compat.graph_of_call(model) is plain
+    wrapped = _checks.is_user_defined(type(model).__call__)
+    opaque = _checks.is_user_defined(model.call) and _compat.graph_of_call(model) is plain
     if not (wrapped or opaque):
         return True
     # A Functional subclass is its own graph, so the graph's `call` would be the override again.
-    kinds = filterfalse(_checks.is_users, type(plain).__mro__)
+    kinds = filterfalse(_checks.is_user_defined, type(plain).__mro__)
     stock = next(vars(kind)["call"] for kind in kinds if "call" in vars(kind))
     base = _compat.view_of(model, call=partial(stock, plain) if opaque else model.call)
 

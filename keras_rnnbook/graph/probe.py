@@ -38,13 +38,13 @@ _VALUES = 2**14  # in a row, past which the steps get fewer
 def probe_call(rule: Rule, training: bool) -> bool:
     """Refuses a call that its rule does not reproduce. Says whether the call is random."""
     call, layer, mode = rule.call, rule.operation, rule.training(training)
-    built_in = isinstance(layer, Recurrent) and not _checks.is_users(type(layer))
+    built_in = isinstance(layer, Recurrent) and not _checks.is_user_defined(type(layer))
     known = built_in or rule.noises or not isinstance(layer, keras.Layer)
     known = known or isinstance(rule, NormalizationRule)
     if isinstance(rule, NoiseRule) or (training and known):
         return False
     inputs, (rule, timing) = list(dict.fromkeys(call.inputs)), rule.alone()
-    parameters = _compat.parameters(layer) if isinstance(layer, keras.Layer) else []
+    parameters = _compat.call_parameters(layer) if isinstance(layer, keras.Layer) else []
     masked = "mask" in parameters and layer.supports_masking and "mask" not in call.kwargs
     masked = masked and inputs[0].dtype == layer.input_dtype  # In an older Keras a cast drops it.
 
@@ -87,8 +87,8 @@ def probe_model(causal: "CausalModel", model: keras.Model, training: bool) -> No
 
     def whole(xs: Tensors) -> Any:
         x = keras.tree.pack_sequence_as(graph.input_structure, xs)
-        mode = training if training or _compat.GRAPHS_FIX_MODES else None
-        return _compat.of_any_length(model)(x, training=mode)
+        mode = training if training or _compat.GRAPHS_KEEP_TRAINING_ARGUMENT else None
+        return _compat.any_length_view(model)(x, training=mode)
 
     def chunk(xs: Tensors, state: State, mask: Mask) -> tuple[Any, State]:
         if not cut:
@@ -262,7 +262,7 @@ def _is_finite(x: np.ndarray) -> bool:
 
 def _fault(rule: Rule, training: bool) -> str:
     mode = " in training mode" * training
-    if isinstance(rule, LayerRule) and _checks.is_users(rule.layer.stream_call):
+    if isinstance(rule, LayerRule) and _checks.is_user_defined(rule.layer.stream_call):
         return (
             f"on random inputs{mode} `stream_call` of {rule.call} does not give what its `call` "
             "gives. It must start from a state of zeros, and pass over the steps at which "

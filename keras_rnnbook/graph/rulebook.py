@@ -95,4 +95,4 @@ def _advice(call: Call) -> str:
 
 
 def _is_overridden(layer: Recurrent) -> bool:
-    return _checks.overrides_call(layer) and not _checks.is_users(layer.stream_call)
+    return _checks.overrides_call(layer) and not _checks.is_user_defined(layer.stream_call)

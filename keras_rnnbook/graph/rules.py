@@ -94,7 +94,7 @@ class Rule(Streamable):
             tensors = [x for at, x in zip(places, given, strict=True) if isinstance(at, Signal)]
             return self.carrier(tensors, context.training), state
         layer = self.operation
-        if isinstance(layer, keras.Layer) and "training" in _compat.parameters(layer):
+        if isinstance(layer, keras.Layer) and "training" in _compat.call_parameters(layer):
             options["training"] = context.training
         if time_distributed.is_time_distributed(layer):
             layer = time_distributed.patched_view(layer)
@@ -113,7 +113,7 @@ class LayerRule(Rule):
         self._latency = _checks.integer("stream_latency", layer.stream_latency, 0)
         self.whole_hops = self._hop > 1
         self.exact_state = isinstance(self.layer, MaskedMean)  # float32 counts to 2^24 only
-        first, *_ = names = _compat.parameters(self.layer)
+        first, *_ = names = _compat.call_parameters(self.layer)
         self.options = dict(zip(names, call.args, strict=False)) | self.options
         self.inputs, self._reads_mask = self.options.pop(first), "mask" in names
         self.width = sum(x.shape[-1] or 0 for x in signals(self.inputs))
@@ -178,7 +178,7 @@ class OverriddenRule(LayerRule):
             with trials.sandbox(self.layer), redirect_call(self.layer, note), use_policy(PORTABLE):
                 self.layer(*args, **kwargs)
 
-        _compat.program(trace, [tf.TensorSpec(x.shape, x.dtype) for x in call.inputs])
+        _compat.trace_flat(trace, [tf.TensorSpec(x.shape, x.dtype) for x in call.inputs])
         if len(asked) != 1:
             raise NotCausalError(
                 f"the `call` of {call} runs its base class's {len(asked)} times. Run it once, or "

@@ -44,12 +44,12 @@ class Sampler:
             *state,
         ]
 
-        def trace() -> _compat.Flat:
+        def trace() -> _compat.FlatFunction:
             specs = [self._model.graph.inputs[0].spec(None, None)]
             specs += map(tf.TensorSpec.from_tensor, given[1:4])
             specs += [tf.TensorSpec((None, piece.shape[1]), piece.dtype) for piece in state]
             with use_policy(self._model.unroll_policy):
-                return _compat.program(self._unfold, specs)
+                return _compat.trace_flat(self._unfold, specs)
 
         tokens, *state = self._programs.get((), trace)(*given)
         if (tokens := tokens.numpy()).min() < 0:

@@ -126,9 +126,9 @@ class Skipping:
             present[:] = [x is not None for x in found]
             return [x for x in found if x is not None]
 
-        def trace() -> tuple[_compat.Flat, list[bool]]:
+        def trace() -> tuple[_compat.FlatFunction, list[bool]]:
             specs = given.map(lambda x: tf.TensorSpec((None, None, *x.shape[2:]), x.dtype))
-            return _compat.program(body, [specs], serial=True), present
+            return _compat.trace_flat(body, [specs], serial=True), present
 
         run, present = self._programs.get((method, *(x.dtype for x in batch.inputs)), trace)
         results = iter(run(*given.flat()))

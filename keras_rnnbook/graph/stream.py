@@ -48,15 +48,17 @@ class Runner:
     def _last_steps(self, batch: Batch) -> tf.Tensor:
         return self._model.last_steps(batch.blanked())
 
-    def _program(self, body: Callable[..., object], steps: int | None, *rest: Any) -> _compat.Flat:
-        def trace() -> _compat.Flat:
+    def _program(
+        self, body: Callable[..., object], steps: int | None, *rest: Any
+    ) -> _compat.FlatFunction:
+        def trace() -> _compat.FlatFunction:
             xs, hop = self._model.graph.inputs, self._model.clock.hop
             leading = (None, steps, hop)[: 2 + (hop > 1)]
             shapes = [(*(leading if x.timed else (None, 1)), *x.shape[1 + x.timed :]) for x in xs]
             specs = list(map(tf.TensorSpec, shapes, [x.dtype for x in xs]))
             batch = Batch(specs, [tf.TensorSpec(leading, tf.bool) if x.timed else None for x in xs])
             with use_policy(self._model.unroll_policy):
-                return _compat.program(body, [batch, *rest], serial=steps == 1)
+                return _compat.trace_flat(body, [batch, *rest], serial=steps == 1)
 
         return self._programs.get((body, steps, *rest[:1]), trace)
 
@@ -81,7 +83,7 @@ class Stream:
         self._rows: int | None = None
         self._state: State = []
         self._derive()
-        self._watch = _compat.Watch(model)
+        self._watch = _compat.AttributeWatcher(model)
 
     def __call__(self, chunk: Data, mask: Data = None) -> Any:
         """Advances over `chunk`, `(batch, time, ...)`, and returns its outputs as NumPy arrays.
@@ -160,7 +162,7 @@ class Stream:
         """A stream of `model` that continues from a saved state."""
         arrays, _ = _files.load_archive(path, "stream")
         stream = cls(model)
-        stream.state = _files.section(arrays, "state")
+        stream.state = _files.arrays_under(arrays, "state")
         return stream
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -28,7 +28,7 @@ class Traced(NamedTuple):
 
 def is_unknown(layer: keras.Layer) -> bool:
     """Whether it runs a user's code, and says nothing of how that streams."""
-    own = _checks.is_users(type(layer).call) or type(layer) is keras.layers.Lambda
+    own = _checks.is_user_defined(type(layer).call) or type(layer) is keras.layers.Lambda
     told = isinstance(layer, Streamable) or getattr(layer, "per_step", False) is True
     return own and not told and not is_stock_recurrent(layer)
 
@@ -42,7 +42,7 @@ def is_plain(node: _compat.Node) -> bool:
 def trace(layer: keras.Layer, like: Nested[Any]) -> Traced:
     """On inputs with the shapes and dtypes of `like`. Numbers must then confirm the graph."""
     name = _checks.describe(layer)
-    if _checks.is_users(type(layer).__call__):
+    if _checks.is_user_defined(type(layer).__call__):
         raise UntraceableError(f"{name} overrides `__call__`. Move that work into `call`.")
     # Whatever is computed from a weight outside a layer would stand in the graph as a constant.
     floats = [w for w in layer.weights if tf.as_dtype(w.dtype).is_floating]
@@ -50,7 +50,9 @@ def trace(layer: keras.Layer, like: Nested[Any]) -> Traced:
         with tf.init_scope(), _compat.StatelessScope() as scope:
             for weight in floats:
                 scope.add_update((weight, tf.fill(weight.shape, tf.cast(np.nan, weight.dtype))))
-            plain, noisy = (_graph(layer, like, mode) for mode in (None, _compat.INHERITED))
+            plain, noisy = (
+                _graph(layer, like, mode) for mode in (None, _compat.INHERITED_TRAINING)
+            )
     except Exception as error:
         cause = next(filter(None, str(error).splitlines()), type(error).__name__)[:200]
         raise UntraceableError(
@@ -128,7 +130,7 @@ def _graph(layer: keras.Layer, like: Nested[Any], training: object) -> keras.Mod
         for x, name in zip(keras.tree.flatten(like), input_names(like), strict=True)
     ]
     inputs = keras.tree.pack_sequence_as(like, flat)
-    mode = {"training": training} if "training" in _compat.parameters(layer) else {}
+    mode = {"training": training} if "training" in _compat.call_parameters(layer) else {}
     return _compat.Functional(inputs, layer.call(inputs, **mode), name=layer.name)
 
 

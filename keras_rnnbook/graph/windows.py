@@ -68,7 +68,7 @@ class WindowRule(Rule):
         return self._unpacked(y, mask), [self._line.state_after(signal, masks.lengths(mask))]
 
     def _apply(self, x: tf.Tensor) -> tf.Tensor:
-        unpadded = _compat.variant_of(self.operation, padding="valid") if self.padding else None
+        unpadded = _compat.rebound_view(self.operation, padding="valid") if self.padding else None
         y = self.replay(x, unpadded)
         y.set_shape([None, None, *self.call.outputs[0].shape[2:]])  # A dilation would lose it.
         return y

@@ -136,5 +136,5 @@ def _deserialized(stored: Config) -> Recurrent:
 def _copy(layer: Recurrent, direction: str, policy: keras.DTypePolicy) -> Recurrent:
     name = f"{direction}_{layer.name.removeprefix('forward_')}"
     if policy.name == layer.dtype_policy.name:
-        return _compat.fresh_copy(layer, name=name)
-    return _compat.retyped_copy(layer, policy.name, name=name)
+        return _compat.clone_layer(layer, name=name)
+    return _compat.clone_layer_with_dtype(layer, policy.name, name=name)

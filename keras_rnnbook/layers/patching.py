@@ -16,7 +16,7 @@ Regularizer = Callable[[tf.Tensor], tf.Tensor]
 
 
 def needs_patching(layer: keras.Layer) -> bool:
-    penalised = layer.activity_regularizer is not None and not _compat.redoes_losses(layer)
+    penalised = layer.activity_regularizer is not None and not _compat.defers_activity_losses(layer)
     return penalised or type(layer) in (keras.layers.Softmax, keras.layers.TimeDistributed)
 
 
@@ -25,7 +25,7 @@ def patch_layer(layer: keras.Layer) -> keras.Layer:
     parts = _compat.sublayers(layer, include_self=True)
     if not any(map(needs_patching, parts)):
         return layer
-    copies = _compat.ShallowCopies()
+    copies = _compat.ShallowCopier()
     for part in parts:
         _compat.share_losses(part, copy := copies(part))
         if time_distributed.is_time_distributed(part):
@@ -48,7 +48,7 @@ def _softmax(layer: keras.Layer, inputs: tf.Tensor, mask: Mask = None) -> tf.Ten
 def patch_activity_penalty(layer: keras.Layer) -> None:
     """Changes the layer, so it is for copies and for this library's own layers."""
     if layer.activity_regularizer is not None:
-        _compat.redo_activity_losses(layer, partial(activity_penalty, layer))
+        _compat.defer_activity_losses(layer, partial(activity_penalty, layer))
 
 
 def activity_penalty(layer: keras.Layer, y: tf.Tensor) -> tf.Tensor:

@@ -103,7 +103,7 @@ class Recurrent(Streamable, keras.layers.Layer):
         for variable, piece in zip(self.states or [], result.state, strict=False):
             variable.assign(tf.cast(piece, variable.dtype))
         begun = None if initial_state is None else tf.zeros([1], tf.bool)
-        onward = None if _checks.is_users(self.compute_mask) else mask
+        onward = None if _checks.is_user_defined(self.compute_mask) else mask
         return self._present(result, mask, begun, onward)
 
     def stream_state(self, input_shape: Shape, /, initial_state: object = None) -> dict[str, int]:
@@ -116,7 +116,7 @@ class Recurrent(Streamable, keras.layers.Layer):
                 )
         sizes = dict(self._core().state_sizes)
         if self._reads_out():
-            sizes[_checks.unique("output", sizes)] = self._core().output_widths[0]
+            sizes[_checks.unique_name("output", sizes)] = self._core().output_widths[0]
         if initial_state is not None or (self._has_own_start() and not self.stateful):
             sizes["started"] = 1  # Zero marks a row that has yet to take its initial state.
         return sizes
@@ -299,7 +299,7 @@ def redirect_call(layer: Recurrent | None, to: Callable[..., Nested[tf.Tensor]])
     """Where a subclass calls `super().call`, it gets `to(sequences, initial_state, mask)`."""
     token = _diverted.set((layer, to))
     try:
-        with _compat.inlining():
+        with _compat.inline_functions():
             yield
     finally:
         _diverted.reset(token)

@@ -65,7 +65,7 @@ class RNN(Recurrent):
         )
         super().__init__(return_sequences=return_sequences, **kwargs)
         self.cell = given
-        self._programs, self._adapter = _compat.Programs(), _compat.Untracked(cell)
+        self._programs, self._adapter = _compat.TraceCache(), _compat.Untracked(cell)
 
     def get_config(self) -> Config:
         # Keras marks an object as shared once it has met it twice. By the time a model's own call
@@ -128,7 +128,7 @@ class RNN(Recurrent):
 
 
 class _CellCore(Recurrence):
-    def __init__(self, cell: Cell, programs: _compat.Programs) -> None:
+    def __init__(self, cell: Cell, programs: _compat.TraceCache) -> None:
         self.cell, self.programs, self.output_widths = cell, programs, [cell.output_size]
         self.state_sizes = dict(zip(get_state_names(cell), get_state_sizes(cell), strict=True))
 

@@ -39,7 +39,7 @@ def find_conversion_obstacle(layer: keras.Layer) -> str | None:
             layer.backward_layer
         )
     if type(layer) not in (*_LAYERS, keras.layers.RNN):
-        own = _checks.is_users(type(layer))
+        own = _checks.is_user_defined(type(layer))
         return "A subclass may compute anything." if own else "Its steps are not vectors."
     if _is_ours(layer.cell):
         return None

@@ -38,7 +38,7 @@ def call(
         if mask is not None and (mask.shape.rank > 2 or inputs.shape.rank < 4)
         else None
     )
-    offered, taken = {"training": training, "mask": own}, _compat.parameters(inner)
+    offered, taken = {"training": training, "mask": own}, _compat.call_parameters(inner)
     x = _compat.set_mask(merge_leading_axes(inputs), own if wrapper.supports_masking else None)
     rows = inner.call(x, **{key: value for key, value in offered.items() if key in taken})
     kept = _compat.get_mask(rows) if wrapper.supports_masking else None

@@ -105,7 +105,7 @@ class EncoderDecoder(parts.TaskModel):
         tokens = start_token, end_token if ids else None
         pieces = _compat.Functional(source, state), reread, decoder, head, previous
         self._decoder = _compat.Untracked(Decoder(*pieces, *tokens))
-        self._searches = _compat.Programs()
+        self._searches = _compat.TraceCache()
 
     def generate(
         self,

@@ -64,7 +64,7 @@ class OnlineForecaster:
             "season": _checked_seasons(season),
             "error_codes": checked_codes(error_codes),
             "update_every": _checks.optional_integer("update_every", update_every),
-            "coverage": _checks.share("coverage", coverage),
+            "coverage": _checks.fraction("coverage", coverage),
             "guard": bool(_checks.choice("guard", guard, (False, True))),
             "seed": _checks.integer("seed", seed, 0),
         }
@@ -148,7 +148,7 @@ class OnlineForecaster:
         """Writes everything needed to continue exactly to one file, replaced atomically."""
         layout, arrays = self._held(with_model=True)
         if self._network:
-            self._network.check_loads(_files.section(arrays, "network"))
+            self._network.check_loads(_files.arrays_under(arrays, "network"))
         header = {"horizon": self._horizon, "options": self._options, "layout": layout}
         _files.save_archive(path, "forecaster", arrays, header)
 
@@ -174,7 +174,7 @@ class OnlineForecaster:
         if layout:
             ensemble, network = self._parts(migration.layout_of_forecaster(layout, arrays))
             ensemble.restore(migration.ensemble_of_forecaster(arrays, ensemble))
-            network.__setstate__(_files.section(arrays, "network"))
+            network.__setstate__(_files.arrays_under(arrays, "network"))
 
     def _update(
         self, rows: ArrayLike, known: ArrayLike | None, interval: bool

@@ -40,7 +40,7 @@ class Keeper:
             objective = self._windows.step.objective
             self._feed = Feed(objective, **options)
             losses = [term.loss for term in objective.terms]
-            self._watch = _compat.Watch(model, model.optimizer, *losses)
+            self._watch = _compat.AttributeWatcher(model, model.optimizer, *losses)
         self._check_rows(1)
 
     @contextmanager
@@ -100,7 +100,7 @@ class Keeper:
 
     def _setup(self, weights: Sequence[keras.Variable] = ()) -> list[object]:
         flags = [variable.trainable for variable in weights or self.model.weights]
-        return [self.model.optimizer, _compat.compilation(self.model), *flags]
+        return [self.model.optimizer, _compat.compile_token(self.model), *flags]
 
     def _check_setup(self, weights: Sequence[keras.Variable] = ()) -> None:
         if self._setup(weights) != self._made_for:

@@ -83,7 +83,7 @@ class OnlineLearner(Keeper):
             "standardize": _switch("standardize", standardize, "inputs"),
             "guard": _switch("guard", guard, "updates"),
             "error_codes": checked_codes(error_codes),
-            "coverage": None if coverage is None else _checks.share("coverage", coverage),
+            "coverage": None if coverage is None else _checks.fraction("coverage", coverage),
         }
         super().__init__(model, period or 1, options)
 

@@ -55,7 +55,7 @@ def rows_of_learner(arrays: Stored) -> int:
 
 
 def feed_of_learner(arrays: Stored, fresh: Memory) -> Stored:
-    feed = _files.section(arrays, "feed")
+    feed = _files.arrays_under(arrays, "feed")
     if "format" in arrays:
         return feed
     if "rows" not in arrays:  # Format 1 had nothing between the feed and the model.
@@ -78,7 +78,7 @@ def layout_of_forecaster(layout: Config | list[Any], arrays: Stored) -> tables.L
 
 def ensemble_of_forecaster(arrays: Stored, fresh: Memory) -> Stored:
     """All that format 2 had learned goes on. The regression starts from the steps that it kept."""
-    old = _files.section(arrays, "ensemble")
+    old = _files.arrays_under(arrays, "ensemble")
     if "network/format" in arrays:
         return old
     level, rows = stored(old, "linear/level"), int(stored(old, "linear/rows"))

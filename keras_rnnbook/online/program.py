@@ -60,7 +60,7 @@ class Program:
         self._capacity = max(_STEPS // period, 1) * period
         given = example.piece(0, len(example.mask), 0, self._capacity), np.int32(0), progress
         specs = map_tensors(lambda x: tf.TensorSpec(x.shape, x.dtype), given)
-        self._run = _compat.program(self._windows, specs, step.model.use_xla)
+        self._run = _compat.trace_flat(self._windows, specs, step.model.use_xla)
 
     def __call__(self, batch: Batch, progress: Progress) -> tuple[Progress, Arrays, np.ndarray]:
         """Runs windows, of which the last may be short. Counts the unsound and the diverging."""

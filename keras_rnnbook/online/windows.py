@@ -148,7 +148,7 @@ class Windows:
 
     def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
         def listed(name: str) -> Arrays:
-            stored = _files.section(arrays, name)
+            stored = _files.arrays_under(arrays, name)
             return [stored[str(i)] for i in range(len(stored))]
 
         pure, count = self.pure, len(self.pure.graph.inputs)
@@ -160,7 +160,7 @@ class Windows:
         if waiting := listed("waiting"):
             valid = [waiting[-1] if x.timed else None for x in pure.graph.inputs]
             self._waiting = Batch(waiting[:count], valid, targets=waiting[count:-1])
-        self.state = reading.read_state(pure, _files.section(arrays, "state"))
+        self.state = reading.read_state(pure, _files.arrays_under(arrays, "state"))
         for variable, value in zip(self._seeds(), listed("seeds"), strict=True):
             variable.assign(value)
 

@@ -71,7 +71,7 @@ class Diagnosis:
         pairs = list(product(*map(enumerate, self._names)))
         if not pairs:
             raise ValueError("Expected a model with inputs to respond to. This one has none.")
-        figure, grid = _checks.pyplot().subplots(
+        figure, grid = _checks.import_pyplot().subplots(
             len(pairs), 3, figsize=(12, 3 * len(pairs)), squeeze=False, layout="constrained"
         )
         steps, gains = self.step_response, self.frequency_response
@@ -87,7 +87,7 @@ class Diagnosis:
     def plot(self) -> Any:
         """A Matplotlib figure with a row for each output: the free run, then the tests."""
         inputs, outputs = self._names
-        figure, grid = _checks.pyplot().subplots(
+        figure, grid = _checks.import_pyplot().subplots(
             len(outputs),
             2 + len(inputs),
             figsize=(10 + 3 * len(inputs), 3 * len(outputs)),

@@ -254,4 +254,4 @@ def predictor_of(model: DynamicModel) -> Predictor:
 
 def quantile(level: object) -> float:
     """How many standard deviations either side hold a share `level` of a normal distribution."""
-    return NormalDist().inv_cdf((1 + _checks.share("level", level)) / 2)
+    return NormalDist().inv_cdf((1 + _checks.fraction("level", level)) / 2)

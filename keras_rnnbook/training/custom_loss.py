@@ -25,7 +25,7 @@ def checked_loss(
     data = x, y, y_pred, weights
     loss = _compat.compute_loss(model, *data, training=training)
     found = [mask for mask in map(_step_mask, keras.tree.flatten(y_pred)) if mask is not None]
-    if not (found and _checks.is_users(model.compute_loss)):
+    if not (found and _checks.is_user_defined(model.compute_loss)):
         return loss
     judge = partial(_counts_padding, model, data, found[0].shape[1], training)
     if not compile_state(model).get(("compute_loss", training), judge):

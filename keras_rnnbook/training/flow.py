@@ -36,7 +36,7 @@ class GradientFlow:
 
     def plot(self, ax: Any = None) -> Any:
         """Draws the norms on a logarithmic scale, and returns the Matplotlib axes."""
-        ax = ax or _checks.pyplot().subplots()[1]
+        ax = ax or _checks.import_pyplot().subplots()[1]
         for name, norms in self.norms.items():
             ax.semilogy(self.lags, norms, label=name)
         ax.set(xlabel="lag $t - k$", ylabel=r"$\Vert \partial L_t / \partial h_k \Vert$")

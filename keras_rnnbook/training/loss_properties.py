@@ -37,14 +37,16 @@ def values(loss: keras.Loss, y: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
     dtype = accumulation_dtype(tf.float64 if loss.dtype == "float64" else y_pred.dtype)
     y, y_pred = tf.cast(y, dtype), _compat.map_prediction(lambda x: tf.cast(x, dtype), y_pred)
     plain = loss.call(y, y_pred)
-    if not _checks.is_users(type(loss).__call__):
+    if not _checks.is_user_defined(type(loss).__call__):
         return plain
     unreduced = _compat.view_of(loss, reduction=None)
     return _compat.set_mask(tf.cast(unreduced(y, y_pred), dtype), _compat.get_mask(plain))
 
 
 def is_users_loss(loss: keras.Loss) -> bool:
-    return _checks.is_users(type(loss)) or _checks.is_users(getattr(loss, "fn", type(loss)))
+    return _checks.is_user_defined(type(loss)) or _checks.is_user_defined(
+        getattr(loss, "fn", type(loss))
+    )
 
 
 def is_mean(loss: keras.Loss) -> bool:
@@ -133,7 +135,7 @@ def _examine(
         halves = (each(np.where(kept, y, 1), np.where(kept, p, 1)) for kept in (some, ~some))
         return _close(sum(halves), own + each(np.ones_like(y), np.ones_like(p)))
 
-    overridden = _checks.is_users(type(loss).__call__)
+    overridden = _checks.is_user_defined(type(loss).__call__)
     local = shaped and is_local() and (not overridden or _holds(follows_call))
     stepwise, timeless = positions() if local else (False, False)
     total, gapped = whole(y, p), y.copy()
@@ -219,7 +221,7 @@ def _agree(metric: keras.Metric, *ways: list[Any]) -> bool:
         return np.asarray(keras.tree.flatten(own.result()))
 
     def agree() -> bool:
-        with _compat.inlining(False):  # Some metrics vectorise, and would warn.
+        with _compat.inline_functions(False):  # Some metrics vectorise, and would warn.
             first, second = map(result, ways)
         return _close(first, second) and bool(np.isfinite(first).all())
 

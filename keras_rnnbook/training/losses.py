@@ -25,7 +25,7 @@ from keras_rnnbook.training.target_formats import checked_target, target_format
 
 
 class Pairing(NamedTuple):
-    terms: list[_compat.Term]
+    terms: list[_compat.LossTerm]
     targets: Tensors  # for each output
     weights: Tensors
 
@@ -125,7 +125,11 @@ def anatomy_of(loss: keras.Loss, y: tf.Tensor, y_pred: tf.Tensor) -> LossPropert
 
 
 def score(
-    term: _compat.Term, y: tf.Tensor, y_pred: tf.Tensor, mask: Mask, sample_weight: tf.Tensor | None
+    term: _compat.LossTerm,
+    y: tf.Tensor,
+    y_pred: tf.Tensor,
+    mask: Mask,
+    sample_weight: tf.Tensor | None,
 ) -> LossSum:
     """For a loss that is stepwise."""
     loss, y = term.loss, conform(y, y_pred)
@@ -162,7 +166,7 @@ def score_whole(
         mask is not None
         and mask.shape.rank == 2
         and ctc.is_ctc(loss)
-        and not _checks.is_users(type(loss))
+        and not _checks.is_user_defined(type(loss))
     ):
         return _score_ctc(loss, y, y_pred, mask, weight)
     of_rows = partial(_of_rows, loss, y_pred)
@@ -250,7 +254,7 @@ def _score_ctc(
     return LossSum(summed, tf.reduce_sum(tf.cast(counted, each.dtype)))
 
 
-def discarded(term: _compat.Term, y: tf.Tensor, output: tf.Tensor) -> tf.Tensor | None:
+def discarded(term: _compat.LossTerm, y: tf.Tensor, output: tf.Tensor) -> tf.Tensor | None:
     """How many measured values are dropped with a NaN in their step. None if none can be."""
     shape = tuple(getattr(output, "shape", ()))
     dense = isinstance(y, tf.Tensor | np.ndarray) and tf.as_dtype(y.dtype).is_floating

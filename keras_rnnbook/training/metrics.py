@@ -25,7 +25,7 @@ def update_metrics(model: keras.Model, pairing: Pairing, y_pred: Data) -> None:
 
 def go_by_window(model: keras.Model, pairing: Pairing, graph: Graph) -> Compiled | None:
     """The metrics, if all can be shown a sequence piece by piece."""
-    if _checks.is_users(model.compute_metrics):
+    if _checks.is_user_defined(model.compute_metrics):
         return None
     found, scored = (
         _compiled(model, pairing, graph.output_structure),

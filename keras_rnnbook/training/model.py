@@ -124,7 +124,7 @@ def _finished_clone(model: keras.Model, clone: keras.Model) -> keras.Model:
 def _adopted(clone: keras.Model, model: keras.Model) -> keras.Model:
     """A subclass's constructor may take anything, so it is not called."""
     object.__setattr__(clone, "__class__", type(model))
-    for name, value in _compat.attributes(model).items():
+    for name, value in _compat.public_attributes(model).items():
         if name not in vars(clone):
             shared = isinstance(value, keras.Layer) and value in model.layers
             vars(clone)[name] = clone.layers[model.layers.index(value)] if shared else value
@@ -136,7 +136,7 @@ def have_same_config(a: keras.Layer, b: keras.Layer) -> bool:
     return first == second
 
 
-_compat.finish_clones(Trainer, _finished_clone)
+_compat.patch_clone_model(Trainer, _finished_clone)
 
 
 def _is_graph(args: tuple[object, ...], kwargs: Config) -> bool:

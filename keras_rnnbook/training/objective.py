@@ -20,7 +20,7 @@ class Objective(NamedTuple):
     """Its parts are the compiled losses, and then the model's activity penalties."""
 
     model: PureModel
-    terms: list[_compat.Term]
+    terms: list[_compat.LossTerm]
 
     def scores(self, computed: Computed, window: Batch) -> list[LossSum]:
         dtype, scores = self.model.dtype, []
@@ -52,12 +52,12 @@ class Objective(NamedTuple):
         """A window's targets, outputs and weights along time. `state` is that at its start."""
         model, i = self.model, [term.output for term in self.terms].index(place)
         signal = model.graph.outputs[place]
-        output = _compat.with_mask(output, partial(model.clock.unfold, timing=signal.timing))
+        output = _compat.map_with_mask(output, partial(model.clock.unfold, timing=signal.timing))
         valid = masks.intersect(
             model.mask_of(window, signal, model.seen(state)), _compat.get_mask(output)
         )
         y, weight = (self._unfolded(x[i], signal) for x in (window.targets, window.sample_weights))
-        return [y, _compat.under_mask(output, valid), weight]
+        return [y, _compat.replace_mask(output, valid), weight]
 
     def gradients(
         self, values: Values, sums: GradientSums, rows: tf.Tensor, scale: tf.Tensor, to: tf.Tensor
@@ -111,7 +111,9 @@ class Objective(NamedTuple):
         for (_, count), term in zip_longest(scores, self.terms):
             share = losses.share(term and term.loss, replicas.total(count))
             yield (
-                (share, term.weight) if term else (_compat.per_row(share, replicas.total(rows)), 1)
+                (share, term.weight)
+                if term
+                else (_compat.scale_activity_penalty(share, replicas.total(rows)), 1)
             )
 
     def _weight_penalty(self, weights: Values) -> tf.Tensor:

@@ -26,7 +26,7 @@ def restore(layer: keras.Layer, settings: Config) -> None:
         if not name.startswith("_") and _is_plain(value):
             setattr(layer, name, value)
     for variable, flag in zip(
-        _compat.own_variables(layer), settings.get("variables", []), strict=False
+        _compat.direct_variables(layer), settings.get("variables", []), strict=False
     ):
         variable.trainable = flag
     for key, part in child_layers(layer).items():
@@ -57,22 +57,25 @@ def build_with_settings(make: Callable[[Config], keras.Model], config: Config) -
 
 def _settings(layer: keras.Layer, fresh: keras.Layer | None, parent: keras.Layer | None) -> Config:
     """`fresh` is what the config of this layer, or of one around it, makes in its place."""
-    users, graph = _checks.is_users(type(layer)), isinstance(layer, keras.Model) and not parent
+    users, graph = (
+        _checks.is_user_defined(type(layer)),
+        isinstance(layer, keras.Model) and not parent,
+    )
     if users and fresh is None and not graph:
         fresh = trials.isolated(lambda: rebuild_from_config(layer))
-    own = {name: x for name, x in _compat.attributes(layer).items() if _is_plain(x)}
+    own = {name: x for name, x in _compat.public_attributes(layer).items() if _is_plain(x)}
     if users and graph:
         changed = set(own) - {*vars(keras.Layer(name="plain")), "output_names"}
     else:
         changed = {name for name, x in own.items() if _differs(x, getattr(fresh, name, x))}
-    flags = [variable.trainable for variable in _compat.own_variables(layer)]
+    flags = [variable.trainable for variable in _compat.direct_variables(layer)]
     parts = child_layers(layer)
     fellows = child_layers(fresh) if fresh is not None else {}
     fellows = fellows if fellows.keys() == parts.keys() else {}
     inner = {key: _settings(part, fellows.get(key), layer) for key, part in parts.items()}
     settings: Config = {
         "attributes": {name: x for name, x in own.items() if name in {*changed, "per_step"}},
-        "variables": flags if flags != _compat.default_flags(layer) else [],
+        "variables": flags if flags != _compat.default_trainable_flags(layer) else [],
         "parts": {key: found for key, found in inner.items() if found},
     }
     settings = {key: value for key, value in settings.items() if value}
@@ -93,7 +96,7 @@ def child_layers(layer: keras.Layer) -> dict[str, keras.Layer]:
 def rebuild_from_config(layer: keras.Layer) -> keras.Layer | None:
     """What its config makes, if anything."""
     try:
-        return _compat.fresh_copy(layer)
+        return _compat.clone_layer(layer)
     except Exception:  # Keras says what is wrong with its config, when that is used.
         return None
 

@@ -67,7 +67,7 @@ def _stateful_layers(model: keras.Model) -> dict[str, keras.Layer]:
             if not getattr(layer, "stateful", False):
                 visit(layer, f"{prefix}{layer.name}/")
             elif layer not in found.values():
-                found[_checks.unique(prefix + layer.name, found)] = layer
+                found[_checks.unique_name(prefix + layer.name, found)] = layer
 
     visit(model, "")
     return found

@@ -27,7 +27,7 @@ class Storing(LayerStates):
         if not (config := super().get_compile_config()):
             return config
         own: Config = {"gradient": self.gradient, "missing": compile_state(self).missing}
-        if _compat.refuses_xla(self):
+        if _compat.xla_is_disabled(self):
             own["xla"] = False  # Keras writes `jit_compile=False` for "auto" too.
         if self.optimizer is not None:
             # The optimiser in use, so that the dtype policy at loading does not wrap it anew.
@@ -73,13 +73,17 @@ class Storing(LayerStates):
             )
         if "://" in str(filepath) or not (legacy or str(filepath).endswith(".keras")):
             return super().save(filepath, overwrite, *args, **kwargs)
-        if not overwrite and _files.local(filepath).exists() and not _compat.may_replace(filepath):
+        if (
+            not overwrite
+            and _files.local_path(filepath).exists()
+            and not _compat.confirm_overwrite(filepath)
+        ):
             return None
-        with _files.replacing(filepath) as draft:
+        with _files.replace_atomically(filepath) as draft:
             super().save(draft, True, *args, **kwargs)
             if legacy:
                 with h5py.File(draft, "r+") as file:
-                    _compat.name_class_in_h5(file, self)
+                    _compat.write_registered_name_to_h5(file, self)
         return None
 
     def load_weights(self, filepath: _files.PathLike, *args: Any, **kwargs: Any) -> None:
@@ -87,9 +91,9 @@ class Storing(LayerStates):
         if str(filepath).endswith(".keras") and os.path.isfile(filepath):
             _files.check_checksums(filepath, f"'{filepath}'")
         renamed = [x for x in _compat.sublayers(self) if type(x) in _STOCK_NAMES]
-        holds = partial(_compat.files_weights_as, filepath)
+        holds = partial(_compat.checkpoint_has_layer, filepath)
         if renamed and holds("simple_rnn") and not holds("srn"):
-            copies = _compat.ShallowCopies()
+            copies = _compat.ShallowCopier()
             for layer in renamed:
                 object.__setattr__(copies(layer), "__class__", _STOCK_NAMES[type(layer)])
             super(Storing, copies(self)).load_weights(filepath, *args, **kwargs)
@@ -145,7 +149,7 @@ def _check_file(model: keras.Model, file: IO[bytes]) -> None:
         _files.check_checksums(file, f"the file of the model '{model.name}'")
 
 
-_compat.check_loaded_files(_check_file)
+_compat.patch_load_model(_check_file)
 
 
 def _unpickled(

@@ -31,7 +31,7 @@ def pair_by_step(model: keras.Model, causal: CausalModel, y: Data, weights: Data
         )
 
     graph = causal.graph
-    if _checks.is_users(model.compute_loss):
+    if _checks.is_user_defined(model.compute_loss):
         raise refuse("this model overrides `compute_loss`")
     pairing = losses.pair(model, y, graph.output_structure, weights)
     if pairing is None or not pairing.terms:
@@ -114,7 +114,7 @@ def count_discarded_values(objective: Objective, batch: Batch) -> int:
     return int(count)
 
 
-def _splits(term: _compat.Term, leading: int, target: Shape, output: Shape) -> bool:
+def _splits(term: _compat.LossTerm, leading: int, target: Shape, output: Shape) -> bool:
     """Tries the loss on made-up numbers, whole and one step of one row at a time."""
     generator, shape = np.random.default_rng(0), (2, 3)[:leading]
     y_pred = generator.uniform(0.1, 0.9, (*shape, *output)).astype("float32")

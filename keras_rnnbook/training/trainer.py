@@ -218,7 +218,7 @@ class Trainer(_compat.TrainerHooks, Storing):
                 output = keras.tree.flatten(outputs)[term.output]
                 target = pairing.targets[term.output]
                 compile_state(self).count_discarded(losses.discarded(term, target, output))
-        if outputs is like and not _checks.is_users(self.compute_metrics):
+        if outputs is like and not _checks.is_user_defined(self.compute_metrics):
             return self.get_metrics_result()
         return self.compute_metrics(x, y, y_pred, sample_weight)
 

@@ -51,7 +51,7 @@ def _within(model: keras.Model) -> Iterator[Any]:
             continue
         seen[id(x)], named = x, isinstance(x, type) or inspect.isfunction(x)
         definition: Any = x if named else type(x)
-        if (named or hasattr(definition, "get_config")) and _checks.is_users(definition):
+        if (named or hasattr(definition, "get_config")) and _checks.is_user_defined(definition):
             yield definition
         if isinstance(x, dict | list | tuple | set):
             pending += x.values() if isinstance(x, dict) else x

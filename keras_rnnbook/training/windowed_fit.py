@@ -125,8 +125,8 @@ class _Windowed:
             if (signal := signals[j]).timed:
                 end, timing = data.steps(signal.follows), signal.timing
                 y = _compat.set_mask(y, None if given is None else mask)
-                y = _compat.with_mask(y, partial(clock.unfold, timing=timing))
-                outputs[signal] = _compat.with_mask(
+                y = _compat.map_with_mask(y, partial(clock.unfold, timing=timing))
+                outputs[signal] = _compat.map_with_mask(
                     y, partial(clock.trimmed, timing=timing, length=end)
                 )
             else:

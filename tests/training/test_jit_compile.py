@@ -153,7 +153,7 @@ def test_a_stock_model_still_opens_compiled(tmp_path, layer):
     loaded = keras.saving.load_model(tmp_path / "m.keras")
     assert int(loaded.optimizer.iterations) == 1
     assert_close([loaded.evaluate(X, Y, verbose=0)], [model.evaluate(X, Y, verbose=0)], 1e-6)
-    assert not _compat.refuses_xla(loaded)
+    assert not _compat.xla_is_disabled(loaded)
 
 
 def test_the_train_step_is_traced_once():

@@ -91,7 +91,7 @@ def _endpoint(learner: OnlineLearner, samples: Data, steps: int | None, rows: in
         return outputs + list(map(tf.identity, layout.written(held).values()))
 
     specs = inputs | targets | state
-    outputs = [_checks.unique(name, specs) for name in graph.output_names]
+    outputs = [_checks.unique_name(name, specs) for name in graph.output_names]
     trial = Trial(learner, layout, signals, [*inputs.values(), *targets.values()], samples)
     return Endpoint(
         specs,

@@ -15,7 +15,7 @@ _SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
 
 def standard_operations() -> AbstractContextManager[None]:
     """In it a trace gets these in the place of TensorFlow's own."""
-    return _compat.substituting(_LOWERED)
+    return _compat.substitute_operations(_LOWERED)
 
 
 def _known(x: tf.Tensor) -> np.ndarray:
@@ -31,7 +31,7 @@ def _known(x: tf.Tensor) -> np.ndarray:
 def _moved(move: Callable[[np.ndarray], tf.Tensor], x: tf.Tensor) -> tf.Tensor:
     """What only moves values about, between zeros, is tried on their numbers and is a gather."""
     numbers = np.arange(1.0, 1 + x.shape.num_elements()).reshape(x.shape)
-    places = _compat.eagerly(lambda: move(numbers)).numpy().astype("i4")
+    places = _compat.call_eagerly(lambda: move(numbers)).numpy().astype("i4")
     return tf.gather(_after_zero(tf.reshape(x, [-1]), 0), places)
 
 
@@ -64,7 +64,7 @@ def _patches(
     rows, height, width, channels = x.shape
     numbers = np.arange(1.0, 1 + height * width).reshape(1, height, width, 1)
     given = numbers, [1, *size, 1], strides, dilations or [1] * 4, padding.decode()
-    places = _compat.eagerly(lambda: tf.image.extract_patches(*given)).numpy()[0].astype("i4")
+    places = _compat.call_eagerly(lambda: tf.image.extract_patches(*given)).numpy()[0].astype("i4")
     return tf.gather(_after_zero(tf.reshape(x, [rows, -1, channels]), 1), places, axis=1)
 
 

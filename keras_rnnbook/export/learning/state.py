@@ -39,7 +39,7 @@ class Layout:
             variables = windows.pure.trainable, twin.model.optimizer.variables
             held = Held(windows.position(rows), *variables, feed.conditioning())
         self.start: Held = map_tensors(np.array, held)
-        self.started = _checks.unique("learner_started", windows.pure.state)
+        self.started = _checks.unique_name("learner_started", windows.pure.state)
         self.specs = {self.started: tf.TensorSpec((rows, 1))}
         self._names: list[str | None] = []  # for each leaf; None if it never changes
         self._gapped: set[str] = set()
@@ -52,7 +52,7 @@ class Layout:
             shape = 1, x.size
             if own[0] == "state":  # as in a streaming file
                 name, shape = list(windows.pure.state)[own[1]], x.shape
-            self._names.append(name := _checks.unique(name, self.specs))
+            self._names.append(name := _checks.unique_name(name, self.specs))
             dtype = x.dtype if x.dtype.kind == "f" and x.itemsize > 2 else "float32"
             self.specs[name] = tf.TensorSpec(shape, "int64" if x.dtype.kind in "iu" else dtype)
             if own[0] in ("feed", "waiting") and x.dtype.kind == "f":

@@ -211,7 +211,7 @@ class LearningStep:
         carry, stacks = scan(step, carry, map_tensors(swap_batch_time, rows), dtypes)
         return carry, list(map(swap_batch_time, stacks))
 
-    def _spread(self, last: tf.Tensor, term: _compat.Term, y: tf.Tensor) -> tf.Tensor:
+    def _spread(self, last: tf.Tensor, term: _compat.LossTerm, y: tf.Tensor) -> tf.Tensor:
         """A target as a batch holds it."""
         signal = self.pure.graph.outputs[term.output]
         y = y[..., None] if y.shape.rank < len(signal.shape) else y

@@ -35,7 +35,7 @@ def converted(traced: Any, opset: int, handlers: Config) -> "ModelProto":
     kept: Config = {kind: (lambda *_: None, []) for kind in (*_IF, *_WHILE, *_ALIASES, _LIST)}
     inputs, outputs = ([x.name for x in xs] for xs in (traced.inputs, traced.outputs))
     with tf.Graph().as_default() as source:
-        tf.import_graph_def(_compat.simplified(traced), name="")
+        tf.import_graph_def(_compat.simplify_graph(traced), name="")
         options = {"input_names": inputs, "output_names": outputs, "opset": opset}
         main = process_tf_graph(source, True, custom_op_handlers=handlers | kept, **options)
     names = [x.name for x in traced.structured_input_signature[0]]

@@ -144,7 +144,7 @@ def _obstacle(cell: Cell) -> str | None:
         return "a closed NARX loop"
     if type(cell) not in _OPERATORS:
         return f"the cell {type(unwrap_cell(cell)).__name__}"
-    if _checks.is_users(cell.step) or _checks.is_users(cell.project):
+    if _checks.is_user_defined(cell.step) or _checks.is_user_defined(cell.project):
         return "a step of your own"
     if cell.layer_norm:
         return "layer normalisation in a cell"

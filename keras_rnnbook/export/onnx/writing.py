@@ -62,7 +62,7 @@ def to_onnx(
     ['x', 'state_gru_h']
     """
     _checks.choice("opset", opset, _OPSETS)
-    _files.check_file(path)
+    _files.check_not_directory(path)
     if part is not None and not isinstance(model, EncoderDecoder):
         raise ValueError(f"Expected `part` only for an EncoderDecoder. Received: part={part!r}")
     if is_learner(model, rows):
@@ -99,7 +99,7 @@ def _written(
     import onnx
 
     onnxruntime, (proto, outputs), error = host.onnx_runtime(), converted, None
-    with _files.replacing(path) as draft:
+    with _files.replace_atomically(path) as draft:
         with failing_as("The converted model is not valid ONNX"):
             draft.write_bytes(proto.SerializeToString())
             onnx.checker.check_model(draft)

@@ -35,7 +35,7 @@ class Attending(MaskRule):
             # Keras takes the masks off the tensors that it is given.
             xs = [_compat.set_mask(tf.identity(x), steps_of(x)) for x in xs]
             y, *scores = self.run(xs, training)
-            return [_compat.under_mask(y, steps_of(query)), *scores]
+            return [_compat.replace_mask(y, steps_of(query)), *scores]
         valid = [masks.materialize(steps_of(x), x) for x in (query, value)]
         y, *scores = self._on_packed(xs, valid, training)
         y = _compat.set_mask(_along(1, masks.unpack, y, valid[0]), steps_of(query))
@@ -70,7 +70,7 @@ class Attending(MaskRule):
         return self._has_window or bool(causal and not one_mask)
 
     def _named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        return dict(zip(_compat.parameters(self.operation), args, strict=False)) | kwargs
+        return dict(zip(_compat.call_parameters(self.operation), args, strict=False)) | kwargs
 
     @cached_property
     def _has_window(self) -> bool:

@@ -120,7 +120,7 @@ def _as_one_call(model: keras.Model, arguments: Any, build: Callable[[], Data]) 
 def _plainly(model: keras.Model) -> keras.Model:
     """A view whose call is Keras's alone. The model's own `__call__` is already under way."""
     view = _compat.view_of(model, _probed_plainly=True, activity_regularizer=None, built=True)
-    if _checks.is_users((kind := type(model)).__call__):
+    if _checks.is_user_defined((kind := type(model)).__call__):
         methods = {"__call__": keras.Layer.__call__, "__module__": kind.__module__}
         object.__setattr__(view, "__class__", type(kind.__name__, (kind,), methods))
     return view
@@ -145,7 +145,7 @@ def _for_sizes(model: keras.Sequential, masked: MaskedGraph, given: tf.TensorSha
         with tf.init_scope(), quiet_masks(), suppress(Exception):  # It may take those sizes alone.
             y = x = keras.Input(batch_shape=shape, dtype=declared.dtype, name=declared.name)
             for layer in model.layers:
-                y = _compat.unconnected(layer)(y)
+                y = _compat.unconnected_view(layer)(y)
             graph = _compat.Functional(x, y, name=model.name)
             return MaskedGraph(Graph(graph, "Masking", opens=opens_plainly))
         return masked
@@ -155,13 +155,13 @@ def _for_sizes(model: keras.Sequential, masked: MaskedGraph, given: tf.TensorSha
 
 def _kept(model: keras.Model, key: Hashable, make: Callable[[], T]) -> T:
     """Made again once a setting of the model has changed."""
-    programs = vars(model).setdefault("_probed_masks", _compat.Programs())
+    programs = vars(model).setdefault("_probed_masks", _compat.TraceCache())
     with programs.of(model):
         return programs.get(key, make)
 
 
 def _has_own_call(model: keras.Model) -> bool:
-    return _compat.graph_of(model) is None or _checks.is_users(model.call)
+    return _compat.graph_of(model) is None or _checks.is_user_defined(model.call)
 
 
 def _has_masks(xs: Tensors, mask: Data) -> bool:
@@ -172,7 +172,7 @@ def _with_masks(xs: Tensors, mask: Data) -> Tensors:
     xs = list(xs)
     for i, own in enumerate(keras.tree.flatten(mask)[: len(xs)]):
         if own is not None:
-            xs[i] = _compat.under_mask(xs[i], tf.cast(own, tf.bool))
+            xs[i] = _compat.replace_mask(xs[i], tf.cast(own, tf.bool))
     return xs
 
 

@@ -49,10 +49,10 @@ class Distributed(PerStep):
         if self._has_statistics and self.mode(training):
             y = self._on_valid_steps(x, masks.to_step_mask(mask))
         elif mask.shape.rank > 2 or self.searched:
-            y = self._on_rows(_compat.under_mask(x, mask), training)
+            y = self._on_rows(_compat.replace_mask(x, mask), training)
         else:
             return super().masked(xs, training)
-        return [_compat.under_mask(y, masks.intersect(mask_of(y), masks.to_step_mask(mask)))]
+        return [_compat.replace_mask(y, masks.intersect(mask_of(y), masks.to_step_mask(mask)))]
 
     unmasked = masked
 
@@ -95,7 +95,7 @@ class Distributed(PerStep):
     @cached_property
     def _inner(self) -> Any:
         x = self.call.inputs[self._place]
-        inner = _compat.unconnected(self.operation.layer)
+        inner = _compat.unconnected_view(self.operation.layer)
         with tf.init_scope():
             row = keras.Input(x.shape[2:], dtype=x.dtype, name="step")
             graph = _compat.Functional(row, inner(row), name="steps")

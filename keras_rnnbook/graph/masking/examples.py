@@ -34,8 +34,8 @@ class Examples:
         self._trial, self._layout, self._readers = trial, layout, readers
         operation = trial.call.operation
         self._tolerance = trials.tolerance(operation, [x.dtype for x in trial.call.inputs])
-        self._metrics = _compat.own_metrics(operation)
-        modal = any("training" in _compat.parameters(x) for x in trials.layers_of(operation))
+        self._metrics = _compat.layer_metrics(operation)
+        modal = any("training" in _compat.call_parameters(x) for x in trials.layers_of(operation))
         cases = [(domain, False) for domain in range(len(trials.DOMAINS))]
         cases += [(0, True), (1, True)] * modal
         # The lengths vary, so that some end within a frame.

@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 from keras_rnnbook import _compat
-from keras_rnnbook._compat import get_mask, map_prediction, under_mask
+from keras_rnnbook._compat import get_mask, map_prediction, replace_mask
 from keras_rnnbook._types import Mask, Tensors
 from keras_rnnbook.graph import tracing
 from keras_rnnbook.graph.calls import Call, Graph, opens_plainly
@@ -39,7 +39,7 @@ class WithMasks(Plain):
             if tf.is_tensor(y) and 1 in axes:
                 ys[k] = self.placed(y, found[axes[1]], self.layout.lengths[k], xs)
             elif tf.is_tensor(y) and not axes and mask_of(y) is not None:
-                ys[k] = under_mask(y, None)
+                ys[k] = replace_mask(y, None)
         return ys
 
     def outputs(self, xs: Tensors, found: list[Mask], training: Training) -> Tensors:
@@ -48,10 +48,10 @@ class WithMasks(Plain):
     def placed(self, y: tf.Tensor, mask: Mask, length: Length, xs: Tensors) -> tf.Tensor:
         own = mask_of(y)
         fits = own is not None and own.shape.rank <= y.shape.rank and length == Length()
-        return under_mask(y, masks.intersect(mask, tf.cast(own, tf.bool) if fits else None))
+        return replace_mask(y, masks.intersect(mask, tf.cast(own, tf.bool) if fits else None))
 
     def _filled(self, xs: Tensors, i: int, mask: tf.Tensor, training: Training) -> tf.Tensor:
-        x = under_mask(xs[i], mask if mask_of(xs[i]) is None else mask_of(xs[i]))
+        x = replace_mask(xs[i], mask if mask_of(xs[i]) is None else mask_of(xs[i]))
         if i not in self.marks:
             return with_stand_ins([x], [0], mask, training)[0]
         marked = masks.select(mask, x, tf.constant(self.marks[i], x.dtype))
@@ -62,7 +62,7 @@ class WithZeros(WithMasks):
     """A product that sums over the steps."""
 
     def outputs(self, xs: Tensors, found: list[Mask], training: Training) -> Tensors:
-        return self.run([under_mask(masks.select(mask_of(x), x), None) for x in xs], training)
+        return self.run([replace_mask(masks.select(mask_of(x), x), None) for x in xs], training)
 
 
 class StepByStep(WithMasks):
@@ -86,7 +86,7 @@ class PaddedRight(WithMasks):
         xs = list(xs)
         for group, mask in zip(self.layout.groups, found, strict=True):
             for i in group if mask is not None else []:
-                xs[i] = _compat.with_mask(xs[i], partial(_packed, mask=mask))
+                xs[i] = _compat.map_with_mask(xs[i], partial(_packed, mask=mask))
         return self.run(xs, training)
 
     def placed(self, y: tf.Tensor, mask: Mask, length: Length, xs: Tensors) -> tf.Tensor:
@@ -149,7 +149,7 @@ class Opened(Plain):
         args, kwargs = self.arguments(xs, training)
         inputs, given = keras.tree.flatten(args[0]), keras.tree.flatten(kwargs.get("mask"))
         for i, mask in enumerate(given):
-            inputs[i] = under_mask(inputs[i], get_mask(inputs[i]) if mask is None else mask)
+            inputs[i] = replace_mask(inputs[i], get_mask(inputs[i]) if mask is None else mask)
         return self.graph(inputs, self.mode(training))
 
     unmasked = masked

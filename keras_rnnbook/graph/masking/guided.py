@@ -37,7 +37,7 @@ class Guided(WithMasks):
         finally:
             _RUN.reset(token)
         pairs = zip(ys, self.layout.axes, strict=True)
-        return [_compat.under_mask(y, run.mask) if 1 in axes else y for y, axes in pairs]
+        return [_compat.replace_mask(y, run.mask) if 1 in axes else y for y, axes in pairs]
 
     def unmasked(self, xs: Tensors, training: Training) -> Tensors:
         """A mask may yet start within the call."""
@@ -48,10 +48,10 @@ class Guided(WithMasks):
 
     @cached_property
     def layer(self) -> Any:
-        copies, root = _compat.ShallowCopies(), super().layer
+        copies, root = _compat.ShallowCopier(), super().layer
         for part in trials.layers_of(root):
             _compat.share_losses(part, copy := copies(part))
-            if part is not root and not _checks.is_users(kind := type(part)):
+            if part is not root and not _checks.is_user_defined(kind := type(part)):
                 vars(copy)["original"] = _compat.Untracked(part)
                 own = {"__call__": _by_rule, "__module__": kind.__module__}
                 object.__setattr__(copy, "__class__", type(kind.__name__, (kind,), own))
@@ -78,7 +78,7 @@ def _by_rule(copy: keras.Layer, *args: Any, **kwargs: Any) -> Any:
 def _masked(x: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
     """Under the mask, if it has none and is as long."""
     fits = x.shape[1] == mask.shape[1] or (x.shape[1] != 1 and None in (x.shape[1], mask.shape[1]))
-    return _compat.under_mask(x, mask) if fits and mask_of(x) is None else x
+    return _compat.replace_mask(x, mask) if fits and mask_of(x) is None else x
 
 
 def _symbolic(x: Any) -> Any:

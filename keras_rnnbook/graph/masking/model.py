@@ -7,8 +7,8 @@ import keras
 import tensorflow as tf
 
 from keras_rnnbook import _compat, trials
-from keras_rnnbook._checks import is_users
-from keras_rnnbook._compat import get_mask, under_mask
+from keras_rnnbook._checks import is_user_defined
+from keras_rnnbook._compat import get_mask, replace_mask
 from keras_rnnbook._types import Mask, Tensors
 from keras_rnnbook.graph.calls import AttachMask, Call, Graph, Signal, signals
 from keras_rnnbook.graph.ids import embedding_of
@@ -31,8 +31,8 @@ class MaskedValues(Values):
 
     def __init__(self, inputs: Values, found: Mapping[Signal, Mask]) -> None:
         masked = {x: mask for x, mask in found.items() if mask is not None}
-        self._raw = {x: under_mask(inputs[x], mask) for x, mask in masked.items()}
-        blank = {x: under_mask(masks.select(m, inputs[x]), m) for x, m in masked.items()}
+        self._raw = {x: replace_mask(inputs[x], mask) for x, mask in masked.items()}
+        blank = {x: replace_mask(masks.select(m, inputs[x]), m) for x, m in masked.items()}
         super().__init__(inputs | blank)
 
     def seen_by(self, call: Call) -> Values:
@@ -47,7 +47,9 @@ class MaskedGraph:
         self.graph, self._nested = graph, _compat.Cache()
         self.makes_masks = any(map(starts_a_mask, graph.calls))
         parts = [x for call in graph.calls for x in trials.layers_of(call.operation)]
-        special = any(holds_embeddings(x) or needs_patching(x) or is_users(type(x)) for x in parts)
+        special = any(
+            holds_embeddings(x) or needs_patching(x) or is_user_defined(type(x)) for x in parts
+        )
         # Whether, on inputs without masks, it does just what Keras would.
         self.is_plain = not (self.makes_masks or special)
 
@@ -125,7 +127,7 @@ class MaskedGraph:
                 if first and lines[x].changes != lines[first].changes:
                     packed = masks.pack(values[x], steps_of(values[x]))
                     mask = steps_of(values[first])
-                    moved[x] = under_mask(masks.unpack(packed, mask), mask)
+                    moved[x] = replace_mask(masks.unpack(packed, mask), mask)
         return [moved.get(x, values[x]) for x in rule.call.inputs]
 
 

@@ -82,7 +82,7 @@ class Opaque(MaskRule):
     def __call__(self, xs: Tensors, training: Training) -> Tensors:
         xs = self.checked(xs)
         for i in self.searched:
-            xs[i] = _compat.under_mask(xs[i], masks.intersect(mask_of(xs[i]), self.find(xs, i)))
+            xs[i] = _compat.replace_mask(xs[i], masks.intersect(mask_of(xs[i]), self.find(xs, i)))
         if self._readers.hides_a_masker or any(mask_of(x) is not None for x in xs):
             return self._way(xs, training)
         return super().__call__(xs, training)
@@ -144,8 +144,8 @@ class Opaque(MaskRule):
 
 
 def reads_masks(operation: object) -> bool:
-    own = isinstance(operation, keras.Layer) and _checks.is_users(type(operation))
-    return own and (has_own_masks(operation) or "mask" in _compat.parameters(operation))
+    own = isinstance(operation, keras.Layer) and _checks.is_user_defined(type(operation))
+    return own and (has_own_masks(operation) or "mask" in _compat.call_parameters(operation))
 
 
 def _advice(operation: object) -> str:

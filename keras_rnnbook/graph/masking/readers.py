@@ -82,7 +82,7 @@ def has_own_masks(operation: object) -> bool:
         return False
     inherited = isinstance(operation, keras.layers.Masking | MaskNaN)
     inherited |= isinstance(operation, keras.layers.Embedding) and operation.mask_zero
-    return inherited or _checks.is_users(type(operation).compute_mask)
+    return inherited or _checks.is_user_defined(type(operation).compute_mask)
 
 
 def makes_masks(operation: object) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 import keras
 import tensorflow as tf
 
-from keras_rnnbook._compat import map_prediction, under_mask
+from keras_rnnbook._compat import map_prediction, replace_mask
 from keras_rnnbook._types import Tensors
 from keras_rnnbook.graph.calls import Call, Signal
 from keras_rnnbook.graph.masking.rules import KEPT, MaskRule, Training, bare, blanked
@@ -39,13 +39,13 @@ class Reduction(MaskRule):
         x, *others = bare(xs)
         across = [axis for axis in self.axes if axis < mask.shape.rank]
         if not across:
-            return [under_mask(self.run([x, *others], training)[0], mask)]
+            return [replace_mask(self.run([x, *others], training)[0], mask)]
         x = tf.cast(x, self.call.outputs[0].dtype) if x.dtype.is_floating and others == [] else x
         x = masks.select(mask, x, NEUTRAL[self.kind](x.dtype))
         unmasked = {"mask": None} if "mask" in self.call.kwargs else {}
         (y,) = self.run([x, *others], training, **unmasked)
         if self.kind in _KEEP_THE_SHAPE:
-            return [under_mask(blanked(y, mask), mask)]
+            return [replace_mask(blanked(y, mask), mask)]
         keeps_axes = y.shape.rank == x.shape.rank
         valid = tf.cast(
             masks.expand_to_rank(mask, x.shape.rank), accumulation_dtype(_floating(y.dtype))
@@ -55,7 +55,7 @@ class Reduction(MaskRule):
             y = tf.cast(tf.math.divide_no_nan(tf.cast(y, share.dtype), share), y.dtype)
         else:
             y = map_prediction(lambda y: masks.select(share > 0, y), y)
-        return [under_mask(y, masks.to_step_mask(mask) if self.per_step else None)]
+        return [replace_mask(y, masks.to_step_mask(mask) if self.per_step else None)]
 
 
 def reduction(call: Call) -> MaskRule | None:

@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from keras_rnnbook import _compat
-from keras_rnnbook._compat import get_mask, under_mask
+from keras_rnnbook._compat import get_mask, replace_mask
 from keras_rnnbook._types import Config, Mask, Tensors
 from keras_rnnbook.graph.calls import Call, Signal, Signals, signals, substitute
 from keras_rnnbook.graph.ids import checked, checked_lookup, embedding_of
@@ -68,7 +68,7 @@ class MaskRule:
         if self._is_penalised:
             for y in filter(tf.is_tensor, ys):
                 penalty = patching.activity_penalty(self.operation, y)
-                self.operation.add_loss(_compat.per_row(penalty, tf.shape(y)[0]))
+                self.operation.add_loss(_compat.scale_activity_penalty(penalty, tf.shape(y)[0]))
         return ys
 
     def masked(self, xs: Tensors, training: Training) -> Tensors:
@@ -106,7 +106,7 @@ class MaskRule:
     def mode(self, training: Training) -> Training:
         """The graph may fix a layer's mode, as in `layer(x, training=False)`."""
         fixed = self.call.kwargs.get("training")
-        overridden = training is not None and not _compat.GRAPHS_FIX_MODES
+        overridden = training is not None and not _compat.GRAPHS_KEEP_TRAINING_ARGUMENT
         return training if fixed is None or overridden else fixed
 
     @cached_property
@@ -126,7 +126,7 @@ class MaskRule:
     @cached_property
     def _takes_mode(self) -> bool:
         layer = self.operation
-        return isinstance(layer, keras.Layer) and "training" in _compat.parameters(layer)
+        return isinstance(layer, keras.Layer) and "training" in _compat.call_parameters(layer)
 
 
 class Recurrence(MaskRule):
@@ -155,14 +155,14 @@ class Recurrence(MaskRule):
         onward = {KEPT: mask, None: None}
         labels = map(self.steps, self.call.outputs)
         found = [onward[x] if x in onward else masks.reverse(mask) for x in labels]
-        return list(map(under_mask, ys, found))
+        return list(map(replace_mask, ys, found))
 
     def unmasked(self, xs: Tensors, training: Training) -> Tensors:
         return (self.masked if signals(self.call.kwargs.get("mask")) else self.run)(xs, training)
 
     @cached_property
     def layer(self) -> Any:
-        return _compat.with_masks(super().layer)
+        return _compat.mask_accepting_view(super().layer)
 
 
 class OneLength(MaskRule):
@@ -198,7 +198,7 @@ def steps_of(x: tf.Tensor) -> Mask:
 
 
 def bare(xs: Tensors) -> Tensors:
-    return [under_mask(x, None) for x in xs]
+    return [replace_mask(x, None) for x in xs]
 
 
 def blanked(y: tf.Tensor, mask: Mask) -> tf.Tensor:

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_rnnbook import _checks, _compat, trials
-from keras_rnnbook._compat import get_mask, under_mask
+from keras_rnnbook._compat import get_mask, replace_mask
 from keras_rnnbook._types import Mask, Tensors
 from keras_rnnbook.graph.calls import AttachMask, Signal, Signals
 from keras_rnnbook.graph.ids import embedding_of
@@ -48,7 +48,7 @@ class PerStep(MaskRule):
             ys = list(map(blanked, ys, fitting))
         if self._makes_masks:
             fitting = list(map(masks.intersect, fitting, map(get_mask, ys)))
-        return list(map(under_mask, ys, fitting))
+        return list(map(replace_mask, ys, fitting))
 
     def _outputs(self, xs: Tensors, carried: list[Mask], training: Training) -> Tensors:
         layer = self.operation
@@ -67,7 +67,7 @@ class PerStep(MaskRule):
     def _reads_masks(self) -> bool:
         own = isinstance(self.layer, keras.Layer) and self.layer.supports_masking
         wraps = time_distributed.is_time_distributed(self.operation)
-        return own and (wraps or _checks.is_users(type(self.operation)))
+        return own and (wraps or _checks.is_user_defined(type(self.operation)))
 
     @cached_property
     def _makes_masks(self) -> bool:
@@ -101,7 +101,7 @@ class Masker(PerStep):
         mask = masks.intersect(self.mask(xs), self.find(xs, self.data[0]))
         if embedding_of(self.operation):
             ids = masks.select(get_mask(xs[self.data[0]]), xs[self.data[0]])
-            return [under_mask(self.run([ids, *xs[1:]], training)[0], mask)]
+            return [replace_mask(self.run([ids, *xs[1:]], training)[0], mask)]
         self.operation.compute_output_shape(xs[self.data[0]].shape)
         y = tf.cast(xs[self.data[0]], self.call.outputs[0].dtype)
         return [_compat.set_mask(masks.select(mask, y), mask)]
@@ -156,7 +156,7 @@ def normalized(layer: keras.Layer, x: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
     """Batch normalization by the valid steps. If there are none, its statistics stay."""
     valid = masks.select(mask, tf.ones(tf.shape(x)[:-1], tf.bool))
     before = [tf.convert_to_tensor(v.value) for v in layer.non_trainable_weights]
-    y = layer(under_mask(x, None), training=True, mask=valid)
+    y = layer(replace_mask(x, None), training=True, mask=valid)
     for variable, value in zip(layer.non_trainable_weights, before, strict=True):
         variable.assign(tf.where(tf.reduce_any(valid), variable.value, value))
     return y

@@ -35,17 +35,17 @@ class Plain(MaskRule):
     @cached_property
     def layer(self) -> Any:
         layer = super().layer
-        return _compat.with_masks(layer) if isinstance(layer, keras.Layer) else layer
+        return _compat.mask_accepting_view(layer) if isinstance(layer, keras.Layer) else layer
 
 
 class Trial:
     """It runs a copy of the call, without dropout."""
 
     def __init__(self, call: Call) -> None:
-        self.copies = _compat.ShallowCopies()
+        self.copies = _compat.ShallowCopier()
         self.call = replace(call, operation=self.copies(call.operation))
         for part in trials.layers_of(self.call.operation):
-            if isinstance(part, _NOISY) or not _checks.is_users(type(part)):
+            if isinstance(part, _NOISY) or not _checks.is_user_defined(type(part)):
                 rates = [name for name in _NOISE if isinstance(vars(part).get(name), float)]
                 vars(part).update(dict.fromkeys(rates, 0.0))
         self.plain = Plain(self.call)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from keras_rnnbook._compat import set_mask, under_mask
+from keras_rnnbook._compat import replace_mask, set_mask
 from keras_rnnbook._types import Tensors
 from keras_rnnbook.graph.calls import Call, Signal, signals
 from keras_rnnbook.graph.masking.rules import KEPT, MaskRule, Training, mask_of, steps_of
@@ -138,7 +138,7 @@ class Reversed(MaskRule):
         return "reversed"
 
     def masked(self, xs: Tensors, training: Training) -> Tensors:
-        (y,) = self.run([under_mask(xs[0], None)], training)
+        (y,) = self.run([replace_mask(xs[0], None)], training)
         return [set_mask(y, masks.reverse(steps_of(xs[0])))]
 
 
@@ -149,9 +149,9 @@ class Chained(MaskRule):
         return self.call.name
 
     def masked(self, xs: Tensors, training: Training) -> Tensors:
-        (y,) = self.run([under_mask(x, None) for x in xs], training)
+        (y,) = self.run([replace_mask(x, None) for x in xs], training)
         parts = [masks.materialize(steps_of(xs[i]), xs[i]) for i in self.data]
-        return [under_mask(y, tf.concat(parts, axis=1))]
+        return [replace_mask(y, tf.concat(parts, axis=1))]
 
 
 def sliding(call: Call) -> MaskRule | None:

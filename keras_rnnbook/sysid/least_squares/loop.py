@@ -106,7 +106,7 @@ def compiled(body: Callable[..., Any]) -> Callable[..., Any]:
 
     def call(*arguments: tf.Tensor) -> Any:
         # Threads that came first together would each count as a trace, and TensorFlow would warn.
-        turn = nullcontext() if function.experimental_get_tracing_count() else _compat.TRACING
+        turn = nullcontext() if function.experimental_get_tracing_count() else _compat.TRACING_LOCK
         with turn, tf.device("CPU"):
             return function(*arguments)
 
