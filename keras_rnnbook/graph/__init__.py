@@ -14,5 +14,6 @@ from keras_rnnbook.graph.causal import CausalModel, Computed
 from keras_rnnbook.graph.per_step import is_stock
 from keras_rnnbook.graph.reading import conform, with_feature_axis
 from keras_rnnbook.graph.rules import LayerRule, NormalizationRule, Rule
+from keras_rnnbook.graph.step import Chunk, Input, ModelStep, NamedState, StepFunction, StepRunner
 from keras_rnnbook.graph.stream import Runner, Stream
 from keras_rnnbook.graph.timing import Timing, steps_consumed

@@ -2,19 +2,20 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from keras_rnnbook import _checks, _compat, _files
-from keras_rnnbook._types import ArrayLike, Arrays, Data, Mask, State, Tensors
+from keras_rnnbook._types import ArrayLike, Arrays, Data, Mask, Nested, State, Tensors
 from keras_rnnbook.engines import use_policy
 from keras_rnnbook.graph import reading
 from keras_rnnbook.graph.batch import Batch
 from keras_rnnbook.graph.causal import CausalModel
 from keras_rnnbook.graph.sampling import Sampler
+from keras_rnnbook.graph.step import ModelStep, NamedState, StepRunner
 from keras_rnnbook.ops import masks
 
 
@@ -63,11 +64,27 @@ class Runner:
         return self._programs.get((body, steps, *rest[:1]), trace)
 
 
-class Stream:
-    """Carries a causal model's state from call to call, so that chunks equal the whole.
+class _Position(NamedTuple):
+    """Where a stream stands. A call replaces it in one assignment, or not at all."""
 
-    Each row of the batch is a stream of its own. The first chunk fixes their number, until a
-    full `reset`. The model is used as it is at each call, and the model itself holds no state.
+    state: NamedState  # empty before the first chunk
+    batch_size: int | None
+
+
+class Stream:
+    """Carries a causal model's state from call to call, so that the chunks equal the whole.
+
+    Each batch element is a stream of its own. The first chunk fixes their number, until a full
+    `reset`. The model is used as it is at each call, and the model itself holds no state.
+
+    Args:
+        model: A built causal model.
+
+    Attributes:
+        model: That model.
+
+    Raises:
+        ValueError: If the model is not causal. The message names the layer.
 
     >>> model = rb.Sequential([keras.Input((None, 3)), rb.layers.GRU(4, return_sequences=True)])
     >>> stream, x = rb.Stream(model), np.ones((2, 5, 3))
@@ -76,36 +93,46 @@ class Stream:
     True
     """
 
-    _causal: CausalModel
+    _step: ModelStep
 
     def __init__(self, model: keras.Model) -> None:
         self.model = model
-        self._rows: int | None = None
-        self._state: State = []
-        self._derive()
+        self._position = _Position({}, None)
+        self._read_model()
         self._watch = _compat.AttributeWatcher(model)
 
-    def __call__(self, chunk: Data, mask: Data = None) -> Any:
-        """Advances over `chunk`, `(batch, time, ...)`, and returns its outputs as NumPy arrays.
+    def __call__(self, chunk: Data, mask: Data = None) -> Nested[np.ndarray]:
+        """Advance over a chunk, and return its outputs.
 
-        Its length is a multiple of `hop`, and the first `latency` steps of a stream give none.
-        `mask`, `(batch, time)`, is False at steps to skip. On an error the state stays as it was.
+        Args:
+            chunk: The model's inputs, `(batch, time, ...)`. The length is a multiple of `hop`.
+            mask: `(batch, time)`, False at the time steps to skip.
+
+        Returns:
+            NumPy arrays in the structure of the model's outputs. A sequence is
+            `(batch, time / hop, ...)`, less what falls within a stream's first `latency` time
+            steps. An output without a time axis is its value so far.
+
+        Raises:
+            ValueError: On a wrong shape, an id out of range, or an unmasked NaN or infinity. The
+                state stays as it was.
         """
-        with self._current():
-            batch = reading.read_finite_batch(self._causal, chunk, mask, self._rows)
-            outputs, state = self._run(batch, self._state)
-        self._state, self._rows = state, len(batch.mask)  # at once, whatever interrupts it
-        return self._causal.graph.pack_outputs(outputs)
+        with self._following_model():
+            model = self._step.model
+            batch = reading.read_finite_batch(model, chunk, mask, self._position.batch_size)
+            state, outputs = self._run(self._position.state, self._step.to_chunk(batch))
+        self._position = _Position(state, len(batch.mask))
+        return model.graph.pack_outputs(outputs)
 
     @property
     def hop(self) -> int:
-        """The input steps for each output step."""
-        return self._causal.clock.hop
+        """The number of input time steps for each output time step."""
+        return self._step.hop
 
     @property
     def latency(self) -> int:
-        """The input steps of warm-up, which unpadded windows read before their first output."""
-        return self._causal.latency
+        """The input time steps that unpadded windows read before their first output."""
+        return self._step.latency
 
     def generate(
         self,
@@ -115,79 +142,123 @@ class Stream:
         temperature: float | None = None,
         seed: int | None = None,
     ) -> np.ndarray:
-        """Advances a language model over `prompt`, and returns `(batch, length)` further tokens.
+        """Advance a language model over a prompt, and return the tokens that follow it.
 
-        Each is the likeliest, or with a `temperature` is sampled, and is fed back inside the
-        graph. The last is yet to be read: pass it as the next prompt to go on.
+        Each token is fed back inside the graph. The last one is yet to be read, so pass it as the
+        next prompt to go on.
 
         Args:
             prompt: `(batch, time)` ids. A model that reads one-hot vectors also takes those.
+            length: How many tokens to generate.
+            temperature: Sample each token at this temperature. By default the likeliest is taken.
+            seed: The seed of the sampling.
+
+        Returns:
+            The ids, `(batch, length)`.
+
+        Raises:
+            ValueError: If the model is no language model, the prompt is not longer than the
+                latency, or the model gives NaN. The state stays as it was.
         """
         length = _checks.integer("length", length)
-        with self._current():
+        with self._following_model():
+            model = self._step.model
             prompt = self._sample.encoded(prompt)
-            batch = reading.read_finite_batch(self._causal, prompt, None, self._rows)
-            tokens, state = self._sample(batch, self._state, length, temperature, seed)
-        self._state, self._rows = state, len(tokens)
+            batch = reading.read_finite_batch(model, prompt, None, self._position.batch_size)
+            before = list(self._position.state.values())
+            tokens, after = self._sample(batch, before, length, temperature, seed)
+        self._position = _Position(dict(zip(model.state, after, strict=True)), len(tokens))
         return tokens
 
     @property
     def state(self) -> dict[str, np.ndarray]:
-        """A copy of the state, `{name: (batch, size)}`; empty before the first chunk.
+        """A copy of the state, `{name: (batch, size)}`, which is empty before the first chunk.
 
         Assign such a mapping to continue from it.
         """
-        return reading.shown_state(self._causal, self._state)
+        return {name: np.array(x) for name, x in self._position.state.items()}
 
     @state.setter
     def state(self, state: Mapping[str, ArrayLike]) -> None:
-        self._state = reading.read_state(self._causal, state)
-        self._rows = len(self._state[0]) if self._state else None
+        tensors = reading.read_state(self._step.model, state)
+        batch_size = len(tensors[0]) if tensors else None
+        self._position = _Position(dict(zip(self._step.state, tensors, strict=False)), batch_size)
 
     def reset(self, rows: ArrayLike | None = None) -> None:
-        """Starts all rows afresh, or those given by number or by one flag each."""
+        """Start streams afresh.
+
+        Args:
+            rows: The batch elements to reset, as numbers or as one flag each. By default all are
+                reset, and the next chunk may have another batch size.
+
+        Raises:
+            ValueError: If `rows` names a batch element that the stream does not have.
+        """
+        state, batch_size = self._position
         if rows is None:
-            self.state = {}
-        elif self._rows is not None:
-            keep = tf.constant(reading.kept_rows(rows, self._rows))
-            self._state = [masks.select(keep, piece) for piece in self._state]
+            self._position = _Position({}, None)
+        elif batch_size is not None:
+            keep = tf.constant(reading.kept_rows(rows, batch_size))
+            state = {name: masks.select(keep, x) for name, x in state.items()}
+            self._position = _Position(state, batch_size)
 
     def save(self, path: _files.PathLike) -> None:
-        """Writes the state, atomically. The model is saved separately."""
-        arrays = {f"state/{name}": x for name, x in self._storable().items()}
+        """Write the state to a file, which is replaced atomically. The model is not saved.
+
+        Args:
+            path: The `.npz` file to write.
+
+        Raises:
+            ValueError: If the state has overflowed, as it could not be loaded again.
+        """
+        arrays = {f"state/{name}": x for name, x in self._finite_state().items()}
         _files.save_archive(path, "stream", arrays, {})
 
     @classmethod
-    def load(cls, path: _files.PathLike, model: keras.Model) -> "Stream":
-        """A stream of `model` that continues from a saved state."""
+    def load(cls, path: _files.PathLike, model: keras.Model) -> Self:
+        """Open a saved stream.
+
+        Args:
+            path: A file that `save` wrote.
+            model: The model that the saved stream ran.
+
+        Returns:
+            A stream that continues from the saved state.
+
+        Raises:
+            ValueError: If the file is damaged, or its state does not suit the model.
+        """
         arrays, _ = _files.load_archive(path, "stream")
         stream = cls(model)
         stream.state = _files.arrays_under(arrays, "state")
         return stream
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.model,), {"state": self._storable()}
+        return type(self), (self.model,), {"state": self._finite_state()}
 
     def __setstate__(self, stored: Mapping[str, Any]) -> None:
         self.state = stored["state"]
 
-    def _storable(self) -> dict[str, np.ndarray]:
-        reading.check_storable(list((state := self.state).values()), "the stream")
+    def _finite_state(self) -> dict[str, np.ndarray]:
+        state = self.state
+        reading.check_storable(list(state.values()), "the stream")
         return state
 
     @contextmanager
-    def _current(self) -> Iterator[None]:
+    def _following_model(self) -> Iterator[None]:
+        """Read the model again first, if an attribute of one of its layers has been set."""
         with self._watch.changes() as changed:
             if changed:
-                self._derive()
+                self._read_model()
             yield
 
-    def _derive(self) -> None:
-        """Reads the model as it now is."""
-        causal = CausalModel(self.model, "Streaming")
-        if self._state and causal.state != self._causal.state:
+    def _read_model(self) -> None:
+        step = ModelStep(CausalModel(self.model, "Streaming"))
+        if self._position.state and step.state != self._step.state:
             raise ValueError(
-                f"Expected the model to keep the state {list(self._causal.state)}. It has changed "
-                f"to {list(causal.state)}. Call `reset()` to start afresh."
+                f"Expected the model to keep the state {list(self._step.state)}. It has changed "
+                f"to {list(step.state)}. Call `reset()` to start afresh."
             )
-        self._causal, self._run, self._sample = causal, Runner(causal), Sampler(causal)
+        self._step = step
+        self._run = StepRunner(step, step.model.unroll_policy)
+        self._sample = Sampler(step.model)

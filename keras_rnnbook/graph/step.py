@@ -1,0 +1,212 @@
+"""The step function: the one form in which anything runs on a stream or is exported.
+
+    (weights, state, chunk) -> (next state, outputs)
+
+`Stream`, generation, the verifier and the exporters take a `StepFunction` and nothing else. A
+causal model is one (`ModelStep`), and so is a learner, whose state includes its weights. A function
+of whole sequences is the case without state.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple, TypeAlias
+
+import keras
+import tensorflow as tf
+
+from keras_rnnbook import _compat
+from keras_rnnbook._types import Arrays, Mask, Tensors
+from keras_rnnbook.engines import UnrollPolicy, use_policy
+from keras_rnnbook.graph.batch import Batch
+from keras_rnnbook.graph.calls import Signal
+from keras_rnnbook.graph.causal import CausalModel
+from keras_rnnbook.graph.timing import Timing
+
+NamedState: TypeAlias = dict[str, tf.Tensor]
+
+
+class Chunk(NamedTuple):
+    """Some consecutive time steps of a stream, in whole hops.
+
+    Attributes:
+        inputs: One tensor for each input of the step function, in their order. A sequence is
+            `(batch, time, ...)`, and an input without a time axis is `(batch, ...)`.
+        mask: `(batch, time)`, False at the time steps to skip. None skips nothing.
+    """
+
+    inputs: Sequence[tf.Tensor]
+    mask: Mask = None
+
+
+class Input(NamedTuple):
+    """One input of a step function.
+
+    Attributes:
+        spec: Its dtype and shape. A batch size or a length that is free is None.
+        timing: When its time steps fall, or None if it has no time axis.
+    """
+
+    spec: tf.TensorSpec
+    timing: Timing | None = None
+
+
+class StepFunction(ABC):
+    """A pure function from weights, a named state and a chunk to the next state and the outputs.
+
+    How a stream is cut into chunks does not change the outputs.
+
+    Attributes:
+        inputs: The inputs by name, in the order of `Chunk.inputs`.
+        outputs: The name of each output in order, with its timing, or None if it has no time axis.
+        state: The name, the shape and the dtype of each state tensor.
+        variables: The variables whose values the argument `weights` stands for.
+        hop: The number of input time steps of which a chunk's length is a multiple.
+        latency: The number of input time steps that come before the first output.
+        trims_warm_up: Whether the outputs leave out the time steps of warm-up. Otherwise
+            they hold zeros there, so that the length of a chunk fixes theirs.
+    """
+
+    inputs: dict[str, Input]
+    outputs: dict[str, Timing | None]
+    state: dict[str, tf.TensorSpec]
+    variables: Sequence[keras.Variable] = ()
+    hop: int = 1
+    latency: int = 0
+    trims_warm_up: bool = False
+
+    @abstractmethod
+    def __call__(
+        self, weights: Sequence[tf.Tensor], state: NamedState, chunk: Chunk
+    ) -> tuple[NamedState, Tensors]:
+        """Return the state after the chunk, and the chunk's outputs.
+
+        Args:
+            weights: A value for each of `variables`, or that list itself to read them in place.
+            state: A tensor for each name in `state`.
+            chunk: The next time steps.
+        """
+
+    def initial_state(self, batch_size: int | tf.Tensor) -> NamedState:
+        """Return the state with which a stream starts. It is all zeros unless overridden."""
+        state = {}
+        for name, spec in self.state.items():
+            leading_size = batch_size if spec.shape[0] is None else spec.shape[0]
+            state[name] = tf.zeros((leading_size, *spec.shape[1:]), spec.dtype)
+        return state
+
+    def reading(self, weights: Sequence[tf.Tensor]) -> AbstractContextManager[object]:
+        """Return a scope in which `variables` read as `weights`."""
+        if weights is self.variables:
+            return nullcontext()
+        return _compat.StatelessScope(list(zip(self.variables, weights, strict=True)))
+
+
+class ModelStep(StepFunction):
+    """The step function of a causal model.
+
+    Args:
+        model: The model as read from its graph.
+        batch_size: The fixed batch size, or None to leave it free.
+        length: The fixed length of a chunk in input time steps, or None to leave it free.
+        trims_warm_up: See `StepFunction`.
+    """
+
+    def __init__(
+        self,
+        model: CausalModel,
+        batch_size: int | None = None,
+        length: int | None = None,
+        trims_warm_up: bool = True,
+    ) -> None:
+        self.model = model.in_one_phase()
+        graph = model.graph
+        self.inputs = {
+            name: Input(signal.spec(batch_size, length), timing_of(signal))
+            for name, signal in zip(graph.input_names, graph.inputs, strict=True)
+        }
+        self.outputs = dict(zip(graph.output_names, map(timing_of, graph.outputs), strict=True))
+        self.state = {
+            name: tf.TensorSpec((batch_size, spec.shape[1]), spec.dtype)
+            for name, spec in model.state.items()
+        }
+        self.variables = _weights_of(model)
+        self.hop = model.clock.hop
+        self.latency = model.latency
+        self.trims_warm_up = trims_warm_up
+
+    def __call__(
+        self, weights: Sequence[tf.Tensor], state: NamedState, chunk: Chunk
+    ) -> tuple[NamedState, Tensors]:
+        batch = self.model.batch(chunk.inputs, chunk.mask)
+        # A masked time step may hold NaN, which must not reach the layers.
+        inputs = batch if chunk.mask is None else batch.blanked()
+        with self.reading(weights):
+            computed = self.model(inputs, [state[name] for name in self.state])
+            outputs = self.model.present(computed.outputs, batch, computed.seen, self.trims_warm_up)
+        return dict(zip(self.state, computed.state, strict=True)), outputs
+
+    def to_chunk(self, batch: Batch) -> Chunk:
+        """Return the chunk that a batch holds, which undoes `CausalModel.batch`."""
+        clock = self.model.clock
+        inputs = [
+            clock.unfold(x, signal.timing) if signal.timed else x[:, 0]
+            for signal, x in zip(self.model.graph.inputs, batch.inputs, strict=True)
+        ]
+        return Chunk(inputs, clock.unfold(batch.step_mask, Timing()))
+
+
+class StepRunner:
+    """Runs a step function on arrays in this process, with the variables' current values.
+
+    It traces the function on first use, and holds no state. The arrays must already have been
+    checked, and the chunk must have a mask.
+    """
+
+    def __init__(self, step: StepFunction, unroll_policy: UnrollPolicy) -> None:
+        self._step = step
+        self._unroll_policy = unroll_policy
+        self._traces = _compat.Cache()
+
+    def __call__(self, state: Mapping[str, tf.Tensor], chunk: Chunk) -> tuple[NamedState, Arrays]:
+        """Return the next state and the outputs. An empty state stands for the initial one."""
+        step = self._step
+        batch_size, length = chunk.mask.shape  # type: ignore[union-attr]
+        state = state or step.initial_state(batch_size)
+        # A single hop needs no loop, so it has a faster trace of its own.
+        fixed_length = length if length == step.hop else None
+        run = self._traces.get(fixed_length, lambda: self._trace(fixed_length))
+        results = run(*[state[name] for name in step.state], *chunk.inputs, chunk.mask)
+        next_state = dict(zip(step.state, results, strict=False))
+        return next_state, [y.numpy() for y in results[len(step.state) :]]
+
+    def _trace(self, length: int | None) -> _compat.FlatFunction:
+        step = self._step
+
+        def body(tensors: Tensors, chunk: Chunk) -> tuple[Tensors, Tensors]:
+            state = dict(zip(step.state, tensors, strict=True))
+            next_state, outputs = step(step.variables, state, chunk)
+            return [next_state[name] for name in step.state], outputs
+
+        inputs = [_with_length(x, length) for x in step.inputs.values()]
+        specs = list(step.state.values()), Chunk(inputs, tf.TensorSpec((None, length), tf.bool))
+        with use_policy(self._unroll_policy):
+            return _compat.trace_flat(body, specs, serial=length is not None)
+
+
+def timing_of(signal: Signal) -> Timing | None:
+    """Return a signal's timing, or None if it has no time axis."""
+    return signal.timing if signal.timed else None
+
+
+def _with_length(step_input: Input, length: int | None) -> tf.TensorSpec:
+    spec, timing = step_input
+    if timing is None or length is None:
+        return spec
+    return tf.TensorSpec((spec.shape[0], length // timing.hop, *spec.shape[2:]), spec.dtype)
+
+
+def _weights_of(model: CausalModel) -> list[keras.Variable]:
+    """Return each weight that the model's calls read, once."""
+    weights = [w for rule in model.rules for w in getattr(rule.operation, "weights", [])]
+    return list({id(weight): weight for weight in weights}.values())
