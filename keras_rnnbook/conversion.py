@@ -10,7 +10,7 @@ from keras_rnnbook import _checks, _compat, trials
 from keras_rnnbook.cells import Cell
 from keras_rnnbook.graph import tracing
 from keras_rnnbook.graph.comparing import same_call
-from keras_rnnbook.graph.overrides import is_followed
+from keras_rnnbook.graph.overrides import graph_covers_call
 from keras_rnnbook.layers import RNN
 from keras_rnnbook.layers.stock import (
     convert_stock_cell,
@@ -92,13 +92,13 @@ def _graph_of(layer: keras.Layer) -> keras.Model:
             "`training=True` to the layers that are to stay random, and make the default None."
         )
     if _compat.graph_of(layer):
-        if not is_followed(layer):
+        if not graph_covers_call(layer):
             raise tracing.UntraceableError(
                 "its `call` does work that a graph cannot hold. Write that with `keras.ops` in "
                 "`call`, or put it into a layer."
             )
         return _compat.graph_of_call(layer)
-    if (traced := tracing.trace_as_built(layer)).modal:
+    if (traced := tracing.trace_as_built(layer)).differs_in_training:
         raise tracing.UntraceableError(
             "its `call` does other work in training. Put that work into a layer."
         )
@@ -125,7 +125,9 @@ class _Rebuilder:
         self._given_more: set[keras.Operation] = set()  # than a model could take in their place
 
     def model(self, model: keras.Layer, graph: keras.Model) -> keras.Model:
-        self._given_more |= {x.operation for x in _compat.nodes(graph) if not tracing.is_plain(x)}
+        self._given_more |= {
+            x.operation for x in _compat.nodes(graph) if not tracing.has_plain_arguments(x)
+        }
         inputs = [
             keras.Input(batch_shape=x.shape, dtype=x.dtype, name=_compat.input_name(x))
             for x in graph.inputs
@@ -179,7 +181,7 @@ class _Rebuilder:
             return None
 
     def _as_model(self, layer: keras.Layer) -> keras.Model:
-        block = tracing.is_unknown(layer) and layer not in self._given_more
+        block = tracing.is_undeclared_user_layer(layer) and layer not in self._given_more
         if not (block or _compat.graph_of(layer)):
             raise tracing.UntraceableError(
                 "it is called with more than its inputs, or has a streaming form of its own."
@@ -223,7 +225,7 @@ def _variables(layer: keras.Layer) -> list[keras.Variable]:
 
 def _cannot_be_saved(layer: keras.Layer) -> bool:
     """Whether it is a block of layers that Keras cannot make again from its config."""
-    if not (_compat.children(layer) and tracing.is_unknown(layer)):
+    if not (_compat.children(layer) and tracing.is_undeclared_user_layer(layer)):
         return False
     return trials.isolated(lambda: settings.rebuild_from_config(layer)) is None
 

@@ -71,12 +71,14 @@ def whole(source: Source) -> Endpoint:
         if model is None:
             return keras.tree.flatten(source.call(source.copy, inputs))
         if model.at_input_rate:
-            return model(model.batch(inputs, None), model.zeros(tf.shape(inputs[0])[0])).outputs
-        return model.whole(list(inputs))
+            return model(
+                model.make_batch(inputs, None), model.initial_state(tf.shape(inputs[0])[0])
+            ).outputs
+        return model.run_sequences(list(inputs))
 
     def spec(x: Signal) -> tf.TensorSpec:
         rows, steps = (True, True) if model else free
-        return x.spec(None if rows else x.shape[0], None if steps else x.shape[x.timed])
+        return x.spec(None if rows else x.shape[0], None if steps else x.shape[x.is_sequence])
 
     inputs = {x.name: spec(x) for x in (model.graph.inputs if model else source.samples.signals)}
     cases = partial(source.cases, *free)
@@ -111,14 +113,18 @@ def step(
     gives zeros there. Without `float64`, each running total is two pieces of float32.
     """
     graph, clock, free = model.graph, model.clock, _freedom(source)
-    count, timed, unit = len(graph.inputs), [x.timed for x in graph.inputs], steps or clock.hop
-    pieces = model.state if float64 else totals.in_float32(model)
+    count, timed, unit = (
+        len(graph.inputs),
+        [x.is_sequence for x in graph.inputs],
+        steps or clock.hop,
+    )
+    pieces = model.state_specs if float64 else totals.in_float32(model)
 
     def function(*flat: tf.Tensor) -> Tensors:
         xs = [in_whole_hops(x, clock.hop) if t else x for x, t in zip(flat, timed, strict=False)]
-        batch, state = hops.checked(model, model.batch(xs, None)), list(flat[count:])
+        batch, state = hops.checked(model, model.make_batch(xs, None)), list(flat[count:])
         computed = model(batch, state) if float64 else totals.compensated(model, batch, state)
-        return model.present(computed.outputs, batch, computed.seen, cut) + computed.state
+        return model.hide_warm_up(computed.outputs, batch, computed.hops_seen, cut) + computed.state
 
     def in_chunks(run: Exported, inputs: Arrays) -> Arrays:
         if steps and len(inputs[0]) > 1:
@@ -128,7 +134,9 @@ def step(
         inputs = [x.astype(s.dtype.as_numpy_dtype) for x, s in zip(inputs, specs, strict=False)]
         shapes = [((len(inputs[0]), x.shape[1]), x.dtype.as_numpy_dtype) for x in pieces.values()]
         state, parts = [np.zeros(*shape) for shape in shapes], []
-        for start, stop in pairwise(range(0, length + 1, steps) if steps else clock.cuts(length)):
+        for start, stop in pairwise(
+            range(0, length + 1, steps) if steps else clock.uneven_chunk_edges(length)
+        ):
             chunk = [x[:, start:stop] if t else x for x, t in zip(inputs, timed, strict=True)]
             results = run(chunk + state)
             parts.append(results[: len(graph.outputs)])
@@ -137,11 +145,15 @@ def step(
         def joined(signal: Signal, *ys: np.ndarray) -> np.ndarray:
             y = np.hstack(ys)[:, 0 if cut else signal.timing.warm_up :]
             # Padding draws the warm-up out, and that is cut too.
-            lacking = signal.timing.steps(length) - y.shape[1] if model.skipping.in_hops else 0
+            lacking = (
+                signal.timing.steps(length) - y.shape[1]
+                if model.input_masking.masks_whole_hops
+                else 0
+            )
             return hops.with_lead(y, max(lacking, 0))
 
         return [
-            joined(signal, *ys) if signal.timed else ys[-1]
+            joined(signal, *ys) if signal.is_sequence else ys[-1]
             for signal, *ys in zip(graph.outputs, *parts, strict=True)
         ]
 
@@ -157,12 +169,12 @@ def step(
         lengths = [
             (x.shape[1], s.shape[1])
             for x, s in zip(inputs, source.samples.signals, strict=True)
-            if s.timed
+            if s.is_sequence
         ]
         if free[1] or all(given == declared for given, declared in lengths):
             outputs = source.expected(inputs, nudge)
         else:  # The model's `call` takes one length only, at which the probe has tried this form.
-            outputs = source.evaluate(lambda *xs: model.whole(list(xs)), inputs, nudge)
+            outputs = source.evaluate(lambda *xs: model.run_sequences(list(xs)), inputs, nudge)
         return hops.as_streamed(model, inputs, outputs)
 
     def cases() -> list[Case]:
@@ -192,10 +204,12 @@ def with_length(holds: tf.Tensor, x: tf.Tensor, rule: str) -> tf.Tensor:
 
 
 def initial_state(model: CausalModel) -> Endpoint:
-    zeros = [np.zeros((2, x.shape[1])) for x in model.state.values()]
+    zeros = [np.zeros((2, x.shape[1])) for x in model.state_specs.values()]
     cases = [Case([np.array(2, np.int32)])]
     inputs = {"batch_size": tf.TensorSpec((), tf.int32)}
-    return Endpoint(inputs, state_names(model.state), model.zeros, cases.copy, lambda *_: zeros)
+    return Endpoint(
+        inputs, state_names(model.state_specs), model.initial_state, cases.copy, lambda *_: zeros
+    )
 
 
 def zeros_of(step: Endpoint) -> Endpoint:
@@ -223,5 +237,5 @@ def _freedom(source: Source) -> tuple[bool, bool]:
 
     signals = source.samples.signals
     batch = all(x.shape[0] is None for x in signals)
-    length = all(x.shape[1] is None for x in signals if x.timed)
+    length = all(x.shape[1] is None for x in signals if x.is_sequence)
     return batch or takes((2, None), (1, None)), length or takes((None, 1), (None, 5))

@@ -11,7 +11,7 @@ import keras
 import tensorflow as tf
 
 from keras_rnnbook import _compat
-from keras_rnnbook.graph.ids import checked
+from keras_rnnbook.graph.ids import assert_known_ids
 
 
 def embeddings(model: keras.Model) -> list[keras.layers.Embedding]:
@@ -45,5 +45,5 @@ def _look_up(
     layer: keras.Layer, call: Callable[..., Any], inputs: tf.Tensor, **options: Any
 ) -> Any:
     if isinstance(inputs, tf.RaggedTensor | tf.SparseTensor):
-        return call(inputs.with_values(checked(layer, inputs.values)), **options)
-    return call(checked(layer, inputs), **options)
+        return call(inputs.with_values(assert_known_ids(layer, inputs.values)), **options)
+    return call(assert_known_ids(layer, inputs), **options)

@@ -17,13 +17,13 @@ from keras_rnnbook.graph import (
     Graph,
     Signal,
     Signals,
-    conform,
     padding_value,
+    read_array,
     steps_consumed,
     tracing,
-    vocabulary,
+    vocabulary_size,
 )
-from keras_rnnbook.graph.per_step import steps_cut
+from keras_rnnbook.graph.operations import steps_cut
 
 # Short, because a chaotic network amplifies the rounding in which two correct runtimes differ.
 _SIZES = [(4, 8), (1, 1), (2, 5)]
@@ -66,12 +66,14 @@ class Samples:
             flat = [] if given is None else graph.flatten_inputs(given)
             self._lead += self._stride * sum(map(steps_cut, graph.calls))
         self._unit = 1  # of which made-up lengths are multiples, after the lead
-        self._has_users_layers = any(map(tracing.is_unknown, _compat.sublayers(model, True)))
+        self._has_users_layers = any(
+            map(tracing.is_undeclared_user_layer, _compat.sublayers(model, True))
+        )
         self._given = None if given is None else list(map(_conformed, self.signals, flat))
         self._rates = [1] * len(self.signals)  # each input's steps for one of the slowest
         self._upsampling = prod(map(_upsampling, _compat.sublayers(model)))
         # Where ids are computed from the inputs, only a run shows whether they are valid.
-        read = {id(x) for signal in self.signals for op in signal.readers for x in _lookups(op)}
+        read = {id(x) for signal in self.signals for op in signal.consumers for x in _lookups(op)}
         computes_ids = any(id(x) not in read for x in embeddings(model))
         self._checked = checking_copies(model)(model) if computes_ids else None
         self._least: int | None = None  # of made-up values, if they may end up as ids
@@ -86,12 +88,12 @@ class Samples:
         if self._given:
             self._find_given_rates(call)
             return
-        if any(x.shape[1] for x in self.signals if x.timed and self._declares):
+        if any(x.shape[1] for x in self.signals if x.is_sequence and self._declares):
             return
         first, rows = (self._lead, 1, self._rates), self.signals[0].shape[0] or 1
         # A user's layer may cut no frame at all, and the model still give an answer.
         may_be_deaf = self._has_users_layers and any(
-            x.timed and "float" in x.dtype for x in self.signals
+            x.is_sequence and "float" in x.dtype for x in self.signals
         )
 
         def serves() -> bool:
@@ -129,10 +131,10 @@ class Samples:
         remainders = range(1, min(self._stride, _LONGEST_STRIDE) + 1) if self._stride > 1 else []
         sizes = _MORE_SIZES + [(2, 2 * self._stride + n) for n in remainders]
         free = [(b if any_batch else None, t if any_length else None) for b, t in sizes]
-        declared = any(x.shape[1] for x in self.signals if x.timed) and not self._given
+        declared = any(x.shape[1] for x in self.signals if x.is_sequence) and not self._given
         for size in dict.fromkeys(free + [(None, None)] * declared):
             cases.append(Case(self._resized(*size) if self._given else self.made_up(*size), False))
-        if self._given and any(padding_value(x) is not None for x in self.signals if x.timed):
+        if self._given and any(padding_value(x) is not None for x in self.signals if x.is_sequence):
             size = 4 if any_batch else None, 8 if any_length else None
             padded = list(map(_padded, self.signals, self._resized(*size)))
             cases.append(Case(padded, False, "padded"))
@@ -145,7 +147,7 @@ class Samples:
 
     def _possible_rates(self) -> list[list[int]]:
         """One sequence is faster than the others, or slower."""
-        timed = [i for i, x in enumerate(self.signals) if x.timed]
+        timed = [i for i, x in enumerate(self.signals) if x.is_sequence]
         known = self._upsampling, self._stride, self._upsampling * self._stride
         factors = dict.fromkeys(n for n in (*known, *_RATES) if n > 1 and len(timed) > 1)
         found = [
@@ -157,11 +159,13 @@ class Samples:
     def _find_given_rates(self, call: Callable[[Arrays], Arrays]) -> None:
         """Unequal lengths keep their ratio, unless the model takes equal ones too."""
         pairs = list(zip(self.signals, self._given or [], strict=True))
-        if len(lengths := {x.shape[1] for s, x in pairs if s.timed}) > 1:
+        if len(lengths := {x.shape[1] for s, x in pairs if s.is_sequence}) > 1:
             try:
                 call(self._resized(None, 3))
             except Exception:
-                self._rates = [x.shape[1] // gcd(*lengths) if s.timed else 1 for s, x in pairs]
+                self._rates = [
+                    x.shape[1] // gcd(*lengths) if s.is_sequence else 1 for s, x in pairs
+                ]
 
     def _find_valid_ids(self) -> None:
         for least in None, 0, 1:
@@ -183,7 +187,7 @@ class Samples:
 
     def _halved(self) -> Arrays:
         return [
-            x[:, : (x.shape[1] // rate // 2 + 1 + self._lead) * rate] if signal.timed else x
+            x[:, : (x.shape[1] // rate // 2 + 1 + self._lead) * rate] if signal.is_sequence else x
             for signal, rate, x in zip(self.signals, self._rates, self._given or [], strict=True)
         ]
 
@@ -192,7 +196,7 @@ class Samples:
         inputs = []
         for signal, rate, x in zip(self.signals, self._rates, self._given or [], strict=True):
             x = x.take(np.arange(batch or len(x)), 0, mode="wrap")
-            if steps and signal.timed:
+            if steps and signal.is_sequence:
                 x = x.take(np.arange((steps + self._lead) * rate), 1, mode="wrap")
             inputs.append(x)
         return inputs
@@ -202,19 +206,21 @@ class Samples:
         random, inputs = np.random.default_rng([batch or 0, steps or 0]), []
         for signal, rate in zip(self.signals, self._rates, strict=True):
             length = ((steps or 8) * self._unit + self._lead) * rate
-            length = length if steps else signal.shape[signal.timed] or length
+            length = length if steps else signal.shape[signal.is_sequence] or length
             declared = signal.spec(batch or signal.shape[0] or 4, length)
             shape = [n or 8 for n in declared.shape]
             if signal.dtype == "string":
                 x = random.choice(["a", "b c", "the"], shape).astype(object)
-            elif kind and not (vocabulary(signal) or declared.dtype.is_bool):
+            elif kind and not (vocabulary_size(signal) or declared.dtype.is_bool):
                 x = _KINDS[kind][declared.dtype.is_integer](random.normal(size=shape))
                 x = abs(x) if declared.dtype.is_unsigned else x
-            elif vocabulary(signal) or not declared.dtype.is_floating:
+            elif vocabulary_size(signal) or not declared.dtype.is_floating:
                 x = random.integers(0, _id_count(signal) or 2, shape)
             else:
                 x = random.normal(size=shape)
-            if self._least is not None and not (vocabulary(signal) or signal.dtype == "string"):
+            if self._least is not None and not (
+                vocabulary_size(signal) or signal.dtype == "string"
+            ):
                 x = self._least + abs(x) % 2
             inputs.append(_padded(signal, x).astype(declared.dtype.as_numpy_dtype))
         return inputs
@@ -222,7 +228,7 @@ class Samples:
 
 def _id_count(signal: Signal) -> int | None:
     """The size of its vocabulary, as far as its dtype holds the ids."""
-    count, dtype = vocabulary(signal), tf.as_dtype(signal.dtype)
+    count, dtype = vocabulary_size(signal), tf.as_dtype(signal.dtype)
     return min(count, int(dtype.max) + 1) if count and dtype.is_integer else count
 
 
@@ -246,7 +252,7 @@ def _gapped(inputs: Arrays, share: float) -> Arrays:
 
 def _padded(signal: Signal, x: np.ndarray) -> np.ndarray:
     """Changes `x`, if the model masks this input."""
-    if signal.timed and (value := padding_value(signal)) is not None:
+    if signal.is_sequence and (value := padding_value(signal)) is not None:
         x[_padded_steps(*x.shape[:2])] = value
     return x
 
@@ -260,7 +266,7 @@ def _padded_steps(batch: int, steps: int) -> np.ndarray:
 
 def _conformed(signal: Signal, x: Data) -> np.ndarray:
     what = f"samples for input '{signal.name}'"
-    array = conform(x, what, tuple(signal.spec(None, None).shape), signal.dtype)
+    array = read_array(x, what, tuple(signal.spec(None, None).shape), signal.dtype)
     if not array.size:
         raise ValueError(f"Expected some {what}. Received shape {array.shape}.")
     return array

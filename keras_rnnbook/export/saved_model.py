@@ -127,7 +127,7 @@ def _endpoints(source: Source) -> tuple[dict[str, Endpoint], dict[str, Endpoint]
         causal = source.causal()
     except NotCausalError:
         return offered, {}
-    if causal.state:
+    if causal.state_specs:
         offered["initial_state"] = endpoints.initial_state(causal)
         offered["step"] = endpoints.step(source, causal)
     uncut = {"step": endpoints.step(source, causal, cut=False)} if causal.clock.latency else {}

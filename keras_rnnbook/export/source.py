@@ -16,7 +16,7 @@ from keras_rnnbook._types import Arrays, Data, Mask, Nested
 from keras_rnnbook.conversion import lost_masks
 from keras_rnnbook.export.ids import check_ids
 from keras_rnnbook.export.samples import Samples
-from keras_rnnbook.graph import CausalModel, is_stock, names_of
+from keras_rnnbook.graph import CausalModel, is_stock, unique_names
 from keras_rnnbook.graph.calls import SkipsPadding
 from keras_rnnbook.graph.masking import quiet_masks
 from keras_rnnbook.layers import time_distributed
@@ -92,7 +92,7 @@ class Source:
         def stand_in(operation: keras.Operation) -> keras.Operation:
             return self._copies(self._stand_ins.get(operation, operation))
 
-        return CausalModel(self.model, "A streaming export", stand_in).in_one_phase()
+        return CausalModel(self.model, "A streaming export", stand_in).require_one_phase()
 
     def _isolated(self, f: Callable[..., Any], inputs: Arrays, nudge: Any = None) -> Any:
         def run() -> Any:
@@ -111,7 +111,7 @@ class Source:
             outputs = self._isolated(lambda *xs: self.call(self.model, xs), inputs)
         count = len(keras.tree.flatten(outputs))
         named = graph and len(graph.output_names) == count
-        names = names_of(outputs, graph.output_names if named else ["output"] * count)
+        names = unique_names(outputs, graph.output_names if named else ["output"] * count)
         return [_checks.unique_name(name, [x.name for x in self.samples.signals]) for name in names]
 
     def _find(self, layer: keras.Layer) -> None:

@@ -8,23 +8,23 @@ import tensorflow as tf
 
 from keras_rnnbook import _checks
 from keras_rnnbook._types import State
-from keras_rnnbook.graph import Batch, CausalModel, Computed
+from keras_rnnbook.graph import Batch, CausalModel, ChunkResult
 from keras_rnnbook.ops import partition
 
 
 def in_float32(model: CausalModel) -> dict[str, tf.TensorSpec]:
     """The pieces of state, and then a `<name>_low` for what rounding took off each total."""
-    pieces, names = dict(model.state), list(model.state)
+    pieces, names = dict(model.state_specs), list(model.state_specs)
     for name in [names[i] for i in _places(model)]:
         spec = tf.TensorSpec(pieces[name].shape, tf.float32)
         pieces |= {name: spec, _checks.unique_name(f"{name}_low", pieces): spec}
     return pieces
 
 
-def compensated(model: CausalModel, batch: Batch, pieces: State) -> Computed:
+def compensated(model: CausalModel, batch: Batch, pieces: State) -> ChunkResult:
     """A call of the model on those pieces."""
     places = _places(model)
-    state, lows = partition(pieces, [len(model.state), len(places)])
+    state, lows = partition(pieces, [len(model.state_specs), len(places)])
     computed = model(batch, state)
     if not places:
         return computed
@@ -41,5 +41,5 @@ def compensated(model: CausalModel, batch: Batch, pieces: State) -> Computed:
 
 
 def _places(model: CausalModel) -> list[int]:
-    places = model.by_rule(range(len(model.state)))
-    return [i for rule, own in places if rule.exact_state for i in own]
+    places = model.split_by_rule(range(len(model.state_specs)))
+    return [i for rule, own in places if rule.float64_state for i in own]

@@ -54,7 +54,7 @@ def tracked_calls(model: PureModel) -> list[Tracked] | None:
     """None unless those cells' own weights are all that shapes the model's state."""
     found, learned = [], set(map(id, model.trainable))
     shaped, dense_too = set[object](), False  # the signals that depend on a trainable weight
-    for rule, places in model.by_rule(range(len(model.state))):
+    for rule, places in model.split_by_rule(range(len(model.state_specs))):
         cells = rule_cells(rule)
         claims = [
             map_weights_to_units(c, n) for c, n in cells if c.recurrence_kind == "elementwise"

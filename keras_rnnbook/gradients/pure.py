@@ -15,13 +15,13 @@ from keras_rnnbook.cells.keras_adapter import KerasCellAdapter
 from keras_rnnbook.graph import (
     Batch,
     CausalModel,
-    Computed,
+    ChunkResult,
     LayerRule,
     NormalizationRule,
-    Rule,
     Signal,
+    StreamRule,
 )
-from keras_rnnbook.graph.calls import StandIn
+from keras_rnnbook.graph.calls import Substitution
 from keras_rnnbook.layers.recurrent import Recurrent, get_recurrence
 from keras_rnnbook.ops import join_time, masks, scan, split_time
 
@@ -37,13 +37,13 @@ class PureModel(CausalModel):
         purpose: str,
         training: bool = True,
         pooled: bool = False,
-        stand_in: StandIn | None = None,
+        substitution: Substitution | None = None,
     ) -> None:
         """If `pooled`, all rows of a window run at once and once only, so it has statistics."""
         self.training, self._pooled = training, pooled
         self.statistics: list[keras.Variable] = []  # the moving ones, which a window changes
-        self.random_rules: list[Rule] = []  # those that draw noise of their own in training
-        super().__init__(model, purpose, stand_in)
+        self.random_rules: list[StreamRule] = []  # those that draw noise of their own in training
+        super().__init__(model, purpose, substitution)
         self.variables, self.trainable = model.weights, model.trainable_weights
         # That of sensitivities and sums.
         self.dtype = tf.float64 if any(v.dtype == "float64" for v in self.variables) else tf.float32
@@ -55,7 +55,7 @@ class PureModel(CausalModel):
         called = {id(rule.operation) for rule in self.rules}
         for layer in _compat.sublayers(model, include_self=True):
             penalty = layer.activity_regularizer
-            is_called = id(stand_in(layer) if stand_in else layer) in called
+            is_called = id(substitution(layer) if substitution else layer) in called
             if penalty and (type(penalty) not in _ELEMENTWISE_PENALTIES or not is_called):
                 advice = "Use L1 or L2, on a layer that is not inside a wrapper or a cell"
                 self._refuse(layer, f"has an activity regularizer that does not split. {advice}")
@@ -65,7 +65,9 @@ class PureModel(CausalModel):
                 self.penalties += own
                 self._own_penalties += len(own) * rule.calls_layer
         scored = [*self.graph.outputs, *(signal for signal, _ in self.penalties)]
-        self.has_summaries = not all(x.timed for x in scored)  # that is, values with no time axis
+        self.has_summaries = not all(
+            x.is_sequence for x in scored
+        )  # that is, values with no time axis
 
     def cells(self) -> list[tuple[Cell, int]]:
         return [found for rule in self.rules for found in rule_cells(rule)]
@@ -81,7 +83,7 @@ class PureModel(CausalModel):
         """Folds the outputs as in a batch. Those that have no time axis are repeated along one."""
         return [
             _compat.map_with_mask(y, partial(self.clock.fold, timing=x.timing))
-            if x.timed
+            if x.is_sequence
             else tf.repeat(y[:, None], steps, 1)
             for x, y in zip(self.graph.outputs, outputs, strict=True)
         ]
@@ -90,7 +92,9 @@ class PureModel(CausalModel):
         """Whether an output shows what a masked step holds. A recurrent layer's does not."""
         showing = set(self.graph.inputs)
         for rule in self.rules:
-            if not (rule.sizes and isinstance(rule.operation, Recurrent) and not rule.calls_layer):
+            if not (
+                rule.state_sizes and isinstance(rule.operation, Recurrent) and not rule.calls_layer
+            ):
                 showing.update(rule.call.outputs if showing.intersection(rule.call.inputs) else ())
         return bool(showing.intersection(self.graph.outputs))
 
@@ -99,12 +103,12 @@ class PureModel(CausalModel):
         needed: set[Signal] = set()
         found: set[int] = set()
         for rule in reversed(self.rules):
-            if rule.sizes or needed.intersection(rule.call.outputs):
+            if rule.state_sizes or needed.intersection(rule.call.outputs):
                 needed.update(rule.call.inputs)
                 found.update(map(id, getattr(rule.operation, "weights", [])))
         return [i for i, variable in enumerate(self.trainable) if id(variable) in found]
 
-    def apply(self, values: Values, batch: Batch, state: State, **options: Any) -> Computed:
+    def apply(self, values: Values, batch: Batch, state: State, **options: Any) -> ChunkResult:
         """Takes the `values` of all weights, and the options of a call."""
         options.setdefault("training", self.training)
         mapping = zip(self.variables, values, strict=True)
@@ -127,7 +131,9 @@ class PureModel(CausalModel):
         model.by_step = True
         return model
 
-    def _step_by_step(self, values: Values, batch: Batch, state: State, training: bool) -> Computed:
+    def _step_by_step(
+        self, values: Values, batch: Batch, state: State, training: bool
+    ) -> ChunkResult:
         wanted = list(dict.fromkeys([*self.graph.outputs, *(x for x, _ in self.penalties)]))
         own: list[Mask] = []
 
@@ -135,25 +141,35 @@ class PureModel(CausalModel):
             computed = self.apply(values, row, state, training=training)
             ys = [computed.tensors[x] for x in wanted]
             own[:] = [
-                _compat.get_mask(y) if x.timed else None for x, y in zip(wanted, ys, strict=True)
+                _compat.get_mask(y) if x.is_sequence else None
+                for x, y in zip(wanted, ys, strict=True)
             ]
-            ys = [y if x.timed else y[:, None] for x, y in zip(wanted, ys, strict=True)]
+            ys = [y if x.is_sequence else y[:, None] for x, y in zip(wanted, ys, strict=True)]
             return computed.state, ys + list(map(masks.materialize, own, ys))
 
         dtypes = [x.dtype for x in wanted] + [tf.bool] * len(wanted)
-        hop_by_hop = Batch(batch.inputs, batch.masks, batch.draws).map(lambda x: split_time(x, 1))
-        seen, (state, stacks) = self.seen(state), scan(step, state, hop_by_hop, dtypes, taped=True)
-        last = batch.last[0] if batch.last else masks.last_step_mask(batch.mask)
+        hop_by_hop = Batch(batch.inputs, batch.masks, batch.noise).map(lambda x: split_time(x, 1))
+        seen, (state, stacks) = (
+            self.hops_seen(state),
+            scan(step, state, hop_by_hop, dtypes, taped=True),
+        )
+        last = batch.last_steps[0] if batch.last_steps else masks.last_step_mask(batch.mask)
         tensors, whole = {}, list(map(join_time, stacks))
         for x, y, mask, valid in zip(wanted, whole, own, whole[len(wanted) :], strict=False):
             rows, hops = batch.mask.shape
-            y.set_shape([rows, hops * (self.clock.rate(x.timing) if x.timed else 1), *y.shape[2:]])
-            if not x.timed:
+            y.set_shape(
+                [
+                    rows,
+                    hops * (self.clock.steps_per_hop(x.timing) if x.is_sequence else 1),
+                    *y.shape[2:],
+                ]
+            )
+            if not x.is_sequence:
                 y = masks.first_valid_step(
                     y, masks.last_step_mask(last | (batch.mask & ~tf.reduce_any(last, 1, True)))
                 )
             tensors[x] = _compat.set_mask(y, None if mask is None else valid)
-        return Computed([tensors[x] for x in self.graph.outputs], state, tensors, seen)
+        return ChunkResult([tensors[x] for x in self.graph.outputs], state, tensors, seen)
 
     def _probe(self, model: keras.Model) -> None:
         for rule in self.rules:
@@ -162,8 +178,12 @@ class PureModel(CausalModel):
         self._random_calls(model, training=False)
         self.random_rules = self._random_calls(model, training=True) if self.training else []
 
-    def _admit(self, rule: Rule) -> None:
-        if self._pooled and isinstance(rule, NormalizationRule) and rule.learns(self.training):
+    def _admit(self, rule: StreamRule) -> None:
+        if (
+            self._pooled
+            and isinstance(rule, NormalizationRule)
+            and rule.updates_statistics(self.training)
+        ):
             known = set(map(id, self.statistics))
             self.statistics += [
                 v for v in rule.operation.non_trainable_weights if id(v) not in known
@@ -192,7 +212,7 @@ class PureModel(CausalModel):
         )
 
 
-def rule_cells(rule: Rule) -> list[tuple[Cell, int]]:
+def rule_cells(rule: StreamRule) -> list[tuple[Cell, int]]:
     """Those that a call runs, each with the width of its input."""
     if isinstance(rule, LayerRule) and isinstance(rule.layer, Recurrent):
         return get_recurrence(rule.layer).get_cells(rule.width)

@@ -16,7 +16,7 @@ from keras_rnnbook._types import State, Tensors, Values
 from keras_rnnbook.engines import StaticUnrollPolicy, Transition, use_policy
 from keras_rnnbook.gradients.influence import Advanced, Block, Influence, even_blocks
 from keras_rnnbook.gradients.pure import PureModel
-from keras_rnnbook.graph import Batch, Computed
+from keras_rnnbook.graph import Batch, ChunkResult
 from keras_rnnbook.ops import (
     densify_gradients,
     flatten,
@@ -26,7 +26,7 @@ from keras_rnnbook.ops import (
     vectorized_map,
 )
 
-Read = Callable[[Computed], Tensors]
+Read = Callable[[ChunkResult], Tensors]
 _STATE: Read = attrgetter("state")
 
 
@@ -46,7 +46,7 @@ class ExactInfluence(Influence):
             list(range(len(model.trainable))) if all_weights else model.state_weight_indices()
         )
         self._sizes = [math.prod(model.trainable[i].shape) for i in self._places]
-        self._widths = [spec.shape[1] for spec in model.state.values()]
+        self._widths = [spec.shape[1] for spec in model.state_specs.values()]
         if all_weights or (self._widths and self._places):
             self.shapes = [(sum(self._widths), sum(self._sizes))]
 
@@ -147,7 +147,7 @@ class ExactInfluence(Influence):
 
     def _transition(self, values: Values, state: tf.Tensor, row: Batch, read: Read) -> tf.Tensor:
         pieces = tf.split(state, self._widths, axis=1) if self._widths else []
-        pieces = list(map(tf.cast, pieces, self._model.dtypes))
+        pieces = list(map(tf.cast, pieces, self._model.state_dtypes))
         batch = row.map(lambda x: tf.expand_dims(x, 1))
         with use_policy(
             StaticUnrollPolicy()

@@ -42,7 +42,7 @@ class SparseInfluence(Influence):
         for rule in model.rules:
             for cell, width in rule_cells(rule):
                 self._add(cell, width, rule.operation)
-                if cell in self._learned and model.clock.rate(rule.call.timing) > 1:
+                if cell in self._learned and model.clock.steps_per_hop(rule.call.timing) > 1:
                     raise ValueError(
                         f"SnAp1 takes one step at a time, but {rule.call} comes before a "
                         "stride, and takes several. Use RTRL or `rb.BPTT(truncate=k)`."

@@ -14,7 +14,7 @@ from keras_rnnbook._types import Mask, State, Tensors
 from keras_rnnbook.engines import Transition
 from keras_rnnbook.gradients.influence import Block, Influence
 from keras_rnnbook.gradients.pure import PureModel
-from keras_rnnbook.graph import Batch, Computed
+from keras_rnnbook.graph import Batch, ChunkResult
 from keras_rnnbook.ops import (
     add_nested,
     densify_gradients,
@@ -49,7 +49,7 @@ class GradientSums(NamedTuple):
 class WindowGradient(NamedTuple):
     model: PureModel
     influence: Influence
-    score: Callable[[Computed, Batch], list[LossSum]]
+    score: Callable[[ChunkResult, Batch], list[LossSum]]
     parts: int  # of the loss
 
     def zeros(self) -> GradientSums:
@@ -84,7 +84,7 @@ class WindowGradient(NamedTuple):
         if steps == size:
             loop, flat = body(loop, (window, size))
         else:
-            padded = window.extended(-(-steps // size) * size)
+            padded = window.pad_steps(-(-steps // size) * size)
             rows = padded.map(lambda x: split_time(x, size)), tf.range(size, steps + size, size)
             dtypes = [y.dtype for y in signals] + [tf.bool] * count
             # A GPU needs to know the number of trips, so it runs the masked blocks too.
@@ -101,9 +101,9 @@ class WindowGradient(NamedTuple):
         weights = self.model.select_trainable(values)
         with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
             tape.watch((weights, state))
-            computed = self.model.apply(values, batch, state, noted=transitions)
+            computed = self.model.apply(values, batch, state, transitions=transitions)
             scores = self.score(computed, batch)
-        block = block._replace(batch=Batch(batch.inputs, batch.masks, batch.draws))
+        block = block._replace(batch=Batch(batch.inputs, batch.masks, batch.noise))
         influence, states, pull = self.influence.advance(past, block, transitions)
         gradients, sources = [], (weights, states)
         for score in scores:

@@ -5,15 +5,15 @@ from keras_rnnbook.graph.calls import (
     Graph,
     Signal,
     Signals,
-    arrange,
-    names_of,
+    match_names,
     padding_value,
-    vocabulary,
+    unique_names,
+    vocabulary_size,
 )
-from keras_rnnbook.graph.causal import CausalModel, Computed
-from keras_rnnbook.graph.per_step import is_stock
-from keras_rnnbook.graph.reading import conform, with_feature_axis
-from keras_rnnbook.graph.rules import LayerRule, NormalizationRule, Rule
+from keras_rnnbook.graph.causal import CausalModel, ChunkResult
+from keras_rnnbook.graph.operations import is_stock
+from keras_rnnbook.graph.reading import read_array, with_feature_axis
+from keras_rnnbook.graph.rules.base import LayerRule, NormalizationRule, StreamRule
 from keras_rnnbook.graph.step import Chunk, Input, ModelStep, NamedState, StepFunction, StepRunner
 from keras_rnnbook.graph.stream import Runner, Stream
 from keras_rnnbook.graph.timing import Timing, steps_consumed

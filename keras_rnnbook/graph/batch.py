@@ -14,15 +14,15 @@ class Batch(NamedTuple):
     """Arrays or tensors, each `(batch, time, ...)` or None. A window is a batch of fixed length.
 
     What has no time axis of its own has one of size 1, or is repeated along one. Time
-    counts the model's hops, and what has several steps in each is folded: see `Clock`.
+    counts the model's hops, and what has several steps in each is folded: see `HopClock`.
     """
 
     inputs: Sequence[tf.Tensor]
     masks: Sequence[Mask]  # for each input: steps to skip, besides those that the model masks
-    draws: Sequence[tf.Tensor] = ()  # for each of the model's noises, in training
+    noise: Sequence[tf.Tensor] = ()  # for each of the model's noises, in training
     targets: Sequence[tf.Tensor] = ()  # for each loss; NaN where there is none
     sample_weights: Sequence[tf.Tensor] = ()  # for each loss
-    last: Sequence[Mask] = ()  # for each phase: where outputs without a time axis are scored
+    last_steps: Sequence[Mask] = ()  # for each phase: where outputs without a time axis are scored
 
     @property
     def step_mask(self) -> tf.Tensor:
@@ -32,9 +32,9 @@ class Batch(NamedTuple):
     @property
     def mask(self) -> tf.Tensor:
         """The same, `(batch, time)`."""
-        return by_hop(self.step_mask)
+        return mask_by_hop(self.step_mask)
 
-    def flat(self) -> Tensors:
+    def flatten(self) -> Tensors:
         return [x for field in self for x in field if x is not None]
 
     def map(self, function: Callable[..., tf.Tensor], *others: "Batch") -> "Batch":
@@ -44,13 +44,13 @@ class Batch(NamedTuple):
         fields = (zip(*field, strict=True) for field in zip(self, *others, strict=True))
         return Batch(*([None if x[0] is None else function(*x) for x in xs] for xs in fields))
 
-    def repeated(self) -> "Batch":
+    def repeat_over_time(self) -> "Batch":
         """The same arrays, all as long as the mask."""
         if (shape := self.mask.shape)[1] == 1:
             return self
         return self.map(lambda x: x if x.shape[:2] == shape else np.repeat(x, shape[1], axis=1))
 
-    def piece(self, row: int, rows: int, step: int, steps: int) -> "Batch":
+    def padded_slice(self, row: int, rows: int, step: int, steps: int) -> "Batch":
         """Arrays of just this size. Padding is masked, and has no target.
 
         Its inputs repeat the last ones, since a model may not be defined at zero.
@@ -70,13 +70,13 @@ class Batch(NamedTuple):
         targets = [cut(y, np.nan) for y in self.targets]
         return rest._replace(inputs=list(map(repeat, self.inputs)), targets=targets)
 
-    def extended(self, steps: int) -> "Batch":
+    def pad_steps(self, steps: int) -> "Batch":
         """Tensors with masked steps appended, at which the inputs repeat."""
         at = np.minimum(np.arange(steps), self.mask.shape[1] - 1)
         inputs = [tf.gather(x, at, axis=1) for x in self.inputs]
         return self._replace(inputs=()).map(lambda x: pad_to(x, steps))._replace(inputs=inputs)
 
-    def blanked(self) -> "Batch":
+    def zero_masked_inputs(self) -> "Batch":
         """Zeros at the masked steps, and for a faulty input that has no time axis."""
 
         def blank(x: tf.Tensor, mask: Mask) -> tf.Tensor:
@@ -85,7 +85,7 @@ class Batch(NamedTuple):
 
         return self._replace(inputs=list(map(blank, self.inputs, self.masks)))
 
-    def filled(self) -> "Batch":
+    def fill_masked_inputs(self) -> "Batch":
         """Arrays with a valid step's values there instead. From log(0) a gradient would be NaN."""
         if (valid := self.mask).all():
             return self
@@ -99,6 +99,6 @@ class Batch(NamedTuple):
         return self._replace(inputs=list(map(fill, self.inputs, self.masks)))
 
 
-def by_hop(mask: Mask) -> Mask:
+def mask_by_hop(mask: Mask) -> Mask:
     """A hop is valid if its first step is."""
     return mask if mask is None or len(mask.shape) == 2 else mask[:, :, 0]

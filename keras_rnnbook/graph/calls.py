@@ -18,7 +18,7 @@ from keras_rnnbook.layers.masking import MaskNaN
 from keras_rnnbook.layers.streamable import Streamable
 from keras_rnnbook.layers.time_distributed import is_time_distributed
 
-StandIn = Callable[[keras.Operation], keras.Operation]  # gives what runs in its place
+Substitution = Callable[[keras.Operation], keras.Operation]  # gives what runs in its place
 
 
 @dataclass(eq=False, repr=False)
@@ -28,20 +28,22 @@ class Signal:
     name: str
     shape: Shape
     dtype: str
-    timed: bool = False  # whether axis 1 is time
-    readers: list[keras.Operation] = field(default_factory=list)
+    is_sequence: bool = False  # whether axis 1 is time
+    consumers: list[keras.Operation] = field(default_factory=list)
     # `CausalModel` fills in the rest.
-    follows: set["Signal"] = field(default_factory=set)  # the input sequences whose steps it has
-    sources: set["Signal"] = field(default_factory=set)  # all those on which it depends
-    waits: int = 0  # for an input: the phases that must end before it is read
+    aligned_with: set["Signal"] = field(
+        default_factory=set
+    )  # the input sequences whose steps it has
+    depends_on: set["Signal"] = field(default_factory=set)  # all those on which it depends
+    first_phase: int = 0  # for an input: the phases that must end before it is read
     timing: Timing = field(default_factory=Timing)
 
     @property
     def phase(self) -> int:
-        return max((x.waits for x in self.sources), default=0)
+        return max((x.first_phase for x in self.depends_on), default=0)
 
     def spec(self, rows: int | None, steps: int | None) -> tf.TensorSpec:
-        leading = (rows, steps)[: 1 + self.timed]
+        leading = (rows, steps)[: 1 + self.is_sequence]
         return tf.TensorSpec((*leading, *self.shape[len(leading) :]), self.dtype)
 
 
@@ -55,7 +57,7 @@ class Call:
     args: tuple[Any, ...]
     kwargs: Config
     outputs: Signals
-    within: keras.Model | None = None  # the model whose own `call` makes it, if a user wrote that
+    owner: keras.Model | None = None  # the model whose own `call` makes it, if a user wrote that
     skips_padding: bool = False  # whether it is part of an `rb` model
 
     @property
@@ -63,16 +65,16 @@ class Call:
         return signals((self.args, self.kwargs))
 
     @property
-    def follows(self) -> set[Signal]:
-        return {x for signal in self.inputs for x in signal.follows}
+    def aligned_with(self) -> set[Signal]:
+        return {x for signal in self.inputs for x in signal.aligned_with}
 
     @property
     def timing(self) -> Timing:
         """That of its sequences, which agree but for the step of a hop that completes them."""
-        return max((x.timing for x in self.inputs if x.timed), default=Timing())
+        return max((x.timing for x in self.inputs if x.is_sequence), default=Timing())
 
     def __str__(self) -> str:
-        owner = f" in the `call` of {_checks.describe(self.within)}" if self.within else ""
+        owner = f" in the `call` of {_checks.describe(self.owner)}" if self.owner else ""
         return _checks.describe(self.operation) + owner
 
 
@@ -96,23 +98,23 @@ class Graph:
         self,
         model: keras.Model,
         purpose: str,
-        stand_in: StandIn | None = None,
+        substitution: Substitution | None = None,
         opens: Callable[[_compat.Node], bool] = lambda _: True,
     ) -> None:
-        """Without a `stand_in` it is only looked at, so overrides of `call` are not followed.
+        """Without a `substitution` it is only looked at, so overrides of `call` are not followed.
 
         `opens` says which nested models to open up. Any other stays one call.
         """
         self._opens = opens
-        self._stand_in = stand_in or (lambda x: x)
-        self._open = _compat.graph_of_call if stand_in else _compat.graph_of
-        self._traces = stand_in is not None
-        self.traced: list[keras.Layer] = []  # subclasses, whose `call` has been made a graph
+        self._stand_in = substitution or (lambda x: x)
+        self._open = _compat.graph_of_call if substitution else _compat.graph_of
+        self._traces = substitution is not None
+        self.traced_layers: list[keras.Layer] = []  # subclasses, whose `call` has been made a graph
         if not isinstance(model, keras.Model):
             raise ValueError(f"{purpose} needs a Keras model. Received: {model!r}")
         if (graph := self._open(model)) is None:
             try:
-                graph, self.traced = tracing.trace_as_built(model).graph, [model]
+                graph, self.traced_layers = tracing.trace_as_built(model).graph, [model]
             except tracing.UntraceableError as error:
                 raise type(error)(
                     f"{purpose} needs a model's graph, but {error} Without one it still trains by "
@@ -121,18 +123,20 @@ class Graph:
         self.calls: list[Call] = []
         self.input_structure = _compat.input_structure(graph)
         self.output_structure = _compat.output_structure(graph)
-        self.input_names = names_of(self.input_structure, [*map(_compat.input_name, graph.inputs)])
+        self.input_names = unique_names(
+            self.input_structure, [*map(_compat.input_name, graph.inputs)]
+        )
         names = (_compat.graph_of(model) or graph).output_names  # which `compile` and `fit` go by
         names = names if len(names) == len(graph.outputs) else graph.output_names
-        self.output_names = names_of(self.output_structure, names)
+        self.output_names = unique_names(self.output_structure, names)
         self.inputs = list(map(_signal, self.input_names, graph.inputs))
         self.outputs = self._inline(model, graph, self.inputs, "", None)
         masks = self._masks()
         for x in self.inputs:
-            x.timed = x in masks or _has_time(x)
-        if not any(x.timed for x in self.inputs):
+            x.is_sequence = x in masks or _has_time(x)
+        if not any(x.is_sequence for x in self.inputs):
             for x in self.inputs:  # a waveform of fixed length
-                x.timed = len(x.shape) == 2 and any(map(_adds_features, x.readers))
+                x.is_sequence = len(x.shape) == 2 and any(map(_adds_features, x.consumers))
 
     def copy(self) -> "Graph":
         """With signals and calls of its own, on the same operations."""
@@ -151,7 +155,7 @@ class Graph:
         return keras.tree.pack_sequence_as(self.output_structure, flat)
 
     def flatten_inputs(self, x: Data) -> list[Data]:
-        return arrange(x, self.input_names, "inputs")
+        return match_names(x, self.input_names, "inputs")
 
     def _masks(self) -> set[Signal]:
         """The signals that serve as masks, or are made into one step by step."""
@@ -166,14 +170,18 @@ class Graph:
     def _traced(self, node: _compat.Node) -> keras.Model | None:
         """The graph of a user's block of layers, or of a function that sums up a sequence."""
         layer, given = node.operation, keras.tree.flatten(node.args[:1])
-        if not (self._traces and isinstance(layer, keras.Layer) and tracing.is_unknown(layer)):
+        if not (
+            self._traces
+            and isinstance(layer, keras.Layer)
+            and tracing.is_undeclared_user_layer(layer)
+        ):
             return None
-        if not tracing.is_plain(node):
+        if not tracing.has_plain_arguments(node):
             return None
         if _compat.children(layer) or len(node.outputs[0].shape) < len(given[0].shape):
             with suppress(tracing.UntraceableError):
                 graph = tracing.trace(layer, node.args[0]).graph
-                self.traced.append(layer)
+                self.traced_layers.append(layer)
                 return graph
         return None
 
@@ -203,7 +211,7 @@ class Graph:
                 outputs = self._add(operation, name, args, kwargs, node.outputs)
             known.update(zip(map(id, node.outputs), outputs, strict=True))
         for call in self.calls[start:] if graph is not _compat.graph_of(model) else []:
-            call.within = call.within or model
+            call.owner = call.owner or model
         for call in self.calls[start:]:
             call.skips_padding |= isinstance(model, SkipsPadding)
         return [known[id(x)] for x in graph.outputs]
@@ -212,12 +220,12 @@ class Graph:
         name = _checks.unique_name(name, [call.name for call in self.calls])
         call = Call(op, name, args, kwargs, [_signal(name, x) for x in like])
         for signal in call.inputs:
-            signal.readers.append(op)
+            signal.consumers.append(op)
         self.calls.append(call)
         return call.outputs
 
 
-def opens_plainly(node: _compat.Node) -> bool:
+def can_inline(node: _compat.Node) -> bool:
     """Whether a nested model's graph holds all that a call of the model does."""
     model = node.operation
     if (graph := _compat.graph_of(model)) is None:
@@ -233,16 +241,16 @@ def opens_plainly(node: _compat.Node) -> bool:
     )
 
 
-def vocabulary(signal: Signal) -> int | None:
+def vocabulary_size(signal: Signal) -> int | None:
     """How many ids a signal may take, if it feeds an embedding."""
-    readers = [x.layer if is_time_distributed(x) else x for x in signal.readers]
+    readers = [x.layer if is_time_distributed(x) else x for x in signal.consumers]
     sizes = [x.input_dim for x in readers if isinstance(x, keras.layers.Embedding)]
     return min(sizes, default=None)
 
 
 def padding_value(signal: Signal) -> float | None:
     """What marks a step of this signal as padding."""
-    for layer in signal.readers:
+    for layer in signal.consumers:
         if isinstance(layer, MaskNaN):
             return float("nan")
         if isinstance(layer, keras.layers.Masking):
@@ -256,7 +264,9 @@ def _has_time(x: Signal) -> bool:
     """Axis 1 is time, unless the input is a plain vector or a single id."""
     if len(x.shape) != 2 or x.shape[1] is None:
         return len(x.shape) >= 2
-    return x.shape[1] > 1 and any(type(op).__name__ in ("Embedding", "OneHot") for op in x.readers)
+    return x.shape[1] > 1 and any(
+        type(op).__name__ in ("Embedding", "OneHot") for op in x.consumers
+    )
 
 
 def _adds_features(operation: object) -> bool:
@@ -273,7 +283,7 @@ def substitute(structure: object, value: Callable[[Signal], object]) -> Any:
     return keras.tree.map_structure(lambda x: value(x) if isinstance(x, Signal) else x, structure)
 
 
-def arrange(given: Any, names: list[str], what: str) -> list[Any]:
+def match_names(given: Any, names: list[str], what: str) -> list[Any]:
     """One item for each name, from a dictionary, a list, or a lone item."""
     if isinstance(given, dict):
         if set(given) != set(names):
@@ -289,7 +299,7 @@ def arrange(given: Any, names: list[str], what: str) -> list[Any]:
     return list(given)
 
 
-def names_of(structure: object, defaults: list[str]) -> list[str]:
+def unique_names(structure: object, defaults: list[str]) -> list[str]:
     if isinstance(structure, dict) and len(structure) == len(defaults):
         defaults = [str(path[0]) for path, _ in keras.tree.flatten_with_path(structure)]
     names: list[str] = []

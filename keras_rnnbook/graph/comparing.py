@@ -11,9 +11,9 @@ import tensorflow as tf
 from keras_rnnbook import _compat, trials
 from keras_rnnbook._types import Arrays, Mask, State, Tensors
 from keras_rnnbook.graph.calls import Graph, Signal
-from keras_rnnbook.graph.masking.stepwise import is_masker
+from keras_rnnbook.graph.masking.per_step import is_masking_layer
 from keras_rnnbook.graph.probe import Trial
-from keras_rnnbook.graph.timing import Clock, Timing, steps_consumed
+from keras_rnnbook.graph.timing import HopClock, Timing, steps_consumed
 
 Twins = Sequence[tuple[keras.Variable, keras.Variable]]  # each an original's, and its copy
 _STEPS = 6
@@ -51,7 +51,7 @@ def same_call(
         tried.append(True)
         return run(new, 1, xs), state
 
-    clock = Clock([Timing(delay=steps_consumed(original)[0])])
+    clock = HopClock([Timing(delay=steps_consumed(original)[0])])
     trial = Trial(original, inputs, [], partial(run, old, 0), copied, lambda _: [], clock, False)
     verdict = trial.run(_STEPS)
     return verdict != "differs" if tried else None
@@ -66,7 +66,7 @@ def _on_trial(layer: keras.Layer, refusing: bool) -> keras.Layer:
             vars(part).update({key: 0.0 for key in rates if isinstance(vars(part)[key], float)})
         if refusing and "mask" in _compat.call_parameters(part):
             vars(part)["call"] = _refusing_padding(part.call)
-        if refusing and is_masker(part):  # Its mask may be lost before any layer reads it.
+        if refusing and is_masking_layer(part):  # Its mask may be lost before any layer reads it.
             vars(part)["call"] = _refusing_marks(part, part.call)
     return _compat.any_length_view(view)
 

@@ -42,7 +42,7 @@ def looks_up(layer: keras.Layer) -> bool:
     return layer.built and trials.isolated(wraps)
 
 
-def checked(
+def assert_known_ids(
     embedding: keras.layers.Embedding, x: tf.Tensor, column: int | None = None
 ) -> tf.Tensor:
     """`x`, once its ids have passed. XLA cannot raise, so there whole numbers pass unchecked."""
@@ -63,7 +63,7 @@ def checked_lookup(layer: keras.Layer, args: tuple[Any, ...], kwargs: Config) ->
     if not isinstance(ids, tf.Tensor):
         return layer(ids, *args[1:], **kwargs)
     if not _compat.inside_xla():
-        return layer(checked(embedding, ids), *args[1:], **kwargs)
+        return layer(assert_known_ids(embedding, ids), *args[1:], **kwargs)
     y = layer(ids, *args[1:], **kwargs)
     known = tf.reshape(_known(embedding, ids), tf.shape(ids))[..., None]
     return _compat.set_mask(tf.where(known, y, float("nan")), _compat.get_mask(y))

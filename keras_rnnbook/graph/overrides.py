@@ -10,13 +10,13 @@ from keras_rnnbook import _checks, _compat, trials
 from keras_rnnbook._types import Data
 
 
-def overridden(model: keras.Model) -> list[keras.Model]:
+def models_overriding_call(model: keras.Model) -> list[keras.Model]:
     """The model and those within it that have a graph, and a `call` of their own beside it."""
     layers = _compat.sublayers(model, include_self=True)
     return [x for x in layers if _compat.graph_of(x) and _checks.overrides_call(x)]
 
 
-def is_followed(model: keras.Model) -> bool:
+def graph_covers_call(model: keras.Model) -> bool:
     """False if an override that could not be made a graph does more than hand the call on."""
     plain = _compat.graph_of(model)
     wrapped = _checks.is_user_defined(type(model).__call__)

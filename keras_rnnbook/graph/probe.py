@@ -18,11 +18,11 @@ import tensorflow as tf
 from keras_rnnbook import _checks, _compat, trials
 from keras_rnnbook._types import Arrays, Mask, State, Tensors
 from keras_rnnbook.engines import Context
-from keras_rnnbook.graph.calls import Signals, padding_value, substitute, vocabulary
-from keras_rnnbook.graph.overrides import is_followed, overridden
-from keras_rnnbook.graph.per_step import is_declared
-from keras_rnnbook.graph.rules import LayerRule, NoiseRule, NormalizationRule, Rule
-from keras_rnnbook.graph.timing import Clock
+from keras_rnnbook.graph.calls import Signals, padding_value, substitute, vocabulary_size
+from keras_rnnbook.graph.operations import is_declared
+from keras_rnnbook.graph.overrides import graph_covers_call, models_overriding_call
+from keras_rnnbook.graph.rules.base import LayerRule, NoiseRule, NormalizationRule, StreamRule
+from keras_rnnbook.graph.timing import HopClock
 from keras_rnnbook.layers.recurrent import Recurrent
 from keras_rnnbook.layers.streamable import NotCausalError
 from keras_rnnbook.ops import accumulation_dtype
@@ -35,7 +35,7 @@ _MORE_STEPS = (60, 960)  # for a layer that refuses those, as one that cuts fram
 _VALUES = 2**14  # in a row, past which the steps get fewer
 
 
-def probe_call(rule: Rule, training: bool) -> bool:
+def probe_call(rule: StreamRule, training: bool) -> bool:
     """Refuses a call that its rule does not reproduce. Says whether the call is random."""
     call, layer, mode = rule.call, rule.operation, rule.training(training)
     built_in = isinstance(layer, Recurrent) and not _checks.is_user_defined(type(layer))
@@ -43,7 +43,7 @@ def probe_call(rule: Rule, training: bool) -> bool:
     known = known or isinstance(rule, NormalizationRule)
     if isinstance(rule, NoiseRule) or (training and known):
         return False
-    inputs, (rule, timing) = list(dict.fromkeys(call.inputs)), rule.alone()
+    inputs, (rule, timing) = list(dict.fromkeys(call.inputs)), rule.as_first_call()
     parameters = _compat.call_parameters(layer) if isinstance(layer, keras.Layer) else []
     masked = "mask" in parameters and layer.supports_masking and "mask" not in call.kwargs
     masked = masked and inputs[0].dtype == layer.input_dtype  # In an older Keras a cast drops it.
@@ -62,12 +62,12 @@ def probe_call(rule: Rule, training: bool) -> bool:
     def zeros(rows: int) -> State:
         return [
             tf.zeros((rows, n), accumulation_dtype(call.outputs[0].dtype))
-            for n in rule.sizes.values()
+            for n in rule.state_sizes.values()
         ]
 
     outputs = [replace(y, timing=timing) for y in call.outputs]
-    trial = Trial(layer, inputs, outputs, whole, chunk, zeros, Clock([timing]), masked=masked)
-    trial.marks = () if rule.sizes else (*trials.MARKS, np.nan)
+    trial = Trial(layer, inputs, outputs, whole, chunk, zeros, HopClock([timing]), masked=masked)
+    trial.marks = () if rule.state_sizes else (*trials.MARKS, np.nan)
     verdict = trial.run(_FEW_STEPS if built_in else _STEPS)
     if verdict == "differs":
         raise NotCausalError(_fault(rule, mode)) from trial.error
@@ -76,10 +76,12 @@ def probe_call(rule: Rule, training: bool) -> bool:
 
 def probe_model(causal: "CausalModel", model: keras.Model, training: bool) -> None:
     """Refuses a model whose own `call` gives something else than its calls' rules together."""
-    graph, owners = causal.graph, overridden(model) + causal.graph.traced
+    graph, owners = causal.graph, models_overriding_call(model) + causal.graph.traced_layers
     if training and not owners:
         return
-    if not training and (owner := next(filterfalse(is_followed, overridden(model)), None)):
+    if not training and (
+        owner := next(filterfalse(graph_covers_call, models_overriding_call(model)), None)
+    ):
         raise NotCausalError(
             f"the `call` of {_checks.describe(owner)} does work that its graph cannot hold. Write "
             "it with `keras.ops` in `call`, or put it into a layer of the model."
@@ -92,13 +94,13 @@ def probe_model(causal: "CausalModel", model: keras.Model, training: bool) -> No
 
     def chunk(xs: Tensors, state: State, mask: Mask) -> tuple[Any, State]:
         if not cut:
-            return causal.whole(xs, draws=training), state
-        return causal(causal.ragged_batch(xs, mask), state)[:2]
+            return causal.run_sequences(xs, training=training), state
+        return causal(causal.make_ragged_batch(xs, mask), state)[:2]
 
     # A decoder starts from where its encoder ends, and noise is drawn for a whole batch.
     cut = len(causal.phases) == 1 and not training
     ends = graph.inputs, graph.outputs
-    trial = Trial(model, *ends, whole, chunk, causal.zeros, causal.clock, cut, padded=True)
+    trial = Trial(model, *ends, whole, chunk, causal.initial_state, causal.clock, cut, padded=True)
     # An export's stand-ins have weights of their own, which would not vary with the model's.
     used = {id(w) for rule in causal.rules for w in getattr(rule.operation, "weights", [])}
     trial.lively = used <= set(map(id, model.weights))
@@ -118,7 +120,7 @@ class Trial:
     whole: Callable[[Tensors], Any]
     chunk: Callable[[Tensors, State, Mask], tuple[Any, State]]
     zeros: Callable[[int], State]
-    clock: Clock
+    clock: HopClock
     cut: bool = True
     masked: bool = False  # whether to hang a Keras mask on the first sequence
     padded: bool = False  # whether to pad the inputs as the model expects it
@@ -157,7 +159,7 @@ class Trial:
 
     def _cases(self, steps: int) -> Iterator[tuple[Arrays, Arrays, Arrays]]:
         """Inputs that the layer takes, as many other ones, and its outputs for the former."""
-        generator, timed = np.random.default_rng(0), [x for x in self.inputs if x.timed]
+        generator, timed = np.random.default_rng(0), [x for x in self.inputs if x.is_sequence]
         width = max((prod(n or 1 for n in x.shape[2:]) for x in timed), default=1)
         hop, lead = self.clock.hop, self.clock.hops(self.clock.latency)
         lengths = [(lead + max(min(steps, _VALUES // (width * hop)), 4)) * hop]
@@ -185,18 +187,18 @@ class Trial:
         valid[1:, :hop] = valid[::2, 2 * hop : 3 * hop] = domain != 0 or steps < 3 * hop
         for x in self.inputs:
             shape = [n or _ROWS for n in x.spec(rows, steps).shape] if x.shape else []
-            xs.append(trials.made_up(shape, x.dtype, domain, generator, vocabulary(x)))
-            if x.timed and (value := padding_value(x)) is not None:
+            xs.append(trials.made_up(shape, x.dtype, domain, generator, vocabulary_size(x)))
+            if x.is_sequence and (value := padding_value(x)) is not None:
                 xs[-1][xs[-1] == value] = 1
                 if self.padded:
                     xs[-1][~valid] = value
-            if mark is not None and x.timed and xs[-1].dtype.kind == "f":
+            if mark is not None and x.is_sequence and xs[-1].dtype.kind == "f":
                 xs[-1][:, 1::2] = mark
         return [*xs, valid]
 
     def _tensors(self, xs: Arrays) -> Tensors:
         tensors = [tf.constant(x) for x in xs[:-1]]
-        if self.masked and self.inputs[0].timed and len(self.inputs[0].shape) == 3:
+        if self.masked and self.inputs[0].is_sequence and len(self.inputs[0].shape) == 3:
             _compat.set_mask(tensors[0], tf.constant(xs[-1]))
         return tensors
 
@@ -213,7 +215,7 @@ class Trial:
     def _in_chunks(self, xs: Arrays, others: Arrays, expected: Arrays) -> Arrays:
         """What `_at_once` gives, with a foreign row put first. The last row makes room for it."""
         rows, steps = xs[-1].shape
-        timed = [x.timed for x in self.inputs] + [True]
+        timed = [x.is_sequence for x in self.inputs] + [True]
         if not self.cut:
             with trials.sandbox(self.layer, self.lively):
                 mask = tf.ones((rows, steps), tf.bool)
@@ -225,7 +227,7 @@ class Trial:
         def has_rows(x: np.ndarray) -> bool:
             return rows > 1 and x.shape[:1] == (rows,)
 
-        cuts = self.clock.cuts(steps) if any(timed[:-1]) else [0, steps]
+        cuts = self.clock.uneven_chunk_edges(steps) if any(timed[:-1]) else [0, steps]
         skipped = others if self.zeros(1) else None
         found = self._streamed(list(map(shifted, others, xs)), timed, cuts, skipped)
         pairs = zip(found, expected, strict=True)
@@ -246,11 +248,11 @@ class Trial:
             with trials.sandbox(self.layer, self.lively):
                 outputs, state = self.chunk(self._tensors(part), state, tf.constant(mask))
             pairs = zip(self.outputs, trials.arrays(outputs), strict=True)
-            parts.append([y[:, extra // x.timing.hop :] if x.timed else y for x, y in pairs])
+            parts.append([y[:, extra // x.timing.hop :] if x.is_sequence else y for x, y in pairs])
         return [
             # A sequence that was taken for a summary fails to stack.
-            self.clock.trimmed(np.hstack(ys), x.timing, cuts[-1])
-            if x.timed
+            self.clock.trim(np.hstack(ys), x.timing, cuts[-1])
+            if x.is_sequence
             else np.stack(ys)[-1, ...]
             for x, *ys in zip(self.outputs, *parts, strict=True)
         ]
@@ -260,7 +262,7 @@ def _is_finite(x: np.ndarray) -> bool:
     return x.dtype.kind != "f" or bool(np.isfinite(x).all())
 
 
-def _fault(rule: Rule, training: bool) -> str:
+def _fault(rule: StreamRule, training: bool) -> str:
     mode = " in training mode" * training
     if isinstance(rule, LayerRule) and _checks.is_user_defined(rule.layer.stream_call):
         return (

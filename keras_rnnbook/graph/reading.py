@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from keras_rnnbook._types import ArrayLike, Data, Mask, Shape, State
 from keras_rnnbook.graph.batch import Batch
-from keras_rnnbook.graph.calls import Signal, vocabulary
+from keras_rnnbook.graph.calls import Signal, vocabulary_size
 from keras_rnnbook.graph.causal import CausalModel
 from keras_rnnbook.layers.masking import MaskNaN
 from keras_rnnbook.ops import accumulation_dtype
@@ -19,7 +19,7 @@ from keras_rnnbook.ops import accumulation_dtype
 Sizes = tuple[int | str | None, ...]  # Text or None stands for any size.
 
 
-def conform(x: Data, what: str, shape: Sizes, dtype: tf.DType | str) -> tf.Tensor:
+def read_array(x: Data, what: str, shape: Sizes, dtype: tf.DType | str) -> tf.Tensor:
     """`x` with this shape and dtype: an array, or inside a trace a tensor."""
     if type(x) is np.ndarray and x.dtype == numpy_dtype(dtype) and _fits(x.shape, shape):
         return x
@@ -48,7 +48,7 @@ def with_feature_axis(x: tf.Tensor, shape: Sizes) -> tf.Tensor:
 
 def read_input(signal: Signal, x: Data, leading: Sizes) -> tf.Tensor:
     shape = (*leading, *signal.shape[len(leading) :])
-    return conform(x, f"input '{signal.name}'", shape, signal.dtype)
+    return read_array(x, f"input '{signal.name}'", shape, signal.dtype)
 
 
 def read_batch(
@@ -63,21 +63,21 @@ def read_batch(
     inputs: list[np.ndarray] = []
     for signal, given in zip(model.graph.inputs, model.graph.flatten_inputs(x), strict=True):
         signal = replace(signal, dtype="float64") if len(inputs) in raw else signal
-        inputs.append(array := read_input(signal, given, leading[: 1 + signal.timed]))
-        leading = array.shape[:2] if signal.timed else (len(array), leading[1])
+        inputs.append(array := read_input(signal, given, leading[: 1 + signal.is_sequence]))
+        leading = array.shape[:2] if signal.is_sequence else (len(array), leading[1])
     if 0 in leading:
         raise ValueError(f"Expected at least one row and one step. Received {leading} of them.")
-    valid = np.ones(leading, bool) if mask is None else conform(mask, "`mask`", leading, "bool")
+    valid = np.ones(leading, bool) if mask is None else read_array(mask, "`mask`", leading, "bool")
     for signal, array in zip(model.graph.inputs, inputs, strict=True):
-        if vocabulary(signal):
-            check_ids(signal, array[valid] if signal.timed else array)
-    model.skipping.check_computed_ids(inputs, valid)
+        if vocabulary_size(signal):
+            check_ids(signal, array[valid] if signal.is_sequence else array)
+    model.input_masking.check_computed_ids(inputs, valid)
     if valid.shape[1] % (hop := model.clock.hop):
         raise ValueError(
             f"Expected a chunk whose length is a multiple of the model's hop, {hop}. Received "
             f"{valid.shape[1]} steps. Keep the last {valid.shape[1] % hop} for the next chunk."
         )
-    batch = model.batch(inputs, valid)
+    batch = model.make_batch(inputs, valid)
     if hop > 1 and (batch.step_mask != batch.mask[..., None]).any():
         raise ValueError(
             f"Expected `mask` to skip whole hops of {hop} steps. Received one that changes within "
@@ -86,29 +86,29 @@ def read_batch(
     return batch
 
 
-def faults_in(model: CausalModel, batch: Batch) -> np.ndarray | None:
+def find_nonfinite_steps(model: CausalModel, batch: Batch) -> np.ndarray | None:
     """The unmasked steps, `(batch, time)`, that hold NaN or infinity, if there are any."""
     if all(x.dtype.kind in "biuO" or np.isfinite(x).all() for x in batch.inputs):
         return None
-    if (faults := faulty_steps(model, batch)).any() and model.skipping.active:
-        found = model.skipping.on_arrays(model.skipping.found_in, batch)
-        faults = faulty_steps(model, batch, found)
+    if (faults := nonfinite_steps(model, batch)).any() and model.input_masking.makes_masks:
+        found = model.input_masking.evaluate(model.input_masking.masks_of_batch, batch)
+        faults = nonfinite_steps(model, batch, found)
     return faults if faults.any() else None
 
 
-def faulty_steps(model: CausalModel, batch: Batch, found: Sequence[Mask] = ()) -> np.ndarray:
+def nonfinite_steps(model: CausalModel, batch: Batch, found: Sequence[Mask] = ()) -> np.ndarray:
     """`found` has the mask that the model makes of each input, if that is known."""
     valid = sound = batch.step_mask.reshape(len(batch.mask), -1)
     for signal, array, mask in zip_longest(model.graph.inputs, batch.inputs, found):
         if array.dtype.kind not in "biuO":
-            steps = array.reshape(len(array), valid.shape[1] if signal.timed else 1, -1)
+            steps = array.reshape(len(array), valid.shape[1] if signal.is_sequence else 1, -1)
             finite = np.isfinite(steps).all(-1)
             finite = finite if mask is None else finite | ~mask
             sound = sound & _excused(signal, steps, finite)
     return valid & ~sound
 
 
-def without(model: CausalModel, batch: Batch, faults: np.ndarray) -> Batch:
+def mask_hops(model: CausalModel, batch: Batch, faults: np.ndarray) -> Batch:
     """With each hop masked that holds one of these steps."""
     hop = model.clock.hop
     sound = ~faults.reshape(len(faults), -1, hop).any(2, keepdims=hop > 1)
@@ -117,18 +117,18 @@ def without(model: CausalModel, batch: Batch, faults: np.ndarray) -> Batch:
 
 def read_finite_batch(model: CausalModel, *args: Any) -> Batch:
     batch = read_batch(model, *args)
-    if (faults := faults_in(model, batch)) is not None:
+    if (faults := find_nonfinite_steps(model, batch)) is not None:
         raise ValueError(
-            f"Expected finite inputs. Received {describe_faults(faults)}. Mask those steps, as "
-            "`rb.layers.MaskNaN()` at the model's start does. Nothing has changed."
+            f"Expected finite inputs. Received {describe_nonfinite(faults)}. Mask those steps, "
+            "as `rb.layers.MaskNaN()` at the model's start does. Nothing has changed."
         )
-    if model.skipping.in_hops:
-        (lost,) = model.skipping.on_arrays(model.skipping.lost, batch)
+    if model.input_masking.masks_whole_hops:
+        (lost,) = model.input_masking.evaluate(model.input_masking.dropped_steps, batch)
         if lost is not None and lost.any():
             row, step = np.argwhere(lost)[0]
             raise ValueError(
-                f"{model.skipping.rule} Received padding beside step {step} of row {row}. Mask "
-                "all of that hop, or fill its gap. Nothing has changed."
+                f"{model.input_masking.requirement} Received padding beside step {step} of "
+                f"row {row}. Mask all of that hop, or fill its gap. Nothing has changed."
             )
     return batch
 
@@ -140,14 +140,17 @@ def read_target(
 
     Those of the steps of warm-up, if any is left after `seen` hops, may be left out.
     """
-    clock, silent = model.clock, int(model.silent_steps(batch, output, seen))
-    rows, steps = len(batch.mask), batch.mask.shape[1] * clock.rate(output.timing)
+    clock, silent = model.clock, int(model.warm_up_steps(batch, output, seen))
+    rows, steps = len(batch.mask), batch.mask.shape[1] * clock.steps_per_hop(output.timing)
     silent *= y is not None and (not silent or np.shape(y)[1:2] != (steps,))
-    shape = (*(rows, steps - silent)[: 1 + output.timed], *output.shape[1 + output.timed :])
-    array = conform(
+    shape = (
+        *(rows, steps - silent)[: 1 + output.is_sequence],
+        *output.shape[1 + output.is_sequence :],
+    )
+    array = read_array(
         np.full(shape, np.nan) if y is None else y, what, shape, accumulation_dtype(output.dtype)
     )
-    if output.timed:
+    if output.is_sequence:
         if silent:
             array = np.hstack([np.full((rows, silent, *shape[2:]), np.nan, array.dtype), array])
         return clock.fold(array, output.timing)
@@ -156,13 +159,13 @@ def read_target(
     return spread
 
 
-def describe_faults(faults: np.ndarray) -> str:
+def describe_nonfinite(faults: np.ndarray) -> str:
     row, step = np.argwhere(faults)[0]
     return f"NaN or infinity in {faults.sum()} unmasked step(s), first at row {row}, step {step}"
 
 
 def check_ids(signal: Signal, x: np.ndarray) -> None:
-    if (size := vocabulary(signal)) and (wrong := x[(x < 0) | (x >= size)]).size:
+    if (size := vocabulary_size(signal)) and (wrong := x[(x < 0) | (x >= size)]).size:
         raise ValueError(
             f"Expected the ids in input '{signal.name}' to lie in [0, {size}). Received {wrong[0]}."
         )
@@ -170,21 +173,23 @@ def check_ids(signal: Signal, x: np.ndarray) -> None:
 
 def read_state(model: CausalModel, state: Mapping[str, ArrayLike]) -> State:
     """An empty mapping gives an empty list, which stands for zeros of any batch size."""
-    if not isinstance(state, Mapping) or (state and set(state) != set(model.state)):
+    if not isinstance(state, Mapping) or (state and set(state) != set(model.state_specs)):
         given = list(state) if isinstance(state, Mapping) else type(state).__name__
-        raise ValueError(f"Expected a state with the names {list(model.state)}. Received: {given}")
+        raise ValueError(
+            f"Expected a state with the names {list(model.state_specs)}. Received: {given}"
+        )
     if not state:
         return []
     pieces: State = []
-    for name, spec in model.state.items():
+    for name, spec in model.state_specs.items():
         shape = (len(pieces[0]) if pieces else "batch", spec.shape[1])
-        piece = conform(state[name], f"state '{name}'", shape, spec.dtype)
+        piece = read_array(state[name], f"state '{name}'", shape, spec.dtype)
         if not np.isfinite(piece).all():
             raise ValueError(f"Expected state '{name}' to be finite. Received NaN or infinity.")
         pieces.append(tf.constant(piece.copy()))
-    if (seen := model.seen(pieces)) is not None and np.any((seen < 0) | (seen % 1 != 0)):
+    if (seen := model.hops_seen(pieces)) is not None and np.any((seen < 0) | (seen % 1 != 0)):
         raise ValueError(
-            f"Expected state '{[*model.state][-1]}' to count the hops that a row has read. "
+            f"Expected state '{[*model.state_specs][-1]}' to count the hops that a row has read. "
             f"Received {seen.numpy().ravel()}."
         )
     return pieces
@@ -199,12 +204,12 @@ def check_storable(state: State, owner: str) -> None:
         )
 
 
-def shown_state(model: CausalModel, state: State) -> dict[str, np.ndarray]:
+def state_to_dict(model: CausalModel, state: State) -> dict[str, np.ndarray]:
     """A copy by name."""
-    return {name: np.array(x) for name, x in zip(model.state, state, strict=False)}
+    return {name: np.array(x) for name, x in zip(model.state_specs, state, strict=False)}
 
 
-def kept_rows(rows: ArrayLike, count: int) -> np.ndarray:
+def unselected_elements(rows: ArrayLike, count: int) -> np.ndarray:
     """Which rows a reset leaves alone. `rows` holds row numbers, or one flag a row."""
     chosen, keep = np.asarray(rows), np.ones(count, bool)
     try:
@@ -245,7 +250,7 @@ def _array(x: object, what: str, dtype: object) -> np.ndarray:
 def _excused(signal: Signal, steps: np.ndarray, finite: np.ndarray) -> np.ndarray:
     """The steps that are finite, or that every reader of this input masks."""
     # Older versions of Keras put the mask's own operations into the graph.
-    readers = [x for x in signal.readers if type(x).__name__ not in ("Isnan", "NotEqual")]
+    readers = [x for x in signal.consumers if type(x).__name__ not in ("Isnan", "NotEqual")]
     if readers and all(isinstance(x, MaskNaN) for x in readers):
         return finite | np.isnan(steps).any(-1)
     values = {getattr(x, "mask_value", None) for x in readers}

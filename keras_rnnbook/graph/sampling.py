@@ -10,7 +10,7 @@ from keras_rnnbook import _compat
 from keras_rnnbook._types import State
 from keras_rnnbook.engines import use_policy
 from keras_rnnbook.graph.batch import Batch
-from keras_rnnbook.graph.calls import padding_value, vocabulary
+from keras_rnnbook.graph.calls import padding_value, vocabulary_size
 from keras_rnnbook.graph.causal import CausalModel
 from keras_rnnbook.ops import (
     accumulation_dtype,
@@ -32,8 +32,8 @@ class Sampler:
         self._check(x := prompt.inputs[0])
         if temperature is not None and not (isinstance(temperature, Real) and temperature > 0):
             raise ValueError(f"Expected a positive temperature. Received: {temperature=}")
-        state = state or self._model.zeros(len(x))
-        seen, latency = self._model.seen(state), self._model.clock.latency
+        state = state or self._model.initial_state(len(x))
+        seen, latency = self._model.hops_seen(state), self._model.clock.latency
         if seen is not None and np.min(seen) + x.shape[1] <= latency:
             raise ValueError(
                 f"Expected a prompt longer than the model's latency, {latency}. Received "
@@ -67,11 +67,11 @@ class Sampler:
 
     def _check(self, prompt: np.ndarray) -> None:
         model, (x, *_), (y, *_) = self._model, self._model.graph.inputs, self._model.graph.outputs
-        read = (vocabulary(x) or y.shape[-1]) if len(x.shape) == 2 else x.shape[-1]
-        ids = len(x.shape) == 2 and (vocabulary(x) or "int" in x.dtype)
+        read = (vocabulary_size(x) or y.shape[-1]) if len(x.shape) == 2 else x.shape[-1]
+        ids = len(x.shape) == 2 and (vocabulary_size(x) or "int" in x.dtype)
         one_hot = len(x.shape) == 3 and np.isin(prompt, (0, 1)).all() and prompt.sum(2).max() == 1
         lone = len(model.graph.inputs) == len(model.graph.outputs) == model.clock.hop == 1
-        scores = len(y.shape) == 2 + y.timed and 1 < (y.shape[-1] or 0) <= (read or 0)
+        scores = len(y.shape) == 2 + y.is_sequence and 1 < (y.shape[-1] or 0) <= (read or 0)
         if not (lone and (ids or one_hot) and scores):
             raise ValueError(
                 "Expected a language model, which reads one sequence of ids or one-hot vectors, "
@@ -86,8 +86,8 @@ class Sampler:
         (signal,), (output,) = self._model.graph.inputs, self._model.graph.outputs
 
         def choose(x: tf.Tensor, state: State, i: tf.Tensor) -> tuple[tf.Tensor, State]:
-            (y,), after, *_ = self._model(self._model.batch([x], None), state)
-            if output.timed:  # A prompt may be padded.
+            (y,), after, *_ = self._model(self._model.make_batch([x], None), state)
+            if output.is_sequence:  # A prompt may be padded.
                 y = masks.first_valid_step(
                     y, masks.last_step_mask(masks.materialize(_compat.get_mask(y), y))
                 )

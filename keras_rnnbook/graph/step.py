@@ -119,7 +119,7 @@ class ModelStep(StepFunction):
         length: int | None = None,
         trims_warm_up: bool = True,
     ) -> None:
-        self.model = model.in_one_phase()
+        self.model = model.require_one_phase()
         graph = model.graph
         self.inputs = {
             name: Input(signal.spec(batch_size, length), timing_of(signal))
@@ -128,7 +128,7 @@ class ModelStep(StepFunction):
         self.outputs = dict(zip(graph.output_names, map(timing_of, graph.outputs), strict=True))
         self.state = {
             name: tf.TensorSpec((batch_size, spec.shape[1]), spec.dtype)
-            for name, spec in model.state.items()
+            for name, spec in model.state_specs.items()
         }
         self.variables = _weights_of(model)
         self.hop = model.clock.hop
@@ -138,19 +138,21 @@ class ModelStep(StepFunction):
     def __call__(
         self, weights: Sequence[tf.Tensor], state: NamedState, chunk: Chunk
     ) -> tuple[NamedState, Tensors]:
-        batch = self.model.batch(chunk.inputs, chunk.mask)
+        batch = self.model.make_batch(chunk.inputs, chunk.mask)
         # A masked time step may hold NaN, which must not reach the layers.
-        inputs = batch if chunk.mask is None else batch.blanked()
+        inputs = batch if chunk.mask is None else batch.zero_masked_inputs()
         with self.reading(weights):
             computed = self.model(inputs, [state[name] for name in self.state])
-            outputs = self.model.present(computed.outputs, batch, computed.seen, self.trims_warm_up)
+            outputs = self.model.hide_warm_up(
+                computed.outputs, batch, computed.hops_seen, self.trims_warm_up
+            )
         return dict(zip(self.state, computed.state, strict=True)), outputs
 
     def to_chunk(self, batch: Batch) -> Chunk:
         """Return the chunk that a batch holds, which undoes `CausalModel.batch`."""
         clock = self.model.clock
         inputs = [
-            clock.unfold(x, signal.timing) if signal.timed else x[:, 0]
+            clock.unfold(x, signal.timing) if signal.is_sequence else x[:, 0]
             for signal, x in zip(self.model.graph.inputs, batch.inputs, strict=True)
         ]
         return Chunk(inputs, clock.unfold(batch.step_mask, Timing()))
@@ -196,7 +198,7 @@ class StepRunner:
 
 def timing_of(signal: Signal) -> Timing | None:
     """Return a signal's timing, or None if it has no time axis."""
-    return signal.timing if signal.timed else None
+    return signal.timing if signal.is_sequence else None
 
 
 def _with_length(step_input: Input, length: int | None) -> tf.TensorSpec:

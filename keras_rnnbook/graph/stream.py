@@ -23,31 +23,33 @@ class Runner:
     """A causal model on checked arrays. It holds traced programs, and no state."""
 
     def __init__(self, model: CausalModel) -> None:
-        self._model, self._programs = model.in_one_phase(), _compat.Cache()
-        self._specs = list(model.state.values())
+        self._model, self._programs = model.require_one_phase(), _compat.Cache()
+        self._specs = list(model.state_specs.values())
 
     def __call__(self, batch: Batch, state: State, cut: bool = True) -> tuple[Arrays, State]:
         """The outputs, `cut` of their warm-up, and the next state. An empty one means zeros."""
         rows, steps = batch.mask.shape
         # A single step needs no loop, so it has a graph of its own.
         run = self._program(self._advance, 1 if steps == 1 else None, cut, *self._specs)
-        flat = run(*batch.flat(), *(state or self._model.zeros(rows)))
+        flat = run(*batch.flatten(), *(state or self._model.initial_state(rows)))
         count = len(self._model.graph.outputs)
         return [y.numpy() for y in flat[:count]], flat[count:]
 
     def last_steps(self, batch: Batch) -> Mask:
         """As the model's; None if all its outputs have a time axis."""
-        if all(y.timed for y in self._model.graph.outputs):
+        if all(y.is_sequence for y in self._model.graph.outputs):
             return None
-        (last,) = self._program(self._last_steps, None)(*batch.flat())
+        (last,) = self._program(self._last_steps, None)(*batch.flatten())
         return last.numpy()
 
     def _advance(self, batch: Batch, cut: bool, *state: tf.Tensor) -> tuple[Tensors, State]:
-        computed = self._model(batch.blanked(), list(state))
-        return self._model.present(computed.outputs, batch, computed.seen, cut), computed.state
+        computed = self._model(batch.zero_masked_inputs(), list(state))
+        return self._model.hide_warm_up(
+            computed.outputs, batch, computed.hops_seen, cut
+        ), computed.state
 
     def _last_steps(self, batch: Batch) -> tf.Tensor:
-        return self._model.last_steps(batch.blanked())
+        return self._model.last_steps(batch.zero_masked_inputs())
 
     def _program(
         self, body: Callable[..., object], steps: int | None, *rest: Any
@@ -55,9 +57,14 @@ class Runner:
         def trace() -> _compat.FlatFunction:
             xs, hop = self._model.graph.inputs, self._model.clock.hop
             leading = (None, steps, hop)[: 2 + (hop > 1)]
-            shapes = [(*(leading if x.timed else (None, 1)), *x.shape[1 + x.timed :]) for x in xs]
+            shapes = [
+                (*(leading if x.is_sequence else (None, 1)), *x.shape[1 + x.is_sequence :])
+                for x in xs
+            ]
             specs = list(map(tf.TensorSpec, shapes, [x.dtype for x in xs]))
-            batch = Batch(specs, [tf.TensorSpec(leading, tf.bool) if x.timed else None for x in xs])
+            batch = Batch(
+                specs, [tf.TensorSpec(leading, tf.bool) if x.is_sequence else None for x in xs]
+            )
             with use_policy(self._model.unroll_policy):
                 return _compat.trace_flat(body, [batch, *rest], serial=steps == 1)
 
@@ -167,7 +174,7 @@ class Stream:
             batch = reading.read_finite_batch(model, prompt, None, self._position.batch_size)
             before = list(self._position.state.values())
             tokens, after = self._sample(batch, before, length, temperature, seed)
-        self._position = _Position(dict(zip(model.state, after, strict=True)), len(tokens))
+        self._position = _Position(dict(zip(model.state_specs, after, strict=True)), len(tokens))
         return tokens
 
     @property
@@ -198,7 +205,7 @@ class Stream:
         if rows is None:
             self._position = _Position({}, None)
         elif batch_size is not None:
-            keep = tf.constant(reading.kept_rows(rows, batch_size))
+            keep = tf.constant(reading.unselected_elements(rows, batch_size))
             state = {name: masks.select(keep, x) for name, x in state.items()}
             self._position = _Position(state, batch_size)
 

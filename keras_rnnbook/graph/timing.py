@@ -35,7 +35,7 @@ class Timing(NamedTuple):
         return Timing(self.hop * stride, self.delay + lag * self.hop)
 
 
-class Clock:
+class HopClock:
     """A model's step is its hop: the fewest input steps that move each signal by whole steps.
 
     In a `Batch`, what has several steps in a hop is folded, `(batch, hops, steps, ...)`. So
@@ -51,52 +51,52 @@ class Clock:
         """How many it takes to cover so many input steps."""
         return steps if self.hop == 1 else (steps + self.hop - 1) // self.hop
 
-    def cuts(self, steps: int) -> list[int]:
+    def uneven_chunk_edges(self, steps: int) -> list[int]:
         """The edges of a few uneven chunks, in the warm-up and after it."""
         inner = self.hop, (self.hops(self.latency) + 3) * self.hop
         return sorted({0, *(min(cut, steps) for cut in inner), steps})
 
-    def rate(self, timing: Timing) -> int:
+    def steps_per_hop(self, timing: Timing) -> int:
         """A signal's steps in each hop."""
         return self.hop // timing.hop
 
     def fold(self, x: Any, timing: Timing) -> Any:
-        if x is None or (rate := self.rate(timing)) == 1:
+        if x is None or (rate := self.steps_per_hop(timing)) == 1:
             return x
         rows, steps, *rest = _shape(x)
         return _reshape(x, [rows, steps // rate, rate, *rest])
 
     def unfold(self, x: Any, timing: Timing) -> Any:
-        if x is None or self.rate(timing) == 1:
+        if x is None or self.steps_per_hop(timing) == 1:
             return x
         rows, hops, rate, *rest = _shape(x)
         return _reshape(x, [rows, hops * rate, *rest])
 
-    def aligned(self, x: tf.Tensor, timing: Timing, hops: Any) -> tf.Tensor:
+    def align_and_fold(self, x: tf.Tensor, timing: Timing, hops: Any) -> tf.Tensor:
         """Folds what goes with a signal's steps in the whole-sequence call, such as targets."""
         if self.hop == 1 and not timing.warm_up:
             return x
         x = tf.pad(x, [[0, 0], [timing.warm_up, 0]] + [[0, 0]] * (x.shape.rank - 2))
-        return self.fold(pad_to(x, hops * self.rate(timing)), timing)
+        return self.fold(pad_to(x, hops * self.steps_per_hop(timing)), timing)
 
-    def trimmed(self, x: Any, timing: Timing, length: Any) -> Any:
+    def trim(self, x: Any, timing: Timing, length: Any) -> Any:
         """Those of a signal's steps, unfolded, that the whole-sequence call has."""
         return x[:, timing.warm_up : timing.warm_up + timing.steps(length)]
 
-    def at(self, mask: Mask, timing: Timing) -> Mask:
+    def mask_at(self, mask: Mask, timing: Timing) -> Mask:
         """The inputs' folded mask, at the steps that complete those of a signal."""
         if mask is None or self.hop == 1:
             return mask
         return self.unfold(mask, Timing())[:, timing.delay % timing.hop :: timing.hop]
 
-    def begun(self, valid: tf.Tensor, timing: Timing, seen: tf.Tensor) -> tf.Tensor:
+    def past_warm_up(self, valid: tf.Tensor, timing: Timing, seen: tf.Tensor) -> tf.Tensor:
         """Where a signal is past its warm-up, if `seen` hops have come before its `valid` steps."""
         return (
-            tf.cast(seen, tf.int32) * self.rate(timing) + masks.cumulative_lengths(valid)
+            tf.cast(seen, tf.int32) * self.steps_per_hop(timing) + masks.cumulative_lengths(valid)
             > timing.warm_up
         )
 
-    def count(self, seen: tf.Tensor, valid: tf.Tensor) -> tf.Tensor:
+    def count_hops(self, seen: tf.Tensor, valid: tf.Tensor) -> tf.Tensor:
         """`seen` after some hops. It stops once they are too many to matter."""
         more = tf.reduce_sum(tf.cast(valid, seen.dtype), axis=1, keepdims=True)
         return tf.minimum(seen + more, self.hops(self.latency) + 1)

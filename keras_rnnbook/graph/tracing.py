@@ -21,25 +21,25 @@ class UntraceableError(NotCausalError):
     """Its text says why, as a clause."""
 
 
-class Traced(NamedTuple):
+class TracedGraph(NamedTuple):
     graph: keras.Model
-    modal: bool  # whether `call` does other work in training, which the graph lacks
+    differs_in_training: bool  # whether `call` does other work in training, which the graph lacks
 
 
-def is_unknown(layer: keras.Layer) -> bool:
+def is_undeclared_user_layer(layer: keras.Layer) -> bool:
     """Whether it runs a user's code, and says nothing of how that streams."""
     own = _checks.is_user_defined(type(layer).call) or type(layer) is keras.layers.Lambda
     told = isinstance(layer, Streamable) or getattr(layer, "per_step", False) is True
     return own and not told and not is_stock_recurrent(layer)
 
 
-def is_plain(node: _compat.Node) -> bool:
+def has_plain_arguments(node: _compat.Node) -> bool:
     """Whether the call passes only what a model takes: tensors, a mask and the mode."""
     tensors = all(isinstance(x, keras.KerasTensor) for x in keras.tree.flatten(node.args))
     return tensors and len(node.args) == 1 and set(node.kwargs) <= {"mask", "training"}
 
 
-def trace(layer: keras.Layer, like: Nested[Any]) -> Traced:
+def trace(layer: keras.Layer, like: Nested[Any]) -> TracedGraph:
     """On inputs with the shapes and dtypes of `like`. Numbers must then confirm the graph."""
     name = _checks.describe(layer)
     if _checks.is_user_defined(type(layer).__call__):
@@ -69,10 +69,10 @@ def trace(layer: keras.Layer, like: Nested[Any]) -> Traced:
         )
     # `if training: x = self.dropout(x)` is what the layer does anyway.
     same = _outline(plain) == _outline(noisy)
-    return Traced(noisy if same else plain, not same)
+    return TracedGraph(noisy if same else plain, not same)
 
 
-def trace_as_built(layer: keras.Layer) -> Traced:
+def trace_as_built(layer: keras.Layer) -> TracedGraph:
     """On inputs like those of its first call, of any length if it takes that."""
     like = built_inputs(layer)
     traced = trace(layer, like)

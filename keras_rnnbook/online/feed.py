@@ -85,7 +85,7 @@ class Feed(Memory):
         for place, output in self.outputs.items():
             i, read = output.index, arrival.reads[place]
             made = outputs[i] = output.in_units(outputs[i], read)
-            if not (signal := model.graph.outputs[i]).timed:
+            if not (signal := model.graph.outputs[i]).is_sequence:
                 made = only(np.asarray(last), made)
             elif signal.timing.warm_up:
                 begun = np.asarray(model.mask_of(present, signal, seen))
@@ -94,7 +94,7 @@ class Feed(Memory):
 
         def unfolded(i: int, y: Any) -> np.ndarray:
             signal = model.graph.outputs[i]
-            return model.clock.unfold(y, signal.timing) if signal.timed else y[last]
+            return model.clock.unfold(y, signal.timing) if signal.is_sequence else y[last]
 
         radii = {i: unfolded(i, radius) for i, radius in radii.items() if interval}
         outputs = [unfolded(i, y) for i, y in enumerate(outputs)]
@@ -146,5 +146,5 @@ class Feed(Memory):
         def bound(sign: int) -> Any:
             return packed([y + sign * radii.get(i, np.nan) for i, y in enumerate(outputs)])
 
-        present = partial(self._model.present, batch=batch, seen=seen)
+        present = partial(self._model.hide_warm_up, batch=batch, seen=seen)
         return Bounded(packed(outputs), bound(-1), bound(1)) if radii else packed(outputs)

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_rnnbook.gradients import PureModel
-from keras_rnnbook.graph import Batch, Signal, padding_value, vocabulary
+from keras_rnnbook.graph import Batch, Signal, padding_value, vocabulary_size
 from keras_rnnbook.graph.reading import numpy_dtype
 from keras_rnnbook.online.guard import Handling
 from keras_rnnbook.online.memory import DelayLine, Memory, only
@@ -26,10 +26,10 @@ class Inputs(Memory):
         self._signals, self._handling = model.graph.inputs, handling
         self.readings: dict[int, Readings] = {}
         for i, x in enumerate(self._signals):
-            if handling.active and tf.as_dtype(x.dtype).is_floating and not vocabulary(x):
+            if handling.active and tf.as_dtype(x.dtype).is_floating and not vocabulary_size(x):
                 if handling.standardize:
                     _check_standardizable(x)
-                if x.timed:
+                if x.is_sequence:
                     self.readings[i] = Readings(math.prod(x.shape[2:]), handling)
 
     def parts(self) -> Mapping[str, Memory]:
@@ -75,7 +75,7 @@ class Lag(Memory):
         within = (model.clock.hop,) * (model.clock.hop > 1)
         self._valid, self._inputs = DelayLine(delay, within, bool, False), {}
         for i, x in enumerate(model.graph.inputs if delay else ()):
-            shape = (*within, *x.shape[2:]) if x.timed else x.shape[1:]
+            shape = (*within, *x.shape[2:]) if x.is_sequence else x.shape[1:]
             dtype = numpy_dtype(x.dtype)
             self._inputs[i] = DelayLine(delay, shape, dtype, np.nan if dtype.kind == "f" else 0)
 
@@ -93,12 +93,12 @@ class Lag(Memory):
 
 
 def _check_standardizable(x: Signal) -> None:
-    if any(isinstance(layer, keras.layers.Masking) for layer in x.readers):
+    if any(isinstance(layer, keras.layers.Masking) for layer in x.consumers):
         raise ValueError(
             f"Expected no `Masking` layer on input '{x.name}', as a standardised reading could "
             "pass for its padding. Pass `mask=` to `learn`."
         )
-    if not x.timed:
+    if not x.is_sequence:
         raise ValueError(
             f"Expected input '{x.name}' to have a time axis, along which it can be "
             f"standardised. Received shape {x.shape}. Repeat it at each step."

@@ -111,7 +111,7 @@ class OnlineLearner(Keeper):
             _, batch, told = self._feed.inputs(batch, rows)
             batch = self._without_faults(batch)
             outputs, _ = self._windows.runner(batch, state, cut=False)
-            seen = pure.seen(state) if state else 0
+            seen = pure.hops_seen(state) if state else 0
             result = self._feed.predictions(outputs, batch, seen, rows, interval)
         self._tell(told)
         return result
@@ -137,7 +137,7 @@ class OnlineLearner(Keeper):
             inputs, present, told = feed.inputs(batch)
             present, objective = self._without_faults(present), windows.step.objective
             last = windows.runner.last_steps(present)
-            seen = windows.pure.seen(windows.state) if windows.state else 0
+            seen = windows.pure.hops_seen(windows.state) if windows.state else 0
             batch = read_targets(objective, present, targets, last, seen, feed.raw_targets)
             with self._turns.moving():  # All is checked.
                 feed.inputs, arrival = inputs, feed.arrival(batch)
@@ -162,7 +162,7 @@ class OnlineLearner(Keeper):
         Assign such a mapping to go on from it, as after a `reset` that ends there.
         """
         with self._turns.lock:
-            return reading.shown_state(self._windows.pure, self._windows.state)
+            return reading.state_to_dict(self._windows.pure, self._windows.state)
 
     @state.setter
     def state(self, state: Mapping[str, ArrayLike]) -> None:
@@ -186,7 +186,9 @@ class OnlineLearner(Keeper):
         if rows is None or not self._rows:
             self.state = {}
         else:
-            self._take(np.where(reading.kept_rows(rows, self._rows), range(self._rows), FRESH))
+            self._take(
+                np.where(reading.unselected_elements(rows, self._rows), range(self._rows), FRESH)
+            )
 
     def add_rows(self, count: int = 1) -> None:
         """Appends fresh rows to those that the first chunk has set."""
@@ -197,7 +199,7 @@ class OnlineLearner(Keeper):
 
     def remove_rows(self, rows: ArrayLike) -> None:
         """Drops the rows given by number or by one flag each. The others keep their order."""
-        if len(kept := np.flatnonzero(reading.kept_rows(rows, self._rows))):
+        if len(kept := np.flatnonzero(reading.unselected_elements(rows, self._rows))):
             self._take(kept)
         else:
             self.reset()
@@ -236,12 +238,12 @@ class OnlineLearner(Keeper):
         return reading.read_batch(self._windows.pure, chunk, mask, rows or None, raw)
 
     def _without_faults(self, batch: Batch) -> Batch:
-        if (faults := reading.faults_in(self._windows.pure, batch)) is None:
+        if (faults := reading.find_nonfinite_steps(self._windows.pure, batch)) is None:
             return batch
         hop = self._windows.pure.clock.hop
         whole = ", each with its hop" * (hop > 1)
-        self._tell([f"Skipping {reading.describe_faults(faults)}{whole}"])
-        return reading.without(self._windows.pure, batch, faults)
+        self._tell([f"Skipping {reading.describe_nonfinite(faults)}{whole}"])
+        return reading.mask_hops(self._windows.pure, batch, faults)
 
     @contextmanager
     def _opened(self, rows: int = 0) -> Iterator[tuple[Windows, Feed]]:

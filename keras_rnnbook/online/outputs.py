@@ -37,8 +37,11 @@ class Output(Memory):
     ) -> None:
         self.index, signal = index, model.graph.outputs[index]
         self._name, self._dtype = model.graph.output_names[index], accumulation_dtype(signal.dtype)
-        rate = model.clock.rate(signal.timing) if signal.timed else 1
-        self._rate, shape = rate, (rate,) * (rate > 1) + tuple(signal.shape[1 + signal.timed :])
+        rate = model.clock.steps_per_hop(signal.timing) if signal.is_sequence else 1
+        self._rate, shape = (
+            rate,
+            (rate,) * (rate > 1) + tuple(signal.shape[1 + signal.is_sequence :]),
+        )
         self.readings = Readings(math.prod(shape), handling) if handling.active else None
         self.errors = Errors(shape, delay)
         self.intervals = Intervals(shape, delay, coverage) if coverage else None
@@ -119,7 +122,7 @@ def measured(objective: Objective) -> dict[int, int]:
     found = {}
     for place, term in enumerate(objective.terms):
         signal = objective.model.graph.outputs[term.output]
-        shape = (2, 3)[: 1 + signal.timed] + tuple(signal.shape[1 + signal.timed :])
+        shape = (2, 3)[: 1 + signal.is_sequence] + tuple(signal.shape[1 + signal.is_sequence :])
         with suppress(tf.errors.InvalidArgumentError):  # A loss may assert a range.
             if None not in shape and is_distance(term.loss, shape):
                 found[place] = term.output
@@ -130,7 +133,7 @@ def counted_steps(model: PureModel, batch: Batch) -> np.ndarray:
     """Those that neither the batch's mask nor the model's own skips, `(batch, time)`."""
     valid = batch.mask
     for signal, x in zip(model.graph.inputs, batch.inputs, strict=True):
-        if signal.timed:
+        if signal.is_sequence:
             valid = valid & ~padded_steps(signal, x.reshape(*valid.shape, -1))
     return valid
 

@@ -58,7 +58,7 @@ class Program:
     ) -> None:
         self._step, self._period, self._late = step, period, late
         self._capacity = max(_STEPS // period, 1) * period
-        given = example.piece(0, len(example.mask), 0, self._capacity), np.int32(0), progress
+        given = example.padded_slice(0, len(example.mask), 0, self._capacity), np.int32(0), progress
         specs = map_tensors(lambda x: tf.TensorSpec(x.shape, x.dtype), given)
         self._run = _compat.trace_flat(self._windows, specs, step.model.use_xla)
 
@@ -69,7 +69,7 @@ class Program:
         for start in range(0, steps, self._capacity):
             size = min(self._capacity, steps - start)
             part = batch if size == steps else batch.map(itemgetter(np.s_[:, start : start + size]))
-            given = part.filled().piece(0, rows, 0, self._capacity).flat()
+            given = part.fill_masked_inputs().padded_slice(0, rows, 0, self._capacity).flatten()
             count = np.array(-(-size // self._period), np.int32)
             *flat, counts = self._run(*given, count, *progress.flat())
             state, influence, ahead, usual, outputs = partition(flat, [*sizes, len(flat)])
@@ -115,14 +115,14 @@ def learned(step: UpdateStep, before: TrainState, window: Batch) -> tuple[TrainS
     """The update for one window of a stream, in Python and in a file."""
     rows, steps = window.mask.shape
     # Noise that holds for a sequence is drawn for each window, as a stream never ends.
-    draws = step.model.draws(rows, steps)
+    draws = step.model.sample_noise(rows, steps)
     draws = map_tensors(lambda x: tf.repeat(x, steps // x.shape[1], axis=1), draws)
     # An output without a time axis is scored where it has a target, or else at the window's end.
     last = masks.last_step_mask(window.mask) & window.mask
     for y in summary_targets(step.objective, window):
         given = ~tf.reduce_all(tf.math.is_nan(y), axis=list(range(2, y.shape.rank)))
         last = masks.select(tf.reduce_any(given, axis=1), given, last)
-    return step(before, window._replace(draws=draws, last=[last]), rows, steps)
+    return step(before, window._replace(noise=draws, last_steps=[last]), rows, steps)
 
 
 def predicted(
@@ -130,7 +130,7 @@ def predicted(
 ) -> tuple[Tensors, State]:
     """The outputs without training noise, as a batch holds them, and a finite next state."""
     rows, steps = present.mask.shape
-    clean = model.apply(weights, present.blanked(), state, training=False)
+    clean = model.apply(weights, present.zero_masked_inputs(), state, training=False)
     after, _ = keep_finite_carry(Carry(state, []), Carry(clean.state, []), rows)
     return model.fold_outputs(clean.outputs, steps), after.state
 
@@ -140,8 +140,8 @@ def blank_batch(objective: Objective, rows: int, hops: int) -> Batch:
     model, targets = objective.model, []
 
     def full(signal: Signal, value: float, dtype: Any, last: int | None = None) -> np.ndarray:
-        rate = model.clock.rate(signal.timing) if signal.timed else 1
-        shape = (rows, hops, rate)[: 2 + (rate > 1)] + signal.shape[1 + signal.timed :]
+        rate = model.clock.steps_per_hop(signal.timing) if signal.is_sequence else 1
+        shape = (rows, hops, rate)[: 2 + (rate > 1)] + signal.shape[1 + signal.is_sequence :]
         return np.full((*shape[:-1], last) if last else shape, value, reading.numpy_dtype(dtype))
 
     for term in objective.terms:
@@ -156,7 +156,9 @@ def blank_batch(objective: Objective, rows: int, hops: int) -> Batch:
         )
     valid = np.zeros((rows, hops, model.clock.hop)[: 2 + (model.clock.hop > 1)], bool)
     inputs = [full(x, 0, x.dtype) for x in model.graph.inputs]
-    return Batch(inputs, [valid if x.timed else None for x in model.graph.inputs], targets=targets)
+    return Batch(
+        inputs, [valid if x.is_sequence else None for x in model.graph.inputs], targets=targets
+    )
 
 
 def joined(pieces: list[Arrays]) -> Arrays:
@@ -175,4 +177,4 @@ def changes_within_windows(batch: Batch, period: int) -> bool:
 def summary_targets(objective: Objective, batch: Batch) -> Tensors:
     """The targets of the outputs that have no time axis."""
     pairs = zip(objective.terms, batch.targets, strict=True)
-    return [y for term, y in pairs if not objective.model.graph.outputs[term.output].timed]
+    return [y for term, y in pairs if not objective.model.graph.outputs[term.output].is_sequence]

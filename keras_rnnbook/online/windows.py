@@ -67,7 +67,7 @@ class Windows:
         """Predicts the `present` steps, and learns from as many whose targets are `due`."""
         batch, steps, waiting = due, present.mask.shape[1], self._waiting
         if self.delay:
-            unknown = present.repeated()._replace(
+            unknown = present.repeat_over_time()._replace(
                 targets=[np.full_like(y, np.nan) for y in due.targets]
             )
             batch = due.map(lambda *both: np.concatenate(both), unknown)
@@ -104,7 +104,7 @@ class Windows:
     def position(self, rows: int) -> Position:
         pure, waiting = self.pure, self._waiting
         carry = self._carry or self.step.initial_carry(rows)._replace(
-            state=self._ahead or pure.zeros(rows)
+            state=self._ahead or pure.initial_state(rows)
         )
         # With no window yet, the steps of `_lead_in` are taken to wait.
         count = 0 if self._carry else -pure.clock.hops(self.delay) % self.period
@@ -143,7 +143,7 @@ class Windows:
             "seeds": self._seeds(),
         }
         arrays = {f"{k}/{i}": np.array(x) for k, xs in lists.items() for i, x in enumerate(xs)}
-        state = zip(self.pure.state, self.state, strict=False)
+        state = zip(self.pure.state_specs, self.state, strict=False)
         return arrays | {f"state/{name}": np.array(x) for name, x in state}
 
     def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
@@ -154,11 +154,13 @@ class Windows:
         pure, count = self.pure, len(self.pure.graph.inputs)
         if carry := list(map(tf.constant, listed("carry"))):
             self._check_carry(carry)
-            self._carry = Carry(list(map(tf.cast, carry, pure.dtypes)), carry[len(pure.state) :])
-        self._ahead = list(map(tf.cast, listed("ahead"), pure.dtypes))
+            self._carry = Carry(
+                list(map(tf.cast, carry, pure.state_dtypes)), carry[len(pure.state_specs) :]
+            )
+        self._ahead = list(map(tf.cast, listed("ahead"), pure.state_dtypes))
         self._usual = list(map(tf.constant, listed("usual")))
         if waiting := listed("waiting"):
-            valid = [waiting[-1] if x.timed else None for x in pure.graph.inputs]
+            valid = [waiting[-1] if x.is_sequence else None for x in pure.graph.inputs]
             self._waiting = Batch(waiting[:count], valid, targets=waiting[count:-1])
         self.state = reading.read_state(pure, _files.arrays_under(arrays, "state"))
         for variable, value in zip(self._seeds(), listed("seeds"), strict=True):

@@ -58,16 +58,16 @@ def gradient_flow(model: keras.Model, x: Data, y: Data, max_lag: int | None = No
     >>> rb.gradient_flow(model, np.ones((2, 20, 3)), np.zeros((2, 1))).norms["srn_h"].shape
     (19,)
     """
-    pure = PureModel(model, "`gradient_flow`", training=False).in_one_phase()
+    pure = PureModel(model, "`gradient_flow`", training=False).require_one_phase()
     max_lag = _checks.optional_integer("max_lag", max_lag)
     batch, objective = reading.read_finite_batch(pure, x), build_objective(model, pure)
     batch = read_targets(objective, batch, y, Runner(pure).last_steps(batch))
 
     def measure(batch: Batch) -> tuple[Tensors, tf.Tensor, tf.Tensor]:
-        values, zeros = pure.read_weights(), pure.zeros(batch.mask.shape[0])
+        values, zeros = pure.read_weights(), pure.initial_state(batch.mask.shape[0])
         valid, last = pure.valid_steps(batch), pure.last_steps(batch)
         targets = [masks.select(last, y, np.nan) for y in batch.targets]
-        steps = batch._replace(targets=targets, last=[last]).map(lambda x: split_time(x, 1))
+        steps = batch._replace(targets=targets, last_steps=[last]).map(lambda x: split_time(x, 1))
 
         def forward(state: State, step: Batch) -> tuple[State, State]:
             return pure.apply(values, step, state).state, state
@@ -95,10 +95,12 @@ def gradient_flow(model: keras.Model, x: Data, y: Data, max_lag: int | None = No
             valid & (masks.cumulative_lengths(valid) > 1),
         )
 
-    if not pure.state:
+    if not pure.state_specs:
         raise ValueError("Expected a model with a recurrent layer. This one has no state.")
     norms, lags, kept = map_tensors(np.array, _compat.function(measure)(batch))
     rows = np.bincount(lags[kept], minlength=1)[1:][:max_lag]
     means = [np.bincount(lags[kept], n[kept], 1)[1:][:max_lag] / rows for n in norms]
-    names = list(pure.state)[: -1 if pure.clock.latency else None]  # but the count of the warm-up
+    names = list(pure.state_specs)[
+        : -1 if pure.clock.latency else None
+    ]  # but the count of the warm-up
     return GradientFlow(np.arange(1, len(rows) + 1), dict(zip(names, means, strict=False)))

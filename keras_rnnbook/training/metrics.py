@@ -34,7 +34,9 @@ def go_by_window(model: keras.Model, pairing: Pairing, graph: Graph) -> Compiled
 
     def splits(i: int, metric: keras.Metric) -> bool:
         y = graph.outputs[i]
-        return i in scored and y.timed and _is_stepwise(metric, pairing.targets[i], y, sums=True)
+        return (
+            i in scored and y.is_sequence and _is_stepwise(metric, pairing.targets[i], y, sums=True)
+        )
 
     return found if all(splits(i, metric) for i, metric, _ in found) else None
 

@@ -10,7 +10,7 @@ import tensorflow as tf
 from keras_rnnbook import _compat
 from keras_rnnbook._types import State, Tensors, Values
 from keras_rnnbook.gradients import GradientSums, LossSum, PureModel
-from keras_rnnbook.graph import Batch, Computed, Signal
+from keras_rnnbook.graph import Batch, ChunkResult, Signal
 from keras_rnnbook.ops import add_nested, densify_gradients, map_tensors, masks
 from keras_rnnbook.training import losses, replicas
 from keras_rnnbook.training.target_formats import target_format
@@ -22,13 +22,14 @@ class Objective(NamedTuple):
     model: PureModel
     terms: list[_compat.LossTerm]
 
-    def scores(self, computed: Computed, window: Batch) -> list[LossSum]:
+    def scores(self, computed: ChunkResult, window: Batch) -> list[LossSum]:
         dtype, scores = self.model.dtype, []
         for term, y, weight in zip_longest(self.terms, window.targets, window.sample_weights):
             signal, output = self.model.graph.outputs[term.output], computed.outputs[term.output]
-            if not signal.timed:
+            if not signal.is_sequence:
                 y, weight = map_tensors(
-                    partial(masks.first_valid_step, mask=window.last[signal.phase]), (y, weight)
+                    partial(masks.first_valid_step, mask=window.last_steps[signal.phase]),
+                    (y, weight),
                 )
             else:
                 y, weight = (self._unfolded(x, signal) for x in (y, weight))
@@ -54,7 +55,7 @@ class Objective(NamedTuple):
         signal = model.graph.outputs[place]
         output = _compat.map_with_mask(output, partial(model.clock.unfold, timing=signal.timing))
         valid = masks.intersect(
-            model.mask_of(window, signal, model.seen(state)), _compat.get_mask(output)
+            model.mask_of(window, signal, model.hops_seen(state)), _compat.get_mask(output)
         )
         y, weight = (self._unfolded(x[i], signal) for x in (window.targets, window.sample_weights))
         return [y, _compat.replace_mask(output, valid), weight]
@@ -95,16 +96,16 @@ class Objective(NamedTuple):
 
     def _unfolded(self, x: tf.Tensor | None, signal: Signal) -> tf.Tensor | None:
         """A weight for each row has no steps within a hop."""
-        rate = self.model.clock.rate(signal.timing)
+        rate = self.model.clock.steps_per_hop(signal.timing)
         if x is not None and x.shape.rank == 2 and rate > 1:
             return tf.repeat(x, rate, axis=1)
         return self.model.clock.unfold(x, signal.timing)
 
-    def _scored(self, signal: Signal, window: Batch, computed: Computed) -> tf.Tensor:
+    def _scored(self, signal: Signal, window: Batch, computed: ChunkResult) -> tf.Tensor:
         """The steps at which a signal counts; or if it has no time axis, the rows."""
-        if signal.timed:
-            return self.model.mask_of(window, signal, computed.seen)
-        return tf.reduce_any(window.last[signal.phase], axis=1)
+        if signal.is_sequence:
+            return self.model.mask_of(window, signal, computed.hops_seen)
+        return tf.reduce_any(window.last_steps[signal.phase], axis=1)
 
     def _factors(self, scores: list[LossSum], rows: tf.Tensor) -> Iterator[tuple[tf.Tensor, float]]:
         """For each part, what makes its total into a loss, and that loss's weight."""

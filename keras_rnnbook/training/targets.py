@@ -10,7 +10,7 @@ import tensorflow as tf
 from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import Data, Mask, Shape
 from keras_rnnbook.gradients import PureModel
-from keras_rnnbook.graph import Batch, CausalModel, arrange, reading
+from keras_rnnbook.graph import Batch, CausalModel, match_names, reading
 from keras_rnnbook.training import ctc, losses
 from keras_rnnbook.training.losses import Pairing
 from keras_rnnbook.training.objective import Objective
@@ -38,7 +38,7 @@ def pair_by_step(model: keras.Model, causal: CausalModel, y: Data, weights: Data
         raise refuse(f"it did not get one target for each of the outputs {graph.output_names}")
     for term in pairing.terms:
         signal, target = graph.outputs[term.output], pairing.targets[term.output]
-        leading = 1 + signal.timed
+        leading = 1 + signal.is_sequence
         if ctc.is_ctc(term.loss):
             raise refuse(f"the loss '{term.loss.name}', CTC, aligns whole sequences")
         if len(target.shape) not in (len(signal.shape) - 1, len(signal.shape)):
@@ -88,7 +88,7 @@ def read_targets(
     """
     pure, graph, arrays = objective.model, objective.model.graph, []
     names = graph.output_names
-    given = [None] * len(names) if targets is None else arrange(targets, names, "targets")
+    given = [None] * len(names) if targets is None else match_names(targets, names, "targets")
     for place, (i, loss, *_) in enumerate(objective.terms):
         signal, what = graph.outputs[i], f"target '{names[i]}'"
         form = target_format(loss, signal)
@@ -101,7 +101,7 @@ def read_targets(
                 f"Expected the classes in {what} to lie in [0, {signal.shape[-1]}). Received "
                 f"{wrong[0]:g}. Mark a missing one with NaN."
             )
-    return batch._replace(targets=arrays).repeated()
+    return batch._replace(targets=arrays).repeat_over_time()
 
 
 def count_discarded_values(objective: Objective, batch: Batch) -> int:

@@ -13,7 +13,7 @@ from keras_rnnbook._types import Data
 from keras_rnnbook.engines import policy_for, use_policy
 from keras_rnnbook.gradients import BPTT, GradientMethod, methods
 from keras_rnnbook.graph import with_feature_axis
-from keras_rnnbook.graph.masking import check_counts, checked_ids
+from keras_rnnbook.graph.masking import assert_model_ids, check_integer_inputs
 from keras_rnnbook.training import class_weights, ctc, losses, replicas
 from keras_rnnbook.training.compilation import CompileState, compile_state, set_compile_state
 from keras_rnnbook.training.custom_loss import checked_loss
@@ -234,8 +234,8 @@ class Trainer(_compat.TrainerHooks, Storing):
     def _check_batch(self, data: Data) -> Data:
         """XLA would drop the checks of token ids from a compiled step."""
         x = keras.utils.unpack_x_y_sample_weight(self._complete_batch(data))[0]
-        check_counts(self, x)
-        if not (checks := checked_ids(self, x)):
+        check_integer_inputs(self, x)
+        if not (checks := assert_model_ids(self, x)):
             return data
         with tf.control_dependencies(checks):
             return keras.tree.map_structure(
@@ -265,7 +265,7 @@ class Trainer(_compat.TrainerHooks, Storing):
             )
         x = np.asarray(x) if listed else x
         flat = single and isinstance(x, np.ndarray) and x.ndim == 2
-        check_counts(self, x if flat else None)
+        check_integer_inputs(self, x if flat else None)
         return with_feature_axis(x, graph.inputs[0].shape) if graph and flat else x
 
 

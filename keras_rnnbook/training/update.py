@@ -118,7 +118,7 @@ class UpdateStep:
         return after, UpdateResult(y, valid, own.scores, sound, diverged)
 
     def initial_carry(self, rows: tf.Tensor | int) -> Carry:
-        return Carry(self.model.zeros(rows), self.gradient.influence.zeros(rows))
+        return Carry(self.model.initial_state(rows), self.gradient.influence.zeros(rows))
 
     def read_variables(self) -> tuple[Values, Values]:
         """The weights and the optimiser, as their variables hold them."""

@@ -48,7 +48,7 @@ class _Windowed:
         pure, pairing = self._pure, pair_by_step(self._model, self._pure, y, sample_weight)
         redraws = isinstance(self._model.gradient, BPTT)
         objective, data = Objective(pure, pairing.terms), Slicer(pure, x, pairing, redraws)
-        state, held = pure.zeros(data.height), self._held_state()
+        state, held = pure.initial_state(data.height), self._held_state()
         for i, variable in held.items():
             state[i] += tf.ensure_shape(variable.value, state[i].shape)
         weights, zero = pure.read_weights(), tf.zeros((), pure.dtype)
@@ -94,7 +94,7 @@ class _Windowed:
     ) -> tuple[Any, list[LossSum], dict[Signal, tf.Tensor]]:
         pure, clock, signals = self._pure, self._pure.clock, self._pure.graph.outputs
         size = clock.hops(window_size(self._model.gradient))
-        steps = replicas.largest(data.hops([x for x in pure.sequences if x.phase == phase]))
+        steps = replicas.largest(data.hops([x for x in pure.sequence_inputs if x.phase == phase]))
         count, masked = (steps + size - 1) // size, list[Mask]()
         by_window = metrics.go_by_window(self._model, pairing, pure.graph)
         wanted = _compat.has_metrics(self._model) and by_window is None
@@ -122,21 +122,21 @@ class _Windowed:
         carried, scores, stores = replicas.repeat(count, body, start)
         whole, outputs = [join_time(store.stack())[: data.rows] for store in stores], {}
         for j, given, y, mask in zip(own, masked, whole, whole[len(own) :], strict=False):
-            if (signal := signals[j]).timed:
-                end, timing = data.steps(signal.follows), signal.timing
+            if (signal := signals[j]).is_sequence:
+                end, timing = data.steps(signal.aligned_with), signal.timing
                 y = _compat.set_mask(y, None if given is None else mask)
                 y = _compat.map_with_mask(y, partial(clock.unfold, timing=timing))
                 outputs[signal] = _compat.map_with_mask(
-                    y, partial(clock.trimmed, timing=timing, length=end)
+                    y, partial(clock.trim, timing=timing, length=end)
                 )
             else:
-                outputs[signal] = masks.first_valid_step(y, data.batch.last[phase])
+                outputs[signal] = masks.first_valid_step(y, data.batch.last_steps[phase])
         return carried, scores, outputs
 
     def _held_state(self) -> dict[int, keras.Variable]:
         """The variables in which stateful layers keep pieces of the state, by their places."""
         held: dict[int, keras.Variable] = {}
-        for rule, places in self._pure.by_rule(range(len(self._pure.state))):
+        for rule, places in self._pure.split_by_rule(range(len(self._pure.state_specs))):
             if isinstance(rule.operation, Recurrent):
                 held.update(zip(places, rule.operation.states or [], strict=False))
         return held

@@ -109,7 +109,7 @@ def _endpoint(learner: OnlineLearner, samples: Data, steps: int | None, rows: in
 
 def _in_step(given: Tensors, signals: list[Signal], hop: int) -> Tensors:
     """The file fails unless all sequences span the same whole hops."""
-    given, (first, *others) = given.copy(), [i for i, x in enumerate(signals) if x.timed]
+    given, (first, *others) = given.copy(), [i for i, x in enumerate(signals) if x.is_sequence]
     for i in others:
         same = tf.shape(given[i])[1] * signals[i].timing.hop == tf.shape(given[first])[1]
         given[first] = with_length(

@@ -10,7 +10,7 @@ import tensorflow as tf
 from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import ArrayLike, Values
 from keras_rnnbook.export.endpoints import signature_keys, state_names
-from keras_rnnbook.graph import conform
+from keras_rnnbook.graph import read_array
 from keras_rnnbook.online.learner import OnlineLearner, opened, twin_of
 from keras_rnnbook.online.windows import Position
 from keras_rnnbook.ops import map_tensors
@@ -39,7 +39,7 @@ class Layout:
             variables = windows.pure.trainable, twin.model.optimizer.variables
             held = Held(windows.position(rows), *variables, feed.conditioning())
         self.start: Held = map_tensors(np.array, held)
-        self.started = _checks.unique_name("learner_started", windows.pure.state)
+        self.started = _checks.unique_name("learner_started", windows.pure.state_specs)
         self.specs = {self.started: tf.TensorSpec((rows, 1))}
         self._names: list[str | None] = []  # for each leaf; None if it never changes
         self._gapped: set[str] = set()
@@ -51,7 +51,7 @@ class Layout:
             name = "_".join(map(str, ["learner", *own])).replace("/", "_")
             shape = 1, x.size
             if own[0] == "state":  # as in a streaming file
-                name, shape = list(windows.pure.state)[own[1]], x.shape
+                name, shape = list(windows.pure.state_specs)[own[1]], x.shape
             self._names.append(name := _checks.unique_name(name, self.specs))
             dtype = x.dtype if x.dtype.kind == "f" and x.itemsize > 2 else "float32"
             self.specs[name] = tf.TensorSpec(shape, "int64" if x.dtype.kind in "iu" else dtype)
@@ -131,7 +131,7 @@ def _checked(given: dict[str, ArrayLike], layout: Layout) -> dict[str, np.ndarra
         )
     pieces = {}
     for key, (name, spec) in wanted.items():
-        pieces[name] = conform(found[key], f"'{key}'", tuple(spec.shape), spec.dtype)
+        pieces[name] = read_array(found[key], f"'{key}'", tuple(spec.shape), spec.dtype)
         if not np.isfinite(pieces[name]).all():
             raise ValueError(f"Expected '{key}' to be finite. Received NaN or infinity.")
     if not pieces[layout.started].all():

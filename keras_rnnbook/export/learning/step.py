@@ -60,18 +60,20 @@ class LearningStep:
         # In blocks of one step it is the same gradient, and has no loop under a tape.
         method = twin.model.gradient
         method = replace(method, block=1) if isinstance(method, RTRL) else method
-        varies = not all(x.timed for x in self.pure.graph.inputs)
+        varies = not all(x.is_sequence for x in self.pure.graph.inputs)
         objective = self.objective._replace(model=self.pure.hop_by_hop() if varies else self.pure)
         self._update = UpdateStep(twin.model, objective, skip_non_finite=True, method=method)
         self._predictor = self.pure
         if embeddings(model := twin.model):  # Every step is predicted before it is learned.
-            self._predictor = PureModel(model, self.pure.purpose, stand_in=checking_copies(model))
+            self._predictor = PureModel(
+                model, self.pure.purpose, substitution=checking_copies(model)
+            )
         self._values = [x.numpy() for x in self.pure.read_weights()]
 
     def __call__(self, inputs: Tensors, targets: Tensors, start: Held) -> tuple[Tensors, Held]:
         """A chunk's predictions, with zeros in the warm-up, and what is held after it."""
         pure, signals = self.pure, self.pure.graph.outputs
-        chunk, changing = pure.batch(inputs, None), self._changing(start)
+        chunk, changing = pure.make_batch(inputs, None), self._changing(start)
         with use_policy(_Untaped(portable=True)), standard_operations():
             last = self._last_steps(chunk, start) if pure.has_summaries else None
             spread = list(map(partial(self._spread, last), self.objective.terms, targets))
@@ -89,7 +91,9 @@ class LearningStep:
                 [y.dtype for y in signals],
             )
         outputs = [
-            pure.clock.unfold(y, signal.timing) if signal.timed else masks.first_valid_step(y, last)
+            pure.clock.unfold(y, signal.timing)
+            if signal.is_sequence
+            else masks.first_valid_step(y, last)
             for signal, y in zip(signals, outputs, strict=True)
         ]
         return outputs, self._with(start, after)
@@ -106,9 +110,11 @@ class LearningStep:
         for place, output in feed.outputs.items():
             y: Any = Traced(outputs[output.index])
             outputs[output.index] = tensor(output.in_units(y, arrival.reads[place]), y.dtype)
-        timings = [y.timing if y.timed else Timing(pure.clock.hop) for y in pure.graph.outputs]
+        timings = [
+            y.timing if y.is_sequence else Timing(pure.clock.hop) for y in pure.graph.outputs
+        ]
         outputs = list(map(pure.clock.unfold, outputs, timings))
-        outputs = pure.present(outputs, present, pure.seen(position.state), cut=False)
+        outputs = pure.hide_warm_up(outputs, present, pure.hops_seen(position.state), cut=False)
         outputs = list(map(pure.clock.fold, outputs, timings))
 
         window, full = self._window(position, due), position.count + 1 == self.period
@@ -136,7 +142,7 @@ class LearningStep:
         inputs = _raw(hop.inputs, feed.inputs.readings)
         targets = _raw(hop.targets, feed.raw_targets)
         feed.inputs, present, _ = feed.inputs(hop._replace(inputs=inputs, targets=targets))
-        return reading.without(self.pure, present, reading.faulty_steps(self.pure, present))
+        return reading.mask_hops(self.pure, present, reading.nonfinite_steps(self.pure, present))
 
     def _window(self, position: Position, due: Batch) -> Batch:
         """The steps that wait, the new one, and then masked ones without a target."""
@@ -185,22 +191,22 @@ class LearningStep:
 
         dtypes = [*(x.dtype for x in self.pure.graph.inputs), tf.bool]
         _, (*inputs, valid) = self._by_hop(body, self._changing(start.feed), chunk, None, dtypes)
-        timed = [valid if x.timed else None for x in self.pure.graph.inputs]
-        return self.pure.last_steps(Batch(inputs, timed).blanked())
+        timed = [valid if x.is_sequence else None for x in self.pure.graph.inputs]
+        return self.pure.last_steps(Batch(inputs, timed).zero_masked_inputs())
 
     def _by_hop(
         self, body: Callable[..., Any], carry: T, chunk: Batch, flags: Any, dtypes: list[Any]
     ) -> tuple[T, Tensors]:
         signals, clock = self.pure.graph.inputs, self.pure.clock
         valid = tf.ones((self._rows, 1, clock.hop)[: 2 + (clock.hop > 1)], tf.bool)
-        timed = [x if s.timed else None for s, x in zip(signals, chunk.inputs, strict=True)]
+        timed = [x if s.is_sequence else None for s, x in zip(signals, chunk.inputs, strict=True)]
 
         def step(carry: T, row: Any) -> tuple[T, Tensors]:
             xs, ys, flag = map_tensors(
                 lambda x: tf.ensure_shape(x, [self._rows, *x.shape[1:]])[:, None], row
             )
             xs = [whole if x is None else x for x, whole in zip(xs, chunk.inputs, strict=True)]
-            hop = Batch(xs, [valid if s.timed else None for s in signals], targets=ys)
+            hop = Batch(xs, [valid if s.is_sequence else None for s in signals], targets=ys)
             carry, results = body(carry, hop, flag)
             return carry, [tf.squeeze(y, 1) for y in results]
 
@@ -215,7 +221,7 @@ class LearningStep:
         """A target as a batch holds it."""
         signal = self.pure.graph.outputs[term.output]
         y = y[..., None] if y.shape.rank < len(signal.shape) else y
-        if signal.timed:
+        if signal.is_sequence:
             return self.pure.clock.fold(y, signal.timing)
         return masks.select(last, y[:, None], tf.constant(np.nan, y.dtype))
 
@@ -240,7 +246,7 @@ def _raw(arrays: Sequence[Traced], places: Collection[int]) -> list[Traced]:
 
 
 def _filled(window: Batch) -> Batch:
-    """As `Batch.filled` does for arrays."""
+    """As `Batch.fill_masked_inputs` does for arrays."""
     if (size := window.mask.shape.num_elements()) == 1:  # Then all is valid, and no step need ask.
         return window._replace(masks=map_tensors(tf.ones_like, window.masks))
 

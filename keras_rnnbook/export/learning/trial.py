@@ -15,7 +15,7 @@ from keras_rnnbook.export.hops import with_lead
 from keras_rnnbook.export.learning.state import Layout
 from keras_rnnbook.export.report import ExportError
 from keras_rnnbook.export.samples import Case, Samples
-from keras_rnnbook.graph import Signal, arrange, conform
+from keras_rnnbook.graph import Signal, match_names, read_array
 from keras_rnnbook.online.learner import OnlineLearner, opened, twin_of
 from keras_rnnbook.trials import Nudge
 
@@ -49,7 +49,7 @@ class Trial:
             self._pure, self._terms = self._windows.pure, self._windows.step.objective.terms
         self._learner, self._layout, self._signals, self._specs = learner, layout, signals, specs
         self._rows = specs[0].shape[0]
-        self._steps = next(s.shape[1] for s, x in zip(specs, signals, strict=True) if x.timed)
+        self._steps = next(s.shape[1] for s, x in zip(specs, signals, strict=True) if x.is_sequence)
         self._given = None if samples is None else self._read(samples)
         self._ends: dict[str, Arrays] = {}  # the weights that each side came to
         self._known = _compat.Cache()
@@ -108,12 +108,16 @@ class Trial:
 
     def _chunks(self, data: Arrays) -> list[Arrays]:
         length, hop = self._length(data), self._pure.clock.hop
-        cuts = range(0, length + 1, self._steps) if self._steps else self._pure.clock.cuts(length)
-        if not (self._steps or all(x.timed for x in self._pure.graph.outputs)):
+        cuts = (
+            range(0, length + 1, self._steps)
+            if self._steps
+            else self._pure.clock.uneven_chunk_edges(length)
+        )
+        if not (self._steps or all(x.is_sequence for x in self._pure.graph.outputs)):
             cuts = range(0, length + 1, hop)  # Each chunk gives one update at most.
         return [
             [
-                x[:, start // s.timing.hop : stop // s.timing.hop] if s.timed else x
+                x[:, start // s.timing.hop : stop // s.timing.hop] if s.is_sequence else x
                 for s, x in zip(self._signals, data, strict=True)
             ]
             for start, stop in pairwise(cuts)
@@ -121,13 +125,13 @@ class Trial:
 
     def _joined(self, parts: list[Arrays]) -> Arrays:
         pairs = zip(self._pure.graph.outputs, *parts, strict=True)
-        return [np.hstack(ys) if signal.timed else np.stack(ys, 1) for signal, *ys in pairs]
+        return [np.hstack(ys) if signal.is_sequence else np.stack(ys, 1) for signal, *ys in pairs]
 
     def _length(self, data: Arrays) -> int:
-        return next(x.shape[1] for s, x in zip(self._signals, data, strict=True) if s.timed)
+        return next(x.shape[1] for s, x in zip(self._signals, data, strict=True) if s.is_sequence)
 
     def _shape(self, signal: Signal, spec: tf.TensorSpec, time: Any) -> tuple[Any, ...]:
-        return (self._rows, time, *spec.shape[2:]) if signal.timed else tuple(spec.shape)
+        return (self._rows, time, *spec.shape[2:]) if signal.is_sequence else tuple(spec.shape)
 
     def _read(self, samples: Data) -> Arrays:
         if not isinstance(samples, tuple) or len(samples) != 2:
@@ -136,19 +140,19 @@ class Trial:
                 f"takes them. Received: {type(samples).__name__}"
             )
         graph = self._pure.graph
-        targets = arrange(samples[1], graph.output_names, "targets")
+        targets = match_names(samples[1], graph.output_names, "targets")
         flat = graph.flatten_inputs(samples[0]) + [targets[term.output] for term in self._terms]
         data = []
         for signal, spec, x in zip(self._signals, self._specs, flat, strict=True):
             shape = self._shape(signal, spec, "time")
-            data.append(conform(x, f"samples of '{signal.name}'", shape, spec.dtype))
+            data.append(read_array(x, f"samples of '{signal.name}'", shape, spec.dtype))
         if self._length(data) < (unit := self._steps or self._pure.clock.hop):
             raise ValueError(
                 f"Expected samples of at least {unit} steps. Received {self._length(data)}."
             )
         length = self._length(data) // unit * unit
         pairs = zip(self._signals, data, strict=True)
-        return [x[:, : length // s.timing.hop] if s.timed else x for s, x in pairs]
+        return [x[:, : length // s.timing.hop] if s.is_sequence else x for s, x in pairs]
 
     def _made_up(self) -> Arrays:
         """Random inputs and targets, at the level that the feed has had, and with gaps."""
@@ -160,7 +164,7 @@ class Trial:
         rows = np.arange(1, self._rows + 1) % 3
         inputs = Samples(self._learner.model, None).made_up(3, length)
         data = [
-            x[rows, :length] if s.timed else x[rows]
+            x[rows, :length] if s.is_sequence else x[rows]
             for s, x in zip(self._signals, inputs, strict=False)
         ]
         for signal, spec in list(zip(self._signals, self._specs, strict=True))[len(data) :]:
@@ -168,7 +172,7 @@ class Trial:
             if y.ndim < len(signal.shape):  # classes
                 y = np.floor(y * signal.shape[-1])
             y = y.astype(spec.dtype.as_numpy_dtype)
-            if signal.timed:
+            if signal.is_sequence:
                 y[:, 6::7] = np.nan
             data.append(y)
         readings = self._feed.inputs.readings | {
@@ -185,7 +189,7 @@ class Trial:
 
 def _with_warm_up(signal: Signal, y: np.ndarray, length: int) -> np.ndarray:
     """The learner leaves out the steps for which the file gives zeros."""
-    if not signal.timed:
+    if not signal.is_sequence:
         return y
     missing = length // signal.timing.hop - y.shape[1]
     return with_lead(y, missing)

@@ -3,5 +3,10 @@
 Each call gets a rule that gives, at the valid steps, what the call gives on the unpadded sequence.
 """
 
-from keras_rnnbook.graph.masking.calling import MaskedCall, call_graph, check_counts, checked_ids
+from keras_rnnbook.graph.masking.model_call import (
+    MaskedCall,
+    assert_model_ids,
+    call_graph,
+    check_integer_inputs,
+)
 from keras_rnnbook.graph.masking.trial import quiet_masks

@@ -10,13 +10,13 @@ import tensorflow as tf
 from keras_rnnbook import _compat
 from keras_rnnbook._types import Tensors
 from keras_rnnbook.graph.calls import Signal, Signals, signals
-from keras_rnnbook.graph.masking.rules import KEPT, MaskRule, Training, steps_of
+from keras_rnnbook.graph.masking.base import KEPT, MaskRule, Training, step_mask_of
 from keras_rnnbook.ops import masks
 
 _SCORED = (-2, -1)  # the axes of the scores that hold the queries and the values
 
 
-class Attending(MaskRule):
+class AttentionRule(MaskRule):
     """A causal mask or a sliding window counts positions, so then the valid steps are packed."""
 
     def steps(self, output: Signal) -> Hashable:
@@ -31,14 +31,14 @@ class Attending(MaskRule):
     def masked(self, xs: Tensors, training: Training) -> Tensors:
         given = dict(zip(self.call.inputs, xs, strict=True))
         query, value, *_ = (given[x] for x in self._sequences)
-        if not self._counts_positions(steps_of(query) is steps_of(value)):
+        if not self._counts_positions(step_mask_of(query) is step_mask_of(value)):
             # Keras takes the masks off the tensors that it is given.
-            xs = [_compat.set_mask(tf.identity(x), steps_of(x)) for x in xs]
+            xs = [_compat.set_mask(tf.identity(x), step_mask_of(x)) for x in xs]
             y, *scores = self.run(xs, training)
-            return [_compat.replace_mask(y, steps_of(query)), *scores]
-        valid = [masks.materialize(steps_of(x), x) for x in (query, value)]
+            return [_compat.replace_mask(y, step_mask_of(query)), *scores]
+        valid = [masks.materialize(step_mask_of(x), x) for x in (query, value)]
         y, *scores = self._on_packed(xs, valid, training)
-        y = _compat.set_mask(_along(1, masks.unpack, y, valid[0]), steps_of(query))
+        y = _compat.set_mask(_along(1, masks.unpack, y, valid[0]), step_mask_of(query))
         return [y, *(_along_both(masks.unpack, x, valid) for x in scores)]
 
     def _on_packed(self, xs: Tensors, valid: Tensors, training: Training) -> Tensors:

@@ -8,9 +8,9 @@ import tensorflow as tf
 
 from keras_rnnbook import _compat, trials
 from keras_rnnbook._types import Arrays
-from keras_rnnbook.graph.masking.layout import Layout
-from keras_rnnbook.graph.masking.readers import Readers
-from keras_rnnbook.graph.masking.rules import MaskRule, steps_of
+from keras_rnnbook.graph.masking.base import MaskRule, step_mask_of
+from keras_rnnbook.graph.masking.inner_layers import InnerLayers
+from keras_rnnbook.graph.masking.layout import SequenceLayout
 from keras_rnnbook.graph.masking.trial import Lengths, Masks, Trial, all_valid
 from keras_rnnbook.graph.timing import window_of
 from keras_rnnbook.layers.stock import is_stock_recurrent
@@ -30,7 +30,7 @@ class Example(NamedTuple):
 class Examples:
     """One for each mode and range of values in which the call is finite, and not random."""
 
-    def __init__(self, trial: Trial, layout: Layout, readers: Readers) -> None:
+    def __init__(self, trial: Trial, layout: SequenceLayout, readers: InnerLayers) -> None:
         self._trial, self._layout, self._readers = trial, layout, readers
         operation = trial.call.operation
         self._tolerance = trials.tolerance(operation, [x.dtype for x in trial.call.inputs])
@@ -86,7 +86,7 @@ class Examples:
                 padded[i][masks[i]] = xs[i].reshape(-1, *xs[i].shape[2:])
 
         def nudged(nudge: trials.Nudge) -> Arrays:
-            moved = [x if self._readers.vocabulary(i) else nudge(x) for i, x in enumerate(xs)]
+            moved = [x if self._readers.vocabulary_size(i) else nudge(x) for i, x in enumerate(xs)]
             return self._trial.attempt(self._truth, moved, sequences, training) or expected
 
         return Example(padded, masks, training, expected, nudged)
@@ -103,7 +103,7 @@ class Examples:
         """A flag is True, as it may be a mask, and no id is 0."""
         xs = self._trial.ones(lengths)
         for i, x in enumerate(self._trial.call.inputs):
-            ids = self._readers.vocabulary(i)
+            ids = self._readers.vocabulary_size(i)
             if ids or tf.as_dtype(x.dtype).is_integer:
                 drawn = trials.made_up(xs[i].shape, x.dtype, domain, generator, ids and ids - 1)
                 xs[i] = drawn + xs[i]
@@ -113,9 +113,9 @@ class Examples:
 
     def _padding(self, junk: np.ndarray, place: int) -> np.ndarray:
         """Some of it lies beyond the valid values, so that a maximum or a minimum shows it."""
-        if place in self._readers.marks or junk.dtype == bool:
-            return np.full_like(junk, self._readers.marks.get(place, False))
-        if self._readers.vocabulary(place) or not tf.as_dtype(junk.dtype).is_floating:
+        if place in self._readers.padding_values or junk.dtype == bool:
+            return np.full_like(junk, self._readers.padding_values.get(place, False))
+        if self._readers.vocabulary_size(place) or not tf.as_dtype(junk.dtype).is_floating:
             return junk
         factors = (1.1, 0.1) if junk.min() > 0 else (3, -3)
         return (junk * np.where(np.indices(junk.shape)[1] % 2, *factors)).astype(junk.dtype)
@@ -129,7 +129,7 @@ class Examples:
         for y, axes in zip(ys, self._layout.axes, strict=True):
             if y is None:
                 continue
-            rows, own = list(np.asarray(y)) if axes else [], steps_of(y)
+            rows, own = list(np.asarray(y)) if axes else [], step_mask_of(y)
             for axis, group in axes.items():
                 kept = masks[self._layout.groups[group][0]]
                 if axis == 1:  # On unpadded inputs, a mask that Keras has handed on may not fit.

@@ -13,18 +13,18 @@ import tensorflow as tf
 from keras_rnnbook._types import Shape
 from keras_rnnbook.graph.calls import Call, Signal, Signals
 from keras_rnnbook.graph.masking.trial import Lengths, Trial
-from keras_rnnbook.graph.masking.windows import Length
+from keras_rnnbook.graph.masking.windows import LengthMap
 
 SEVERAL = -1  # in the place of a group, for an axis that grows with more than one
 _LENGTHS = (6, 3, 60, 960)  # in the order in which they are tried
 _STRIDES = (*range(1, 9), *(2**n for n in range(4, 13)))
 
 
-class Layout(NamedTuple):
+class SequenceLayout(NamedTuple):
     steps: int  # a length that the call takes
     groups: list[list[int]]  # the places of the sequences; those of one length form a group
     axes: list[dict[int, int]]  # for each output, the group with which each of its axes grows
-    lengths: list[Length]  # for each output, how long its axis 1 is
+    lengths: list[LengthMap]  # for each output, how long its axis 1 is
 
     def sequences(self) -> Lengths:
         return {i: self.steps for group in self.groups for i in group}
@@ -35,7 +35,7 @@ class Layout(NamedTuple):
         return None if group == SEVERAL else group
 
 
-def layout_of(trial: Trial) -> Layout | None:
+def layout_of(trial: Trial) -> SequenceLayout | None:
     """None if the call takes no two lengths."""
     for places in _guesses(trial.call.inputs):
         declared = {trial.call.inputs[i].shape[1] for i in places} - {None}
@@ -66,7 +66,7 @@ def carries_nan(call: Call) -> bool:
 
 def _guesses(inputs: Signals) -> list[list[int]]:
     """Sets of inputs that may be the sequences, the likeliest first."""
-    if known := [i for i, x in enumerate(inputs) if x.timed and x.shape[1] != 1]:
+    if known := [i for i, x in enumerate(inputs) if x.is_sequence and x.shape[1] != 1]:
         return [known]
     wide = [i for i, x in enumerate(inputs) if len(x.shape) > 1]
     vectors = [i for i in wide if len(inputs[i].shape) > 2]
@@ -81,7 +81,7 @@ def _sizes(trial: Trial, lengths: Lengths) -> list[Shape]:
     return [] if ys is None else [tuple(getattr(y, "shape", ())) for y in keras.tree.flatten(ys)]
 
 
-def _measured(trial: Trial, places: list[int], steps: int) -> Layout:
+def _measured(trial: Trial, places: list[int], steps: int) -> SequenceLayout:
     base = dict.fromkeys(places, steps)
 
     def sizes(group: list[int], length: int) -> list[Shape]:
@@ -94,14 +94,14 @@ def _measured(trial: Trial, places: list[int], steps: int) -> Layout:
     groups = [unit for unit in units if units[1:] and sizes(unit, 2 * steps)]
     groups += filter(None, [[i for unit in units if unit not in groups for i in unit]])
     short = _sizes(trial, base)
-    axes, lengths = [dict[int, int]() for _ in short], [Length()] * len(short)
+    axes, lengths = [dict[int, int]() for _ in short], [LengthMap()] * len(short)
     for g, group in enumerate(groups):
         for k, (before, after) in enumerate(zip(short, sizes(group, 2 * steps), strict=False)):
             grown = [axis for axis, n in enumerate(before) if n != after[axis]]
             axes[k].update({axis: SEVERAL if axis in axes[k] else g for axis in grown})
             if 1 in grown and (before[1], after[1]) != (steps, 2 * steps):
                 lengths[k] = _fitted(partial(size, group, k), steps)
-    return Layout(2 * steps, groups, axes, lengths)
+    return SequenceLayout(2 * steps, groups, axes, lengths)
 
 
 def _with_their_masks(call: Call, places: list[int]) -> list[list[int]]:
@@ -115,7 +115,7 @@ def _with_their_masks(call: Call, places: list[int]) -> list[list[int]]:
     return list(units.values())
 
 
-def _fitted(size: Callable[[int], int], start: int) -> Length:
+def _fitted(size: Callable[[int], int], start: int) -> LengthMap:
     """From the next two lengths at which the size rises."""
 
     def rise(n: int) -> int:
@@ -126,4 +126,4 @@ def _fitted(size: Callable[[int], int], start: int) -> Length:
     first = rise(start)
     second = rise(first)
     up, down = max(size(second) - size(first), 1), second - first
-    return Length(up, size(first) * down - first * up, down)
+    return LengthMap(up, size(first) * down - first * up, down)

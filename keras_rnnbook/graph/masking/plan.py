@@ -8,13 +8,13 @@ from typing import NamedTuple
 import keras
 
 from keras_rnnbook.graph.calls import Call, Graph, Signal, Signals
+from keras_rnnbook.graph.masking.base import KEPT, MaskRule, RecurrentRule, RefusingRule
+from keras_rnnbook.graph.masking.inner_layers import holds_embeddings, makes_masks
 from keras_rnnbook.graph.masking.layout import carries_nan
-from keras_rnnbook.graph.masking.readers import holds_embeddings, makes_masks
 from keras_rnnbook.graph.masking.reductions import NEUTRAL
-from keras_rnnbook.graph.masking.rulebook import known_rule
-from keras_rnnbook.graph.masking.rules import KEPT, MaskRule, Recurrence, Refusal
-from keras_rnnbook.graph.masking.windows import Picked
-from keras_rnnbook.graph.per_step import axes_of, full_key, is_per_step, is_stock, selects_steps
+from keras_rnnbook.graph.masking.table import known_rule
+from keras_rnnbook.graph.masking.windows import IndexRule
+from keras_rnnbook.graph.operations import axes_of, full_key, is_per_step, is_stock, selects_steps
 from keras_rnnbook.layers.masking import MaskNaN
 from keras_rnnbook.layers.time_distributed import is_time_distributed
 
@@ -24,7 +24,7 @@ class Timeline(NamedTuple):
     changes: tuple[Hashable, ...] = ()  # the strides and the like that have moved them since
 
 
-class Plan:
+class MaskPlan:
     """A masker speaks for the inputs that it reads, and so also for their other readers."""
 
     def __init__(self, graph: Graph, opaque: Callable[[Call], MaskRule]) -> None:
@@ -33,7 +33,7 @@ class Plan:
         self.makers: dict[Signal, MaskRule] = {}
         for call in graph.calls:
             inner = makes_masks(call.operation) or holds_embeddings(call.operation)
-            if inner or any(x.timed for x in call.inputs):
+            if inner or any(x.is_sequence for x in call.inputs):
                 self._add(known_rule(call) or opaque(call))
             else:
                 self._add(MaskRule(call))
@@ -49,7 +49,7 @@ class Plan:
     def _add(self, rule: MaskRule) -> None:
         self.rules.append(rule)
         for i in rule.searched:
-            rule.call.inputs[i].timed = True
+            rule.call.inputs[i].is_sequence = True
         for y in rule.call.outputs:
             self.makers[y] = rule
             sources, change = rule.sources(y), rule.steps(y)
@@ -58,8 +58,8 @@ class Plan:
             own = [self.timelines[x] for x in sources if x in self.timelines and x.shape[1] != 1]
             changes = min((x.changes for x in own), key=len, default=(y,))
             inputs = frozenset(x for line in own if line.changes == changes for x in line.inputs)
-            y.timed = True
-            if isinstance(rule, Picked):
+            y.is_sequence = True
+            if isinstance(rule, IndexRule):
                 y.shape = (y.shape[0], y.shape[1] or rule.size, *y.shape[2:])
             self.timelines[y] = Timeline(inputs, changes + (change,) * (change != KEPT))
 
@@ -68,7 +68,11 @@ class Plan:
         wanted, found = {x for r in self.rules if r.one_length for x in _sequences(r)}, []
         for rule in reversed(self.rules):
             declared = all(x.shape[1] for x in _sequences(rule))
-            if wanted.intersection(rule.call.outputs) and declared and not isinstance(rule, Picked):
+            if (
+                wanted.intersection(rule.call.outputs)
+                and declared
+                and not isinstance(rule, IndexRule)
+            ):
                 found.append(rule)
                 wanted.update(_sequences(rule))
         return found
@@ -127,11 +131,11 @@ class Plan:
 
     def _final(self, rule: MaskRule, fixed: bool) -> MaskRule:
         # No unpadded sequence reaches a layer that takes one length, so Keras has the last word.
-        if fixed and not (rule.searched or isinstance(rule, Recurrence) or rule.per_step):
+        if fixed and not (rule.searched or isinstance(rule, RecurrentRule) or rule.per_step):
             return MaskRule(rule.call)
         strays = {y: axes for y in rule.call.outputs if (axes := rule.strays(y))}
         if not fixed and any(map(self._is_mixed, strays, strays.values())):
-            return Refusal(
+            return RefusingRule(
                 rule.call,
                 "moves steps to a later axis, where no mask can follow them, and the model works "
                 "along it. Use the first output of one of Keras's attention layers, or put this "
@@ -163,7 +167,7 @@ def ancestors(rules: list[MaskRule], ends: Iterable[Signal]) -> list[MaskRule]:
 
 
 def _sequences(rule: MaskRule) -> Signals:
-    return [x for x in rule.call.inputs if x.timed]
+    return [x for x in rule.call.inputs if x.is_sequence]
 
 
 def _on_all_steps(rule: MaskRule) -> MaskRule:
@@ -179,7 +183,7 @@ def _reduces_heads(call: Call, strays: set[int]) -> bool:
     """Whether it reduces over axis 1 alone, where that is of a fixed size and holds no steps."""
     x = call.inputs[0]
     reduces = is_stock(call.operation) and type(call.operation).__name__ in NEUTRAL
-    heads = not x.timed and 1 - len(x.shape) not in strays
+    heads = not x.is_sequence and 1 - len(x.shape) not in strays
     return reduces and heads and axes_of(call) == [1]
 
 

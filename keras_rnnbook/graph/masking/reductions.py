@@ -8,9 +8,15 @@ import tensorflow as tf
 from keras_rnnbook._compat import map_prediction, replace_mask
 from keras_rnnbook._types import Tensors
 from keras_rnnbook.graph.calls import Call, Signal
-from keras_rnnbook.graph.masking.rules import KEPT, MaskRule, Training, bare, blanked
+from keras_rnnbook.graph.masking.base import (
+    KEPT,
+    MaskRule,
+    Training,
+    without_masks,
+    zero_masked_steps,
+)
 from keras_rnnbook.graph.masking.windows import lowest
-from keras_rnnbook.graph.per_step import axes_of
+from keras_rnnbook.graph.operations import axes_of
 from keras_rnnbook.ops import accumulation_dtype, masks
 
 _NEUTRAL = {
@@ -23,7 +29,7 @@ NEUTRAL = {kind: value for kinds, value in _NEUTRAL.items() for kind in kinds.sp
 _KEEP_THE_SHAPE = ("Cumprod", "Cumsum", "LogSoftmax", "Softmax")
 
 
-class Reduction(MaskRule):
+class NeutralFillRule(MaskRule):
     """Where all that it would read is masked, it gives zero."""
 
     def __init__(self, call: Call, kind: str, axes: list[int]) -> None:
@@ -36,7 +42,7 @@ class Reduction(MaskRule):
 
     def masked(self, xs: Tensors, training: Training) -> Tensors:
         mask: tf.Tensor = self.mask(xs)
-        x, *others = bare(xs)
+        x, *others = without_masks(xs)
         across = [axis for axis in self.axes if axis < mask.shape.rank]
         if not across:
             return [replace_mask(self.run([x, *others], training)[0], mask)]
@@ -45,7 +51,7 @@ class Reduction(MaskRule):
         unmasked = {"mask": None} if "mask" in self.call.kwargs else {}
         (y,) = self.run([x, *others], training, **unmasked)
         if self.kind in _KEEP_THE_SHAPE:
-            return [replace_mask(blanked(y, mask), mask)]
+            return [replace_mask(zero_masked_steps(y, mask), mask)]
         keeps_axes = y.shape.rank == x.shape.rank
         valid = tf.cast(
             masks.expand_to_rank(mask, x.shape.rank), accumulation_dtype(_floating(y.dtype))
@@ -65,18 +71,18 @@ def reduction(call: Call) -> MaskRule | None:
         return None
     if len(call.inputs) > 1 and call.inputs[1].shape != call.inputs[0].shape[:2]:
         return None  # a mask of something else than steps
-    return Reduction(call, kind, axes_of(call))
+    return NeutralFillRule(call, kind, axes_of(call))
 
 
 def global_pooling(call: Call) -> MaskRule:
     kind = "Max" if "Max" in type(call.operation).__name__ else "Mean"
-    return Reduction(call, kind, list(range(1, len(call.inputs[0].shape) - 1)))
+    return NeutralFillRule(call, kind, list(range(1, len(call.inputs[0].shape) - 1)))
 
 
 def activation(call: Call) -> MaskRule | None:
     """Where the last axis is time, a softmax weighs the steps."""
     if call.operation.activation is keras.activations.softmax:
-        return Reduction(call, "Softmax", [len(call.inputs[0].shape) - 1])
+        return NeutralFillRule(call, "Softmax", [len(call.inputs[0].shape) - 1])
     return None
 
 

@@ -14,7 +14,7 @@ import tensorflow as tf
 from keras_rnnbook import _checks, _compat, trials
 from keras_rnnbook._types import Arrays, T, Tensors
 from keras_rnnbook.graph.calls import Call
-from keras_rnnbook.graph.masking.rules import MaskRule
+from keras_rnnbook.graph.masking.base import MaskRule
 
 Lengths = dict[int, int]  # of the inputs at some places
 Masks = dict[int, np.ndarray]  # likewise
@@ -80,7 +80,7 @@ class Trial:
         return found
 
     def outputs(self, xs: Arrays, sequences: Collection[int]) -> Any:
-        """Nested as the call nests them, for inputs whose steps are all valid."""
+        """InnerPaddingGuard as the call nests them, for inputs whose steps are all valid."""
 
         def run() -> Any:
             args, kwargs = self.plain.arguments(self.tensors(xs, all_valid(xs, sequences)), False)

@@ -13,13 +13,13 @@ import tensorflow as tf
 from keras_rnnbook._compat import replace_mask, set_mask
 from keras_rnnbook._types import Tensors
 from keras_rnnbook.graph.calls import Call, Signal, signals
-from keras_rnnbook.graph.masking.rules import KEPT, MaskRule, Training, mask_of, steps_of
-from keras_rnnbook.graph.per_step import axes_of, padded_steps, time_key, time_margins
+from keras_rnnbook.graph.masking.base import KEPT, MaskRule, Training, mask_of, step_mask_of
+from keras_rnnbook.graph.operations import axes_of, padded_steps, time_key, time_margins
 from keras_rnnbook.graph.timing import window_of
 from keras_rnnbook.ops import accumulation_dtype, masks, pad_to
 
 
-class Length(NamedTuple):
+class LengthMap(NamedTuple):
     """A call gives `(n * up + shift) // down` steps for `n`."""
 
     up: int = 1
@@ -42,7 +42,7 @@ class Length(NamedTuple):
 
         An output moves back by as many steps as the padding before its last input would give.
         """
-        if self == Length():
+        if self == LengthMap():
             return mask
         rows, n, outputs = tf.shape(mask)[0], masks.lengths(mask)[:, None], tf.range(size)[None]
         last = tf.maximum(tf.minimum(self.needed(outputs + 1), n) - 1, 0)
@@ -54,22 +54,22 @@ class Length(NamedTuple):
         return tf.reshape(hits[:-1] > 0, [rows, size])
 
 
-def windowed(span: int, stride: int) -> Length:
-    return Length(1, stride - span, stride)
+def windowed(span: int, stride: int) -> LengthMap:
+    return LengthMap(1, stride - span, stride)
 
 
-class Packed(MaskRule):
+class PackedRule(MaskRule):
     """For a call on one sequence that does not read past its end, or reads zeros there."""
 
-    def __init__(self, call: Call, length: Length) -> None:
+    def __init__(self, call: Call, length: LengthMap) -> None:
         super().__init__(call)
         self.length = length
 
     def steps(self, output: Signal) -> Hashable:
-        return KEPT if self.length == Length() else self.length
+        return KEPT if self.length == LengthMap() else self.length
 
     def masked(self, xs: Tensors, training: Training) -> Tensors:
-        x, mask = xs[self.data[0]], steps_of(xs[self.data[0]])
+        x, mask = xs[self.data[0]], step_mask_of(xs[self.data[0]])
         packed = masks.pack(masks.select(mask_of(x), x), mask)
         ys = self.on_packed(packed, masks.lengths(mask), xs, training)
         placed = self.length.placed(mask, tf.shape(ys[0])[1])
@@ -82,7 +82,7 @@ class Packed(MaskRule):
         return self.run([x if i == self.data[0] else own for i, own in enumerate(xs)], training)
 
 
-class Centred(Packed):
+class SamePaddingRule(PackedRule):
     """A window with `padding="same"`. How far that pads a row's start depends on its length."""
 
     def __init__(self, call: Call, span: int, stride: int) -> None:
@@ -112,7 +112,7 @@ class Centred(Packed):
         return [tf.cast(tf.math.divide_no_nan(_widened(y), _widened(share)), y.dtype)]
 
 
-class Picked(MaskRule):
+class IndexRule(MaskRule):
     """`x[:, key]` for a key that counts from just one end. That end is packed."""
 
     def __init__(self, call: Call, key: int | slice, from_end: bool) -> None:
@@ -124,7 +124,7 @@ class Picked(MaskRule):
         return None if isinstance(self.key, int) else repr(self.key)
 
     def masked(self, xs: Tensors, training: Training) -> Tensors:
-        x, mask = masks.select(mask_of(xs[0]), xs[0]), steps_of(xs[0])
+        x, mask = masks.select(mask_of(xs[0]), xs[0]), step_mask_of(xs[0])
         turned = masks.reverse if self.from_end else tf.identity
         (y,) = self.run([turned(masks.pack(turned(x), turned(mask)))], training)
         if isinstance(self.key, int):
@@ -133,16 +133,16 @@ class Picked(MaskRule):
         return [set_mask(y, valid[:, self.key])]
 
 
-class Reversed(MaskRule):
+class ReverseRule(MaskRule):
     def steps(self, output: Signal) -> Hashable:
         return "reversed"
 
     def masked(self, xs: Tensors, training: Training) -> Tensors:
         (y,) = self.run([replace_mask(xs[0], None)], training)
-        return [set_mask(y, masks.reverse(steps_of(xs[0])))]
+        return [set_mask(y, masks.reverse(step_mask_of(xs[0])))]
 
 
-class Chained(MaskRule):
+class TimeConcatRule(MaskRule):
     """Sequences that are joined end to end."""
 
     def steps(self, output: Signal) -> Hashable:
@@ -150,7 +150,7 @@ class Chained(MaskRule):
 
     def masked(self, xs: Tensors, training: Training) -> Tensors:
         (y,) = self.run([replace_mask(x, None) for x in xs], training)
-        parts = [masks.materialize(steps_of(xs[i]), xs[i]) for i in self.data]
+        parts = [masks.materialize(step_mask_of(xs[i]), xs[i]) for i in self.data]
         return [replace_mask(y, tf.concat(parts, axis=1))]
 
 
@@ -161,8 +161,12 @@ def sliding(call: Call) -> MaskRule | None:
         return None
     span, stride = window
     if layer.padding != "same":
-        return Packed(call, windowed(1 if layer.padding == "causal" else span, stride))
-    return None if isinstance(layer, keras.layers.STFTSpectrogram) else Centred(call, span, stride)
+        return PackedRule(call, windowed(1 if layer.padding == "causal" else span, stride))
+    return (
+        None
+        if isinstance(layer, keras.layers.STFTSpectrogram)
+        else SamePaddingRule(call, span, stride)
+    )
 
 
 def transposed(call: Call) -> MaskRule | None:
@@ -170,22 +174,22 @@ def transposed(call: Call) -> MaskRule | None:
     if not (window := window_of(layer)) or layer.output_padding is not None:
         return None
     span, stride = window
-    return Packed(call, Length(stride, max(span - stride, 0) * (layer.padding == "valid")))
+    return PackedRule(call, LengthMap(stride, max(span - stride, 0) * (layer.padding == "valid")))
 
 
 def repeating(call: Call) -> MaskRule | None:
     if getattr(call.operation, "interpolation", "nearest") != "nearest":
         return None
-    return Packed(call, Length(keras.tree.flatten(call.operation.size)[0]))
+    return PackedRule(call, LengthMap(keras.tree.flatten(call.operation.size)[0]))
 
 
 def cropping(call: Call) -> MaskRule:
-    return Packed(call, Length(1, -int(time_margins(call.operation.cropping).sum())))
+    return PackedRule(call, LengthMap(1, -int(time_margins(call.operation.cropping).sum())))
 
 
 def zero_padding(call: Call) -> MaskRule | None:
     steps = padded_steps(call)
-    return None if steps is None else Packed(call, Length(1, int(steps.sum())))
+    return None if steps is None else PackedRule(call, LengthMap(1, int(steps.sum())))
 
 
 def reshaping(call: Call) -> MaskRule | None:
@@ -194,29 +198,29 @@ def reshaping(call: Call) -> MaskRule | None:
     if None in before + after or not (free or prod(before) == prod(after)):
         return None
     up, down = prod(before), prod(after)
-    return Packed(call, Length(up // gcd(up, down), 0, down // gcd(up, down)))
+    return PackedRule(call, LengthMap(up // gcd(up, down), 0, down // gcd(up, down)))
 
 
 def slicing(call: Call) -> MaskRule | None:
     if isinstance(key := time_key(call), int):
-        return Picked(call, key, key < 0)
+        return IndexRule(call, key, key < 0)
     if key is None or (key.step or 1) < 0:
-        return Reversed(call) if key == slice(None, None, -1) else None
+        return ReverseRule(call) if key == slice(None, None, -1) else None
     start, stride = key.start or 0, key.step or 1
     if start >= 0 and (key.stop is None or key.stop < 0):
-        return Packed(call, windowed(start + 1 - (key.stop or 0), stride))
+        return PackedRule(call, windowed(start + 1 - (key.stop or 0), stride))
     if start >= 0:
-        return Picked(call, key, False)
-    return Picked(call, key, True) if stride == 1 and (key.stop or 0) <= 0 else None
+        return IndexRule(call, key, False)
+    return IndexRule(call, key, True) if stride == 1 and (key.stop or 0) <= 0 else None
 
 
 def flipping(call: Call) -> MaskRule | None:
-    return Reversed(call) if (axes := axes_of(call)) and 1 in axes and 0 not in axes else None
+    return ReverseRule(call) if (axes := axes_of(call)) and 1 in axes and 0 not in axes else None
 
 
 def chaining(call: Call) -> MaskRule | None:
     constants = len(keras.tree.flatten(call.args[:1])) != len(signals(call.args[:1]))
-    return Chained(call) if axes_of(call) == [1] and not constants else None
+    return TimeConcatRule(call) if axes_of(call) == [1] and not constants else None
 
 
 def lowest(*dtypes: tf.DType) -> tf.Tensor:

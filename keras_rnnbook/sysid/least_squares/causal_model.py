@@ -12,7 +12,7 @@ import tensorflow as tf
 from keras_rnnbook import _compat
 from keras_rnnbook._types import ArrayLike, Arrays, Data, State, Tensors, Values
 from keras_rnnbook.gradients import MEMORY_LIMIT, Block, ExactInfluence, PureModel
-from keras_rnnbook.graph import Batch, Runner, arrange, reading
+from keras_rnnbook.graph import Batch, Runner, match_names, reading
 from keras_rnnbook.ops import masks, pad_to, scan, swap_batch_time
 
 # The Jacobian is formed for this many samples, in so many rows, at a time.
@@ -64,7 +64,7 @@ class LeastSquares:
         model, graph, columns = self.pure, self.pure.graph, []
         batch = reading.read_finite_batch(model, x)
         last, (rows, steps) = self._runner.last_steps(batch), batch.mask.shape
-        given = arrange(y, graph.output_names, "targets")
+        given = match_names(y, graph.output_names, "targets")
         for signal, own in zip(graph.outputs, given, strict=True):
             target = reading.read_target(
                 model, replace(signal, dtype="float64"), own, "targets", batch, last
@@ -73,10 +73,14 @@ class LeastSquares:
         targets = np.concatenate(columns, axis=2)
         if np.isinf(targets).any() or np.isnan(targets).all():
             raise ValueError("Expected finite targets, or NaN for some that are missing.")
-        start = reading.read_state(model, {} if state is None else state) or model.zeros(rows)
+        start = reading.read_state(model, {} if state is None else state) or model.initial_state(
+            rows
+        )
         if start and len(start[0]) != rows:
             raise ValueError(f"Expected a state of {rows} rows. Received {len(start[0])}.")
-        return Observed(batch._replace(targets=[targets]).repeated(), list(map(np.array, start)))
+        return Observed(
+            batch._replace(targets=[targets]).repeat_over_time(), list(map(np.array, start))
+        )
 
     def residuals(self, weights: np.ndarray, data: Observed) -> np.ndarray:
         """`output - target` in the shape of the targets, and zero where there is none."""
@@ -109,7 +113,7 @@ class LeastSquares:
             state = [pad_to(tf.constant(piece[row : row + rows]), rows, 0) for piece in data.state]
             influence = self._influence.zeros(rows) if jacobian else []
             for step in range(0, steps, span):
-                piece = data.batch.piece(row, rows, step, span).map(tf.constant)
+                piece = data.batch.padded_slice(row, rows, step, span).map(tf.constant)
                 length = tf.constant(min(steps - step, span))
                 state, influence, sums = self._piece(values, state, influence, piece, length)
                 yield np.s_[row : row + rows, step : step + span], sums
@@ -117,7 +121,7 @@ class LeastSquares:
     def _run(
         self, values: Values, state: State, influence: Tensors, piece: Batch, length: tf.Tensor
     ) -> tuple[State, Tensors, Tensors]:
-        width = sum(spec.shape[1] for spec in self.pure.state.values())
+        width = sum(spec.shape[1] for spec in self.pure.state_specs.values())
 
         def step(carry: tuple[State, Tensors], row: Batch) -> tuple[tuple[State, Tensors], Tensors]:
             (state, influence), targets = carry, row.targets[0]

@@ -9,39 +9,41 @@ import tensorflow as tf
 from keras_rnnbook import _checks, _compat, trials
 from keras_rnnbook._types import Tensors
 from keras_rnnbook.graph.calls import Call, Graph, Signal, Signals
-from keras_rnnbook.graph.masking import feeding
+from keras_rnnbook.graph.masking import strategies
+from keras_rnnbook.graph.masking.base import KEPT, MaskRule, RefusingRule, Training, mask_of
 from keras_rnnbook.graph.masking.examples import Examples
-from keras_rnnbook.graph.masking.guided import Guided
-from keras_rnnbook.graph.masking.layout import SEVERAL, Layout, layout_of
-from keras_rnnbook.graph.masking.readers import Readers, has_own_masks
-from keras_rnnbook.graph.masking.rules import KEPT, MaskRule, Refusal, Training, mask_of
+from keras_rnnbook.graph.masking.inner_layers import InnerLayers, has_own_masks
+from keras_rnnbook.graph.masking.intercepting import InterceptStrategy
+from keras_rnnbook.graph.masking.layout import SEVERAL, SequenceLayout, layout_of
 from keras_rnnbook.graph.masking.trial import Trial
-from keras_rnnbook.graph.masking.windows import Length
-from keras_rnnbook.graph.per_step import is_product
+from keras_rnnbook.graph.masking.windows import LengthMap
+from keras_rnnbook.graph.operations import is_product
 from keras_rnnbook.graph.timing import window_of
 from keras_rnnbook.ops import masks
 
 Way = Callable[[Call], MaskRule]
 
 
-class Opaque(MaskRule):
+class UnknownCallRule(MaskRule):
     """Each trial waits until its result is needed."""
 
-    def __init__(self, call: Call, masked_graph: Callable[[Graph], feeding.Run]) -> None:
+    def __init__(self, call: Call, masked_graph: Callable[[Graph], strategies.Run]) -> None:
         super().__init__(call)
-        self._opened: Way = partial(feeding.Opened, masked_graph=masked_graph)
+        self._opened: Way = partial(strategies.TraceStrategy, masked_graph=masked_graph)
 
     @cached_property
     def trial(self) -> Trial:
         return Trial(self.call)
 
     @cached_property
-    def layout(self) -> Layout | None:
+    def layout(self) -> SequenceLayout | None:
         return layout_of(self.trial)
 
     @property
     def one_length(self) -> bool:  # type: ignore[override]
-        return not self.layout and None not in [x.shape[1] for x in self.call.inputs if x.timed]
+        return not self.layout and None not in [
+            x.shape[1] for x in self.call.inputs if x.is_sequence
+        ]
 
     @property
     def per_step(self) -> bool:  # type: ignore[override]
@@ -53,7 +55,7 @@ class Opaque(MaskRule):
         if not self.sources(output):
             return None
         length = self.layout.lengths[self.call.outputs.index(output)]
-        return KEPT if length == Length() else length
+        return KEPT if length == LengthMap() else length
 
     def sources(self, output: Signal) -> Signals:
         if not self.layout:
@@ -71,7 +73,7 @@ class Opaque(MaskRule):
 
     @property
     def searched(self) -> list[int]:
-        return list(self._readers.marks)
+        return list(self._readers.padding_values)
 
     def find(self, xs: Tensors, place: int) -> tf.Tensor:
         return self._readers.find(xs, place)
@@ -88,16 +90,16 @@ class Opaque(MaskRule):
         return super().__call__(xs, training)
 
     @cached_property
-    def _readers(self) -> Readers:
-        return Readers(self.call, self.layout.sequences() if self.layout else {})
+    def _readers(self) -> InnerLayers:
+        return InnerLayers(self.call, self.layout.sequences() if self.layout else {})
 
     @cached_property
     def _way(self) -> MaskRule:
         layout = self.layout
         if not layout or any(SEVERAL in axes.values() for axes in layout.axes):
-            if self.one_length or reads_masks(self.operation) or self.call.within:
+            if self.one_length or reads_masks(self.operation) or self.call.owner:
                 return MaskRule(self.call)
-            return Refusal(
+            return RefusingRule(
                 self.call,
                 f"cannot be tried on sequences of other lengths. {_advice(self.operation)}",
             )
@@ -106,39 +108,43 @@ class Opaque(MaskRule):
             if examples.confirm(way(self.trial.call)):
                 return way(self.call)
         if not examples and self._splits_by_row(layout):  # It is random, so only this is sure.
-            return feeding.RowByRow(self.call, layout, self._readers.marks)
+            return strategies.PerElementStrategy(self.call, layout, self._readers.padding_values)
         if examples.has_side_effects:
-            return Refusal(
+            return RefusingRule(
                 self.call,
                 "gives other outputs, losses or metrics on a padded sequence. Let its `call` take "
                 "a `mask`, and heed that in all three",
             )
-        return Refusal(
+        return RefusingRule(
             self.call, f"gives other results on a padded sequence. {_advice(self.operation)}"
         )
 
-    def _ways(self, layout: Layout) -> Iterator[Way]:
-        def way(kind: type[feeding.WithMasks]) -> Way:
-            return partial(kind, layout=layout, marks=self._readers.marks)
+    def _ways(self, layout: SequenceLayout) -> Iterator[Way]:
+        def way(kind: type[strategies.PassMasksStrategy]) -> Way:
+            return partial(kind, layout=layout, marks=self._readers.padding_values)
 
         # A trial is short, so a window that is known to be there gets its own rule if it can.
         windows = any(map(window_of, trials.layers_of(self.operation)))
         if windows or self._readers.hides_a_masker:
             yield self._opened
-        if all(length == Length() for length in layout.lengths):
+        if all(length == LengthMap() for length in layout.lengths):
             if len(layout.groups) == 1 and all(axes == {1: 0} for axes in layout.axes):
-                yield way(feeding.StepByStep)
-            yield way(feeding.WithZeros if is_product(self.operation) else feeding.WithMasks)
+                yield way(strategies.PerStepStrategy)
+            yield way(
+                strategies.ZeroFillStrategy
+                if is_product(self.operation)
+                else strategies.PassMasksStrategy
+            )
         if trials.holds_users_code(self.operation):
             yield self._opened
         if len(layout.groups) == 1 and trials.layers_of(self.operation)[1:]:
-            yield way(Guided)
+            yield way(InterceptStrategy)
         if all(set(axes) <= {1} for axes in layout.axes):
-            yield way(feeding.PaddedRight)
+            yield way(strategies.PadRightStrategy)
         if self._splits_by_row(layout):
-            yield way(feeding.RowByRow)
+            yield way(strategies.PerElementStrategy)
 
-    def _splits_by_row(self, layout: Layout) -> bool:
+    def _splits_by_row(self, layout: SequenceLayout) -> bool:
         stepped = all(set(axes) <= {1} for axes in layout.axes)
         return stepped and not trials.held_states(self.operation)
 

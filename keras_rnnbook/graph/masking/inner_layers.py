@@ -11,8 +11,8 @@ import tensorflow as tf
 from keras_rnnbook import _checks, trials
 from keras_rnnbook._types import Arrays, Tensors
 from keras_rnnbook.graph.calls import Call
-from keras_rnnbook.graph.ids import checked, looks_up
-from keras_rnnbook.graph.masking.stepwise import is_masker, unpadded
+from keras_rnnbook.graph.ids import assert_known_ids, looks_up
+from keras_rnnbook.graph.masking.per_step import is_masking_layer, unpadded
 from keras_rnnbook.graph.masking.trial import Lengths, Trial
 from keras_rnnbook.layers.masking import MaskNaN
 from keras_rnnbook.ops import masks
@@ -27,22 +27,22 @@ class Reader(NamedTuple):
         return xs[self.place] if self.column is None else xs[self.place][..., self.column]
 
 
-class Readers:
+class InnerLayers:
     def __init__(self, call: Call, sequences: Lengths) -> None:
         self._operation, parts = call.operation, trials.layers_of(call.operation)
         lookups = list(filter(looks_up, parts))
-        watched = list(dict.fromkeys([*filter(is_masker, parts[1:]), *lookups]))
+        watched = list(dict.fromkeys([*filter(is_masking_layer, parts[1:]), *lookups]))
         found = _watch(call, watched, sequences) if watched else []
-        self._maskers = [x for x in found if is_masker(x.layer) and x.place in sequences]
+        self._maskers = [x for x in found if is_masking_layer(x.layer) and x.place in sequences]
         self._embeddings = [x for x in found if x.layer in lookups]
         # Whether a masker reads what the call has computed, so that only the call knows its mask.
-        self.hides_a_masker = bool({*filter(is_masker, watched)} - {x.layer for x in found})
+        self.hides_a_masker = bool({*filter(is_masking_layer, watched)} - {x.layer for x in found})
         # For each input in whose values it finds padding, a value that marks it.
-        self.marks = {x.place: _mark(x.layer) for x in self._maskers}
-        if not self.marks and has_own_masks(call.operation) and [*sequences] == [0]:
-            self.marks = self._own_mark(Trial(call), sequences)
+        self.padding_values = {x.place: _mark(x.layer) for x in self._maskers}
+        if not self.padding_values and has_own_masks(call.operation) and [*sequences] == [0]:
+            self.padding_values = self._own_mark(Trial(call), sequences)
 
-    def vocabulary(self, place: int) -> int | None:
+    def vocabulary_size(self, place: int) -> int | None:
         return min((x.layer.input_dim for x in self._embeddings if x.place == place), default=None)
 
     def find(self, xs: Tensors, place: int) -> tf.Tensor:
@@ -54,7 +54,7 @@ class Readers:
     def checked(self, xs: Tensors) -> Tensors:
         xs = list(xs)
         for layer, place, column in self._embeddings:
-            xs[place] = checked(layer, xs[place], column)
+            xs[place] = assert_known_ids(layer, xs[place], column)
         return xs
 
     def _own_mark(self, trial: Trial, sequences: Lengths) -> dict[int, float]:
@@ -78,7 +78,7 @@ class Readers:
 
 def has_own_masks(operation: object) -> bool:
     """Whether it has a user's `compute_mask`, or that of a masker whose `call` is another."""
-    if not isinstance(operation, keras.Layer) or is_masker(operation):
+    if not isinstance(operation, keras.Layer) or is_masking_layer(operation):
         return False
     inherited = isinstance(operation, keras.layers.Masking | MaskNaN)
     inherited |= isinstance(operation, keras.layers.Embedding) and operation.mask_zero
@@ -87,7 +87,7 @@ def has_own_masks(operation: object) -> bool:
 
 def makes_masks(operation: object) -> bool:
     """Whether a mask may start within it."""
-    return any(is_masker(x) or has_own_masks(x) for x in trials.layers_of(operation))
+    return any(is_masking_layer(x) or has_own_masks(x) for x in trials.layers_of(operation))
 
 
 def holds_embeddings(operation: object) -> bool:

@@ -10,14 +10,14 @@ from keras_rnnbook import _compat
 from keras_rnnbook._types import Mask, Shape, State
 from keras_rnnbook.engines import Context
 from keras_rnnbook.graph.calls import Call, Signal
-from keras_rnnbook.graph.per_step import axes_of, time_key
-from keras_rnnbook.graph.rules import Rule, flat_steps
+from keras_rnnbook.graph.operations import axes_of, time_key
+from keras_rnnbook.graph.rules.base import StreamRule, flat_steps
 from keras_rnnbook.layers.masking import accumulate_totals, mean_from_totals
 from keras_rnnbook.layers.streamable import StreamResult
 from keras_rnnbook.ops import accumulation_dtype, masks
 
 
-class SummaryRule(Rule):
+class ReductionRule(StreamRule):
     """Keeps each feature's summary so far, and makes the call on that as a sequence of one step.
 
     So the call itself sees to its other axes, to `keepdims` and to its dtype.
@@ -26,13 +26,13 @@ class SummaryRule(Rule):
     def __init__(self, call: Call, kind: str) -> None:
         super().__init__(call)
         self.inputs, self.kind = call.inputs[:1], kind
-        self.exact_state = kind in ("mean", "sum")  # float32 counts to 2^24 only
+        self.float64_state = kind in ("mean", "sum")  # float32 counts to 2^24 only
 
     def keeps_time(self, output: Signal) -> bool:
         return False
 
     def stream_state(self, input_shape: Shape, /, **options: object) -> Mapping[str, int]:
-        if self.exact_state:
+        if self.float64_state:
             return {"sum": self.step_size(), "count": 1}
         return {self.kind: self.step_size()} | ({} if self.kind == "last" else {"started": 1})
 
@@ -46,7 +46,7 @@ class SummaryRule(Rule):
                 mask, _compat.get_mask(x) if own is None else tf.cast(own, tf.bool)
             )
         steps = tf.cast(flat_steps(x), accumulation_dtype(self.call.outputs[0].dtype))
-        if self.exact_state:
+        if self.float64_state:
             state = accumulate_totals(steps, state, mask)
             value = mean_from_totals(*state) if self.kind == "mean" else state[0]
         else:
@@ -69,18 +69,18 @@ class SummaryRule(Rule):
         return [masks.select(started, best), tf.cast(started, x.dtype)]
 
 
-def global_pooling(call: Call) -> Rule:
-    return SummaryRule(call, "max" if "Max" in type(call.operation).__name__ else "mean")
+def global_pooling(call: Call) -> StreamRule:
+    return ReductionRule(call, "max" if "Max" in type(call.operation).__name__ else "mean")
 
 
-def reduction(call: Call) -> Rule | None:
+def reduction(call: Call) -> StreamRule | None:
     """`keras.ops.mean` and its kin, over time but not over rows."""
     operation, axes = call.operation, axes_of(call)
     kind = type(operation).__name__.lower().removeprefix("a")
-    return SummaryRule(call, kind) if 1 in axes and 0 not in axes else None
+    return ReductionRule(call, kind) if 1 in axes and 0 not in axes else None
 
 
-def last_step(call: Call) -> Rule | None:
+def last_step(call: Call) -> StreamRule | None:
     """`x[:, -1]` or `x[:, -1:]`."""
     key = time_key(call)
-    return SummaryRule(call, "last") if key in (-1, slice(-1, None)) else None
+    return ReductionRule(call, "last") if key in (-1, slice(-1, None)) else None

@@ -12,7 +12,14 @@ from keras_rnnbook._compat import get_mask, replace_mask
 from keras_rnnbook._types import Mask, Tensors
 from keras_rnnbook.graph.calls import AttachMask, Signal, Signals
 from keras_rnnbook.graph.ids import embedding_of
-from keras_rnnbook.graph.masking.rules import KEPT, MaskRule, Training, bare, blanked, mask_of
+from keras_rnnbook.graph.masking.base import (
+    KEPT,
+    MaskRule,
+    Training,
+    mask_of,
+    without_masks,
+    zero_masked_steps,
+)
 from keras_rnnbook.layers import time_distributed
 from keras_rnnbook.layers.masking import MaskNaN
 from keras_rnnbook.ops import masks
@@ -25,7 +32,7 @@ _SINGULAR = """
 _MERGES = ("Add", "Average", "Maximum", "Minimum", "Multiply", "Subtract")
 
 
-class PerStep(MaskRule):
+class PerStepRule(MaskRule):
     """Treats each step alone, so its output has the mask of its inputs."""
 
     per_step = joins = True
@@ -39,13 +46,13 @@ class PerStep(MaskRule):
         shown = [i for i in self.data if single or self.call.inputs[i].shape[1:2] != (1,)]
         carried = [mask_of(xs[i]) for i in shown]
         if (mask := reduce(masks.union, carried, None)) is None:
-            return self.run(bare(xs), training)
+            return self.run(without_masks(xs), training)
         if self._is_singular:
             xs = with_stand_ins(xs, self.data, mask, training)
         ys = self._outputs(xs, carried, training)
         fitting = [fitted(mask, xs[self.data[0]], y) for y in ys]
         if self._is_singular:
-            ys = list(map(blanked, ys, fitting))
+            ys = list(map(zero_masked_steps, ys, fitting))
         if self._makes_masks:
             fitting = list(map(masks.intersect, fitting, map(get_mask, ys)))
         return list(map(replace_mask, ys, fitting))
@@ -61,7 +68,7 @@ class PerStep(MaskRule):
                 return self.run(xs, training)
         elif self._reads_masks or len(self.data) < len(xs):
             return self.run(xs, training)
-        return self.run(bare(xs), training)
+        return self.run(without_masks(xs), training)
 
     @cached_property
     def _reads_masks(self) -> bool:
@@ -84,7 +91,7 @@ class PerStep(MaskRule):
         )
 
 
-class Masker(PerStep):
+class MaskingLayerRule(PerStepRule):
     """`MaskNaN`, `Masking` or an embedding with `mask_zero`: it finds padding by its value."""
 
     @property
@@ -109,7 +116,7 @@ class Masker(PerStep):
     unmasked = masked
 
 
-def is_masker(operation: object) -> bool:
+def is_masking_layer(operation: object) -> bool:
     embedding = embedding_of(operation)
     return type(operation) in (MaskNaN, keras.layers.Masking) or bool(
         embedding and embedding.mask_zero

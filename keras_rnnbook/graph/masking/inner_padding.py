@@ -7,12 +7,12 @@ from keras_rnnbook import _compat, trials
 from keras_rnnbook._types import Arrays, Tensors
 from keras_rnnbook.engines import current_policy
 from keras_rnnbook.graph.masking import reductions
-from keras_rnnbook.graph.masking.distributed import Distributed
-from keras_rnnbook.graph.masking.opaque import reads_masks
-from keras_rnnbook.graph.masking.rules import MaskRule, Training, mask_of, refusal
-from keras_rnnbook.graph.masking.stepwise import PerStep
+from keras_rnnbook.graph.masking.base import MaskRule, Training, mask_of, refusal
+from keras_rnnbook.graph.masking.per_step import PerStepRule
+from keras_rnnbook.graph.masking.time_distributed import TimeDistributedRule
 from keras_rnnbook.graph.masking.trial import Trial
-from keras_rnnbook.graph.per_step import is_stock
+from keras_rnnbook.graph.masking.unknown_calls import reads_masks
+from keras_rnnbook.graph.operations import is_stock
 from keras_rnnbook.ops import masks
 from keras_rnnbook.ops.assertions import with_assertion
 
@@ -23,15 +23,18 @@ def padded_within(rule: MaskRule, xs: Tensors) -> list[int]:
     return [i for i, rank in ranks.items() if None in rule.call.inputs[i].shape[2:rank]]
 
 
-class Nested:
+class InnerPaddingGuard:
     """Makes a call on such inputs. Unless it can leave their padding out, they must have none."""
 
     def __init__(self, rule: MaskRule, places: list[int]) -> None:
         call, self._places = rule.call, places
-        stock = type(rule) is PerStep and is_stock(rule.operation)
+        stock = type(rule) is PerStepRule and is_stock(rule.operation)
         reduces = stock and type(rule.operation).__name__ in reductions.NEUTRAL
         self._rule = (reductions.reduction(call) if reduces else None) or rule
-        known = isinstance(self._rule, reductions.Reduction | Distributed) or rule.searched
+        known = (
+            isinstance(self._rule, reductions.NeutralFillRule | TimeDistributedRule)
+            or rule.searched
+        )
         self._follows = known or reads_masks(rule.operation) or self._treats_each_alone(rule)
 
     def __call__(self, xs: Tensors, training: Training) -> Tensors:

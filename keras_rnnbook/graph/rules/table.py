@@ -5,15 +5,15 @@ from collections.abc import Callable
 import keras
 
 from keras_rnnbook import _checks, trials
-from keras_rnnbook.graph import summaries, windows
 from keras_rnnbook.graph.calls import Call
-from keras_rnnbook.graph.per_step import family_of, is_declared, is_per_step, is_stock
-from keras_rnnbook.graph.rules import (
+from keras_rnnbook.graph.operations import family_of, is_declared, is_per_step, is_stock
+from keras_rnnbook.graph.rules import reductions, windows
+from keras_rnnbook.graph.rules.base import (
     LayerRule,
     NoiseRule,
     NormalizationRule,
-    OverriddenRule,
-    Rule,
+    OverriddenCallRule,
+    StreamRule,
     unwrap,
 )
 from keras_rnnbook.graph.tracing import NOISE
@@ -22,33 +22,33 @@ from keras_rnnbook.layers.stock import find_conversion_obstacle, is_stock_recurr
 from keras_rnnbook.layers.streamable import NotCausalError, Streamable
 
 # For stock operations, by their exact class: a subclass may compute anything.
-_FAMILIES: dict[str, Callable[[Call], Rule | None]] = {
+_FAMILIES: dict[str, Callable[[Call], StreamRule | None]] = {
     "Conv DepthwiseConv SeparableConv AveragePooling MaxPooling STFTSpectrogram": windows.sliding,
     "Cropping": windows.cropping,
     "ZeroPadding Pad": windows.zero_padding,
     "Reshape": windows.reshaping,
-    "GlobalAveragePooling GlobalMaxPooling": summaries.global_pooling,
-    "Amax Amin Max Mean Min Sum": summaries.reduction,
-    "GetItem": lambda call: summaries.last_step(call) or windows.slicing(call),
+    "GlobalAveragePooling GlobalMaxPooling": reductions.global_pooling,
+    "Amax Amin Max Mean Min Sum": reductions.reduction,
+    "GetItem": lambda call: reductions.last_step(call) or windows.slicing(call),
 }
 _MAKERS = {name: make for names, make in _FAMILIES.items() for name in names.split()}
 
 
-def rule_of(call: Call) -> Rule:
+def find_rule(call: Call) -> StreamRule:
     """The rule for a call, or a refusal that names it."""
-    operation, inner, timed = call.operation, unwrap(call.operation), bool(call.follows)
+    operation, inner, timed = call.operation, unwrap(call.operation), bool(call.aligned_with)
     for part in trials.layers_of(operation):
         if getattr(part, "stateful", False) and not (timed and isinstance(operation, Recurrent)):
             raise NotCausalError(f"{call} hides a state. {_advice(call)}")
     if isinstance(inner, NOISE) and is_stock(inner):
         return NoiseRule(call)
     if timed and isinstance(operation, Recurrent) and _is_overridden(operation):
-        return OverriddenRule(call)
+        return OverriddenCallRule(call)
     if isinstance(operation, Streamable):
-        return LayerRule(call) if timed else Rule(call)
+        return LayerRule(call) if timed else StreamRule(call)
     if is_per_step(call) if timed else is_stock(operation) or is_declared(operation):
         normalizes = type(operation) is keras.layers.BatchNormalization
-        return NormalizationRule(call) if normalizes else Rule(call)
+        return NormalizationRule(call) if normalizes else StreamRule(call)
     if rule := _stock_rule(call):
         return rule
     if is_stock_recurrent(operation):
@@ -71,13 +71,15 @@ def rule_of(call: Call) -> Rule:
     )
 
 
-def _stock_rule(call: Call) -> Rule | None:
+def _stock_rule(call: Call) -> StreamRule | None:
     operation, make = call.operation, _MAKERS.get(family_of(call.operation))
     if isinstance(operation, keras.Layer):
         fits = getattr(operation, "data_format", "channels_last") == "channels_last"
     else:
         fits = len(call.inputs) == 1 and make not in (windows.sliding, windows.cropping)
-    return make(call) if make and fits and is_stock(operation) and call.inputs[0].timed else None
+    return (
+        make(call) if make and fits and is_stock(operation) and call.inputs[0].is_sequence else None
+    )
 
 
 def _advice(call: Call) -> str:
@@ -85,7 +87,7 @@ def _advice(call: Call) -> str:
     if is_stock_recurrent(operation := call.operation) and not (
         reason := find_conversion_obstacle(operation)
     ):
-        by_hand = " If it cannot, put one of `rb.layers` in its place." if call.within else ""
+        by_hand = " If it cannot, put one of `rb.layers` in its place." if call.owner else ""
         return f"`rb.convert(model)` rebuilds it.{by_hand}"
     why = f"It has no counterpart: {reason} " if is_stock_recurrent(operation) else ""
     return (

@@ -9,10 +9,10 @@ from keras_rnnbook import _checks, trials
 from keras_rnnbook.graph.calls import Call
 from keras_rnnbook.graph.ids import embedding_of
 from keras_rnnbook.graph.masking import reductions, windows
-from keras_rnnbook.graph.masking.attention import Attending
-from keras_rnnbook.graph.masking.rules import MaskRule, OneLength, Recurrence, Refusal
-from keras_rnnbook.graph.masking.stepwise import Masker, PerStep, is_masker
-from keras_rnnbook.graph.per_step import (
+from keras_rnnbook.graph.masking.attention import AttentionRule
+from keras_rnnbook.graph.masking.base import FixedLengthRule, MaskRule, RecurrentRule, RefusingRule
+from keras_rnnbook.graph.masking.per_step import MaskingLayerRule, PerStepRule, is_masking_layer
+from keras_rnnbook.graph.operations import (
     family_of,
     is_declared,
     is_elementwise,
@@ -38,7 +38,7 @@ _FAMILIES: dict[str, Callable[[Call], MaskRule | None]] = {
     "GlobalAveragePooling GlobalMaxPooling": reductions.global_pooling,
     " ".join(reductions.NEUTRAL): reductions.reduction,
     "Activation": reductions.activation,
-    "AdditiveAttention Attention GroupedQueryAttention MultiHeadAttention": Attending,
+    "AdditiveAttention Attention GroupedQueryAttention MultiHeadAttention": AttentionRule,
 }
 _MAKERS = {name: make for names, make in _FAMILIES.items() for name in names.split()}
 _LAYERS_ONLY = (windows.sliding, windows.repeating, windows.cropping, windows.reshaping)
@@ -46,25 +46,27 @@ _LAYERS_ONLY = (windows.sliding, windows.repeating, windows.cropping, windows.re
 
 def known_rule(call: Call) -> MaskRule | None:
     operation = call.operation
-    if is_masker(operation):
-        return Masker(call)
+    if is_masking_layer(operation):
+        return MaskingLayerRule(call)
     if type(operation) is keras.layers.Normalization and not _has_statistics(operation):
-        return Refusal(call, "has a mean or a variance that is NaN. Adapt it on unpadded steps")
+        return RefusingRule(
+            call, "has a mean or a variance that is NaN. Adapt it on unpadded steps"
+        )
     if is_time_distributed(operation) and not embedding_of(operation):
         return None
     if embedding_of(operation) or is_declared(operation):
-        return PerStep(call)
+        return PerStepRule(call)
     if _is_recurrent(operation):
-        return Recurrence(call)
+        return RecurrentRule(call)
     if type(operation) is MaskedMean:
         return MaskRule(call)
     if not is_stock(operation) or trials.holds_users_code(operation):
         return None
     rank = max(len(x.shape) for x in call.inputs)
     if (rank > 2 or is_elementwise(operation)) and is_per_step(call):
-        return PerStep(call)
+        return PerStepRule(call)
     if type(operation) is keras.layers.Flatten and None not in call.inputs[0].shape[1:]:
-        return OneLength(call) if np.prod(call.inputs[0].shape[2:]) > 1 else None
+        return FixedLengthRule(call) if np.prod(call.inputs[0].shape[2:]) > 1 else None
     make = _MAKERS.get(family_of(operation))
     if isinstance(operation, keras.Layer):
         fits = getattr(operation, "data_format", "channels_last") == "channels_last"

@@ -11,7 +11,7 @@ from keras_rnnbook import _compat
 from keras_rnnbook._compat import get_mask, replace_mask
 from keras_rnnbook._types import Config, Mask, Tensors
 from keras_rnnbook.graph.calls import Call, Signal, Signals, signals, substitute
-from keras_rnnbook.graph.ids import checked, checked_lookup, embedding_of
+from keras_rnnbook.graph.ids import assert_known_ids, checked_lookup, embedding_of
 from keras_rnnbook.layers import patching
 from keras_rnnbook.ops import masks
 
@@ -38,7 +38,7 @@ class MaskRule:
 
     def sources(self, output: Signal) -> Signals:
         """The inputs whose steps the output has."""
-        return [x for i, x in enumerate(self.call.inputs) if i in self.data and x.timed]
+        return [x for i, x in enumerate(self.call.inputs) if i in self.data and x.is_sequence]
 
     def joined(self) -> list[Signals]:
         """The sets of inputs whose steps it pairs."""
@@ -60,10 +60,12 @@ class MaskRule:
         """Its inputs, once any ids among them have proved to be known."""
         if not (embedding := embedding_of(self.operation)):
             return xs
-        return [checked(embedding, x) if i == self.data[0] else x for i, x in enumerate(xs)]
+        return [
+            assert_known_ids(embedding, x) if i == self.data[0] else x for i, x in enumerate(xs)
+        ]
 
     def __call__(self, xs: Tensors, training: Training) -> Tensors:
-        masked = any(steps_of(xs[i]) is not None for i in self.data)
+        masked = any(step_mask_of(xs[i]) is not None for i in self.data)
         ys = self.masked(xs, training) if masked else self.unmasked(xs, training)
         if self._is_penalised:
             for y in filter(tf.is_tensor, ys):
@@ -129,7 +131,7 @@ class MaskRule:
         return isinstance(layer, keras.Layer) and "training" in _compat.call_parameters(layer)
 
 
-class Recurrence(MaskRule):
+class RecurrentRule(MaskRule):
     """A recurrent layer, ours or Keras's. Both skip masked steps, but Keras's drop the mask."""
 
     joins = True
@@ -147,11 +149,11 @@ class Recurrence(MaskRule):
         sequences = keras.tree.flatten(args[0] if args else kwargs["sequences"])
         given = [x for x in keras.tree.flatten((kwargs.get("mask"), args[2:3])) if x is not None]
         found = [
-            *map(steps_of, sequences),
+            *map(step_mask_of, sequences),
             *(masks.to_step_mask(tf.cast(x, tf.bool)) for x in given),
         ]
         mask = reduce(masks.intersect, found)
-        ys = self.run(bare(xs), training, **{} if args[2:] else {"mask": mask})
+        ys = self.run(without_masks(xs), training, **{} if args[2:] else {"mask": mask})
         onward = {KEPT: mask, None: None}
         labels = map(self.steps, self.call.outputs)
         found = [onward[x] if x in onward else masks.reverse(mask) for x in labels]
@@ -165,13 +167,13 @@ class Recurrence(MaskRule):
         return _compat.mask_accepting_view(super().layer)
 
 
-class OneLength(MaskRule):
+class FixedLengthRule(MaskRule):
     """It takes no unpadded sequence, so nothing says what it should give but Keras."""
 
     one_length = True
 
 
-class Refusal(MaskRule):
+class RefusingRule(MaskRule):
     def __init__(self, call: Call, reason: str) -> None:
         super().__init__(call)
         self.reason = reason
@@ -193,15 +195,15 @@ def mask_of(x: tf.Tensor) -> Mask:
     return mask if tf.is_tensor(mask) and mask.shape.rank > 1 else None
 
 
-def steps_of(x: tf.Tensor) -> Mask:
+def step_mask_of(x: tf.Tensor) -> Mask:
     return masks.to_step_mask(mask_of(x))
 
 
-def bare(xs: Tensors) -> Tensors:
+def without_masks(xs: Tensors) -> Tensors:
     return [replace_mask(x, None) for x in xs]
 
 
-def blanked(y: tf.Tensor, mask: Mask) -> tf.Tensor:
+def zero_masked_steps(y: tf.Tensor, mask: Mask) -> tf.Tensor:
     """Zeros at the masked steps. Its own mask stays."""
     blank = _compat.map_prediction(lambda x: masks.select(mask, x), y)
     return _compat.set_mask(blank, get_mask(y))

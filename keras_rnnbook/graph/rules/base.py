@@ -13,10 +13,10 @@ from keras_rnnbook import _checks, _compat, trials
 from keras_rnnbook._types import Mask, Shape, State
 from keras_rnnbook.engines import PORTABLE, Context, use_policy
 from keras_rnnbook.graph.calls import Call, Signal, signals, substitute
-from keras_rnnbook.graph.masking.model import stepwise_rule
-from keras_rnnbook.graph.masking.rules import MaskRule
-from keras_rnnbook.graph.masking.stepwise import normalized
-from keras_rnnbook.graph.per_step import keeps_zeros
+from keras_rnnbook.graph.masking.base import MaskRule
+from keras_rnnbook.graph.masking.masked_graph import stepwise_rule
+from keras_rnnbook.graph.masking.per_step import normalized
+from keras_rnnbook.graph.operations import keeps_zeros
 from keras_rnnbook.graph.timing import Timing
 from keras_rnnbook.layers import time_distributed
 from keras_rnnbook.layers.masking import MaskedMean
@@ -25,13 +25,13 @@ from keras_rnnbook.layers.streamable import NotCausalError, Streamable, StreamRe
 from keras_rnnbook.ops import NoiseSource, apply_dropout, map_tensors, masks
 
 
-class Rule(Streamable):
+class StreamRule(Streamable):
     """Makes the call as it is, which is right if it treats each step alone."""
 
     calls_layer = True  # so Keras sees to its activity regularizer
-    exact_state = False  # whether its state is held in float64, whatever the layer's dtype
-    blanks_warm_up = False  # whether it wants those steps as zeros, and not masked
-    whole_hops = False  # whether it is right only for a sequence that ends with a hop
+    float64_state = False  # whether its state is held in float64, whatever the layer's dtype
+    zeros_warm_up = False  # whether it wants those steps as zeros, and not masked
+    needs_whole_hops = False  # whether it is right only for a sequence that ends with a hop
 
     def __init__(self, call: Call) -> None:
         self.call, self.operation = call, call.operation
@@ -40,14 +40,14 @@ class Rule(Streamable):
         self.noises: list[NoiseSource] = []
 
     @cached_property
-    def sizes(self) -> Mapping[str, int]:
+    def state_sizes(self) -> Mapping[str, int]:
         shapes, options = substitute((self.inputs, self.options), lambda x: x.shape)
         return self.stream_state(shapes, **options)
 
     @cached_property
-    def carrier(self) -> MaskRule | None:
+    def mask_rule(self) -> MaskRule | None:
         """What makes a call that treats each step alone, if it is one of an `rb` model."""
-        plain = type(self) in (Rule, NoiseRule, NormalizationRule) and self.call.skips_padding
+        plain = type(self) in (StreamRule, NoiseRule, NormalizationRule) and self.call.skips_padding
         return stepwise_rule(self.call) if plain else None
 
     def keeps_time(self, output: Signal) -> bool:
@@ -62,7 +62,7 @@ class Rule(Streamable):
             )
         return self.call.timing
 
-    def alone(self) -> tuple[Self, Timing]:
+    def as_first_call(self) -> tuple[Self, Timing]:
         """The rule, and the timing of its outputs, as if it were a model's first."""
         return self, Timing()
 
@@ -89,10 +89,10 @@ class Rule(Streamable):
     def stream_call(
         self, xs: Any, state: State, context: Context, /, **options: Any
     ) -> StreamResult:
-        if self.carrier:
+        if self.mask_rule:
             places, given = map(keras.tree.flatten, [(self.inputs, self.options), (xs, options)])
             tensors = [x for at, x in zip(places, given, strict=True) if isinstance(at, Signal)]
-            return self.carrier(tensors, context.training), state
+            return self.mask_rule(tensors, context.training), state
         layer = self.operation
         if isinstance(layer, keras.Layer) and "training" in _compat.call_parameters(layer):
             options["training"] = context.training
@@ -101,7 +101,7 @@ class Rule(Streamable):
         return layer(*xs, **options), state
 
 
-class LayerRule(Rule):
+class LayerRule(StreamRule):
     """Does for a layer's `stream_call` what Keras does for its `call`: dtypes and masks."""
 
     calls_layer = False
@@ -111,8 +111,8 @@ class LayerRule(Rule):
         self.layer = layer = call.operation
         self._hop = _checks.integer("stream_hop", layer.stream_hop)
         self._latency = _checks.integer("stream_latency", layer.stream_latency, 0)
-        self.whole_hops = self._hop > 1
-        self.exact_state = isinstance(self.layer, MaskedMean)  # float32 counts to 2^24 only
+        self.needs_whole_hops = self._hop > 1
+        self.float64_state = isinstance(self.layer, MaskedMean)  # float32 counts to 2^24 only
         first, *_ = names = _compat.call_parameters(self.layer)
         self.options = dict(zip(names, call.args, strict=False)) | self.options
         self.inputs, self._reads_mask = self.options.pop(first), "mask" in names
@@ -131,7 +131,7 @@ class LayerRule(Rule):
             )
         return before.windowed(self._latency + self._hop - 1, self._hop)
 
-    def alone(self) -> tuple[Self, Timing]:
+    def as_first_call(self) -> tuple[Self, Timing]:
         return self, Timing().windowed(self._latency + self._hop - 1, self._hop)
 
     def stream_state(self, input_shape: Shape, /, **options: object) -> Mapping[str, int]:
@@ -157,7 +157,7 @@ class LayerRule(Rule):
         return outputs, list(state)
 
 
-class OverriddenRule(LayerRule):
+class OverriddenCallRule(LayerRule):
     """Runs a subclass's own `call`, in which that of the recurrent layer goes on from a state."""
 
     calls_layer = True
@@ -205,15 +205,15 @@ class OverriddenRule(LayerRule):
             return outputs
 
         with redirect_call(self.layer, resumed):
-            return Rule.stream_call(self, (xs,), state, context, **options)[0], after
+            return StreamRule.stream_call(self, (xs,), state, context, **options)[0], after
 
 
-class NoiseRule(Rule):
+class NoiseRule(StreamRule):
     """A dropout or noise layer, whose draw is made beforehand."""
 
     def __init__(self, call: Call) -> None:
         super().__init__(call)
-        layer, (x,), timed = unwrap(call.operation), call.outputs, bool(call.follows)
+        layer, (x,), timed = unwrap(call.operation), call.outputs, bool(call.aligned_with)
         self.additive = isinstance(layer, keras.layers.GaussianNoise)
         shared: Shape = getattr(layer, "noise_shape", None) or ()
         spatial = isinstance(call.operation, keras.layers.SpatialDropout1D)
@@ -244,17 +244,17 @@ class NoiseRule(Rule):
         return _compat.set_mask(y, _compat.get_mask(x)), state
 
 
-class NormalizationRule(Rule):
+class NormalizationRule(StreamRule):
     """`BatchNormalization`. In training it takes the statistics of the chunk's valid steps."""
 
-    def learns(self, training: bool) -> bool:
+    def updates_statistics(self, training: bool) -> bool:
         return self.training(training) and self.operation.trainable
 
     def stream_call(
         self, xs: Any, state: State, context: Context, /, **options: Any
     ) -> StreamResult:
         layer, x = self.operation, xs[0] if xs else options["inputs"]
-        if not self.learns(context.training) or context.mask is None:
+        if not self.updates_statistics(context.training) or context.mask is None:
             return super().stream_call(xs, state, context, **options)
         own = _compat.get_mask(x) if options.get("mask") is None else options["mask"]
         y = normalized(layer, x, masks.intersect(context.mask, own))

@@ -24,7 +24,7 @@ def refuse_counts(graph: Graph, inputs: Data) -> None:
     if isinstance(inputs, dict) and set(graph.input_names) <= set(inputs):
         inputs = [inputs[name] for name in graph.input_names]
     for signal, x in zip(graph.inputs, keras.tree.flatten(inputs), strict=False):
-        if is_like_ids(x) and signal.timed and (masker := _masker_of(graph, signal)):
+        if is_like_ids(x) and signal.is_sequence and (masker := _masker_of(graph, signal)):
             raise ValueError(
                 f"Expected floats for input '{signal.name}', as {_checks.describe(masker)} takes "
                 "only NaN for padding. Received one integer for each step, which `rb.pad` and "

@@ -12,21 +12,21 @@ from keras_rnnbook import _compat
 from keras_rnnbook._types import Shape, State
 from keras_rnnbook.engines import Context
 from keras_rnnbook.graph.calls import Call
-from keras_rnnbook.graph.per_step import padded_steps, time_key, time_margins
-from keras_rnnbook.graph.rules import Rule, flat_steps
+from keras_rnnbook.graph.operations import padded_steps, time_key, time_margins
+from keras_rnnbook.graph.rules.base import StreamRule, flat_steps
 from keras_rnnbook.graph.timing import Timing, window_of
 from keras_rnnbook.layers.streamable import NotCausalError, StreamResult
 from keras_rnnbook.ops import DelayLine, masks
 
 
-class WindowRule(Rule):
+class WindowRule(StreamRule):
     """Makes the call on the chunk, with the steps before it that its first window needs.
 
     Those wait in a delay line, whose first zeros are also any padding on the left. Like the layers
     themselves, it takes no notice of a Keras mask.
     """
 
-    blanks_warm_up = True
+    zeros_warm_up = True
 
     def __init__(self, call: Call, span: int, stride: int = 1, padding: int = 0) -> None:
         super().__init__(call)
@@ -41,10 +41,10 @@ class WindowRule(Rule):
             )
         return self._before.windowed(self._lag, self.stride)
 
-    def alone(self) -> tuple[Self, Timing]:
+    def as_first_call(self) -> tuple[Self, Timing]:
         rule = copy(self)
         vars(rule).update(_before=Timing())
-        vars(rule).pop("sizes", None)
+        vars(rule).pop("state_sizes", None)
         return rule, rule.timing()
 
     def stream_state(self, input_shape: Shape, /, **options: object) -> Mapping[str, int]:
@@ -116,7 +116,7 @@ class ReshapeRule(WindowRule):
         return tf.reshape(tf.cast(x, y.dtype), [rows, steps // self.span, *y.shape[2:]])
 
 
-class PaddingRule(Rule):
+class PaddingRule(StreamRule):
     """Zeros before the first step. They stand in the delay line of the window that reads them."""
 
     def __init__(self, call: Call, steps: int) -> None:
@@ -126,7 +126,7 @@ class PaddingRule(Rule):
     def timing(self) -> Timing:
         return self.call.timing._replace(padding=self.call.timing.padding + self.steps)
 
-    def alone(self) -> tuple[Self, Timing]:
+    def as_first_call(self) -> tuple[Self, Timing]:
         return self, Timing(padding=self.steps)
 
     def stream_call(
@@ -135,7 +135,7 @@ class PaddingRule(Rule):
         return self.replay(xs[0])[:, self.steps :], state
 
 
-def sliding(call: Call) -> Rule | None:
+def sliding(call: Call) -> StreamRule | None:
     """A convolution, a pooling layer or a spectrogram, whose first axis is time."""
     layer, before = call.operation, call.timing
     if not (window := window_of(layer)):
@@ -150,15 +150,15 @@ def sliding(call: Call) -> Rule | None:
                 f'{call} reads the future, by `padding="same"`. Use {causal}"valid" after a '
                 f"`ZeroPadding` of ({span - 1}, 0) steps, and train again."
             )
-        rule.whole_hops = True
+        rule.needs_whole_hops = True
     return rule
 
 
-def cropping(call: Call) -> Rule:
+def cropping(call: Call) -> StreamRule:
     return WindowRule(call, int(time_margins(call.operation.cropping).sum()) + 1)
 
 
-def slicing(call: Call) -> Rule | None:
+def slicing(call: Call) -> StreamRule | None:
     """`x[:, start:-cut:stride]`."""
     if not isinstance(key := time_key(call), slice):
         return None
@@ -168,7 +168,7 @@ def slicing(call: Call) -> Rule | None:
     return WindowRule(call, start + cut + 1, stride)
 
 
-def zero_padding(call: Call) -> Rule | None:
+def zero_padding(call: Call) -> StreamRule | None:
     if (steps := padded_steps(call)) is None:
         return None
     before, after = steps
@@ -179,7 +179,7 @@ def zero_padding(call: Call) -> Rule | None:
     return PaddingRule(call, int(before))
 
 
-def reshaping(call: Call) -> Rule | None:
+def reshaping(call: Call) -> StreamRule | None:
     before, after = call.inputs[0].shape[2:], call.outputs[0].shape[2:]
     if None in before + after or len(call.outputs[0].shape) < 2 or prod(after) % prod(before):
         return None

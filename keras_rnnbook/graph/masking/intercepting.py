@@ -11,10 +11,10 @@ import tensorflow as tf
 from keras_rnnbook import _checks, _compat, trials
 from keras_rnnbook._types import Mask, Tensors
 from keras_rnnbook.graph.calls import Call, Signal
-from keras_rnnbook.graph.masking.feeding import WithMasks
-from keras_rnnbook.graph.masking.rulebook import known_rule
-from keras_rnnbook.graph.masking.rules import Training, mask_of, steps_of
-from keras_rnnbook.graph.masking.windows import Length
+from keras_rnnbook.graph.masking.base import Training, mask_of, step_mask_of
+from keras_rnnbook.graph.masking.strategies import PassMasksStrategy
+from keras_rnnbook.graph.masking.table import known_rule
+from keras_rnnbook.graph.masking.windows import LengthMap
 from keras_rnnbook.ops import masks
 
 
@@ -27,7 +27,7 @@ class _Run:
 _RUN: ContextVar[_Run] = ContextVar("run")
 
 
-class Guided(WithMasks):
+class InterceptStrategy(PassMasksStrategy):
     """For one sequence. Trials show whether the work between the layers needs the mask too."""
 
     def outputs(self, xs: Tensors, found: list[Mask], training: Training) -> Tensors:
@@ -43,7 +43,7 @@ class Guided(WithMasks):
         """A mask may yet start within the call."""
         return self.outputs(xs, [masks.materialize(None, xs[self.layout.groups[0][0]])], training)
 
-    def placed(self, y: tf.Tensor, mask: Mask, length: Length, xs: Tensors) -> tf.Tensor:
+    def placed(self, y: tf.Tensor, mask: Mask, length: LengthMap, xs: Tensors) -> tf.Tensor:
         return y
 
     @cached_property
@@ -63,7 +63,7 @@ def _by_rule(copy: keras.Layer, *args: Any, **kwargs: Any) -> Any:
     symbolic = keras.tree.map_structure(_symbolic, (args, kwargs))
     like = keras.tree.map_structure(_signal, symbolic)
     call = Call(layer, layer.name, like[0], like[1], [])
-    if not any(x.timed for x in call.inputs) or _compat.is_graph(layer):
+    if not any(x.is_sequence for x in call.inputs) or _compat.is_graph(layer):
         return type(layer).__call__(copy, *args, **kwargs)
     structure = layer.compute_output_spec(*symbolic[0], **symbolic[1])
     call.outputs = list(map(_signal, keras.tree.flatten(structure)))
@@ -71,7 +71,7 @@ def _by_rule(copy: keras.Layer, *args: Any, **kwargs: Any) -> Any:
         return layer(*args, **kwargs)
     xs = filter(tf.is_tensor, keras.tree.flatten((args, kwargs)))
     ys = rule([_masked(x, run.mask) if x.shape.rank > 2 else x for x in xs], run.training)
-    run.mask = next((steps_of(y) for y in ys if mask_of(y) is not None), run.mask)
+    run.mask = next((step_mask_of(y) for y in ys if mask_of(y) is not None), run.mask)
     return keras.tree.pack_sequence_as(structure, ys)
 
 

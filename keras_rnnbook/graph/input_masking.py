@@ -17,10 +17,10 @@ from keras_rnnbook._types import Mask, Tensors
 from keras_rnnbook.engines import current_policy
 from keras_rnnbook.graph.batch import Batch
 from keras_rnnbook.graph.calls import Call, Graph, Signal
-from keras_rnnbook.graph.masking.model import MaskedGraph, starts_a_mask
-from keras_rnnbook.graph.masking.readers import holds_embeddings
-from keras_rnnbook.graph.masking.rules import steps_of
-from keras_rnnbook.graph.timing import Clock, Timing
+from keras_rnnbook.graph.masking.base import step_mask_of
+from keras_rnnbook.graph.masking.inner_layers import holds_embeddings
+from keras_rnnbook.graph.masking.masked_graph import MaskedGraph, starts_a_mask
+from keras_rnnbook.graph.timing import HopClock, Timing
 from keras_rnnbook.layers.masking import MaskNaN
 from keras_rnnbook.layers.streamable import NotCausalError
 from keras_rnnbook.ops import masks
@@ -31,25 +31,27 @@ class _Completed(Batch):
     """Its masks include the model's own."""
 
 
-class Skipping:
+class InputMasking:
     def __init__(self, graph: Graph) -> None:
         """Before anything is noted on the graph's signals."""
         self._graph, self._masked = graph, MaskedGraph(graph.copy())
         self._programs = _compat.Cache()
-        self.active = self._masked.makes_masks and all(x.skips_padding for x in graph.calls)
+        self.makes_masks = self._masked.makes_masks and all(x.skips_padding for x in graph.calls)
         self.counting: Call | None = None  # the first call that goes by the number of steps
 
     @property
-    def in_hops(self) -> bool:
+    def masks_whole_hops(self) -> bool:
         """Whether the model both masks steps and counts them."""
-        return self.active and self.counting is not None
+        return self.makes_masks and self.counting is not None
 
-    def set_clock(self, clock: Clock) -> None:
+    def set_clock(self, clock: HopClock) -> None:
         self._clock, late = clock, dict[Signal, Call]()
-        early = [rule.call.name for rule, _ in self._masked.plan.searches] if self.active else []
+        early = (
+            [rule.call.name for rule, _ in self._masked.plan.searches] if self.makes_masks else []
+        )
         for call in self._graph.calls:
             maker = next((late[x] for x in call.inputs if x in late), None)
-            gaps = self.active and type(call.operation) is MaskNaN
+            gaps = self.makes_masks and type(call.operation) is MaskNaN
             if starts_a_mask(call) and not (gaps or call.name in early):
                 maker = maker or call
             if moves_steps(call):
@@ -59,29 +61,29 @@ class Skipping:
                         f"{call} counts the steps that {maker} leaves, and a stream must know "
                         "those from its inputs. Put the masking layer first in the model."
                     )
-            late.update({y: maker for y in call.outputs if maker and y.timed})
+            late.update({y: maker for y in call.outputs if maker and y.is_sequence})
 
-    def found(self, inputs: Sequence[tf.Tensor]) -> list[Mask]:
+    def masks_of_inputs(self, inputs: Sequence[tf.Tensor]) -> list[Mask]:
         """The mask of each input, for inputs as `call` takes them."""
-        if not self.active:
+        if not self.makes_masks:
             return [None] * len(inputs)
         signals = self._masked.graph.inputs
         found = self._masked.input_masks(dict(zip(signals, map(tf.identity, inputs), strict=True)))
         pairs = zip(signals, self._graph.inputs, strict=True)
-        return [found.get(x) if own.timed else None for x, own in pairs]
+        return [found.get(x) if own.is_sequence else None for x, own in pairs]
 
-    def found_in(self, batch: Batch) -> list[Mask]:
+    def masks_of_batch(self, batch: Batch) -> list[Mask]:
         """The same for a batch, unfolded."""
         pairs = zip(self._graph.inputs, batch.inputs, strict=True)
-        return self.found(
-            [self._clock.unfold(x, s.timing) if s.timed else x[:, 0] for s, x in pairs]
+        return self.masks_of_inputs(
+            [self._clock.unfold(x, s.timing) if s.is_sequence else x[:, 0] for s, x in pairs]
         )
 
-    def completed(self, batch: Batch) -> Batch:
+    def add_model_masks(self, batch: Batch) -> Batch:
         """With each hop masked in which the model would mask a step."""
-        if not self.in_hops or isinstance(batch, _Completed):
+        if not self.masks_whole_hops or isinstance(batch, _Completed):
             return batch
-        kept = self._clock.fold(reduce(masks.intersect, self.found_in(batch)), Timing())
+        kept = self._clock.fold(reduce(masks.intersect, self.masks_of_batch(batch)), Timing())
         if kept is None:
             return _Completed(*batch)
 
@@ -90,20 +92,22 @@ class Skipping:
             return mask & (tf.reduce_all(kept | ~mask, 2, True) if self._clock.hop > 1 else kept)
 
         pairs = zip(self._graph.inputs, batch.masks, strict=True)
-        return _Completed(*batch._replace(masks=[narrowed(m) if x.timed else m for x, m in pairs]))
+        return _Completed(
+            *batch._replace(masks=[narrowed(m) if x.is_sequence else m for x, m in pairs])
+        )
 
-    def lost(self, batch: Batch) -> tf.Tensor | None:
+    def dropped_steps(self, batch: Batch) -> tf.Tensor | None:
         """The steps, `(batch, time)`, that `completed` masks though the model would read them."""
-        if not self.in_hops:
+        if not self.masks_whole_hops:
             return None
-        read = reduce(masks.union, self.found_in(batch))
-        given, kept = (reduce(masks.union, x.masks) for x in (batch, self.completed(batch)))
+        read = reduce(masks.union, self.masks_of_batch(batch))
+        given, kept = (reduce(masks.union, x.masks) for x in (batch, self.add_model_masks(batch)))
         if read is None:
             return None
         unfold = partial(self._clock.unfold, timing=Timing())
         return masks.intersect(read, unfold(given)) & ~unfold(kept)
 
-    def checked_sequences(self, batch: Batch, found: list[Mask], whole_hops: bool) -> Batch:
+    def check_sequences(self, batch: Batch, found: list[Mask], whole_hops: bool) -> Batch:
         """Sequences under the `found` masks. Unless `whole_hops`, a row may end within one."""
         if all(mask is None for mask in found):
             return batch
@@ -113,11 +117,11 @@ class Skipping:
             whole, used = tf.reduce_all(mask, 2), tf.reduce_any(mask, 2)
             ends = masks.last_step_mask(used) & tf.reduce_all(mask[:, :, :-1] | ~mask[:, :, 1:], 2)
             holds &= tf.reduce_all(whole | ~used | (ends & (not whole_hops)))
-        message = f"{self.rule} Pad on the right, or by whole hops; or use untruncated BPTT."
+        message = f"{self.requirement} Pad on the right, or by whole hops; or use untruncated BPTT."
         check = partial(with_assertion, holds, message=message, portable=current_policy().portable)
         return batch._replace(inputs=list(map(check, batch.inputs)))
 
-    def on_arrays(self, method: Callable[[Batch], Any], batch: Batch) -> list[np.ndarray | None]:
+    def evaluate(self, method: Callable[[Batch], Any], batch: Batch) -> list[np.ndarray | None]:
         """Runs `found_in` or `lost` as one program."""
         given, present = Batch(batch.inputs, batch.masks), list[bool]()
 
@@ -131,14 +135,14 @@ class Skipping:
             return _compat.trace_flat(body, [specs], serial=True), present
 
         run, present = self._programs.get((method, *(x.dtype for x in batch.inputs)), trace)
-        results = iter(run(*given.flat()))
+        results = iter(run(*given.flatten()))
         return [next(results).numpy() if own else None for own in present]
 
     def check_computed_ids(self, inputs: Sequence[np.ndarray], valid: np.ndarray) -> None:
         """Those that an embedding reads from a column of an input, say."""
         if self._computes_ids:
             pairs = zip(self._graph.inputs, inputs, strict=True)
-            xs = [tf.cast(x[valid][None] if s.timed else x[:1], s.dtype) for s, x in pairs]
+            xs = [tf.cast(x[valid][None] if s.is_sequence else x[:1], s.dtype) for s, x in pairs]
             self._masked.checked_ids(xs)
 
     @cached_property
@@ -147,7 +151,7 @@ class Skipping:
         return any(x not in self._graph.inputs for call in lookups for x in call.inputs)
 
     @property
-    def rule(self) -> str:
+    def requirement(self) -> str:
         """What its inputs must keep to, as the start of a message."""
         hops = f"whole hops of {self._clock.hop} steps" if self._clock.hop > 1 else "the same steps"
         return (
@@ -156,10 +160,10 @@ class Skipping:
 
 
 def moves_steps(call: Call) -> bool:
-    return any(y.timed and y.timing[:2] != call.timing[:2] for y in call.outputs)
+    return any(y.is_sequence and y.timing[:2] != call.timing[:2] for y in call.outputs)
 
 
 def carried_mask(call: Call, tensors: dict[Signal, tf.Tensor]) -> Mask:
     """The mask that the tensors of an `rb` model bring to a call."""
-    read = [tensors[x] for x in call.inputs if x.timed and call.skips_padding]
-    return reduce(masks.intersect, map(steps_of, read), None)
+    read = [tensors[x] for x in call.inputs if x.is_sequence and call.skips_padding]
+    return reduce(masks.intersect, map(step_mask_of, read), None)

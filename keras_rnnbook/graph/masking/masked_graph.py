@@ -12,13 +12,19 @@ from keras_rnnbook._compat import get_mask, replace_mask
 from keras_rnnbook._types import Mask, Tensors
 from keras_rnnbook.graph.calls import AttachMask, Call, Graph, Signal, signals
 from keras_rnnbook.graph.ids import embedding_of
-from keras_rnnbook.graph.masking.distributed import Distributed
-from keras_rnnbook.graph.masking.nested import Nested, padded_within
-from keras_rnnbook.graph.masking.opaque import Opaque
-from keras_rnnbook.graph.masking.plan import Plan, ancestors
-from keras_rnnbook.graph.masking.readers import holds_embeddings, makes_masks
-from keras_rnnbook.graph.masking.rules import MaskRule, Training, bare, mask_of, steps_of
-from keras_rnnbook.graph.masking.stepwise import Masker, PerStep, is_masker
+from keras_rnnbook.graph.masking.base import (
+    MaskRule,
+    Training,
+    mask_of,
+    step_mask_of,
+    without_masks,
+)
+from keras_rnnbook.graph.masking.inner_layers import holds_embeddings, makes_masks
+from keras_rnnbook.graph.masking.inner_padding import InnerPaddingGuard, padded_within
+from keras_rnnbook.graph.masking.per_step import MaskingLayerRule, PerStepRule, is_masking_layer
+from keras_rnnbook.graph.masking.plan import MaskPlan, ancestors
+from keras_rnnbook.graph.masking.time_distributed import TimeDistributedRule
+from keras_rnnbook.graph.masking.unknown_calls import UnknownCallRule
 from keras_rnnbook.layers.patching import needs_patching
 from keras_rnnbook.layers.time_distributed import is_time_distributed
 from keras_rnnbook.ops import masks
@@ -54,8 +60,8 @@ class MaskedGraph:
         self.is_plain = not (self.makes_masks or special)
 
     @cached_property
-    def plan(self) -> Plan:
-        return Plan(self.graph, inner_rule)
+    def plan(self) -> MaskPlan:
+        return MaskPlan(self.graph, inner_rule)
 
     def __call__(self, xs: Tensors, training: Training) -> Tensors:
         given = dict(zip(self.graph.inputs, xs, strict=True))
@@ -100,7 +106,7 @@ class MaskedGraph:
             before = ancestors(rules, lookup.call.inputs)
             if not any(getattr(rule.operation, "variables", None) for rule in before):
                 values = _evaluated(before, given)
-                found += lookup.checked(bare([values[x] for x in lookup.call.inputs]))
+                found += lookup.checked(without_masks([values[x] for x in lookup.call.inputs]))
         return found
 
     @cached_property
@@ -111,10 +117,10 @@ class MaskedGraph:
 
         return list(map(rule_of, self.graph.calls))
 
-    def _for_masks(self, rule: MaskRule, xs: Tensors) -> MaskRule | Nested:
+    def _for_masks(self, rule: MaskRule, xs: Tensors) -> MaskRule | InnerPaddingGuard:
         if not (places := padded_within(rule, xs)):
             return rule
-        return self._nested.get((rule, *places), lambda: Nested(rule, places))
+        return self._nested.get((rule, *places), lambda: InnerPaddingGuard(rule, places))
 
     def _aligned(self, rule: MaskRule, values: Values) -> Tensors:
         """Its inputs. Steps that it pairs may have been moved apart by strides on their ways."""
@@ -125,30 +131,30 @@ class MaskedGraph:
             first = min(masked, key=lambda x: len(lines[x].changes), default=None)
             for x in masked:
                 if first and lines[x].changes != lines[first].changes:
-                    packed = masks.pack(values[x], steps_of(values[x]))
-                    mask = steps_of(values[first])
+                    packed = masks.pack(values[x], step_mask_of(values[x]))
+                    mask = step_mask_of(values[first])
                     moved[x] = replace_mask(masks.unpack(packed, mask), mask)
         return [moved.get(x, values[x]) for x in rule.call.inputs]
 
 
-def opaque_rule(call: Call) -> Opaque:
-    return Opaque(call, MaskedGraph)
+def unknown_call_rule(call: Call) -> UnknownCallRule:
+    return UnknownCallRule(call, MaskedGraph)
 
 
 def inner_rule(call: Call) -> MaskRule:
     """For a call that the rulebook does not know, and that may hold other layers."""
     wraps = is_time_distributed(call.operation)
-    return Distributed(call, MaskedGraph) if wraps else opaque_rule(call)
+    return TimeDistributedRule(call, MaskedGraph) if wraps else unknown_call_rule(call)
 
 
 def stepwise_rule(call: Call) -> MaskRule:
     """For a stream, which has refused other calls and checks its ids itself."""
-    if is_masker(call.operation):
-        rule: MaskRule = Masker(call)
+    if is_masking_layer(call.operation):
+        rule: MaskRule = MaskingLayerRule(call)
     elif is_time_distributed(call.operation) and not embedding_of(call.operation):
-        rule = Distributed(call, MaskedGraph)
+        rule = TimeDistributedRule(call, MaskedGraph)
     else:
-        rule = PerStep(call) if call.follows else MaskRule(call)
+        rule = PerStepRule(call) if call.aligned_with else MaskRule(call)
     rule.checks_ids = False
     return rule
 
@@ -167,7 +173,9 @@ def _evaluated(rules: list[MaskRule], given: Values) -> Values:
     values = dict(given)
     for rule in rules:
         with _compat.without_effects():
-            _store(values, rule, rule.run(bare([values[x] for x in rule.call.inputs]), False))
+            _store(
+                values, rule, rule.run(without_masks([values[x] for x in rule.call.inputs]), False)
+            )
     return values
 
 

@@ -9,15 +9,15 @@ import tensorflow as tf
 
 from keras_rnnbook import _compat, trials
 from keras_rnnbook._types import Mask, Tensors
-from keras_rnnbook.graph.calls import Call, Graph, Signal, Signals, opens_plainly
-from keras_rnnbook.graph.masking.readers import makes_masks
-from keras_rnnbook.graph.masking.rules import Training, bare, mask_of, refusal
-from keras_rnnbook.graph.masking.stepwise import PerStep
+from keras_rnnbook.graph.calls import Call, Graph, Signal, Signals, can_inline
+from keras_rnnbook.graph.masking.base import Training, mask_of, refusal, without_masks
+from keras_rnnbook.graph.masking.inner_layers import makes_masks
+from keras_rnnbook.graph.masking.per_step import PerStepRule
 from keras_rnnbook.layers.time_distributed import restore_time_axis
 from keras_rnnbook.ops import masks, merge_leading_axes, pad_to
 
 
-class Distributed(PerStep):
+class TimeDistributedRule(PerStepRule):
     """Where a step is itself a sequence with padding, that layer follows the rules too."""
 
     def __init__(self, call: Call, masked_graph: Callable[[Graph], Any]) -> None:
@@ -81,7 +81,7 @@ class Distributed(PerStep):
         output, rows = self.call.outputs[0], tf.shape(x)[0]
 
         def run() -> tf.Tensor:
-            (y,) = self._inner(bare([tf.gather(x, tf.where(valid)[:, 0])]), True)
+            (y,) = self._inner(without_masks([tf.gather(x, tf.where(valid)[:, 0])]), True)
             return masks.unpack(pad_to(y[None], rows), valid[None])[0]
 
         blank = partial(tf.zeros, [rows, *(n or 1 for n in output.shape[2:])], output.dtype)
@@ -99,4 +99,4 @@ class Distributed(PerStep):
         with tf.init_scope():
             row = keras.Input(x.shape[2:], dtype=x.dtype, name="step")
             graph = _compat.Functional(row, inner(row), name="steps")
-        return self._masked_graph(Graph(graph, "Masking", opens=opens_plainly))
+        return self._masked_graph(Graph(graph, "Masking", opens=can_inline))

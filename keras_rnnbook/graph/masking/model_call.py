@@ -10,13 +10,13 @@ import tensorflow as tf
 
 from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import Data, T, Tensors
-from keras_rnnbook.graph.calls import Call, Graph, Signal, SkipsPadding, opens_plainly
-from keras_rnnbook.graph.masking.counts import is_like_ids, refuse_counts
-from keras_rnnbook.graph.masking.model import MaskedGraph, opaque_rule
-from keras_rnnbook.graph.masking.opaque import Opaque
-from keras_rnnbook.graph.masking.readers import holds_embeddings, makes_masks
-from keras_rnnbook.graph.masking.rules import Training
+from keras_rnnbook.graph.calls import Call, Graph, Signal, SkipsPadding, can_inline
+from keras_rnnbook.graph.masking.base import Training
+from keras_rnnbook.graph.masking.inner_layers import holds_embeddings, makes_masks
+from keras_rnnbook.graph.masking.integer_inputs import is_like_ids, refuse_counts
+from keras_rnnbook.graph.masking.masked_graph import MaskedGraph, unknown_call_rule
 from keras_rnnbook.graph.masking.trial import quiet_masks
+from keras_rnnbook.graph.masking.unknown_calls import UnknownCallRule
 
 
 def call_graph(
@@ -29,7 +29,7 @@ def call_graph(
     masked = _masked_graph(model)
     if masked.is_plain and not _has_masks(given, mask):
         return plain()
-    check_counts(model, inputs)
+    check_integer_inputs(model, inputs)
     xs = _compat.flat_inputs(graph, inputs)
     if not all(map(_is_dense, xs)):
         return plain()  # Ragged inputs have no padding.
@@ -58,13 +58,13 @@ class MaskedCall(SkipsPadding, keras.Operation):
         return keras.tree.pack_sequence_as(whole.outputs, ys)
 
 
-def check_counts(model: keras.Model, inputs: Data) -> None:
+def check_integer_inputs(model: keras.Model, inputs: Data) -> None:
     """It needs the inputs as they were given, before any cast or new axis."""
     if _compat.graph_of(model) and any(map(is_like_ids, keras.tree.flatten(inputs))):
         refuse_counts(_masked_graph(model).graph, inputs)
 
 
-def checked_ids(model: keras.Model, inputs: Data) -> Tensors:
+def assert_model_ids(model: keras.Model, inputs: Data) -> Tensors:
     """Tensors that fail where the model's inputs hold an unknown id, for a step that XLA runs."""
     xs = keras.tree.flatten(inputs)
     if not (model.built and holds_embeddings(model) and all(map(_is_dense, xs))):
@@ -77,7 +77,7 @@ def checked_ids(model: keras.Model, inputs: Data) -> Tensors:
 
 
 class _OneCall(NamedTuple):
-    rule: Opaque
+    rule: UnknownCallRule
     outputs: Any  # nested as the model nests them
 
 
@@ -98,7 +98,7 @@ def _as_one_call(model: keras.Model, arguments: Any, build: Callable[[], Data]) 
         if not all(x.built for x in _compat.sublayers(model)):
             with _compat.without_effects(initialize=True):
                 build()
-        rule = opaque_rule(Call(_plainly(model), model.name, like[0], like[1], [], model))
+        rule = unknown_call_rule(Call(_plainly(model), model.name, like[0], like[1], [], model))
         sequences = rule.layout.sequences() if rule.layout else {}
         if (outputs := rule.trial.outputs(rule.trial.ones(sequences), sequences)) is None:
             return None
@@ -128,9 +128,7 @@ def _plainly(model: keras.Model) -> keras.Model:
 
 def _masked_graph(model: keras.Model) -> MaskedGraph:
     graph = _compat.graph_of(model)
-    return _kept(
-        model, id(graph), lambda: MaskedGraph(Graph(graph, "Masking", opens=opens_plainly))
-    )
+    return _kept(model, id(graph), lambda: MaskedGraph(Graph(graph, "Masking", opens=can_inline)))
 
 
 def _for_sizes(model: keras.Sequential, masked: MaskedGraph, given: tf.TensorShape) -> MaskedGraph:
@@ -147,7 +145,7 @@ def _for_sizes(model: keras.Sequential, masked: MaskedGraph, given: tf.TensorSha
             for layer in model.layers:
                 y = _compat.unconnected_view(layer)(y)
             graph = _compat.Functional(x, y, name=model.name)
-            return MaskedGraph(Graph(graph, "Masking", opens=opens_plainly))
+            return MaskedGraph(Graph(graph, "Masking", opens=can_inline))
         return masked
 
     return _kept(model, (masked, shape), make)

@@ -10,26 +10,33 @@ from keras_rnnbook import _compat
 from keras_rnnbook._compat import get_mask, map_prediction, replace_mask
 from keras_rnnbook._types import Mask, Tensors
 from keras_rnnbook.graph import tracing
-from keras_rnnbook.graph.calls import Call, Graph, opens_plainly
-from keras_rnnbook.graph.masking.layout import Layout
-from keras_rnnbook.graph.masking.rules import Training, bare, blanked, mask_of, refusal, steps_of
-from keras_rnnbook.graph.masking.stepwise import fitted, with_stand_ins
+from keras_rnnbook.graph.calls import Call, Graph, can_inline
+from keras_rnnbook.graph.masking.base import (
+    Training,
+    mask_of,
+    refusal,
+    step_mask_of,
+    without_masks,
+    zero_masked_steps,
+)
+from keras_rnnbook.graph.masking.layout import SequenceLayout
+from keras_rnnbook.graph.masking.per_step import fitted, with_stand_ins
 from keras_rnnbook.graph.masking.trial import Plain
-from keras_rnnbook.graph.masking.windows import Length
+from keras_rnnbook.graph.masking.windows import LengthMap
 from keras_rnnbook.ops import masks, pad_to
 
 Run = Callable[[Tensors, Training], Tensors]
 
 
-class WithMasks(Plain):
+class PassMasksStrategy(Plain):
     """The call reads the masks itself."""
 
-    def __init__(self, call: Call, layout: Layout, marks: dict[int, float]) -> None:
+    def __init__(self, call: Call, layout: SequenceLayout, marks: dict[int, float]) -> None:
         super().__init__(call)
-        self.layout, self.marks = layout, marks
+        self.layout, self.padding_values = layout, marks
 
     def masked(self, xs: Tensors, training: Training) -> Tensors:
-        found = [reduce(masks.union, [steps_of(xs[i]) for i in g]) for g in self.layout.groups]
+        found = [reduce(masks.union, [step_mask_of(xs[i]) for i in g]) for g in self.layout.groups]
         xs = list(xs)
         for group, mask in zip(self.layout.groups, found, strict=True):
             for i in group if mask is not None else []:
@@ -45,41 +52,41 @@ class WithMasks(Plain):
     def outputs(self, xs: Tensors, found: list[Mask], training: Training) -> Tensors:
         return self.run(xs, training)
 
-    def placed(self, y: tf.Tensor, mask: Mask, length: Length, xs: Tensors) -> tf.Tensor:
+    def placed(self, y: tf.Tensor, mask: Mask, length: LengthMap, xs: Tensors) -> tf.Tensor:
         own = mask_of(y)
-        fits = own is not None and own.shape.rank <= y.shape.rank and length == Length()
+        fits = own is not None and own.shape.rank <= y.shape.rank and length == LengthMap()
         return replace_mask(y, masks.intersect(mask, tf.cast(own, tf.bool) if fits else None))
 
     def _filled(self, xs: Tensors, i: int, mask: tf.Tensor, training: Training) -> tf.Tensor:
         x = replace_mask(xs[i], mask if mask_of(xs[i]) is None else mask_of(xs[i]))
-        if i not in self.marks:
+        if i not in self.padding_values:
             return with_stand_ins([x], [0], mask, training)[0]
-        marked = masks.select(mask, x, tf.constant(self.marks[i], x.dtype))
+        marked = masks.select(mask, x, tf.constant(self.padding_values[i], x.dtype))
         return _compat.set_mask(marked, mask_of(x))
 
 
-class WithZeros(WithMasks):
+class ZeroFillStrategy(PassMasksStrategy):
     """A product that sums over the steps."""
 
     def outputs(self, xs: Tensors, found: list[Mask], training: Training) -> Tensors:
         return self.run([replace_mask(masks.select(mask_of(x), x), None) for x in xs], training)
 
 
-class StepByStep(WithMasks):
+class PerStepStrategy(PassMasksStrategy):
     """The call treats each step alone, and so needs no masks."""
 
     per_step = True
 
     def outputs(self, xs: Tensors, found: list[Mask], training: Training) -> Tensors:
-        return self.run(bare(xs), training)
+        return self.run(without_masks(xs), training)
 
-    def placed(self, y: tf.Tensor, mask: Mask, length: Length, xs: Tensors) -> tf.Tensor:
+    def placed(self, y: tf.Tensor, mask: Mask, length: LengthMap, xs: Tensors) -> tf.Tensor:
         x = xs[self.layout.groups[0][0]]
         within = fitted(mask_of(x), x, y) if mask is not None and len(xs) == 1 else mask
         return super().placed(y, within, length, xs)
 
 
-class PaddedRight(WithMasks):
+class PadRightStrategy(PassMasksStrategy):
     """The call is right if the padding comes last, as a causal one is."""
 
     def outputs(self, xs: Tensors, found: list[Mask], training: Training) -> Tensors:
@@ -89,17 +96,17 @@ class PaddedRight(WithMasks):
                 xs[i] = _compat.map_with_mask(xs[i], partial(_packed, mask=mask))
         return self.run(xs, training)
 
-    def placed(self, y: tf.Tensor, mask: Mask, length: Length, xs: Tensors) -> tf.Tensor:
+    def placed(self, y: tf.Tensor, mask: Mask, length: LengthMap, xs: Tensors) -> tf.Tensor:
         if mask is None:
             return y
         placed = length.placed(mask, tf.shape(y)[1])
-        own = mask_of(y) if length == Length() else None
+        own = mask_of(y) if length == LengthMap() else None
         moved = map_prediction(lambda x: tf.ensure_shape(masks.unpack(x, placed), x.shape), y)
         own = None if own is None else masks.unpack(tf.cast(own, tf.bool), placed)
         return _compat.set_mask(moved, masks.intersect(tf.ensure_shape(placed, y.shape[:2]), own))
 
 
-class RowByRow(PaddedRight):
+class PerElementStrategy(PadRightStrategy):
     """Calls it once for each row, on just that row's valid steps."""
 
     def outputs(self, xs: Tensors, found: list[Mask], training: Training) -> Tensors:
@@ -122,7 +129,7 @@ class RowByRow(PaddedRight):
         kept = {i: found[g] | ~usable[g][:, None] for g, x in enumerate(layout.groups) for i in x}
 
         def row(index: tf.Tensor) -> Tensors:
-            parts = [x[index][None] if x.shape.rank else x for x in bare(xs)]
+            parts = [x[index][None] if x.shape.rank else x for x in without_masks(xs)]
             for i, mask in kept.items():
                 steps = tf.gather(parts[i], tf.where(mask[index])[:, 0], axis=1)
                 parts[i] = _compat.set_mask(steps, tf.ones(tf.shape(steps)[:2], tf.bool))
@@ -135,10 +142,10 @@ class RowByRow(PaddedRight):
             tf.autograph.experimental.do_not_convert(row), rows, fn_output_signature=dtypes
         )
         ys = [tf.ensure_shape(y, [None, *shape[1:]]) for y, shape in zip(ys, shapes, strict=True)]
-        return [blanked(y, reduce(masks.intersect, usable)) for y in ys]
+        return [zero_masked_steps(y, reduce(masks.intersect, usable)) for y in ys]
 
 
-class Opened(Plain):
+class TraceStrategy(Plain):
     """The layer's `call` is made a graph, whose calls follow their own rules."""
 
     def __init__(self, call: Call, masked_graph: Callable[[Graph], Run]) -> None:
@@ -161,9 +168,9 @@ class Opened(Plain):
         if len(args) != 1 or any(x is not None for x in others):
             raise tracing.UntraceableError("it takes further arguments.")
         traced = tracing.trace(self.operation, args[0])
-        if traced.modal:
+        if traced.differs_in_training:
             raise tracing.UntraceableError("it does other work in training.")
-        return self._masked_graph(Graph(traced.graph, "Masking", opens=opens_plainly))
+        return self._masked_graph(Graph(traced.graph, "Masking", opens=can_inline))
 
 
 def _packed(x: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:

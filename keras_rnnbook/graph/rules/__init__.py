@@ -1,0 +1,1 @@
+"""The rules by which the calls of a graph stream."""
