@@ -6,10 +6,10 @@ from contextlib import suppress
 
 import keras
 
-from keras_rnnbook import _checks, _compat, trials
+from keras_rnnbook import _checks, _compat, verification
 from keras_rnnbook.cells import Cell
 from keras_rnnbook.graph import tracing
-from keras_rnnbook.graph.comparing import same_call
+from keras_rnnbook.graph.copy_verification import copy_agrees
 from keras_rnnbook.graph.overrides import graph_covers_call
 from keras_rnnbook.layers import RNN
 from keras_rnnbook.layers.stock import (
@@ -148,10 +148,10 @@ class _Rebuilder:
             self._copies(weight)
         twins = [pair for pair in self._copies.variables() if id(pair[0]) not in self._interim]
         for training in False, True:
-            if whole := same_call(model, result, twins, training):
+            if whole := copy_agrees(model, result, twins, training):
                 continue
             for old, new in self._pairs.values():
-                if same_call(old, new, twins, training) is False:
+                if copy_agrees(old, new, twins, training) is False:
                     yield old, training
             if whole is False:
                 yield model, training
@@ -227,7 +227,7 @@ def _cannot_be_saved(layer: keras.Layer) -> bool:
     """Whether it is a block of layers that Keras cannot make again from its config."""
     if not (_compat.children(layer) and tracing.is_undeclared_user_layer(layer)):
         return False
-    return trials.isolated(lambda: settings.rebuild_from_config(layer)) is None
+    return verification.run_isolated(lambda: settings.rebuild_from_config(layer)) is None
 
 
 def _set_own_flag(model: keras.Model, trainable: bool) -> None:

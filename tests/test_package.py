@@ -23,7 +23,7 @@ ORDER = [
         "ops",
         "cells",
         "engines",
-        "trials",
+        "verification",
         "layers",
         "padding",
         "graph",

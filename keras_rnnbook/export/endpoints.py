@@ -17,7 +17,7 @@ from keras_rnnbook.export.samples import Case
 from keras_rnnbook.export.source import Source
 from keras_rnnbook.graph import CausalModel, Signal
 from keras_rnnbook.ops.assertions import with_assertion
-from keras_rnnbook.trials import Nudge
+from keras_rnnbook.verification import Perturbation
 
 Exported = Callable[[Arrays], Arrays]
 ConcreteFunction: TypeAlias = tf.types.experimental.ConcreteFunction
@@ -28,7 +28,7 @@ class Endpoint(NamedTuple):
     outputs: list[str]
     function: Callable[..., Tensors]  # from the flat inputs to the flat outputs
     cases: Callable[[], Iterable[Case]]  # on which to compare it
-    reference: Callable[[Arrays, Nudge | None], Arrays]  # what Keras gives for one
+    reference: Callable[[Arrays, Perturbation | None], Arrays]  # what Keras gives for one
     drive: Callable[[Exported, Arrays], Arrays] = lambda run, inputs: run(inputs)
     state: tuple[str, ...] = ()  # the names of its pieces, which come last in both
     timing: Mapping[str, int] = {}  # a stream's hop and latency
@@ -165,7 +165,7 @@ def step(
         inputs = [x.take(np.arange(wanted), 1, mode="wrap") if t else x for x, t in pairs]
         return case._replace(inputs=inputs)
 
-    def reference(inputs: Arrays, nudge: Nudge | None) -> Arrays:
+    def reference(inputs: Arrays, nudge: Perturbation | None) -> Arrays:
         lengths = [
             (x.shape[1], s.shape[1])
             for x, s in zip(inputs, source.samples.signals, strict=True)

@@ -6,7 +6,7 @@ from itertools import compress, product
 import numpy as np
 import tensorflow as tf
 
-from keras_rnnbook import trials
+from keras_rnnbook import verification
 from keras_rnnbook._types import Arrays
 from keras_rnnbook.export.samples import Case
 from keras_rnnbook.graph import Batch, CausalModel
@@ -29,7 +29,9 @@ def skippable(model: CausalModel, cases: list[Case]) -> list[Case]:
         return cases
 
     def lost(inputs: Arrays) -> np.ndarray:
-        found = trials.isolated(lambda: model.input_masking.dropped_steps(_batch(model, inputs)))
+        found = verification.run_isolated(
+            lambda: model.input_masking.dropped_steps(_batch(model, inputs))
+        )
         return np.zeros((1, 1), bool) if found is None else np.asarray(found)
 
     def mended(case: Case) -> Case:
@@ -54,7 +56,7 @@ def as_streamed(model: CausalModel, inputs: Arrays, outputs: Arrays) -> Arrays:
         ys = model.hide_warm_up(ys, batch, tf.zeros((len(inputs[0]), 1)), cut=False)
         return [np.asarray(y)[:, lead:] if lead else y for y, lead in zip(ys, leads, strict=True)]
 
-    return trials.isolated(shown)
+    return verification.run_isolated(shown)
 
 
 def with_lead(y: np.ndarray, steps: int) -> np.ndarray:

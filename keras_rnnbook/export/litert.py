@@ -13,7 +13,7 @@ from keras_rnnbook.export import endpoints, limits, nans, verification
 from keras_rnnbook.export.endpoints import Endpoint, signature_keys
 from keras_rnnbook.export.report import ExportError, Report, describe, failing_as
 from keras_rnnbook.export.source import Source
-from keras_rnnbook.graph.masking import quiet_masks
+from keras_rnnbook.graph.masking import ignore_mask_warnings
 
 _LONGEST = 512  # steps of one recurrent layer in a chunk, each of which is written out
 _ADVICE = (
@@ -94,7 +94,7 @@ def to_litert(
 
 def _convert(endpoint: Endpoint) -> tuple[bytes, dict[str, tf.TensorSpec]]:
     """The file's content, and the specs of its outputs."""
-    with use_policy(_Loopless(portable=True)), nans.kept_in_litert(), quiet_masks():
+    with use_policy(_Loopless(portable=True)), nans.kept_in_litert(), ignore_mask_warnings():
         traced = endpoint.signature()
     holder = tf.Module()
     holder.weights = list(traced.variables)

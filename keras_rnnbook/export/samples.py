@@ -10,7 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_rnnbook import _compat, trials
+from keras_rnnbook import _compat, verification
 from keras_rnnbook._types import Arrays, Data, Nested, Tensors
 from keras_rnnbook.export.ids import checking_copies, embeddings
 from keras_rnnbook.graph import (
@@ -176,12 +176,12 @@ class Samples:
 
     def _has_valid_ids(self, inputs: Arrays) -> bool:
         def run() -> None:
-            with trials.sandbox(self._checked):
+            with verification.sandbox(self._checked):
                 x = self.pack(list(map(tf.constant, inputs)))
                 _compat.any_length_view(self._checked)(x, training=False)
 
         try:
-            return self._checked is None or trials.isolated(run) is None
+            return self._checked is None or verification.run_isolated(run) is None
         except Exception:
             return False
 

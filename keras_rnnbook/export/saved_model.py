@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_rnnbook import _checks, _compat, _files, trials
+from keras_rnnbook import _checks, _compat, _files, verification
 from keras_rnnbook._types import Arrays, Data, Tensors
 from keras_rnnbook.engines import PORTABLE, use_policy
 from keras_rnnbook.export import endpoints, generation
@@ -19,7 +19,7 @@ from keras_rnnbook.export.learning import is_learner, learning
 from keras_rnnbook.export.report import ExportError, Report, describe, failing_as
 from keras_rnnbook.export.source import Source
 from keras_rnnbook.export.verification import Verifier
-from keras_rnnbook.graph.masking import quiet_masks
+from keras_rnnbook.graph.masking import ignore_mask_warnings
 from keras_rnnbook.layers.streamable import NotCausalError
 from keras_rnnbook.models.encoder_decoder import EncoderDecoder
 from keras_rnnbook.online.learner import OnlineLearner
@@ -69,10 +69,10 @@ def to_saved_model(
             "does not load a version again, so pass a higher `version` to have it served."
         )
     if is_learner(model, rows):
-        verifier = Verifier(tolerance, trials.tolerance(model.model))
+        verifier = Verifier(tolerance, verification.default_tolerance(model.model))
         with learning(model, samples, None, rows) as (step, layers):
             offered = {_DEFAULT: step, "initial_state": endpoints.zeros_of(step), "step": step}
-            with failing_as("Writing the SavedModel failed"), quiet_masks():
+            with failing_as("Writing the SavedModel failed"), ignore_mask_warnings():
                 learn, start = (_traced(x, []) for x in (step, offered["initial_state"]))
             functions = dict(zip(offered, (learn, start, learn), strict=True))
             return _written(
@@ -80,7 +80,7 @@ def to_saved_model(
             )
     source = Source(model, samples)
     verifier, (offered, uncut) = Verifier(tolerance, source.tolerance), _endpoints(source)
-    with failing_as("Writing the SavedModel failed"), use_policy(PORTABLE), quiet_masks():
+    with failing_as("Writing the SavedModel failed"), use_policy(PORTABLE), ignore_mask_warnings():
         # Copies of the weights, free of their names and devices.
         copies = [tf.Variable(w.numpy(), name="weight") for w in source.weights]
         trace = partial(_traced, values=list(zip(source.weights, copies, strict=True)))

@@ -11,14 +11,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_rnnbook import _checks, _compat, trials
+from keras_rnnbook import _checks, _compat, verification
 from keras_rnnbook._types import Arrays, Data, Mask, Nested
 from keras_rnnbook.conversion import lost_masks
 from keras_rnnbook.export.ids import check_ids
 from keras_rnnbook.export.samples import Samples
 from keras_rnnbook.graph import CausalModel, is_stock, unique_names
 from keras_rnnbook.graph.calls import SkipsPadding
-from keras_rnnbook.graph.masking import quiet_masks
+from keras_rnnbook.graph.masking import ignore_mask_warnings
 from keras_rnnbook.layers import time_distributed
 from keras_rnnbook.layers.recurrent import Recurrent
 from keras_rnnbook.layers.rnn import RNN
@@ -36,7 +36,7 @@ class Source:
             )
         self.model, self._known = model, _compat.Cache()
         self.cases = cache(lambda *free: self.samples.cases(*free))
-        with quiet_masks():
+        with ignore_mask_warnings():
             self.samples = Samples(model, samples)
             self.samples.lengthen(self.expected)
         self.layers = _compat.sublayers(model, include_self=True)
@@ -60,7 +60,7 @@ class Source:
     @property
     def tolerance(self) -> float:
         """Half precision is exported as float32, so Keras's own rounding is what differs."""
-        return trials.tolerance(self.model)
+        return verification.default_tolerance(self.model)
 
     def leaves(self) -> dict[str, keras.Layer]:
         """Each layer that runs one cell, or is a stock layer with no stand-in, by name."""
@@ -75,7 +75,7 @@ class Source:
         x = self.samples.pack(list(map(tf.identity, inputs)))
         return _compat.any_length_view(model)(x, training=False)
 
-    def expected(self, inputs: Arrays, nudge: trials.Nudge | None = None) -> Arrays:
+    def expected(self, inputs: Arrays, nudge: verification.Perturbation | None = None) -> Arrays:
         """What the model's own `call` gives."""
 
         def run() -> Arrays:
@@ -83,7 +83,9 @@ class Source:
 
         return run() if nudge else self._known.get(id(inputs), lambda: (inputs, run()))[1]
 
-    def evaluate(self, f: Callable[..., Any], inputs: Arrays, nudge: trials.Nudge | None) -> Arrays:
+    def evaluate(
+        self, f: Callable[..., Any], inputs: Arrays, nudge: verification.Perturbation | None
+    ) -> Arrays:
         """From a zero state, on the CPU. The model's states and seeds do not move."""
         outputs = self._isolated(f, list(map(nudge, inputs)) if nudge else inputs, nudge)
         return [np.asarray(y) for y in keras.tree.flatten(outputs)]
@@ -96,11 +98,11 @@ class Source:
 
     def _isolated(self, f: Callable[..., Any], inputs: Arrays, nudge: Any = None) -> Any:
         def run() -> Any:
-            with trials.sandbox(self.model, nudge=nudge):
+            with verification.sandbox(self.model, nudge=nudge):
                 return f(*map(tf.constant, inputs))
 
-        with quiet_masks():
-            return trials.isolated(run)
+        with ignore_mask_warnings():
+            return verification.run_isolated(run)
 
     def _output_names(self) -> list[str]:
         graph = _compat.graph_of(self.model)

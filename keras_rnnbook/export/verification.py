@@ -4,7 +4,7 @@ from numbers import Real
 
 import numpy as np
 
-from keras_rnnbook import trials
+from keras_rnnbook import verification
 from keras_rnnbook._types import Arrays
 from keras_rnnbook.export.endpoints import Endpoint, Exported
 from keras_rnnbook.export.report import ExportError, failing_as
@@ -62,7 +62,9 @@ class Verifier:
     ) -> list[float]:
         """`first` is what Keras gave on the first case."""
         # One short case may be near zero by chance, so the first sets a floor.
-        scales = list(map(max, map(trials.scale, expected), map(trials.scale, first)))
+        scales = list(
+            map(max, map(verification.magnitude, expected), map(verification.magnitude, first))
+        )
         errors, noise = [], list[float]()
         for i, (name, ours, theirs) in enumerate(
             zip(endpoint.outputs, found, expected, strict=False)
@@ -80,11 +82,14 @@ class Verifier:
                         "export a SavedModel."
                     )
                 continue
-            distance, allowed = trials.distance(ours, theirs), self._tolerance * scales[i]
+            distance, allowed = (
+                verification.max_difference(ours, theirs),
+                self._tolerance * scales[i],
+            )
             if distance <= allowed:
                 errors.append(distance / scales[i] if distance else 0.0)
                 continue
-            noise = noise or trials.rounding(
+            noise = noise or verification.rounding(
                 expected, lambda nudge: endpoint.reference(case.inputs, nudge), self._precision
             )
             # The user's own samples are not excused by chaos, only by terms that cancel.

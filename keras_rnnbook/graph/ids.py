@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_rnnbook import _checks, _compat, trials
+from keras_rnnbook import _checks, _compat, verification
 from keras_rnnbook._types import Config
 from keras_rnnbook.engines import current_policy
 from keras_rnnbook.layers.time_distributed import is_time_distributed
@@ -29,7 +29,7 @@ def looks_up(layer: keras.Layer) -> bool:
 
     def result(number: int) -> np.ndarray | None:
         try:
-            with trials.sandbox(layer):
+            with verification.sandbox(layer):
                 return np.asarray(layer(tf.constant([[number]])))
         except Exception:
             return None
@@ -39,7 +39,7 @@ def looks_up(layer: keras.Layer) -> bool:
         alike = last is not None and (negative is None or np.array_equal(negative, last))
         return alike and result(layer.input_dim) is None
 
-    return layer.built and trials.isolated(wraps)
+    return layer.built and verification.run_isolated(wraps)
 
 
 def assert_known_ids(

@@ -6,7 +6,7 @@ from itertools import filterfalse
 import keras
 import tensorflow as tf
 
-from keras_rnnbook import _checks, _compat, trials
+from keras_rnnbook import _checks, _compat, verification
 from keras_rnnbook._types import Data
 
 
@@ -35,4 +35,4 @@ def graph_covers_call(model: keras.Model) -> bool:
         return keras.Layer.__call__(base, x, training=training)
 
     specs = keras.tree.map_structure(spec, _compat.input_structure(plain))
-    return not trials.adds_operations(model, unwrapped, [specs])
+    return not verification.adds_operations(model, unwrapped, [specs])

@@ -15,7 +15,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_rnnbook import _checks, _compat, trials
+from keras_rnnbook import _checks, _compat, verification
 from keras_rnnbook._types import Arrays, Mask, State, Tensors
 from keras_rnnbook.engines import Context
 from keras_rnnbook.graph.calls import Signals, padding_value, substitute, vocabulary_size
@@ -67,7 +67,7 @@ def probe_call(rule: StreamRule, training: bool) -> bool:
 
     outputs = [replace(y, timing=timing) for y in call.outputs]
     trial = Trial(layer, inputs, outputs, whole, chunk, zeros, HopClock([timing]), masked=masked)
-    trial.marks = () if rule.state_sizes else (*trials.MARKS, np.nan)
+    trial.marks = () if rule.state_sizes else (*verification.MISSING_VALUE_MARKERS, np.nan)
     verdict = trial.run(_FEW_STEPS if built_in else _STEPS)
     if verdict == "differs":
         raise NotCausalError(_fault(rule, mode)) from trial.error
@@ -124,7 +124,7 @@ class Trial:
     cut: bool = True
     masked: bool = False  # whether to hang a Keras mask on the first sequence
     padded: bool = False  # whether to pad the inputs as the model expects it
-    lively: bool = True  # as `trials.sandbox` takes it
+    lively: bool = True  # as `verification.sandbox` takes it
     marks: Sequence[float] = ()  # values to try at every other step, as a gap filler needs them
     error: Exception | None = None  # from a chunk
 
@@ -133,10 +133,12 @@ class Trial:
 
         If `strict`, it must agree even so, as it does when both sides draw from the same seeds.
         """
-        return trials.isolated(lambda: self._verdict(steps, strict))
+        return verification.run_isolated(lambda: self._verdict(steps, strict))
 
     def _verdict(self, steps: int, strict: bool) -> str:
-        close = trials.tolerance(self.layer, [x.dtype for x in (*self.inputs, *self.outputs)])
+        close = verification.default_tolerance(
+            self.layer, [x.dtype for x in (*self.inputs, *self.outputs)]
+        )
         for xs, others, expected in self._cases(steps):
             try:
                 found = self._in_chunks(xs, others, expected)
@@ -144,16 +146,18 @@ class Trial:
                 self.error = error
                 return "differs"
 
-            def nudged(nudge: trials.Nudge, xs: Arrays = xs) -> Arrays:
+            def nudged(nudge: verification.Perturbation, xs: Arrays = xs) -> Arrays:
                 return self._at_once(xs, nudge)[0]
 
-            if not trials.agree(found, expected, close):
+            if not verification.outputs_agree(found, expected, close):
                 once, again = self._at_once(xs, times=2)
-                if not strict and not trials.agree(again, once, close):
+                if not strict and not verification.outputs_agree(again, once, close):
                     return "random"
-                if not trials.agree(found, expected, close, nudged):
+                if not verification.outputs_agree(found, expected, close, nudged):
                     return "differs"
-            if all(map(trials.scale, expected)) and not trials.holds_users_code(self.layer):
+            if all(map(verification.magnitude, expected)) and not verification.contains_user_code(
+                self.layer
+            ):
                 break
         return "agrees"
 
@@ -165,7 +169,7 @@ class Trial:
         lengths = [(lead + max(min(steps, _VALUES // (width * hop)), 4)) * hop]
         lengths += {x.shape[1] for x in timed} - {None} or [(lead + n) * hop for n in _MORE_STEPS]
         rows = next((x.shape[0] for x in self.inputs if x.shape and x.shape[0]), _ROWS)
-        plain = [(domain, None) for domain in range(len(trials.DOMAINS))]
+        plain = [(domain, None) for domain in range(len(verification.DOMAINS))]
         for domain, mark in [*plain, *((1, mark) for mark in self.marks)]:
             for length in lengths:
                 xs = self._made_up(rows, length, domain, generator, mark)
@@ -187,7 +191,7 @@ class Trial:
         valid[1:, :hop] = valid[::2, 2 * hop : 3 * hop] = domain != 0 or steps < 3 * hop
         for x in self.inputs:
             shape = [n or _ROWS for n in x.spec(rows, steps).shape] if x.shape else []
-            xs.append(trials.made_up(shape, x.dtype, domain, generator, vocabulary_size(x)))
+            xs.append(verification.made_up(shape, x.dtype, domain, generator, vocabulary_size(x)))
             if x.is_sequence and (value := padding_value(x)) is not None:
                 xs[-1][xs[-1] == value] = 1
                 if self.padded:
@@ -204,11 +208,11 @@ class Trial:
 
     def _at_once(self, xs: Arrays, nudge: Any = None, times: int = 1) -> list[Arrays]:
         xs = [np.where(np.isin(x, self.marks), x, nudge(x)) for x in xs] if nudge else xs
-        with trials.sandbox(self.layer, self.lively, nudge=nudge):
+        with verification.sandbox(self.layer, self.lively, nudge=nudge):
             results = []
             for _ in range(times):
-                results.append(trials.arrays(self.whole(self._tensors(xs))))
-                for variable in trials.held_states(self.layer):
+                results.append(verification.to_arrays(self.whole(self._tensors(xs))))
+                for variable in verification.state_variables(self.layer):
                     variable.assign(tf.zeros(variable.shape, variable.dtype))
             return results
 
@@ -217,9 +221,11 @@ class Trial:
         rows, steps = xs[-1].shape
         timed = [x.is_sequence for x in self.inputs] + [True]
         if not self.cut:
-            with trials.sandbox(self.layer, self.lively):
+            with verification.sandbox(self.layer, self.lively):
                 mask = tf.ones((rows, steps), tf.bool)
-                return trials.arrays(self.chunk(self._tensors(xs), self.zeros(rows), mask)[0])
+                return verification.to_arrays(
+                    self.chunk(self._tensors(xs), self.zeros(rows), mask)[0]
+                )
 
         def shifted(first: np.ndarray, rest: np.ndarray) -> np.ndarray:
             return np.concatenate([first[:1], rest[:-1]]) if has_rows(rest) else rest
@@ -245,9 +251,9 @@ class Trial:
                 for x, other, own in zip(xs, skipped or xs, timed, strict=True)
             ]
             mask = np.broadcast_to(np.arange(extra + stop - start) >= extra, part[-1].shape)
-            with trials.sandbox(self.layer, self.lively):
+            with verification.sandbox(self.layer, self.lively):
                 outputs, state = self.chunk(self._tensors(part), state, tf.constant(mask))
-            pairs = zip(self.outputs, trials.arrays(outputs), strict=True)
+            pairs = zip(self.outputs, verification.to_arrays(outputs), strict=True)
             parts.append([y[:, extra // x.timing.hop :] if x.is_sequence else y for x, y in pairs])
         return [
             # A sequence that was taken for a summary fails to stack.

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_rnnbook import _checks, _compat, trials
+from keras_rnnbook import _checks, _compat, verification
 from keras_rnnbook._types import Nested
 from keras_rnnbook.layers.stock import is_stock_recurrent
 from keras_rnnbook.layers.streamable import NotCausalError, Streamable
@@ -94,11 +94,11 @@ def trace_as_built(layer: keras.Layer) -> TracedGraph:
             [n or 2 * (m or 1) for n, m in zip(s.shape, x.shape, strict=True)] for s, x in pairs
         ]
         ones = [tf.ones(n, s.dtype) for n, s in zip(shapes, specs, strict=True)]
-        with trials.sandbox(layer):
+        with verification.sandbox(layer):
             layer(keras.tree.pack_sequence_as(like, ones))
 
     with suppress(Exception):  # It takes one length only.
-        trials.isolated(partial(call_on_longer, specs := list(map(freed, inputs))))
+        verification.run_isolated(partial(call_on_longer, specs := list(map(freed, inputs))))
         return trace(layer, keras.tree.pack_sequence_as(like, specs))
     return traced
 

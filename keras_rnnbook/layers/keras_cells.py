@@ -5,7 +5,7 @@ from collections import Counter
 import keras
 import tensorflow as tf
 
-from keras_rnnbook import _checks, _compat, trials
+from keras_rnnbook import _checks, _compat, verification
 from keras_rnnbook._types import State
 from keras_rnnbook.cells.keras_adapter import KerasCellAdapter
 from keras_rnnbook.engines import Context, UnrollResult
@@ -38,7 +38,7 @@ def inspect_keras_cell(cell: KerasCellAdapter, width: int) -> None:
             _forget_dropout_masks(cell)
         return _compat.operation_types(traced), assigned[-1]
 
-    plain, noisy = trials.isolated(lambda: (operations(False), operations(True)))
+    plain, noisy = verification.run_isolated(lambda: (operations(False), operations(True)))
     if plain[1] or random_operations(plain[0]):
         raise ValueError(
             f"Expected a step of {name} to be a pure function outside training. It draws random "

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_rnnbook import _compat, trials
+from keras_rnnbook import _compat, verification
 from keras_rnnbook._types import Mask
 from keras_rnnbook.layers import time_distributed
 from keras_rnnbook.ops import masks
@@ -54,7 +54,7 @@ def patch_activity_penalty(layer: keras.Layer) -> None:
 def activity_penalty(layer: keras.Layer, y: tf.Tensor) -> tf.Tensor:
     """The activity penalty of an output's valid steps."""
     regularizer, mask = layer.activity_regularizer, _compat.get_mask(y)
-    if mask is not None and trials.isolated(partial(_ignores_zeros, regularizer, y)):
+    if mask is not None and verification.run_isolated(partial(_ignores_zeros, regularizer, y)):
         y = masks.select(mask, y)
     elif mask is not None:
         y = masks.gather_valid_steps(y, mask)
@@ -69,5 +69,9 @@ def _ignores_zeros(regularizer: Regularizer, like: tf.Tensor) -> bool:
     except Exception:  # It takes one length only.
         return True
     return bool(
-        np.isclose(float(plain), float(padded), rtol=trials.tolerance(None, [like.dtype.name]))
+        np.isclose(
+            float(plain),
+            float(padded),
+            rtol=verification.default_tolerance(None, [like.dtype.name]),
+        )
     )

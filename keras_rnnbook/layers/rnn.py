@@ -5,7 +5,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_rnnbook import _checks, _compat, trials
+from keras_rnnbook import _checks, _compat, verification
 from keras_rnnbook._types import Config, State
 from keras_rnnbook.cells.base import (
     Cell,
@@ -109,7 +109,7 @@ class RNN(Recurrent):
             return
         _check_pure(cell)
         shapes = [(3, width), [(3, size) for size in get_state_sizes(cell)]]
-        if trials.override_matters(cell, Cell, *shapes):
+        if verification.override_changes_result(cell, Cell, *shapes):
             raise ValueError(
                 f"Expected the equations of {_checks.describe(cell)} in `project`, `step` and "
                 "`step_output`. It overrides `call`, which this layer does not use. Move that "

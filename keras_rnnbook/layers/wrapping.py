@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from keras_rnnbook import _checks, trials
+from keras_rnnbook import _checks, verification
 from keras_rnnbook._types import Config
 from keras_rnnbook.layers.recurrence import Recurrence
 from keras_rnnbook.layers.recurrent import Recurrent, shared_dtype
@@ -34,7 +34,7 @@ def build_inner(layer: Recurrent, width: int) -> None:
 
 def check_call_not_overridden(layer: Recurrent, width: int) -> None:
     """Refuses a layer that would be run by its core, if its own `call` does more than that."""
-    if trials.override_matters(layer, Recurrent, (2, 3, width)):
+    if verification.override_changes_result(layer, Recurrent, (2, 3, width)):
         raise ValueError(
             f"{_checks.describe(layer)} overrides `call`, which a wrapper or a decoder would "
             "skip. Make it a layer of the model itself, or move that work into its cell."

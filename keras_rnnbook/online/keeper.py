@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 import keras
 import numpy as np
 
-from keras_rnnbook import _checks, _compat, trials
+from keras_rnnbook import _checks, _compat, verification
 from keras_rnnbook._types import Config
 from keras_rnnbook.graph import reading
 from keras_rnnbook.online import migration, packing
@@ -76,7 +76,7 @@ class Keeper:
             return
         custom_objects = user_objects.find_custom_objects(config, self.model)
         try:
-            trials.isolated(load)
+            verification.run_isolated(load)
         except Exception as error:
             raise ValueError(
                 f"Expected a model that loads again, so nothing was saved. '{self.model.name}' "

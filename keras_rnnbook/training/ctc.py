@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_rnnbook import _compat, trials
+from keras_rnnbook import _compat, verification
 from keras_rnnbook._types import Mask
 from keras_rnnbook.ops import masks
 from keras_rnnbook.training.loss_properties import is_users_loss, values
@@ -37,12 +37,12 @@ def _is_like_ctc(loss: keras.Loss, classes: int) -> bool:
     def ratio() -> float:
         labels = tf.constant(generator.integers(1, classes, (1, 2)), tf.float32)
         logits = tf.constant(generator.normal(size=(1, 7, classes)), tf.float32)
-        with trials.sandbox(None):
+        with verification.sandbox(None):
             own = np.sum(values(loss, labels, logits))
         return float(own / np.sum(keras.losses.ctc(labels, logits)))
 
     try:
-        first, *others = trials.isolated(lambda: [ratio() for _ in range(3)])
+        first, *others = verification.run_isolated(lambda: [ratio() for _ in range(3)])
     except Exception:  # It takes no labels.
         return False
     return first > 0 and np.allclose(others, first, rtol=1e-4, atol=0)

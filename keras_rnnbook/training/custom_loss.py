@@ -8,14 +8,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_rnnbook import _checks, _compat, trials
+from keras_rnnbook import _checks, _compat, verification
 from keras_rnnbook._types import Data
 from keras_rnnbook.ops.assertions import with_assertion
 from keras_rnnbook.training.compilation import compile_state
 
 _ROWS, _STEPS, _PADDING, _ANY_SIZE = 2, 6, 5, 4
 _INPUT_MARKS = (0, np.nan)
-_TARGET_MARKS = (*trials.MARKS, -100, np.nan)
+_TARGET_MARKS = (*verification.MISSING_VALUE_MARKERS, -100, np.nan)
 
 
 def checked_loss(
@@ -70,12 +70,14 @@ def _counts_padding(model: keras.Model, data: Any, length: int | None, training:
 
     def agrees(expected: np.ndarray, *marks: float) -> bool | None:
         try:
-            return trials.agree([loss(valid.shape[1], *marks)], [expected], trials.tolerance(model))
+            return verification.outputs_agree(
+                [loss(valid.shape[1], *marks)], [expected], verification.default_tolerance(model)
+            )
         except Exception:  # It does not take such a mark.
             return None
 
     def judge() -> bool:
-        with trials.sandbox(model):
+        with verification.sandbox(model):
             expected = loss(_STEPS)
             if not (np.isfinite(expected).all() and np.array_equal(loss(_STEPS), expected)):
                 return False
@@ -83,7 +85,7 @@ def _counts_padding(model: keras.Model, data: Any, length: int | None, training:
         return False in found and True not in found
 
     try:
-        return trials.isolated(judge)
+        return verification.run_isolated(judge)
     except Exception:  # It does not run on made-up numbers, so nothing shows a fault.
         return False
 

@@ -11,7 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_rnnbook import _checks, _compat, trials
+from keras_rnnbook import _checks, _compat, verification
 from keras_rnnbook.ops import accumulation_dtype
 
 Sizes = tuple[int | None, ...]
@@ -62,19 +62,19 @@ def anatomy(loss: keras.Loss, target: Sizes, output: Sizes) -> LossProperties | 
     def examine() -> LossProperties | None:
         for rows, steps in sizes:
             try:
-                with trials.sandbox(None):
+                with verification.sandbox(None):
                     found = _examine(loss, target, output, rows, steps, None)
             except Exception:  # It may need the sizes that it is used on.
                 continue
             # Many a loss skips targets with such a mark, and divides by the number of the rest.
-            for mark in trials.MARKS:
-                with suppress(Exception), trials.sandbox(None):
+            for mark in verification.MISSING_VALUE_MARKERS:
+                with suppress(Exception), verification.sandbox(None):
                     marked = _examine(loss, target, output, rows, steps, mark)
                     found = LossProperties(*map(and_, found, marked._replace(takes_nan=True)))
             return found
         return None
 
-    return trials.isolated(examine)
+    return verification.run_isolated(examine)
 
 
 def _examine(
@@ -211,7 +211,7 @@ def _agree(metric: keras.Metric, *ways: list[Any]) -> bool:
     def result(updates: list[Any]) -> np.ndarray:
         if not isinstance(metric, keras.metrics.MeanMetricWrapper):
             return updated(_fresh(metric), updates)
-        with trials.sandbox(None):  # The function that it wraps may have no config.
+        with verification.sandbox(None):  # The function that it wraps may have no config.
             metric.reset_state()
             return updated(metric, updates)
 
@@ -225,7 +225,7 @@ def _agree(metric: keras.Metric, *ways: list[Any]) -> bool:
             first, second = map(result, ways)
         return _close(first, second) and bool(np.isfinite(first).all())
 
-    return trials.isolated(lambda: _holds(agree))
+    return verification.run_isolated(lambda: _holds(agree))
 
 
 def as_column(x: Any, rank: int) -> tf.Tensor:

@@ -7,7 +7,7 @@ import keras
 
 from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import Config, Data, Shape
-from keras_rnnbook.graph.masking import MaskedCall, call_graph, quiet_masks
+from keras_rnnbook.graph.masking import MaskedCall, call_graph, ignore_mask_warnings
 from keras_rnnbook.training import settings
 from keras_rnnbook.training.trainer import Trainer
 
@@ -23,7 +23,7 @@ class Sequential(Trainer, keras.Sequential, MaskedCall):
 
     def build(self, input_shape: Shape | None = None) -> None:
         self.autocast = False  # Each layer casts for itself, and a masker must see exact values.
-        with quiet_masks():
+        with ignore_mask_warnings():
             super().build(input_shape)
 
     def call(

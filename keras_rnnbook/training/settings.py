@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_rnnbook import _checks, _compat, trials
+from keras_rnnbook import _checks, _compat, verification
 from keras_rnnbook._types import Config
 
 _KEY = "keras_rnnbook"
@@ -62,7 +62,7 @@ def _settings(layer: keras.Layer, fresh: keras.Layer | None, parent: keras.Layer
         isinstance(layer, keras.Model) and not parent,
     )
     if users and fresh is None and not graph:
-        fresh = trials.isolated(lambda: rebuild_from_config(layer))
+        fresh = verification.run_isolated(lambda: rebuild_from_config(layer))
     own = {name: x for name, x in _compat.public_attributes(layer).items() if _is_plain(x)}
     if users and graph:
         changed = set(own) - {*vars(keras.Layer(name="plain")), "output_names"}

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_rnnbook import _compat, trials
+from keras_rnnbook import _compat, verification
 from keras_rnnbook.training.loss_properties import is_users_loss, values
 
 _ROWS = 7  # unlike a usual width, so that a broadcast along the wrong axis fails
@@ -67,11 +67,11 @@ def _values(loss: keras.Loss, shape: tuple[int, ...], y: np.ndarray) -> Any:
     y_pred = np.random.default_rng(0).uniform(0.1, 0.9, shape).astype("float32")
 
     def run() -> np.ndarray:
-        with trials.sandbox(None):
+        with verification.sandbox(None):
             return np.asarray(values(loss, tf.constant(y, tf.float32), tf.constant(y_pred)))
 
     try:
-        found = trials.isolated(run)
+        found = verification.run_isolated(run)
     except Exception:
         return None
     return found if found.shape[: len(shape) - 1] == shape[:-1] else None

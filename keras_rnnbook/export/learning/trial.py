@@ -17,7 +17,7 @@ from keras_rnnbook.export.report import ExportError
 from keras_rnnbook.export.samples import Case, Samples
 from keras_rnnbook.graph import Signal, match_names, read_array
 from keras_rnnbook.online.learner import OnlineLearner, opened, twin_of
-from keras_rnnbook.trials import Nudge
+from keras_rnnbook.verification import Perturbation
 
 _UPDATES = 24  # on a made-up feed
 _APART = 0.05  # of the way that the weights have gone, by which the two may differ
@@ -67,12 +67,12 @@ class Trial:
         self._ends["file"] = self._layout.read(dict(zip(specs, state, strict=True))).weights
         return self._joined(parts)
 
-    def reference(self, data: Arrays, nudge: Nudge | None) -> Arrays:
+    def reference(self, data: Arrays, nudge: Perturbation | None) -> Arrays:
         if nudge:
             return self._learned(data, nudge)
         return self._known.get(id(data), lambda: (data, self._learned(data, None)))[1]
 
-    def _learned(self, data: Arrays, nudge: Nudge | None) -> Arrays:
+    def _learned(self, data: Arrays, nudge: Perturbation | None) -> Arrays:
         """A twin learns on copies of the variables, as other threads may be using the model."""
         model, graph, parts = self._learner.model, self._pure.graph, []
         twin = twin_of(self._learner, self._rows)

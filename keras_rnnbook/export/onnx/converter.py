@@ -19,7 +19,7 @@ from keras_rnnbook.export.onnx import control_flow
 from keras_rnnbook.export.onnx.native import PLACEHOLDER, NativeNodes
 from keras_rnnbook.export.onnx.operators import HANDLERS
 from keras_rnnbook.export.report import ExportError
-from keras_rnnbook.graph.masking import quiet_masks
+from keras_rnnbook.graph.masking import ignore_mask_warnings
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -37,7 +37,7 @@ def convert(endpoint: Endpoint, nodes: NativeNodes, opset: int) -> Converted:
     outputs = {f"rnnbook_output_{i:04}": name for i, name in enumerate(endpoint.outputs)}
     specs = endpoint.specs(inputs)
     body = _compat.function(lambda *x: dict(zip(outputs, endpoint.function(*x), strict=True)))
-    with _complaints() as complaints, use_policy(nodes), quiet_masks():
+    with _complaints() as complaints, use_policy(nodes), ignore_mask_warnings():
         own = {PLACEHOLDER: nodes.convert, **HANDLERS}
         handlers: Config = {kind: (handler, []) for kind, handler in own.items()}
         with nullcontext() if endpoint.pure else nans.kept_in_onnx():  # A learner skips a NaN.

@@ -5,7 +5,7 @@ from pathlib import Path
 import keras
 import numpy as np
 
-from keras_rnnbook import _checks, _files, trials
+from keras_rnnbook import _checks, _files, verification
 from keras_rnnbook._types import Arrays, Data
 from keras_rnnbook.export import endpoints, generation, host, limits
 from keras_rnnbook.export.endpoints import Endpoint
@@ -67,7 +67,7 @@ def to_onnx(
         raise ValueError(f"Expected `part` only for an EncoderDecoder. Received: part={part!r}")
     if is_learner(model, rows):
         with learning(model, samples, steps, rows) as (endpoint, layers):
-            verifier = Verifier(tolerance, trials.tolerance(model.model))
+            verifier = Verifier(tolerance, verification.default_tolerance(model.model))
             converted = _converted(endpoint, NativeNodes(), opset)
             return _written(converted, endpoint, path, verifier if verify else None, layers)
     limits.check_variables(getattr(model, "weights", []), "Export a SavedModel")

@@ -9,4 +9,4 @@ from keras_rnnbook.graph.masking.model_call import (
     call_graph,
     check_integer_inputs,
 )
-from keras_rnnbook.graph.masking.trial import quiet_masks
+from keras_rnnbook.graph.masking.sandboxed_call import ignore_mask_warnings

@@ -8,12 +8,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_rnnbook import _checks, trials
+from keras_rnnbook import _checks, verification
 from keras_rnnbook._types import Arrays, Tensors
 from keras_rnnbook.graph.calls import Call
 from keras_rnnbook.graph.ids import assert_known_ids, looks_up
 from keras_rnnbook.graph.masking.per_step import is_masking_layer, unpadded
-from keras_rnnbook.graph.masking.trial import Lengths, Trial
+from keras_rnnbook.graph.masking.sandboxed_call import Lengths, SandboxedCall
 from keras_rnnbook.layers.masking import MaskNaN
 from keras_rnnbook.ops import masks
 
@@ -29,7 +29,7 @@ class Reader(NamedTuple):
 
 class InnerLayers:
     def __init__(self, call: Call, sequences: Lengths) -> None:
-        self._operation, parts = call.operation, trials.layers_of(call.operation)
+        self._operation, parts = call.operation, verification.layers_of(call.operation)
         lookups = list(filter(looks_up, parts))
         watched = list(dict.fromkeys([*filter(is_masking_layer, parts[1:]), *lookups]))
         found = _watch(call, watched, sequences) if watched else []
@@ -40,7 +40,7 @@ class InnerLayers:
         # For each input in whose values it finds padding, a value that marks it.
         self.padding_values = {x.place: _mark(x.layer) for x in self._maskers}
         if not self.padding_values and has_own_masks(call.operation) and [*sequences] == [0]:
-            self.padding_values = self._own_mark(Trial(call), sequences)
+            self.padding_values = self._own_mark(SandboxedCall(call), sequences)
 
     def vocabulary_size(self, place: int) -> int | None:
         return min((x.layer.input_dim for x in self._embeddings if x.place == place), default=None)
@@ -57,20 +57,20 @@ class InnerLayers:
             xs[place] = assert_known_ids(layer, xs[place], column)
         return xs
 
-    def _own_mark(self, trial: Trial, sequences: Lengths) -> dict[int, float]:
+    def _own_mark(self, sandboxed: SandboxedCall, sequences: Lengths) -> dict[int, float]:
         """The value at which the layer's own `compute_mask` masks a step."""
 
         def is_masked(mark: float) -> bool:
-            (x,) = trial.ones(sequences)
+            (x,) = sandboxed.integer_inputs(sequences)
             x[:, 1] = mark
-            mask = self.find(trial.tensors([x], {}), 0).numpy()
+            mask = self.find(sandboxed.to_tensors([x], {}), 0).numpy()
             return mask.shape == x.shape[:2] and mask[0, 0] and not mask[0, 1]
 
         return next(
             (
                 {0: x}
-                for x in (*trials.MARKS, np.nan, _mark(self._operation))
-                if trial.attempt(is_masked, x)
+                for x in (*verification.MISSING_VALUE_MARKERS, np.nan, _mark(self._operation))
+                if sandboxed.try_run(is_masked, x)
             ),
             {},
         )
@@ -87,16 +87,16 @@ def has_own_masks(operation: object) -> bool:
 
 def makes_masks(operation: object) -> bool:
     """Whether a mask may start within it."""
-    return any(is_masking_layer(x) or has_own_masks(x) for x in trials.layers_of(operation))
+    return any(is_masking_layer(x) or has_own_masks(x) for x in verification.layers_of(operation))
 
 
 def holds_embeddings(operation: object) -> bool:
-    return any(isinstance(x, keras.layers.Embedding) for x in trials.layers_of(operation))
+    return any(isinstance(x, keras.layers.Embedding) for x in verification.layers_of(operation))
 
 
 def _watch(call: Call, layers: list[keras.Layer], sequences: Lengths) -> list[Reader]:
     """Runs the call, and compares what these layers are given with its inputs."""
-    trial, seen = Trial(call), defaultdict[keras.Layer, Arrays](list)
+    sandboxed, seen = SandboxedCall(call), defaultdict[keras.Layer, Arrays](list)
 
     def noted(layer: keras.Layer, inputs: tf.Tensor, *args: object, **kwargs: object) -> tf.Tensor:
         if not (kwargs.get("reverse") or any(x is True for x in args)):  # Those are no ids.
@@ -104,8 +104,8 @@ def _watch(call: Call, layers: list[keras.Layer], sequences: Lengths) -> list[Re
         return type(layer).call(layer, inputs, *args, **kwargs)
 
     for layer in layers:
-        vars(trial.copies(layer))["call"] = partial(noted, layer)
-    trial.outputs(xs := trial.ones(sequences, top=2), sequences)
+        vars(sandboxed.copies(layer))["call"] = partial(noted, layer)
+    sandboxed.try_call(xs := sandboxed.integer_inputs(sequences, top=2), sequences)
     parts: list[tuple[int, int | None]] = [(i, None) for i in range(len(xs))]
     parts += [(i, column) for i, x in enumerate(xs) if x.ndim > 2 for column in range(x.shape[-1])]
     readers = [Reader(layer, *part) for layer in seen for part in parts]

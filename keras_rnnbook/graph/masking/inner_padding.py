@@ -3,14 +3,14 @@
 import numpy as np
 import tensorflow as tf
 
-from keras_rnnbook import _compat, trials
+from keras_rnnbook import _compat, verification
 from keras_rnnbook._types import Arrays, Tensors
 from keras_rnnbook.engines import current_policy
 from keras_rnnbook.graph.masking import reductions
 from keras_rnnbook.graph.masking.base import MaskRule, Training, mask_of, refusal
 from keras_rnnbook.graph.masking.per_step import PerStepRule
+from keras_rnnbook.graph.masking.sandboxed_call import SandboxedCall
 from keras_rnnbook.graph.masking.time_distributed import TimeDistributedRule
-from keras_rnnbook.graph.masking.trial import Trial
 from keras_rnnbook.graph.masking.unknown_calls import reads_masks
 from keras_rnnbook.graph.operations import is_stock
 from keras_rnnbook.ops import masks
@@ -59,16 +59,18 @@ class InnerPaddingGuard:
 
     def _treats_each_alone(self, rule: MaskRule) -> bool:
         """Whether, without the first entry along axis 2, its outputs lack just that entry."""
-        trial = Trial(rule.call)
+        sandboxed = SandboxedCall(rule.call)
 
         def outputs(xs: Arrays) -> Arrays:
-            return trials.arrays(trial.plain(trial.tensors(xs, {}), False))
+            return verification.to_arrays(sandboxed.plain_call(sandboxed.to_tensors(xs, {}), False))
 
         def agrees() -> bool:
-            xs = trial.ones({}, top=5)
+            xs = sandboxed.integer_inputs({}, top=5)
             free = [x.shape[2:3] == (None,) for x in rule.call.inputs]
             fewer = [x[:, :, 1:] if own else x for x, own in zip(xs, free, strict=True)]
             expected = [np.delete(y, 0, axis=2) for y in outputs(xs)]
-            return trials.agree(outputs(fewer), expected, trials.tolerance(rule.operation))
+            return verification.outputs_agree(
+                outputs(fewer), expected, verification.default_tolerance(rule.operation)
+            )
 
-        return bool(rule.per_step and trial.attempt(agrees))
+        return bool(rule.per_step and sandboxed.try_run(agrees))

@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_rnnbook import _checks, trials
+from keras_rnnbook import _checks, verification
 from keras_rnnbook._types import Data
 from keras_rnnbook.graph.calls import Graph, Signal
 from keras_rnnbook.layers.masking import MaskNaN
@@ -36,7 +36,7 @@ def refuse_counts(graph: Graph, inputs: Data) -> None:
 def _masker_of(graph: Graph, signal: Signal) -> keras.Layer | None:
     reached = {signal} if tf.as_dtype(signal.dtype).is_floating else set()
     for call in graph.calls:
-        parts = trials.layers_of(call.operation) or [call.operation]
+        parts = verification.layers_of(call.operation) or [call.operation]
         if reached.isdisjoint(call.inputs) or any(type(x).__name__ in _READ_IDS for x in parts):
             continue
         if masker := next((x for x in parts if isinstance(x, MaskNaN)), None):

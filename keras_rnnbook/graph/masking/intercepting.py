@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_rnnbook import _checks, _compat, trials
+from keras_rnnbook import _checks, _compat, verification
 from keras_rnnbook._types import Mask, Tensors
 from keras_rnnbook.graph.calls import Call, Signal
 from keras_rnnbook.graph.masking.base import Training, mask_of, step_mask_of
@@ -49,7 +49,7 @@ class InterceptStrategy(PassMasksStrategy):
     @cached_property
     def layer(self) -> Any:
         copies, root = _compat.ShallowCopier(), super().layer
-        for part in trials.layers_of(root):
+        for part in verification.layers_of(root):
             _compat.share_losses(part, copy := copies(part))
             if part is not root and not _checks.is_user_defined(kind := type(part)):
                 vars(copy)["original"] = _compat.Untracked(part)

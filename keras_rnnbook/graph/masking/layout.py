@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from keras_rnnbook._types import Shape
 from keras_rnnbook.graph.calls import Call, Signal, Signals
-from keras_rnnbook.graph.masking.trial import Lengths, Trial
+from keras_rnnbook.graph.masking.sandboxed_call import Lengths, SandboxedCall
 from keras_rnnbook.graph.masking.windows import LengthMap
 
 SEVERAL = -1  # in the place of a group, for an axis that grows with more than one
@@ -35,32 +35,32 @@ class SequenceLayout(NamedTuple):
         return None if group == SEVERAL else group
 
 
-def layout_of(trial: Trial) -> SequenceLayout | None:
+def layout_of(sandboxed: SandboxedCall) -> SequenceLayout | None:
     """None if the call takes no two lengths."""
-    for places in _guesses(trial.call.inputs):
-        declared = {trial.call.inputs[i].shape[1] for i in places} - {None}
+    for places in _guesses(sandboxed.call.inputs):
+        declared = {sandboxed.call.inputs[i].shape[1] for i in places} - {None}
         steps = None
         for n in (*_LENGTHS, *(length // 2 for length in declared)):
-            short = _sizes(trial, dict.fromkeys(places, n))
-            if short and _sizes(trial, dict.fromkeys(places, 2 * n)):
+            short = _sizes(sandboxed, dict.fromkeys(places, n))
+            if short and _sizes(sandboxed, dict.fromkeys(places, 2 * n)):
                 steps = n
                 # A single frame would not show that the output is a sequence.
                 if all(shape[1] > 1 for shape in short if len(shape) > 2):
                     break
         if steps:
-            return _measured(trial, places, steps)
+            return _measured(sandboxed, places, steps)
     return None
 
 
 def carries_nan(call: Call) -> bool:
     """Whether steps of NaN spoil its outputs. They do not in a layer that fills gaps."""
-    trial = Trial(call)
-    sequences = layout.sequences() if (layout := layout_of(trial)) else {}
-    xs = trial.ones(sequences)
+    sandboxed = SandboxedCall(call)
+    sequences = layout.sequences() if (layout := layout_of(sandboxed)) else {}
+    xs = sandboxed.integer_inputs(sequences)
     for i in sequences:
         if tf.as_dtype(xs[i].dtype).is_floating:
             xs[i][:, 1::2] = xs[i][:, 2::4] = np.nan
-    ys = filter(tf.is_tensor, keras.tree.flatten(trial.outputs(xs, sequences)))
+    ys = filter(tf.is_tensor, keras.tree.flatten(sandboxed.try_call(xs, sequences)))
     return any(np.isnan(np.asarray(y, complex)).any() for y in ys if y.dtype != tf.string)
 
 
@@ -75,25 +75,25 @@ def _guesses(inputs: Signals) -> list[list[int]]:
     return [list(guess) for guess in dict.fromkeys(guesses) if guess]
 
 
-def _sizes(trial: Trial, lengths: Lengths) -> list[Shape]:
+def _sizes(sandboxed: SandboxedCall, lengths: Lengths) -> list[Shape]:
     """The shapes of the outputs, or none if it does not take these lengths."""
-    ys = trial.outputs(trial.ones(lengths), lengths)
+    ys = sandboxed.try_call(sandboxed.integer_inputs(lengths), lengths)
     return [] if ys is None else [tuple(getattr(y, "shape", ())) for y in keras.tree.flatten(ys)]
 
 
-def _measured(trial: Trial, places: list[int], steps: int) -> SequenceLayout:
+def _measured(sandboxed: SandboxedCall, places: list[int], steps: int) -> SequenceLayout:
     base = dict.fromkeys(places, steps)
 
     def sizes(group: list[int], length: int) -> list[Shape]:
-        return _sizes(trial, base | dict.fromkeys(group, length))
+        return _sizes(sandboxed, base | dict.fromkeys(group, length))
 
     def size(group: list[int], output: int, length: int) -> int:
         return found[output][1] if (found := sizes(group, length)) else 0
 
-    units = _with_their_masks(trial.call, places)
+    units = _with_their_masks(sandboxed.call, places)
     groups = [unit for unit in units if units[1:] and sizes(unit, 2 * steps)]
     groups += filter(None, [[i for unit in units if unit not in groups for i in unit]])
-    short = _sizes(trial, base)
+    short = _sizes(sandboxed, base)
     axes, lengths = [dict[int, int]() for _ in short], [LengthMap()] * len(short)
     for g, group in enumerate(groups):
         for k, (before, after) in enumerate(zip(short, sizes(group, 2 * steps), strict=False)):

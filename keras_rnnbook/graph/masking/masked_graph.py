@@ -6,7 +6,7 @@ from functools import cached_property, reduce
 import keras
 import tensorflow as tf
 
-from keras_rnnbook import _compat, trials
+from keras_rnnbook import _compat, verification
 from keras_rnnbook._checks import is_user_defined
 from keras_rnnbook._compat import get_mask, replace_mask
 from keras_rnnbook._types import Mask, Tensors
@@ -52,7 +52,7 @@ class MaskedGraph:
     def __init__(self, graph: Graph) -> None:
         self.graph, self._nested = graph, _compat.Cache()
         self.makes_masks = any(map(starts_a_mask, graph.calls))
-        parts = [x for call in graph.calls for x in trials.layers_of(call.operation)]
+        parts = [x for call in graph.calls for x in verification.layers_of(call.operation)]
         special = any(
             holds_embeddings(x) or needs_patching(x) or is_user_defined(type(x)) for x in parts
         )

@@ -15,7 +15,7 @@ from keras_rnnbook.graph.masking.base import Training
 from keras_rnnbook.graph.masking.inner_layers import holds_embeddings, makes_masks
 from keras_rnnbook.graph.masking.integer_inputs import is_like_ids, refuse_counts
 from keras_rnnbook.graph.masking.masked_graph import MaskedGraph, unknown_call_rule
-from keras_rnnbook.graph.masking.trial import quiet_masks
+from keras_rnnbook.graph.masking.sandboxed_call import ignore_mask_warnings
 from keras_rnnbook.graph.masking.unknown_calls import UnknownCallRule
 
 
@@ -100,7 +100,9 @@ def _as_one_call(model: keras.Model, arguments: Any, build: Callable[[], Data]) 
                 build()
         rule = unknown_call_rule(Call(_plainly(model), model.name, like[0], like[1], [], model))
         sequences = rule.layout.sequences() if rule.layout else {}
-        if (outputs := rule.trial.outputs(rule.trial.ones(sequences), sequences)) is None:
+        if (
+            outputs := rule.sandboxed.try_call(rule.sandboxed.integer_inputs(sequences), sequences)
+        ) is None:
             return None
         for k, y in enumerate(keras.tree.flatten(outputs)):
             free = {0, *(rule.layout.axes[k] if rule.layout else ())}
@@ -140,7 +142,11 @@ def _for_sizes(model: keras.Sequential, masked: MaskedGraph, given: tf.TensorSha
     shape = None, *([None] if steps else declared.shape[1:2]), *declared.shape[2:]
 
     def make() -> MaskedGraph:
-        with tf.init_scope(), quiet_masks(), suppress(Exception):  # It may take those sizes alone.
+        with (
+            tf.init_scope(),
+            ignore_mask_warnings(),
+            suppress(Exception),
+        ):  # It may take those sizes alone.
             y = x = keras.Input(batch_shape=shape, dtype=declared.dtype, name=declared.name)
             for layer in model.layers:
                 y = _compat.unconnected_view(layer)(y)

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_rnnbook import _checks, _compat, trials
+from keras_rnnbook import _checks, _compat, verification
 from keras_rnnbook._compat import get_mask, replace_mask
 from keras_rnnbook._types import Mask, Tensors
 from keras_rnnbook.graph.calls import AttachMask, Signal, Signals
@@ -84,9 +84,11 @@ class PerStepRule(MaskRule):
     def _is_singular(self) -> bool:
         if not isinstance(self.operation, keras.Layer):
             return type(self.operation).__name__ in _SINGULAR.split()
-        activations = [getattr(x, "activation", None) for x in trials.layers_of(self.operation)]
+        activations = [
+            getattr(x, "activation", None) for x in verification.layers_of(self.operation)
+        ]
         modules = [str(getattr(x, "__module__", "")) for x in filter(None, activations)]
-        return trials.holds_users_code(self.operation) or not all(
+        return verification.contains_user_code(self.operation) or not all(
             "activation" in x for x in modules
         )
 

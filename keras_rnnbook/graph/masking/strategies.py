@@ -21,14 +21,14 @@ from keras_rnnbook.graph.masking.base import (
 )
 from keras_rnnbook.graph.masking.layout import SequenceLayout
 from keras_rnnbook.graph.masking.per_step import fitted, with_stand_ins
-from keras_rnnbook.graph.masking.trial import Plain
+from keras_rnnbook.graph.masking.sandboxed_call import PlainCall
 from keras_rnnbook.graph.masking.windows import LengthMap
 from keras_rnnbook.ops import masks, pad_to
 
 Run = Callable[[Tensors, Training], Tensors]
 
 
-class PassMasksStrategy(Plain):
+class PassMasksStrategy(PlainCall):
     """The call reads the masks itself."""
 
     def __init__(self, call: Call, layout: SequenceLayout, marks: dict[int, float]) -> None:
@@ -145,7 +145,7 @@ class PerElementStrategy(PadRightStrategy):
         return [zero_masked_steps(y, reduce(masks.intersect, usable)) for y in ys]
 
 
-class TraceStrategy(Plain):
+class TraceStrategy(PlainCall):
     """The layer's `call` is made a graph, whose calls follow their own rules."""
 
     def __init__(self, call: Call, masked_graph: Callable[[Graph], Run]) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import keras
 import numpy as np
 
-from keras_rnnbook import _checks, trials
+from keras_rnnbook import _checks, verification
 from keras_rnnbook.graph.calls import Call
 from keras_rnnbook.graph.ids import embedding_of
 from keras_rnnbook.graph.masking import reductions, windows
@@ -60,7 +60,7 @@ def known_rule(call: Call) -> MaskRule | None:
         return RecurrentRule(call)
     if type(operation) is MaskedMean:
         return MaskRule(call)
-    if not is_stock(operation) or trials.holds_users_code(operation):
+    if not is_stock(operation) or verification.contains_user_code(operation):
         return None
     rank = max(len(x.shape) for x in call.inputs)
     if (rank > 2 or is_elementwise(operation)) and is_per_step(call):
@@ -78,11 +78,13 @@ def known_rule(call: Call) -> MaskRule | None:
 def _is_recurrent(operation: object) -> bool:
     if not (isinstance(operation, Recurrent) or is_stock_recurrent(operation)):
         return False
-    layers = [x for x in trials.layers_of(operation) if x is operation or is_stock_recurrent(x)]
+    layers = [
+        x for x in verification.layers_of(operation) if x is operation or is_stock_recurrent(x)
+    ]
     return not any(map(_checks.overrides_call, layers))
 
 
 def _has_statistics(layer: keras.Layer) -> bool:
     given = [x for x in (layer.input_mean, layer.input_variance) if x is not None]
-    values = trials.isolated(lambda: [np.asarray(x) for x in (*given, *layer.weights)])
+    values = verification.run_isolated(lambda: [np.asarray(x) for x in (*given, *layer.weights)])
     return all(np.isfinite(x).all() for x in values)

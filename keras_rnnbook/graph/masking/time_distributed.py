@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_rnnbook import _compat, trials
+from keras_rnnbook import _compat, verification
 from keras_rnnbook._types import Mask, Tensors
 from keras_rnnbook.graph.calls import Call, Graph, Signal, Signals, can_inline
 from keras_rnnbook.graph.masking.base import Training, mask_of, refusal, without_masks
@@ -89,7 +89,7 @@ class TimeDistributedRule(PerStepRule):
 
     @cached_property
     def _has_statistics(self) -> bool:
-        parts = trials.layers_of(self.operation)
+        parts = verification.layers_of(self.operation)
         return any(isinstance(x, keras.layers.BatchNormalization) and x.trainable for x in parts)
 
     @cached_property

@@ -6,16 +6,16 @@ from functools import cached_property, partial
 import keras
 import tensorflow as tf
 
-from keras_rnnbook import _checks, _compat, trials
+from keras_rnnbook import _checks, _compat, verification
 from keras_rnnbook._types import Tensors
 from keras_rnnbook.graph.calls import Call, Graph, Signal, Signals
 from keras_rnnbook.graph.masking import strategies
 from keras_rnnbook.graph.masking.base import KEPT, MaskRule, RefusingRule, Training, mask_of
-from keras_rnnbook.graph.masking.examples import Examples
 from keras_rnnbook.graph.masking.inner_layers import InnerLayers, has_own_masks
 from keras_rnnbook.graph.masking.intercepting import InterceptStrategy
 from keras_rnnbook.graph.masking.layout import SEVERAL, SequenceLayout, layout_of
-from keras_rnnbook.graph.masking.trial import Trial
+from keras_rnnbook.graph.masking.padded_examples import PaddedExamples
+from keras_rnnbook.graph.masking.sandboxed_call import SandboxedCall
 from keras_rnnbook.graph.masking.windows import LengthMap
 from keras_rnnbook.graph.operations import is_product
 from keras_rnnbook.graph.timing import window_of
@@ -32,12 +32,12 @@ class UnknownCallRule(MaskRule):
         self._opened: Way = partial(strategies.TraceStrategy, masked_graph=masked_graph)
 
     @cached_property
-    def trial(self) -> Trial:
-        return Trial(self.call)
+    def sandboxed(self) -> SandboxedCall:
+        return SandboxedCall(self.call)
 
     @cached_property
     def layout(self) -> SequenceLayout | None:
-        return layout_of(self.trial)
+        return layout_of(self.sandboxed)
 
     @property
     def one_length(self) -> bool:  # type: ignore[override]
@@ -103,9 +103,9 @@ class UnknownCallRule(MaskRule):
                 self.call,
                 f"cannot be tried on sequences of other lengths. {_advice(self.operation)}",
             )
-        examples = Examples(self.trial, layout, self._readers)
+        examples = PaddedExamples(self.sandboxed, layout, self._readers)
         for way in self._ways(layout):
-            if examples.confirm(way(self.trial.call)):
+            if examples.verify(way(self.sandboxed.call)):
                 return way(self.call)
         if not examples and self._splits_by_row(layout):  # It is random, so only this is sure.
             return strategies.PerElementStrategy(self.call, layout, self._readers.padding_values)
@@ -124,7 +124,7 @@ class UnknownCallRule(MaskRule):
             return partial(kind, layout=layout, marks=self._readers.padding_values)
 
         # A trial is short, so a window that is known to be there gets its own rule if it can.
-        windows = any(map(window_of, trials.layers_of(self.operation)))
+        windows = any(map(window_of, verification.layers_of(self.operation)))
         if windows or self._readers.hides_a_masker:
             yield self._opened
         if all(length == LengthMap() for length in layout.lengths):
@@ -135,9 +135,9 @@ class UnknownCallRule(MaskRule):
                 if is_product(self.operation)
                 else strategies.PassMasksStrategy
             )
-        if trials.holds_users_code(self.operation):
+        if verification.contains_user_code(self.operation):
             yield self._opened
-        if len(layout.groups) == 1 and trials.layers_of(self.operation)[1:]:
+        if len(layout.groups) == 1 and verification.layers_of(self.operation)[1:]:
             yield way(InterceptStrategy)
         if all(set(axes) <= {1} for axes in layout.axes):
             yield way(strategies.PadRightStrategy)
@@ -146,7 +146,7 @@ class UnknownCallRule(MaskRule):
 
     def _splits_by_row(self, layout: SequenceLayout) -> bool:
         stepped = all(set(axes) <= {1} for axes in layout.axes)
-        return stepped and not trials.held_states(self.operation)
+        return stepped and not verification.state_variables(self.operation)
 
 
 def reads_masks(operation: object) -> bool:
@@ -155,6 +155,6 @@ def reads_masks(operation: object) -> bool:
 
 
 def _advice(operation: object) -> str:
-    if trials.holds_users_code(operation):
+    if verification.contains_user_code(operation):
         return "Write it with layers and `keras.ops`, or let its `call` take a `mask` and heed it"
     return "Put a layer of your own in its place, whose `call` takes a `mask` and heeds it"

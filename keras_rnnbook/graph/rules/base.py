@@ -9,7 +9,7 @@ from typing import Any, Self
 import keras
 import tensorflow as tf
 
-from keras_rnnbook import _checks, _compat, trials
+from keras_rnnbook import _checks, _compat, verification
 from keras_rnnbook._types import Mask, Shape, State
 from keras_rnnbook.engines import PORTABLE, Context, use_policy
 from keras_rnnbook.graph.calls import Call, Signal, signals, substitute
@@ -175,7 +175,11 @@ class OverriddenCallRule(LayerRule):
             asked.clear()  # TensorFlow may trace a function more than once.
             tensors = dict(zip(call.inputs, flat, strict=True))
             args, kwargs = substitute((call.args, call.kwargs), tensors.__getitem__)
-            with trials.sandbox(self.layer), redirect_call(self.layer, note), use_policy(PORTABLE):
+            with (
+                verification.sandbox(self.layer),
+                redirect_call(self.layer, note),
+                use_policy(PORTABLE),
+            ):
                 self.layer(*args, **kwargs)
 
         _compat.trace_flat(trace, [tf.TensorSpec(x.shape, x.dtype) for x in call.inputs])

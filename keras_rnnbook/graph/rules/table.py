@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import keras
 
-from keras_rnnbook import _checks, trials
+from keras_rnnbook import _checks, verification
 from keras_rnnbook.graph.calls import Call
 from keras_rnnbook.graph.operations import family_of, is_declared, is_per_step, is_stock
 from keras_rnnbook.graph.rules import reductions, windows
@@ -37,7 +37,7 @@ _MAKERS = {name: make for names, make in _FAMILIES.items() for name in names.spl
 def find_rule(call: Call) -> StreamRule:
     """The rule for a call, or a refusal that names it."""
     operation, inner, timed = call.operation, unwrap(call.operation), bool(call.aligned_with)
-    for part in trials.layers_of(operation):
+    for part in verification.layers_of(operation):
         if getattr(part, "stateful", False) and not (timed and isinstance(operation, Recurrent)):
             raise NotCausalError(f"{call} hides a state. {_advice(call)}")
     if isinstance(inner, NOISE) and is_stock(inner):

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from keras_rnnbook import _compat, trials
+from keras_rnnbook import _compat, verification
 from keras_rnnbook._types import Arrays
 from keras_rnnbook.graph.masking.base import MaskRule, step_mask_of
 from keras_rnnbook.graph.masking.inner_layers import InnerLayers
 from keras_rnnbook.graph.masking.layout import SequenceLayout
-from keras_rnnbook.graph.masking.trial import Lengths, Masks, Trial, all_valid
+from keras_rnnbook.graph.masking.sandboxed_call import Lengths, Masks, SandboxedCall, all_valid
 from keras_rnnbook.graph.timing import window_of
 from keras_rnnbook.layers.stock import is_stock_recurrent
 
@@ -24,19 +24,25 @@ class Example(NamedTuple):
     masks: Masks
     training: bool
     expected: Arrays
-    nudged: Callable[[trials.Nudge], Arrays]  # tells a fault from rounding
+    nudged: Callable[[verification.Perturbation], Arrays]  # tells a fault from rounding
 
 
-class Examples:
+class PaddedExamples:
     """One for each mode and range of values in which the call is finite, and not random."""
 
-    def __init__(self, trial: Trial, layout: SequenceLayout, readers: InnerLayers) -> None:
-        self._trial, self._layout, self._readers = trial, layout, readers
-        operation = trial.call.operation
-        self._tolerance = trials.tolerance(operation, [x.dtype for x in trial.call.inputs])
+    def __init__(
+        self, sandboxed: SandboxedCall, layout: SequenceLayout, readers: InnerLayers
+    ) -> None:
+        self._sandboxed, self._layout, self._readers = sandboxed, layout, readers
+        operation = sandboxed.call.operation
+        self._tolerance = verification.default_tolerance(
+            operation, [x.dtype for x in sandboxed.call.inputs]
+        )
         self._metrics = _compat.layer_metrics(operation)
-        modal = any("training" in _compat.call_parameters(x) for x in trials.layers_of(operation))
-        cases = [(domain, False) for domain in range(len(trials.DOMAINS))]
+        modal = any(
+            "training" in _compat.call_parameters(x) for x in verification.layers_of(operation)
+        )
+        cases = [(domain, False) for domain in range(len(verification.DOMAINS))]
         cases += [(0, True), (1, True)] * modal
         # The lengths vary, so that some end within a frame.
         found = [
@@ -54,19 +60,25 @@ class Examples:
         """Whether the call keeps a metric or adds a loss."""
         return bool(self._metrics) or any(x.expected[-1] for x in self._examples)
 
-    def confirm(self, rule: MaskRule) -> bool:
+    def verify(self, rule: MaskRule) -> bool:
         def passes(example: Example) -> bool:
-            found = self._trial.attempt(self._result, rule, *example[:3])
+            found = self._sandboxed.try_run(self._result, rule, *example[:3])
             if found is None:
                 return False
-            return trials.agree(found, example.expected, self._tolerance, example.nudged)
+            return verification.outputs_agree(
+                found, example.expected, self._tolerance, example.nudged
+            )
 
         return bool(self) and all(map(passes, self._examples))
 
     def _long_lengths(self) -> list[int]:
         """Only a long sequence shows a long lag. Keras's own loops are too slow for the longest."""
-        layers = trials.layers_of(self._trial.call.operation)
-        width = max(x[0, :1].size for x in self._trial.ones(self._layout.sequences()) if x.ndim > 1)
+        layers = verification.layers_of(self._sandboxed.call.operation)
+        width = max(
+            x[0, :1].size
+            for x in self._sandboxed.integer_inputs(self._layout.sequences())
+            if x.ndim > 1
+        )
         lengths = _LONG[2 * any(map(is_stock_recurrent, layers)) :]
         reach = 2 * sum(window[0] for window in map(window_of, layers) if window)
         return [n + reach for n in lengths if n * width <= _VALUES and n > self._layout.steps]
@@ -75,40 +87,42 @@ class Examples:
         steps, generator = steps or self._layout.steps, np.random.default_rng(turn)
         sequences = dict.fromkeys(self._layout.sequences(), steps)
         xs = self._drawn(sequences, domain, generator)
-        if not (expected := self._trial.attempt(self._truth, xs, sequences, training)):
+        if not (expected := self._sandboxed.try_run(self._truth, xs, sequences, training)):
             return None
         junk = self._drawn(dict.fromkeys(sequences, steps + _PADDING), domain, generator)
         padded, masks = list(xs), {}
         for g, group in enumerate(self._layout.groups):
             for i in group:
-                masks[i] = _pattern(self._trial.rows, steps, turn + g)
+                masks[i] = _pattern(self._sandboxed.batch_size, steps, turn + g)
                 padded[i] = self._padding(junk[i], i)
                 padded[i][masks[i]] = xs[i].reshape(-1, *xs[i].shape[2:])
 
-        def nudged(nudge: trials.Nudge) -> Arrays:
+        def nudged(nudge: verification.Perturbation) -> Arrays:
             moved = [x if self._readers.vocabulary_size(i) else nudge(x) for i, x in enumerate(xs)]
-            return self._trial.attempt(self._truth, moved, sequences, training) or expected
+            return self._sandboxed.try_run(self._truth, moved, sequences, training) or expected
 
         return Example(padded, masks, training, expected, nudged)
 
     def _truth(self, xs: Arrays, sequences: Lengths, training: bool) -> Arrays | None:
-        given = self._trial.plain, xs, all_valid(xs, sequences), training
+        given = self._sandboxed.plain_call, xs, all_valid(xs, sequences), training
         first, again = self._result(*given), self._result(*given)
-        stateful = trials.held_states(self._trial.call.operation)
-        steady = stateful or trials.agree(again, first, self._tolerance)
+        stateful = verification.state_variables(self._sandboxed.call.operation)
+        steady = stateful or verification.outputs_agree(again, first, self._tolerance)
         finite = all(x.dtype.kind != "f" or np.isfinite(x).all() for x in first)
         return first if steady and finite else None
 
     def _drawn(self, lengths: Lengths, domain: int, generator: np.random.Generator) -> Arrays:
         """A flag is True, as it may be a mask, and no id is 0."""
-        xs = self._trial.ones(lengths)
-        for i, x in enumerate(self._trial.call.inputs):
+        xs = self._sandboxed.integer_inputs(lengths)
+        for i, x in enumerate(self._sandboxed.call.inputs):
             ids = self._readers.vocabulary_size(i)
             if ids or tf.as_dtype(x.dtype).is_integer:
-                drawn = trials.made_up(xs[i].shape, x.dtype, domain, generator, ids and ids - 1)
+                drawn = verification.made_up(
+                    xs[i].shape, x.dtype, domain, generator, ids and ids - 1
+                )
                 xs[i] = drawn + xs[i]
             elif x.dtype != "bool":
-                xs[i] = trials.made_up(xs[i].shape, x.dtype, domain, generator)
+                xs[i] = verification.made_up(xs[i].shape, x.dtype, domain, generator)
         return xs
 
     def _padding(self, junk: np.ndarray, place: int) -> np.ndarray:
@@ -125,7 +139,7 @@ class Examples:
         (losses := _compat.collected_losses()).clear()
         for variable in (v for metric in self._metrics for v in metric.variables):
             variable.assign(tf.zeros(variable.shape, variable.dtype))
-        ys, found = rule(self._trial.tensors(xs, masks), training), []
+        ys, found = rule(self._sandboxed.to_tensors(xs, masks), training), []
         for y, axes in zip(ys, self._layout.axes, strict=True):
             if y is None:
                 continue
@@ -138,7 +152,7 @@ class Examples:
                 rows = [np.compress(m, row, axis - 1) for m, row in zip(kept, rows, strict=True)]
             found.append(np.concatenate([x.ravel() for x in rows]) if axes else np.asarray(y))
         updated = [x for x in self._metrics if any(np.any(v.value) for v in x.variables)]
-        found += trials.arrays([metric.result() for metric in updated])
+        found += verification.to_arrays([metric.result() for metric in updated])
         return [*found, np.array(sum(float(tf.reduce_sum(x)) for x in losses))]
 
 

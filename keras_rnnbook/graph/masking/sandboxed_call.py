@@ -11,7 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_rnnbook import _checks, _compat, trials
+from keras_rnnbook import _checks, _compat, verification
 from keras_rnnbook._types import Arrays, T, Tensors
 from keras_rnnbook.graph.calls import Call
 from keras_rnnbook.graph.masking.base import MaskRule
@@ -29,7 +29,7 @@ _NOISY = (
 _ANY_SIZE = 4
 
 
-class Plain(MaskRule):
+class PlainCall(MaskRule):
     """Makes the call as Keras does, but for its warning that a layer does not take masks."""
 
     @cached_property
@@ -38,55 +38,57 @@ class Plain(MaskRule):
         return _compat.mask_accepting_view(layer) if isinstance(layer, keras.Layer) else layer
 
 
-class Trial:
+class SandboxedCall:
     """It runs a copy of the call, without dropout."""
 
     def __init__(self, call: Call) -> None:
         self.copies = _compat.ShallowCopier()
         self.call = replace(call, operation=self.copies(call.operation))
-        for part in trials.layers_of(self.call.operation):
+        for part in verification.layers_of(self.call.operation):
             if isinstance(part, _NOISY) or not _checks.is_user_defined(type(part)):
                 rates = [name for name in _NOISE if isinstance(vars(part).get(name), float)]
                 vars(part).update(dict.fromkeys(rates, 0.0))
-        self.plain = Plain(self.call)
-        self.rows = next((x.shape[0] for x in call.inputs if x.shape and x.shape[0]), 2)
+        self.plain_call = PlainCall(self.call)
+        self.batch_size = next((x.shape[0] for x in call.inputs if x.shape and x.shape[0]), 2)
 
-    def attempt(self, body: Callable[..., T], *args: object) -> T | None:
+    def try_run(self, body: Callable[..., T], *args: object) -> T | None:
         """None if the call does not take what it is given."""
 
         def run() -> T:
-            with trials.sandbox(self.call.operation, lively=True), quiet_masks():
+            with verification.sandbox(self.call.operation, lively=True), ignore_mask_warnings():
                 return body(*args)
 
         try:
-            return trials.isolated(run)
+            return verification.run_isolated(run)
         except Exception:
             return None
 
-    def ones(self, lengths: Lengths, top: int = 1) -> Arrays:
+    def integer_inputs(self, lengths: Lengths, top: int = 1) -> Arrays:
         """Whole numbers from 1 to `top`, which nearly every layer takes."""
         generator, xs = np.random.default_rng(0), []
         for i, x in enumerate(self.call.inputs):
-            sizes = {0: x.shape[:1] == (None,) and self.rows, 1: lengths.get(i)}
+            sizes = {0: x.shape[:1] == (None,) and self.batch_size, 1: lengths.get(i)}
             shape = [sizes.get(axis) or n or _ANY_SIZE for axis, n in enumerate(x.shape)]
             dtype = bytes if x.dtype == "string" else tf.as_dtype(x.dtype).as_numpy_dtype
             xs.append(generator.integers(1, top + 1, shape).astype(dtype))
         return xs
 
-    def tensors(self, xs: Arrays, masks: Masks) -> Tensors:
+    def to_tensors(self, xs: Arrays, masks: Masks) -> Tensors:
         found = [tf.constant(x, s.dtype) for x, s in zip(xs, self.call.inputs, strict=True)]
         for i, mask in masks.items():
             _compat.set_mask(found[i], tf.constant(mask))
         return found
 
-    def outputs(self, xs: Arrays, sequences: Collection[int]) -> Any:
+    def try_call(self, xs: Arrays, sequences: Collection[int]) -> Any:
         """InnerPaddingGuard as the call nests them, for inputs whose steps are all valid."""
 
         def run() -> Any:
-            args, kwargs = self.plain.arguments(self.tensors(xs, all_valid(xs, sequences)), False)
-            return self.plain.layer(*args, **kwargs)
+            args, kwargs = self.plain_call.arguments(
+                self.to_tensors(xs, all_valid(xs, sequences)), False
+            )
+            return self.plain_call.layer(*args, **kwargs)
 
-        return self.attempt(run)
+        return self.try_run(run)
 
 
 def all_valid(xs: Arrays, sequences: Collection[int]) -> Masks:
@@ -94,7 +96,7 @@ def all_valid(xs: Arrays, sequences: Collection[int]) -> Masks:
 
 
 @contextmanager
-def quiet_masks() -> Iterator[None]:
+def ignore_mask_warnings() -> Iterator[None]:
     """Without Keras's warning that a layer drops a mask."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=".*does not support masking")

@@ -19,7 +19,7 @@ from keras_rnnbook.engines import UnrollInputs, UnrollPolicy, UnrollResult, unro
 
 # A layer that takes logarithms, say, is defined on only some of these ranges.
 DOMAINS = [(-2.0, 2.0), (0.1, 0.9), (1.0, 1000.0)]
-MARKS = (0, -1, -999)  # which often stand for a missing value
+MISSING_VALUE_MARKERS = (0, -1, -999)  # which often stand for a missing value
 _INERT = {"CheckNumerics", "Const", "EnsureShape", "Identity", "Placeholder"}
 _LONGEST_BY_HAND = 256
 _ROUNDINGS = 32  # how many roundings of its inputs a sound computation may be off by
@@ -40,7 +40,7 @@ class _Stepwise(UnrollPolicy):
         return unrolls.static_unroll if 0 < (steps or 0) <= _LONGEST_BY_HAND else compiled
 
 
-def isolated(body: Callable[[], T]) -> T:
+def run_isolated(body: Callable[[], T]) -> T:
     """Runs eagerly on the CPU, also during a trace, and with random generators of its own."""
 
     def run() -> T:
@@ -61,26 +61,28 @@ def layers_of(operation: object) -> list[keras.Layer]:
     return _compat.sublayers(operation, True) if isinstance(operation, keras.Layer) else []
 
 
-def holds_users_code(operation: object) -> bool:
+def contains_user_code(operation: object) -> bool:
     """Whether it, a layer within it or a function that one of them holds is a user's."""
     parts = layers_of(operation)
     held = [x for part in parts for x in (type(part), *_compat.public_attributes(part).values())]
     return any(map(_checks.is_user_defined, filter(callable, held)))
 
 
-def held_states(operation: object) -> list[keras.Variable]:
+def state_variables(operation: object) -> list[keras.Variable]:
     stateful = [x for x in layers_of(operation) if getattr(x, "stateful", False)]
     held = keras.tree.flatten([x.states for x in stateful])
     return [v for v in held if isinstance(v, keras.Variable)]
 
 
 @contextmanager
-def sandbox(layer: object, lively: bool = False, nudge: "Nudge | None" = None) -> Iterator[None]:
+def sandbox(
+    layer: object, lively: bool = False, nudge: "Perturbation | None" = None
+) -> Iterator[None]:
     """Stateful layers start from zero in it, and no variable keeps what it is assigned.
 
     If `lively`, a weight that is still constant varies, as zeros would hide what they multiply.
     """
-    values = [(v, tf.zeros(v.shape, v.dtype)) for v in held_states(layer)]
+    values = [(v, tf.zeros(v.shape, v.dtype)) for v in state_variables(layer)]
     varied = isinstance(layer, keras.Layer) and (lively or nudge) and layer.trainable_weights
     for weight in varied or []:
         value = np.asarray(weight.value)
@@ -107,13 +109,13 @@ def made_up(
     return generator.uniform(low, high, shape).astype(kind.as_numpy_dtype)
 
 
-def tolerance(layer: object, dtypes: Iterable[str] = ()) -> float:
+def default_tolerance(layer: object, dtypes: Iterable[str] = ()) -> float:
     """The share of an output's scale by which two sound ways to compute it may differ."""
     found = {*dtypes, *(part.compute_dtype for part in layers_of(layer))}
     return 1e-1 if "bfloat16" in found else 2e-2 if "float16" in found else 1e-4
 
 
-class Nudge:
+class Perturbation:
     """Moves numbers by about one rounding, in the precision that goes with a tolerance."""
 
     def __init__(self, tolerance: float) -> None:
@@ -125,7 +127,7 @@ class Nudge:
         return np.asarray(x * (1 + self._random.uniform(-1, 1, x.shape) * self._size), x.dtype)
 
 
-def distance(found: np.ndarray, expected: np.ndarray) -> float:
+def max_difference(found: np.ndarray, expected: np.ndarray) -> float:
     """The largest difference where `expected` is finite."""
     if found.shape != expected.shape:
         return np.inf
@@ -138,30 +140,37 @@ def distance(found: np.ndarray, expected: np.ndarray) -> float:
     return float(differences.max(initial=0))
 
 
-def scale(x: np.ndarray) -> float:
-    return 0.0 if x.dtype.kind in "OSU" else distance(np.zeros_like(x), x)
+def magnitude(x: np.ndarray) -> float:
+    return 0.0 if x.dtype.kind in "OSU" else max_difference(np.zeros_like(x), x)
 
 
-def rounding(expected: Arrays, nudged: Callable[[Nudge], Arrays], close: float) -> list[float]:
+def rounding(
+    expected: Arrays, nudged: Callable[[Perturbation], Arrays], close: float
+) -> list[float]:
     """How far rounding alone may move each output. In a chaotic network that is far."""
-    nudge = Nudge(close)
-    moves = [list(map(distance, nudged(nudge), expected)) for _ in range(3)]
+    nudge = Perturbation(close)
+    moves = [list(map(max_difference, nudged(nudge), expected)) for _ in range(3)]
     return [_ROUNDINGS * max(own) for own in zip(*moves, strict=True)]
 
 
-def agree(
-    found: Arrays, expected: Arrays, close: float, nudged: Callable[[Nudge], Arrays] | None = None
+def outputs_agree(
+    found: Arrays,
+    expected: Arrays,
+    close: float,
+    nudged: Callable[[Perturbation], Arrays] | None = None,
 ) -> bool:
     """`nudged` computes `expected` again from nudged numbers, to tell a fault from rounding."""
     if [x.shape for x in found] != [x.shape for x in expected]:
         return False
-    excess = [distance(x, y) - close * scale(y) for x, y in zip(found, expected, strict=True)]
+    excess = [
+        max_difference(x, y) - close * magnitude(y) for x, y in zip(found, expected, strict=True)
+    ]
     if nudged and max(excess) > 0:
         return all(a <= b for a, b in zip(excess, rounding(expected, nudged, close), strict=True))
     return max(excess) <= 0
 
 
-def arrays(outputs: object) -> Arrays:
+def to_arrays(outputs: object) -> Arrays:
     """Flat, and zero where they are masked."""
     flat = [y for y in keras.tree.flatten(outputs) if y is not None]
     masks = list(map(_compat.get_mask, flat))
@@ -192,14 +201,14 @@ def adds_operations(layer: keras.Layer, base: Callable[..., object], specs: Sequ
         return Counter(x.type for x in found if x.type not in _INERT)
 
     try:
-        return isolated(
+        return run_isolated(
             lambda: any(operations(layer, m) != operations(base, m) for m in (False, True))
         )
     except Exception:  # It cannot be traced, so numbers alone decide.
         return False
 
 
-def override_matters(layer: keras.Layer, base: Any, *shapes: Sequence[Any]) -> bool:
+def override_changes_result(layer: keras.Layer, base: Any, *shapes: Sequence[Any]) -> bool:
     """Whether a user's `call` does more than that of `base`, on inputs of such shapes."""
 
     def differs() -> bool:
@@ -214,8 +223,8 @@ def override_matters(layer: keras.Layer, base: Any, *shapes: Sequence[Any]) -> b
         results = []
         for call in layer, lambda *args: base.call(layer, *args):
             with keras.StatelessScope(values, initialize_variables=False):
-                results.append(arrays(call(*args)))
-        return not agree(results[0], results[1], tolerance(layer))
+                results.append(to_arrays(call(*args)))
+        return not outputs_agree(results[0], results[1], default_tolerance(layer))
 
     def plain(*args: object, **kwargs: object) -> object:
         view = _compat.view_of(layer, call=partial(base.call, layer))
@@ -226,4 +235,4 @@ def override_matters(layer: keras.Layer, base: Any, *shapes: Sequence[Any]) -> b
     specs = keras.tree.map_shape_structure(
         partial(tf.TensorSpec, dtype=layer.compute_dtype), [*shapes]
     )
-    return isolated(differs) or adds_operations(layer, plain, specs)
+    return run_isolated(differs) or adds_operations(layer, plain, specs)

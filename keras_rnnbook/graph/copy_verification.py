@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_rnnbook import _compat, trials
+from keras_rnnbook import _compat, verification
 from keras_rnnbook._types import Arrays, Mask, State, Tensors
 from keras_rnnbook.graph.calls import Graph, Signal
 from keras_rnnbook.graph.masking.per_step import is_masking_layer
@@ -24,7 +24,7 @@ class _PaddedError(Exception):
     """Padding is where a copy is meant to differ."""
 
 
-def same_call(
+def copy_agrees(
     original: keras.Layer, copy: keras.Layer, twins: Twins, training: bool
 ) -> bool | None:
     """Whether a copy computes and learns as the original does, from variables of its own.
@@ -117,9 +117,9 @@ def _results(layer: keras.Layer, x: Any, twins: Twins, side: int, training: bool
     except LookupError:  # An operation has no gradient.
         gradients = []
     flat = [np.ravel(tf.cast(tf.convert_to_tensor(g), "float64")) for g in gradients]
-    floor = _SMALL * max(map(trials.scale, flat), default=0)
+    floor = _SMALL * max(map(verification.magnitude, flat), default=0)
     total = [np.array(sum(penalties))] if any(penalties) else []
-    return [*trials.arrays(outputs), *total, *(np.append(g, floor) for g in flat)]
+    return [*verification.to_arrays(outputs), *total, *(np.append(g, floor) for g in flat)]
 
 
 def _is_dense_float(y: object) -> bool:
