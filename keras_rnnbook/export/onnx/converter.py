@@ -1,50 +1,86 @@
-"""From an endpoint to an ONNX model with the endpoint's names, through tf2onnx."""
+"""The conversion of a TensorFlow function to an ONNX model, in two stages: trace and convert."""
 
-import json
 import logging
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from logging.handlers import BufferingHandler
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, NamedTuple
 
 import tensorflow as tf
 
 from keras_rnnbook import _compat
 from keras_rnnbook._types import Config
-from keras_rnnbook.engines import use_policy
-from keras_rnnbook.export import host, nans
-from keras_rnnbook.export.endpoints import Endpoint, state_names
+from keras_rnnbook.export import host
 from keras_rnnbook.export.onnx import control_flow
 from keras_rnnbook.export.onnx.native import PLACEHOLDER, NativeNodes
 from keras_rnnbook.export.onnx.operators import HANDLERS
 from keras_rnnbook.export.report import ExportError
-from keras_rnnbook.graph.masking import ignore_mask_warnings
 
 if TYPE_CHECKING:
     from onnx import ModelProto
 
-METADATA_KEY = "keras_rnnbook"
-Converted = tuple[Any, list[tf.TensorSpec]]  # the ONNX model, and the specs of its outputs
+
+class TracedFunction(NamedTuple):
+    """A TensorFlow graph with the names that its inputs and outputs are to have in ONNX.
+
+    Attributes:
+        function: The trace. It takes and returns flat lists of tensors.
+        inputs: The dtype and shape of each input by name, in order.
+        outputs: The dtype and shape of each output by name, in order.
+    """
+
+    function: tf.types.experimental.ConcreteFunction
+    inputs: dict[str, tf.TensorSpec]
+    outputs: dict[str, tf.TensorSpec]
 
 
-def convert(endpoint: Endpoint, nodes: NativeNodes, opset: int) -> Converted:
+def trace(
+    function: Callable[..., Sequence[tf.Tensor]],
+    inputs: Mapping[str, tf.TensorSpec],
+    output_names: Sequence[str],
+) -> TracedFunction:
+    """Trace a function from flat tensors to flat tensors, in the scopes that the caller has open.
+
+    The function may read variables and captured tensors. `convert` makes constants of both.
+    """
+    # TensorFlow allows few characters in a name, so the real names are put in after conversion.
+    specs = [
+        tf.TensorSpec.from_spec(spec, f"rnnbook_input_{i}")
+        for i, spec in enumerate(inputs.values())
+    ]
+    keys = [f"rnnbook_output_{i:04}" for i in range(len(output_names))]
+    body = _compat.function(lambda *x: dict(zip(keys, function(*x), strict=True)))
+    traced = body.get_concrete_function(*specs)
+    output_specs = [tf.TensorSpec(y.shape, y.dtype) for y in traced.outputs]
+    return TracedFunction(traced, dict(inputs), dict(zip(output_names, output_specs, strict=True)))
+
+
+def convert(function: TracedFunction, opset: int, native: NativeNodes) -> "ModelProto":
+    """Return the ONNX model of a traced function.
+
+    Args:
+        function: The result of `trace`.
+        opset: The version of ONNX's standard operator set.
+        native: The unroll policy under which the function was traced.
+
+    Raises:
+        ExportError: If ONNX has no operator for one of the function's operations.
+    """
     import onnx
 
-    tf2onnx = host.onnx_converter()
-    # TensorFlow takes few characters in a name, so the real ones are put in afterwards.
-    inputs = {f"rnnbook_input_{i}": name for i, name in enumerate(endpoint.inputs)}
-    outputs = {f"rnnbook_output_{i:04}": name for i, name in enumerate(endpoint.outputs)}
-    specs = endpoint.specs(inputs)
-    body = _compat.function(lambda *x: dict(zip(outputs, endpoint.function(*x), strict=True)))
-    with _complaints() as complaints, use_policy(nodes), ignore_mask_warnings():
-        own = {PLACEHOLDER: nodes.convert, **HANDLERS}
+    tf2onnx, traced = host.onnx_converter(), function.function
+    inputs = {f"rnnbook_input_{i}": name for i, name in enumerate(function.inputs)}
+    outputs = {f"rnnbook_output_{i:04}": name for i, name in enumerate(function.outputs)}
+    with _complaints() as complaints:
+        own = {PLACEHOLDER: native.convert, **HANDLERS}
         handlers: Config = {kind: (handler, []) for kind, handler in own.items()}
-        with nullcontext() if endpoint.pure else nans.kept_in_onnx():  # A learner skips a NaN.
-            traced = body.get_concrete_function(*specs)
-        if endpoint.pure:
+        if any(name.startswith("state_learner_") for name in function.inputs):
             model = control_flow.converted(traced, opset, handlers)
         else:
+            specs = traced.structured_input_signature[0]
+            body = _compat.function(lambda *x: x)
+            body.get_concrete_function = lambda *_: traced
             model, _ = tf2onnx.convert.from_function(body, specs, opset, None, handlers)
     graphs = list(control_flow.graphs(model.graph))
     used = [node for graph in graphs for node in graph.node]
@@ -58,7 +94,6 @@ def convert(endpoint: Endpoint, nodes: NativeNodes, opset: int) -> Converted:
     names = inputs | outputs
     for graph in graphs:
         control_flow.rename(graph, lambda name: names.get(name, name))
-    _describe(model, endpoint)
     # tf2onnx makes an input of a tensor that a layer holds, such as a Normalization's mean.
     held = {x.name: value for value, x in traced.graph.captures}
     read = {name for node in used for name in node.input}
@@ -67,7 +102,10 @@ def convert(endpoint: Endpoint, nodes: NativeNodes, opset: int) -> Converted:
         if value.name in read:
             constant = onnx.numpy_helper.from_array(held[value.name].numpy(), value.name)
             model.graph.initializer.append(constant)
-    return model, [tf.TensorSpec(y.shape, y.dtype) for y in traced.structured_outputs.values()]
+    standard = [entry for entry in model.opset_import if not entry.domain]
+    del model.opset_import[:]
+    model.opset_import.extend(standard)
+    return model
 
 
 @contextmanager
@@ -86,25 +124,3 @@ def _complaints() -> Iterator[list[logging.LogRecord]]:
     finally:
         logger.removeHandler(handler)
         shapes.removeFilter(is_news)
-
-
-def _describe(model: "ModelProto", endpoint: Endpoint) -> None:
-    """Names the dynamic axes, and lists the state in the metadata."""
-    sequences = [name for name, x in endpoint.inputs.items() if x.shape[1:2].as_list() == [None]]
-    # Axes with one name must be equal, which only a stream promises.
-    shared = len(sequences) == 1 or endpoint.state
-    for value in model.graph.input:
-        names = ["batch", "time" if shared else f"{value.name}_time"]
-        for axis, name in zip(value.type.tensor_type.shape.dim, names, strict=False):
-            if not axis.HasField("dim_value"):
-                axis.dim_param = name
-    state = []
-    for name, given in zip(endpoint.state, state_names(endpoint.state), strict=True):
-        spec, ends = endpoint.inputs[given], {"input": given, "output": f"next_{given}"}
-        sizes = {"size": spec.shape[1]} | ({"rows": spec.shape[0]} if spec.shape[0] else {})
-        state.append({"name": name, **ends, **sizes, "dtype": spec.dtype.name})
-    entry = {"version": 1, "state": state, **endpoint.timing}
-    model.metadata_props.add(key=METADATA_KEY, value=json.dumps(entry))
-    used = [entry for entry in model.opset_import if not entry.domain]
-    del model.opset_import[:]
-    model.opset_import.extend(used)

@@ -1,23 +1,34 @@
 """Export to one ONNX file."""
 
+import json
+from contextlib import nullcontext
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from keras_rnnbook import _checks, _files, verification
 from keras_rnnbook._types import Arrays, Data
-from keras_rnnbook.export import endpoints, generation, host, limits
-from keras_rnnbook.export.endpoints import Endpoint
+from keras_rnnbook.engines import use_policy
+from keras_rnnbook.export import endpoints, generation, host, limits, nans
+from keras_rnnbook.export.endpoints import Endpoint, state_names
 from keras_rnnbook.export.learning import is_learner, learning
 from keras_rnnbook.export.onnx import converter
 from keras_rnnbook.export.onnx.native import NativeNodes
 from keras_rnnbook.export.report import Report, describe, failing_as
 from keras_rnnbook.export.source import Source
 from keras_rnnbook.export.verification import Verifier
+from keras_rnnbook.graph.masking import ignore_mask_warnings
 from keras_rnnbook.models.encoder_decoder import EncoderDecoder
 from keras_rnnbook.online.learner import OnlineLearner
 
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+METADATA_KEY = "keras_rnnbook"
+Converted = tuple[Any, list[tf.TensorSpec]]  # the ONNX model, and the specs of its outputs
 _OPSETS = range(13, 19)  # tf2onnx goes no higher
 _ADVICE = "Export a SavedModel, or leave out layers that only training needs, such as a loss's."
 
@@ -84,13 +95,37 @@ def to_onnx(
     return _written(converted, endpoint, path, verifier if verify else None, layers)
 
 
-def _converted(endpoint: Endpoint, nodes: NativeNodes, opset: int) -> converter.Converted:
+def _converted(endpoint: Endpoint, nodes: NativeNodes, opset: int) -> Converted:
     with failing_as("Converting the model failed", _ADVICE):
-        return converter.convert(endpoint, nodes, opset)
+        keeping_nans = nullcontext() if endpoint.pure else nans.kept_in_onnx()
+        with use_policy(nodes), ignore_mask_warnings(), keeping_nans:  # A learner skips a NaN.
+            traced = converter.trace(endpoint.function, endpoint.inputs, endpoint.outputs)
+        model = converter.convert(traced, opset, nodes)
+        _describe(model, endpoint)
+    return model, list(traced.outputs.values())
+
+
+def _describe(model: "ModelProto", endpoint: Endpoint) -> None:
+    """Names the dynamic axes, and lists the state in the metadata."""
+    sequences = [name for name, x in endpoint.inputs.items() if x.shape[1:2].as_list() == [None]]
+    # Axes with one name must be equal, which only a stream promises.
+    shared = len(sequences) == 1 or endpoint.state
+    for value in model.graph.input:
+        names = ["batch", "time" if shared else f"{value.name}_time"]
+        for axis, name in zip(value.type.tensor_type.shape.dim, names, strict=False):
+            if not axis.HasField("dim_value"):
+                axis.dim_param = name
+    state = []
+    for name, given in zip(endpoint.state, state_names(endpoint.state), strict=True):
+        spec, ends = endpoint.inputs[given], {"input": given, "output": f"next_{given}"}
+        sizes = {"size": spec.shape[1]} | ({"rows": spec.shape[0]} if spec.shape[0] else {})
+        state.append({"name": name, **ends, **sizes, "dtype": spec.dtype.name})
+    entry = {"version": 1, "state": state, **endpoint.timing}
+    model.metadata_props.add(key=METADATA_KEY, value=json.dumps(entry))
 
 
 def _written(
-    converted: converter.Converted,
+    converted: Converted,
     endpoint: Endpoint,
     path: _files.PathLike,
     verifier: Verifier | None,
