@@ -1,4 +1,4 @@
-"""A stock model, rebuilt on this library's layers."""
+"""Rebuilds a stock Keras model on this library's layers."""
 
 import inspect
 from collections.abc import Iterator
@@ -7,76 +7,100 @@ from contextlib import suppress
 import keras
 
 from keras_rnnbook import _checks, _compat, verification
-from keras_rnnbook.cells import Cell
 from keras_rnnbook.graph import tracing
 from keras_rnnbook.graph.copy_verification import copy_agrees
 from keras_rnnbook.graph.overrides import graph_covers_call
-from keras_rnnbook.layers import RNN
-from keras_rnnbook.layers.stock import (
-    convert_stock_cell,
-    convert_stock_layer,
-    find_conversion_obstacle,
-    is_stock_recurrent,
-)
+from keras_rnnbook.layers.stock import find_conversion_obstacle, is_stock_recurrent
+from keras_rnnbook.layers.substitution import substitute_stock_layer
 from keras_rnnbook.layers.time_distributed import is_time_distributed
 from keras_rnnbook.training import Model, Sequential, settings
 
-Pair = tuple[keras.Layer, keras.Layer]  # an original, and what stands for it
-_TRAINING = """
-    compile compute_loss compute_metrics evaluate fit make_predict_function make_test_function
-    make_train_function predict predict_on_batch predict_step test_on_batch test_step
-    train_on_batch train_step
-"""
+# A user's override of one of these would be lost in conversion.
+_TRAINING_METHODS = (
+    "compile",
+    "compute_loss",
+    "compute_metrics",
+    "evaluate",
+    "fit",
+    "make_predict_function",
+    "make_test_function",
+    "make_train_function",
+    "predict",
+    "predict_on_batch",
+    "predict_step",
+    "test_on_batch",
+    "test_step",
+    "train_on_batch",
+    "train_step",
+)
 
 
-def convert(model: keras.Model) -> keras.Model:
-    """Rebuilds a stock model as an `rb.Sequential` or `rb.Model`.
+def convert(model: keras.Model) -> Sequential | Model:
+    """Rebuild a stock model as an `rb.Sequential` or `rb.Model`.
 
     Its recurrent layers, nested ones too, become this library's. A subclass becomes the graph of
-    its `call`, which must use layers and `keras.ops`. The result shares no layer or variable with
-    the original, and is refused unless it has the same outputs and gradients. Compile it before
-    training it.
+    its `call`, which must use layers and `keras.ops`. A layer that has no counterpart is copied as
+    it is, with a warning.
+
+    Args:
+        model: A Sequential, Functional or subclassed Keras model. It must be built, and is not
+            changed.
+
+    Returns:
+        A model with the same inputs, outputs and weight values, which shares no layer or variable
+        with the original. Compile it before training it.
+
+    Raises:
+        ValueError: If the model overrides a training method such as `train_step`, if its `call`
+            cannot be made a graph, or if the result has other outputs, penalties or gradients on
+            random inputs.
 
     >>> stock = keras.Sequential([keras.Input((None, 3)), keras.layers.LSTM(4)])
     >>> x = np.ones((2, 5, 3))
     >>> np.allclose(rb.convert(stock)(x), stock(x), atol=1e-6)
     True
     """
-    graph = _graph_of_model(model)
+    graph = _read_model_graph(model)
     _finish_building(graph)
-    kept: set[keras.Layer] = set()
+    # If the traced graph of a block proves to be wrong, start again and copy that block whole.
+    mistraced: set[keras.Layer] = set()
     while True:
-        rebuilt = _Rebuilder(kept)
-        result = rebuilt.model(model, graph)
-        if (fault := next(rebuilt.faults(model, result), None)) is None:
+        rebuilder = _Rebuilder(mistraced)
+        result = rebuilder.rebuild_model(model, graph)
+        mismatch = next(rebuilder.find_mismatches(model, result), None)
+        if mismatch is None:
             break
-        culprit, training = fault
-        if culprit not in rebuilt.traced:
+        layer, training = mismatch
+        if layer not in rebuilder.traced_blocks:
+            mode = " in training" if training else ""
             raise ValueError(
-                f"Cannot convert {_checks.describe(culprit)}: on random inputs its copy has other "
-                f"outputs, penalties or gradients{' in training' * training}. A layer must reach "
-                "another's weights through an attribute, not through a global. A model's own "
-                "`call` must use layers and `keras.ops`, and no tensor's size: use `Reshape` or "
-                "`TimeDistributed`."
+                f"Cannot convert {_checks.describe(layer)}: on random inputs its copy has other "
+                f"outputs, penalties or gradients{mode}. A layer must reach another's weights "
+                "through an attribute, not through a global. A model's own `call` must use layers "
+                "and `keras.ops`, and no tensor's size: use `Reshape` or `TimeDistributed`."
             )
-        kept.add(culprit)
-    for warning in rebuilt.warnings:
+        mistraced.add(layer)
+    for warning in rebuilder.warnings:
         _checks.warn(warning)
     return result
 
 
-def _graph_of_model(model: keras.Model) -> keras.Model:
+def _read_model_graph(model: keras.Model) -> keras.Model:
+    """Return the graph of the user's model, or raise an error that says why it cannot convert."""
     if not isinstance(model, keras.Model):
         raise ValueError(f"Expected a Keras model. Received: {model!r}")
-    if own := [name for name in _TRAINING.split() if _checks.is_user_defined(getattr(model, name))]:
+    overridden = [
+        name for name in _TRAINING_METHODS if _checks.is_user_defined(getattr(model, name))
+    ]
+    if overridden:
         raise ValueError(
-            f"Cannot convert {_checks.describe(model)}: the result would lack its own {own}. To "
-            "keep them, derive its class from `rb.Model` or `rb.Sequential`, build it on "
-            "`rb.layers`, and call `set_weights`. To convert its layers alone, call it within a "
-            "plain `keras.Model`, and convert that."
+            f"Cannot convert {_checks.describe(model)}: the result would lack its own "
+            f"{overridden}. To keep them, derive its class from `rb.Model` or `rb.Sequential`, "
+            "build it on `rb.layers`, and call `set_weights`. To convert its layers alone, call it "
+            "within a plain `keras.Model`, and convert that."
         )
     try:
-        return _graph_of(model)
+        return _read_graph(model)
     except tracing.UntraceableError as error:
         raise ValueError(
             f"Cannot convert {_checks.describe(model)}: {error} Or put `rb.layers` in the place of "
@@ -84,9 +108,10 @@ def _graph_of_model(model: keras.Model) -> keras.Model:
         ) from error.__cause__
 
 
-def _graph_of(layer: keras.Layer) -> keras.Model:
-    """One that holds all that the layer's `call` does, in either mode."""
-    if getattr(inspect.signature(layer.call).parameters.get("training"), "default", None) is True:
+def _read_graph(layer: keras.Layer) -> keras.Model:
+    """Return a graph that holds all that the layer's `call` does, in training and in inference."""
+    training = inspect.signature(layer.call).parameters.get("training")
+    if training is not None and training.default is True:
         raise tracing.UntraceableError(
             "its `call` has `training=True` by default, which a graph cannot have. Pass "
             "`training=True` to the layers that are to stay random, and make the default None."
@@ -98,7 +123,8 @@ def _graph_of(layer: keras.Layer) -> keras.Model:
                 "`call`, or put it into a layer."
             )
         return _compat.graph_of_call(layer)
-    if (traced := tracing.trace_as_built(layer)).differs_in_training:
+    traced = tracing.trace_as_built(layer)
+    if traced.differs_in_training:
         raise tracing.UntraceableError(
             "its `call` does other work in training. Put that work into a layer."
         )
@@ -106,147 +132,134 @@ def _graph_of(layer: keras.Layer) -> keras.Model:
 
 
 def _finish_building(graph: keras.Model) -> None:
-    """A block or a cell that knows its output's shape has no weights until it first runs."""
+    """Run the graph symbolically. A layer that declares its output's shape is built only then."""
     if not all(layer.built for layer in _compat.sublayers(graph)):
-        with suppress(Exception):  # The comparison then says what is wrong.
+        with suppress(Exception):  # The comparison of the models then says what is wrong.
             keras.Operation.compute_output_spec(graph, _compat.input_structure(graph))
 
 
 class _Rebuilder:
-    """Makes the same graph of new layers. What was shared stays so."""
+    """Builds a model's graph again from new layers. What was shared stays shared."""
 
-    def __init__(self, kept: set[keras.Layer]) -> None:
-        self.traced: set[keras.Layer] = set()  # blocks that have become the graph of their `call`
+    def __init__(self, mistraced: set[keras.Layer]) -> None:
+        self.traced_blocks: set[keras.Layer] = set()  # have become the graph of their `call`
         self.warnings: list[str] = []
-        self._kept = kept  # blocks whose graph has proved to compute something else
-        self._pairs: dict[int, Pair] = {}
-        self._copies = _compat.DeepCopier()
-        self._interim: set[int] = set()  # variables that a counterpart was built with
-        self._given_more: set[keras.Operation] = set()  # than a model could take in their place
+        self._mistraced = mistraced  # blocks whose graph has proved to compute something else
+        self._copier = _compat.DeepCopier()
+        # By the original's id: the original layer, and what replaces it.
+        self._replacements: dict[int, tuple[keras.Layer, keras.Layer]] = {}
+        # These get arguments that a nested model in their place could not take.
+        self._called_with_extra_arguments: set[keras.Operation] = set()
 
-    def model(self, model: keras.Layer, graph: keras.Model) -> keras.Model:
-        self._given_more |= {
-            x.operation for x in _compat.nodes(graph) if not tracing.has_plain_arguments(x)
-        }
+    def rebuild_model(self, model: keras.Layer, graph: keras.Model) -> Sequential | Model:
+        """Return one of this library's models that makes the calls of `graph`."""
+        for node in _compat.nodes(graph):
+            if not tracing.has_plain_arguments(node):
+                self._called_with_extra_arguments.add(node.operation)
         inputs = [
             keras.Input(batch_shape=x.shape, dtype=x.dtype, name=_compat.input_name(x))
             for x in graph.inputs
         ]
         if isinstance(model, keras.Sequential) and graph is _compat.graph_of(model):
-            clone = Sequential([*inputs, *map(self._visit, model.layers)], name=model.name)
+            result = Sequential([*inputs, *map(self._replace, model.layers)], name=model.name)
         else:
-            ends = _compat.replay_graph(graph, inputs, self._visit, self._copies)
-            clone = Model(*ends, name=model.name)
-        clone.dtype_policy = model.dtype_policy
-        clone.activity_regularizer = self._copies(model.activity_regularizer)
-        _set_own_flag(clone, model.trainable)
-        return clone
+            ends = _compat.replay_graph(graph, inputs, self._replace, self._copier)
+            result = Model(*ends, name=model.name)
+        result.dtype_policy = model.dtype_policy
+        result.activity_regularizer = self._copier(model.activity_regularizer)
+        _set_trainable_on_model_only(result, model.trainable)
+        return result
 
-    def faults(self, model: keras.Model, result: keras.Model) -> Iterator[tuple[keras.Layer, bool]]:
-        """Each layer whose copy differs, the inner ones first, and whether that is in training."""
-        for weight in model.weights:  # One that the result lacks must have no gradient.
-            self._copies(weight)
-        twins = [pair for pair in self._copies.variables() if id(pair[0]) not in self._interim]
-        for training in False, True:
-            if whole := copy_agrees(model, result, twins, training):
+    def find_mismatches(
+        self, model: keras.Model, result: keras.Model
+    ) -> Iterator[tuple[keras.Layer, bool]]:
+        """Yield each layer whose copy differs, inner ones first, with the value of `training`."""
+        # A weight that the result lacks gets a copy too, so the original must not depend on it.
+        for weight in model.weights:
+            self._copier(weight)
+        variable_pairs = list(self._copier.variable_pairs)
+        for training in (False, True):
+            models_match = copy_agrees(model, result, variable_pairs, training)  # None if unknown
+            if models_match:
                 continue
-            for old, new in self._pairs.values():
-                if copy_agrees(old, new, twins, training) is False:
-                    yield old, training
-            if whole is False:
+            for original, replacement in self._replacements.values():
+                if copy_agrees(original, replacement, variable_pairs, training) is False:
+                    yield original, training
+            if models_match is False:
                 yield model, training
 
-    def _visit(self, layer: keras.Operation) -> keras.Operation:
-        if not isinstance(layer, keras.Layer):
-            return self._copies(layer)
-        if id(layer) not in self._pairs:
-            new = self._opened(layer) or self._counterpart(layer) or self._copies(layer)
-            self._pairs[id(layer)] = layer, new
-        return self._pairs[id(layer)][1]
+    def _replace(self, operation: keras.Operation) -> keras.Operation:
+        """Return what stands for an operation in the new graph."""
+        if not isinstance(operation, keras.Layer):
+            return self._copier(operation)
+        if id(operation) not in self._replacements:
+            replacement = (
+                self._rebuild_container(operation)
+                or self._substitute(operation)
+                or self._copier(operation)
+            )
+            self._replacements[id(operation)] = operation, replacement
+        _, replacement = self._replacements[id(operation)]
+        return replacement
 
-    def _opened(self, layer: keras.Layer) -> keras.Layer | None:
-        """A wrapper or a block, rebuilt around new layers; None if it is to be copied whole."""
-        within = any(map(is_stock_recurrent, _compat.sublayers(layer)))
-        if within and is_time_distributed(layer):
-            return type(layer)(self._visit(layer.layer), **keras.Layer.get_config(layer))
-        needed = _compat.graph_of(layer) or (within and not is_stock_recurrent(layer))
-        if not (needed or _cannot_be_saved(layer)):
+    def _rebuild_container(self, layer: keras.Layer) -> keras.Layer | None:
+        """Rebuild a wrapper or a block around new layers. Return None if it is copied whole."""
+        holds_stock_recurrent = any(map(is_stock_recurrent, _compat.sublayers(layer)))
+        if holds_stock_recurrent and is_time_distributed(layer):
+            return type(layer)(self._replace(layer.layer), **keras.Layer.get_config(layer))
+        is_recurrent_block = holds_stock_recurrent and not is_stock_recurrent(layer)
+        is_needed = is_recurrent_block or _compat.graph_of(layer) is not None
+        if not (is_needed or _is_block_without_config(layer)):
             return None
         try:
-            return self._as_model(layer)
+            return self._rebuild_as_model(layer)
         except tracing.UntraceableError as error:
-            if needed:
+            if is_needed:
                 name = _checks.describe(layer)
                 self.warnings.append(f"{name} has no counterpart, and stays, as {error}")
             return None
 
-    def _as_model(self, layer: keras.Layer) -> keras.Model:
-        block = tracing.is_undeclared_user_layer(layer) and layer not in self._given_more
-        if not (block or _compat.graph_of(layer)):
+    def _rebuild_as_model(self, layer: keras.Layer) -> keras.Model:
+        is_plain_block = (
+            tracing.is_undeclared_user_layer(layer)
+            and layer not in self._called_with_extra_arguments
+        )
+        if not (is_plain_block or _compat.graph_of(layer)):
             raise tracing.UntraceableError(
                 "it is called with more than its inputs, or has a streaming form of its own."
             )
-        if layer in self._kept:
+        if layer in self._mistraced:
             raise tracing.UntraceableError(
                 "the graph of its `call` computes something else. Use no tensor's size there."
             )
-        graph = _graph_of(layer)
+        graph = _read_graph(layer)
         if _checks.overrides_call(layer):
-            self.traced.add(layer)
-        return self.model(layer, graph)
+            self.traced_blocks.add(layer)
+        return self.rebuild_model(layer, graph)
 
-    def _counterpart(self, layer: keras.Layer) -> keras.Layer | None:
-        """For a stock recurrent layer or cell. It holds the copies of that one's variables."""
-        if is_stock_recurrent(layer) and (reason := find_conversion_obstacle(layer)):
+    def _substitute(self, layer: keras.Layer) -> keras.Layer | None:
+        """Return the counterpart of a stock recurrent layer or cell, or None if it has none."""
+        obstacle = find_conversion_obstacle(layer) if is_stock_recurrent(layer) else None
+        if obstacle:
             name = _checks.describe(layer)
-            self.warnings.append(f"{name} has no counterpart, and stays. {reason}")
-        if new := convert_stock_layer(layer, self._visit):
-            new.build(_compat.built_shapes(layer)[0])
-        elif not isinstance(layer, Cell) and (new := convert_stock_cell(layer)):
-            RNN(new).build((None, None, _compat.built_shapes(layer)[0][-1]))
-        else:
-            return None
-        settings.restore(new, settings.get_settings(layer))
-        for own, theirs in zip(_variables(new), _variables(layer), strict=True):
-            if own is not self._copies(theirs):
-                self._interim.add(id(own))
-                self._copies.settle(own, self._copies(theirs))
-        return self._copies(new)
+            self.warnings.append(f"{name} has no counterpart, and stays. {obstacle}")
+        substitute = substitute_stock_layer(layer, self._copier, self._replace)
+        if substitute is not None:
+            settings.restore(substitute, settings.get_settings(layer))
+        return substitute
 
 
-def _variables(layer: keras.Layer) -> list[keras.Variable]:
-    """Its weights, and where it stands in its stream if it is stateful."""
-    if isinstance(layer, keras.layers.Bidirectional):
-        ways = layer.forward_layer, layer.backward_layer
-        return [*layer.weights, *(x for way in ways for x in _variables(way)[len(way.weights) :])]
-    held = keras.tree.flatten(layer.states) if getattr(layer, "stateful", False) else []
-    return [*layer.weights, *held]
-
-
-def _cannot_be_saved(layer: keras.Layer) -> bool:
-    """Whether it is a block of layers that Keras cannot make again from its config."""
+def _is_block_without_config(layer: keras.Layer) -> bool:
+    """Return whether it is a block of layers that Keras cannot make again from its config."""
     if not (_compat.children(layer) and tracing.is_undeclared_user_layer(layer)):
         return False
     return verification.run_isolated(lambda: settings.rebuild_from_config(layer)) is None
 
 
-def _set_own_flag(model: keras.Model, trainable: bool) -> None:
-    """Keras would set that of every layer and variable within it too."""
-    flags = [(x, x.trainable) for x in (*_compat.sublayers(model), *model.weights)]
+def _set_trainable_on_model_only(model: keras.Model, trainable: bool) -> None:
+    """Set the model's flag, and undo what Keras then sets on its layers and variables."""
+    parts = [*_compat.sublayers(model), *model.weights]
+    flags = [part.trainable for part in parts]
     model.trainable = trainable
-    for part, flag in flags:
+    for part, flag in zip(parts, flags, strict=True):
         part.trainable = flag
-
-
-def lost_masks(model: keras.Model, traced: keras.Model | None = None) -> list[str]:
-    """The stock layers that are given a mask and return a sequence without it."""
-    lost = []
-    for graph in filter(None, [*map(_compat.graph_of, _compat.sublayers(model, True)), traced]):
-        for layer, args, kwargs, outputs in _compat.nodes(graph):
-            wrapped = isinstance(layer, keras.layers.TimeDistributed)
-            sequential = wrapped or is_stock_recurrent(layer)
-            given = [kwargs.get("mask"), *map(_compat.get_mask, keras.tree.flatten(args))]
-            masked = any(mask is not None for mask in given)
-            if sequential and masked and not layer.supports_masking and len(outputs[0].shape) > 2:
-                lost.append(layer.name)
-    return list(dict.fromkeys(lost))

@@ -9,56 +9,102 @@ import keras
 
 from keras_rnnbook._compat.holders import Cache
 
-_OPAQUE = ("builtins", "keras.", "tensorflow.")  # Their objects hold no layer that a `call` uses.
+# Objects from these modules hold no layer that a `call` uses, so they are not searched.
+_OPAQUE_MODULES = ("builtins", "keras.", "tensorflow.")
 
 
 class ShallowCopier:
-    """Whatever leads to a layer is copied, so a copy calls only copies. All else is shared."""
+    """Copies layers, and everything that leads to a layer, so that a copy calls only copies.
 
-    followed: tuple[type, ...] = (keras.Layer,)  # among the globals that a function names
+    All else, such as a variable, is shared with the original. Call the copier on an object to get
+    its copy. Each object is copied once, however it is reached.
+    """
+
+    # A function is copied if it names a global of one of these types.
+    copied_globals: tuple[type, ...] = (keras.Layer,)
 
     def __init__(self) -> None:
-        self._copies: dict[int, tuple[object, Any]] = {}  # with the original, to keep its id taken
+        # By the original's id. The original is held too, so that its id is not used again.
+        self._copies: dict[int, tuple[object, Any]] = {}
 
-    def __call__(self, x: Any) -> Any:
-        if id(x) not in self._copies:
-            self._copies[id(x)] = x, x  # ends a cycle
-            self._copies[id(x)] = x, self._copy(x)
-        return self._copies[id(x)][1]
+    def __call__(self, original: Any) -> Any:
+        key = id(original)
+        if key not in self._copies:
+            self._copies[key] = original, original  # This ends a cycle of references.
+            self._copies[key] = original, self._copy(original)
+        return self._copies[key][1]
 
-    def _leads(self, *parts: object) -> bool:
+    def register(self, original: object, replacement: Any) -> Any:
+        """Use `replacement` as the copy of `original` and of itself from now on, and return it."""
+        self._copies[id(original)] = original, replacement
+        self._copies[id(replacement)] = replacement, replacement
+        return replacement
+
+    def _needs_copy(self, *parts: object) -> bool:
+        """Return whether any of the parts has a copy, so that their holder needs one too."""
         return any(self(part) is not part for part in parts)
 
-    def _copy(self, x: Any) -> Any:
-        if isinstance(x, keras.Layer):
-            self._copies[id(x)] = x, (layer := object.__new__(type(x)))
-            vars(layer).update(self({"call": x.call} | vars(x)), _losses=[], _loss_ids=set())
-            vars(layer).update(_get_operation_for_node=lambda node: self(node.operation))
-            return layer
-        if isinstance(x, dict) and self._leads(*x, *x.values()):
-            return {self(key): self(item) for key, item in x.items()}
-        if isinstance(x, list | tuple) and self._leads(*x):
-            return getattr(x, "_make", list if isinstance(x, list) else tuple)(map(self, x))
-        if isinstance(x, MethodType) and self._leads(x.__func__, x.__self__):
-            return MethodType(self(x.__func__), self(x.__self__))
-        if isinstance(x, partial) and self._leads(x.func, x.args, x.keywords):
-            return partial(self(x.func), *self(x.args), **self(x.keywords))
-        if isinstance(x, CellType) and x != CellType() and self._leads(x.cell_contents):
-            return CellType(self(x.cell_contents))
-        if isinstance(x, FunctionType):
-            return self._function(x)
-        opaque = isinstance(x, type | ModuleType | Cache) or type(x).__module__.startswith(_OPAQUE)
-        if not opaque and self._leads(getattr(x, "__dict__", None)):
-            vars(holder := copy(x)).update(self(vars(x)))
-            return holder
-        return type(x)() if isinstance(x, Cache) else x
+    def _copy(self, original: Any) -> Any:
+        if isinstance(original, keras.Layer):
+            return self._copy_layer(original)
+        if isinstance(original, Cache):
+            return type(original)()
+        if isinstance(original, dict) and self._needs_copy(*original, *original.values()):
+            return {self(key): self(value) for key, value in original.items()}
+        if isinstance(original, list | tuple) and self._needs_copy(*original):
+            plain_type = list if isinstance(original, list) else tuple
+            make = getattr(original, "_make", plain_type)  # A named tuple keeps its class.
+            return make(map(self, original))
+        if isinstance(original, FunctionType):
+            return self._copy_function(original)
+        if isinstance(original, MethodType):
+            if self._needs_copy(original.__func__, original.__self__):
+                return MethodType(self(original.__func__), self(original.__self__))
+        elif isinstance(original, partial):
+            if self._needs_copy(original.func, original.args, original.keywords):
+                return partial(self(original.func), *self(original.args), **self(original.keywords))
+        elif isinstance(original, CellType):
+            is_empty = original == CellType()
+            if not is_empty and self._needs_copy(original.cell_contents):
+                return CellType(self(original.cell_contents))
+        return self._copy_plain_object(original)
 
-    def _function(self, f: FunctionType) -> FunctionType:
-        named = [(name, f.__globals__.get(name)) for name in f.__code__.co_names]
-        layers = {name: self(x) for name, x in named if isinstance(x, self.followed)}
-        if not layers and not self._leads(*(f.__closure__ or ()), f.__defaults__):
-            return f
-        scope, parts = f.__globals__ | layers, map(self, (f.__defaults__, f.__closure__))
-        function = FunctionType(f.__code__, scope, f.__name__, *parts)
-        function.__kwdefaults__, function.__dict__ = f.__kwdefaults__, f.__dict__
+    def _copy_layer(self, original: keras.Layer) -> keras.Layer:
+        layer = self.register(original, object.__new__(type(original)))
+        attributes = {"call": original.call} | vars(original)
+        vars(layer).update(self(attributes))
+        vars(layer).update(_losses=[], _loss_ids=set())
+        # A model's nodes are shared, and still name the original operations.
+        vars(layer)["_get_operation_for_node"] = lambda node: self(node.operation)
+        return layer
+
+    def _copy_function(self, original: FunctionType) -> FunctionType:
+        copied_globals = {}
+        for name in original.__code__.co_names:
+            value = original.__globals__.get(name)
+            if isinstance(value, self.copied_globals):
+                copied_globals[name] = self(value)
+        closure = original.__closure__ or ()
+        if not copied_globals and not self._needs_copy(*closure, original.__defaults__):
+            return original
+        function = FunctionType(
+            original.__code__,
+            original.__globals__ | copied_globals,
+            original.__name__,
+            self(original.__defaults__),
+            self(original.__closure__),
+        )
+        function.__kwdefaults__ = original.__kwdefaults__
+        function.__dict__ = original.__dict__
         return function
+
+    def _copy_plain_object(self, original: Any) -> Any:
+        if isinstance(original, type | ModuleType):
+            return original
+        if type(original).__module__.startswith(_OPAQUE_MODULES):
+            return original
+        if not self._needs_copy(getattr(original, "__dict__", None)):
+            return original
+        holder = copy(original)
+        vars(holder).update(self(vars(original)))
+        return holder

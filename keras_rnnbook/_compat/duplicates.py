@@ -1,4 +1,4 @@
-"""Copies of layers that have variables of their own, made without a config.
+"""Copies of layers that have separate variables, made from the objects and not from a config.
 
 A config leaves out what was set later, what `adapt` found, and which layers hold the same weight.
 """
@@ -16,118 +16,125 @@ from keras_rnnbook._compat import graphs
 from keras_rnnbook._compat.copies import ShallowCopier
 from keras_rnnbook._types import Config, Nested
 
-_TRACKED = TrackedDict, TrackedList, TrackedSet, tf.__internal__.tracking.Trackable
-_OF_USE = ("_inbound_nodes", "_outbound_nodes", "_losses", "_loss_ids", "_tracked")
-_OF_TRAINING = ("optimizer", "history", "_compile", "_eval_", "_gradient")
+# Keras and TensorFlow must see these being assigned, to track what they hold.
+_TRACKED_TYPES = (TrackedDict, TrackedList, TrackedSet, tf.__internal__.tracking.Trackable)
+# The attributes that record how a layer has been used. They start empty in a copy.
+_USAGE_ATTRIBUTES = ("_inbound_nodes", "_outbound_nodes", "_losses", "_loss_ids", "_tracked")
+# The prefixes of the attributes that `compile` and `fit` leave on a model.
+_TRAINING_PREFIXES = ("optimizer", "history", "_compile", "_eval_", "_gradient")
+_TENSORFLOW_PREFIX = "_self_"  # of the attributes in which TensorFlow tracks an object's parts
 
 
 class DeepCopier(ShallowCopier):
-    """Each layer and variable is copied once, however it is reached, so what was tied stays so."""
+    """Copies variables too. Each is copied once, however it is reached, so tied ones stay tied."""
 
-    followed = keras.Layer, keras.Variable, tf.Variable
+    copied_globals = (keras.Layer, keras.Variable, tf.Variable)
 
     def __init__(self) -> None:
         super().__init__()
-        self._graphs: list[tuple[keras.Model, keras.Model]] = []  # that await their nodes
+        # Each variable that has been copied, with its copy.
+        self.variable_pairs: list[tuple[keras.Variable, keras.Variable]] = []
+        self._unconnected_graphs: list[tuple[keras.Model, keras.Model]] = []
         self._depth = 0
 
-    def __call__(self, x: Any) -> Any:
+    def __call__(self, original: Any) -> Any:
         self._depth += 1
-        found = super().__call__(x)
-        while self._depth == 1 and self._graphs:  # No layer is half made now.
-            self._connect(*self._graphs.pop(0))
+        result = super().__call__(original)
+        # Connecting a graph calls its layers, and only at the outermost level are they all whole.
+        while self._depth == 1 and self._unconnected_graphs:
+            self._connect(*self._unconnected_graphs.pop(0))
         self._depth -= 1
-        return found
+        return result
 
-    def settle(self, original: object, stand_in: Any) -> Any:
-        """From now on `stand_in` is the copy of `original`, and of itself."""
-        self._copies[id(original)] = original, stand_in
-        self._copies[id(stand_in)] = stand_in, stand_in
-        return stand_in
-
-    def variables(self) -> list[tuple[keras.Variable, keras.Variable]]:
-        """Each variable that was copied, and its copy."""
-        pairs = self._copies.values()
-        return [(a, b) for a, b in pairs if isinstance(a, keras.Variable) and a is not b]
-
-    def _copy(self, x: Any) -> Any:
-        if isinstance(x, keras.Variable):
-            return self._variable(x)
-        if isinstance(x, keras.layers.InputLayer):
-            return self.settle(x, type(x).from_config(x.get_config()))
-        if isinstance(x, keras.Layer):
-            layer = keras.Layer.__new__(type(x))
+    def _copy(self, original: Any) -> Any:
+        if isinstance(original, keras.Variable):
+            return self._copy_variable(original)
+        if isinstance(original, keras.layers.InputLayer):
+            return self.register(original, type(original).from_config(original.get_config()))
+        if isinstance(original, keras.Layer):
+            layer = keras.Layer.__new__(type(original))
             vars(layer)["_tracked"] = []
             layer._initialize_tracker()
-            return self._filled(x, layer)
-        if isinstance(x, keras.Metric):
-            keras.Metric.__init__(metric := object.__new__(type(x)), name=x.name)
-            return self._filled(x, metric)
-        if isinstance(x, keras.Operation | keras.random.SeedGenerator):
-            other = self.settle(x, object.__new__(type(x)))
-            vars(other).update({key: self._value(key, item) for key, item in vars(x).items()})
-            return other
-        if isinstance(x, tf.Variable):
-            return tf.Variable(x, x.trainable, shape=x.shape)
-        if isinstance(x, tf.random.Generator):
-            return tf.random.Generator(copy_from=x)
-        if isinstance(x, tf.lookup.experimental.MutableHashTable):
-            table = type(x)(x.key_dtype, x.value_dtype, x._default_value)
-            table.insert(*x.export())
+            return self._copy_into(original, layer)
+        if isinstance(original, keras.Metric):
+            metric = object.__new__(type(original))
+            keras.Metric.__init__(metric, name=original.name)
+            return self._copy_into(original, metric)
+        if isinstance(original, keras.Operation | keras.random.SeedGenerator):
+            new = self.register(original, object.__new__(type(original)))
+            for name, value in vars(original).items():
+                vars(new)[name] = self._copy_attribute(name, value)
+            return new
+        if isinstance(original, tf.Variable):
+            return tf.Variable(original, original.trainable, shape=original.shape)
+        if isinstance(original, tf.random.Generator):
+            return tf.random.Generator(copy_from=original)
+        if isinstance(original, tf.lookup.experimental.MutableHashTable):
+            table = type(original)(
+                original.key_dtype, original.value_dtype, original._default_value
+            )
+            table.insert(*original.export())
             return table
-        return super()._copy(x)
+        return super()._copy(original)
 
-    def _variable(self, x: keras.Variable) -> keras.Variable:
-        options = {"trainable": x.trainable, "aggregation": x.aggregation, "name": x.name}
-        variable = keras.Variable(tf.convert_to_tensor(x.value), dtype=x.dtype, **options)
-        self.settle(x, variable)
-        kept = [key for key in vars(x) if not key.startswith(("_self_", "_value", "_initializer"))]
-        vars(variable).update({key: self(vars(x)[key]) for key in kept})
+    def _copy_variable(self, original: keras.Variable) -> keras.Variable:
+        variable = keras.Variable(
+            tf.convert_to_tensor(original.value),
+            dtype=original.dtype,
+            trainable=original.trainable,
+            aggregation=original.aggregation,
+            name=original.name,
+        )
+        self.register(original, variable)
+        self.variable_pairs.append((original, variable))
+        for name, value in vars(original).items():
+            if not name.startswith((_TENSORFLOW_PREFIX, "_value", "_initializer")):
+                vars(variable)[name] = self(value)
         return variable
 
-    def _filled(self, x: Any, new: Any) -> Any:
-        """`new` has the tracker that lists its parts, and the methods that Keras binds to it."""
-        self.settle(x, new)
-        stores = {name: store for name, (_, store) in x._tracker.config.items()}
-        own = {
-            "_tracker",
-            *(f"_{k}" for k, store in stores.items() if vars(x).get(f"_{k}") is store),
-        }
-        own |= {key for key, item in vars(new).items() if callable(item)}
-        given = {k: v for k, v in vars(x).items() if not (k in own or k.startswith("_self_"))}
-        compiled = []
-        if isinstance(x, keras.Model):
-            blank = _beyond(keras.Model(name="blank"), keras.Layer(name="blank"))
-            compiled = [given.pop(k) for k in [*given] if k in blank or k.startswith(_OF_TRAINING)]
-            given |= blank
-        for key, item in given.items():
-            if isinstance(item, _TRACKED):
-                setattr(new, key, self._value(key, item))
+    def _copy_into(self, original: Any, new: Any) -> Any:
+        """Fill a blank layer or metric, which has only its tracker and Keras's bound methods."""
+        self.register(original, new)
+        attributes = _attributes_to_copy(original, new)
+        left_out = _reset_training_attributes(attributes) if isinstance(new, keras.Model) else []
+        for name, value in attributes.items():
+            if isinstance(value, _TRACKED_TYPES):
+                setattr(new, name, self._copy_attribute(name, value))
             else:
-                vars(new)[key] = self._value(key, item)
-        for name, store in stores.items():  # as they are ordered in the original
-            parts = [self(part) for part in store if not any(part is y for y in compiled)]
-            new._tracker.config[name][1][:] = parts
-            new._tracker.stored_ids[name] = set(map(id, parts))
-        if x._tracker.locked:
-            new._tracker.lock(x._tracker._lock_violation_msg)
-        if isinstance(x, graphs.Functional):
-            self._graphs.append((x, new))
+                vars(new)[name] = self._copy_attribute(name, value)
+        self._copy_tracker(original._tracker, new._tracker, left_out)
+        if isinstance(original, graphs.Functional):
+            self._unconnected_graphs.append((original, new))
         return new
 
-    def _value(self, key: str, item: Any) -> Any:
-        """An attribute for the copy. One that can be changed in place is not the original's."""
-        if key in _OF_USE:
-            return set() if isinstance(item, set) else []
-        if (found := self(item)) is item and type(item) in (list, dict, set, np.ndarray):
-            return copy(item)
-        return found
+    def _copy_tracker(self, original: Any, new: Any, left_out: list[object]) -> None:
+        """List the copies of the layers, variables and metrics in the order of the originals."""
+        left_out_ids = set(map(id, left_out))
+        for store_name, (_, store) in original.config.items():
+            parts = [self(part) for part in store if id(part) not in left_out_ids]
+            _, new_store = new.config[store_name]
+            new_store[:] = parts
+            new.stored_ids[store_name] = set(map(id, parts))
+        if original.locked:
+            new.lock(original._lock_violation_msg)
 
-    def _connect(self, graph: keras.Model, new: keras.Model) -> None:
-        inputs = [self(x._keras_history.operation).output for x in graph.inputs]
-        made = graphs.Functional(*replay_graph(graph, inputs, self, self), name=graph.name)
-        wiring = _beyond(made, keras.Model(name="blank"))
-        vars(new).update({key: item for key, item in wiring.items() if key != "output_names"})
+    def _copy_attribute(self, name: str, value: Any) -> Any:
+        """Return the attribute for a copy. One that can be changed in place is never shared."""
+        if name in _USAGE_ATTRIBUTES:
+            return set() if isinstance(value, set) else []
+        result = self(value)
+        if result is value and type(value) in (list, dict, set, np.ndarray):
+            return copy(value)
+        return result
+
+    def _connect(self, original: keras.Model, new: keras.Model) -> None:
+        """Give the copy of a Functional model the same graph, on the copies of its layers."""
+        inputs = [self(x._keras_history.operation).output for x in original.inputs]
+        ends = replay_graph(original, inputs, self, self)
+        graph = graphs.Functional(*ends, name=original.name)
+        wiring = _extra_attributes(graph, keras.Model(name="blank"))
+        wiring.pop("output_names", None)
+        vars(new).update(wiring)
 
 
 def replay_graph(
@@ -136,22 +143,56 @@ def replay_graph(
     operation_for: Callable[[keras.Operation], keras.Operation],
     argument_for: Callable[[Any], Any],
 ) -> tuple[Nested[keras.KerasTensor], Nested[keras.KerasTensor]]:
-    """The inputs and the outputs of the same calls, made of other operations."""
-    known = dict(zip(map(id, graph.inputs), inputs, strict=True))
+    """Make the graph's calls again with other operations, and return the new inputs and outputs.
 
-    def translated(x: Any) -> Any:
-        return known[id(x)] if id(x) in known else argument_for(x)
+    `argument_for` translates each argument that is not a tensor of the graph.
+    """
+    new_tensors = dict(zip(map(id, graph.inputs), inputs, strict=True))
+
+    def translate(argument: Any) -> Any:
+        if id(argument) in new_tensors:
+            return new_tensors[id(argument)]
+        return argument_for(argument)
 
     for node in graphs.nodes(graph):
-        args, kwargs = keras.tree.map_structure(translated, node[1:3])
-        if kwargs.get("training", False) is None:  # An overridden `call` hands its own on.
+        args, kwargs = keras.tree.map_structure(translate, (node.args, node.kwargs))
+        if kwargs.get("training", False) is None:  # An overridden `call` has handed on its None.
             del kwargs["training"]
         outputs = keras.tree.flatten(operation_for(node.operation)(*args, **kwargs))
-        known.update(zip(map(id, node.outputs), outputs, strict=True))
+        new_tensors.update(zip(map(id, node.outputs), outputs, strict=True))
     ends = graphs.input_structure(graph), graphs.output_structure(graph)
-    return keras.tree.map_structure(translated, ends)
+    return keras.tree.map_structure(translate, ends)
 
 
-def _beyond(x: object, plain: object) -> Config:
-    """The attributes that `x` has and `plain` lacks, without TensorFlow's books."""
-    return {k: v for k, v in vars(x).items() if not (k in vars(plain) or k.startswith("_self_"))}
+def _attributes_to_copy(original: Any, blank: Any) -> Config:
+    """Return the original's attributes, without those that the blank object must keep."""
+    kept = {"_tracker"}
+    for store_name, (_, store) in original._tracker.config.items():
+        if vars(original).get(f"_{store_name}") is store:
+            kept.add(f"_{store_name}")
+    kept.update(name for name, value in vars(blank).items() if callable(value))
+    return {
+        name: value
+        for name, value in vars(original).items()
+        if name not in kept and not name.startswith(_TENSORFLOW_PREFIX)
+    }
+
+
+def _reset_training_attributes(attributes: Config) -> list[object]:
+    """Make a model's attributes those of an uncompiled one, and return the values removed."""
+    uncompiled = _extra_attributes(keras.Model(name="blank"), keras.Layer(name="blank"))
+    removed = []
+    for name in list(attributes):
+        if name in uncompiled or name.startswith(_TRAINING_PREFIXES):
+            removed.append(attributes.pop(name))
+    attributes.update(uncompiled)
+    return removed
+
+
+def _extra_attributes(instance: object, baseline: object) -> Config:
+    """Return the attributes that `instance` has and `baseline` lacks, apart from TensorFlow's."""
+    return {
+        name: value
+        for name, value in vars(instance).items()
+        if name not in vars(baseline) and not name.startswith(_TENSORFLOW_PREFIX)
+    }

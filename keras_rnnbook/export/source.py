@@ -3,8 +3,6 @@
 import re
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from operator import gt
-from types import MethodType
 from typing import Any
 
 import keras
@@ -13,16 +11,17 @@ import tensorflow as tf
 
 from keras_rnnbook import _checks, _compat, verification
 from keras_rnnbook._types import Arrays, Data, Mask, Nested
-from keras_rnnbook.conversion import lost_masks
+from keras_rnnbook.export.convolutions import patch_convolution
 from keras_rnnbook.export.ids import check_ids
 from keras_rnnbook.export.samples import Samples
-from keras_rnnbook.graph import CausalModel, is_stock, unique_names
+from keras_rnnbook.graph import CausalModel, unique_names
 from keras_rnnbook.graph.calls import SkipsPadding
 from keras_rnnbook.graph.masking import ignore_mask_warnings
 from keras_rnnbook.layers import time_distributed
 from keras_rnnbook.layers.recurrent import Recurrent
 from keras_rnnbook.layers.rnn import RNN
-from keras_rnnbook.layers.stock import convert_stock_layer, is_stock_recurrent
+from keras_rnnbook.layers.stock import is_stock_recurrent
+from keras_rnnbook.layers.substitution import StockSubstitutes
 
 
 class Source:
@@ -41,21 +40,26 @@ class Source:
             self.samples.lengthen(self.expected)
         self.layers = _compat.sublayers(model, include_self=True)
         self.stateful = [layer for layer in self.layers if getattr(layer, "stateful", False)]
-        if not isinstance(model, SkipsPadding) and (lost := lost_masks(model)):
+        if not isinstance(model, SkipsPadding) and (lost := _layers_that_drop_masks(model)):
             _checks.warn(
                 f"This Keras drops the mask after {lost}, so padding changes the model's results, "
                 "and the exported file will do the same. `rb.convert(model)` keeps the mask."
             )
-        self.output_names, self._copies = self._output_names(), _compat.ShallowCopier()
-        self._stand_ins: dict[keras.Layer, Recurrent] = {}
-        self._recurrent: list[keras.Layer] = []
-        self._find(model)
-        self.copy = self._copies(model)
-        for root in model, *self._stand_ins.values():
-            for layer in _compat.sublayers(root, include_self=True):
-                self._prepare(layer)
-        owners = [model, *self._stand_ins.values()]
-        self.weights = list({id(w): w for layer in owners for w in layer.weights}.values())
+        self.output_names = self._output_names()
+        self.weights = model.weights
+        self._copier = _compat.ShallowCopier()
+        self._substitutes = StockSubstitutes(self._copier)
+        self._recurrent_layers = _outermost_recurrent_layers(model)
+        self._leaves = self._find_leaves()  # before the copies are renamed
+        self.copy = self._copier(model)
+        for layer in self.layers:
+            self._prepare_copy(layer)
+        for layer in self._recurrent_layers:
+            substitute = self._substitutes(layer)
+            if substitute is not layer:
+                self._copier(layer).call = _make_stock_call(substitute)
+                for part in _compat.sublayers(substitute, include_self=True):
+                    _make_portable(part)
 
     @property
     def tolerance(self) -> float:
@@ -63,12 +67,19 @@ class Source:
         return verification.default_tolerance(self.model)
 
     def leaves(self) -> dict[str, keras.Layer]:
-        """Each layer that runs one cell, or is a stock layer with no stand-in, by name."""
-        found: dict[str, keras.Layer] = {}
-        for layer in self._recurrent:
-            inner = [part for part in _compat.sublayers(layer) if isinstance(part, RNN)]
-            found |= {f"{layer.name}/{part.name}": part for part in inner} or {layer.name: layer}
-        return {name: self._copies(layer) for name, layer in found.items()}
+        """Return the copies of the innermost recurrent layers, each under its name in a report."""
+        return self._leaves
+
+    def _find_leaves(self) -> dict[str, keras.Layer]:
+        leaves: dict[str, keras.Layer] = {}
+        for layer in self._recurrent_layers:
+            parts = _compat.sublayers(self._substitutes(layer))
+            inner_layers = [part for part in parts if isinstance(part, RNN)]
+            for part in inner_layers:
+                leaves[f"{layer.name}/{part.name}"] = self._copier(part)
+            if not inner_layers:
+                leaves[layer.name] = self._copy_or_substitute(layer)
+        return leaves
 
     def call(self, model: keras.Model, inputs: Sequence[tf.Tensor]) -> Nested[tf.Tensor]:
         """Calls the model or its copy, without the check of the declared batch size and length."""
@@ -91,10 +102,12 @@ class Source:
         return [np.asarray(y) for y in keras.tree.flatten(outputs)]
 
     def causal(self) -> CausalModel:
-        def stand_in(operation: keras.Operation) -> keras.Operation:
-            return self._copies(self._stand_ins.get(operation, operation))
+        """Return the copy in its state-passing form."""
+        causal = CausalModel(self.model, "A streaming export", self._copy_or_substitute)
+        return causal.require_one_phase()
 
-        return CausalModel(self.model, "A streaming export", stand_in).require_one_phase()
+    def _copy_or_substitute(self, operation: keras.Operation) -> keras.Operation:
+        return self._copier(self._substitutes(operation))
 
     def _isolated(self, f: Callable[..., Any], inputs: Arrays, nudge: Any = None) -> Any:
         def run() -> Any:
@@ -116,73 +129,59 @@ class Source:
         names = unique_names(outputs, graph.output_names if named else ["output"] * count)
         return [_checks.unique_name(name, [x.name for x in self.samples.signals]) for name in names]
 
-    def _find(self, layer: keras.Layer) -> None:
-        """Gives each stock recurrent layer a stand-in: one of ours, with the same weights."""
-        if own := layer.built and convert_stock_layer(layer):
-            own.stateful = False
-            own.build((None, None, _compat.built_shapes(layer)[0][-1]))
-            own.set_weights(layer.get_weights())
-            own.supports_masking = layer.supports_masking
-            self._stand_ins[layer] = own
-        if own or isinstance(layer, Recurrent) or is_stock_recurrent(layer):
-            self._recurrent.append(own or layer)
-        else:
-            for part in _compat.children(layer):
-                if part not in self._stand_ins and part not in self._recurrent:
-                    self._find(part)
-
-    def _prepare(self, layer: keras.Layer) -> None:
-        copy = self._copies(layer)
-        if layer.compute_dtype in ("float16", "bfloat16") and layer.variable_dtype == "float32":
-            copy.dtype_policy = "float32"
-        copy.name = re.sub(r"^_|\W", "x", layer.name, flags=re.A)  # as the name of a scope
-        if layer in self._stand_ins:
-            copy.call = _call_of(self._copies(self._stand_ins[layer]))
-        elif time_distributed.is_time_distributed(layer):
+    def _prepare_copy(self, layer: keras.Layer) -> None:
+        """Change the copy of one of the model's layers so that it can be traced into a file."""
+        copy = self._copier(layer)
+        _make_portable(copy)
+        if time_distributed.is_time_distributed(layer):
             copy.call = partial(time_distributed.call, copy)
         elif isinstance(layer, keras.layers.Embedding):
             check_ids(copy)
-        elif _is_grouped(layer):
-            copy.call = MethodType(_grouped_call, copy)
-        elif _skips_steps(layer):
-            copy.call = partial(_padded_call, copy)
+        else:
+            patch_convolution(copy)
 
 
-def _call_of(layer: Recurrent) -> Callable[..., tf.Tensor]:
-    def call(sequences: tf.Tensor, initial_state: Any = None, mask: Mask = None, **_: Any) -> Any:
-        # The copy has no mask attached, so the layer sees only what Keras hands the stock one.
-        return layer(tf.identity(sequences), initial_state=initial_state, mask=mask, training=False)
+def _make_portable(copy: keras.Layer) -> None:
+    """Make a copy of a layer compute in float32 instead of half precision, under a plain name."""
+    if copy.compute_dtype in ("float16", "bfloat16") and copy.variable_dtype == "float32":
+        copy.dtype_policy = "float32"
+    copy.name = re.sub(r"^_|\W", "x", copy.name, flags=re.A)  # It becomes the name of a scope.
+
+
+def _outermost_recurrent_layers(layer: keras.Layer) -> list[keras.Layer]:
+    """Return the recurrent layers, stock or ours, that no other recurrent layer holds."""
+    if isinstance(layer, Recurrent) or is_stock_recurrent(layer):
+        return [layer]
+    layers = []
+    for child in _compat.children(layer):
+        layers += _outermost_recurrent_layers(child)
+    return list(dict.fromkeys(layers))
+
+
+def _make_stock_call(substitute: keras.Layer) -> Callable[..., Nested[tf.Tensor]]:
+    """Return a `call` for the copy of a stock recurrent layer, which runs its substitute."""
+
+    def call(
+        sequences: tf.Tensor, initial_state: Data = None, mask: Mask = None, **_: object
+    ) -> Nested[tf.Tensor]:
+        # The identity has no mask attached, so the substitute sees only what the stock layer would.
+        sequences = tf.identity(sequences)
+        return substitute(sequences, initial_state=initial_state, mask=mask, training=False)
 
     return call
 
 
-def _is_grouped(layer: keras.Layer) -> bool:
-    """Keras would run it through XLA, which no file may hold."""
-    grouped = is_stock(layer) and getattr(layer, "groups", 1) > 1 and hasattr(layer, "kernel_size")
-    return grouped and layer.data_format == "channels_last"
-
-
-def _grouped_call(layer: keras.Layer, x: tf.Tensor, **_: Any) -> tf.Tensor:
-    if layer.padding == "causal":
-        x = tf.pad(x, [[0, 0], [(layer.kernel_size[0] - 1) * layer.dilation_rate[0], 0], [0, 0]])
-    padding = "SAME" if layer.padding == "same" else "VALID"
-    y = tf.nn.convolution(x, layer.kernel, layer.strides, padding, dilations=layer.dilation_rate)
-    return layer.activation(y + layer.bias if layer.use_bias else y)
-
-
-def _skips_steps(layer: keras.Layer) -> bool:
-    """Where a stride passes the window, ONNX Runtime's own "same" padding can be negative."""
-    window = getattr(layer, "kernel_size", ())
-    plain = is_stock(layer) and getattr(layer, "data_format", None) == "channels_last"
-    same = plain and window and layer.padding == "same" and "Transpose" not in type(layer).__name__
-    return bool(same) and any(map(gt, layer.strides, window))
-
-
-def _padded_call(layer: keras.Layer, x: tf.Tensor, **_: Any) -> tf.Tensor:
-    margins = [[0, 0]] * x.shape.rank
-    for axis, (size, stride) in enumerate(zip(layer.kernel_size, layer.strides, strict=True), 1):
-        total = size - 1 - (keras.ops.shape(x)[axis] - 1) % stride
-        # In Python where it can be, so that later layers still know this axis's size.
-        total = tf.maximum(total, 0) if tf.is_tensor(total) else max(total, 0)
-        margins[axis] = [total // 2, total - total // 2]
-    return type(layer).call(_compat.view_of(layer, padding="valid"), tf.pad(x, margins))
+def _layers_that_drop_masks(model: keras.Model) -> list[str]:
+    """Return the names of the stock layers that get a mask and return a sequence without it."""
+    names = []
+    graphs = map(_compat.graph_of, _compat.sublayers(model, include_self=True))
+    for graph in filter(None, graphs):
+        for layer, args, kwargs, outputs in _compat.nodes(graph):
+            if not (isinstance(layer, keras.layers.TimeDistributed) or is_stock_recurrent(layer)):
+                continue
+            masks = [kwargs.get("mask"), *map(_compat.get_mask, keras.tree.flatten(args))]
+            is_masked = any(mask is not None for mask in masks)
+            returns_sequence = len(outputs[0].shape) > 2
+            if is_masked and returns_sequence and not layer.supports_masking:
+                names.append(layer.name)
+    return list(dict.fromkeys(names))

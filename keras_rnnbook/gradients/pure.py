@@ -29,6 +29,7 @@ _ELEMENTWISE_PENALTIES = (keras.regularizers.L1, keras.regularizers.L2, keras.re
 
 
 class PureModel(CausalModel):
+    substitutes_stock_layers = False  # Training would not save a substitute's dropout seeds.
     by_step = False  # see `stepwise`
 
     def __init__(

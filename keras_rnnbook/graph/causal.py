@@ -21,6 +21,7 @@ from keras_rnnbook.graph.rules.base import NoiseRule, StreamRule
 from keras_rnnbook.graph.rules.table import find_rule
 from keras_rnnbook.graph.timing import HopClock, Timing
 from keras_rnnbook.layers.streamable import NotCausalError
+from keras_rnnbook.layers.substitution import StockSubstitutes
 from keras_rnnbook.ops import NoiseSource, accumulation_dtype, masks, pad_to, partition
 
 
@@ -39,10 +40,13 @@ class CausalModel:
     Before it is handed over, it is tried against the model's own `call`.
     """
 
+    substitutes_stock_layers = True  # whether it runs a stock recurrent layer as one of ours
+
     def __init__(
         self, model: keras.Model, purpose: str, substitution: Substitution | None = None
     ) -> None:
-        self.graph, self.purpose = Graph(model, purpose, substitution or (lambda x: x)), purpose
+        default = StockSubstitutes() if self.substitutes_stock_layers else lambda x: x
+        self.graph, self.purpose = Graph(model, purpose, substitution or default), purpose
         self.unroll_policy, self.input_masking = policy_for(model), InputMasking(self.graph)
         # A model is tried once, and again only when something has been set on it.
         self._probed = _compat.TraceCache()

@@ -21,7 +21,7 @@ REFUSED = {
     "Bidirectional 'it'": lambda x: Bidirectional(GRU(2), name="it")(x),
     "'it' reads the future": lambda x: Stacked([Bidirectional(GRU(2), name="it"), GRU(2)])(x),
     "GRU 'it'": lambda x: GRU(2, go_backwards=True, name="it")(x),
-    "LSTM 'it'.*rb.convert": lambda x: layers.LSTM(2, name="it")(x),
+    "LSTM 'it'": lambda x: layers.LSTM(2, go_backwards=True, name="it")(x),
     "Conv1D 'it'": lambda x: layers.Conv1D(2, 3, padding="same", name="it")(x),
     "Lambda 'it'.*per_step = True": lambda x: layers.Lambda(lambda x: x, name="it")(x),
     "Dense 'it'.*per_step = True": lambda x: Dense(2, name="it")(x),

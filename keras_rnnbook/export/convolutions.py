@@ -1,0 +1,54 @@
+"""Other `call` methods for the stock convolutions that would not survive an export as they are."""
+
+from functools import partial
+from types import MethodType
+
+import keras
+import tensorflow as tf
+
+from keras_rnnbook import _compat
+from keras_rnnbook.graph import is_stock
+
+
+def patch_convolution(layer: keras.Layer) -> None:
+    """Replace the `call` of a convolution if it needs that. The layer must be a copy."""
+    is_convolution = is_stock(layer) and hasattr(layer, "kernel_size")
+    if not is_convolution or getattr(layer, "data_format", None) != "channels_last":
+        return
+    if getattr(layer, "groups", 1) > 1:
+        layer.call = MethodType(_call_grouped, layer)
+    elif _may_pad_negatively(layer):
+        layer.call = partial(_call_with_explicit_padding, layer)
+
+
+def _call_grouped(layer: keras.Layer, x: tf.Tensor, **_: object) -> tf.Tensor:
+    """Run a grouped convolution without the XLA call that Keras makes, which no file may hold."""
+    if layer.padding == "causal":
+        left = (layer.kernel_size[0] - 1) * layer.dilation_rate[0]
+        x = tf.pad(x, [[0, 0], [left, 0], [0, 0]])
+    padding = "SAME" if layer.padding == "same" else "VALID"
+    y = tf.nn.convolution(x, layer.kernel, layer.strides, padding, dilations=layer.dilation_rate)
+    if layer.use_bias:
+        y = y + layer.bias
+    return layer.activation(y)
+
+
+def _may_pad_negatively(layer: keras.Layer) -> bool:
+    """Return whether a stride exceeds the window, where ONNX Runtime's "same" padding is wrong."""
+    if layer.padding != "same" or "Transpose" in type(layer).__name__:
+        return False
+    return any(
+        stride > size for stride, size in zip(layer.strides, layer.kernel_size, strict=False)
+    )
+
+
+def _call_with_explicit_padding(layer: keras.Layer, x: tf.Tensor, **_: object) -> tf.Tensor:
+    """Pad as "same" does, and then run the convolution without padding."""
+    margins = [[0, 0]] * x.shape.rank
+    for axis, (size, stride) in enumerate(zip(layer.kernel_size, layer.strides, strict=True), 1):
+        total = size - 1 - (keras.ops.shape(x)[axis] - 1) % stride
+        # This stays in Python where it can, so that later layers still know the axis's size.
+        total = tf.maximum(total, 0) if tf.is_tensor(total) else max(total, 0)
+        margins[axis] = [total // 2, total - total // 2]
+    unpadded = _compat.view_of(layer, padding="valid")
+    return type(layer).call(unpadded, tf.pad(x, margins))
