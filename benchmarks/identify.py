@@ -3,7 +3,6 @@
 import argparse
 import time
 
-import earlier
 import harness
 import keras
 import numpy as np
@@ -19,33 +18,27 @@ def plant(samples, seed):
     return u, y
 
 
-class Job:
-    def run(self, samples, iterations):
-        keras.utils.set_random_seed(0)
-        (u, y), model, history = plant(samples, 0), rb.models.NARX(3, 3, 16), {}
-        y += 0.01 * y.std() * np.random.default_rng(1).normal(size=samples)
-        start = time.perf_counter()
-        megabytes = harness.peak_megabytes(
-            lambda: history.update(model.identify(u, y, iterations=iterations, verbose=False))
-        )
-        seconds = time.perf_counter() - start
-        error = 100 - rb.models.diagnose(model, *plant(10_000, 2)).fit[0]
-        return len(history["loss"]), seconds, megabytes, float(error)
+def measure(samples, iterations):
+    keras.utils.set_random_seed(0)
+    (u, y), model, history = plant(samples, 0), rb.models.NARX(3, 3, 16), {}
+    y += 0.01 * y.std() * np.random.default_rng(1).normal(size=samples)
+    start = time.perf_counter()
+    megabytes = harness.peak_megabytes(
+        lambda: history.update(model.identify(u, y, iterations=iterations, verbose=False))
+    )
+    seconds = time.perf_counter() - start
+    error = 100 - rb.models.diagnose(model, *plant(10_000, 2)).fit[0]
+    return len(history["loss"]), seconds, megabytes, float(error)
 
 
 def main():
     flags = argparse.ArgumentParser(description=__doc__)
     flags.add_argument("--samples", type=int, nargs="+", default=[65_000])
     flags.add_argument("--iterations", type=int, default=100)
-    earlier.add_flag(flags)
     options = flags.parse_args()
-    peers = {"This one": Job()}
-    if options.against:
-        peers[options.against.name] = options.against.host(Job)
-    harness.header("Commit", "Samples", "Iterations", "Seconds", "Peak MB", "Free-run error, %")
+    harness.header("Samples", "Iterations", "Seconds", "Peak MB", "Free-run error, %")
     for samples in options.samples:
-        for name, job in peers.items():
-            harness.row(name, f"{samples:,}", *job.run(samples, options.iterations))
+        harness.row(f"{samples:,}", *measure(samples, options.iterations))
 
 
 if __name__ == "__main__":

@@ -1,12 +1,10 @@
 """The cost of each gradient method, of a stream's single step, and of the online learner."""
 
-import argparse
 import cProfile
 import pstats
 import time
 from functools import partial
 
-import earlier
 import harness
 import keras
 import networks
@@ -49,7 +47,7 @@ def learner_step(stock=False):
 
 
 class Timed:
-    """Keeps its own time, as it may be in another process."""
+    """Times a call, over as many repeats as take a tenth of a second."""
 
     def __init__(self, make, *arguments):
         self.run = make(*arguments)
@@ -84,22 +82,19 @@ def methods():
         harness.row(name, *map(harness.peak_megabytes, runs))
 
 
-def single_calls(commit):
+def single_calls():
     jobs = {
         "Stream, LSTM(64)": (stream_step,),
         "learn, LSTM(16)": (learner_step,),
         "RTRL, LSTM(32), 2,048 steps": (step, "RTRL", 1, 2048, 32),
     }
-    peers = ["stock", *([commit.name] if commit else [])]
-    harness.header("One call", "ms", "In the runtime", *(f"× {name}" for name in peers))
+    harness.header("One call", "ms", "In the runtime", "× stock")
     for title, job in jobs.items():
         field = {"ours": Timed(*job)} | ({} if job[1:] else {"stock": Timed(*job, True)})
-        if commit:
-            field[commit.name] = commit.host(Timed, *job)
         times = harness.in_turn({name: peer.seconds for name, peer in field.items()}, 25)
-        ratios = (times[name] / times["ours"] if name in times else "" for name in peers)
+        ratio = times["stock"] / times["ours"] if "stock" in times else ""
         share = sorted(field["ours"].runtime_share() for _ in range(9))[4]
-        harness.row(title, 1e3 * times["ours"], f"{share:.0%}", *ratios)
+        harness.row(title, 1e3 * times["ours"], f"{share:.0%}", ratio)
 
 
 def long_streams():
@@ -121,8 +116,6 @@ def long_streams():
 
 
 if __name__ == "__main__":
-    flags = argparse.ArgumentParser(description=__doc__)
-    earlier.add_flag(flags)
-    single_calls(flags.parse_args().against)
+    single_calls()
     methods()
     long_streams()

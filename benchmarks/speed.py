@@ -1,4 +1,4 @@
-"""Training through `fit`, and inference, beside stock Keras, PyTorch and an earlier commit.
+"""Training through `fit`, and inference, beside stock Keras and PyTorch.
 
 On a TensorFlow GPU install, stock Keras's default is its cuDNN path.
 """
@@ -8,7 +8,6 @@ import time
 from functools import partial
 
 import chart
-import earlier
 import harness
 import keras
 import networks
@@ -21,7 +20,7 @@ CORE = ["SRN", "LSTM", "GRU"]
 
 
 class Contestant:
-    """One network in one framework. It keeps its own time, as it may be in another process."""
+    """One network in one framework."""
 
     def __init__(self, name, kind, shape, weights):
         batch, steps, inputs, units = shape
@@ -73,11 +72,9 @@ def peak(function):
     return rise / 2**20
 
 
-def measure(kind, shape, peers, rounds, commit):
+def measure(kind, shape, peers, rounds):
     weights = networks.build(kind, *shape[2:]).get_weights()
     field = {name: Contestant(name, kind, shape, weights) for name in ["ours", *peers]}
-    if commit:
-        field[commit.name] = commit.host(Contestant, "ours", kind, shape, weights)
     expected = field["ours"].outputs()
     for name, peer in field.items():  # in the median, as some of these networks amplify rounding
         error = np.abs(peer.outputs() - expected)
@@ -108,10 +105,9 @@ def main():
     flags.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     flags.add_argument("--rounds", type=int, default=5)
     flags.add_argument("--plot", metavar="FILE", help="also draw the training ratios")
-    earlier.add_flag(flags)
     options = flags.parse_args()
-    peers = options.peers + ([options.against.name] if options.against else [])
-    run = partial(measure, peers=options.peers, rounds=options.rounds, commit=options.against)
+    peers = options.peers
+    run = partial(measure, peers=peers, rounds=options.rounds)
     run("GRU", (2, 5, 3, 4))  # What a process does only once would count against the first row.
 
     square = tf.random.normal((2048, 2048))
@@ -147,7 +143,7 @@ def main():
         chart.draw(times, options.peers, options.plot)
 
 
-for gpu in tf.config.list_physical_devices("GPU"):  # in the earlier commit's process too
+for gpu in tf.config.list_physical_devices("GPU"):
     tf.config.experimental.set_memory_growth(gpu, True)
 
 if __name__ == "__main__":

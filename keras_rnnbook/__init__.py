@@ -1,7 +1,5 @@
 """Recurrent networks for Keras that train fast, keep learning on a stream, and deploy safely."""
 
-import sys
-
 from keras_rnnbook import _backend, cells, export, layers, models, testing  # noqa: F401 (_backend must come first)
 from keras_rnnbook.conversion import convert
 from keras_rnnbook.gradients import BPTT, RTRL, SnAp1
@@ -14,11 +12,6 @@ from keras_rnnbook.sysid.marquardt import levenberg_marquardt
 from keras_rnnbook.training import Model, Sequential, gradient_flow
 
 __version__ = "0.2.0"
-
-# A pickle names the module in which a class stood when it was released.
-sys.modules[f"{__name__}.training.methods"] = sys.modules[RTRL.__module__]
-for _name in "ar", "diagnostics", "dynamic", "narx":
-    sys.modules[f"{__name__}.models.{_name}"] = sys.modules[f"{__name__}.sysid.{_name}"]
 
 __all__ = [
     "BPTT",

@@ -14,9 +14,6 @@ from reference.manual import PAGES, ROOT, blocks
 import keras_rnnbook as rb
 
 MODULES = [found.name for found in pkgutil.walk_packages(rb.__path__, "keras_rnnbook.")]
-CURRENT = {block for page in PAGES for block in blocks(page)}
-# A released page whose code all stands in today's manual is run as that.
-RELEASED = [x for x in sorted(ROOT.glob("tests/stored/manual-*/*")) if set(blocks(x)) - CURRENT]
 
 
 @pytest.fixture(autouse=True)
@@ -27,7 +24,7 @@ def elsewhere(tmp_path, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "page",
-    [pytest.param(page, marks=pytest.mark.optimised) for page in PAGES if blocks(page)] + RELEASED,
+    [pytest.param(page, marks=pytest.mark.optimised) for page in PAGES if blocks(page)],
     ids=lambda page: str(page.relative_to(ROOT)),
 )
 def test_the_code_of_a_page_runs(page):
@@ -35,6 +32,26 @@ def test_the_code_of_a_page_runs(page):
     for block in blocks(page):
         exec(compile(block, str(page), "exec"), names)
     assert names["rb"] is rb
+
+
+@pytest.mark.slow
+def test_uses_that_the_manual_describes_without_code():
+    """A plant's open-loop model learns online, and `batches` feeds a model that masks NaN."""
+    u = np.random.default_rng(0).uniform(-1, 1, 200)
+    y = np.convolve(u, [0, 1, 0.5])[:200]
+    plant = rb.models.NARX(input_delays=[1], output_delays=2, hidden_units=2)
+    plant.identify(u[:150], y[:150], iterations=3, verbose=False)
+    tracker = plant.open_loop()
+    tracker.compile(keras.optimizers.SGD(1e-3), "mse", gradient="rtrl")
+    predicted = rb.OnlineLearner(tracker).learn([u[None, 150:], y[None, 150:]], y[None, 150:])
+    assert np.isfinite(predicted).all()
+
+    recurrent = rb.layers.SRN(1, return_sequences=True)
+    model = rb.Sequential([keras.Input((None, 3)), rb.layers.MaskNaN(), recurrent])
+    model.compile("adam", "mse")
+    sequences = [np.ones((steps, 3)) for steps in (4, 9, 2, 7)]
+    batches = rb.batches(sequences, [x[:, :1] for x in sequences], batch_size=2)
+    assert np.isfinite(model.fit(batches, verbose=0).history["loss"]).all()
 
 
 @pytest.mark.slow

@@ -90,3 +90,36 @@ def test_without_those_hooks_the_import_works_and_says_what_is_lost():
     )
     assert "clone_model" in about_cloning
     assert "checksums" in about_loading
+
+
+def test_the_host_process_is_left_alone(tmp_path):
+    script = f"""
+import os, sys, keras, numpy as np, tensorflow as tf
+class Arguments(list):
+    __getitem__ = __iter__ = None
+arguments, environment = sys.argv, dict(os.environ)
+sys.argv, os.dup2 = Arguments(), None
+import keras_rnnbook as rb
+sys.argv = arguments
+model = rb.Sequential([keras.Input((None, 1)), rb.layers.SRN(1)])
+rb.export.to_onnx(model, {str(tmp_path / "m.onnx")!r})
+assert dict(os.environ) == environment
+"""
+    # An earlier import of tf2onnx in this process would hand down the level that it sets.
+    result = run_python(script, TF_CPP_MIN_LOG_LEVEL="1")
+    assert result.returncode == 0, result.stderr
+
+
+def test_onnx_and_matplotlib_are_imported_only_on_use():
+    blocked = "onnx", "onnxruntime", "tf2onnx", "matplotlib", "pandas"
+    result = run_python(
+        f"import sys; sys.modules.update(dict.fromkeys({blocked})); import keras_rnnbook"
+    )
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("backend", ["jax", "openvino"])
+def test_another_back_end_gets_one_clear_error(backend):
+    last = run_python("import keras_rnnbook", KERAS_BACKEND=backend).stderr.splitlines()[-1]
+    assert last.startswith("ImportError: keras-rnnbook needs Keras's TensorFlow back end")
+    assert backend in last

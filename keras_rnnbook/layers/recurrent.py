@@ -57,8 +57,6 @@ class Recurrent(Streamable, keras.layers.Layer):
         for variable in self.states or []:
             variable.assign(tf.zeros(variable.shape, variable.dtype))
 
-    reset_states = reset_state
-
     def build(self, sequences_shape: Shape, initial_state_shape: object = None) -> None:
         shape = self._checked_shape(sequences_shape)
         self._width = shape[-1]

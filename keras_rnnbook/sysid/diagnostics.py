@@ -13,8 +13,6 @@ from keras_rnnbook.sysid.linearization import Linearization, linearize
 from keras_rnnbook.sysid.preparation import records
 from keras_rnnbook.sysid.preparation.records import Records
 
-_UNKNOWN = Linearization(*np.zeros((4, 0, 0)))  # in a diagnosis that version 0.1 pickled
-
 
 @dataclass(frozen=True, eq=False)
 class Diagnosis:
@@ -50,7 +48,7 @@ class Diagnosis:
     measured: np.ndarray = field(repr=False)
     simulated: np.ndarray = field(repr=False)
     _names: tuple[list[str], list[str]] = field(repr=False)
-    linearization: Linearization = field(default=_UNKNOWN, repr=False)
+    linearization: Linearization = field(repr=False)
 
     @property
     def step_response(self) -> np.ndarray:

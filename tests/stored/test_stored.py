@@ -206,16 +206,46 @@ def test_classes_keep_the_names_that_files_know_them_by():
     assert all(keras.saving.get_registered_name(known[name]) == name for name in names)
 
 
-@pytest.mark.parametrize(
-    "path",
-    [
-        *("training.model.Sequential", "training.model.Functional", "training.methods.RTRL"),
-        *("training.flow.GradientFlow", "models.ar.AR", "models.narx.NARX"),
-        *("models.dynamic.Forecast", "models.diagnostics.Diagnosis", "export.report.Report"),
-        *("models.labelling.SequenceTagger", "models.encoder_decoder.EncoderDecoder"),
-        *("layers.named.LSTM", "layers.rnn.RNN", "layers.stacked.Stacked", "cells.gru.GRUCell"),
-    ],
-)
-def test_a_pickle_finds_a_class_where_it_was_released(path):
-    module, _, name = path.rpartition(".")
-    assert pickle.loads(f"ckeras_rnnbook.{module}\n{name}\n.".encode()).__name__ == name
+# A pickle names each class by its module. These are where release 0.2.0 had them.
+PICKLED_PATHS = {
+    "cells.base": "Cell",
+    "cells.gru": "GRUCell",
+    "cells.lru": "LRUCell",
+    "cells.lstm": "LSTMCell",
+    "cells.min_gru": "MinGRUCell",
+    "cells.narx": "NARXCell",
+    "cells.srn": "SRNCell",
+    "cells.stacked": "StackedCell",
+    "cells.tdnn": "TDNNCell",
+    "export.report": "ExportError Report",
+    "gradients.methods": "BPTT RTRL SnAp1",
+    "graph.stream": "Stream",
+    "layers.bidirectional": "Bidirectional",
+    "layers.masking": "MaskNaN",
+    "layers.named": "GRU LRU LSTM MinGRU NARX SRN TDNN",
+    "layers.rnn": "RNN",
+    "layers.stacked": "Stacked",
+    "layers.streamable": "Streamable",
+    "models.encoder_decoder": "EncoderDecoder",
+    "models.labelling": "SequenceClassifier SequenceTagger",
+    "online.forecaster": "OnlineForecaster",
+    "online.learner": "OnlineLearner",
+    "online.scores": "Bounded RunningError",
+    "ops.weights": "Weights",
+    "sysid.ar": "AR",
+    "sysid.diagnostics": "Diagnosis",
+    "sysid.dynamic": "Forecast",
+    "sysid.linearization": "Linearization",
+    "sysid.narx": "NARX",
+    "sysid.state_space": "StateSpace",
+    "training.flow": "GradientFlow",
+    "training.model": "Functional Model Sequential",
+    "training.storing": "_unpickled",
+}
+
+
+def test_a_pickle_finds_each_public_class_and_result_where_it_was_released():
+    for module, names in PICKLED_PATHS.items():
+        for name in names.split():
+            reference = f"ckeras_rnnbook.{module}\n{name}\n.".encode()
+            assert callable(pickle.loads(reference))
