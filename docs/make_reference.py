@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import textwrap
 from pathlib import Path
 
 import keras
@@ -14,91 +15,189 @@ from keras_rnnbook.sysid.linearization import Linearization
 from keras_rnnbook.training.flow import GradientFlow
 
 PAGE = Path(__file__).with_name("reference.md")
-FOLDERS = "", "layers.", "cells.", "models.", "export.", "testing."
-FIRST = rb.Model, rb.layers.RNN, rb.cells.Cell, rb.models.NARX
-# Users are handed these, and never make one.
-HANDED = Bounded, Forecast, GradientFlow, Linearization, RunningError, Weights
-# What the parts of the package ask of a public class.
-INTERNAL = "activations", "influence", "name", "period", "product", "respond", "taps"
-HEAD = """# Reference
+INTRODUCTION = """# Reference
 
 `python docs/make_reference.py` writes this page from the docstrings, where `help()` also shows an
-example of each name. What the classes of a section share is listed at its first.
-"""
+example of each name. What the classes of a section share is listed at its first."""
+
+MODULES = {
+    "rb": rb,
+    "rb.layers": rb.layers,
+    "rb.cells": rb.cells,
+    "rb.models": rb.models,
+    "rb.export": rb.export,
+    "rb.testing": rb.testing,
+}
+# Each opens its section, so that the methods which the section shares are listed under it.
+FIRST = (rb.Model, rb.layers.RNN, rb.cells.Cell, rb.models.NARX)
+# Users are handed these, and never make one. The first group has no name within `rb`.
+HANDED = (Bounded, Forecast, GradientFlow, Linearization, RunningError, Weights)
+RESULTS = (*HANDED, rb.export.Report, rb.models.Diagnosis)
+# Members of public classes that only the parts of the package, or Keras, use.
+INTERNAL = (
+    "activations",
+    "from_config",
+    "get_config",
+    "influence",
+    "name",
+    "period",
+    "product",
+    "respond",
+    "taps",
+)
+
+LIST_SECTIONS = ("Args", "Attributes", "Call arguments", "Raises")  # of `name: meaning` entries
+TEXT_SECTIONS = ("Returns", "Yields")
+# A title on a line of its own, and the indented or blank lines that follow it.
+_SECTION = re.compile(rf"^({'|'.join(LIST_SECTIONS + TEXT_SECTIONS)}):\n((?: .*\n|\n)+)", re.M)
+# A doctest runs up to the next blank line.
+_EXAMPLE = re.compile(r"^(?:Examples?:\n\s*)? *>>> .*\n(?:.+\n)*", re.M)
 
 
 def public():
-    """Each public class and function, by its name within `rb`."""
-    for prefix in FOLDERS:
-        module = getattr(rb, prefix[:-1]) if prefix else rb
+    """Yield the full name and the object of each public class and function."""
+    for module_name, module in MODULES.items():
         for name in sorted(module.__all__, key=str.lower):
-            if not inspect.ismodule(item := getattr(module, name)):
-                yield prefix + name, item
+            item = getattr(module, name)
+            if not inspect.ismodule(item):
+                yield f"{module_name}.{name}", item
 
 
-def members(kind):
-    """Those that this package gives a class. Overrides of Keras's that add nothing are left out."""
-    keras_own = set(dir(keras.Model)) - {"compile"} if issubclass(kind, keras.Layer) else ()
-    special = "__call__", "__new__" if issubclass(kind, tuple) else "__init__"
-    return {
-        key: getattr(member := inspect.getattr_static(kind, key), "__func__", member)
-        for base in kind.__mro__
-        if base.__module__.startswith("keras_rnnbook") and "._compat." not in base.__module__
-        for key in vars(base)
-        if (key in special and base.__name__ != "MaskedCall")
-        or not (key[0] == "_" or key in INTERNAL or key in keras_own)
-    }
+def members(cls):
+    """Return the public methods and properties that this package gives a class, by name.
+
+    Overrides of Keras's methods are left out, except for `compile`, which takes more arguments.
+    """
+    hidden = set(INTERNAL)
+    if issubclass(cls, keras.Layer):
+        hidden |= set(dir(keras.Model)) - {"compile"}
+    result = {}
+    for base in filter(is_from_package, cls.__mro__):
+        for name in vars(base):
+            if name in hidden or (name.startswith("_") and name != "__call__"):
+                continue
+            member = inspect.getattr_static(cls, name)
+            member = getattr(member, "__func__", member)  # of a class method or a static one
+            if isinstance(member, property) or inspect.isfunction(member):
+                result[name] = member
+    return result
 
 
-def call(name, function):
-    """As a user writes it: without `self` or annotations."""
-    given = inspect.signature(function).parameters.values()
-    bare = [p.replace(annotation=p.empty) for p in given if p.name not in ("self", "cls")]
-    return f"`{name}{inspect.Signature(bare)}`"
+def is_from_package(cls):
+    return cls.__module__.startswith("keras_rnnbook") and "._compat." not in cls.__module__
+
+
+def constructor(cls):
+    """Return the `__init__` that users call, or None if they call none from this package."""
+    for base in filter(is_from_package, cls.__mro__):
+        if "__init__" in vars(base) and cls not in RESULTS:
+            return vars(base)["__init__"]
+    return None
+
+
+def parameters(function):
+    """Return the parameters that a caller passes."""
+    declared = inspect.signature(function).parameters.values()
+    return [parameter for parameter in declared if parameter.name not in ("self", "cls")]
+
+
+def split_docstring(docstring):
+    """Yield the title and the text of each part of a docstring, leaving out the examples.
+
+    The title is None for the text outside the Google-style sections.
+    """
+    text = _EXAMPLE.sub("", inspect.cleandoc(docstring or "") + "\n")
+    position = 0
+    for section in _SECTION.finditer(text):
+        yield None, text[position : section.start()]
+        yield section[1], textwrap.dedent(section[2]).strip()
+        position = section.end()
+    yield None, text[position:]
+
+
+def split_entries(text):
+    """Yield the names and the meaning of each `name, name: meaning` entry of a section."""
+    for entry in re.split(r"\n(?=\S)", text):
+        names, _, meaning = one_line(entry).partition(": ")
+        yield names.split(", "), meaning
+
+
+def one_line(text):
+    return " ".join(text.split())
 
 
 def markdown(docstring):
-    """Without the example. Sections become lists, and what is indented stays as it is laid out."""
-    text = re.split(r"^(?:Example:\n\s*)?>>>", inspect.cleandoc(docstring), flags=re.M)[0]
-    for block in text.strip().split("\n\n"):
-        title, _, body = block.partition(":\n")
-        if title in ("Args", "Attributes"):
-            yield "Attributes:" * (title == "Attributes")
-            entries = re.split(r"\n(?=\S)", inspect.cleandoc("\n" + body))
-            pairs = (" ".join(entry.split()).split(": ", 1) for entry in entries)
-            yield "\n".join(f"- `{key}`: {meaning}" for key, meaning in pairs)
+    """Yield the docstring as blocks of Markdown."""
+    for title, text in split_docstring(docstring):
+        if title is None:
+            yield from paragraphs(text)
+        elif title in TEXT_SECTIONS:
+            first, *rest = paragraphs(text)
+            yield f"**{title}:** {first}"
+            yield from rest
         else:
-            yield block if block.startswith(" ") else " ".join(block.split())
+            yield f"**{'Arguments' if title == 'Args' else title}:**"
+            yield "\n".join(list_item(names, meaning) for names, meaning in split_entries(text))
 
 
-def section(name, item, shown):
-    """Adds its members to those that were `shown`, and leaves out those that are there."""
-    own = members(item) if inspect.isclass(item) else {"__init__": item}
-    made = "__init__" in own and item not in (*HANDED, rb.export.Report, rb.models.Diagnosis)
-    yield f"### {call(name, own['__init__']) if made else f'`{name}`'}"
+def paragraphs(text):
+    """Yield each paragraph on one line. Indented text and lists keep their layout."""
+    for paragraph in re.split(r"\n\n+", text.strip("\n")):
+        if paragraph.startswith(" "):
+            yield paragraph
+        elif paragraph:
+            yield "\n".join(map(one_line, re.split(r"\n(?=- )", paragraph)))
+
+
+def list_item(names, meaning):
+    label = ", ".join(f"`{name.strip('`')}`" for name in names)
+    return f"- {label}: {meaning}"
+
+
+def format_call(name, function):
+    """Return the call as a user writes it, without `self` or annotations."""
+    bare = [parameter.replace(annotation=parameter.empty) for parameter in parameters(function)]
+    return f"`{name}{inspect.Signature(bare)}`"
+
+
+def describe(name, item, shown):
+    """Yield the blocks for a class or a function.
+
+    Members in `shown` are left out, and those that are written are added to it.
+    """
+    is_class = inspect.isclass(item)
+    called = constructor(item) if is_class else item
+    yield f"### {format_call(name, called)}" if called else f"### `{name}`"
     yield from markdown(item.__doc__)
-    for key, member in own.items():
-        function = member.fget if isinstance(member, property) else member
-        documented = inspect.isfunction(function) and function.__doc__
-        if documented and key not in ("__init__", "__new__") and function not in shown:
-            shown.add(function)
-            label = f"`.{key}`" if isinstance(member, property) else call(f".{key}", function)
-            first, *rest = markdown(function.__doc__)
-            yield from [f"**{label}** {first}", *rest]
+    if not is_class:
+        return
+    if called:
+        yield from markdown(called.__doc__)
+    for member_name, member in members(item).items():
+        if member.__doc__ is None or member in shown:
+            continue
+        shown.add(member)
+        if isinstance(member, property):
+            yield f"#### `.{member_name}`"
+        else:
+            yield f"#### {format_call(f'.{member_name}', member)}"
+        yield from markdown(member.__doc__)
 
 
 def page():
-    blocks, shown = [HEAD.strip()], set()
-    names = sorted(public(), key=lambda entry: entry[1] not in FIRST)
-    for folder in FOLDERS:
-        blocks.append(f"## rb.{folder}".rstrip("."))
-        for name, item in names:
-            if name.rpartition(".")[0] == folder[:-1]:
-                blocks += section(f"rb.{name}", item, shown)
+    """Return the text of the reference."""
+    blocks = [INTRODUCTION]
+    shown = set()
+    entries = sorted(public(), key=lambda entry: entry[1] not in FIRST)
+    for module_name in MODULES:
+        blocks.append(f"## {module_name}")
+        for name, item in entries:
+            if name.rpartition(".")[0] == module_name:
+                blocks += describe(name, item, shown)
     blocks.append("## What you are handed")
-    for kind in HANDED:
-        blocks += section(kind.__name__, kind, shown)
-    return "\n\n".join(filter(None, blocks)) + "\n"
+    for cls in HANDED:
+        blocks += describe(cls.__name__, cls, shown)
+    return "\n\n".join(blocks) + "\n"
 
 
 if __name__ == "__main__":

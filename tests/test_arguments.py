@@ -21,9 +21,9 @@ REQUIRED = {
     **dict.fromkeys(["layer", "encoder", "decoder"], lambda: rb.layers.GRU(2)),
 }
 FURTHER = {
-    "models.EncoderDecoder": {"source_features": 1, "target_features": 1},
-    "models.SequenceClassifier": {"features": 1},
-    "models.SequenceTagger": {"features": 1},
+    "rb.models.EncoderDecoder": {"source_features": 1, "target_features": 1},
+    "rb.models.SequenceClassifier": {"features": 1},
+    "rb.models.SequenceTagger": {"features": 1},
 }
 
 
