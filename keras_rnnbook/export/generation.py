@@ -10,35 +10,31 @@ from keras_rnnbook._types import Config, Tensors
 from keras_rnnbook.export.endpoints import Endpoint, state_names
 from keras_rnnbook.export.samples import Case
 from keras_rnnbook.export.source import Source
-from keras_rnnbook.layers.recurrent import get_recurrence
-from keras_rnnbook.models.decoding import Decoder
-from keras_rnnbook.models.encoder_decoder import decoder_of
-from keras_rnnbook.ops import accumulation_dtype
+from keras_rnnbook.graph.step import Chunk
+from keras_rnnbook.models.decoder_step import DecoderStep
+from keras_rnnbook.models.encoder_decoder import decoder_step
 
 _LENGTH = np.int32(6)
 
 
 def endpoints(source: Source) -> dict[str, Endpoint]:
-    own, copy = decoder_of(source.model), decoder_of(source.copy)
+    own, copy = decoder_step(source.model), decoder_step(source.copy)
     read, written = source.samples.signals
     given = {read.name: read.spec(None, None)}
-    sizes, dtype = (
-        get_recurrence(own.layer).state_sizes,
-        accumulation_dtype(source.model.outputs[0].dtype),
-    )
-    specs = [tf.TensorSpec((None, size), dtype) for size in sizes.values()]
-    state = dict(zip(state_names(sizes), specs, strict=True))
+    sizes = own.state
+    state = dict(zip(state_names(sizes), sizes.values(), strict=True))
     previous = tf.TensorSpec((None, *written.shape[2:]), written.dtype)
 
-    def generate(decoder: Decoder, x: tf.Tensor, length: tf.Tensor) -> Tensors:
-        return [decoder.unfold(x, length)]
+    def generate(decoder: DecoderStep, x: tf.Tensor, length: tf.Tensor) -> Tensors:
+        return [decoder.generate(x, length)]
 
-    def encode(decoder: Decoder, x: tf.Tensor) -> Tensors:
-        return [tf.cast(piece, dtype) for piece in decoder.encode(tf.identity(x))]
+    def encode(decoder: DecoderStep, x: tf.Tensor) -> Tensors:
+        return list(decoder.encode(x).values())
 
-    def decode(decoder: Decoder, y: tf.Tensor, *state: tf.Tensor) -> Tensors:
-        scores, after = decoder.step(tf.identity(y), [tf.identity(piece) for piece in state])
-        return [scores, *(tf.cast(piece, dtype) for piece in after)]
+    def decode(decoder: DecoderStep, y: tf.Tensor, *state: tf.Tensor) -> Tensors:
+        named = dict(zip(sizes, state, strict=True))
+        after, outputs = decoder(decoder.variables, named, Chunk([y]))
+        return [*outputs, *after.values()]
 
     def endpoint(
         inputs: Config, outputs: list[str], f: Callable[..., Tensors], case: Callable[..., Tensors]
@@ -52,7 +48,7 @@ def endpoints(source: Source) -> dict[str, Endpoint]:
 
     limited = given | {"max_length": tf.TensorSpec((), tf.int32)}
     inputs, outputs = {written.name: previous} | state, ["next", *state_names(sizes, "next_")]
-    step = endpoint(inputs, outputs, decode, lambda x: [own.first(len(x)), *encode(own, x)])
+    step = endpoint(inputs, outputs, decode, lambda x: [own.start_input(len(x)), *encode(own, x)])
     return {
         "generate": endpoint(limited, ["target"], generate, lambda x: [x, _LENGTH]),
         "encoder": endpoint(given, list(state), encode, lambda x: [x]),

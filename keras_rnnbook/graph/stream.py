@@ -170,11 +170,11 @@ class Stream:
         length = _checks.integer("length", length)
         with self._following_model():
             model = self._step.model
-            prompt = self._sample.encoded(prompt)
-            batch = reading.read_finite_batch(model, prompt, None, self._position.batch_size)
-            before = list(self._position.state.values())
-            tokens, after = self._sample(batch, before, length, temperature, seed)
-        self._position = _Position(dict(zip(model.state_specs, after, strict=True)), len(tokens))
+            state, batch_size = self._position
+            prompt = self._sampler.encode_prompt(prompt)
+            batch = reading.read_finite_batch(model, prompt, None, batch_size)
+            state, tokens = self._sampler.generate(batch, state, length, temperature, seed)
+        self._position = _Position(state, len(tokens))
         return tokens
 
     @property
@@ -268,4 +268,4 @@ class Stream:
             )
         self._step = step
         self._run = StepRunner(step, step.model.unroll_policy)
-        self._sample = Sampler(step.model)
+        self._sampler = Sampler(step.model)
