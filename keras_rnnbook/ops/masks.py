@@ -1,6 +1,7 @@
-"""The one rule for masks: a masked step is as if it were not there.
+"""Operations on masks. They all serve one rule: a masked time step is as if it were not there.
 
-Sequences are `(batch, time, ...)`, masks are boolean `(batch, time)`, and None means all valid.
+Sequences are `(batch, time, ...)`. A mask is boolean `(batch, time)`, and is True at the valid
+time steps. A mask of None means that all of them are valid.
 """
 
 import tensorflow as tf
@@ -9,126 +10,152 @@ from keras_rnnbook._types import Mask, State
 
 
 def select(mask: Mask, x: tf.Tensor, other: tf.Tensor | None = None) -> tf.Tensor:
-    """`x` where the mask holds, else `other` or zero. Unlike a product, this hides NaN."""
+    """Return `x` where the mask is True, and `other` or zero elsewhere.
+
+    Unlike a product with the mask, this hides any NaN at the masked positions.
+    """
     if mask is None:
         return x
-    other = tf.zeros((), x.dtype) if other is None else other
+    if other is None:
+        other = tf.zeros((), x.dtype)
     return tf.where(expand_to_rank(mask, x.shape.rank), x, other)
 
 
+def select_state(valid: Mask, after: State, before: State) -> State:
+    """Return the state `after` for the batch elements that are `valid`, and `before` for others."""
+    return [select(valid, new, old) for new, old in zip(after, before, strict=True)]
+
+
 def expand_to_rank(mask: tf.Tensor, rank: int) -> tf.Tensor:
-    """With trailing axes of size one, so that it broadcasts against a tensor of this rank."""
+    """Append axes of size one, so that the mask broadcasts against a tensor of this rank."""
     for _ in range(rank - len(mask.shape)):
         mask = tf.expand_dims(mask, -1)
     return mask
 
 
 def to_step_mask(mask: Mask) -> Mask:
-    """A mask may have further axes, as for the words of a sentence. Any part makes a step valid."""
+    """Reduce a mask with further axes, such as one for a sentence's words, to `(batch, time)`.
+
+    A time step is valid if any part of it is.
+    """
     if mask is None or mask.shape.rank <= 2:
         return mask
     return tf.reduce_any(mask, axis=list(range(2, mask.shape.rank)))
 
 
-def select_state(rows: Mask, after: State, before: State) -> State:
-    """Advances the chosen rows of a state, and leaves the others as they were."""
-    return [select(rows, new, old) for new, old in zip(after, before, strict=True)]
-
-
 def intersect(a: Mask, b: Mask) -> Mask:
-    if a is None or b is None:
-        return b if a is None else a
-    return (
-        a
-        if a is b
-        else tf.logical_and(expand_to_rank(a, len(b.shape)), expand_to_rank(b, len(a.shape)))
-    )
+    """Return the mask that is True where both are."""
+    if a is None:
+        return b
+    if b is None or a is b:
+        return a
+    return tf.logical_and(expand_to_rank(a, len(b.shape)), expand_to_rank(b, len(a.shape)))
 
 
 def union(a: Mask, b: Mask) -> Mask:
-    """Here None stands for no opinion."""
-    if a is None or b is None or a is b:
-        return intersect(a, b)
+    """Return the mask that is True where either is. A mask of None is ignored here."""
+    if a is None:
+        return b
+    if b is None or a is b:
+        return a
     return tf.logical_or(expand_to_rank(a, len(b.shape)), expand_to_rank(b, len(a.shape)))
 
 
 def materialize(mask: Mask, x: tf.Tensor) -> tf.Tensor:
-    """The mask of the sequences `x`, spelled out even when all steps are valid."""
+    """Return the mask of the sequences `x` as a tensor, which for None is all True."""
     return tf.ones(tf.shape(x)[:2], tf.bool) if mask is None else mask
 
 
-def cumulative_lengths(mask: tf.Tensor) -> tf.Tensor:
-    """The number of valid steps up to and including each step."""
-    return tf.cumsum(tf.cast(mask, tf.int32), axis=1)
+def from_lengths(lengths: tf.Tensor, steps: tf.Tensor | int) -> tf.Tensor:
+    """Return the mask `(batch, steps)` of sequences of these lengths, padded on the right."""
+    return tf.range(steps) < lengths[:, None]
 
 
 def lengths(mask: tf.Tensor) -> tf.Tensor:
+    """Return the number of valid time steps of each batch element, `(batch,)`."""
     return tf.reduce_sum(tf.cast(mask, tf.int32), axis=1)
 
 
+def cumulative_lengths(mask: tf.Tensor) -> tf.Tensor:
+    """Return the number of valid time steps up to and including each one, `(batch, time)`."""
+    return tf.cumsum(tf.cast(mask, tf.int32), axis=1)
+
+
 def end_positions(mask: tf.Tensor) -> tf.Tensor:
-    """One past each row's last valid step."""
+    """Return the position just after each batch element's last valid time step, or 0 if none."""
     positions = tf.range(tf.shape(mask)[1]) + 1
+    # The maximum over an empty time axis is the lowest integer.
     return tf.maximum(tf.reduce_max(tf.where(mask, positions, 0), axis=1), 0)
 
 
 def last_step_mask(mask: tf.Tensor) -> tf.Tensor:
-    """Flags each row's last valid step, or its first if it has none."""
-    return tf.range(1, tf.shape(mask)[1] + 1) == tf.maximum(end_positions(mask), 1)[:, None]
+    """Return a mask of each batch element's last valid time step, or its first if it has none."""
+    positions = tf.range(1, tf.shape(mask)[1] + 1)
+    return positions == tf.maximum(end_positions(mask), 1)[:, None]
 
 
 def reverse(x: tf.Tensor | None) -> tf.Tensor | None:
+    """Reverse the time axis of sequences or of a mask. None stays None."""
     return None if x is None else tf.reverse(x, [1])
 
 
 def gather_steps(x: tf.Tensor, positions: tf.Tensor) -> tf.Tensor:
-    """`x[b, positions[b, i]]`, as one flat gather: that is what every runtime does fastest."""
-    batch, steps = tf.shape(x)[0], tf.shape(x)[1]
-    step = [tf.shape(x)[i] if n is None else n for i, n in enumerate(x.shape) if i > 1]
-    rows = tf.reshape(x, [batch * steps, *step])
-    return tf.gather(rows, positions + tf.range(batch)[:, None] * steps)
+    """Return `x[b, positions[b, i]]` for each batch element `b` and each `i`."""
+    # Every runtime is fastest with one gather along a flat axis.
+    batch_size = tf.shape(x)[0]
+    steps = tf.shape(x)[1]
+    step_shape = []
+    for axis in range(2, x.shape.rank):
+        static_size = x.shape[axis]
+        step_shape.append(tf.shape(x)[axis] if static_size is None else static_size)
+    flat = tf.reshape(x, [batch_size * steps, *step_shape])
+    return tf.gather(flat, positions + tf.range(batch_size)[:, None] * steps)
 
 
 def first_valid_step(x: tf.Tensor, mask: Mask) -> tf.Tensor:
-    """Each row's first valid step."""
+    """Return each batch element's first valid time step, `(batch, ...)`."""
     if mask is None or x.shape[1] == 1:
         return x[:, 0]
     return tf.gather(x, tf.argmax(tf.cast(mask, tf.int32), axis=1), batch_dims=1)
 
 
 def packing_order(mask: tf.Tensor) -> tf.Tensor:
-    """The positions of each row's valid steps, in order, and then those of the rest."""
+    """Return the positions of each batch element's valid time steps, then those of the rest."""
     steps = tf.shape(mask)[1]
-    urgency = tf.cast(mask, tf.int32) * steps - tf.range(steps)
-    return tf.math.top_k(urgency, steps).indices
+    priority = tf.cast(mask, tf.int32) * steps - tf.range(steps)
+    return tf.math.top_k(priority, steps).indices
 
 
 def pack(x: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
-    """Moves each row's valid steps to its front."""
+    """Move each batch element's valid time steps to its front, in order."""
     return gather_steps(x, packing_order(mask))
 
 
 def unpack(x: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
-    """Moves each row's first steps to where the mask holds, and leaves zeros elsewhere."""
-    return select(
-        mask, gather_steps(x, tf.clip_by_value(cumulative_lengths(mask) - 1, 0, tf.shape(x)[1] - 1))
-    )
-
-
-def from_lengths(lengths: tf.Tensor, steps: tf.Tensor | int) -> tf.Tensor:
-    """The mask of rows that have these lengths, and are padded on the right."""
-    return tf.range(steps) < lengths[:, None]
+    """Undo `pack`: move the leading time steps to where the mask is True, with zeros elsewhere."""
+    positions = tf.clip_by_value(cumulative_lengths(mask) - 1, 0, tf.shape(x)[1] - 1)
+    return select(mask, gather_steps(x, positions))
 
 
 def gather_valid_steps(x: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
-    """Just the valid steps: as rows of their own if all have equally many, or else as one row."""
-    own, rank = lengths(tf.reshape(mask, [tf.shape(mask)[0], -1])), mask.shape.rank
-    rows = tf.where(tf.reduce_min(own) == tf.reduce_max(own), tf.maximum(tf.size(own), 1), 1)
-    steps = tf.gather_nd(x, tf.where(mask))
-    shape = tf.concat([[rows, tf.shape(steps)[0] // rows], tf.shape(x)[rank:]], axis=0)
-    return tf.ensure_shape(tf.reshape(steps, shape), [None, None, *x.shape[rank:]])
+    """Return only the valid time steps of `x`, as a batch of sequences without padding.
+
+    If the batch elements differ in length, they are joined into a batch of one sequence.
+    """
+    mask_rank = mask.shape.rank
+    counts = lengths(tf.reshape(mask, [tf.shape(mask)[0], -1]))
+    all_equal = tf.reduce_min(counts) == tf.reduce_max(counts)
+    batch_size = tf.where(all_equal, tf.maximum(tf.size(counts), 1), 1)
+    valid_steps = tf.gather_nd(x, tf.where(mask))
+    leading_shape = [batch_size, tf.shape(valid_steps)[0] // batch_size]
+    shape = tf.concat([leading_shape, tf.shape(x)[mask_rank:]], axis=0)
+    return tf.ensure_shape(tf.reshape(valid_steps, shape), [None, None, *x.shape[mask_rank:]])
 
 
-def output_after(packed: tf.Tensor, before: tf.Tensor, seen: tf.Tensor) -> tf.Tensor:
-    """The output after `seen[b, i]` valid steps, which for none is `before[b]`."""
-    return gather_steps(tf.concat([before[:, None], packed], axis=1), seen)
+def output_after(packed: tf.Tensor, initial: tf.Tensor, counts: tf.Tensor) -> tf.Tensor:
+    """Return the output of batch element `b` after `counts[b, i]` valid time steps.
+
+    `packed` holds the outputs of the valid time steps first, and `initial`, `(batch, ...)`, is
+    the output for a count of zero.
+    """
+    return gather_steps(tf.concat([initial[:, None], packed], axis=1), counts)

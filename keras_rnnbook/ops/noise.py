@@ -1,4 +1,4 @@
-"""Training noise as data, so that every pass over a step sees the same draw."""
+"""Training noise that is sampled beforehand, so that every pass over a time step sees the same."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -12,51 +12,69 @@ from keras_rnnbook._types import Shape
 
 @dataclass(frozen=True)
 class NoiseSource:
-    """One place where training perturbs a tensor."""
+    """One place in a model where training perturbs a tensor.
 
-    place: Hashable  # tells it from every other
-    sampler: Callable[[tf.Tensor], tf.Tensor] = field(compare=False)  # from ones to a draw
-    shape: Shape  # of a draw, after the batch and time axes
+    Attributes:
+        key: What tells this source from every other.
+        sampler: Turns a tensor of ones into a noise sample of the same shape.
+        shape: The shape of a noise sample, after its batch and time axes.
+        dtype: The dtype of a noise sample.
+        per_step: Whether each time step gets new noise. If not, a noise sample has no time axis
+            and holds for a whole sequence.
+    """
+
+    key: Hashable
+    sampler: Callable[[tf.Tensor], tf.Tensor] = field(compare=False)
+    shape: Shape
     dtype: str
-    per_step: bool = False  # If not, a draw has no time axis and holds for a whole sequence.
+    per_step: bool = False
 
-    def sample(self, batch: tf.Tensor, steps: tf.Tensor | int) -> tf.Tensor:
-        leading = [batch, steps] if self.per_step else [batch]
-        return self.sampler(tf.ones([*leading, *self.shape], self.dtype))
+    def sample(self, batch_size: tf.Tensor, steps: tf.Tensor | int) -> tf.Tensor:
+        """Return a new noise sample for a batch of sequences of `steps` time steps."""
+        leading_shape = [batch_size, steps] if self.per_step else [batch_size]
+        return self.sampler(tf.ones([*leading_shape, *self.shape], self.dtype))
 
 
 NoiseSamples = Mapping[NoiseSource, tf.Tensor]
 
 
 def dropout_source(
-    layer: keras.Layer, place: Hashable, rate: float, width: int, per_step: bool = False
+    layer: keras.Layer, key: Hashable, rate: float, width: int, per_step: bool = False
 ) -> NoiseSource | None:
-    """Dropout at one of a layer's places, drawn by the layer's `seed_generator`."""
+    """Return a source of dropout masks that uses `layer.seed_generator`, or None at rate 0.
 
-    def sample(ones: tf.Tensor) -> tf.Tensor:
+    `key` tells apart the sources of one layer.
+    """
+    if not rate:
+        return None
+
+    def sample_mask(ones: tf.Tensor) -> tf.Tensor:
         return keras.random.dropout(ones, rate, seed=layer.seed_generator)
 
-    return (
-        NoiseSource((layer, place), sample, (width,), layer.compute_dtype, per_step)
-        if rate
-        else None
-    )
-
-
-def make_random_key(seed: int | None) -> np.ndarray:
-    """For stateless sampling. Without a seed it follows `keras.utils.set_random_seed`."""
-    return (np.random if seed is None else np.random.RandomState(seed)).randint(2**31, size=2)
+    return NoiseSource((layer, key), sample_mask, (width,), layer.compute_dtype, per_step)
 
 
 def sample_noise(
-    noises: Iterable[NoiseSource], batch: tf.Tensor, steps: tf.Tensor | int
+    sources: Iterable[NoiseSource], batch_size: tf.Tensor, steps: tf.Tensor | int
 ) -> NoiseSamples:
-    return {noise: noise.sample(batch, steps) for noise in noises}
+    """Return a new noise sample from each source."""
+    return {source: source.sample(batch_size, steps) for source in sources}
 
 
-def apply_dropout(x: tf.Tensor, noise: NoiseSource | None, draws: NoiseSamples) -> tf.Tensor:
-    """Scales `x`, a step or a batch-major sequence, by the noise's draw if there is one."""
-    if noise is None or noise not in draws:
+def apply_dropout(x: tf.Tensor, source: NoiseSource | None, samples: NoiseSamples) -> tf.Tensor:
+    """Multiply `x` by the source's noise sample, or return it as it is if there is none.
+
+    `x` is one time step `(batch, n)`, or sequences `(batch, time, n)`.
+    """
+    if source is None or source not in samples:
         return x
-    factor = tf.cast(draws[noise], x.dtype)
-    return x * (factor[:, None] if factor.shape.rank < x.shape.rank else factor)
+    factor = tf.cast(samples[source], x.dtype)
+    if factor.shape.rank < x.shape.rank:
+        factor = factor[:, None]
+    return x * factor
+
+
+def make_random_key(seed: int | None) -> np.ndarray:
+    """Return a key for stateless sampling. Without a seed it follows Keras's global seed."""
+    generator = np.random if seed is None else np.random.RandomState(seed)
+    return generator.randint(2**31, size=2)

@@ -1,4 +1,4 @@
-"""Loops over the leading axis of some tensors."""
+"""Loops over the leading axis of nested tensors. One slice along that axis is called an item."""
 
 from collections.abc import Callable, Sequence
 from operator import itemgetter
@@ -19,111 +19,136 @@ from keras_rnnbook.ops.tensors import (
     swap_batch_time,
 )
 
-Row = TypeVar("Row")
+Items = TypeVar("Items")
+
+# Arithmetic on a tensor with no more values than this takes less time than one more kernel.
+_MAX_UNFENCED_SIZE = 64
 
 
 def scan(
-    body: Callable[[T, Row], tuple[T, Tensors]],
+    body: Callable[[T, Items], tuple[T, Tensors]],
     carry: T,
-    rows: Row,
-    stacked: Sequence[tf.DType] = (),
+    items: Items,
+    dtypes: Sequence[tf.DType] = (),
     *,
     length: tf.Tensor | None = None,
     reverse: bool = False,
     leading: Sequence[tf.Tensor] = (),
     taped: bool = False,
 ) -> tuple[T, Tensors]:
-    """Runs `carry, results = body(carry, row)` and returns the carry and the stacked results.
+    """Run `carry, results = body(carry, item)` for each item, in a `tf.while_loop`.
 
     Args:
-        rows: Nested tensors with one leading axis in common. None may stand for a tensor.
-        stacked: The dtype of each result.
-        length: Visit only this many rows. It is a run-time value, so XLA does not recompile for
-            it. The results keep their full size, with zeros for the rest.
-        leading: For the first few results, a row to put before all the others.
-        taped: Whether a tape will differentiate the loop itself.
-    """
-    size = tf.shape(flatten(rows)[0])[0]
-    count = size if length is None else length
+        body: Returns the next carry, and a list of results.
+        carry: The nested tensors that the first iteration gets.
+        items: Nested tensors that share their leading axis. None may stand for a tensor.
+        dtypes: The dtype of each result.
+        length: Visit only this many items. It is a run-time value, so XLA does not recompile for
+            it. The results keep their full size, with zeros for the items that were left out.
+        reverse: Visit the last item first. The results stay in the order of the items.
+        leading: For each of the first few results, a value to stack before all the others.
+        taped: Whether a gradient tape will differentiate the loop itself.
 
-    fence = _fenced if not taped and device.is_compiling_for_cpu() else lambda x: x
-    shifts = [int(k < len(leading)) for k in range(len(stacked))]
+    Returns:
+        The final carry, and each result stacked along a new leading axis.
+    """
+    num_items = tf.shape(flatten(items)[0])[0]
+    num_iterations = num_items if length is None else length
+    needs_fences = not taped and device.is_compiling_for_cpu()
 
     def iterate(i: tf.Tensor, carry: T, buffers: list[tf.TensorArray]) -> object:
-        at = count - 1 - i if reverse else i
-        after, results = fence(body(carry, fence(map_tensors(lambda x: tf.gather(x, at), rows))))
-        after = ensure_shapes_like(after, carry)
-        writes = zip(buffers, shifts, results, strict=True)
-        return i + 1, after, [buffer.write(at + 1 if n else at, x) for buffer, n, x in writes]
+        position = num_iterations - 1 - i if reverse else i
+        item = map_tensors(lambda x: tf.gather(x, position), items)
+        if needs_fences:
+            next_carry, results = _fence(body(carry, _fence(item)))
+        else:
+            next_carry, results = body(carry, item)
+        next_carry = ensure_shapes_like(next_carry, carry)
+        next_i = i + 1
+        written = []
+        for k, (buffer, result) in enumerate(zip(buffers, results, strict=True)):
+            index = position + 1 if k < len(leading) else position
+            written.append(buffer.write(index, result))
+        return next_i, next_carry, written
 
-    buffers = [tf.TensorArray(dtype, size + n) for dtype, n in zip(stacked, shifts, strict=True)]
-    buffers[: len(leading)] = [b.write(0, row) for b, row in zip(buffers, leading, strict=False)]
-    start = tf.constant(0), carry, buffers
-    most = size if taped else None  # XLA sizes the tape's own buffers by it.
+    buffers = []
+    for k, dtype in enumerate(dtypes):
+        num_leading = 1 if k < len(leading) else 0
+        buffers.append(tf.TensorArray(dtype, num_items + num_leading))
+    for k, value in enumerate(leading):
+        buffers[k] = buffers[k].write(0, value)
     _, carry, buffers = tf.while_loop(
-        lambda i, *_: i < count, iterate, start, maximum_iterations=most
+        lambda i, *_: i < num_iterations,
+        iterate,
+        (tf.constant(0), carry, buffers),
+        # XLA needs this bound to size the buffers that a tape adds to the loop.
+        maximum_iterations=num_items if taped else None,
     )
     return carry, [buffer.stack() for buffer in buffers]
 
 
 def unrolled_scan(
-    body: Callable[[T, Row], tuple[T, Tensors]],
+    body: Callable[[T, Items], tuple[T, Tensors]],
     carry: T,
-    rows: Row,
-    stacked: Sequence[tf.DType],
+    items: Items,
+    dtypes: Sequence[tf.DType],
     *,
     factor: int,
     reverse: bool = False,
     leading: Sequence[tf.Tensor] = (),
 ) -> tuple[T, Tensors]:
-    """`scan` with `factor` rows written out in each trip. It must divide their number."""
+    """Run `scan` with `factor` items written out in each iteration.
 
-    def trip(carry: T, group: Row) -> tuple[T, Tensors]:
-        results: list[Tensors] = [[]] * factor
-        for k in range(factor)[:: -1 if reverse else 1]:
-            after, results[k] = body(carry, map_tensors(itemgetter(k), group))
-            carry = ensure_shapes_like(after, carry)
-        return carry, list(map(tf.stack, zip(*results, strict=True)))
+    The number of items must be a multiple of `factor`.
+    """
 
-    def grouped(x: tf.Tensor) -> tf.Tensor:
+    def group_items(x: tf.Tensor) -> tf.Tensor:
         return tf.reshape(x, [-1, factor, *keras.ops.shape(x)[1:]])
 
-    carry, stacks = scan(trip, carry, map_tensors(grouped, rows), stacked, reverse=reverse)
-    stacks = list(map(merge_leading_axes, stacks))
-    for k, row in enumerate(leading):
-        stacks[k] = tf.concat([row[None], stacks[k]], 0)
-    return carry, stacks
+    def run_group(carry: T, group: Items) -> tuple[T, Tensors]:
+        results_by_item: list[Tensors] = [[] for _ in range(factor)]
+        for k in reversed(range(factor)) if reverse else range(factor):
+            next_carry, results_by_item[k] = body(carry, map_tensors(itemgetter(k), group))
+            carry = ensure_shapes_like(next_carry, carry)
+        return carry, [tf.stack(values) for values in zip(*results_by_item, strict=True)]
+
+    groups = map_tensors(group_items, items)
+    carry, grouped_results = scan(run_group, carry, groups, dtypes, reverse=reverse)
+    results = [merge_leading_axes(result) for result in grouped_results]
+    for k, value in enumerate(leading):
+        results[k] = tf.concat([value[None], results[k]], 0)
+    return carry, results
 
 
-def _fenced(structure: T) -> T:
-    """On a CPU, XLA does not vectorise arithmetic that it has fused with a row's read or write."""
-    distinct = {id(x): x for x in flatten(structure) if not _is_small(x)}
-    fenced = {key: _compat.optimization_barrier(x) for key, x in distinct.items()}
-    return map_tensors(lambda x: fenced.get(id(x), x), structure)
-
-
-def _is_small(x: tf.Tensor) -> bool:
-    """Whether its arithmetic takes less time than one more kernel would."""
-    return x.shape.is_fully_defined() and x.shape.num_elements() <= 64
-
-
-def vectorized_map(function: Callable[[Row], T], rows: Row) -> T:
-    """Applies `function` to all rows at once, vectorised."""
-    if flatten(rows)[0].shape[0] == 1:  # Vectorising is slow to trace.
-        results = function(map_tensors(lambda x: tf.squeeze(x, 0), rows))
+def vectorized_map(function: Callable[[Items], T], items: Items) -> T:
+    """Apply `function` to all items at once, as `tf.vectorized_map` does."""
+    if flatten(items)[0].shape[0] == 1:  # Vectorising is slow to trace, so one item avoids it.
+        results = function(map_tensors(lambda x: tf.squeeze(x, 0), items))
         return map_tensors(lambda y: tf.expand_dims(y, 0), results)
-    return tf.vectorized_map(function, rows, warn=False)
+    return tf.vectorized_map(function, items, warn=False)
 
 
 def split_time(x: tf.Tensor, steps: int) -> tf.Tensor:
-    """`(batch, time, ...) -> (pieces, batch, steps, ...)`, padded with zeros, to scan over."""
-    count = (x.shape[1] + steps - 1) // steps
-    return swap_batch_time(
-        tf.reshape(pad_to(x, count * steps), [tf.shape(x)[0], count, steps, *x.shape[2:]])
-    )
+    """Cut `(batch, time, ...)` into `(segments, batch, steps, ...)`, padded with zeros."""
+    num_segments = (x.shape[1] + steps - 1) // steps
+    padded = pad_to(x, num_segments * steps)
+    return swap_batch_time(tf.reshape(padded, [tf.shape(x)[0], num_segments, steps, *x.shape[2:]]))
 
 
 def join_time(x: tf.Tensor) -> tf.Tensor:
-    """`(pieces, batch, steps, ...) -> (batch, time, ...)`."""
+    """Undo `split_time`: join `(segments, batch, steps, ...)` into `(batch, time, ...)`."""
     shape = tf.shape(x)
     return tf.reshape(swap_batch_time(x), [shape[1], shape[0] * shape[2], *x.shape[3:]])
+
+
+def _fence(structure: T) -> T:
+    """Put an optimisation barrier on each large tensor, so that XLA fuses nothing across it.
+
+    On a CPU, XLA does not vectorise arithmetic that it has fused with an item's read or write.
+    """
+    fenced = {}
+    for x in flatten(structure):
+        is_small = x.shape.is_fully_defined() and x.shape.num_elements() <= _MAX_UNFENCED_SIZE
+        if not is_small and id(x) not in fenced:
+            fenced[id(x)] = _compat.optimization_barrier(x)
+    return map_tensors(lambda x: fenced.get(id(x), x), structure)
