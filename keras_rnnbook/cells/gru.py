@@ -1,4 +1,4 @@
-"""The gated recurrent unit."""
+"""The cell of the gated recurrent unit."""
 
 from typing import Any
 
@@ -12,24 +12,39 @@ from keras_rnnbook.ops import Weights
 
 @keras.saving.register_keras_serializable("keras_rnnbook.cells")
 class GRUCell(GatedCell):
-    """The GRU cell.
+    """The GRU cell, with the state `[h]`.
 
         z, r = σ(W x + U h + b)
         g = tanh(W x + b + r (U h + b'))    with reset_after=True
         g = tanh(W x + b + U (r h))         otherwise
         h' = z h + (1 - z) g
 
-    It takes the arguments of `keras.layers.GRUCell`, and `layer_norm`. The weights are
-    `kernel (features, 3 units)`, `recurrent_kernel (units, 3 units)` and `bias (2, 3 units)`,
-    or `(3 units,)` without `reset_after`.
+    It has the arguments and weights of `keras.layers.GRUCell`: `kernel (features, 3 units)`,
+    `recurrent_kernel (units, 3 units)` and `bias (2, 3 units)`, or `(3 units,)` without
+    `reset_after`.
+
+    Args:
+        units: The width of the state and of the output.
+        activation: The function of the candidate `g`, written as tanh above.
+        recurrent_activation: The function of the gates, written as σ above.
+        use_bias: Whether to add `b` and `b'`.
+        reset_after: Whether the reset gate `r` acts after the recurrent product, or before it.
+        layer_norm: Whether to standardise the pre-activations, those of the gates apart from the
+            candidate's, and scale them by one more weight, `gain (3 units,)`, before `b` is added.
+        **kwargs: `dropout`, `recurrent_dropout`, `seed`, `name`, `dtype`, and the initializer,
+            regularizer and constraint of `kernel`, `recurrent` and `bias`, as in
+            `kernel_initializer`.
+
+    Raises:
+        ValueError: If `units` is not a positive integer, or a dropout rate is not in [0, 1).
 
     >>> rb.layers.RNN(rb.cells.GRUCell(4))(np.ones((2, 5, 3))).shape
     TensorShape([2, 4])
     """
 
-    _gates = 3
     state_names = ("h",)
-    _saved = ("layer_norm", "recurrent_activation", "reset_after")
+    _num_gates = 3
+    _config_keys = ("layer_norm", "recurrent_activation", "reset_after")
 
     def __init__(
         self,
@@ -48,27 +63,32 @@ class GRUCell(GatedCell):
 
     def step(self, weights: Weights, projected: tf.Tensor, state: State) -> State:
         (h,) = state
-        n, kernel = self.units, self.recurrent_kernel
-        gates, candidate = slice(0, 2 * n), slice(2 * n, 3 * n)
-        dropped = weights.drop(h, self.recurrent_noise)
-        x_gates, x_g = tf.split(projected, [2 * n, n], axis=1)
+        kernel = self.recurrent_kernel
+        widths = [2 * self.units, self.units]
+        gate_columns = slice(0, 2 * self.units)
+        candidate_columns = slice(2 * self.units, 3 * self.units)
 
-        def open_gates(zr: tf.Tensor) -> Tensors:
-            z, r = tf.split(self._normalise(weights, zr, gates), 2, axis=1)
-            return [self.recurrent_activation(z), self.recurrent_activation(r)]
+        def compute_gates(preactivations: tf.Tensor) -> Tensors:
+            normalized = self._apply_layer_norm(weights, preactivations, gate_columns)
+            return [self.recurrent_activation(gate) for gate in tf.split(normalized, 2, axis=1)]
 
+        h_dropped = weights.drop(h, self.recurrent_noise)
+        x_gates, x_candidate = tf.split(projected, widths, axis=1)
         if self.reset_after:
-            bias = weights[self.bias][1] if self.use_bias else None
-            h_gates, h_g = tf.split(weights.dot(dropped, kernel, bias), [2 * n, n], axis=1)
-            z, r = open_gates(x_gates + h_gates)
-            g = x_g + r * h_g
+            recurrent_bias = weights[self.bias][1] if self.use_bias else None
+            recurrent = weights.dot(h_dropped, kernel, plus=recurrent_bias)
+            h_gates, h_candidate = tf.split(recurrent, widths, axis=1)
+            update, reset = compute_gates(x_gates + h_gates)
+            candidate = x_candidate + reset * h_candidate
         else:
-            z, r = open_gates(weights.dot(dropped, kernel, x_gates, gates))
-            g = weights.dot(r * dropped, kernel, x_g, candidate)
-        return [z * h + (1 - z) * self.activation(self._normalise(weights, g, candidate))]
+            update, reset = compute_gates(weights.dot(h_dropped, kernel, x_gates, gate_columns))
+            candidate = weights.dot(reset * h_dropped, kernel, x_candidate, candidate_columns)
+        candidate = self.activation(self._apply_layer_norm(weights, candidate, candidate_columns))
+        return [update * h + (1 - update) * candidate]
 
     def _add_bias(self, width: int) -> keras.Variable:
-        return self._add("bias", "bias", (2, width) if self.reset_after else (width,))
+        shape = (2, width) if self.reset_after else (width,)
+        return self._add_weight_as("bias", "bias", shape)
 
-    def _input_bias(self, weights: Weights) -> tf.Tensor:
+    def _get_input_bias(self, weights: Weights) -> tf.Tensor:
         return weights[self.bias][0] if self.reset_after else weights[self.bias]

@@ -1,4 +1,4 @@
-"""Long short-term memory."""
+"""The cell of the long short-term memory."""
 
 from typing import Any
 
@@ -12,22 +12,37 @@ from keras_rnnbook.ops import Weights
 
 @keras.saving.register_keras_serializable("keras_rnnbook.cells")
 class LSTMCell(GatedCell):
-    """The LSTM cell, with state `[h, c]`.
+    """The LSTM cell, with the state `[h, c]`.
 
         i, f, g, o = W x + U h + b
         c' = σ(f) c + σ(i) tanh(g)
         h' = σ(o) tanh(c')
 
-    It takes the arguments of `keras.layers.LSTMCell`, and `layer_norm`. The weights are
-    `kernel (features, 4 units)`, `recurrent_kernel (units, 4 units)` and `bias (4 units,)`.
+    It has the arguments and weights of `keras.layers.LSTMCell`: `kernel (features, 4 units)`,
+    `recurrent_kernel (units, 4 units)` and `bias (4 units,)`.
+
+    Args:
+        units: The width of `h`, which is the output, and of `c`.
+        activation: The function that is written as tanh above.
+        recurrent_activation: The function of the gates, written as σ above.
+        use_bias: Whether to add `b`.
+        unit_forget_bias: Whether the bias of the forget gate `f` starts at one.
+        layer_norm: Whether to standardise the pre-activations of all gates together, and scale
+            them by one more weight, `gain (4 units,)`, before the bias is added.
+        **kwargs: `dropout`, `recurrent_dropout`, `seed`, `name`, `dtype`, and the initializer,
+            regularizer and constraint of `kernel`, `recurrent` and `bias`, as in
+            `kernel_initializer`.
+
+    Raises:
+        ValueError: If `units` is not a positive integer, or a dropout rate is not in [0, 1).
 
     >>> rb.layers.RNN(rb.cells.LSTMCell(4))(np.ones((2, 5, 3))).shape
     TensorShape([2, 4])
     """
 
-    _gates = 4
     state_names = ("h", "c")
-    _saved = ("layer_norm", "recurrent_activation", "unit_forget_bias")
+    _num_gates = 4
+    _config_keys = ("layer_norm", "recurrent_activation", "unit_forget_bias")
 
     def __init__(
         self,
@@ -47,15 +62,23 @@ class LSTMCell(GatedCell):
     def step(self, weights: Weights, projected: tf.Tensor, state: State) -> State:
         h, c = state
         gate = self.recurrent_activation
-        i, f, g, o = tf.split(self._preactivation(weights, projected, h), 4, axis=1)
+        preactivations = self._compute_preactivations(weights, projected, h)
+        i, f, g, o = tf.split(preactivations, self._num_gates, axis=1)
         c = gate(f) * c + gate(i) * self.activation(g)
-        return [gate(o) * self.activation(c), c]
+        h = gate(o) * self.activation(c)
+        return [h, c]
 
     def _add_bias(self, width: int) -> keras.Variable:
-        given, n = self._options.value["bias"]["initializer"], self.units
+        if not self.unit_forget_bias:
+            return super()._add_bias(width)
+        initializer = self._weight_options.value["bias"]["initializer"]
 
-        def remembering(shape: Shape, dtype: str) -> tf.Tensor:
-            return tf.concat([given((n,), dtype), tf.ones(n, dtype), given((2 * n,), dtype)], 0)
+        def initialize_with_unit_forget_bias(shape: Shape, dtype: str) -> tf.Tensor:
+            input_gate = initializer((self.units,), dtype)
+            forget_gate = tf.ones(self.units, dtype)
+            candidate_and_output_gate = initializer((2 * self.units,), dtype)
+            return tf.concat([input_gate, forget_gate, candidate_and_output_gate], 0)
 
-        initializer = remembering if self.unit_forget_bias else given
-        return self._add("bias", "bias", (width,), initializer=initializer)
+        return self._add_weight_as(
+            "bias", "bias", (width,), initializer=initialize_with_unit_forget_bias
+        )

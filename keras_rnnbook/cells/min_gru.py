@@ -1,4 +1,4 @@
-"""The minimal GRU (Feng et al. 2024), whose gate and candidate read the input alone."""
+"""The minimal GRU (Feng et al. 2024), whose gate and candidate read only the input."""
 
 from typing import Any
 
@@ -12,19 +12,30 @@ from keras_rnnbook.ops import Weights
 
 @keras.saving.register_keras_serializable("keras_rnnbook.cells")
 class MinGRUCell(ElementwiseCell):
-    """Each unit is a running mean, whose rate the input sets.
+    """The minimal GRU cell, in which each unit is a running mean whose rate the input sets.
 
         z = σ(W x + b)
         h' = (1 - z) h + z activation(U x + c)
 
-    The weights are `kernel (features, 2 units)`, which is `[W, U]`, and `bias (2 units,)`.
+    The state is `[h]`. The weights are `kernel (features, 2 units)`, which is `[W, U]`, and
+    `bias (2 units,)`, which is `[b, c]`.
+
+    Args:
+        units: The width of the state and of the output.
+        activation: The function of the candidate.
+        use_bias: Whether to add `b` and `c`.
+        **kwargs: `dropout`, `seed`, `name`, `dtype`, and the initializer, regularizer and
+            constraint of `kernel` and `bias`, as in `kernel_initializer`.
+
+    Raises:
+        ValueError: If `units` is not a positive integer, or `recurrent_dropout` is given.
 
     >>> rb.layers.RNN(rb.cells.MinGRUCell(4))(np.ones((2, 5, 3))).shape
     TensorShape([2, 4])
     """
 
     state_names = ("h",)
-    _saved = ()
+    _config_keys = ()
 
     def __init__(
         self, units: int, activation: Activation = "tanh", use_bias: bool = True, **kwargs: Any
@@ -32,8 +43,9 @@ class MinGRUCell(ElementwiseCell):
         super().__init__(units, activation, use_bias, **kwargs)
 
     def build(self, input_shape: Shape) -> None:
-        self.kernel = self._add("kernel", "kernel", (input_shape[-1], 2 * self.units))
-        self.bias = self._add("bias", "bias", (2 * self.units,)) if self.use_bias else None
+        width = 2 * self.units
+        self.kernel = self._add_weight_as("kernel", "kernel", (input_shape[-1], width))
+        self.bias = self._add_weight_as("bias", "bias", (width,)) if self.use_bias else None
 
     def project(self, weights: Weights, inputs: tf.Tensor) -> tf.Tensor:
         projected = tf.matmul(inputs, weights[self.kernel])
@@ -41,5 +53,5 @@ class MinGRUCell(ElementwiseCell):
 
     def step(self, weights: Weights, projected: tf.Tensor, state: State) -> State:
         gate, candidate = tf.split(projected, 2, axis=1)
-        z = tf.sigmoid(gate)
-        return [(1 - z) * state[0] + z * self.activation(candidate)]
+        update = tf.sigmoid(gate)
+        return [(1 - update) * state[0] + update * self.activation(candidate)]

@@ -1,4 +1,4 @@
-"""The simple recurrent network."""
+"""The cell of the simple recurrent network."""
 
 from typing import Any
 
@@ -12,18 +12,31 @@ from keras_rnnbook.ops import Weights
 
 @keras.saving.register_keras_serializable("keras_rnnbook.cells")
 class SRNCell(GatedCell):
-    """Elman's cell: `h' = activation(W x + U h + b)`.
+    """Elman's cell, `h' = activation(W x + U h + b)`, with the state `[h]`.
 
-    It takes the arguments of `keras.layers.SimpleRNNCell`, and `layer_norm`. The weights are
-    `kernel (features, units)`, `recurrent_kernel (units, units)` and `bias (units,)`.
+    It has the arguments and weights of `keras.layers.SimpleRNNCell`: `kernel (features, units)`,
+    `recurrent_kernel (units, units)` and `bias (units,)`.
+
+    Args:
+        units: The width of the state and of the output.
+        activation: The function that gives the next state.
+        use_bias: Whether to add `b`.
+        layer_norm: Whether to standardise the pre-activations, and scale them by one more weight,
+            `gain (units,)`, before the bias is added.
+        **kwargs: `dropout`, `recurrent_dropout`, `seed`, `name`, `dtype`, and the initializer,
+            regularizer and constraint of `kernel`, `recurrent` and `bias`, as in
+            `kernel_initializer`.
+
+    Raises:
+        ValueError: If `units` is not a positive integer, or a dropout rate is not in [0, 1).
 
     >>> rb.layers.RNN(rb.cells.SRNCell(4))(np.ones((2, 5, 3))).shape
     TensorShape([2, 4])
     """
 
-    _gates = 1
     state_names = ("h",)
-    _saved = ("layer_norm",)
+    _num_gates = 1
+    _config_keys = ("layer_norm",)
 
     def __init__(
         self,
@@ -37,4 +50,4 @@ class SRNCell(GatedCell):
         super().__init__(units, activation, use_bias, layer_norm=layer_norm, **kwargs)
 
     def step(self, weights: Weights, projected: tf.Tensor, state: State) -> State:
-        return [self.activation(self._preactivation(weights, projected, state[0]))]
+        return [self.activation(self._compute_preactivations(weights, projected, state[0]))]

@@ -1,35 +1,57 @@
-"""Several cells as one."""
+"""A cell that runs several cells in turn at each time step."""
 
 import inspect
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Self
 
 import keras
 import tensorflow as tf
 
 from keras_rnnbook import _checks
 from keras_rnnbook._types import Config, Shape, State
-from keras_rnnbook.cells import base
 from keras_rnnbook.cells.base import (
     Cell,
+    apply_input_dropout,
+    compute_output,
     delay_line_shifts,
     get_noise_sources,
     get_state_names,
     get_state_sizes,
     output_state_index,
+    run_step,
 )
 from keras_rnnbook.cells.standard import StandardCell
 from keras_rnnbook.ops import NoiseSource, Weights, partition
 
-_ELEMENT_WISE = "elu gelu hard_sigmoid leaky_relu linear relu selu sigmoid silu softplus tanh"
+_ELEMENTWISE_ACTIVATIONS = (
+    "elu",
+    "gelu",
+    "hard_sigmoid",
+    "leaky_relu",
+    "linear",
+    "relu",
+    "selu",
+    "sigmoid",
+    "silu",
+    "softplus",
+    "tanh",
+)
 
 
 @keras.saving.register_keras_serializable("keras_rnnbook.cells")
 class StackedCell(Cell):
-    """Each cell reads the output of the one before it, at the same step.
+    """Several cells as one. Each reads the output of the one before it, at the same time step.
 
-    The state lists every cell's pieces, first cell first. Over whole sequences
-    `rb.layers.Stacked` is faster, as it projects each layer's inputs at once.
+    The state lists the state tensors of every cell, first cell first. Over whole sequences
+    `rb.layers.Stacked` is faster, as it projects each layer's inputs for all time steps at once.
+
+    Args:
+        cells: The cells, from the one that reads the input to the one that gives the output.
+        **kwargs: The arguments of `keras.layers.Layer`. `dtype` defaults to the first cell's.
+
+    Raises:
+        ValueError: If `cells` is not a list of `rb.cells.Cell`, or if dropout is given to the
+            stack instead of to its cells.
 
     >>> cell = rb.cells.StackedCell([rb.cells.LSTMCell(8), rb.cells.GRUCell(4)])
     >>> rb.layers.RNN(cell)(np.ones((2, 5, 3))).shape
@@ -42,80 +64,104 @@ class StackedCell(Cell):
             raise ValueError(f"Expected a list of `rb.cells.Cell`. Received: cells={cells}")
         if kwargs.get("dropout") or kwargs.get("recurrent_dropout"):
             raise ValueError(f"Give dropout to the cells, not to their stack. Received: {kwargs}")
-        super().__init__(**{"dtype": cells[0].dtype_policy, **kwargs})
+        kwargs.setdefault("dtype", cells[0].dtype_policy)
+        super().__init__(**kwargs)
         self.cells = cells
-        self.state_size = [size for cell in cells for size in get_state_sizes(cell)]
+        self.state_size = _join_state_sizes(cells)
         self.state_names = [
             f"{i}_{name}" for i, cell in enumerate(cells) for name in get_state_names(cell)
         ]
         self.output_size = cells[-1].output_size
 
     def build(self, input_shape: Shape) -> None:
-        for cell, width in _with_widths(self, input_shape[-1]):
+        for cell, input_size in _pair_with_input_sizes(self.cells, input_shape[-1]):
             if not cell.built:
-                cell.build((input_shape[0], width))
-        self.state_size = [size for cell in self.cells for size in get_state_sizes(cell)]
+                cell.build((input_shape[0], input_size))
+        # A delay line has no size until its cell is built.
+        self.state_size = _join_state_sizes(self.cells)
 
     def step(self, weights: Weights, projected: tf.Tensor, state: State) -> State:
-        x, after = projected, []
-        for cell, own in self._with_states(state):
-            x, own = base.run_step(cell, weights, x, own)
-            after += own
-        return after
+        x = projected
+        next_state = []
+        for cell, cell_state in _pair_with_states(self.cells, state):
+            x, next_cell_state = run_step(cell, weights, x, cell_state)
+            next_state += next_cell_state
+        return next_state
 
     def step_output(self, weights: Weights, projected: tf.Tensor, state: State) -> tf.Tensor:
         x = projected
-        for cell, own in self._with_states(state):
-            projected = cell.project(weights, base.apply_input_dropout(cell, weights, x))
-            x = base.compute_output(cell, weights, projected, own)
+        for cell, cell_state in _pair_with_states(self.cells, state):
+            projected = cell.project(weights, apply_input_dropout(cell, weights, x))
+            x = compute_output(cell, weights, projected, cell_state)
         return x
 
     def get_config(self) -> Config:
         cells = [keras.layers.serialize(cell) for cell in self.cells]
-        return {**super().get_config(), "cells": cells}
+        return super().get_config() | {"cells": cells}
 
     @classmethod
-    def from_config(cls, config: Config) -> "StackedCell":
-        return cls(**config | {"cells": [keras.layers.deserialize(c) for c in config["cells"]]})
-
-    def _with_states(self, state: State) -> Iterator[tuple[Cell, State]]:
-        counts = [len(get_state_sizes(cell)) for cell in self.cells]
-        return zip(self.cells, partition(state, counts), strict=True)
-
-
-def _with_widths(stack: StackedCell, first: int) -> Iterator[tuple[Cell, int]]:
-    return zip(stack.cells, [first, *(cell.output_size for cell in stack.cells)], strict=False)
-
-
-@output_state_index.register
-def _(stack: StackedCell) -> int | None:
-    own = output_state_index(last := stack.cells[-1])
-    if own is None or type(stack).step_output is not StackedCell.step_output:
-        return None
-    return len(get_state_sizes(stack)) - len(get_state_sizes(last)) + own
-
-
-@delay_line_shifts.register
-def _(stack: StackedCell) -> dict[int, int]:
-    found: dict[int, int] = {}
-    start = 0
-    for cell in () if _checks.is_user_defined(stack.step) else stack.cells:
-        found |= {start + piece: channels for piece, channels in delay_line_shifts(cell).items()}
-        start += len(get_state_sizes(cell))
-    return found
-
-
-@get_noise_sources.register
-def _(stack: StackedCell, width: int) -> list[NoiseSource]:
-    return [noise for cell, n in _with_widths(stack, width) for noise in get_noise_sources(cell, n)]
+    def from_config(cls, config: Config) -> Self:
+        cells = [keras.layers.deserialize(cell) for cell in config["cells"]]
+        return cls(**config | {"cells": cells})
 
 
 def is_built_in(cell: Cell) -> bool:
-    """Whether a step is all this library's code, with activations that are known to be simple."""
+    """Return whether a step runs only this library's code, with element-wise activations."""
     if type(cell) is StackedCell:
-        return all(map(is_built_in, cell.cells))
-    code = [type(cell), *filter(inspect.isroutine, vars(cell).values())]
-    if not isinstance(cell, StandardCell) or any(map(_checks.is_user_defined, code)):
+        return all(is_built_in(inner) for inner in cell.cells)
+    if not isinstance(cell, StandardCell) or _checks.is_user_defined(type(cell)):
         return False
-    simple = list(map(keras.activations.get, _ELEMENT_WISE.split()))
-    return all(f in simple for name, f in vars(cell).items() if name.endswith("activation"))
+    known_activations = [keras.activations.get(name) for name in _ELEMENTWISE_ACTIVATIONS]
+    for name, value in vars(cell).items():
+        if inspect.isroutine(value) and _checks.is_user_defined(value):
+            return False
+        if name.endswith("activation") and value not in known_activations:
+            return False
+    return True
+
+
+def _join_state_sizes(cells: Sequence[Cell]) -> list[int]:
+    return [size for cell in cells for size in get_state_sizes(cell)]
+
+
+def _pair_with_states(cells: Sequence[Cell], state: State) -> Iterator[tuple[Cell, State]]:
+    """Pair each cell with its part of the stack's state."""
+    counts = [len(get_state_sizes(cell)) for cell in cells]
+    return zip(cells, partition(state, counts), strict=True)
+
+
+def _pair_with_input_sizes(cells: Sequence[Cell], input_size: int) -> Iterator[tuple[Cell, int]]:
+    """Pair each cell with the width of its input, given that of the stack's input."""
+    input_sizes = [input_size, *(cell.output_size for cell in cells)]
+    return zip(cells, input_sizes, strict=False)
+
+
+@output_state_index.register
+def _output_state_index(stack: StackedCell) -> int | None:
+    last_cell = stack.cells[-1]
+    index = output_state_index(last_cell)
+    if index is None or type(stack).step_output is not StackedCell.step_output:
+        return None
+    offset = len(get_state_sizes(stack)) - len(get_state_sizes(last_cell))
+    return offset + index
+
+
+@delay_line_shifts.register
+def _delay_line_shifts(stack: StackedCell) -> dict[int, int]:
+    if _checks.is_user_defined(stack.step):
+        return {}
+    shifts = {}
+    offset = 0
+    for cell in stack.cells:
+        for index, shift in delay_line_shifts(cell).items():
+            shifts[offset + index] = shift
+        offset += len(get_state_sizes(cell))
+    return shifts
+
+
+@get_noise_sources.register
+def _get_noise_sources(stack: StackedCell, input_size: int) -> list[NoiseSource]:
+    sources = []
+    for cell, cell_input_size in _pair_with_input_sizes(stack.cells, input_size):
+        sources += get_noise_sources(cell, cell_input_size)
+    return sources

@@ -1,4 +1,4 @@
-"""The time-delay neural network."""
+"""The cell of the time-delay neural network."""
 
 from typing import Any
 
@@ -12,10 +12,22 @@ from keras_rnnbook.ops import DelayLine, Weights, longest_lag, parse_lags
 
 @keras.saving.register_keras_serializable("keras_rnnbook.cells")
 class TDNNCell(DelayLineCell):
-    """`h_t = activation(Σ_k W_k x_{t-k} + b)` over the chosen lags, with state `[h, inputs]`.
+    """The time-delay cell, `h_t = activation(Σ_k W_k x_{t-k} + b)` over the chosen lags `k`.
 
-    The arguments are those of `rb.layers.TDNN`. The weights are `kernel (lags · features, units)`,
-    in blocks of one lag each, and `bias (units,)`.
+    The state is `[h, inputs]`, where `inputs` is a delay line. The weights are
+    `kernel (lags · features, units)`, in blocks of one lag each, and `bias (units,)`.
+
+    Args:
+        units: The width of the output.
+        delays: `K` for the lags 0…K, a list of exact lags, or one such list for each feature.
+        activation: The function of the output.
+        use_bias: Whether to add `b`.
+        **kwargs: `dropout`, `seed`, `name`, `dtype`, and the initializer, regularizer and
+            constraint of `kernel` and `bias`, as in `kernel_initializer`.
+
+    Raises:
+        ValueError: If `units` is not a positive integer, there is no lag, a lag is negative or
+            repeated, or `recurrent_dropout` is given.
 
     >>> rb.layers.RNN(rb.cells.TDNNCell(4, delays=2))(np.ones((2, 5, 3))).shape
     TensorShape([2, 4])
@@ -23,7 +35,7 @@ class TDNNCell(DelayLineCell):
 
     state_names = ("h", "inputs")
     recurrence_kind = "none"
-    _saved = ("delays",)
+    _config_keys = ("delays",)
 
     def __init__(
         self,
@@ -40,18 +52,20 @@ class TDNNCell(DelayLineCell):
 
     @property
     def receptive_field(self) -> int:
-        """How many steps an output spans, the present one included."""
+        """The number of time steps that an output spans, including the present one."""
         return longest_lag(self.delays) + 1
 
     def build(self, input_shape: Shape) -> None:
         line = DelayLine.from_lags("delays", self.delays, input_shape[-1])
-        self.delay_lines, self.state_size = (line,), [self.units, line.size]
+        self.delay_lines = (line,)
+        self.state_size = [self.units, line.size]
         self.kernel, self.bias = self._add_affine("", len(line.taps), self.units)
 
     def step(self, weights: Weights, projected: tf.Tensor, state: State) -> State:
-        (line,), past = self.delay_lines, state[1]
-        taps = tf.concat(line.read(past, projected), axis=1)
-        return [self.respond(weights, taps), line.push(past, projected)]
+        (line,) = self.delay_lines
+        past_inputs = state[1]
+        taps = tf.concat(line.read(past_inputs, projected), axis=1)
+        return [self.respond(weights, taps), line.push(past_inputs, projected)]
 
     def respond(self, weights: Weights, taps: tf.Tensor) -> tf.Tensor:
-        return self.activation(self._affine(weights, taps, (self.kernel, self.bias)))
+        return self.activation(self._apply_affine(weights, taps, (self.kernel, self.bias)))

@@ -1,4 +1,10 @@
-"""The ways to run a cell over time, and the choice between them."""
+"""The functions that unroll a cell over time, and the policies that select one of them.
+
+A layer describes its work as `UnrollInputs`, and runs it by
+
+    unroll = current_policy().select_unroll(inputs)
+    result = unroll(inputs)
+"""
 
 from keras_rnnbook.engines import unrolls
 from keras_rnnbook.engines.policy import (

@@ -1,9 +1,12 @@
 """The forward and backward passes of the time loop, for any cell.
 
-The backward loop carries only the state's cotangent. It differentiates the cell's step with a
+The backward loop carries the cotangent of the state. It differentiates the cell's step with a
 tape, takes each `weights.dot` result from the forward pass instead of recomputing it, and leaves
 the gradient of that weight to one large product after the loop. Of a delay line only the values
-that fall off its end are kept, and the backward loop shifts them in again.
+that fall off its end are saved, and the backward loop shifts them in again.
+
+All sequences here are time-major. A name that starts with `d_` is a cotangent: the gradient of the
+loss by the tensor of that name.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -16,225 +19,360 @@ import tensorflow as tf
 
 from keras_rnnbook import _compat, ops
 from keras_rnnbook._types import Mask, State, Tensors, Values
-from keras_rnnbook.ops import (
-    ProductFn,
-    WeightSlice,
-    accumulation_dtype,
-    densify_gradients,
-    device,
-    masks,
-    merge_leading_axes,
-)
+from keras_rnnbook.ops import ProductFn, WeightSlice, device, masks, merge_leading_axes
 
-# (weight values, noise draws, projected input, state, product) -> state
-Step = Callable[[Values, Tensors, tf.Tensor, State, ProductFn], State]
-Lines = Mapping[int, int]  # for each piece of the state that is a delay line, its channels
-Multiplier = Callable[[tf.Tensor], tf.Tensor]
-Scan = Callable[..., tuple[Any, Tensors]]
-_WIDE = 1024  # values along an axis
-_LARGE = 2**18  # values in a matrix: about what a core's own cache holds
+# Takes `(weight values, noise samples, projected input, state, product)` and returns the state.
+LoopStep = Callable[[Values, Tensors, tf.Tensor, State, ProductFn], State]
+_MultiplyFn = Callable[[tf.Tensor], tf.Tensor]
+_ScanFn = Callable[..., tuple[Any, Tensors]]
+
+# A matrix with this many values about fills the cache of one core.
+_LARGE_MATRIX_SIZE = 2**18
+# XLA may hand an operation on a longer axis to a library, which one fused kernel cannot call.
+_MAX_FUSED_AXIS_SIZE = 1024
 
 
-class Primals(NamedTuple):
-    """What the loop is differentiated by."""
+class LoopPrimals(NamedTuple):
+    """The arguments by which the loop is differentiated."""
 
-    inputs: tf.Tensor  # (time, batch, width)
+    projected: tf.Tensor  # (time, batch, width)
     state: State
     values: Values
 
 
-class Constants(NamedTuple):
-    """What it is not differentiated by."""
+class LoopConstants(NamedTuple):
+    """The arguments by which the loop is not differentiated.
 
-    draws: Tensors
-    mask: Mask  # (time, batch)
-    length: tf.Tensor | None  # the steps to run; the rest count as masked
-    return_sequences: bool  # whether to return the outputs
-    unroll: int = 1  # steps in each trip of the loop; if several, it runs to the end
+    Attributes:
+        noise_samples: The cell's dropout masks.
+        mask: `(time, batch)`, or None.
+        length: The number of time steps to run, or None for all. The rest count as masked.
+        return_sequences: Whether to return the output of every time step.
+        steps_per_iteration: With more than one, the loop ignores `length` and runs to the end.
+    """
+
+    noise_samples: Tensors
+    mask: Mask
+    length: tf.Tensor | None
+    return_sequences: bool
+    steps_per_iteration: int = 1
 
 
-class Ends(NamedTuple):
+class LoopOutputs(NamedTuple):
+    """The results of the loop, or their cotangents."""
+
     outputs: tf.Tensor | None  # (time, batch, units)
     state: State
 
 
-class Trace(NamedTuple):
-    """What the backward pass needs of each step."""
+class SavedActivations(NamedTuple):
+    """What the forward pass saves for the backward pass.
 
-    states: Tensors  # before the step; of a delay line, its oldest values
+    Attributes:
+        states: Each state tensor before every time step. Of a delay line, only its oldest values.
+        products: The result of each call of `weights.dot`, at every time step.
+        final_lines: The delay lines after the last time step, by their index in the state.
+    """
+
+    states: Tensors
     products: Tensors
-    lines: dict[int, tf.Tensor]  # after the last step
+    final_lines: dict[int, tf.Tensor]
 
 
-class Plan(NamedTuple):
-    """How the step uses what it is given."""
+class StepAnalysis(NamedTuple):
+    """How a step uses its weights and its input.
 
-    matrices: Sequence[WeightSlice]  # the weight in each of its calls of `weights.dot`
-    direct: Sequence[int]  # the weights that it also uses in other ways
-    added_width: int | None  # the input's, if that is only added to products, which are kept
+    Attributes:
+        matrices: The matrix in each of its calls of `weights.dot`, in order.
+        direct_weights: The indices of the weights that it uses other than by `weights.dot`.
+        added_input_width: The width of the projected input, if that is only ever the `plus` of
+            `weights.dot`. The saved products then include it. Otherwise this is None.
+    """
+
+    matrices: Sequence[WeightSlice]
+    direct_weights: Sequence[int]
+    added_input_width: int | None
 
 
-Unpacked = tuple[Ends, Trace]
+class _BackwardCarry(NamedTuple):
+    """What the backward loop passes from each time step to the one before it."""
+
+    d_state: State
+    d_direct_weights: Tensors  # These are sums over the time steps so far.
+    lines: dict[int, tf.Tensor]
 
 
 @dataclass(frozen=True)
-class Passes:
-    step: Step
-    output: int  # which piece of the state that is
-    lines: Lines
-    plan: Plan
-    built_in: bool  # whether the step is all this library's code
+class LoopPasses:
+    """The two passes over time of one step function.
+
+    Attributes:
+        step: The function of one time step.
+        output_index: The index of the state tensor that is the output.
+        line_shifts: For each state tensor that is a delay line, its shift in one time step.
+        analysis: How the step uses its weights and its input.
+        is_built_in: Whether the step runs only this library's code.
+    """
+
+    step: LoopStep
+    output_index: int
+    line_shifts: Mapping[int, int]
+    analysis: StepAnalysis
+    is_built_in: bool
 
     def forward(
-        self, primals: Primals, constants: Constants, keep: bool, taped: bool = False
+        self, primals: LoopPrimals, constants: LoopConstants, save: bool, taped: bool = False
     ) -> tuple[State, Tensors]:
-        """The final state, and the stacks from which `unpack` takes the outputs and the trace."""
-        times = {m: _multiplier(m.read(primals.values), taped) for m in self.plan.matrices}
-        return_sequences, length = constants.return_sequences, constants.length
+        """Return the final state, and the stacked results that `unpack` takes apart.
 
-        def body(state: State, row: tuple[tf.Tensor, Mask]) -> tuple[State, Tensors]:
+        With `save`, those are the history of each state tensor, starting with the initial state,
+        and then that of each product. Without it they are just the outputs, if any are wanted.
+        """
+        matrices = self.analysis.matrices
+        multiply_by = {m: _make_multiply_fn(m.read(primals.values), taped) for m in matrices}
+
+        def forward_step(state: State, item: tuple[tf.Tensor, Mask]) -> tuple[State, Tensors]:
+            projected, valid = item
             products: Tensors = []
 
             def product(x: tf.Tensor, matrix: WeightSlice, plus: tf.Tensor | None) -> tf.Tensor:
-                products.append(times[matrix](x) if plus is None else times[matrix](x) + plus)
+                result = multiply_by[matrix](x)
+                products.append(result if plus is None else result + plus)
                 return products[-1]
 
-            x, valid = row
-            after = self.step(primals.values, constants.draws, x, state, product)
-            after = masks.select_state(valid, after, state)
-            outputs = [after[self.output]] * return_sequences
-            return after, self._kept(after) + products if keep else outputs
+            stepped = self.step(primals.values, constants.noise_samples, projected, state, product)
+            next_state = masks.select_state(valid, stepped, state)
+            if save:
+                return next_state, self._select_saved_values(next_state) + products
+            return next_state, [next_state[self.output_index]] if constants.return_sequences else []
 
-        count = len(primals.state) + len(self.plan.matrices) if keep else return_sequences
-        rows, dtypes = (primals.inputs, constants.mask), [primals.state[0].dtype] * count
-        leading = self._kept(primals.state) * keep
-        scan = self._scan(primals, constants, taped)
-        state, stacks = scan(body, primals.state, rows, dtypes, leading=leading)
-        if return_sequences and length is not None:
-            i = self.output * keep
-            run = _first(stacks[i], length + keep)
-            stacks[i] = masks.select(run, stacks[i], state[self.output])
+        if save:
+            num_results = len(primals.state) + len(matrices)
+            leading = self._select_saved_values(primals.state)
+        else:
+            num_results = 1 if constants.return_sequences else 0
+            leading = []
+        dtypes = [primals.state[0].dtype] * num_results
+        scan = self._select_scan(primals, constants, taped)
+        items = (primals.projected, constants.mask)
+        state, stacks = scan(forward_step, primals.state, items, dtypes, leading=leading)
+
+        if constants.return_sequences and constants.length is not None:
+            # The time steps that the loop did not reach repeat the last output.
+            index = self.output_index if save else 0
+            num_written = constants.length + (1 if save else 0)
+            is_written = _is_among_first(stacks[index], num_written)
+            stacks[index] = masks.select(is_written, stacks[index], state[self.output_index])
         return state, stacks
 
-    def unpack(self, state: State, stacks: Tensors, return_sequences: bool, keep: bool) -> Unpacked:
-        """Outside XLA these slices share their memory, so the outputs are stored only once."""
-        if not keep:
-            return Ends(stacks[0] if return_sequences else None, state), Trace([], [], {})
-        outputs = stacks[self.output][1:] if return_sequences else None
-        before = [history[:-1] for history in stacks[: len(state)]]
-        lines = {i: state[i] for i in self.lines}
-        return Ends(outputs, state), Trace(before, stacks[len(state) :], lines)
+    def unpack(
+        self, state: State, stacks: Tensors, return_sequences: bool, save: bool
+    ) -> tuple[LoopOutputs, SavedActivations]:
+        """Take apart the results of `forward`.
 
-    def backward(self, primals: Primals, constants: Constants, trace: Trace, d: Ends) -> Primals:
-        values, dtype, (matrices, direct, added_width) = primals.values, d.state[0].dtype, self.plan
-        transposes = {m: _multiplier(tf.transpose(m.read(values))) for m in matrices}
-        d_state, d_outputs = list(d.state), d.outputs
+        This is a separate step because slices share their memory only outside XLA. So the outputs
+        are stored once, and not again as saved states.
+        """
+        if not save:
+            outputs = stacks[0] if return_sequences else None
+            return LoopOutputs(outputs, state), SavedActivations([], [], {})
+        outputs = stacks[self.output_index][1:] if return_sequences else None
+        saved = SavedActivations(
+            states=[history[:-1] for history in stacks[: len(state)]],
+            products=stacks[len(state) :],
+            final_lines={index: state[index] for index in self.line_shifts},
+        )
+        return LoopOutputs(outputs, state), saved
+
+    def backward(
+        self,
+        primals: LoopPrimals,
+        constants: LoopConstants,
+        saved: SavedActivations,
+        cotangents: LoopOutputs,
+    ) -> LoopPrimals:
+        """Return the cotangents of the primals, given those of the loop's results."""
+        values = primals.values
+        dtype = cotangents.state[0].dtype
+        matrices = self.analysis.matrices
+        direct_weights = self.analysis.direct_weights
+        multiply_by_transpose = {
+            m: _make_multiply_fn(tf.transpose(m.read(values))) for m in matrices
+        }
+
+        d_state = list(cotangents.state)
+        d_outputs = cotangents.outputs
         if d_outputs is not None and constants.length is not None:
-            held = masks.select(~_first(d_outputs, constants.length), d_outputs)
-            d_state[self.output] += tf.reduce_sum(held, axis=0)
-        # Results often coincide with each other or with the trace. Noting that while the body is
-        # traced leaves their buffers unread, and XLA removes them.
-        same: dict[int, int] = {}
+            # The outputs that the loop did not reach are copies of the final state.
+            d_copies = masks.select(~_is_among_first(d_outputs, constants.length), d_outputs)
+            d_state[self.output_index] += tf.reduce_sum(d_copies, axis=0)
 
-        def body(carry: Any, row: Any) -> tuple[Any, Tensors]:
-            (d_after, sums, lines), (x, valid, d_output, stored, kept) = carry, row
-            lines = {
-                i: masks.select(valid, tf.concat([line[:, self.lines[i] :], stored[i]], 1), line)
-                for i, line in lines.items()
-            }
-            state = [lines.get(i, piece) for i, piece in enumerate(stored)]
-            if x is None:
-                x = tf.zeros((keras.ops.shape(state[0])[0], added_width), dtype)
+        # A result of the loop is often the same tensor as a saved state or an earlier result. This
+        # maps each result to the first such tensor. The copies go unread, and XLA removes them.
+        first_occurrence: dict[int, int] = {}
+
+        def backward_step(carry: _BackwardCarry, item: Any) -> tuple[_BackwardCarry, Tensors]:
+            projected, valid, d_output, saved_state, products = item
+            lines = self._shift_lines_back(carry.lines, saved_state, valid)
+            state = [lines.get(index, tensor) for index, tensor in enumerate(saved_state)]
+            if projected is None:  # Its values are already part of the saved products.
+                batch_size = keras.ops.shape(state[0])[0]
+                projected = tf.zeros((batch_size, self.analysis.added_input_width), dtype)
+            d_next_state = list(carry.d_state)
             if d_output is not None:
-                d_after = list(d_after)
-                d_after[self.output] += d_output
-            replay = _Replay(kept, transposes)
-            sources = (x, state, [values[i] for i in direct])
+                d_next_state[self.output_index] += d_output
+
+            replay = _ProductReplay(products, multiply_by_transpose)
+            sources = (projected, state, [values[i] for i in direct_weights], products)
             with tf.GradientTape() as tape:
-                tape.watch((sources, kept))
-                after = self.step(values, constants.draws, x, state, replay)
-                after = masks.select_state(valid, after, state)
-            gradients = tape.gradient(after, (*sources, kept), d_after)
-            d_x, d_before, d_direct, d_kept = densify_gradients(gradients, (*sources, kept))
-            results = [d_x, *replay.operands, *d_kept]
+                tape.watch(sources)
+                stepped = self.step(values, constants.noise_samples, projected, state, replay)
+                next_state = masks.select_state(valid, stepped, state)
+            gradients = tape.gradient(next_state, sources, d_next_state)
+            d_projected, d_state, d_direct, d_products = ops.densify_gradients(gradients, sources)
+
+            results = [d_projected, *replay.operands, *d_products]
             for i, result in enumerate(results):
-                same[i] = next(j for j, other in enumerate(stored + results) if other is result)
-            sums = [s + tf.cast(g, s.dtype) for s, g in zip(sums, d_direct, strict=True)]
-            return (d_before, sums, lines), results
+                first_occurrence[i] = _index_by_identity(saved_state + results, result)
+            sums = [
+                total + tf.cast(gradient, total.dtype)
+                for total, gradient in zip(carry.d_direct_weights, d_direct, strict=True)
+            ]
+            return _BackwardCarry(d_state, sums, lines), results
 
-        sums = [tf.zeros(values[i].shape, accumulation_dtype(values[i].dtype)) for i in direct]
-        rows = (primals.inputs, constants.mask, d_outputs, trace.states, trace.products)
-        count, scan = len(matrices), self._scan(primals, constants)
-        dtypes = [dtype if primals.inputs is None else primals.inputs.dtype] + [dtype] * 2 * count
-        start = d_state, sums, trace.lines
-        (d_state, sums, _), stacks = scan(body, start, rows, dtypes, reverse=True)
-        d_inputs, *stacks = [(trace.states + stacks)[same[i]] for i in range(len(stacks))]
+        zero_sums = [
+            tf.zeros(values[i].shape, ops.accumulation_dtype(values[i].dtype))
+            for i in direct_weights
+        ]
+        carry = _BackwardCarry(d_state, zero_sums, saved.final_lines)
+        items = (primals.projected, constants.mask, d_outputs, saved.states, saved.products)
+        projected_dtype = dtype if primals.projected is None else primals.projected.dtype
+        dtypes = [projected_dtype] + [dtype] * (2 * len(matrices))
+        scan = self._select_scan(primals, constants)
+        carry, stacks = scan(backward_step, carry, items, dtypes, reverse=True)
 
+        candidates = saved.states + stacks
+        d_projected, *stacks = [candidates[first_occurrence[i]] for i in range(len(stacks))]
+        operands = stacks[: len(matrices)]
+        d_products = stacks[len(matrices) :]
+        d_values = self._sum_weight_gradients(values, carry.d_direct_weights, operands, d_products)
+        return LoopPrimals(d_projected, carry.d_state, d_values)
+
+    def _sum_weight_gradients(
+        self, values: Values, d_direct_weights: Tensors, operands: Tensors, d_products: Tensors
+    ) -> Values:
+        """Add each weight's gradient from its direct uses to those from `weights.dot`."""
         d_values = [tf.zeros_like(value) for value in values]
-        for i, total in zip(direct, sums, strict=True):
-            d_values[i] = tf.cast(total, values[i].dtype)
-        for m, operands, cotangents in zip(matrices, stacks, stacks[count:], strict=False):
-            part = tf.matmul(
-                merge_leading_axes(operands), merge_leading_axes(cotangents), transpose_a=True
+        for index, total in zip(self.analysis.direct_weights, d_direct_weights, strict=True):
+            d_values[index] = tf.cast(total, values[index].dtype)
+        for matrix, x, d_product in zip(self.analysis.matrices, operands, d_products, strict=True):
+            d_columns = tf.matmul(
+                merge_leading_axes(x), merge_leading_axes(d_product), transpose_a=True
             )
-            margins = [m.start, values[m.index].shape[1] - m.stop]
-            d_values[m.index] += tf.pad(part, [[0, 0], margins])
-        return Primals(d_inputs, d_state, d_values)
+            other_columns = [matrix.start, values[matrix.index].shape[1] - matrix.stop]
+            d_values[matrix.index] += tf.pad(d_columns, [[0, 0], other_columns])
+        return d_values
 
-    def _scan(self, primals: Primals, constants: Constants, taped: bool = False) -> Scan:
-        if constants.unroll > 1:
-            return partial(ops.unrolled_scan, factor=constants.unroll)
+    def _select_saved_values(self, state: State) -> Tensors:
+        """Return the state with each delay line cut down to the values that it drops next."""
+        saved = list(state)
+        for index, shift in self.line_shifts.items():
+            saved[index] = state[index][:, -shift:]
+        return saved
+
+    def _shift_lines_back(
+        self, lines: dict[int, tf.Tensor], saved_state: Tensors, valid: Mask
+    ) -> dict[int, tf.Tensor]:
+        """Return the delay lines before a time step, given them after it and what they dropped."""
+        previous = {}
+        for index, line in lines.items():
+            shifted = tf.concat([line[:, self.line_shifts[index] :], saved_state[index]], 1)
+            previous[index] = masks.select(valid, shifted, line)
+        return previous
+
+    def _select_scan(
+        self, primals: LoopPrimals, constants: LoopConstants, taped: bool = False
+    ) -> _ScanFn:
+        """Return the form of `ops.scan` that suits the device and the size of the step."""
+        if constants.steps_per_iteration > 1:
+            return partial(ops.unrolled_scan, factor=constants.steps_per_iteration)
         scan = partial(ops.scan, length=constants.length, taped=taped)
-        if taped or not (self.built_in and _is_light(primals) and device.is_compiling_for_cpu()):
+        is_fusable = self.is_built_in and _fits_one_kernel(primals)
+        if taped or not is_fusable or not device.is_compiling_for_cpu():
             return scan
-        # Launching each operation of such a step takes longer than its arithmetic.
-        return lambda *args, **options: _compat.as_one_kernel(partial(scan, *args, **options))
 
-    def _kept(self, state: State) -> Tensors:
-        return [x[:, -self.lines[i] :] if i in self.lines else x for i, x in enumerate(state)]
+        # Launching each operation of so small a step takes longer than its arithmetic.
+        def scan_as_one_kernel(*args: Any, **kwargs: Any) -> tuple[Any, Tensors]:
+            return _compat.as_one_kernel(partial(scan, *args, **kwargs))
+
+        return scan_as_one_kernel
 
 
-class _Replay:
-    """Stands in for `weights.dot`: returns the kept results, and notes the left operands."""
+class _ProductReplay:
+    """A `ProductFn` that returns the saved results in order, and records its left operands.
 
-    def __init__(self, kept: Tensors, transposes: dict[WeightSlice, Multiplier]) -> None:
-        self.kept, self.transposes = kept, transposes
+    The gradient reaches the operand, `plus` and the saved result, but not the matrix.
+    """
+
+    def __init__(
+        self, products: Tensors, multiply_by_transpose: dict[WeightSlice, _MultiplyFn]
+    ) -> None:
+        self._products = products
+        self._multiply_by_transpose = multiply_by_transpose
         self.operands: Tensors = []
 
     def __call__(self, x: tf.Tensor, matrix: WeightSlice, plus: tf.Tensor | None) -> tf.Tensor:
         @tf.custom_gradient
-        def product(result: tf.Tensor, x: tf.Tensor, plus: tf.Tensor) -> object:
-            def gradient(d: tf.Tensor) -> object:
-                return d, self.transposes[matrix](d), d
+        def replay(product: tf.Tensor, x: tf.Tensor, plus: tf.Tensor) -> object:
+            def gradient(d_product: tf.Tensor) -> object:
+                d_x = self._multiply_by_transpose[matrix](d_product)
+                return d_product, d_x, d_product
 
-            return result, gradient
+            return product, gradient
 
-        result = self.kept[len(self.operands)]
+        product = self._products[len(self.operands)]
         self.operands.append(x)
         if plus is None:
-            plus = tf.zeros_like(result)
-        elif plus.shape != result.shape:
-            plus = tf.broadcast_to(plus, tf.shape(result))
-        return product(result, x, plus)
+            plus = tf.zeros_like(product)
+        elif plus.shape != product.shape:
+            plus = tf.broadcast_to(plus, tf.shape(product))
+        return replay(product, x, plus)
 
 
-def _is_light(primals: Primals) -> bool:
-    """Whether a step is one row, and too small for XLA to hand any of it to a library."""
-    shapes = [x.shape for x in (*primals.state, *primals.values)]
-    return primals.state[0].shape[0] == 1 and all(
-        s.is_fully_defined() and s.num_elements() < _LARGE and max(s, default=0) <= _WIDE
-        for s in shapes
-    )
+def _fits_one_kernel(primals: LoopPrimals) -> bool:
+    """Return whether the batch size is one, and XLA would hand none of the step to a library."""
+
+    def is_small(shape: tf.TensorShape) -> bool:
+        return (
+            shape.is_fully_defined()
+            and shape.num_elements() < _LARGE_MATRIX_SIZE
+            and max(shape, default=0) <= _MAX_FUSED_AXIS_SIZE
+        )
+
+    batch_size = primals.state[0].shape[0]
+    return batch_size == 1 and all(is_small(x.shape) for x in (*primals.state, *primals.values))
 
 
-def _multiplier(matrix: tf.Tensor, taped: bool = False) -> Multiplier:
-    """`x -> x @ matrix`, for use at every step."""
-    if taped or matrix.shape.num_elements() < _LARGE or not device.is_compiling_for_cpu():
+def _make_multiply_fn(matrix: tf.Tensor, taped: bool = False) -> _MultiplyFn:
+    """Return the function `x -> x @ matrix`, in the form that is fastest within a loop."""
+    is_large = matrix.shape.num_elements() >= _LARGE_MATRIX_SIZE
+    if taped or not is_large or not device.is_compiling_for_cpu():
         return lambda x: tf.matmul(x, matrix)
-    # A CPU repacks the right operand of each product, so that had better be the smaller one.
-    left, barrier = tf.transpose(matrix), _compat.optimization_barrier
-    return lambda x: tf.transpose(barrier(tf.matmul(left, x, transpose_b=True)))
+
+    # A CPU repacks the right operand of each product, so the large matrix goes on the left.
+    transposed = tf.transpose(matrix)
+
+    def multiply_transposed(x: tf.Tensor) -> tf.Tensor:
+        product = tf.matmul(transposed, x, transpose_b=True)
+        return tf.transpose(_compat.optimization_barrier(product))
+
+    return multiply_transposed
 
 
-def _first(stack: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
+def _is_among_first(stack: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
+    """Return a mask along the leading axis of `stack` that is True at its first `count` items."""
     return tf.range(tf.shape(stack)[0]) < count
+
+
+def _index_by_identity(tensors: Tensors, wanted: tf.Tensor) -> int:
+    return next(index for index, tensor in enumerate(tensors) if tensor is wanted)

@@ -1,4 +1,4 @@
-"""An engine chooses a way for each job. Each entry point of the library names its engine."""
+"""Policies that select an unroll function. Each entry point of the library sets its policy."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,55 +20,83 @@ from keras_rnnbook.ops import device
 
 @dataclass
 class UnrollPolicy:
-    xla: bool = False  # Loops are compiled, so the graph must stay in this process.
-    portable: bool = False  # The graph goes into a file: no gradients and no assertions.
+    """Selects the fastest unroll function that suits where the graph will run.
 
-    def select_unroll(self, job: UnrollInputs) -> unrolls.UnrollFn:
-        cell, (_, steps, width) = job.cell, job.x.shape
-        if steps == 1:
+    Attributes:
+        xla: Whether XLA compiles the time loops. The graph must then stay in this process.
+        portable: Whether the graph goes into a file, and so may hold no gradient or assertion.
+    """
+
+    xla: bool = False
+    portable: bool = False
+
+    def select_unroll(self, inputs: UnrollInputs) -> unrolls.UnrollFn:
+        """Return the function to call on these inputs."""
+        if inputs.x.shape[1] == 1:
             return unrolls.single_step_unroll
-        tapped = has_delay_line_step(cell) and output_state_index(cell) is not None
-        if tapped and effective_recurrence_kind(cell, width) == "none":
+        if _is_convolution(inputs):
             return unrolls.convolution_unroll
-        if self.xla and is_linear(cell) and device.has_gpu():  # On a CPU the loop measures faster.
+        # On a CPU the loop is faster than the parallel scan.
+        if self.xla and is_linear(inputs.cell) and device.has_gpu():
             return unrolls.parallel_unroll
-        loop = partial(unrolls.dynamic_unroll, xla=self.xla, bare=self.portable)
-        count = sharding.count_shards(job) if self.xla else 1
-        return partial(sharding.sharded_unroll, way=loop, shards=count) if count > 1 else loop
+        unroll = partial(unrolls.dynamic_unroll, xla=self.xla, forward_only=self.portable)
+        num_shards = sharding.count_shards(inputs) if self.xla else 1
+        if num_shards > 1:
+            return partial(sharding.sharded_unroll, unroll=unroll, num_shards=num_shards)
+        return unroll
 
 
 class StaticUnrollPolicy(UnrollPolicy):
-    """Writes each step out, for where a loop cannot go. The length must be known."""
+    """Writes out each time step, for a graph that may hold no loop. The length must be static."""
 
-    def select_unroll(self, job: UnrollInputs) -> unrolls.UnrollFn:
-        way = super().select_unroll(job)
-        return (
-            way
-            if way in (unrolls.single_step_unroll, unrolls.convolution_unroll)
-            else unrolls.static_unroll
-        )
+    def select_unroll(self, inputs: UnrollInputs) -> unrolls.UnrollFn:
+        unroll = super().select_unroll(inputs)
+        if unroll in (unrolls.single_step_unroll, unrolls.convolution_unroll):
+            return unroll
+        return unrolls.static_unroll
 
 
-COMPILED, PLAIN, PORTABLE = UnrollPolicy(xla=True), UnrollPolicy(), UnrollPolicy(portable=True)
-# Keras has no way to pass an argument down through a model to its layers.
-_chosen: ContextVar[UnrollPolicy | None] = ContextVar("engine", default=None)
+COMPILED = UnrollPolicy(xla=True)
+PLAIN = UnrollPolicy()
+PORTABLE = UnrollPolicy(portable=True)
+
+# Keras cannot pass an argument down through a model to its layers, so this variable does.
+_active_policy: ContextVar[UnrollPolicy | None] = ContextVar("unroll_policy", default=None)
 
 
 @contextmanager
-def use_policy(engine: UnrollPolicy) -> Iterator[None]:
-    token = _chosen.set(engine)
+def use_policy(policy: UnrollPolicy) -> Iterator[None]:
+    """Make every recurrent layer that is called within the block follow `policy`."""
+    token = _active_policy.set(policy)
     try:
         yield
     finally:
-        _chosen.reset(token)
+        _active_policy.reset(token)
 
 
 def policy_for(model: keras.Layer | None) -> UnrollPolicy:
-    """For running a model in this process."""
-    return COMPILED if _compat.xla_is_supported() and not _compat.xla_is_disabled(model) else PLAIN
+    """Return the policy for running a model in this process."""
+    if _compat.xla_is_supported() and not _compat.xla_is_disabled(model):
+        return COMPILED
+    return PLAIN
 
 
 def current_policy() -> UnrollPolicy:
-    """In someone else's code, a trace that no tape records may be Keras's `model.export()`."""
-    stays_here = tf.executing_eagerly() or _compat.tape_is_recording()
-    return _chosen.get() or (policy_for(_compat.outermost_layer()) if stays_here else PLAIN)
+    """Return the policy that `use_policy` has set, or else one that is safe for the caller."""
+    policy = _active_policy.get()
+    if policy is not None:
+        return policy
+    if tf.executing_eagerly() or _compat.tape_is_recording():
+        return policy_for(_compat.outermost_layer())
+    # A trace that no tape records may be Keras's `model.export()`, whose graph leaves the process.
+    return PLAIN
+
+
+def _is_convolution(inputs: UnrollInputs) -> bool:
+    """Return whether the cell's output is a function of a fixed window of its inputs."""
+    cell = inputs.cell
+    return (
+        has_delay_line_step(cell)
+        and output_state_index(cell) is not None
+        and effective_recurrence_kind(cell, inputs.x.shape[2]) == "none"
+    )

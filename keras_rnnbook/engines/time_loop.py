@@ -1,175 +1,273 @@
-"""The time loop: joins the two passes by a custom gradient, on a few padded lengths."""
+"""The time loop: it pads sequences to a few lengths, and joins its passes by a custom gradient."""
 
 import re
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from keras_rnnbook import _compat, ops
-from keras_rnnbook._types import Tensors
+from keras_rnnbook._types import State, Tensors, Values
 from keras_rnnbook.cells.base import Cell, delay_line_shifts
 from keras_rnnbook.cells.stacked import is_built_in
-from keras_rnnbook.engines.loop_passes import Constants, Ends, Passes, Plan, Primals, Step, Unpacked
-from keras_rnnbook.engines.types import UnrollInputs
-from keras_rnnbook.ops import (
-    WeightSlice,
-    densify_gradients,
-    device,
-    flatten,
-    map_tensors,
-    masks,
-    swap_batch_time,
-    unflatten,
+from keras_rnnbook.engines.loop_passes import (
+    LoopConstants,
+    LoopOutputs,
+    LoopPasses,
+    LoopPrimals,
+    LoopStep,
+    SavedActivations,
+    StepAnalysis,
 )
+from keras_rnnbook.engines.types import UnrollInputs
+from keras_rnnbook.ops import WeightSlice, densify_gradients, device, flatten, masks, unflatten
 
-# Steps that a GPU takes in each trip of its loop. They share the kernels that read and write rows.
-_GPU_UNROLL = 8
+# On a GPU, the time steps of one iteration share the kernels that read and write the sequences.
+_GPU_STEPS_PER_ITERATION = 8
+_RANDOM_OPERATION = re.compile("Random|^Rng|TruncatedNormal|Multinomial")
+
+
+class _PassFunctions(NamedTuple):
+    """The two methods of a `LoopPasses`, either as they are or compiled."""
+
+    forward: Callable[..., Any]
+    backward: Callable[..., Any]
 
 
 class TimeLoop:
-    """Runs one step function over time-major sequences, and keeps what is compiled for it."""
+    """Runs one step function over time-major sequences, and keeps what is compiled for it.
+
+    Args:
+        step: The function of one time step.
+        output_index: The index of the state tensor that is the output.
+        cell: The cell that `step` runs.
+        example_primals: Tensors of the widths and dtypes that the loop will get.
+        example_noise: The same for the noise samples.
+    """
 
     def __init__(
-        self, step: Step, output: int, cell: Cell, example: Primals, draws: Tensors
+        self,
+        step: LoopStep,
+        output_index: int,
+        cell: Cell,
+        example_primals: LoopPrimals,
+        example_noise: Tensors,
     ) -> None:
-        plan = _plan(step, example, draws)
-        self._passes = passes = Passes(
-            step, output, delay_line_shifts(cell), plan, is_built_in(cell)
+        analysis = _analyze_step(step, example_primals, example_noise)
+        self._passes = LoopPasses(
+            step, output_index, delay_line_shifts(cell), analysis, is_built_in(cell)
         )
-        self._plain: list[Any] = [passes.forward, passes.backward]
-        xla = {"jit_compile": True, "reduce_retracing": True}
-        self._compiled = [_compat.function(f, **xla) for f in self._plain]
+        self._plain = _PassFunctions(self._passes.forward, self._passes.backward)
+        self._compiled = _PassFunctions(
+            _compat.function(self._passes.forward, jit_compile=True, reduce_retracing=True),
+            _compat.function(self._passes.backward, jit_compile=True, reduce_retracing=True),
+        )
 
-    def bare(self, primals: Primals, constants: Constants, taped: bool = False) -> Ends:
-        """The forward pass alone, with no padding and no gradient of its own."""
-        state, stacks = self._passes.forward(primals, constants, False, taped)
-        return self._passes.unpack(state, stacks, constants.return_sequences, False)[0]
+    def run(
+        self, primals: LoopPrimals, noise_samples: Tensors, inputs: UnrollInputs, xla: bool
+    ) -> LoopOutputs:
+        """Run the loop with its custom gradient. `inputs` gives the mask and the mode."""
+        projected = primals.projected
+        padded_length, constants = _plan_padding(projected, noise_samples, inputs, xla)
+        if padded_length is not None:
+            primals = primals._replace(projected=ops.pad_to(projected, padded_length, axis=0))
+        is_empty = projected.shape[0] == 0
+        functions = self._compiled if xla or is_empty else self._plain
+        outputs, state = self._run_with_gradient(
+            functions, primals, constants, save_activations=inputs.context.training
+        )
 
-    def __call__(self, primals: Primals, draws: Tensors, job: UnrollInputs, xla: bool) -> Ends:
-        inputs, steps = primals.inputs, primals.inputs.shape[0]
-        size, constants = _shape_for_device(inputs, draws, job, xla)
-        if padded := size is not None:
-            primals = primals._replace(inputs=ops.pad_to(inputs, size, axis=0))
-        functions = self._compiled if xla or steps == 0 else self._plain
-        outputs, state = self._differentiable(functions, primals, constants, job.context.training)
-        for after, before in zip(state, primals.state, strict=True):
-            after.set_shape(before.shape)
+        for final, initial in zip(state, primals.state, strict=True):
+            final.set_shape(initial.shape)
         if outputs is not None:
-            outputs = outputs[: tf.shape(inputs)[0]] if padded else outputs
-            outputs.set_shape([*inputs.shape[:2], state[self._passes.output].shape[1]])
-        return Ends(outputs, state)
+            if padded_length is not None:
+                outputs = outputs[: tf.shape(projected)[0]]
+            output_size = state[self._passes.output_index].shape[1]
+            outputs.set_shape([*projected.shape[:2], output_size])
+        return LoopOutputs(outputs, state)
 
-    def _differentiable(
-        self, functions: Sequence[Any], primals: Primals, constants: Constants, keep: bool
-    ) -> Ends:
-        """Unless it is to `keep` its trace, it pays with a second pass if it is differentiated."""
-        shape = Ends(0 if constants.return_sequences else None, primals.state)
+    def run_forward_only(
+        self, primals: LoopPrimals, constants: LoopConstants, taped: bool = False
+    ) -> LoopOutputs:
+        """Run the forward pass alone, with no padding and no custom gradient.
 
-        def forward(flat: object, keep: bool) -> Unpacked:
-            state, stacks = functions[0](unflatten(primals, _detach(flat)), constants, keep)
-            return self._passes.unpack(state, stacks, constants.return_sequences, keep)
+        `taped` says whether a gradient tape will differentiate the loop itself.
+        """
+        state, stacks = self._passes.forward(primals, constants, save=False, taped=taped)
+        outputs, _ = self._passes.unpack(state, stacks, constants.return_sequences, save=False)
+        return outputs
+
+    def _run_with_gradient(
+        self,
+        functions: _PassFunctions,
+        primals: LoopPrimals,
+        constants: LoopConstants,
+        save_activations: bool,
+    ) -> LoopOutputs:
+        """Run the forward pass, with the backward pass as its gradient.
+
+        Without `save_activations` the forward pass is cheaper, but a gradient has to repeat it.
+        """
+        # `tf.custom_gradient` takes and returns flat lists, and these say how they are nested. The
+        # arguments of the backward pass are the primals, and then the cotangents of the outputs.
+        output_structure = LoopOutputs(0 if constants.return_sequences else None, primals.state)
+        backward_structure = (primals, output_structure)
+
+        def run_forward(tensors: object, save: bool) -> tuple[LoopOutputs, SavedActivations]:
+            detached = unflatten(primals, _stop_gradients(tensors))
+            state, stacks = functions.forward(detached, constants, save)
+            return self._passes.unpack(state, stacks, constants.return_sequences, save)
 
         @tf.custom_gradient
-        def run(*flat: tf.Tensor) -> object:
-            result, trace = forward(flat, keep)
+        def forward(*flat_primals: tf.Tensor) -> object:
+            outputs, saved = run_forward(flat_primals, save_activations)
 
             @tf.custom_gradient
-            def gradient(*both: tf.Tensor) -> object:
+            def backward(*arguments: tf.Tensor) -> object:
                 _refuse_forward_mode()
-                at, d = unflatten((primals, shape), _detach(both))
-                kept = trace if keep else forward(at, True)[1]
-                if self._passes.plan.added_width:  # Then the inputs need not outlive the pass.
-                    at = at._replace(inputs=None)
-                first = tf.nest.flatten(functions[1](at, constants, kept, d))
-                for g, primal in zip(first, flat, strict=True):
-                    g.set_shape(primal.shape)
-                return first, lambda *dd: second(both, dd)
+                point, cotangents = unflatten(backward_structure, _stop_gradients(arguments))
+                activations = saved
+                if not save_activations:
+                    _, activations = run_forward(point, save=True)
+                if self._passes.analysis.added_input_width:
+                    # The pass does not read the inputs then, so their memory can be freed.
+                    point = point._replace(projected=None)
+                gradients = functions.backward(point, constants, activations, cotangents)
+                flat_gradients = tf.nest.flatten(gradients)
+                for gradient, primal in zip(flat_gradients, flat_primals, strict=True):
+                    gradient.set_shape(primal.shape)
 
-            return flatten(result), lambda *d: gradient(*flat, *map(tf.convert_to_tensor, d))
+                def second_order(*d_gradients: tf.Tensor) -> Sequence[tf.Tensor]:
+                    return self._differentiate_backward_pass(
+                        backward_structure, constants, arguments, d_gradients
+                    )
 
-        def second(both: Sequence[tf.Tensor], dd: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
-            """The gradient of the gradient, by two tapes over the plain loop."""
-            _refuse_forward_mode()
-            with tf.GradientTape() as outer:
-                outer.watch(both)
-                at, d = unflatten((primals, shape), both)
-                with tf.GradientTape() as inner:
-                    inner.watch(at)
-                    result = self.bare(at, constants._replace(unroll=1), taped=True)
-                first = densify_gradients(inner.gradient(flatten(result), at, flatten(d)), at)
-            return densify_gradients(outer.gradient(flatten(first), both, list(dd)), both)
+                return flat_gradients, second_order
 
-        return unflatten(shape, run(*flatten(primals)))
+            def first_order(*cotangents: tf.Tensor) -> Tensors:
+                return backward(*flat_primals, *map(tf.convert_to_tensor, cotangents))
+
+            return flatten(outputs), first_order
+
+        return unflatten(output_structure, forward(*flatten(primals)))
+
+    def _differentiate_backward_pass(
+        self,
+        structure: tuple[LoopPrimals, LoopOutputs],
+        constants: LoopConstants,
+        arguments: Sequence[tf.Tensor],
+        d_gradients: Sequence[tf.Tensor],
+    ) -> Sequence[tf.Tensor]:
+        """Return the gradient of the gradient, by two tapes over the plain loop."""
+        _refuse_forward_mode()
+        constants = constants._replace(steps_per_iteration=1)
+        with tf.GradientTape() as outer_tape:
+            outer_tape.watch(arguments)
+            primals, cotangents = unflatten(structure, arguments)
+            with tf.GradientTape() as inner_tape:
+                inner_tape.watch(primals)
+                outputs = self.run_forward_only(primals, constants, taped=True)
+            gradients = inner_tape.gradient(flatten(outputs), primals, flatten(cotangents))
+            gradients = densify_gradients(gradients, primals)
+        second_order = outer_tape.gradient(flatten(gradients), arguments, list(d_gradients))
+        return densify_gradients(second_order, arguments)
 
 
-def _shape_for_device(
-    inputs: tf.Tensor, draws: Tensors, job: UnrollInputs, xla: bool
-) -> tuple[tf.Tensor | int | None, Constants]:
-    """The length to pad to, if any, and how the loop is to get past the padding.
+def find_random_operations(operation_types: Iterable[str]) -> list[str]:
+    """Return, in order, those types of TensorFlow operation that sample random numbers."""
+    return sorted(name for name in operation_types if _RANDOM_OPERATION.search(name))
 
-    A CPU stops at the last valid step. A GPU would then ask the host after every step whether to
-    go on, so it runs to the end under a mask.
+
+def _plan_padding(
+    projected: tf.Tensor, noise_samples: Tensors, inputs: UnrollInputs, xla: bool
+) -> tuple[tf.Tensor | int | None, LoopConstants]:
+    """Return the length to pad to, or None, and the constants that make the loop skip the padding.
+
+    A CPU stops after the last valid time step. A GPU would then ask the host after every time
+    step whether to go on, so it runs to the end under a mask.
     """
-    mask, steps, length = job.context.mask, inputs.shape[0], tf.shape(inputs)[0]
-    size, stop, unroll = None, None, 1
-    if (xla and (steps is None or tf.executing_eagerly())) or steps == 0:
-        size, stop = ops.bucket_length(length if steps is None else steps), length
+    mask = inputs.context.mask
+    static_length = projected.shape[0]
+    length = tf.shape(projected)[0]
+    padded_length = None
+    stop = None
+    steps_per_iteration = 1
+
+    length_can_vary = static_length is None or tf.executing_eagerly()
+    if (xla and length_can_vary) or static_length == 0:
+        padded_length = ops.bucket_length(length if static_length is None else static_length)
+        stop = length
+
     if xla and device.has_gpu():
-        stop, unroll = None, _GPU_UNROLL
-        if size is None and steps % unroll:
-            size = steps + -steps % unroll
-        mask = mask if size is None else masks.materialize(mask, job.x)
+        stop = None
+        steps_per_iteration = _GPU_STEPS_PER_ITERATION
+        if padded_length is None and static_length % steps_per_iteration:
+            padded_length = static_length + (-static_length) % steps_per_iteration
+        if padded_length is not None:
+            mask = masks.materialize(mask, inputs.x)
     elif xla and mask is not None:
         stop = tf.maximum(tf.reduce_max(masks.end_positions(mask)), 0)
-    mask = mask if mask is None or size is None else ops.pad_to(mask, size)
-    return size, Constants(draws, swap_batch_time(mask), stop, job.return_sequences, unroll)
+
+    if mask is not None and padded_length is not None:
+        mask = ops.pad_to(mask, padded_length)
+    constants = LoopConstants(
+        noise_samples, ops.swap_batch_time(mask), stop, inputs.return_sequences, steps_per_iteration
+    )
+    return padded_length, constants
 
 
-def random_operations(kinds: Iterable[str]) -> list[str]:
-    return sorted(filter(re.compile("Random|^Rng|TruncatedNormal|Multinomial").search, kinds))
+def _analyze_step(step: LoopStep, primals: LoopPrimals, noise_samples: Tensors) -> StepAnalysis:
+    """Trace the step to learn how it uses its weights and its input, and check that it is pure."""
+    analyses: list[StepAnalysis] = []  # TensorFlow may trace a function more than once.
 
-
-def _plan(step: Step, example: Primals, draws: Tensors) -> Plan:
-    """Traces the step to learn how it uses its weights and its input."""
-    plans: list[Plan] = []  # TensorFlow may trace a function more than once.
-
-    def probe(projected: tf.Tensor, state: Tensors, values: Tensors, draws: Tensors) -> None:
+    def analyze(projected: tf.Tensor, state: State, values: Values, noise_samples: Tensors) -> None:
         matrices: list[WeightSlice] = []
 
+        # This leaves out the uses that `weights.dot` accounts for, so that only others remain.
         def product(x: tf.Tensor, matrix: WeightSlice, plus: tf.Tensor | None) -> tf.Tensor:
             matrices.append(matrix)
-            plus = None if plus is projected else plus
+            if plus is projected:
+                plus = None
             return ops.affine(x, tf.stop_gradient(matrix.read(values)), plus)
 
-        # Not by a tape, which would see nothing if the caller has paused recording.
-        after = tf.identity_n(step(values, draws, projected, state, product))
-        added = not projected.consumers() and projected.dtype == state[0].dtype
-        gradients = tf.gradients(after, values) if values else []
-        direct = [i for i, gradient in enumerate(gradients) if gradient is not None]
-        plans.append(Plan(matrices, direct, projected.shape[-1] if added else None))
+        next_state = tf.identity_n(step(values, noise_samples, projected, state, product))
+        is_only_added = not projected.consumers() and projected.dtype == state[0].dtype
+        added_input_width = projected.shape[-1] if is_only_added else None
+        # A tape would see nothing here if the caller has paused recording.
+        gradients = tf.gradients(next_state, values) if values else []
+        direct_weights = [i for i, gradient in enumerate(gradients) if gradient is not None]
+        analyses.append(StepAnalysis(matrices, direct_weights, added_input_width))
 
-    def rows(x: tf.Tensor) -> tf.TensorSpec:
+    def one_step_spec(x: tf.Tensor) -> tf.TensorSpec:
         return tf.TensorSpec([None, x.shape[-1]], x.dtype)
 
-    values = list(map(tf.TensorSpec.from_tensor, example.values))
-    specs = rows(example.inputs), map_tensors(rows, example.state), values, map_tensors(rows, draws)
-    kinds = _compat.operation_types(_compat.function(probe).get_concrete_function(*specs))
-    if random := random_operations(kinds):
+    traced = _compat.function(analyze).get_concrete_function(
+        one_step_spec(primals.projected),
+        ops.map_tensors(one_step_spec, primals.state),
+        [tf.TensorSpec.from_tensor(value) for value in primals.values],
+        ops.map_tensors(one_step_spec, noise_samples),
+    )
+    random_operations = find_random_operations(_compat.operation_types(traced))
+    if random_operations:
         raise ValueError(
             "Expected a cell's `step` to be a pure function, as the backward pass runs it again. "
-            f"It draws random numbers: {random}. Use the cell's `dropout` and "
+            f"It draws random numbers: {random_operations}. Use the cell's `dropout` and "
             "`recurrent_dropout` instead."
         )
-    return plans[-1]
+    return analyses[-1]
 
 
 def _refuse_forward_mode() -> None:
-    """Forward mode runs a custom gradient with all tapes blinded, and would get zeros from ours."""
+    """Raise an error under a `ForwardAccumulator`.
+
+    Forward mode runs a custom gradient with all tapes paused. The backward pass uses a tape, and
+    would silently return zeros.
+    """
+    x = tf.constant(0.0)
     with tf.GradientTape() as tape:
-        tape.watch(probe := tf.constant(0.0))
-        result = -probe
-    if tape.gradient(result, probe) is None:
+        tape.watch(x)
+        y = -x
+    if tape.gradient(y, x) is None:
         raise NotImplementedError(
             "Expected reverse-mode differentiation of a recurrent layer. Received a "
             "`ForwardAccumulator`. Nest two `GradientTape`s instead: they give Jacobian-vector "
@@ -177,6 +275,6 @@ def _refuse_forward_mode() -> None:
         )
 
 
-def _detach(structure: object) -> Tensors:
-    """An open tape would otherwise have TensorFlow differentiate the compiled function too."""
+def _stop_gradients(structure: object) -> Tensors:
+    """Flatten and detach tensors, so that an open tape does not differentiate a compiled pass."""
     return [tf.stop_gradient(x) for x in flatten(structure)]

@@ -1,13 +1,25 @@
-"""The ways to do a job. Where several apply, they give the same numbers."""
+"""The functions that run a cell over time. Where several apply, they give the same numbers."""
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import tensorflow as tf
 
 from keras_rnnbook._types import State, Tensors, Values
-from keras_rnnbook.cells import base, elementwise
-from keras_rnnbook.engines.loop_passes import Constants, Primals
+from keras_rnnbook.cells import elementwise
+from keras_rnnbook.cells.base import (
+    apply_input_dropout,
+    compute_next_state,
+    compute_output,
+    get_noise_sources,
+    get_state_sizes,
+    output_state_index,
+    project_sequence,
+    run_projected_step,
+    run_step,
+)
+from keras_rnnbook.engines.loop_passes import LoopConstants, LoopOutputs, LoopPrimals
 from keras_rnnbook.engines.time_loop import TimeLoop
 from keras_rnnbook.engines.types import UnrollInputs, UnrollResult
 from keras_rnnbook.ops import (
@@ -22,172 +34,248 @@ from keras_rnnbook.ops import (
 )
 
 UnrollFn = Callable[[UnrollInputs], UnrollResult]
+# Takes `(sequences, lengths)` and returns `(outputs, final state)`.
+PackedKernel = Callable[[tf.Tensor, tf.Tensor], tuple[tf.Tensor, State]]
+# Takes `(weights, projected input, state)` and returns the next state.
+_StepFn = Callable[[Weights, tf.Tensor, State], State]
 
 
-def single_step_unroll(job: UnrollInputs) -> UnrollResult:
-    cell, weights, x, before, context, *_ = job
-    x, valid = tf.squeeze(x, 1), None if context.mask is None else tf.squeeze(context.mask, 1)
-    y, after = base.run_step(cell, weights, x, before, valid)
-    y = masks.select(valid, y) if base.output_state_index(cell) is None else y
-    return UnrollResult(tf.expand_dims(y, 1), y, after)
+def single_step_unroll(inputs: UnrollInputs) -> UnrollResult:
+    """Run sequences of one time step, by a plain call of the cell."""
+    mask = inputs.context.mask
+    x = tf.squeeze(inputs.x, 1)
+    valid = None if mask is None else tf.squeeze(mask, 1)
+    output, state = run_step(inputs.cell, inputs.weights, x, inputs.state, valid)
+    if output_state_index(inputs.cell) is None:
+        output = masks.select(valid, output)
+    return UnrollResult(tf.expand_dims(output, 1), output, state)
 
 
-def static_unroll(job: UnrollInputs) -> UnrollResult:
-    """In Python, so that no loop is traced or compiled. It suits a few steps."""
-    cell, weights, x, state, context, *_ = job
-    outputs = [tf.zeros((tf.shape(x)[0], cell.output_size), x.dtype)]
-    if (piece := base.output_state_index(cell)) is not None:
-        outputs = [state[piece]]
-    for t in range(x.shape[1]):
-        valid = None if context.mask is None else context.mask[:, t]
-        y, state = base.run_step(cell, weights, x[:, t], state, valid)
-        outputs.append(masks.select(valid, y, outputs[-1]))
-    return UnrollResult(tf.stack(outputs[1:], axis=1), outputs[-1], state)
-
-
-def packed_unroll(
-    job: UnrollInputs, kernel: Callable[[tf.Tensor, tf.Tensor], tuple[tf.Tensor, State]]
-) -> UnrollResult:
-    """By a kernel that knows no masks, `(sequences, lengths) -> (outputs, state)`.
-
-    It gets each row's valid steps at the row's front, and may leave the output's piece None.
-    """
-    cell, weights, x, before, context, *_ = job
-    x, mask, i = (
-        base.apply_input_dropout(cell, weights, x),
-        context.mask,
-        base.output_state_index(cell) or 0,
-    )
-    lengths = masks.lengths(masks.materialize(mask, x))
-    y, after = kernel(x if mask is None else masks.pack(x, mask), lengths)
-    if after[i] is None:
-        after[i] = tf.squeeze(masks.output_after(y, before[i], lengths[:, None]), 1)
-    y = y if mask is None else masks.output_after(y, before[i], masks.cumulative_lengths(mask))
-    y.set_shape([*x.shape[:2], cell.output_size])
-    return UnrollResult(y, after[i], after)
-
-
-def convolution_unroll(job: UnrollInputs) -> UnrollResult:
-    """All steps at once, for a cell whose delay lines are all fed from the input."""
-    cell, lines = job.cell, job.cell.delay_lines
-
-    def kernel(x: tf.Tensor, lengths: tf.Tensor) -> tuple[tf.Tensor, State]:
-        signals = tf.split(x, [line.channels for line in lines], 2) if lines[1:] else [x]
-        parts = zip(lines, job.state[1:], signals, strict=True)
-        runs = [line.read_sequence(past, signal, lengths) for line, past, signal in parts]
-        y = cell.respond(
-            job.weights, merge_leading_axes(tf.concat([t for taps, _ in runs for t in taps], 2))
-        )
-        y = tf.reshape(y, [tf.shape(x)[0], tf.shape(x)[1], cell.units])
-        return y, [None, *(past for _, past in runs)]
-
-    return packed_unroll(job, kernel)
-
-
-def dynamic_unroll(job: UnrollInputs, xla: bool = False, bare: bool = False) -> UnrollResult:
-    """Step after step: compiled if `xla`, and with no gradient if `bare`."""
-    cell, weights, x, state, context, return_sequences, programs = job
-    x = swap_batch_time(base.apply_input_dropout(cell, weights, x))
-    projected, widths = base.project_sequence(cell, weights, x), base.get_state_sizes(cell)
-    noises = tuple(
-        n for n in base.get_noise_sources(cell, x.shape[-1]) if n in context.noise_samples
-    )
-    draws, variables = [context.noise_samples[n] for n in noises], weights.variables
-    count, piece = len(state), base.output_state_index(cell)
-    # The read-out is the only product of an element-wise cell, so it is left for after the loop.
-    if later := piece is None and cell.recurrence_kind == "elementwise":
-        state, piece = [tf.concat(state, 1)], 0
-    elif piece is None:  # It rides along as one more piece, so masked steps hold it too.
-        state, piece = [*state, tf.zeros((tf.shape(x)[1], cell.output_size), x.dtype)], count
-
-    def step(values: Values, draws: Tensors, x: tf.Tensor, state: State, dot: ProductFn) -> State:
-        bound = Weights(variables, values, dict(zip(noises, draws, strict=True)), dot)
-        if later:
-            return [
-                tf.concat(base.compute_next_state(cell, bound, x, tf.split(state[0], widths, 1)), 1)
-            ]
-        y, after = base.run_projected_step(cell, bound, x, state[:count])
-        return [*after, y] if piece == count else after
-
-    primals = Primals(projected, state, list(weights.values))
-    key = noises, projected.shape[-1], projected.dtype
-    run = programs.get(key, lambda: TimeLoop(step, piece, cell, primals, draws))
-    if bare:
-        y, after = run.bare(
-            primals, Constants(draws, swap_batch_time(context.mask), None, return_sequences)
-        )
+def static_unroll(inputs: UnrollInputs) -> UnrollResult:
+    """Run the time steps in a Python loop, so that the graph holds none. It suits a few steps."""
+    cell = inputs.cell
+    mask = inputs.context.mask
+    state = inputs.state
+    index = output_state_index(cell)
+    if index is None:
+        last = tf.zeros((tf.shape(inputs.x)[0], cell.output_size), inputs.x.dtype)
     else:
-        y, after = run(primals, draws, job, xla and cell.supports_jit)
-    if later:
-        states = None if y is None else tf.split(y, widths, 2)
-        return _read_out(job, projected, states, tf.split(after[0], widths, 1))
-    return UnrollResult(
-        swap_batch_time(y), after[piece], after[:count]
-    )  # swapped here, as XLA transposes slowly
+        last = state[index]
+    outputs = []
+    for t in range(inputs.x.shape[1]):
+        valid = None if mask is None else mask[:, t]
+        output, state = run_step(cell, inputs.weights, inputs.x[:, t], state, valid)
+        last = masks.select(valid, output, last)
+        outputs.append(last)
+    return UnrollResult(tf.stack(outputs, axis=1), last, state)
 
 
-def parallel_unroll(job: UnrollInputs) -> UnrollResult:
-    """By a scan of logarithmic depth, for an element-wise cell that is linear in its state."""
-    cell, weights, x, before, context, _, programs = job
-    programs.get("claims", lambda: elementwise.map_weights_to_units(cell, x.shape[-1]))
-    projected = base.project_sequence(cell, weights, base.apply_input_dropout(cell, weights, x))
-    a, b = elementwise.linear_coefficients(
-        cell, _for_each_step(weights, x, 1), merge_leading_axes(projected)
-    )
+def packed_unroll(inputs: UnrollInputs, kernel: PackedKernel) -> UnrollResult:
+    """Run a kernel that knows sequence lengths but no masks.
 
-    def stacked(pieces: State) -> tf.Tensor:
-        return tf.cast(
-            tf.stack([split_leading_axis(piece, x) for piece in pieces], 2),
-            accumulation_dtype(x.dtype),
-        )
+    The kernel gets each batch element's valid time steps at its front. In the final state it may
+    put None in the place of the output.
+    """
+    cell = inputs.cell
+    mask = inputs.context.mask
+    index = output_state_index(cell) or 0
+    initial_output = inputs.state[index]
 
-    a, b = tf.stack(list(map(stacked, a)), 2), stacked(b)
-    a = masks.select(context.mask, a, tf.eye(len(before), dtype=a.dtype)[..., None])
-    # The state comes in as one more step, the first.
-    a = tf.pad(a, [[0, 0], [1, 0], [0, 0], [0, 0], [0, 0]])
-    start = tf.cast(tf.stack(before, 1), b.dtype)[:, None]
-    h = tf.cast(linear_scan(a, tf.concat([start, masks.select(context.mask, b)], 1)), x.dtype)
-    states, after = tf.unstack(h[:, 1:], axis=2), tf.unstack(h[:, -1], axis=1)
-    if (piece := base.output_state_index(cell)) is not None:
-        return UnrollResult(states[piece], after[piece], after)
-    states = list(map(swap_batch_time, states)) if job.return_sequences else None
-    return _read_out(job, swap_batch_time(projected), states, after)
+    x = apply_input_dropout(cell, inputs.weights, inputs.x)
+    lengths = masks.lengths(masks.materialize(mask, x))
+    outputs, state = kernel(x if mask is None else masks.pack(x, mask), lengths)
+    if state[index] is None:
+        state[index] = tf.squeeze(masks.output_after(outputs, initial_output, lengths[:, None]), 1)
+    if mask is not None:
+        outputs = masks.output_after(outputs, initial_output, masks.cumulative_lengths(mask))
+    outputs.set_shape([*x.shape[:2], cell.output_size])
+    return UnrollResult(outputs, state[index], state)
 
 
-def _read_out(
-    job: UnrollInputs, projected: tf.Tensor, states: State | None, after: State
+def convolution_unroll(inputs: UnrollInputs) -> UnrollResult:
+    """Run all time steps at once, for a cell whose delay lines are all fed from the input."""
+    cell = inputs.cell
+    lines = cell.delay_lines
+
+    def convolve(x: tf.Tensor, lengths: tf.Tensor) -> tuple[tf.Tensor, State]:
+        signals = tf.split(x, [line.channels for line in lines], 2) if len(lines) > 1 else [x]
+        taps = []
+        line_states = []
+        for line, line_state, signal in zip(lines, inputs.state[1:], signals, strict=True):
+            line_taps, next_line_state = line.read_sequence(line_state, signal, lengths)
+            taps += line_taps
+            line_states.append(next_line_state)
+        outputs = cell.respond(inputs.weights, merge_leading_axes(tf.concat(taps, 2)))
+        outputs = tf.reshape(outputs, [tf.shape(x)[0], tf.shape(x)[1], cell.units])
+        return outputs, [None, *line_states]
+
+    return packed_unroll(inputs, convolve)
+
+
+def dynamic_unroll(
+    inputs: UnrollInputs, xla: bool = False, forward_only: bool = False
 ) -> UnrollResult:
-    """At the last valid step, and at all if their `states` are given. Sequences are time-major."""
-    cell, weights, x, _, context, *_ = job
-    valid = masks.materialize(context.mask, x)
-    ends, rows = masks.end_positions(valid), tf.shape(x)[0]
-    inputs = masks.output_after(x, tf.ones((rows, x.shape[-1]), x.dtype), ends[:, None])[:, 0]
-    latest = cell.project(weights, base.apply_input_dropout(cell, weights, inputs))
-    last = masks.select(ends > 0, base.compute_output(cell, weights, latest, after))
-    if states is None:
-        return UnrollResult(None, last, after)
-    y = base.compute_output(
-        cell,
-        _for_each_step(weights, x, 0),
-        merge_leading_axes(projected),
-        [*map(merge_leading_axes, states)],
+    """Run the time steps in a `tf.while_loop`.
+
+    Args:
+        inputs: The cell and its sequences.
+        xla: Whether to compile the loop, if the cell allows that.
+        forward_only: Whether to leave out the loop's custom gradient, as an exported file must.
+    """
+    cell = inputs.cell
+    # The loop works on time-major sequences, and so does everything up to the result.
+    x = swap_batch_time(apply_input_dropout(cell, inputs.weights, inputs.x))
+    projected = project_sequence(cell, inputs.weights, x)
+    run_loop = partial(_run_time_loop, inputs, projected, xla=xla, forward_only=forward_only)
+    state_sizes = get_state_sizes(cell)
+
+    def step(weights: Weights, projected: tf.Tensor, state: State) -> State:
+        _, next_state = run_projected_step(cell, weights, projected, state)
+        return next_state
+
+    def step_on_joined_state(weights: Weights, projected: tf.Tensor, joined: State) -> State:
+        state = tf.split(joined[0], state_sizes, 1)
+        return [tf.concat(compute_next_state(cell, weights, projected, state), 1)]
+
+    def step_with_output_in_state(weights: Weights, projected: tf.Tensor, state: State) -> State:
+        output, next_state = run_projected_step(cell, weights, projected, state[:-1])
+        return [*next_state, output]
+
+    index = output_state_index(cell)
+    if index is not None:
+        outputs, state = run_loop(step, inputs.state, index)
+        return UnrollResult(swap_batch_time(outputs), state[index], state)
+
+    if cell.recurrence_kind == "elementwise":
+        # The read-out is such a cell's only matrix product, so it is left until after the loop.
+        # The loop's output is the whole state, joined into one tensor.
+        history, (joined,) = run_loop(step_on_joined_state, [tf.concat(inputs.state, 1)], 0)
+        states = None if history is None else tf.split(history, state_sizes, 2)
+        return _read_out_states(inputs, projected, states, tf.split(joined, state_sizes, 1))
+
+    # The read-out is carried as one more state tensor, so that masked time steps repeat it too.
+    initial_output = tf.zeros((tf.shape(x)[1], cell.output_size), x.dtype)
+    outputs, (*state, last) = run_loop(
+        step_with_output_in_state, [*inputs.state, initial_output], len(inputs.state)
     )
-    y = swap_batch_time(split_leading_axis(y, projected))
-    if context.mask is not None:
-        held = masks.output_after(
-            masks.pack(y, valid), tf.zeros_like(last), masks.cumulative_lengths(valid)
-        )
-        y = tf.ensure_shape(held, y.shape)
-    return UnrollResult(y, last, after)
+    return UnrollResult(swap_batch_time(outputs), last, state)
 
 
-def _for_each_step(weights: Weights, x: tf.Tensor, axis: int) -> Weights:
-    """With the rows' draws repeated as in a folded sequence, whose time was this axis."""
+def parallel_unroll(inputs: UnrollInputs) -> UnrollResult:
+    """Run a scan of logarithmic depth, for an element-wise cell that is linear in its state."""
+    cell = inputs.cell
+    x = inputs.x
+    mask = inputs.context.mask
+    # This raises an error if the cell is not as it declares. The cache makes it run only once.
+    inputs.programs.get("verified", lambda: elementwise.map_weights_to_units(cell, x.shape[-1]))
 
-    def repeated(draw: tf.Tensor) -> tf.Tensor:
-        return merge_leading_axes(tf.repeat(tf.expand_dims(draw, axis), tf.shape(x)[1], axis))
+    def stack_state(tensors: State) -> tf.Tensor:
+        """Turn `n` tensors `(batch * time, units)` into one `(batch, time, n, units)`."""
+        stacked = tf.stack([split_leading_axis(tensor, like=x) for tensor in tensors], 2)
+        return tf.cast(stacked, accumulation_dtype(x.dtype))
 
-    own = {
-        noise: repeated(draw) for noise, draw in weights.noise_samples.items() if not noise.per_step
-    }
-    return replace(weights, noise_samples=own)
+    projected = project_sequence(cell, inputs.weights, apply_input_dropout(cell, inputs.weights, x))
+    weights = _repeat_noise_over_time(inputs.weights, x, time_axis=1)
+    factors, offsets = elementwise.linear_coefficients(cell, weights, merge_leading_axes(projected))
+    a = tf.stack([stack_state(row) for row in factors], 2)
+    b = stack_state(offsets)
+
+    # A masked time step is the identity, and the initial state is one more step before the rest.
+    a = masks.select(mask, a, tf.eye(len(inputs.state), dtype=a.dtype)[..., None])
+    a = tf.pad(a, [[0, 0], [1, 0], [0, 0], [0, 0], [0, 0]])
+    initial_state = tf.cast(tf.stack(inputs.state, 1), b.dtype)[:, None]
+    b = tf.concat([initial_state, masks.select(mask, b)], 1)
+    history = tf.cast(linear_scan(a, b), x.dtype)
+    states = tf.unstack(history[:, 1:], axis=2)
+    final_state = tf.unstack(history[:, -1], axis=1)
+
+    index = output_state_index(cell)
+    if index is not None:
+        return UnrollResult(states[index], final_state[index], final_state)
+    time_major = [swap_batch_time(s) for s in states] if inputs.return_sequences else None
+    return _read_out_states(inputs, swap_batch_time(projected), time_major, final_state)
+
+
+def _run_time_loop(
+    inputs: UnrollInputs,
+    projected: tf.Tensor,
+    step: _StepFn,
+    state: State,
+    output_index: int,
+    *,
+    xla: bool,
+    forward_only: bool,
+) -> LoopOutputs:
+    """Run `step` over the time-major `projected`, in the cell's cached `TimeLoop`."""
+    cell = inputs.cell
+    context = inputs.context
+    variables = inputs.weights.variables
+    all_sources = get_noise_sources(cell, inputs.x.shape[-1])
+    sources = tuple(source for source in all_sources if source in context.noise_samples)
+    samples = [context.noise_samples[source] for source in sources]
+
+    # The cache keeps this function, so every tensor that it uses must be an argument.
+    def loop_step(
+        values: Values, samples: Tensors, projected: tf.Tensor, state: State, product: ProductFn
+    ) -> State:
+        weights = Weights(variables, values, dict(zip(sources, samples, strict=True)), product)
+        return step(weights, projected, state)
+
+    primals = LoopPrimals(projected, state, list(inputs.weights.values))
+    key = (sources, projected.shape[-1], projected.dtype)
+    loop = inputs.programs.get(
+        key, lambda: TimeLoop(loop_step, output_index, cell, primals, samples)
+    )
+    if forward_only:
+        mask = swap_batch_time(context.mask)
+        constants = LoopConstants(samples, mask, None, inputs.return_sequences)
+        return loop.run_forward_only(primals, constants)
+    return loop.run(primals, samples, inputs, xla and cell.supports_jit)
+
+
+def _read_out_states(
+    inputs: UnrollInputs, projected: tf.Tensor, states: State | None, final_state: State
+) -> UnrollResult:
+    """Apply the cell's read-out to states that have been computed without it.
+
+    `projected` and `states` are time-major. If `states` is None, only the last output is computed.
+    """
+    cell = inputs.cell
+    weights = inputs.weights
+    x = inputs.x
+    valid = masks.materialize(inputs.context.mask, x)
+
+    ends = masks.end_positions(valid)
+    # A batch element without a valid time step reads ones, at which gradients are usually finite.
+    placeholder = tf.ones((tf.shape(x)[0], x.shape[-1]), x.dtype)
+    last_x = masks.output_after(x, placeholder, ends[:, None])[:, 0]
+    last_projected = cell.project(weights, apply_input_dropout(cell, weights, last_x))
+    last = masks.select(ends > 0, compute_output(cell, weights, last_projected, final_state))
+    if states is None:
+        return UnrollResult(None, last, final_state)
+
+    outputs = compute_output(
+        cell,
+        _repeat_noise_over_time(weights, x, time_axis=0),
+        merge_leading_axes(projected),
+        [merge_leading_axes(tensor) for tensor in states],
+    )
+    outputs = swap_batch_time(split_leading_axis(outputs, like=projected))
+    if inputs.context.mask is not None:  # Each masked time step repeats the output before it.
+        packed = masks.pack(outputs, valid)
+        repeated = masks.output_after(packed, tf.zeros_like(last), masks.cumulative_lengths(valid))
+        outputs = tf.ensure_shape(repeated, outputs.shape)
+    return UnrollResult(outputs, last, final_state)
+
+
+def _repeat_noise_over_time(weights: Weights, x: tf.Tensor, time_axis: int) -> Weights:
+    """Return weights whose noise samples suit sequences with their leading axes merged.
+
+    `time_axis` is where the time axis was before the merge. `x` is batch-major.
+    """
+    noise_samples = {}
+    for source, sample in weights.noise_samples.items():
+        if not source.per_step:
+            repeated = tf.repeat(tf.expand_dims(sample, time_axis), tf.shape(x)[1], time_axis)
+            noise_samples[source] = merge_leading_axes(repeated)
+    return replace(weights, noise_samples=noise_samples)

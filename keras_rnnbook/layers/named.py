@@ -1,4 +1,7 @@
-"""The built-in cells as layers, each taking its cell's arguments and the layer's together."""
+"""The layers that are named after a built-in cell, such as `LSTM` for `RNN(LSTMCell(...))`.
+
+Each takes the arguments of its cell and those of `RNN` together. Pickles name this module.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -21,40 +24,64 @@ from keras_rnnbook.cells import (
 from keras_rnnbook.layers.recurrent import Recurrent
 from keras_rnnbook.layers.rnn import RNN
 
-_LAYER_ARGUMENTS = {
-    *("return_sequences", "return_state", "go_backwards", "stateful", "zero_output_for_mask"),
-    *("unroll", "name", "trainable", "activity_regularizer", "autocast", "input_shape"),
-}
-# Stock layers take these to choose between kernels, which makes no difference here.
-_IGNORED = {"use_cudnn", "implementation"}
+# These arguments go to the layer, and all others to its cell.
+_LAYER_ARGUMENTS = (
+    "return_sequences",
+    "return_state",
+    "go_backwards",
+    "stateful",
+    "zero_output_for_mask",
+    "unroll",
+    "name",
+    "trainable",
+    "activity_regularizer",
+    "autocast",
+    "input_shape",
+)
 
 
-class _Named(RNN):
+class _BuiltInRNN(RNN):
+    """An `RNN` that makes its own cell, and whose config is flat as a stock layer's is."""
+
     def __init__(self, cell_class: type[Cell], *args: object, **kwargs: Any) -> None:
-        own = {key: kwargs.pop(key) for key in _LAYER_ARGUMENTS & kwargs.keys()}
-        kernel = kwargs.get("use_cudnn", "auto")
-        kwargs = {key: value for key, value in kwargs.items() if key not in _IGNORED}
-        cell = cell_class(*args, name="cell", trainable=own.get("trainable", True), **kwargs)
-        super().__init__(cell, **own)
+        layer_kwargs = {key: kwargs.pop(key) for key in _LAYER_ARGUMENTS if key in kwargs}
+        # Stock layers take these two to choose between kernels. Here they change nothing.
+        use_cudnn = kwargs.pop("use_cudnn", "auto")
+        kwargs.pop("implementation", None)
+        trainable = layer_kwargs.get("trainable", True)
+        cell = cell_class(*args, name="cell", trainable=trainable, **kwargs)
+        super().__init__(cell, **layer_kwargs)
         if cell_class in (GRUCell, LSTMCell):
-            self.use_cudnn = kernel
+            self.use_cudnn = use_cudnn
 
     @property
     def units(self) -> int:
+        """The width of the output."""
         return self.cell.output_size
 
     def get_config(self) -> Config:
-        kernel = getattr(self, "use_cudnn", "auto")
-        own = {} if kernel == "auto" else {"use_cudnn": kernel}
-        return self.cell.get_config() | Recurrent.get_config(self) | own
+        config = self.cell.get_config() | Recurrent.get_config(self)
+        if getattr(self, "use_cudnn", "auto") != "auto":
+            config["use_cudnn"] = self.use_cudnn
+        return config
 
 
 @keras.saving.register_keras_serializable("keras_rnnbook.layers")
-class SRN(_Named):
+class SRN(_BuiltInRNN):
     """Elman's simple recurrent network: `(batch, time, features) -> (batch, units)`.
 
-    It has the arguments, weights and results of `keras.layers.SimpleRNN`, and `layer_norm`.
-    See `rb.cells.SRNCell` for the equation and `rb.layers.RNN` for the flags.
+    It has the arguments, weights and results of `keras.layers.SimpleRNN`. See `rb.cells.SRNCell`
+    for the equation.
+
+    Args:
+        units: The width of the state and of the output.
+        activation: The function that gives the next state.
+        use_bias: Whether the layer has a bias.
+        **kwargs: The flags of `rb.layers.RNN`, such as `return_sequences`, and the other
+            arguments of `rb.cells.SRNCell`, such as `dropout` and `layer_norm`.
+
+    Raises:
+        ValueError: If the cell refuses an argument.
 
     >>> rb.layers.SRN(4, return_sequences=True)(np.ones((2, 5, 3))).shape
     TensorShape([2, 5, 4])
@@ -62,16 +89,27 @@ class SRN(_Named):
 
     def __init__(
         self, units: int, activation: Activation = "tanh", use_bias: bool = True, **kwargs: Any
-    ):
+    ) -> None:
         super().__init__(SRNCell, units, activation, use_bias, **kwargs)
 
 
 @keras.saving.register_keras_serializable("keras_rnnbook.layers")
-class LSTM(_Named):
+class LSTM(_BuiltInRNN):
     """Long short-term memory: `(batch, time, features) -> (batch, units)`.
 
-    It has the arguments, weights and results of `keras.layers.LSTM`, and `layer_norm`.
-    See `rb.cells.LSTMCell` for the equations and `rb.layers.RNN` for the flags.
+    It has the arguments, weights and results of `keras.layers.LSTM`. See `rb.cells.LSTMCell` for
+    the equations.
+
+    Args:
+        units: The width of the output, and of each state tensor, `h` and `c`.
+        activation: The function of the candidate and of the output.
+        recurrent_activation: The function of the gates.
+        use_bias: Whether the layer has a bias.
+        **kwargs: The flags of `rb.layers.RNN`, such as `return_sequences`, and the other
+            arguments of `rb.cells.LSTMCell`, such as `dropout` and `layer_norm`.
+
+    Raises:
+        ValueError: If the cell refuses an argument.
 
     >>> output, h, c = rb.layers.LSTM(4, return_state=True)(np.ones((2, 5, 3)))
     >>> c.shape
@@ -90,11 +128,22 @@ class LSTM(_Named):
 
 
 @keras.saving.register_keras_serializable("keras_rnnbook.layers")
-class GRU(_Named):
+class GRU(_BuiltInRNN):
     """The gated recurrent unit: `(batch, time, features) -> (batch, units)`.
 
-    It has the arguments, weights and results of `keras.layers.GRU`, and `layer_norm`.
-    See `rb.cells.GRUCell` for the equations and `rb.layers.RNN` for the flags.
+    It has the arguments, weights and results of `keras.layers.GRU`. See `rb.cells.GRUCell` for the
+    equations.
+
+    Args:
+        units: The width of the state and of the output.
+        activation: The function of the candidate.
+        recurrent_activation: The function of the gates.
+        use_bias: Whether the layer has a bias.
+        **kwargs: The flags of `rb.layers.RNN`, such as `return_sequences`, and the other
+            arguments of `rb.cells.GRUCell`, such as `reset_after`, `dropout` and `layer_norm`.
+
+    Raises:
+        ValueError: If the cell refuses an argument.
 
     >>> rb.layers.GRU(4, reset_after=False)(np.ones((2, 5, 3))).shape
     TensorShape([2, 4])
@@ -112,12 +161,21 @@ class GRU(_Named):
 
 
 @keras.saving.register_keras_serializable("keras_rnnbook.layers")
-class LRU(_Named):
+class LRU(_BuiltInRNN):
     """The linear recurrent unit: `(batch, time, features) -> (batch, units)`.
 
     Its recurrence is element-wise, so RTRL is exact at any width. It is linear, so put a
-    non-linear layer after it. See `rb.cells.LRUCell` for the equations and how long it remembers,
-    and `rb.layers.RNN` for the flags.
+    non-linear layer after it. See `rb.cells.LRUCell` for the equations and how long it remembers.
+
+    Args:
+        units: The number of complex units, and the width of the output.
+        activation: The function of the output.
+        use_bias: Whether the output has a bias.
+        **kwargs: The flags of `rb.layers.RNN`, such as `return_sequences`, and the other
+            arguments of `rb.cells.LRUCell`, such as `max_radius` and `dropout`.
+
+    Raises:
+        ValueError: If the cell refuses an argument.
 
     >>> y, real, imaginary = rb.layers.LRU(4, return_state=True)(np.ones((2, 5, 3)))
     >>> y.shape, real.shape
@@ -131,11 +189,21 @@ class LRU(_Named):
 
 
 @keras.saving.register_keras_serializable("keras_rnnbook.layers")
-class MinGRU(_Named):
+class MinGRU(_BuiltInRNN):
     """The minimal GRU: `(batch, time, features) -> (batch, units)`.
 
     Its recurrence is element-wise, so RTRL is exact at any width. See `rb.cells.MinGRUCell` for
-    the equations and `rb.layers.RNN` for the flags.
+    the equations.
+
+    Args:
+        units: The width of the state and of the output.
+        activation: The function of the candidate.
+        use_bias: Whether the layer has a bias.
+        **kwargs: The flags of `rb.layers.RNN`, such as `return_sequences`, and the other
+            arguments of `rb.cells.MinGRUCell`, such as `dropout`.
+
+    Raises:
+        ValueError: If the cell refuses an argument.
 
     >>> rb.layers.MinGRU(4, return_sequences=True)(np.ones((2, 5, 3))).shape
     TensorShape([2, 5, 4])
@@ -148,16 +216,22 @@ class MinGRU(_Named):
 
 
 @keras.saving.register_keras_serializable("keras_rnnbook.layers")
-class TDNN(_Named):
+class TDNN(_BuiltInRNN):
     """A time-delay layer: `(batch, time, features) -> (batch, time, units)`.
 
-    Whole sequences run as a causal convolution, and single steps through a delay line. Lags
-    count valid steps, and the input is zero before the first.
+    Whole sequences run as a causal convolution, and single time steps through a delay line. Lags
+    count valid time steps, and the input is zero before the first.
 
     Args:
-        delays: `K` for lags 0…K, a list of exact lags, or one such list for each feature.
-        **kwargs: `dropout`, `seed`, the initializer, regularizer and constraint of `kernel` and
-            `bias`, and the flags of `rb.layers.RNN`.
+        units: The width of the output.
+        delays: `K` for the lags 0…K, a list of exact lags, or one such list for each feature.
+        activation: The function of the output.
+        use_bias: Whether the layer has a bias.
+        **kwargs: The flags of `rb.layers.RNN`, of which `return_sequences` is True by default,
+            and the other arguments of `rb.cells.TDNNCell`, such as `dropout`.
+
+    Raises:
+        ValueError: If the cell refuses an argument, such as a negative or repeated lag.
 
     >>> layer = rb.layers.TDNN(4, delays=[0, 1, 24])
     >>> layer(np.ones((2, 5, 3))).shape, layer.receptive_field
@@ -177,25 +251,29 @@ class TDNN(_Named):
 
     @property
     def receptive_field(self) -> int:
-        """How many steps an output spans, the present one included."""
+        """The number of time steps that an output spans, including the present one."""
         return self.cell.receptive_field
 
 
 @keras.saving.register_keras_serializable("keras_rnnbook.layers")
-class NARX(_Named):
+class NARX(_BuiltInRNN):
     """A network fed by its own past outputs: `(batch, time, features) -> (batch, time, units)`.
 
-    Called on `x` it runs in closed loop. Called on `[x, y]` it runs in open loop, and predicts
-    each `y_t` from the measured `y`, of shape `(batch, time, units)`, before it.
+    Called on `x`, it runs in closed loop. Called on `[x, y]`, it runs in open loop, and predicts
+    each `y_t` from the measured outputs before it. `y` is `(batch, time, units)`.
 
     Args:
         units: The number of outputs.
-        input_delays: `Kx` for lags 0…Kx, a list of exact lags, or one list for each feature.
-        output_delays: `Ky` for lags 1…Ky, a list of exact lags, or one list for each output.
-        hidden_units: The widths of the hidden layers. With none the model is linear.
-        activation: That of the hidden layers. The output is linear.
-        **kwargs: `bypass=False` drops the linear path from the taps to the output. The rest
-            are as for `rb.layers.TDNN`.
+        input_delays: `Kx` for the lags 0…Kx, a list of exact lags, or one list for each feature.
+        output_delays: `Ky` for the lags 1…Ky, a list of exact lags, or one list for each output.
+        hidden_units: The widths of the hidden layers. With none, the model is linear.
+        activation: The function of the hidden layers. The output is linear.
+        **kwargs: The flags of `rb.layers.RNN`, of which `return_sequences` is True by default,
+            and the other arguments of `rb.cells.NARXCell`. Among those, `bypass=False` drops the
+            linear path from the taps to the output.
+
+    Raises:
+        ValueError: If the cell refuses an argument, such as a lag that is out of range.
 
     >>> layer = rb.layers.NARX(1, input_delays=2, output_delays=2)
     >>> x, y = np.ones((2, 5, 3)), np.ones((2, 5, 1))
@@ -217,14 +295,16 @@ class NARX(_Named):
             NARXCell, units, input_delays, output_delays, hidden_units, activation, **kwargs
         )
 
-    def _checked_shape(self, shape: Shape) -> Shape:
-        if len(shape) != 2 or not isinstance(shape[0], list | tuple | tf.TensorShape):
-            return super()._checked_shape(shape)
-        inputs = super()._checked_shape(shape[0])
-        expected = (*inputs[:2], self.units)
+    def _parse_input_shape(self, shape: Shape) -> Shape:
+        """Return the shape of `x`, given that or, in open loop, the shapes of `[x, y]`."""
+        is_open_loop = len(shape) == 2 and isinstance(shape[0], list | tuple | tf.TensorShape)
+        if not is_open_loop:
+            return super()._parse_input_shape(shape)
+        input_shape = super()._parse_input_shape(shape[0])
+        expected = (*input_shape[:2], self.units)
         if not tf.TensorShape(expected).is_compatible_with(shape[1]):
             raise ValueError(
                 f"Expected measured outputs of shape {expected} for {_checks.describe(self)}. "
                 f"Received shape {tuple(shape[1])}."
             )
-        return inputs
+        return input_shape

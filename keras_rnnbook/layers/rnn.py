@@ -1,6 +1,7 @@
 """The layer that runs any cell."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Self
 
 import keras
 import tensorflow as tf
@@ -20,156 +21,202 @@ from keras_rnnbook.cells.stacked import StackedCell
 from keras_rnnbook.engines import Context, Transition, UnrollInputs, UnrollResult, current_policy
 from keras_rnnbook.layers.keras_cells import inspect_keras_cell, keras_unroll
 from keras_rnnbook.layers.recurrence import Recurrence
-from keras_rnnbook.layers.recurrent import Recurrent, shared_dtype
+from keras_rnnbook.layers.recurrent import Recurrent, with_dtype_of
 from keras_rnnbook.ops import NoiseSource, masks
+
+# The batch size of the random inputs on which an overridden `call` is compared with `step`.
+_EXAMPLE_BATCH_SIZE = 3
 
 
 @keras.saving.register_keras_serializable("keras_rnnbook.layers")
 class RNN(Recurrent):
-    """Runs a cell over sequences `(batch, time, features)`.
+    """Runs a cell over sequences: `(batch, time, features) -> (batch, units)`.
+
+    Call it as `layer(sequences, initial_state=None, mask=None, training=None)`. The initial state
+    has one tensor `(batch, size)` for each of the cell's, and is zero by default. The mask is a
+    boolean `(batch, time)`, and a time step at which it is False is skipped.
 
     Args:
         cell: An `rb.cells.Cell`, a cell written for `keras.layers.RNN`, or a list to stack.
-        return_sequences: Return `(batch, time, units)`, not the last valid `(batch, units)`.
-        return_state: Also return each piece of the final state, `(batch, size)`.
-        go_backwards: Read from the end. As in Keras the outputs stay in reading order.
-        stateful: Start each batch from the state that the previous one left.
-        zero_output_for_mask: In a returned sequence, give zeros at masked steps instead of
-            repeating the previous output.
+        return_sequences: Whether to return the output of every time step, `(batch, time, units)`,
+            instead of that of the last valid one, `(batch, units)`.
+        return_state: Whether to return each tensor of the final state too, `(batch, size)`.
+        go_backwards: Whether to read from the end. As in Keras, the outputs stay in reading order.
+        stateful: Whether each batch starts from the state that the previous one left. The batch
+            size must then be fixed.
+        zero_output_for_mask: Whether a returned sequence has zeros at masked time steps, instead
+            of repeating the previous output.
+        **kwargs: The arguments of `keras.layers.Layer`. The dtype is the cell's.
 
-    Call arguments: `sequences`, `initial_state`, `mask` of shape `(batch, time)`, and `training`.
+    Raises:
+        ValueError: If `cell` is not a cell, its attributes contradict each other, or `dtype`
+            differs from that of an `rb.cells.Cell`.
 
     >>> layer = rb.layers.RNN(rb.cells.GRUCell(4), return_sequences=True)
     >>> layer(np.ones((2, 5, 3))).shape
     TensorShape([2, 5, 4])
     """
 
-    def __init__(self, cell: keras.Layer, return_sequences: bool = False, **kwargs: Any) -> None:
-        if isinstance(cell, list | tuple):
-            ours = all(isinstance(part, Cell) for part in cell)
-            cell = StackedCell(cell) if ours else keras.layers.StackedRNNCells(cell)
-        given, cell = cell, cell if isinstance(cell, Cell) else KerasCellAdapter(cell)
-        get_state_names(cell)
-        _checks.choice("recurrence_kind", cell.recurrence_kind, ("none", "elementwise", "dense"))
-        if (i := output_state_index(cell)) is not None and cell.output_size != get_state_sizes(
-            cell
-        )[i]:
-            raise ValueError(
-                f"Expected an `output_size` of {get_state_sizes(cell)[i]}, "
-                f"as {_checks.describe(cell)} has "
-                f"no `step_output` of its own. Received {cell.output_size}."
-            )
-        # As in Keras, a cell of its kind may have another dtype than the layer.
-        kwargs = (
-            shared_dtype(cell, kwargs) if cell is given else {"dtype": cell.dtype_policy} | kwargs
-        )
+    def __init__(
+        self,
+        cell: keras.Layer | Sequence[keras.Layer],
+        return_sequences: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        user_cell = _stack_cells(cell) if isinstance(cell, list | tuple) else cell
+        adapted = user_cell if isinstance(user_cell, Cell) else KerasCellAdapter(user_cell)
+        _check_attributes(adapted)
+        if adapted is user_cell:
+            kwargs = with_dtype_of(adapted, kwargs)
+        else:  # As in Keras, a Keras cell may have another dtype than its layer.
+            kwargs.setdefault("dtype", adapted.dtype_policy)
         super().__init__(return_sequences=return_sequences, **kwargs)
-        self.cell = given
-        self._programs, self._adapter = _compat.TraceCache(), _compat.Untracked(cell)
+        self.cell: keras.Layer = user_cell
+        self._programs = _compat.TraceCache()
+        self._adapter = _compat.Untracked(adapted)
 
     def get_config(self) -> Config:
-        # Keras marks an object as shared once it has met it twice. By the time a model's own call
-        # of the cell is met, this config has been copied.
+        # Keras marks an object as shared once it has met it twice. By the time it meets a model's
+        # own call of the cell, this config has been copied, so the cell is met twice here.
         keras.layers.serialize(self.cell)
-        return {**super().get_config(), "cell": keras.layers.serialize(self.cell)}
+        return super().get_config() | {"cell": keras.layers.serialize(self.cell)}
 
     @classmethod
-    def from_config(cls, config: Config) -> "RNN":
+    def from_config(cls, config: Config) -> Self:
         config = dict(config)
-        if config.pop("time_major", False):  # Keras 2 wrote it for every recurrent layer.
+        if config.pop("time_major", False):  # Keras 2 wrote this key for every recurrent layer.
             raise ValueError(
                 f"Expected layer '{config.get('name')}' to read (batch, time, features). Received "
                 "a Keras 2 config with time_major=True. Build the model anew without it, call "
                 "`load_weights` on this file, and swap the first two axes of its data."
             )
         if "cell" in config:
-            config = config | {"cell": keras.layers.deserialize(config["cell"])}
+            config["cell"] = keras.layers.deserialize(config["cell"])
         return cls(**config)
 
-    def _build(self, width: int) -> None:
-        cell = self._equations()
+    def _build_recurrence(self, input_size: int) -> None:
+        cell = self._get_adapted_cell()
         if not cell.built:
-            cell.build((None, width))
+            cell.build((None, input_size))
             cell.built = True
-        for shape in _compat.built_shapes(self.cell)[:1]:
-            if shape[-1] != width:
-                raise ValueError(
-                    f"Expected {shape[-1]} features, for which {_checks.describe(self.cell)} is "
-                    f"already built. Received {width}."
-                )
-        if not all(layer.built for layer in _compat.sublayers(cell)):
-            # Sublayers get their weights on their first call, which must precede the loop.
-            with tf.init_scope():
-                x, state = tf.zeros((1, width), cell.compute_dtype), cell.get_initial_state(1)
-                projected = cell.project(weights := read_weights(cell, {}), x)
-                cell.step(weights, projected, state)
-                cell.step_output(weights, projected, state)
-        if isinstance(cell, KerasCellAdapter):
-            inspect_keras_cell(cell, width)
-            return
-        _check_pure(cell)
-        shapes = [(3, width), [(3, size) for size in get_state_sizes(cell)]]
-        if verification.override_changes_result(cell, Cell, *shapes):
+        built_shapes = _compat.built_shapes(self.cell)
+        if built_shapes and built_shapes[0][-1] != input_size:
             raise ValueError(
-                f"Expected the equations of {_checks.describe(cell)} in `project`, `step` and "
-                "`step_output`. It overrides `call`, which this layer does not use. Move that "
-                "work into them."
+                f"Expected {built_shapes[0][-1]} features, for which {_checks.describe(self.cell)} "
+                f"is already built. Received {input_size}."
             )
+        _build_sublayers(cell, input_size)
+        if isinstance(cell, KerasCellAdapter):
+            inspect_keras_cell(cell, input_size)
+        else:
+            _check_sublayers_are_pure(cell)
+            _check_call_is_unchanged(cell, input_size)
 
-    def _core(self) -> Recurrence:
-        return _CellCore(self._equations(), self._programs)
+    def _make_recurrence(self) -> Recurrence:
+        return _CellRecurrence(self._get_adapted_cell(), self._programs)
 
-    def _returned_state(self, pieces: list[Any]) -> list[Any]:
-        cell = self._equations()
-        return cell.nested(pieces) if isinstance(cell, KerasCellAdapter) else pieces
+    def _nest_returned_state(self, state: list[Any]) -> list[Any]:
+        cell = self._get_adapted_cell()
+        return cell.nest_state(state) if isinstance(cell, KerasCellAdapter) else state
 
-    def _equations(self) -> Cell:
+    def _get_adapted_cell(self) -> Cell:
+        """Return the layer's cell, or the adapter around it if it was written for Keras."""
         return self.cell if isinstance(self.cell, Cell) else self._adapter.value
 
 
-class _CellCore(Recurrence):
+class _CellRecurrence(Recurrence):
+    """The recurrence of one cell, which the current unroll policy runs."""
+
     def __init__(self, cell: Cell, programs: _compat.TraceCache) -> None:
-        self.cell, self.programs, self.output_widths = cell, programs, [cell.output_size]
+        self.cell = cell
+        self.programs = programs
+        self.output_widths = [cell.output_size]
         self.state_sizes = dict(zip(get_state_names(cell), get_state_sizes(cell), strict=True))
 
     def unroll(
         self, x: tf.Tensor, state: State, context: Context, return_sequences: bool
     ) -> UnrollResult:
-        cell, dtype = self.cell, self.cell.compute_dtype
-        # A masked step still runs, so it gets an input at which gradients are usually finite.
+        cell = self.cell
+        dtype = cell.compute_dtype
+        # A masked time step is still computed, so it gets ones, at which gradients are usually
+        # finite.
         x = masks.select(context.mask, tf.cast(x, dtype), tf.ones((), dtype))
-        state = [tf.cast(piece, dtype) for piece in state]
+        state = [tf.cast(tensor, dtype) for tensor in state]
         if context.training and isinstance(cell, KerasCellAdapter) and cell.differs_in_training:
             return keras_unroll(cell, x, state, context)
-        job = UnrollInputs(
-            cell,
-            read_weights(cell, context.noise_samples),
-            x,
-            state,
-            context,
-            return_sequences,
-            self.programs,
-        )
+
+        weights = read_weights(cell, context.noise_samples)
+        inputs = UnrollInputs(cell, weights, x, state, context, return_sequences, self.programs)
         with self.programs.of(cell):
-            result = current_policy().select_unroll(job)(job)
-        if (noted := context.transitions) is not None:
-            noted.append(Transition(cell, job.weights, x, context.mask, state, result.state))
+            unroll = current_policy().select_unroll(inputs)
+            result = unroll(inputs)
+        if context.transitions is not None:
+            transition = Transition(cell, weights, x, context.mask, state, result.state)
+            context.transitions.append(transition)
         return result
 
-    def get_cells(self, width: int) -> list[tuple[Cell, int]]:
-        return [(self.cell, width)]
+    def get_cells(self, input_size: int) -> list[tuple[Cell, int]]:
+        return [(self.cell, input_size)]
 
-    def get_noise_sources(self, width: int) -> list[NoiseSource]:
-        return get_noise_sources(self.cell, width)
+    def get_noise_sources(self, input_size: int) -> list[NoiseSource]:
+        return get_noise_sources(self.cell, input_size)
 
 
-def _check_pure(cell: Cell) -> None:
-    """Refuses sublayers that act differently in training, which a replayed step cannot follow."""
+def _stack_cells(cells: Sequence[keras.Layer]) -> keras.Layer:
+    """Return one cell that runs several. It is Keras's stack if any was written for Keras."""
+    if all(isinstance(cell, Cell) for cell in cells):
+        return StackedCell(cells)
+    return keras.layers.StackedRNNCells(cells)
+
+
+def _check_attributes(cell: Cell) -> None:
+    """Raise a ValueError if what the cell declares about itself is missing or inconsistent."""
+    get_state_names(cell)  # This checks both `state_size` and `state_names`.
+    _checks.choice("recurrence_kind", cell.recurrence_kind, ("none", "elementwise", "dense"))
+    index = output_state_index(cell)
+    if index is None:
+        return
+    state_size = get_state_sizes(cell)[index]
+    if cell.output_size != state_size:
+        raise ValueError(
+            f"Expected an `output_size` of {state_size}, as {_checks.describe(cell)} has no "
+            f"`step_output` of its own. Received {cell.output_size}."
+        )
+
+
+def _build_sublayers(cell: Cell, input_size: int) -> None:
+    """Run one time step if a sublayer is unbuilt, as it cannot add its weights inside the loop."""
+    if all(layer.built for layer in _compat.sublayers(cell)):
+        return
+    with tf.init_scope():
+        x = tf.zeros((1, input_size), cell.compute_dtype)
+        state = cell.get_initial_state(1)
+        weights = read_weights(cell, noise_samples={})
+        projected = cell.project(weights, x)
+        cell.step(weights, projected, state)
+        cell.step_output(weights, projected, state)
+
+
+def _check_sublayers_are_pure(cell: Cell) -> None:
+    """Refuse sublayers that act differently in training, which a replayed step cannot follow."""
     for layer in _compat.sublayers(cell):
-        random = len(layer.variables) > len(layer.weights) and not isinstance(layer, Cell)
-        if random or isinstance(layer, keras.layers.BatchNormalization):
+        # The state of a seed generator is a variable, but not a weight.
+        is_random = len(layer.variables) > len(layer.weights) and not isinstance(layer, Cell)
+        if is_random or isinstance(layer, keras.layers.BatchNormalization):
             raise ValueError(
                 f"Expected the step of {_checks.describe(cell)} to be a pure function, but it "
                 f"holds {_checks.describe(layer)}. Use the cell's `dropout` and "
                 "`recurrent_dropout`, or LayerNormalization."
             )
+
+
+def _check_call_is_unchanged(cell: Cell, input_size: int) -> None:
+    """Refuse a cell whose own `call` computes something else than its `step` does."""
+    input_shape = (_EXAMPLE_BATCH_SIZE, input_size)
+    state_shapes = [(_EXAMPLE_BATCH_SIZE, size) for size in get_state_sizes(cell)]
+    if verification.override_changes_result(cell, Cell, input_shape, state_shapes):
+        raise ValueError(
+            f"Expected the equations of {_checks.describe(cell)} in `project`, `step` and "
+            "`step_output`. It overrides `call`, which this layer does not use. Move that "
+            "work into them."
+        )

@@ -1,4 +1,4 @@
-"""Stock Keras recurrent layers, rebuilt as this library's."""
+"""Converts stock Keras recurrent layers and cells to this library's."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,87 +13,102 @@ from keras_rnnbook.layers.named import GRU, LSTM, SRN
 from keras_rnnbook.layers.recurrent import Recurrent
 from keras_rnnbook.layers.rnn import RNN
 
-CellOf = Callable[[keras.Layer], keras.Layer]  # gives what stands for a stock layer's cell
-_LAYERS: dict[type, type[RNN]] = {
+# Takes the cell of a stock layer, and returns the cell that the converted layer is to run.
+CellConverter = Callable[[keras.Layer], keras.Layer]
+
+_LAYER_CLASSES: dict[type, type[RNN]] = {
     keras.layers.SimpleRNN: SRN,
     keras.layers.LSTM: LSTM,
     keras.layers.GRU: GRU,
 }
-_CELLS: dict[type, type[cells.Cell]] = {
+_CELL_CLASSES: dict[type, type[cells.Cell]] = {
     keras.layers.SimpleRNNCell: cells.SRNCell,
     keras.layers.LSTMCell: cells.LSTMCell,
     keras.layers.GRUCell: cells.GRUCell,
 }
+_STEPS_ARE_NOT_VECTORS = "Its steps are not vectors."
 
 
 def is_stock_recurrent(layer: keras.Layer) -> bool:
+    """Return whether this is one of Keras's own recurrent layers, or a subclass of one."""
     return isinstance(layer, keras.layers.RNN | keras.layers.Bidirectional)
 
 
 def find_conversion_obstacle(layer: keras.Layer) -> str | None:
-    """Why a stock recurrent layer has no counterpart, as a sentence; None if it has one."""
+    """Return a sentence on why a stock recurrent layer cannot be converted, or None if it can."""
     if type(layer) is keras.layers.Bidirectional:
         if layer.forward_layer.go_backwards:
             return "Its forward layer reads backwards."
-        return find_conversion_obstacle(layer.forward_layer) or find_conversion_obstacle(
-            layer.backward_layer
-        )
-    if type(layer) not in (*_LAYERS, keras.layers.RNN):
-        own = _checks.is_user_defined(type(layer))
-        return "A subclass may compute anything." if own else "Its steps are not vectors."
-    if _is_ours(layer.cell):
+        obstacle = find_conversion_obstacle(layer.forward_layer)
+        return obstacle or find_conversion_obstacle(layer.backward_layer)
+    if type(layer) not in (*_LAYER_CLASSES, keras.layers.RNN):
+        if _checks.is_user_defined(type(layer)):
+            return "A subclass may compute anything."
+        return _STEPS_ARE_NOT_VECTORS  # Keras's other recurrent layers are convolutional.
+    if _is_convertible_cell(layer.cell):
         return None
     try:
         shape = _compat.built_shapes(layer)[0]
         if len(shape) != 3 or not isinstance(shape[-1], int):
-            return "Its steps are not vectors."
+            return _STEPS_ARE_NOT_VECTORS
         inspect_keras_cell(KerasCellAdapter(layer.cell), shape[-1])
-    except Exception as error:
+    except Exception as error:  # A user's cell may raise anything.
         return str(error)
     return None
 
 
-def convert_stock_layer(layer: keras.Layer, cell_of: CellOf | None = None) -> Recurrent | None:
-    """An unbuilt layer that computes what the stock one does, or None if there is none.
+def convert_stock_layer(
+    layer: keras.Layer, convert_cell: CellConverter | None = None
+) -> Recurrent | None:
+    """Return an unbuilt layer that computes what the stock one does, or None if there is none.
 
-    A cell that has no counterpart is shared with it, unless `cell_of` says otherwise.
+    By default, a cell that `convert_stock_cell` cannot convert is shared by the two layers.
     """
     if not is_stock_recurrent(layer) or find_conversion_obstacle(layer):
         return None
     if type(layer) is keras.layers.Bidirectional:
-        ways: Any = [
-            convert_stock_layer(x, cell_of) for x in (layer.forward_layer, layer.backward_layer)
-        ]
-        config = keras.layers.Layer.get_config(layer)
-        shared = {key: config.get(key) for key in ("name", "trainable", "activity_regularizer")}
-        return Bidirectional(ways[0], layer.merge_mode, ways[1], **shared)
+        return _convert_bidirectional(layer, convert_cell)
     if layer.zero_output_for_mask and not layer.return_sequences:
         raise ValueError(
             f"Cannot convert {_checks.describe(layer)}: with `zero_output_for_mask=True` and "
             "`return_sequences=False` padding erases its output. Turn the former off."
         )
     # A cell that a graph also calls by itself must stay an object of its own, to be shared.
-    if type(layer) in _LAYERS and not hasattr(layer.cell, "input"):
-        return _LAYERS[type(layer)].from_config(layer.get_config())
-    cell = cell_of(layer.cell) if cell_of else convert_stock_cell(layer.cell) or layer.cell
+    is_cell_called_directly = hasattr(layer.cell, "input")
+    if type(layer) in _LAYER_CLASSES and not is_cell_called_directly:
+        return _LAYER_CLASSES[type(layer)].from_config(layer.get_config())
+    if convert_cell is None:
+        cell = convert_stock_cell(layer.cell) or layer.cell
+    else:
+        cell = convert_cell(layer.cell)
     return RNN(**keras.layers.RNN.get_config(layer) | {"cell": cell})
 
 
 def convert_stock_cell(cell: keras.Layer) -> cells.Cell | None:
-    """A new one of this library's cells. None for a cell that runs as it is."""
-    if not _is_ours(cell):
+    """Return a new, unbuilt `Cell` that computes the same, or None if it must run as it is."""
+    if not _is_convertible_cell(cell):
         return None
     if isinstance(cell, cells.Cell):
         return type(cell).from_config(cell.get_config())
     if type(cell) is keras.layers.StackedRNNCells:
-        parts: Any = map(convert_stock_cell, cell.cells)
-        return cells.StackedCell(list(parts))
+        converted: list[Any] = [convert_stock_cell(inner) for inner in cell.cells]
+        return cells.StackedCell(converted)
     config = cell.get_config()
     config.pop("implementation", None)
-    return _CELLS[type(cell)].from_config(config)
+    return _CELL_CLASSES[type(cell)].from_config(config)
 
 
-def _is_ours(cell: keras.Layer) -> bool:
+def _convert_bidirectional(layer: keras.Layer, convert_cell: CellConverter | None) -> Bidirectional:
+    forward = convert_stock_layer(layer.forward_layer, convert_cell)
+    backward = convert_stock_layer(layer.backward_layer, convert_cell)
+    assert forward is not None  # The wrapper has no obstacle, so neither have its layers.
+    config = keras.layers.Layer.get_config(layer)
+    kwargs = {key: config.get(key) for key in ("name", "trainable", "activity_regularizer")}
+    return Bidirectional(forward, layer.merge_mode, backward, **kwargs)
+
+
+def _is_convertible_cell(cell: keras.Layer) -> bool:
+    """Return whether this is one of this library's cells, or a stock cell that has its like."""
     if type(cell) is keras.layers.StackedRNNCells:
-        return all(map(_is_ours, cell.cells))
-    return isinstance(cell, cells.Cell) or type(cell) in _CELLS
+        return all(_is_convertible_cell(inner) for inner in cell.cells)
+    return isinstance(cell, cells.Cell) or type(cell) in _CELL_CLASSES

@@ -88,7 +88,7 @@ def test_many_lengths_reach_the_compiled_loop_as_a_few(monkeypatch):
 
         def call(primals, *rest):
             note = tf.numpy_function(
-                lambda shape: seen.add(tuple(shape)) or True, [tf.shape(primals.inputs)], tf.bool
+                lambda shape: seen.add(tuple(shape)) or True, [tf.shape(primals.projected)], tf.bool
             )
             with tf.control_dependencies([note]):
                 return compiled(primals, *rest)

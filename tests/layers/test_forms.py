@@ -67,7 +67,7 @@ def test_fit_learns_the_same_in_the_form_for_a_gpu(monkeypatch, gradient):
     assert_close(fitted(), expected, 1e-9)
 
 
-@pytest.mark.parametrize(("rows", "count_cores"), [(16, 2), (25, 3)])
+@pytest.mark.parametrize(("rows", "cores"), [(16, 2), (25, 3)])
 def test_a_batch_shared_among_cores_gives_what_it_gives_whole(monkeypatch, rows, cores):
     options = {"dropout": 0.3, "recurrent_dropout": 0.3, "seed": 1}
     layer = randomise(L.GRU(4, return_sequences=True, return_state=True, **options), 2)
@@ -75,12 +75,12 @@ def test_a_batch_shared_among_cores_gives_what_it_gives_whole(monkeypatch, rows,
     x, counts, share = normal(rows, 6, 2), [], sharding.sharded_unroll
     expected = derivatives(layer, hide(x, mask), tf.constant(mask))
 
-    def noted(job, **given):
-        counts.append(given["shards"])
-        return share(job, **given)
+    def noted(inputs, **given):
+        counts.append(given["num_shards"])
+        return share(inputs, **given)
 
     monkeypatch.setattr(device, "count_cores", lambda: cores)
-    monkeypatch.setattr(sharding, "_LEAST_VALUES", 1)
+    monkeypatch.setattr(sharding, "_MIN_SHARD_STATE_VALUES", 1)
     monkeypatch.setattr(sharding, "sharded_unroll", noted)
     assert_close(derivatives(layer, hide(x, mask), tf.constant(mask)), expected, 1e-12)
     assert counts == [cores]
@@ -101,7 +101,7 @@ def test_a_batch_stays_whole_where_a_users_code_may_mix_its_rows(monkeypatch, ce
     layer, x = randomise(L.RNN(cell()), 2), normal(16, 4, 2)
     expected = derivatives(layer, x)
     monkeypatch.setattr(device, "count_cores", lambda: 2)
-    monkeypatch.setattr(sharding, "_LEAST_VALUES", 1)
+    monkeypatch.setattr(sharding, "_MIN_SHARD_STATE_VALUES", 1)
     assert_close(derivatives(layer, x), expected, 1e-12)
 
 
@@ -143,7 +143,7 @@ def test_large_products_and_sums_around_one_kernel_stay_outside_it(options):
 
 
 def test_large_weights_as_the_left_operand_give_the_gradients_of_stock_keras(monkeypatch):
-    monkeypatch.setattr(loop_passes, "_LARGE", 1)
+    monkeypatch.setattr(loop_passes, "_LARGE_MATRIX_SIZE", 1)
     options = {"reset_after": False, "return_sequences": True}
     ours, stock = (randomise(s.GRU(3, **options), 2) for s in (L, keras.layers))
     x = normal(4, 5, 2)
