@@ -1,4 +1,4 @@
-"""The one type in which data travels, from the checks to the loss."""
+"""The one type in which data travels, from the input checks to the loss."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -11,94 +11,130 @@ from keras_rnnbook.ops import masks, pad_to
 
 
 class Batch(NamedTuple):
-    """Arrays or tensors, each `(batch, time, ...)` or None. A window is a batch of fixed length.
+    """Lists of arrays or tensors, each `(batch, time, ...)` or None.
 
-    What has no time axis of its own has one of size 1, or is repeated along one. Time
-    counts the model's hops, and what has several steps in each is folded: see `HopClock`.
+    The time axis counts the model's hops. What has several time steps in each hop is folded to
+    `(batch, hops, steps, ...)`: see `HopClock`. What has no time axis of its own gets one of
+    size 1, or is repeated along one. A training window is a batch of fixed length.
+
+    Attributes:
+        inputs: One for each input of the model.
+        masks: One for each input, False at the time steps to skip besides those that the model
+            masks itself. It is None for an input without a time axis.
+        noise: In training, one sample for each of the model's noise sources.
+        targets: One for each loss, with NaN where there is no target.
+        sample_weights: One for each loss.
+        last_steps: One for each phase, True at the time step at which the outputs without a time
+            axis are scored.
     """
 
     inputs: Sequence[tf.Tensor]
-    masks: Sequence[Mask]  # for each input: steps to skip, besides those that the model masks
-    noise: Sequence[tf.Tensor] = ()  # for each of the model's noises, in training
-    targets: Sequence[tf.Tensor] = ()  # for each loss; NaN where there is none
-    sample_weights: Sequence[tf.Tensor] = ()  # for each loss
-    last_steps: Sequence[Mask] = ()  # for each phase: where outputs without a time axis are scored
+    masks: Sequence[Mask]
+    noise: Sequence[tf.Tensor] = ()
+    targets: Sequence[tf.Tensor] = ()
+    sample_weights: Sequence[tf.Tensor] = ()
+    last_steps: Sequence[Mask] = ()
 
     @property
     def step_mask(self) -> tf.Tensor:
-        """That of the first sequence, which all share outside `fit`."""
+        """The folded mask of the first sequence. Outside `fit`, all sequences share it."""
         return next(mask for mask in self.masks if mask is not None)
 
     @property
     def mask(self) -> tf.Tensor:
-        """The same, `(batch, time)`."""
+        """The mask of the first sequence with one flag for each hop, `(batch, hops)`."""
         return mask_by_hop(self.step_mask)
 
     def flatten(self) -> Tensors:
+        """Return the arrays of all fields in one list, leaving out None."""
         return [x for field in self for x in field if x is not None]
 
     def map(self, function: Callable[..., tf.Tensor], *others: "Batch") -> "Batch":
-        """Applies `function` to each array, and to its fellows in the other batches."""
+        """Apply `function` to each array, together with its counterparts in the other batches."""
         if not others:
-            return Batch(*[[x if x is None else function(x) for x in xs] for xs in self])
-        fields = (zip(*field, strict=True) for field in zip(self, *others, strict=True))
-        return Batch(*([None if x[0] is None else function(*x) for x in xs] for xs in fields))
+            return Batch(*[[None if x is None else function(x) for x in field] for field in self])
+        fields = []
+        for counterparts in zip(self, *others, strict=True):
+            groups = zip(*counterparts, strict=True)
+            fields.append([None if group[0] is None else function(*group) for group in groups])
+        return Batch(*fields)
 
     def repeat_over_time(self) -> "Batch":
-        """The same arrays, all as long as the mask."""
-        if (shape := self.mask.shape)[1] == 1:
+        """Return the NumPy batch with every time axis of size 1 repeated to the mask's length."""
+        shape = self.mask.shape
+        if shape[1] == 1:
             return self
         return self.map(lambda x: x if x.shape[:2] == shape else np.repeat(x, shape[1], axis=1))
 
-    def padded_slice(self, row: int, rows: int, step: int, steps: int) -> "Batch":
-        """Arrays of just this size. Padding is masked, and has no target.
+    def padded_slice(
+        self, first_element: int, batch_size: int, first_step: int, length: int
+    ) -> "Batch":
+        """Return a slice of the NumPy batch, padded to exactly `(batch_size, length)`.
 
-        Its inputs repeat the last ones, since a model may not be defined at zero.
+        The padding is masked and has no targets. Its inputs repeat the last real ones, because a
+        model may not be defined at zero.
         """
+        region = np.s_[first_element : first_element + batch_size, first_step : first_step + length]
 
-        def cut(x: np.ndarray, blank: float = 0) -> np.ndarray:
-            part = x[row : row + rows, step : step + steps]
-            padded = np.full((rows, steps, *x.shape[2:]), blank, x.dtype)
+        def pad_with_value(x: np.ndarray, value: float = 0) -> np.ndarray:
+            part = x[region]
+            padded = np.full((batch_size, length, *x.shape[2:]), value, x.dtype)
             padded[: len(part), : part.shape[1]] = part
             return padded
 
-        def repeat(x: np.ndarray) -> np.ndarray:
-            part = x[row : row + rows, step : step + steps]
-            return part.take(np.arange(rows), 0, mode="clip").take(np.arange(steps), 1, mode="clip")
+        def pad_with_edge(x: np.ndarray) -> np.ndarray:
+            elements = x[region].take(np.arange(batch_size), axis=0, mode="clip")
+            return elements.take(np.arange(length), axis=1, mode="clip")
 
-        rest = self._replace(inputs=(), targets=()).map(cut)
-        targets = [cut(y, np.nan) for y in self.targets]
-        return rest._replace(inputs=list(map(repeat, self.inputs)), targets=targets)
+        inputs = [pad_with_edge(x) for x in self.inputs]
+        targets = [pad_with_value(y, np.nan) for y in self.targets]
+        rest = self._replace(inputs=(), targets=()).map(pad_with_value)
+        return rest._replace(inputs=inputs, targets=targets)
 
-    def pad_steps(self, steps: int) -> "Batch":
-        """Tensors with masked steps appended, at which the inputs repeat."""
-        at = np.minimum(np.arange(steps), self.mask.shape[1] - 1)
-        inputs = [tf.gather(x, at, axis=1) for x in self.inputs]
-        return self._replace(inputs=()).map(lambda x: pad_to(x, steps))._replace(inputs=inputs)
+    def pad_steps(self, length: int) -> "Batch":
+        """Return the tensors padded to `length` with masked steps, at which the inputs repeat."""
+        positions = np.minimum(np.arange(length), self.mask.shape[1] - 1)
+        inputs = [tf.gather(x, positions, axis=1) for x in self.inputs]
+        rest = self._replace(inputs=()).map(lambda x: pad_to(x, length))
+        return rest._replace(inputs=inputs)
 
     def zero_masked_inputs(self) -> "Batch":
-        """Zeros at the masked steps, and for a faulty input that has no time axis."""
+        """Return the tensors with zero inputs at the masked steps.
 
-        def blank(x: tf.Tensor, mask: Mask) -> tf.Tensor:
-            finite = tf.math.is_finite(x) if mask is None and x.dtype.is_floating else mask
-            return masks.select(finite, x)
+        An input without a time axis has no mask, so its NaNs and infinities become zero.
+        """
 
-        return self._replace(inputs=list(map(blank, self.inputs, self.masks)))
+        def zero_masked(x: tf.Tensor, mask: Mask) -> tf.Tensor:
+            if mask is None and x.dtype.is_floating:
+                mask = tf.math.is_finite(x)
+            return masks.select(mask, x)
+
+        return self._replace(inputs=list(map(zero_masked, self.inputs, self.masks)))
 
     def fill_masked_inputs(self) -> "Batch":
-        """Arrays with a valid step's values there instead. From log(0) a gradient would be NaN."""
-        if (valid := self.mask).all():
+        """Return the NumPy batch with the inputs of one valid step at every masked step.
+
+        Zeros would not do in training: the gradient through `log(0)` is NaN even where masked.
+        """
+        valid = self.mask
+        if valid.all():
             return self
-        donor = np.unravel_index(valid.argmax(), valid.shape)
+        first_valid = np.unravel_index(valid.argmax(), valid.shape)
 
         def fill(x: np.ndarray, mask: Mask) -> np.ndarray:
-            if mask is None:
-                return np.where(np.isfinite(x), x, x[donor]) if x.dtype.kind == "f" else x
-            return np.where(mask.reshape(mask.shape + (1,) * (x.ndim - mask.ndim)), x, x[donor])
+            if mask is not None:
+                keep = mask.reshape(mask.shape + (1,) * (x.ndim - mask.ndim))
+            elif x.dtype.kind == "f":
+                keep = np.isfinite(x)
+            else:
+                return x
+            return np.where(keep, x, x[first_valid])
 
         return self._replace(inputs=list(map(fill, self.inputs, self.masks)))
 
 
 def mask_by_hop(mask: Mask) -> Mask:
-    """A hop is valid if its first step is."""
-    return mask if mask is None or len(mask.shape) == 2 else mask[:, :, 0]
+    """Return a folded mask as `(batch, hops)`. A hop is valid if its first time step is."""
+    if mask is None or len(mask.shape) == 2:
+        return mask
+    return mask[:, :, 0]

@@ -12,13 +12,13 @@ from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import Mask, State, T, Tensors
 from keras_rnnbook.engines import Context, Transitions, policy_for
 from keras_rnnbook.graph.batch import Batch, mask_by_hop
-from keras_rnnbook.graph.calls import Call, Graph, Signal, Substitution, signals, substitute
-from keras_rnnbook.graph.input_masking import InputMasking, carried_mask, moves_steps
+from keras_rnnbook.graph.calls import Call, Signal, Substitution, signals, substitute
+from keras_rnnbook.graph.flat_graph import Graph
+from keras_rnnbook.graph.input_masking import InputMasking, carried_mask, changes_timing
 from keras_rnnbook.graph.masking.base import zero_masked_steps
 from keras_rnnbook.graph.masking.masked_graph import MaskedValues
 from keras_rnnbook.graph.probe import probe_call, probe_model
-from keras_rnnbook.graph.rules.base import NoiseRule, StreamRule
-from keras_rnnbook.graph.rules.table import find_rule
+from keras_rnnbook.graph.rules import NoiseRule, StreamRule, find_rule
 from keras_rnnbook.graph.timing import HopClock, Timing
 from keras_rnnbook.layers.streamable import NotCausalError
 from keras_rnnbook.layers.substitution import StockSubstitutes
@@ -108,7 +108,7 @@ class CausalModel:
             if rule.zeros_warm_up and rule.call.timing.warm_up:
                 inputs, mask = [masks.select(mask, inputs[0])], self.mask_of(batch, rule.call)
             carried = carried_mask(rule.call, tensors)
-            moves = carried is not None and moves_steps(rule.call)
+            moves = carried is not None and changes_timing(rule.call)
             mask = mask if moves else masks.intersect(mask, carried)
             context = Context(mask, rule.training(training), draws[rule], transitions)
             outputs, own = rule.stream_call(inputs, own, context, **options)

@@ -10,7 +10,8 @@ import tensorflow as tf
 
 from keras_rnnbook import _compat, verification
 from keras_rnnbook._types import Arrays, Mask, State, Tensors
-from keras_rnnbook.graph.calls import Graph, Signal
+from keras_rnnbook.graph.calls import Signal
+from keras_rnnbook.graph.flat_graph import Graph
 from keras_rnnbook.graph.masking.per_step import is_masking_layer
 from keras_rnnbook.graph.probe import Trial
 from keras_rnnbook.graph.timing import HopClock, Timing, steps_consumed

@@ -1,11 +1,11 @@
-"""The steps that an `rb` model masks itself, as its state-passing form meets them.
+"""The time steps that an `rb` model masks by itself, as its `CausalModel` has to handle them.
 
-Where each signal has the steps of the inputs, masks travel on the tensors. Strides and unpadded
-windows count steps, so a model that has them can only skip whole hops of its inputs.
+Where every signal has the time steps of the inputs, masks simply travel on the tensors. Strides
+and unpadded windows count steps, so a model that has them can only skip whole hops of its inputs.
 """
 
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial, reduce
+from functools import cached_property, reduce
 from typing import Any
 
 import keras
@@ -16,7 +16,8 @@ from keras_rnnbook import _compat
 from keras_rnnbook._types import Mask, Tensors
 from keras_rnnbook.engines import current_policy
 from keras_rnnbook.graph.batch import Batch
-from keras_rnnbook.graph.calls import Call, Graph, Signal
+from keras_rnnbook.graph.calls import Call, Signal
+from keras_rnnbook.graph.flat_graph import Graph
 from keras_rnnbook.graph.masking.base import step_mask_of
 from keras_rnnbook.graph.masking.inner_layers import holds_embeddings
 from keras_rnnbook.graph.masking.masked_graph import MaskedGraph, starts_a_mask
@@ -27,143 +28,204 @@ from keras_rnnbook.ops import masks
 from keras_rnnbook.ops.assertions import with_assertion
 
 
-class _Completed(Batch):
-    """Its masks include the model's own."""
+class _BatchWithModelMasks(Batch):
+    """A batch whose masks already include those that the model makes."""
 
 
 class InputMasking:
+    """Computes the masks that a model makes from the values of its inputs.
+
+    Make it before `CausalModel` annotates the graph's signals, and call `set_clock` afterwards.
+
+    Attributes:
+        makes_masks: Whether the model is an `rb` model in which some layer makes a mask.
+    """
+
     def __init__(self, graph: Graph) -> None:
-        """Before anything is noted on the graph's signals."""
-        self._graph, self._masked = graph, MaskedGraph(graph.copy())
-        self._programs = _compat.Cache()
-        self.makes_masks = self._masked.makes_masks and all(x.skips_padding for x in graph.calls)
-        self.counting: Call | None = None  # the first call that goes by the number of steps
+        self._graph = graph
+        self._masked_graph = MaskedGraph(graph.copy())
+        self._traces = _compat.Cache()
+        self._first_counting_call: Call | None = None
+        is_rb_model = all(call.skips_padding for call in graph.calls)
+        self.makes_masks = self._masked_graph.makes_masks and is_rb_model
 
     @property
     def masks_whole_hops(self) -> bool:
-        """Whether the model both masks steps and counts them."""
-        return self.makes_masks and self.counting is not None
+        """Whether the model both masks time steps and counts them, so it can skip only hops."""
+        return self.makes_masks and self._first_counting_call is not None
+
+    @property
+    def requirement(self) -> str:
+        """What the padding of the inputs must keep to, as the first sentence of a message."""
+        hop = self._clock.hop
+        steps = f"whole hops of {hop} steps" if hop > 1 else "the same steps"
+        return (
+            f"Expected the model to mask {steps} in all its inputs, as "
+            f"{self._first_counting_call} counts them."
+        )
 
     def set_clock(self, clock: HopClock) -> None:
-        self._clock, late = clock, dict[Signal, Call]()
-        early = (
-            [rule.call.name for rule, _ in self._masked.plan.searches] if self.makes_masks else []
-        )
+        """Take the model's clock, and find the calls that count time steps.
+
+        Raises:
+            NotCausalError: If such a call reads a mask that cannot be known from the inputs.
+        """
+        self._clock = clock
+        # For each signal whose mask is not known from the inputs, the call that made that mask.
+        late_mask_maker: dict[Signal, Call] = {}
         for call in self._graph.calls:
-            maker = next((late[x] for x in call.inputs if x in late), None)
-            gaps = self.makes_masks and type(call.operation) is MaskNaN
-            if starts_a_mask(call) and not (gaps or call.name in early):
-                maker = maker or call
-            if moves_steps(call):
-                self.counting = self.counting or call
+            maker = next((late_mask_maker[x] for x in call.inputs if x in late_mask_maker), None)
+            if maker is None and starts_a_mask(call) and not self._is_known_from_inputs(call):
+                maker = call
+            if changes_timing(call):
+                self._first_counting_call = self._first_counting_call or call
                 if maker and call.skips_padding:
                     raise NotCausalError(
                         f"{call} counts the steps that {maker} leaves, and a stream must know "
                         "those from its inputs. Put the masking layer first in the model."
                     )
-            late.update({y: maker for y in call.outputs if maker and y.is_sequence})
+            if maker:
+                late_mask_maker.update({y: maker for y in call.outputs if y.is_sequence})
 
     def masks_of_inputs(self, inputs: Sequence[tf.Tensor]) -> list[Mask]:
-        """The mask of each input, for inputs as `call` takes them."""
+        """Return the mask that the model makes of each input, for inputs as `call` takes them."""
         if not self.makes_masks:
             return [None] * len(inputs)
-        signals = self._masked.graph.inputs
-        found = self._masked.input_masks(dict(zip(signals, map(tf.identity, inputs), strict=True)))
-        pairs = zip(signals, self._graph.inputs, strict=True)
-        return [found.get(x) if own.is_sequence else None for x, own in pairs]
+        copied_signals = self._masked_graph.graph.inputs
+        tensors = dict(zip(copied_signals, map(tf.identity, inputs), strict=True))
+        input_masks = self._masked_graph.input_masks(tensors)
+        return [
+            input_masks.get(copied) if signal.is_sequence else None
+            for copied, signal in zip(copied_signals, self._graph.inputs, strict=True)
+        ]
 
     def masks_of_batch(self, batch: Batch) -> list[Mask]:
-        """The same for a batch, unfolded."""
-        pairs = zip(self._graph.inputs, batch.inputs, strict=True)
-        return self.masks_of_inputs(
-            [self._clock.unfold(x, s.timing) if s.is_sequence else x[:, 0] for s, x in pairs]
-        )
+        """Return the mask that the model makes of each input of a batch, unfolded."""
+        inputs = [
+            self._clock.unfold(x, signal.timing) if signal.is_sequence else x[:, 0]
+            for signal, x in zip(self._graph.inputs, batch.inputs, strict=True)
+        ]
+        return self.masks_of_inputs(inputs)
 
     def add_model_masks(self, batch: Batch) -> Batch:
-        """With each hop masked in which the model would mask a step."""
-        if not self.masks_whole_hops or isinstance(batch, _Completed):
+        """Return the batch with each hop masked in which the model would mask a time step."""
+        if not self.masks_whole_hops or isinstance(batch, _BatchWithModelMasks):
             return batch
-        kept = self._clock.fold(reduce(masks.intersect, self.masks_of_batch(batch)), Timing())
-        if kept is None:
-            return _Completed(*batch)
+        unpadded = reduce(masks.intersect, self.masks_of_batch(batch))
+        if unpadded is None:
+            return _BatchWithModelMasks(*batch)
+        unpadded = self._clock.fold(unpadded, Timing())
 
-        def narrowed(mask: Mask) -> tf.Tensor:
-            mask = tf.ones_like(kept) if mask is None else tf.convert_to_tensor(mask)
-            return mask & (tf.reduce_all(kept | ~mask, 2, True) if self._clock.hop > 1 else kept)
+        def narrow(mask: Mask) -> tf.Tensor:
+            mask = tf.ones_like(unpadded) if mask is None else tf.convert_to_tensor(mask)
+            if self._clock.hop == 1:
+                return mask & unpadded
+            return mask & tf.reduce_all(unpadded | ~mask, axis=2, keepdims=True)
 
-        pairs = zip(self._graph.inputs, batch.masks, strict=True)
-        return _Completed(
-            *batch._replace(masks=[narrowed(m) if x.is_sequence else m for x, m in pairs])
-        )
+        narrowed = [
+            narrow(mask) if signal.is_sequence else mask
+            for signal, mask in zip(self._graph.inputs, batch.masks, strict=True)
+        ]
+        return _BatchWithModelMasks(*batch._replace(masks=narrowed))
 
     def dropped_steps(self, batch: Batch) -> tf.Tensor | None:
-        """The steps, `(batch, time)`, that `completed` masks though the model would read them."""
+        """Return the steps, `(batch, time)`, that hold data but are skipped with their hop."""
         if not self.masks_whole_hops:
             return None
-        read = reduce(masks.union, self.masks_of_batch(batch))
-        given, kept = (reduce(masks.union, x.masks) for x in (batch, self.add_model_masks(batch)))
-        if read is None:
+        holds_data = reduce(masks.union, self.masks_of_batch(batch))
+        if holds_data is None:
             return None
-        unfold = partial(self._clock.unfold, timing=Timing())
-        return masks.intersect(read, unfold(given)) & ~unfold(kept)
+        given = reduce(masks.union, batch.masks)
+        kept = reduce(masks.union, self.add_model_masks(batch).masks)
+        wanted = masks.intersect(holds_data, self._clock.unfold(given, Timing()))
+        return wanted & ~self._clock.unfold(kept, Timing())
 
-    def check_sequences(self, batch: Batch, found: list[Mask], whole_hops: bool) -> Batch:
-        """Sequences under the `found` masks. Unless `whole_hops`, a row may end within one."""
-        if all(mask is None for mask in found):
+    def check_sequences(
+        self, batch: Batch, input_masks: list[Mask], needs_whole_hops: bool
+    ) -> Batch:
+        """Return a batch of whole sequences with an assertion that their padding can be skipped.
+
+        All inputs must have the same mask, and it must cover whole hops. Unless
+        `needs_whole_hops`, a sequence may also end within a hop.
+        """
+        if all(mask is None for mask in input_masks):
             return batch
-        holds = tf.reduce_all(reduce(masks.intersect, found) == reduce(masks.union, found))
+        valid_in_all = reduce(masks.intersect, input_masks)
+        valid_in_any = reduce(masks.union, input_masks)
+        holds = tf.reduce_all(valid_in_all == valid_in_any)
         if self._clock.hop > 1:
             mask = batch.step_mask
-            whole, used = tf.reduce_all(mask, 2), tf.reduce_any(mask, 2)
-            ends = masks.last_step_mask(used) & tf.reduce_all(mask[:, :, :-1] | ~mask[:, :, 1:], 2)
-            holds &= tf.reduce_all(whole | ~used | (ends & (not whole_hops)))
+            is_full = tf.reduce_all(mask, axis=2)
+            is_used = tf.reduce_any(mask, axis=2)
+            allowed = is_full | ~is_used
+            if not needs_whole_hops:
+                is_padded_right = tf.reduce_all(mask[:, :, :-1] | ~mask[:, :, 1:], axis=2)
+                allowed |= masks.last_step_mask(is_used) & is_padded_right
+            holds &= tf.reduce_all(allowed)
         message = f"{self.requirement} Pad on the right, or by whole hops; or use untruncated BPTT."
-        check = partial(with_assertion, holds, message=message, portable=current_policy().portable)
-        return batch._replace(inputs=list(map(check, batch.inputs)))
+        portable = current_policy().portable
+        inputs = [with_assertion(holds, x, message, portable) for x in batch.inputs]
+        return batch._replace(inputs=inputs)
 
     def evaluate(self, method: Callable[[Batch], Any], batch: Batch) -> list[np.ndarray | None]:
-        """Runs `found_in` or `lost` as one program."""
-        given, present = Batch(batch.inputs, batch.masks), list[bool]()
-
-        def body(batch: Batch) -> Tensors:
-            found = keras.tree.flatten(method(batch))
-            present[:] = [x is not None for x in found]
-            return [x for x in found if x is not None]
-
-        def trace() -> tuple[_compat.FlatFunction, list[bool]]:
-            specs = given.map(lambda x: tf.TensorSpec((None, None, *x.shape[2:]), x.dtype))
-            return _compat.trace_flat(body, [specs], serial=True), present
-
-        run, present = self._programs.get((method, *(x.dtype for x in batch.inputs)), trace)
-        results = iter(run(*given.flatten()))
-        return [next(results).numpy() if own else None for own in present]
+        """Run `masks_of_batch` or `dropped_steps` on a NumPy batch, as one traced function."""
+        batch = Batch(batch.inputs, batch.masks)
+        key = (method, *(x.dtype for x in batch.inputs))
+        run, is_tensor = self._traces.get(key, lambda: _trace_masks(method, batch))
+        results = iter(run(*batch.flatten()))
+        return [next(results).numpy() if flag else None for flag in is_tensor]
 
     def check_computed_ids(self, inputs: Sequence[np.ndarray], valid: np.ndarray) -> None:
-        """Those that an embedding reads from a column of an input, say."""
-        if self._computes_ids:
-            pairs = zip(self._graph.inputs, inputs, strict=True)
-            xs = [tf.cast(x[valid][None] if s.is_sequence else x[:1], s.dtype) for s, x in pairs]
-            self._masked.checked_ids(xs)
+        """Raise `ValueError` for an unknown id that is computed from the inputs, as by a slice."""
+        if not self._computes_ids:
+            return
+        valid_steps = [
+            tf.cast(x[valid][None] if signal.is_sequence else x[:1], signal.dtype)
+            for signal, x in zip(self._graph.inputs, inputs, strict=True)
+        ]
+        self._masked_graph.assert_ids(valid_steps)
 
     @cached_property
     def _computes_ids(self) -> bool:
+        """Whether an embedding reads something other than one of the model's inputs."""
         lookups = [call for call in self._graph.calls if holds_embeddings(call.operation)]
         return any(x not in self._graph.inputs for call in lookups for x in call.inputs)
 
-    @property
-    def requirement(self) -> str:
-        """What its inputs must keep to, as the start of a message."""
-        hops = f"whole hops of {self._clock.hop} steps" if self._clock.hop > 1 else "the same steps"
-        return (
-            f"Expected the model to mask {hops} in all its inputs, as {self.counting} counts them."
-        )
+    def _is_known_from_inputs(self, call: Call) -> bool:
+        """Return whether the mask that a call makes can be computed before the graph runs."""
+        if not self.makes_masks:
+            return False
+        early_calls = [search.rule.call.name for search in self._masked_graph.plan.searches]
+        return type(call.operation) is MaskNaN or call.name in early_calls
 
 
-def moves_steps(call: Call) -> bool:
-    return any(y.is_sequence and y.timing[:2] != call.timing[:2] for y in call.outputs)
+def changes_timing(call: Call) -> bool:
+    """Return whether a call's output has another hop or delay than its input."""
+    before = call.timing
+    return any(
+        y.is_sequence and (y.timing.hop, y.timing.delay) != (before.hop, before.delay)
+        for y in call.outputs
+    )
 
 
 def carried_mask(call: Call, tensors: dict[Signal, tf.Tensor]) -> Mask:
-    """The mask that the tensors of an `rb` model bring to a call."""
-    read = [tensors[x] for x in call.inputs if x.is_sequence and call.skips_padding]
-    return reduce(masks.intersect, map(step_mask_of, read), None)
+    """Return the mask that a call's input tensors carry, if it is a call of an `rb` model."""
+    if not call.skips_padding:
+        return None
+    carried = [step_mask_of(tensors[x]) for x in call.inputs if x.is_sequence]
+    return reduce(masks.intersect, carried, None)
+
+
+def _trace_masks(
+    method: Callable[[Batch], Any], like: Batch
+) -> tuple[_compat.FlatFunction, list[bool]]:
+    """Trace a method that returns masks. Also return which of its results are not None."""
+    is_tensor: list[bool] = []
+
+    def body(batch: Batch) -> Tensors:
+        results = keras.tree.flatten(method(batch))
+        is_tensor[:] = [mask is not None for mask in results]
+        return [mask for mask in results if mask is not None]
+
+    specs = like.map(lambda x: tf.TensorSpec((None, None, *x.shape[2:]), x.dtype))
+    return _compat.trace_flat(body, [specs], serial=True), is_tensor

@@ -21,7 +21,7 @@ from keras_rnnbook.engines import Context
 from keras_rnnbook.graph.calls import Signals, padding_value, substitute, vocabulary_size
 from keras_rnnbook.graph.operations import is_declared
 from keras_rnnbook.graph.overrides import graph_covers_call, models_overriding_call
-from keras_rnnbook.graph.rules.base import LayerRule, NoiseRule, NormalizationRule, StreamRule
+from keras_rnnbook.graph.rules import LayerRule, NoiseRule, NormalizationRule, StreamRule
 from keras_rnnbook.graph.timing import HopClock
 from keras_rnnbook.layers.recurrent import Recurrent
 from keras_rnnbook.layers.streamable import NotCausalError

@@ -1,4 +1,4 @@
-"""What users hand over, checked and converted once, before any state moves."""
+"""Checks and converts what users hand to a stream or a learner, once, before any state moves."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -16,37 +16,52 @@ from keras_rnnbook.graph.causal import CausalModel
 from keras_rnnbook.layers.masking import MaskNaN
 from keras_rnnbook.ops import accumulation_dtype
 
-Sizes = tuple[int | str | None, ...]  # Text or None stands for any size.
+# An expected shape. None stands for any size, and so does a word, which messages then show.
+Sizes = tuple[int | str | None, ...]
+
+# NumPy's codes for booleans, signed and unsigned integers, and objects, which here are strings.
+_ALWAYS_FINITE_KINDS = "biuO"
 
 
 def read_array(x: Data, what: str, shape: Sizes, dtype: tf.DType | str) -> tf.Tensor:
-    """`x` with this shape and dtype: an array, or inside a trace a tensor."""
-    if type(x) is np.ndarray and x.dtype == numpy_dtype(dtype) and _fits(x.shape, shape):
+    """Return `x` with this shape and dtype: as a NumPy array, or as a tensor if it is symbolic.
+
+    A last axis of size one may be missing from `x`.
+
+    Raises:
+        ValueError: If `x` is not numeric, has another shape, or has fractions in the place of
+            integers. The message calls it `what`.
+    """
+    if type(x) is np.ndarray and x.dtype == numpy_dtype(dtype) and _has_shape(x.shape, shape):
         return x
-    traced = tf.is_symbolic_tensor(x)
-    given: tf.Tensor = x if traced else _array(x, what, dtype)
-    found = with_feature_axis(given, shape)
-    if not _fits(found.shape, shape):
-        wanted, received = ", ".join(map(str, shape)), tuple(given.shape)
-        raise ValueError(f"Expected {what} of shape ({wanted}). Received shape {received}.")
-    if traced:
-        fixed = [n if isinstance(n, int) else None for n in shape]
-        return tf.ensure_shape(tf.cast(found, dtype), fixed)
-    if found.dtype == (dtype := numpy_dtype(dtype)):
-        return found
-    with np.errstate(over="ignore", invalid="ignore"):
-        cast = found.astype(dtype)
-    if cast.dtype.kind in "iu" and not np.array_equal(cast, found):
-        raise ValueError(f"Expected {what} to hold integers. Received {found[cast != found][0]}.")
-    return cast
+    is_symbolic = tf.is_symbolic_tensor(x)
+    given: tf.Tensor = x if is_symbolic else _as_numeric_array(x, what, dtype)
+    shaped = with_feature_axis(given, shape)
+    if not _has_shape(shaped.shape, shape):
+        expected = ", ".join(map(str, shape))
+        raise ValueError(
+            f"Expected {what} of shape ({expected}). Received shape {tuple(given.shape)}."
+        )
+    if is_symbolic:
+        static_shape = [size if isinstance(size, int) else None for size in shape]
+        return tf.ensure_shape(tf.cast(shaped, dtype), static_shape)
+    return _cast_array(shaped, what, numpy_dtype(dtype))
 
 
 def with_feature_axis(x: tf.Tensor, shape: Sizes) -> tf.Tensor:
-    """Restores a last axis of size one."""
-    return x[..., None] if len(x.shape) == len(shape) - 1 and shape[-1] == 1 else x
+    """Return `x` with a last axis of size one, if `shape` ends with one that `x` lacks."""
+    lacks_last_axis = len(x.shape) == len(shape) - 1 and shape[-1] == 1
+    return x[..., None] if lacks_last_axis else x
+
+
+@cache
+def numpy_dtype(dtype: tf.DType | str) -> np.dtype:
+    """Return NumPy's dtype for one of TensorFlow's."""
+    return np.dtype(tf.as_dtype(dtype).as_numpy_dtype)
 
 
 def read_input(signal: Signal, x: Data, leading: Sizes) -> tf.Tensor:
+    """Return the data for one input of a model. Its first axes must have the sizes `leading`."""
     shape = (*leading, *signal.shape[len(leading) :])
     return read_array(x, f"input '{signal.name}'", shape, signal.dtype)
 
@@ -55,27 +70,51 @@ def read_batch(
     model: CausalModel,
     x: Data,
     mask: Data = None,
-    rows: int | None = None,
-    raw: Collection[int] = (),
+    batch_size: int | None = None,
+    float64_inputs: Collection[int] = (),
 ) -> Batch:
-    """A chunk of the model's inputs. Those at the places `raw` keep all their digits."""
-    leading: Shape = (rows or "batch", "time")
+    """Return a chunk of a model's inputs as a NumPy batch. Its values may still be NaN.
+
+    Args:
+        model: The model that is to read the chunk.
+        x: The inputs as the user gave them. Each sequence is `(batch, time, ...)`.
+        mask: `(batch, time)`, False at the time steps to skip.
+        batch_size: The batch size that the chunk must have, if that is fixed already.
+        float64_inputs: The indices of the inputs that are read as float64, to keep all digits.
+
+    Raises:
+        ValueError: For a wrong shape, an unknown id, or a length or a mask that splits a hop.
+    """
+    # The first input fixes the sizes that are still free, and the others must agree with it.
+    size: Any = batch_size or "batch"
+    length: Any = "time"
     inputs: list[np.ndarray] = []
-    for signal, given in zip(model.graph.inputs, model.graph.flatten_inputs(x), strict=True):
-        signal = replace(signal, dtype="float64") if len(inputs) in raw else signal
-        inputs.append(array := read_input(signal, given, leading[: 1 + signal.is_sequence]))
-        leading = array.shape[:2] if signal.is_sequence else (len(array), leading[1])
-    if 0 in leading:
-        raise ValueError(f"Expected at least one row and one step. Received {leading} of them.")
-    valid = np.ones(leading, bool) if mask is None else read_array(mask, "`mask`", leading, "bool")
+    given = model.graph.flatten_inputs(x)
+    for i, signal in enumerate(model.graph.inputs):
+        if i in float64_inputs:
+            signal = replace(signal, dtype="float64")
+        if signal.is_sequence:
+            array = read_input(signal, given[i], (size, length))
+            length = array.shape[1]
+        else:
+            array = read_input(signal, given[i], (size,))
+        size = len(array)
+        inputs.append(array)
+    shape = (size, length)
+    if 0 in shape:
+        raise ValueError(f"Expected at least one row and one step. Received {shape} of them.")
+
+    valid = np.ones(shape, bool) if mask is None else read_array(mask, "`mask`", shape, "bool")
     for signal, array in zip(model.graph.inputs, inputs, strict=True):
         if vocabulary_size(signal):
             check_ids(signal, array[valid] if signal.is_sequence else array)
     model.input_masking.check_computed_ids(inputs, valid)
-    if valid.shape[1] % (hop := model.clock.hop):
+
+    hop = model.clock.hop
+    if length % hop:
         raise ValueError(
             f"Expected a chunk whose length is a multiple of the model's hop, {hop}. Received "
-            f"{valid.shape[1]} steps. Keep the last {valid.shape[1] % hop} for the next chunk."
+            f"{length} steps. Keep the last {length % hop} for the next chunk."
         )
     batch = model.make_batch(inputs, valid)
     if hop > 1 and (batch.step_mask != batch.mask[..., None]).any():
@@ -86,118 +125,173 @@ def read_batch(
     return batch
 
 
-def find_nonfinite_steps(model: CausalModel, batch: Batch) -> np.ndarray | None:
-    """The unmasked steps, `(batch, time)`, that hold NaN or infinity, if there are any."""
-    if all(x.dtype.kind in "biuO" or np.isfinite(x).all() for x in batch.inputs):
-        return None
-    if (faults := nonfinite_steps(model, batch)).any() and model.input_masking.makes_masks:
-        found = model.input_masking.evaluate(model.input_masking.masks_of_batch, batch)
-        faults = nonfinite_steps(model, batch, found)
-    return faults if faults.any() else None
+def read_finite_batch(
+    model: CausalModel, x: Data, mask: Data = None, batch_size: int | None = None
+) -> Batch:
+    """Return a chunk as `read_batch` does, provided that the model can read all its data.
 
-
-def nonfinite_steps(model: CausalModel, batch: Batch, found: Sequence[Mask] = ()) -> np.ndarray:
-    """`found` has the mask that the model makes of each input, if that is known."""
-    valid = sound = batch.step_mask.reshape(len(batch.mask), -1)
-    for signal, array, mask in zip_longest(model.graph.inputs, batch.inputs, found):
-        if array.dtype.kind not in "biuO":
-            steps = array.reshape(len(array), valid.shape[1] if signal.is_sequence else 1, -1)
-            finite = np.isfinite(steps).all(-1)
-            finite = finite if mask is None else finite | ~mask
-            sound = sound & _excused(signal, steps, finite)
-    return valid & ~sound
-
-
-def mask_hops(model: CausalModel, batch: Batch, faults: np.ndarray) -> Batch:
-    """With each hop masked that holds one of these steps."""
-    hop = model.clock.hop
-    sound = ~faults.reshape(len(faults), -1, hop).any(2, keepdims=hop > 1)
-    return batch._replace(masks=[x if x is None else x & sound for x in batch.masks])
-
-
-def read_finite_batch(model: CausalModel, *args: Any) -> Batch:
-    batch = read_batch(model, *args)
-    if (faults := find_nonfinite_steps(model, batch)) is not None:
+    Raises:
+        ValueError: Also for NaN or infinity at an unmasked step, and for padding within a hop.
+    """
+    batch = read_batch(model, x, mask, batch_size)
+    nonfinite = find_nonfinite_steps(model, batch)
+    if nonfinite is not None:
         raise ValueError(
-            f"Expected finite inputs. Received {describe_nonfinite(faults)}. Mask those steps, "
+            f"Expected finite inputs. Received {describe_nonfinite(nonfinite)}. Mask those steps, "
             "as `rb.layers.MaskNaN()` at the model's start does. Nothing has changed."
         )
-    if model.input_masking.masks_whole_hops:
-        (lost,) = model.input_masking.evaluate(model.input_masking.dropped_steps, batch)
-        if lost is not None and lost.any():
-            row, step = np.argwhere(lost)[0]
+    masking = model.input_masking
+    if masking.masks_whole_hops:
+        (dropped,) = masking.evaluate(masking.dropped_steps, batch)
+        if dropped is not None and dropped.any():
+            element, step = np.argwhere(dropped)[0]
             raise ValueError(
-                f"{model.input_masking.requirement} Received padding beside step {step} of "
-                f"row {row}. Mask all of that hop, or fill its gap. Nothing has changed."
+                f"{masking.requirement} Received padding beside step {step} of row {element}. "
+                "Mask all of that hop, or fill its gap. Nothing has changed."
             )
     return batch
 
 
-def read_target(
-    model: CausalModel, output: Signal, y: Any, what: str, batch: Batch, last: Mask, seen: Any = 0
-) -> np.ndarray:
-    """A target or NaN at every step. That of an output without a time axis stands at `last`.
-
-    Those of the steps of warm-up, if any is left after `seen` hops, may be left out.
-    """
-    clock, silent = model.clock, int(model.warm_up_steps(batch, output, seen))
-    rows, steps = len(batch.mask), batch.mask.shape[1] * clock.steps_per_hop(output.timing)
-    silent *= y is not None and (not silent or np.shape(y)[1:2] != (steps,))
-    shape = (
-        *(rows, steps - silent)[: 1 + output.is_sequence],
-        *output.shape[1 + output.is_sequence :],
-    )
-    array = read_array(
-        np.full(shape, np.nan) if y is None else y, what, shape, accumulation_dtype(output.dtype)
-    )
-    if output.is_sequence:
-        if silent:
-            array = np.hstack([np.full((rows, silent, *shape[2:]), np.nan, array.dtype), array])
-        return clock.fold(array, output.timing)
-    spread = np.full((*batch.mask.shape, *array.shape[1:]), np.nan, array.dtype)
-    spread[last] = array
-    return spread
-
-
-def describe_nonfinite(faults: np.ndarray) -> str:
-    row, step = np.argwhere(faults)[0]
-    return f"NaN or infinity in {faults.sum()} unmasked step(s), first at row {row}, step {step}"
-
-
 def check_ids(signal: Signal, x: np.ndarray) -> None:
-    if (size := vocabulary_size(signal)) and (wrong := x[(x < 0) | (x >= size)]).size:
+    """Raise `ValueError` if an input that feeds an embedding holds an id outside its range."""
+    size = vocabulary_size(signal)
+    if not size:
+        return
+    unknown = x[(x < 0) | (x >= size)]
+    if unknown.size:
         raise ValueError(
-            f"Expected the ids in input '{signal.name}' to lie in [0, {size}). Received {wrong[0]}."
+            f"Expected the ids in input '{signal.name}' to lie in [0, {size}). "
+            f"Received {unknown[0]}."
         )
+
+
+def find_nonfinite_steps(model: CausalModel, batch: Batch) -> np.ndarray | None:
+    """Return the unmasked steps, `(batch, time)`, that hold NaN or infinity, or None if none do."""
+    if all(x.dtype.kind in _ALWAYS_FINITE_KINDS or np.isfinite(x).all() for x in batch.inputs):
+        return None
+    nonfinite = nonfinite_steps(model, batch)
+    masking = model.input_masking
+    # Computing the model's own masks is slow, so it is done only where they could matter.
+    if nonfinite.any() and masking.makes_masks:
+        model_masks = masking.evaluate(masking.masks_of_batch, batch)
+        nonfinite = nonfinite_steps(model, batch, model_masks)
+    return nonfinite if nonfinite.any() else None
+
+
+def nonfinite_steps(
+    model: CausalModel, batch: Batch, model_masks: Sequence[Mask] = ()
+) -> np.ndarray:
+    """Flag the unmasked steps, `(batch, time)`, that hold NaN or infinity.
+
+    `model_masks` has the mask that the model makes of each input, if those are known.
+    """
+    valid = batch.step_mask.reshape(len(batch.mask), -1)
+    usable = valid
+    for signal, array, model_mask in zip_longest(model.graph.inputs, batch.inputs, model_masks):
+        if array.dtype.kind in _ALWAYS_FINITE_KINDS:
+            continue
+        length = valid.shape[1] if signal.is_sequence else 1
+        steps = array.reshape(len(array), length, -1)
+        harmless = _finite_or_padding(signal, steps)
+        if model_mask is not None:
+            harmless = harmless | ~model_mask
+        usable = usable & harmless
+    return valid & ~usable
+
+
+def describe_nonfinite(nonfinite: np.ndarray) -> str:
+    """Return a phrase that says how many steps are flagged, and which is the first."""
+    element, step = np.argwhere(nonfinite)[0]
+    return (
+        f"NaN or infinity in {nonfinite.sum()} unmasked step(s), first at row {element}, "
+        f"step {step}"
+    )
+
+
+def mask_hops(model: CausalModel, batch: Batch, flagged_steps: np.ndarray) -> Batch:
+    """Return the batch with each hop masked that holds one of the flagged time steps."""
+    hop = model.clock.hop
+    by_hop = flagged_steps.reshape(len(flagged_steps), -1, hop)
+    keep = ~by_hop.any(2, keepdims=hop > 1)
+    return batch._replace(masks=[None if mask is None else mask & keep for mask in batch.masks])
+
+
+def read_target(
+    model: CausalModel,
+    output: Signal,
+    y: Any,
+    what: str,
+    batch: Batch,
+    last_steps: Mask,
+    hops_seen: Any = 0,
+) -> np.ndarray:
+    """Return the targets of one output as a batch holds them, with NaN where there is none.
+
+    Args:
+        model: The model that reads the batch.
+        output: The output that the targets are for.
+        y: The targets, shaped like the output, or None. Those of the warm-up may be left out.
+        what: What an error message calls them.
+        batch: The inputs that go with the targets.
+        last_steps: `(batch, hops)`, True where the target of an output without a time axis stands.
+        hops_seen: `(batch, 1)`, the number of hops that came before the batch.
+    """
+    batch_size, hops = batch.mask.shape
+    dtype = accumulation_dtype(output.dtype)
+    shape: Shape
+    if not output.is_sequence:
+        shape = (batch_size, *output.step_shape)
+        array = read_array(np.full(shape, np.nan) if y is None else y, what, shape, dtype)
+        targets = np.full((batch_size, hops, *array.shape[1:]), np.nan, array.dtype)
+        targets[last_steps] = array
+        return targets
+
+    length = hops * model.clock.steps_per_hop(output.timing)
+    left_out = int(model.warm_up_steps(batch, output, hops_seen))
+    if left_out and (y is None or np.shape(y)[1:2] == (length,)):
+        left_out = 0
+    shape = (batch_size, length - left_out, *output.step_shape)
+    targets = read_array(np.full(shape, np.nan) if y is None else y, what, shape, dtype)
+    if left_out:
+        warm_up = np.full((batch_size, left_out, *output.step_shape), np.nan, targets.dtype)
+        targets = np.hstack([warm_up, targets])
+    return model.clock.fold(targets, output.timing)
 
 
 def read_state(model: CausalModel, state: Mapping[str, ArrayLike]) -> State:
-    """An empty mapping gives an empty list, which stands for zeros of any batch size."""
-    if not isinstance(state, Mapping) or (state and set(state) != set(model.state_specs)):
+    """Return a named state as a list of tensors.
+
+    An empty mapping gives an empty list, which stands for zeros of any batch size.
+
+    Raises:
+        ValueError: If the names, the shapes or the values are not those of the model's state.
+    """
+    names = list(model.state_specs)
+    if not isinstance(state, Mapping) or (state and set(state) != set(names)):
         given = list(state) if isinstance(state, Mapping) else type(state).__name__
-        raise ValueError(
-            f"Expected a state with the names {list(model.state_specs)}. Received: {given}"
-        )
+        raise ValueError(f"Expected a state with the names {names}. Received: {given}")
     if not state:
         return []
-    pieces: State = []
+    tensors: State = []
     for name, spec in model.state_specs.items():
-        shape = (len(pieces[0]) if pieces else "batch", spec.shape[1])
-        piece = read_array(state[name], f"state '{name}'", shape, spec.dtype)
-        if not np.isfinite(piece).all():
+        batch_size = len(tensors[0]) if tensors else "batch"
+        array = read_array(state[name], f"state '{name}'", (batch_size, spec.shape[1]), spec.dtype)
+        if not np.isfinite(array).all():
             raise ValueError(f"Expected state '{name}' to be finite. Received NaN or infinity.")
-        pieces.append(tf.constant(piece.copy()))
-    if (seen := model.hops_seen(pieces)) is not None and np.any((seen < 0) | (seen % 1 != 0)):
+        # TensorFlow may share the memory of an array, which the user could then change.
+        tensors.append(tf.constant(array.copy()))
+    hops_seen = model.hops_seen(tensors)
+    if hops_seen is not None and np.any((hops_seen < 0) | (hops_seen % 1 != 0)):
         raise ValueError(
-            f"Expected state '{[*model.state_specs][-1]}' to count the hops that a row has read. "
-            f"Received {seen.numpy().ravel()}."
+            f"Expected state '{names[-1]}' to count the hops that a row has read. "
+            f"Received {hops_seen.numpy().ravel()}."
         )
-    return pieces
+    return tensors
 
 
 def check_storable(state: State, owner: str) -> None:
-    """`read_state` would refuse it when it is loaded."""
-    if not all(np.isfinite(piece).all() for piece in state):
+    """Raise `ValueError` for a state that `read_state` would refuse when it is loaded."""
+    if not all(np.isfinite(tensor).all() for tensor in state):
         raise ValueError(
             f"Expected the state of {owner} to be finite, so nothing was saved. It holds NaN or "
             "infinity, as the model has overflowed. Call `reset` for those rows."
@@ -205,39 +299,39 @@ def check_storable(state: State, owner: str) -> None:
 
 
 def state_to_dict(model: CausalModel, state: State) -> dict[str, np.ndarray]:
-    """A copy by name."""
+    """Return a copy of a state as arrays by name."""
     return {name: np.array(x) for name, x in zip(model.state_specs, state, strict=False)}
 
 
-def unselected_elements(rows: ArrayLike, count: int) -> np.ndarray:
-    """Which rows a reset leaves alone. `rows` holds row numbers, or one flag a row."""
-    chosen, keep = np.asarray(rows), np.ones(count, bool)
+def unselected_elements(rows: ArrayLike, batch_size: int) -> np.ndarray:
+    """Flag the batch elements that `rows` does not select, by their index or by one flag each."""
+    selected = np.asarray(rows)
+    unselected = np.ones(batch_size, bool)
     try:
-        keep[chosen if chosen.size else []] = False
+        # An empty list becomes an array of floats, which is no index.
+        unselected[selected if selected.size else []] = False
     except IndexError:
         raise ValueError(
-            f"Expected `rows` to be row numbers below {count}, or {count} flags. "
+            f"Expected `rows` to be row numbers below {batch_size}, or {batch_size} flags. "
             f"Received: rows={rows!r}"
         ) from None
-    return keep
+    return unselected
 
 
-def _fits(found: Shape, shape: Sizes) -> bool:
-    for n, m in zip(found, shape, strict=False):
-        if n != m and n is not None and isinstance(m, int):
+def _has_shape(actual: Shape, expected: Sizes) -> bool:
+    """Return whether the ranks agree, and so do the sizes that both shapes fix."""
+    for size, expected_size in zip(actual, expected, strict=False):
+        if size != expected_size and size is not None and isinstance(expected_size, int):
             return False
-    return len(found) == len(shape)
+    return len(actual) == len(expected)
 
 
-@cache
-def numpy_dtype(dtype: tf.DType | str) -> np.dtype:
-    return np.dtype(tf.as_dtype(dtype).as_numpy_dtype)
-
-
-def _array(x: object, what: str, dtype: object) -> np.ndarray:
+def _as_numeric_array(x: object, what: str, dtype: object) -> np.ndarray:
+    """Return `x` as an array of numbers. Anything passes for an input of strings."""
     try:
         array = np.asarray(x)
     except ValueError:
+        # Sequences of unequal length are reported below, as an array of objects.
         array = np.asarray(None)
     if not np.can_cast(array.dtype, float, "same_kind") and dtype != "string":
         raise ValueError(
@@ -247,11 +341,25 @@ def _array(x: object, what: str, dtype: object) -> np.ndarray:
     return array
 
 
-def _excused(signal: Signal, steps: np.ndarray, finite: np.ndarray) -> np.ndarray:
-    """The steps that are finite, or that every reader of this input masks."""
-    # Older versions of Keras put the mask's own operations into the graph.
-    readers = [x for x in signal.consumers if type(x).__name__ not in ("Isnan", "NotEqual")]
-    if readers and all(isinstance(x, MaskNaN) for x in readers):
+def _cast_array(array: np.ndarray, what: str, dtype: np.dtype) -> np.ndarray:
+    """Cast an array. A cast to integers must change no value."""
+    if array.dtype == dtype:
+        return array
+    with np.errstate(over="ignore", invalid="ignore"):
+        cast = array.astype(dtype)
+    if cast.dtype.kind in "iu" and not np.array_equal(cast, array):
+        raise ValueError(f"Expected {what} to hold integers. Received {array[cast != array][0]}.")
+    return cast
+
+
+def _finite_or_padding(signal: Signal, steps: np.ndarray) -> np.ndarray:
+    """Flag the steps of an input that are finite, or that every layer reading it masks."""
+    finite = np.isfinite(steps).all(-1)
+    # Older versions of Keras put the operations that compute a mask into the graph.
+    layers = [x for x in signal.consumers if type(x).__name__ not in ("Isnan", "NotEqual")]
+    if layers and all(isinstance(layer, MaskNaN) for layer in layers):
         return finite | np.isnan(steps).any(-1)
-    values = {getattr(x, "mask_value", None) for x in readers}
-    return finite | (steps == values.pop()).all(-1) if values in ({np.inf}, {-np.inf}) else finite
+    mask_values = {getattr(layer, "mask_value", None) for layer in layers}
+    if mask_values in ({np.inf}, {-np.inf}):
+        return finite | (steps == mask_values.pop()).all(-1)
+    return finite

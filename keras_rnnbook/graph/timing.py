@@ -1,12 +1,16 @@
-"""When the steps of a signal fall, in a model that has strides or unpadded windows.
+"""When the time steps of a signal fall, in a model that has strides or unpadded windows.
 
-A chunk of `n` input steps gives every signal just `n / hop` steps. At a stream's start some of
-those precede the first that the whole-sequence call has. They are the warm-up, and are masked.
+A chunk of `n` input steps gives every signal exactly `n / hop` steps. At the start of a stream,
+some of those come before the first step that the model gives on a whole sequence. They are the
+signal's warm-up, and are masked.
+
+For example, `Conv1D(kernel_size=5, strides=2)` has `Timing(hop=2, delay=4)`. Its first output
+is complete at input step 4, so its warm-up is two steps of its own.
 """
 
 from collections.abc import Iterable
 from math import lcm
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import keras
 import tensorflow as tf
@@ -15,120 +19,155 @@ from keras_rnnbook import _compat
 from keras_rnnbook._types import Mask
 from keras_rnnbook.ops import masks, pad_to
 
+Count: TypeAlias = tf.Tensor  # A number of steps: a scalar tensor, or a plain integer.
+
 
 class Timing(NamedTuple):
-    hop: int = 1  # input steps for each of the signal's
-    delay: int = 0  # the number of the input step that completes its first
-    padding: int = 0  # steps of zeros that the whole-sequence call has before that one
+    """When a signal's time steps fall, relative to those of the model's inputs.
+
+    Attributes:
+        hop: The number of input steps for each step of the signal.
+        delay: The index of the input step that completes the signal's first step.
+        padding: The number of steps of zeros that a whole sequence has before that first step.
+    """
+
+    hop: int = 1
+    delay: int = 0
+    padding: int = 0
 
     @property
     def warm_up(self) -> int:
-        """In its own steps."""
+        """The length of the warm-up, in the signal's own steps."""
         return self.delay // self.hop
 
-    def steps(self, length: Any) -> Any:
-        """How many it has, once the model has read `length`."""
+    def steps(self, length: Count) -> Count:
+        """Return how many steps the signal has once the model has read `length` input steps."""
         return (length - self.delay + self.hop - 1) // self.hop
 
     def windowed(self, lag: int, stride: int) -> "Timing":
-        """That of windows over the signal, of which the first ends at its step `lag`."""
+        """Return the timing of windows over the signal, the first of which ends at step `lag`."""
         return Timing(self.hop * stride, self.delay + lag * self.hop)
 
 
 class HopClock:
-    """A model's step is its hop: the fewest input steps that move each signal by whole steps.
+    """Converts between a model's hops and the time steps of its signals.
 
-    In a `Batch`, what has several steps in a hop is folded, `(batch, hops, steps, ...)`. So
-    windows, blocks and the influence know nothing of rates.
+    In a `Batch`, a signal with several steps in each hop is folded to `(batch, hops, steps, ...)`.
+    So training windows, blocks and the influence need to know nothing of rates.
+
+    Attributes:
+        hop: The fewest input steps that move every signal on by whole steps.
+        latency: The longest warm-up of any signal, in input steps.
     """
 
     def __init__(self, timings: Iterable[Timing]) -> None:
         timings = [Timing(), *timings]
-        self.hop = lcm(*(x.hop for x in timings))
-        self.latency = max(x.warm_up * x.hop for x in timings)  # of the slowest to start
+        self.hop = lcm(*(timing.hop for timing in timings))
+        self.latency = max(timing.warm_up * timing.hop for timing in timings)
 
-    def hops(self, steps: Any) -> Any:
-        """How many it takes to cover so many input steps."""
-        return steps if self.hop == 1 else (steps + self.hop - 1) // self.hop
+    def hops(self, length: Count) -> Count:
+        """Return how many hops it takes to cover `length` input steps."""
+        if self.hop == 1:
+            return length
+        return (length + self.hop - 1) // self.hop
 
-    def uneven_chunk_edges(self, steps: int) -> list[int]:
-        """The edges of a few uneven chunks, in the warm-up and after it."""
-        inner = self.hop, (self.hops(self.latency) + 3) * self.hop
-        return sorted({0, *(min(cut, steps) for cut in inner), steps})
+    def uneven_chunk_edges(self, length: int) -> list[int]:
+        """Return where to cut a sequence into chunks: after a hop, and soon after the warm-up."""
+        soon_after_warm_up = (self.hops(self.latency) + 3) * self.hop
+        return sorted({0, min(self.hop, length), min(soon_after_warm_up, length), length})
 
     def steps_per_hop(self, timing: Timing) -> int:
-        """A signal's steps in each hop."""
+        """Return how many steps a signal has in each of the model's hops."""
         return self.hop // timing.hop
 
-    def fold(self, x: Any, timing: Timing) -> Any:
-        if x is None or (rate := self.steps_per_hop(timing)) == 1:
+    def fold(self, x: tf.Tensor | None, timing: Timing) -> tf.Tensor:
+        """Reshape `(batch, time, ...)` to `(batch, hops, steps, ...)` if a hop has many steps."""
+        steps_per_hop = self.steps_per_hop(timing)
+        if x is None or steps_per_hop == 1:
             return x
-        rows, steps, *rest = _shape(x)
-        return _reshape(x, [rows, steps // rate, rate, *rest])
+        batch_size, length, *rest = _shape(x)
+        return _reshape(x, [batch_size, length // steps_per_hop, steps_per_hop, *rest])
 
-    def unfold(self, x: Any, timing: Timing) -> Any:
+    def unfold(self, x: tf.Tensor | None, timing: Timing) -> tf.Tensor:
+        """Undo `fold`."""
         if x is None or self.steps_per_hop(timing) == 1:
             return x
-        rows, hops, rate, *rest = _shape(x)
-        return _reshape(x, [rows, hops * rate, *rest])
+        batch_size, hops, steps_per_hop, *rest = _shape(x)
+        return _reshape(x, [batch_size, hops * steps_per_hop, *rest])
 
-    def align_and_fold(self, x: tf.Tensor, timing: Timing, hops: Any) -> tf.Tensor:
-        """Folds what goes with a signal's steps in the whole-sequence call, such as targets."""
+    def align_and_fold(self, x: tf.Tensor, timing: Timing, hops: Count) -> tf.Tensor:
+        """Fold data that goes with a signal's steps in a whole sequence, such as its targets.
+
+        Zeros fill the warm-up before the data, and the rest of the `hops` after it.
+        """
         if self.hop == 1 and not timing.warm_up:
             return x
         x = tf.pad(x, [[0, 0], [timing.warm_up, 0]] + [[0, 0]] * (x.shape.rank - 2))
         return self.fold(pad_to(x, hops * self.steps_per_hop(timing)), timing)
 
-    def trim(self, x: Any, timing: Timing, length: Any) -> Any:
-        """Those of a signal's steps, unfolded, that the whole-sequence call has."""
+    def trim(self, x: tf.Tensor, timing: Timing, length: Count) -> tf.Tensor:
+        """Return those steps of an unfolded signal that a sequence of `length` input steps has."""
         return x[:, timing.warm_up : timing.warm_up + timing.steps(length)]
 
     def mask_at(self, mask: Mask, timing: Timing) -> Mask:
-        """The inputs' folded mask, at the steps that complete those of a signal."""
+        """Return the inputs' folded mask at the input steps that complete a signal's steps."""
         if mask is None or self.hop == 1:
             return mask
-        return self.unfold(mask, Timing())[:, timing.delay % timing.hop :: timing.hop]
+        first_step = timing.delay % timing.hop
+        return self.unfold(mask, Timing())[:, first_step :: timing.hop]
 
-    def past_warm_up(self, valid: tf.Tensor, timing: Timing, seen: tf.Tensor) -> tf.Tensor:
-        """Where a signal is past its warm-up, if `seen` hops have come before its `valid` steps."""
-        return (
-            tf.cast(seen, tf.int32) * self.steps_per_hop(timing) + masks.cumulative_lengths(valid)
-            > timing.warm_up
-        )
+    def past_warm_up(self, valid: tf.Tensor, timing: Timing, hops_seen: tf.Tensor) -> tf.Tensor:
+        """Return where a signal is past its warm-up, if `hops_seen` precede its `valid` steps."""
+        steps_before = tf.cast(hops_seen, tf.int32) * self.steps_per_hop(timing)
+        return steps_before + masks.cumulative_lengths(valid) > timing.warm_up
 
-    def count_hops(self, seen: tf.Tensor, valid: tf.Tensor) -> tf.Tensor:
-        """`seen` after some hops. It stops once they are too many to matter."""
-        more = tf.reduce_sum(tf.cast(valid, seen.dtype), axis=1, keepdims=True)
-        return tf.minimum(seen + more, self.hops(self.latency) + 1)
+    def count_hops(self, hops_seen: tf.Tensor, valid: tf.Tensor) -> tf.Tensor:
+        """Add the `valid` hops to `hops_seen`. The count stops once every warm-up is over."""
+        new_hops = tf.reduce_sum(tf.cast(valid, hops_seen.dtype), axis=1, keepdims=True)
+        return tf.minimum(hops_seen + new_hops, self.hops(self.latency) + 1)
 
 
-def window_of(layer: keras.Layer) -> tuple[int, int] | None:
-    """The span and the stride, on its first axis, of a layer that slides a window."""
+class SlidingWindow(NamedTuple):
+    """The window that a layer slides along time."""
+
+    span: int  # The steps from its first to its last, including the gaps of a dilation.
+    stride: int
+
+
+def window_of(layer: keras.Layer) -> SlidingWindow | None:
+    """Return the window of a convolution, a pooling layer or a spectrogram, or else None."""
     if isinstance(layer, keras.layers.STFTSpectrogram):
-        return layer.frame_length, layer.frame_step or layer.frame_length // 2
+        return SlidingWindow(layer.frame_length, layer.frame_step or layer.frame_length // 2)
     size = getattr(layer, "kernel_size", None) or getattr(layer, "pool_size", None)
     if not (size and isinstance(size, tuple | list)):
         return None
-    dilation, strides = (getattr(layer, name, 1) for name in ("dilation_rate", "strides"))
-    return (size[0] - 1) * keras.tree.flatten(dilation)[0] + 1, keras.tree.flatten(strides)[0]
+    dilation = keras.tree.flatten(getattr(layer, "dilation_rate", 1))[0]
+    stride = keras.tree.flatten(getattr(layer, "strides", 1))[0]
+    return SlidingWindow((size[0] - 1) * dilation + 1, stride)
 
 
 def steps_consumed(model: keras.Layer) -> tuple[int, int]:
-    """A bound on the steps that unpadded windows need beyond the first, and their joint stride.
+    """Return a bound on the input steps that unpadded windows use up, and their joint stride.
 
-    It needs no graph, and holds also for a model that is not causal.
+    It needs no graph, and also holds for a model that is not causal.
     """
-    lost, stride = 0, 1
+    consumed = 0
+    stride = 1
     for layer in _compat.sublayers(model, include_self=True):
-        if window := window_of(layer):
-            lost += (window[0] - 1) * (getattr(layer, "padding", None) == "valid")
-            stride *= window[1]
-    return lost * stride, stride
+        window = window_of(layer)
+        if window is None:
+            continue
+        stride *= window.stride
+        if getattr(layer, "padding", None) == "valid":
+            consumed += window.span - 1
+    return consumed * stride, stride
 
 
-def _shape(x: Any) -> list[Any]:
+def _shape(x: tf.Tensor) -> list[Count]:
+    """Return the shape of a tensor or an array."""
     return list(keras.ops.shape(x) if tf.is_tensor(x) else x.shape)
 
 
-def _reshape(x: Any, shape: list[Any]) -> Any:
+def _reshape(x: tf.Tensor, shape: list[Count]) -> tf.Tensor:
+    """Reshape a tensor or an array. An array stays an array."""
     return tf.reshape(x, shape) if tf.is_tensor(x) else x.reshape(shape)

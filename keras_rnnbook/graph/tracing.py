@@ -1,8 +1,5 @@
-"""The graph of a subclassed model or layer, found by running its `call` on symbolic tensors."""
+"""Finds the graph of a subclassed model or layer by running its `call` on symbolic tensors."""
 
-from contextlib import suppress
-from functools import partial
-from itertools import filterfalse
 from typing import Any, NamedTuple
 
 import keras
@@ -14,98 +11,108 @@ from keras_rnnbook._types import Nested
 from keras_rnnbook.layers.stock import is_stock_recurrent
 from keras_rnnbook.layers.streamable import NotCausalError, Streamable
 
-NOISE = keras.layers.Dropout | keras.layers.GaussianDropout | keras.layers.GaussianNoise
+NOISE_LAYERS = keras.layers.Dropout | keras.layers.GaussianDropout | keras.layers.GaussianNoise
+_LONGEST_QUOTE = 200  # The most characters of another error's message that ours repeats.
 
 
 class UntraceableError(NotCausalError):
-    """Its text says why, as a clause."""
+    """A `call` cannot be made into a graph. The message gives the reason, as a clause."""
 
 
 class TracedGraph(NamedTuple):
+    """The result of tracing a `call`.
+
+    Attributes:
+        graph: A Functional model that does what the `call` does.
+        differs_in_training: Whether the `call` does other work in training, which the graph lacks.
+    """
+
     graph: keras.Model
-    differs_in_training: bool  # whether `call` does other work in training, which the graph lacks
+    differs_in_training: bool
 
 
 def is_undeclared_user_layer(layer: keras.Layer) -> bool:
-    """Whether it runs a user's code, and says nothing of how that streams."""
-    own = _checks.is_user_defined(type(layer).call) or type(layer) is keras.layers.Lambda
-    told = isinstance(layer, Streamable) or getattr(layer, "per_step", False) is True
-    return own and not told and not is_stock_recurrent(layer)
+    """Return whether a layer runs a user's code, and does not declare how that code streams."""
+    runs_user_code = _checks.is_user_defined(type(layer).call) or type(layer) is keras.layers.Lambda
+    is_declared = isinstance(layer, Streamable) or getattr(layer, "per_step", False) is True
+    return runs_user_code and not is_declared and not is_stock_recurrent(layer)
 
 
 def has_plain_arguments(node: _compat.Node) -> bool:
-    """Whether the call passes only what a model takes: tensors, a mask and the mode."""
-    tensors = all(isinstance(x, keras.KerasTensor) for x in keras.tree.flatten(node.args))
-    return tensors and len(node.args) == 1 and set(node.kwargs) <= {"mask", "training"}
+    """Return whether a call passes only what a model takes: tensors, `mask` and `training`."""
+    only_tensors = all(isinstance(x, keras.KerasTensor) for x in keras.tree.flatten(node.args))
+    return only_tensors and len(node.args) == 1 and set(node.kwargs) <= {"mask", "training"}
+
+
+def reads_ids(operation: object) -> bool:
+    """Return whether an operation turns each id of its input into a vector."""
+    return type(operation).__name__ in ("Embedding", "OneHot")
 
 
 def trace(layer: keras.Layer, like: Nested[Any]) -> TracedGraph:
-    """On inputs with the shapes and dtypes of `like`. Numbers must then confirm the graph."""
+    """Trace a layer's `call` on inputs with the shapes and dtypes of `like`.
+
+    A trace can miss what the `call` does, so the caller must verify the graph on numbers.
+
+    Raises:
+        UntraceableError: If the `call` fails on symbolic tensors, or uses a variable directly.
+    """
     name = _checks.describe(layer)
     if _checks.is_user_defined(type(layer).__call__):
         raise UntraceableError(f"{name} overrides `__call__`. Move that work into `call`.")
-    # Whatever is computed from a weight outside a layer would stand in the graph as a constant.
-    floats = [w for w in layer.weights if tf.as_dtype(w.dtype).is_floating]
+
+    # A value that is computed from a weight outside any layer would be frozen into the graph as a
+    # constant. The weights read as NaN during the trace, so that such constants can be recognised.
+    float_weights = [w for w in layer.weights if tf.as_dtype(w.dtype).is_floating]
     try:
         with tf.init_scope(), _compat.StatelessScope() as scope:
-            for weight in floats:
+            for weight in float_weights:
                 scope.add_update((weight, tf.fill(weight.shape, tf.cast(np.nan, weight.dtype))))
-            plain, noisy = (
-                _graph(layer, like, mode) for mode in (None, _compat.INHERITED_TRAINING)
-            )
+            inference_graph = _call_symbolically(layer, like, training=None)
+            training_graph = _call_symbolically(layer, like, _compat.INHERITED_TRAINING)
     except Exception as error:
-        cause = next(filter(None, str(error).splitlines()), type(error).__name__)[:200]
+        lines = filter(None, str(error).splitlines())
+        cause = next(lines, type(error).__name__)[:_LONGEST_QUOTE]
         raise UntraceableError(
             f"the `call` of {name} cannot be traced ({cause}). Write it with layers and "
             "`keras.ops`, and put any `tf.*` work or use of a tensor's size into a layer."
         ) from error
-    arguments = keras.tree.flatten(
-        [node[1:3] for node in _compat.nodes(noisy) + _compat.nodes(plain)]
-    )
-    if len(scope.state_mapping) > len(floats) or any(map(_comes_of_a_weight, arguments)):
+
+    nodes = _compat.nodes(training_graph) + _compat.nodes(inference_graph)
+    arguments = keras.tree.flatten([(node.args, node.kwargs) for node in nodes])
+    assigns_other_variables = len(scope.state_mapping) > len(float_weights)
+    if assigns_other_variables or any(map(_comes_from_a_weight, arguments)):
         raise UntraceableError(
             f"the `call` of {name} uses a variable outside any layer. Put that work into a layer "
             "which owns the variable."
         )
-    # `if training: x = self.dropout(x)` is what the layer does anyway.
-    same = _outline(plain) == _outline(noisy)
-    return TracedGraph(noisy if same else plain, not same)
+
+    # `if training: x = self.dropout(x)` is no difference, as dropout does nothing in inference.
+    if _operations_without_noise(inference_graph) == _operations_without_noise(training_graph):
+        return TracedGraph(training_graph, differs_in_training=False)
+    return TracedGraph(inference_graph, differs_in_training=True)
 
 
 def trace_as_built(layer: keras.Layer) -> TracedGraph:
-    """On inputs like those of its first call, of any length if it takes that."""
+    """Trace a layer on inputs like those of its first call, with a free length if it takes one."""
     like = built_inputs(layer)
-    traced = trace(layer, like)
-    nodes, inputs = _compat.nodes(traced.graph), traced.graph.inputs
-    embedding = [x for x in nodes if type(x.operation).__name__ in ("Embedding", "OneHot")]
-    ids = {id(x) for node in embedding for x in node.args[:1]}
-    masks = {id(node.kwargs.get("mask")) for node in nodes}
-
-    def freed(x: keras.KerasTensor) -> tf.TensorSpec:
-        stepped = id(x) in ids | masks or len(inputs) == 1
-        timed = len(x.shape) > 2 or (len(x.shape) == 2 and x.shape[1] != 1 and stepped)
-        shape = (None, None, *x.shape[2:]) if timed else x.shape
-        return tf.TensorSpec(shape, "int32" if id(x) in ids else x.dtype)
-
-    def call_on_longer(specs: list[tf.TensorSpec]) -> None:
-        """A symbolic call would pass where a real one needs the length, as after `Flatten`."""
-        pairs = zip(specs, inputs, strict=True)
-        shapes = [
-            [n or 2 * (m or 1) for n, m in zip(s.shape, x.shape, strict=True)] for s, x in pairs
-        ]
-        ones = [tf.ones(n, s.dtype) for n, s in zip(shapes, specs, strict=True)]
-        with verification.sandbox(layer):
-            layer(keras.tree.pack_sequence_as(like, ones))
-
-    with suppress(Exception):  # It takes one length only.
-        verification.run_isolated(partial(call_on_longer, specs := list(map(freed, inputs))))
+    fixed_length = trace(layer, like)
+    try:
+        specs = _specs_with_free_length(fixed_length.graph)
+        # A symbolic call would pass where a real one needs the length, as it does after `Flatten`.
+        verification.run_isolated(
+            lambda: _call_on_longer_inputs(layer, like, specs, fixed_length.graph.inputs)
+        )
         return trace(layer, keras.tree.pack_sequence_as(like, specs))
-    return traced
+    except Exception:
+        # The layer takes only the length on which it was built.
+        return fixed_length
 
 
 def built_inputs(layer: keras.Layer) -> Nested[tf.TensorSpec]:
-    """Keras keeps their shapes only, so all are taken for floats."""
-    if not (shapes := _compat.built_shapes(layer)):
+    """Return the specs of a layer's first inputs. Keras keeps no dtypes, so all are floats."""
+    shapes = _compat.built_shapes(layer)
+    if not shapes:
         raise UntraceableError(
             f"{_checks.describe(layer)} has never been called. Call it once, or start it with "
             "`keras.Input(...)`."
@@ -116,36 +123,76 @@ def built_inputs(layer: keras.Layer) -> Nested[tf.TensorSpec]:
 
 
 def input_names(structure: object) -> list[str]:
-    """The keys of a dictionary, or else `input`, numbered if there are several."""
-    paths = [path for path, _ in keras.tree.flatten_with_path(structure)]
-    keyed = [bool(path) and isinstance(path[-1], str) for path in paths]
-    return [
-        p[-1] if k else "_".join(["input", *map(str, p)]) for p, k in zip(paths, keyed, strict=True)
-    ]
+    """Return a name for each input: its key, or else `input`, numbered if there are several."""
+    names = []
+    for path, _ in keras.tree.flatten_with_path(structure):
+        if path and isinstance(path[-1], str):
+            names.append(path[-1])
+        else:
+            names.append("_".join(["input", *map(str, path)]))
+    return names
 
 
-def _graph(layer: keras.Layer, like: Nested[Any], training: object) -> keras.Model:
-    flat = [
+def _call_symbolically(layer: keras.Layer, like: Nested[Any], training: object) -> keras.Model:
+    """Return the Functional model that the layer's `call` builds from new inputs."""
+    flat_inputs = [
         keras.Input(batch_shape=tuple(x.shape), dtype=tf.as_dtype(x.dtype).name, name=name)
         for x, name in zip(keras.tree.flatten(like), input_names(like), strict=True)
     ]
-    inputs = keras.tree.pack_sequence_as(like, flat)
-    mode = {"training": training} if "training" in _compat.call_parameters(layer) else {}
-    return _compat.Functional(inputs, layer.call(inputs, **mode), name=layer.name)
+    inputs = keras.tree.pack_sequence_as(like, flat_inputs)
+    options = {"training": training} if "training" in _compat.call_parameters(layer) else {}
+    return _compat.Functional(inputs, layer.call(inputs, **options), name=layer.name)
 
 
-def _comes_of_a_weight(x: Any) -> bool:
-    if isinstance(x, keras.Variable | tf.Variable):
+def _specs_with_free_length(graph: keras.Model) -> list[tf.TensorSpec]:
+    """Return the specs of a graph's inputs, with sequences of any length and with integer ids."""
+    nodes = _compat.nodes(graph)
+    id_tensors = {id(x) for node in nodes if reads_ids(node.operation) for x in node.args[:1]}
+    mask_tensors = {id(node.kwargs.get("mask")) for node in nodes}
+    specs = []
+    for x in graph.inputs:
+        holds_ids = id(x) in id_tensors
+        if len(x.shape) == 2 and x.shape[1] != 1:
+            is_sequence = holds_ids or id(x) in mask_tensors or len(graph.inputs) == 1
+        else:
+            is_sequence = len(x.shape) > 2
+        shape = (None, None, *x.shape[2:]) if is_sequence else x.shape
+        specs.append(tf.TensorSpec(shape, "int32" if holds_ids else x.dtype))
+    return specs
+
+
+def _call_on_longer_inputs(
+    layer: keras.Layer,
+    structure: Nested[Any],
+    specs: list[tf.TensorSpec],
+    built: list[keras.KerasTensor],
+) -> None:
+    """Call a layer on ones. Each size that `specs` leave free is twice that of `built`."""
+    inputs = []
+    for spec, x in zip(specs, built, strict=True):
+        sizes = zip(spec.shape, x.shape, strict=True)
+        shape = [size or 2 * (built_size or 1) for size, built_size in sizes]
+        inputs.append(tf.ones(shape, spec.dtype))
+    with verification.sandbox(layer):
+        layer(keras.tree.pack_sequence_as(structure, inputs))
+
+
+def _comes_from_a_weight(argument: Any) -> bool:
+    """Return whether a node's argument is a variable, or holds the NaN of a traced weight."""
+    if isinstance(argument, keras.Variable | tf.Variable):
         return True
-    numbers = isinstance(x, tf.Tensor | np.ndarray) and tf.as_dtype(x.dtype).is_floating
-    return numbers and bool(np.isnan(x).any())
+    if not isinstance(argument, tf.Tensor | np.ndarray):
+        return False
+    return tf.as_dtype(argument.dtype).is_floating and bool(np.isnan(argument).any())
 
 
-def _is_plain_noise(node: _compat.Node) -> bool:
-    return isinstance(node.operation, NOISE) and not node.kwargs.get("training")
-
-
-def _outline(graph: keras.Model) -> list[str]:
-    """Its layers and the kinds of its other operations, apart from noise."""
-    operations = [node.operation for node in filterfalse(_is_plain_noise, _compat.nodes(graph))]
-    return sorted(str(id(x) if isinstance(x, keras.Layer) else type(x)) for x in operations)
+def _operations_without_noise(graph: keras.Model) -> list[str]:
+    """Return a graph's layers and its classes of operation, less noise that follows the mode."""
+    operations = []
+    for node in _compat.nodes(graph):
+        operation = node.operation
+        if isinstance(operation, NOISE_LAYERS) and not node.kwargs.get("training"):
+            continue
+        identity = id(operation) if isinstance(operation, keras.Layer) else type(operation)
+        operations.append(str(identity))
+    return sorted(operations)

@@ -1,8 +1,8 @@
-"""The maskers and embeddings within an unknown call, and the inputs that they read."""
+"""Finds the masking layers and embeddings inside an unknown call, and the inputs that they read."""
 
 from collections import defaultdict
 from functools import partial, reduce
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import keras
 import numpy as np
@@ -11,106 +11,150 @@ import tensorflow as tf
 from keras_rnnbook import _checks, verification
 from keras_rnnbook._types import Arrays, Tensors
 from keras_rnnbook.graph.calls import Call
-from keras_rnnbook.graph.ids import assert_known_ids, looks_up
-from keras_rnnbook.graph.masking.per_step import is_masking_layer, unpadded
+from keras_rnnbook.graph.ids import assert_known_ids, looks_up_its_inputs
+from keras_rnnbook.graph.masking.per_step import is_masking_layer, mask_from_values
 from keras_rnnbook.graph.masking.sandboxed_call import Lengths, SandboxedCall
 from keras_rnnbook.layers.masking import MaskNaN
 from keras_rnnbook.ops import masks
 
 
-class Reader(NamedTuple):
+class InputUse(NamedTuple):
+    """An inner layer that is given one of the call's inputs unchanged, or one column of it."""
+
     layer: keras.Layer
-    place: int  # of the input
+    input_index: int
     column: int | None
 
-    def part(self, xs: Any) -> Any:
-        return xs[self.place] if self.column is None else xs[self.place][..., self.column]
+    def select(self, xs: Tensors) -> tf.Tensor:
+        """Return what the layer reads of the call's inputs."""
+        x = xs[self.input_index]
+        return x if self.column is None else x[..., self.column]
 
 
 class InnerLayers:
-    def __init__(self, call: Call, sequences: Lengths) -> None:
-        self._operation, parts = call.operation, verification.layers_of(call.operation)
-        lookups = list(filter(looks_up, parts))
-        watched = list(dict.fromkeys([*filter(is_masking_layer, parts[1:]), *lookups]))
-        found = _watch(call, watched, sequences) if watched else []
-        self._maskers = [x for x in found if is_masking_layer(x.layer) and x.place in sequences]
-        self._embeddings = [x for x in found if x.layer in lookups]
-        # Whether a masker reads what the call has computed, so that only the call knows its mask.
-        self.hides_a_masker = bool({*filter(is_masking_layer, watched)} - {x.layer for x in found})
-        # For each input in whose values it finds padding, a value that marks it.
-        self.padding_values = {x.place: _mark(x.layer) for x in self._maskers}
-        if not self.padding_values and has_own_masks(call.operation) and [*sequences] == [0]:
-            self.padding_values = self._own_mark(SandboxedCall(call), sequences)
+    """What the layers inside an unknown call make of its inputs.
 
-    def vocabulary_size(self, place: int) -> int | None:
-        return min((x.layer.input_dim for x in self._embeddings if x.place == place), default=None)
+    Args:
+        call: The call. It is run once, to see what its inner layers are given.
+        lengths: A length that the call takes for each input that is a sequence, by index.
 
-    def find(self, xs: Tensors, place: int) -> tf.Tensor:
-        """The steps of an input that any of its readers takes for valid."""
-        found = [unpadded(x.layer, x.part(xs)) for x in self._maskers if x.place == place]
-        found = found or [tf.cast(self._operation.compute_mask(xs[0], None), tf.bool)]
-        return reduce(tf.logical_or, map(masks.to_step_mask, found))
+    Attributes:
+        padding_values: For each input in whose values the call looks for padding, by index, a
+            value that marks padding.
+        hides_a_masking_layer: Whether a masking layer reads something that the call computes, so
+            that only the call itself knows the mask.
+    """
 
-    def checked(self, xs: Tensors) -> Tensors:
+    def __init__(self, call: Call, lengths: Lengths) -> None:
+        self._operation = call.operation
+        layers = verification.layers_of(call.operation)
+        embeddings = [layer for layer in layers if looks_up_its_inputs(layer)]
+        masking_layers = [layer for layer in layers[1:] if is_masking_layer(layer)]
+        watched = list(dict.fromkeys(masking_layers + embeddings))
+        uses = _find_input_uses(call, watched, lengths) if watched else []
+
+        self._id_uses = [use for use in uses if use.layer in embeddings]
+        self._masking_uses = [
+            use for use in uses if is_masking_layer(use.layer) and use.input_index in lengths
+        ]
+        reading_inputs = {use.layer for use in uses}
+        self.hides_a_masking_layer = any(
+            is_masking_layer(layer) and layer not in reading_inputs for layer in watched
+        )
+        self.padding_values = {
+            use.input_index: _padding_value(use.layer) for use in self._masking_uses
+        }
+        if not self.padding_values and computes_own_mask(call.operation) and list(lengths) == [0]:
+            self.padding_values = self._guess_padding_value(SandboxedCall(call), lengths)
+
+    def vocabulary_size(self, index: int) -> int | None:
+        """Return how many different ids an input may hold, or None if no embedding reads it."""
+        sizes = [use.layer.input_dim for use in self._id_uses if use.input_index == index]
+        return min(sizes, default=None)
+
+    def find_mask(self, xs: Tensors, index: int) -> tf.Tensor:
+        """Return the time steps of an input that any layer which masks it takes for valid."""
+        uses = [use for use in self._masking_uses if use.input_index == index]
+        if not uses:
+            return masks.to_step_mask(tf.cast(self._operation.compute_mask(xs[0], None), tf.bool))
+        step_masks = [
+            masks.to_step_mask(mask_from_values(use.layer, use.select(xs))) for use in uses
+        ]
+        return reduce(tf.logical_or, step_masks)
+
+    def assert_ids(self, xs: Tensors) -> Tensors:
+        """Return a new list of the inputs, with assertions on the ids that embeddings read."""
         xs = list(xs)
-        for layer, place, column in self._embeddings:
-            xs[place] = assert_known_ids(layer, xs[place], column)
+        for layer, index, column in self._id_uses:
+            xs[index] = assert_known_ids(layer, xs[index], column)
         return xs
 
-    def _own_mark(self, sandboxed: SandboxedCall, sequences: Lengths) -> dict[int, float]:
-        """The value at which the layer's own `compute_mask` masks a step."""
+    def _guess_padding_value(self, sandboxed: SandboxedCall, lengths: Lengths) -> dict[int, float]:
+        """Try common padding values on the layer's own `compute_mask`, for its only sequence."""
 
-        def is_masked(mark: float) -> bool:
-            (x,) = sandboxed.integer_inputs(sequences)
-            x[:, 1] = mark
-            mask = self.find(sandboxed.to_tensors([x], {}), 0).numpy()
+        def is_masked(value: float) -> bool:
+            (x,) = sandboxed.integer_inputs(lengths)
+            x[:, 1] = value
+            mask = self.find_mask(sandboxed.to_tensors([x], {}), 0).numpy()
             return mask.shape == x.shape[:2] and mask[0, 0] and not mask[0, 1]
 
-        return next(
-            (
-                {0: x}
-                for x in (*verification.MISSING_VALUE_MARKERS, np.nan, _mark(self._operation))
-                if sandboxed.try_run(is_masked, x)
-            ),
-            {},
-        )
+        for value in (*verification.MISSING_VALUE_MARKERS, np.nan, _padding_value(self._operation)):
+            if sandboxed.try_run(is_masked, value):
+                return {0: value}
+        return {}
 
 
-def has_own_masks(operation: object) -> bool:
-    """Whether it has a user's `compute_mask`, or that of a masker whose `call` is another."""
+def computes_own_mask(operation: object) -> bool:
+    """Return whether a layer has a user's `compute_mask`, or inherits that of a masking layer."""
     if not isinstance(operation, keras.Layer) or is_masking_layer(operation):
         return False
-    inherited = isinstance(operation, keras.layers.Masking | MaskNaN)
-    inherited |= isinstance(operation, keras.layers.Embedding) and operation.mask_zero
-    return inherited or _checks.is_user_defined(type(operation).compute_mask)
+    if isinstance(operation, keras.layers.Masking | MaskNaN):
+        return True
+    if isinstance(operation, keras.layers.Embedding) and operation.mask_zero:
+        return True
+    return _checks.is_user_defined(type(operation).compute_mask)
 
 
 def makes_masks(operation: object) -> bool:
-    """Whether a mask may start within it."""
-    return any(is_masking_layer(x) or has_own_masks(x) for x in verification.layers_of(operation))
+    """Return whether a mask may start within an operation."""
+    layers = verification.layers_of(operation)
+    return any(is_masking_layer(layer) or computes_own_mask(layer) for layer in layers)
 
 
 def holds_embeddings(operation: object) -> bool:
+    """Return whether an operation is an embedding, or has one within it."""
     return any(isinstance(x, keras.layers.Embedding) for x in verification.layers_of(operation))
 
 
-def _watch(call: Call, layers: list[keras.Layer], sequences: Lengths) -> list[Reader]:
-    """Runs the call, and compares what these layers are given with its inputs."""
-    sandboxed, seen = SandboxedCall(call), defaultdict[keras.Layer, Arrays](list)
+def _find_input_uses(call: Call, layers: list[keras.Layer], lengths: Lengths) -> list[InputUse]:
+    """Run a copy of the call, and compare what these layers are given with the call's inputs."""
+    sandboxed = SandboxedCall(call)
+    received = defaultdict[keras.Layer, Arrays](list)
 
-    def noted(layer: keras.Layer, inputs: tf.Tensor, *args: object, **kwargs: object) -> tf.Tensor:
-        if not (kwargs.get("reverse") or any(x is True for x in args)):  # Those are no ids.
-            seen[layer].append(np.asarray(inputs))
+    def record(layer: keras.Layer, inputs: tf.Tensor, *args: object, **kwargs: object) -> tf.Tensor:
+        # An embedding that is called in reverse is given vectors, and not ids.
+        in_reverse = kwargs.get("reverse") or any(x is True for x in args)
+        if not in_reverse:
+            received[layer].append(np.asarray(inputs))
         return type(layer).call(layer, inputs, *args, **kwargs)
 
     for layer in layers:
-        vars(sandboxed.copies(layer))["call"] = partial(noted, layer)
-    sandboxed.try_call(xs := sandboxed.integer_inputs(sequences, top=2), sequences)
-    parts: list[tuple[int, int | None]] = [(i, None) for i in range(len(xs))]
-    parts += [(i, column) for i, x in enumerate(xs) if x.ndim > 2 for column in range(x.shape[-1])]
-    readers = [Reader(layer, *part) for layer in seen for part in parts]
-    return [x for x in readers if any(np.array_equal(x.part(xs), given) for given in seen[x.layer])]
+        vars(sandboxed.copies(layer))["call"] = partial(record, layer)
+    # Two values tell the inputs apart, and nearly every vocabulary has them.
+    xs = sandboxed.integer_inputs(lengths, top=2)
+    sandboxed.try_call(xs, lengths)
+
+    parts: list[tuple[int, int | None]] = [(index, None) for index in range(len(xs))]
+    for index, x in enumerate(xs):
+        if x.ndim > 2:
+            parts += [(index, column) for column in range(x.shape[-1])]
+    candidates = [InputUse(layer, index, column) for layer in received for index, column in parts]
+    return [
+        use
+        for use in candidates
+        if any(np.array_equal(use.select(xs), given) for given in received[use.layer])
+    ]
 
 
-def _mark(masker: keras.Layer) -> float:
-    return np.nan if isinstance(masker, MaskNaN) else getattr(masker, "mask_value", 0)
+def _padding_value(layer: keras.Layer) -> float:
+    return np.nan if isinstance(layer, MaskNaN) else getattr(layer, "mask_value", 0)

@@ -1,4 +1,4 @@
-"""Which inputs of an unknown call are sequences, and how its outputs grow with them."""
+"""Measures which inputs of an unknown call are sequences, and how its outputs grow with them."""
 
 from bisect import bisect_left
 from collections import defaultdict
@@ -15,115 +15,173 @@ from keras_rnnbook.graph.calls import Call, Signal, Signals
 from keras_rnnbook.graph.masking.sandboxed_call import Lengths, SandboxedCall
 from keras_rnnbook.graph.masking.windows import LengthMap
 
-SEVERAL = -1  # in the place of a group, for an axis that grows with more than one
-_LENGTHS = (6, 3, 60, 960)  # in the order in which they are tried
-_STRIDES = (*range(1, 9), *(2**n for n in range(4, 13)))
+# Stands in the place of a group's index, for an axis that grows with more than one group.
+SEVERAL_GROUPS = -1
+# The lengths at which a call is tried, in order. The long ones suit a layer that cuts frames.
+_LENGTHS_TO_TRY = (6, 3, 60, 960)
+# The distances at which to look for the next length that gives a longer output.
+_STRIDES_TO_TRY = (*range(1, 9), *(2**n for n in range(4, 13)))
 
 
 class SequenceLayout(NamedTuple):
-    steps: int  # a length that the call takes
-    groups: list[list[int]]  # the places of the sequences; those of one length form a group
-    axes: list[dict[int, int]]  # for each output, the group with which each of its axes grows
-    lengths: list[LengthMap]  # for each output, how long its axis 1 is
+    """How the shapes of a call's outputs depend on the lengths of its sequences.
+
+    Attributes:
+        steps: A length that the call takes for all its sequences.
+        groups: The indices of the inputs that are sequences. Those that must have the same length
+            form a group.
+        axes: For each output, the index of the group with which each of its growing axes grows.
+        lengths: For each output, how the size of its axis 1 follows from the length of that group.
+    """
+
+    steps: int
+    groups: list[list[int]]
+    axes: list[dict[int, int]]
+    lengths: list[LengthMap]
 
     def sequences(self) -> Lengths:
-        return {i: self.steps for group in self.groups for i in group}
+        """Return a length that the call takes for each sequence, by the index of the input."""
+        return {index: self.steps for group in self.groups for index in group}
 
     def group_of(self, output: int) -> int | None:
-        """The group whose steps an output has."""
+        """Return the index of the one group whose time steps an output has, if there is one."""
         group = self.axes[output].get(1)
-        return None if group == SEVERAL else group
+        return None if group == SEVERAL_GROUPS else group
+
+    @property
+    def grows_only_along_time(self) -> bool:
+        """Whether no output has a growing axis other than axis 1."""
+        return all(set(axes) <= {1} for axes in self.axes)
 
 
-def layout_of(sandboxed: SandboxedCall) -> SequenceLayout | None:
-    """None if the call takes no two lengths."""
-    for places in _guesses(sandboxed.call.inputs):
-        declared = {sandboxed.call.inputs[i].shape[1] for i in places} - {None}
-        steps = None
-        for n in (*_LENGTHS, *(length // 2 for length in declared)):
-            short = _sizes(sandboxed, dict.fromkeys(places, n))
-            if short and _sizes(sandboxed, dict.fromkeys(places, 2 * n)):
-                steps = n
-                # A single frame would not show that the output is a sequence.
-                if all(shape[1] > 1 for shape in short if len(shape) > 2):
-                    break
-        if steps:
-            return _measured(sandboxed, places, steps)
+def measure_layout(sandboxed: SandboxedCall) -> SequenceLayout | None:
+    """Return a call's layout, or None if it does not run on two different lengths."""
+    for indices in _guess_sequences(sandboxed.call.inputs):
+        length = _find_working_length(sandboxed, indices)
+        if length:
+            return _measure_growth(sandboxed, indices, length)
     return None
 
 
-def carries_nan(call: Call) -> bool:
-    """Whether steps of NaN spoil its outputs. They do not in a layer that fills gaps."""
+def passes_nan_on(call: Call) -> bool:
+    """Return whether time steps of NaN reach a call's outputs. A layer may fill such gaps."""
     sandboxed = SandboxedCall(call)
-    sequences = layout.sequences() if (layout := layout_of(sandboxed)) else {}
-    xs = sandboxed.integer_inputs(sequences)
-    for i in sequences:
-        if tf.as_dtype(xs[i].dtype).is_floating:
-            xs[i][:, 1::2] = xs[i][:, 2::4] = np.nan
-    ys = filter(tf.is_tensor, keras.tree.flatten(sandboxed.try_call(xs, sequences)))
+    layout = measure_layout(sandboxed)
+    lengths = layout.sequences() if layout else {}
+    xs = sandboxed.integer_inputs(lengths)
+    for index in lengths:
+        x = xs[index]
+        if tf.as_dtype(x.dtype).is_floating:
+            # Three of every four steps become NaN, so that a stride cannot miss them all.
+            x[:, 1::2] = np.nan
+            x[:, 2::4] = np.nan
+    ys = filter(tf.is_tensor, keras.tree.flatten(sandboxed.try_call(xs, lengths)))
     return any(np.isnan(np.asarray(y, complex)).any() for y in ys if y.dtype != tf.string)
 
 
-def _guesses(inputs: Signals) -> list[list[int]]:
-    """Sets of inputs that may be the sequences, the likeliest first."""
-    if known := [i for i, x in enumerate(inputs) if x.is_sequence and x.shape[1] != 1]:
+def _guess_sequences(inputs: Signals) -> list[list[int]]:
+    """Return the sets of inputs, by index, that may be the sequences. The likeliest comes first."""
+    known = [i for i, x in enumerate(inputs) if x.is_sequence and x.shape[1] != 1]
+    if known:
         return [known]
-    wide = [i for i, x in enumerate(inputs) if len(x.shape) > 1]
-    vectors = [i for i in wide if len(inputs[i].shape) > 2]
-    free = [i for i in wide if i in vectors or inputs[i].shape[1] is None]
-    guesses = map(tuple, [free, vectors, wide, *zip(wide)])
-    return [list(guess) for guess in dict.fromkeys(guesses) if guess]
+    with_second_axis = [i for i, x in enumerate(inputs) if len(x.shape) > 1]
+    with_features = [i for i in with_second_axis if len(inputs[i].shape) > 2]
+    likeliest = [i for i in with_second_axis if i in with_features or inputs[i].shape[1] is None]
+    each_alone = [[i] for i in with_second_axis]
+    guesses = []
+    for guess in [likeliest, with_features, with_second_axis, *each_alone]:
+        if guess and guess not in guesses:
+            guesses.append(guess)
+    return guesses
 
 
-def _sizes(sandboxed: SandboxedCall, lengths: Lengths) -> list[Shape]:
-    """The shapes of the outputs, or none if it does not take these lengths."""
+def _find_working_length(sandboxed: SandboxedCall, indices: list[int]) -> int | None:
+    """Return a length for these inputs at which the call runs, as it does at twice that length."""
+    declared = {sandboxed.call.inputs[i].shape[1] for i in indices} - {None}
+    working_length = None
+    for length in (*_LENGTHS_TO_TRY, *(size // 2 for size in declared)):
+        shapes = _output_shapes(sandboxed, dict.fromkeys(indices, length))
+        if shapes and _output_shapes(sandboxed, dict.fromkeys(indices, 2 * length)):
+            working_length = length
+            # An output of a single frame would not show that it is a sequence.
+            if all(shape[1] > 1 for shape in shapes if len(shape) > 2):
+                break
+    return working_length
+
+
+def _output_shapes(sandboxed: SandboxedCall, lengths: Lengths) -> list[Shape]:
+    """Return the shapes of the outputs, or an empty list if the call fails on these lengths."""
     ys = sandboxed.try_call(sandboxed.integer_inputs(lengths), lengths)
-    return [] if ys is None else [tuple(getattr(y, "shape", ())) for y in keras.tree.flatten(ys)]
+    if ys is None:
+        return []
+    return [tuple(getattr(y, "shape", ())) for y in keras.tree.flatten(ys)]
 
 
-def _measured(sandboxed: SandboxedCall, places: list[int], steps: int) -> SequenceLayout:
-    base = dict.fromkeys(places, steps)
+def _measure_growth(sandboxed: SandboxedCall, indices: list[int], length: int) -> SequenceLayout:
+    """Double the length of each group of sequences in turn, and see which output axes grow."""
+    base_lengths = dict.fromkeys(indices, length)
 
-    def sizes(group: list[int], length: int) -> list[Shape]:
-        return _sizes(sandboxed, base | dict.fromkeys(group, length))
+    def shapes_with(group: list[int], group_length: int) -> list[Shape]:
+        return _output_shapes(sandboxed, base_lengths | dict.fromkeys(group, group_length))
 
-    def size(group: list[int], output: int, length: int) -> int:
-        return found[output][1] if (found := sizes(group, length)) else 0
+    def output_length(group: list[int], output: int, group_length: int) -> int:
+        shapes = shapes_with(group, group_length)
+        return shapes[output][1] if shapes else 0
 
-    units = _with_their_masks(sandboxed.call, places)
-    groups = [unit for unit in units if units[1:] and sizes(unit, 2 * steps)]
-    groups += filter(None, [[i for unit in units if unit not in groups for i in unit]])
-    short = _sizes(sandboxed, base)
-    axes, lengths = [dict[int, int]() for _ in short], [LengthMap()] * len(short)
-    for g, group in enumerate(groups):
-        for k, (before, after) in enumerate(zip(short, sizes(group, 2 * steps), strict=False)):
-            grown = [axis for axis, n in enumerate(before) if n != after[axis]]
-            axes[k].update({axis: SEVERAL if axis in axes[k] else g for axis in grown})
-            if 1 in grown and (before[1], after[1]) != (steps, 2 * steps):
-                lengths[k] = _fitted(partial(size, group, k), steps)
-    return SequenceLayout(2 * steps, groups, axes, lengths)
+    # A sequence that can be lengthened alone is a group of its own. All others form one group.
+    sequences = _sequences_with_masks(sandboxed.call, indices)
+    groups = []
+    tied: list[int] = []
+    for sequence in sequences:
+        if len(sequences) > 1 and shapes_with(sequence, 2 * length):
+            groups.append(sequence)
+        else:
+            tied += sequence
+    if tied:
+        groups.append(tied)
+
+    base_shapes = _output_shapes(sandboxed, base_lengths)
+    axes: list[dict[int, int]] = [{} for _ in base_shapes]
+    length_maps = [LengthMap()] * len(base_shapes)
+    for group_index, group in enumerate(groups):
+        shape_pairs = zip(base_shapes, shapes_with(group, 2 * length), strict=False)
+        for output, (before, after) in enumerate(shape_pairs):
+            grown = [axis for axis, size in enumerate(before) if size != after[axis]]
+            for axis in grown:
+                axes[output][axis] = SEVERAL_GROUPS if axis in axes[output] else group_index
+            if 1 in grown and (before[1], after[1]) != (length, 2 * length):
+                length_maps[output] = _fit_length_map(partial(output_length, group, output), length)
+    return SequenceLayout(2 * length, groups, axes, length_maps)
 
 
-def _with_their_masks(call: Call, places: list[int]) -> list[list[int]]:
-    """Each sequence, with the mask that the graph passes for it, if any."""
-    given = map(keras.tree.flatten, (call.args[:1], call.kwargs.get("mask")))
-    owners = {mask: x for x, mask in zip(*given, strict=False) if isinstance(mask, Signal)}
-    units = defaultdict[int, list[int]](list)
-    for i in places:
-        owner = owners.get(call.inputs[i])
-        units[i if owner is None else call.inputs.index(owner)].append(i)
-    return list(units.values())
+def _sequences_with_masks(call: Call, indices: list[int]) -> list[list[int]]:
+    """Return the index of each sequence, together with that of any mask that is passed for it."""
+    inputs = call.inputs
+    passed_masks = keras.tree.flatten(call.kwargs.get("mask"))
+    pairs = zip(keras.tree.flatten(call.args[:1]), passed_masks, strict=False)
+    sequence_of_mask = {mask: x for x, mask in pairs if isinstance(mask, Signal)}
+    by_sequence = defaultdict[int, list[int]](list)
+    for index in indices:
+        sequence = sequence_of_mask.get(inputs[index])
+        by_sequence[index if sequence is None else inputs.index(sequence)].append(index)
+    return list(by_sequence.values())
 
 
-def _fitted(size: Callable[[int], int], start: int) -> LengthMap:
-    """From the next two lengths at which the size rises."""
+def _fit_length_map(output_length: Callable[[int], int], start: int) -> LengthMap:
+    """Fit a length map to the next two input lengths after `start` at which the output grows."""
 
-    def rise(n: int) -> int:
-        before = size(n)
-        far = next((step for step in _STRIDES if size(n + step) > before), 1)
-        return n + bisect_left(range(far), True, far // 2, key=lambda k: size(n + k) > before)
+    def next_rise(length: int) -> int:
+        current = output_length(length)
 
-    first = rise(start)
-    second = rise(first)
-    up, down = max(size(second) - size(first), 1), second - first
-    return LengthMap(up, size(first) * down - first * up, down)
+        def has_risen(extra: int) -> bool:
+            return output_length(length + extra) > current
+
+        upper = next(filter(has_risen, _STRIDES_TO_TRY), 1)
+        return length + bisect_left(range(upper), True, lo=upper // 2, key=has_risen)
+
+    first = next_rise(start)
+    second = next_rise(first)
+    first_output = output_length(first)
+    up = max(output_length(second) - first_output, 1)
+    down = second - first
+    return LengthMap(up, first_output * down - first * up, down)

@@ -1,4 +1,4 @@
-"""Runs a graph so that padding changes nothing."""
+"""Runs a graph under its mask rules, so that padding changes nothing."""
 
 from collections.abc import Mapping
 from functools import cached_property, reduce
@@ -6,11 +6,11 @@ from functools import cached_property, reduce
 import keras
 import tensorflow as tf
 
-from keras_rnnbook import _compat, verification
-from keras_rnnbook._checks import is_user_defined
+from keras_rnnbook import _checks, _compat, verification
 from keras_rnnbook._compat import get_mask, replace_mask
 from keras_rnnbook._types import Mask, Tensors
-from keras_rnnbook.graph.calls import AttachMask, Call, Graph, Signal, signals
+from keras_rnnbook.graph.calls import AttachMask, Call, Signal, signals
+from keras_rnnbook.graph.flat_graph import Graph, can_inline
 from keras_rnnbook.graph.ids import embedding_of
 from keras_rnnbook.graph.masking.base import (
     MaskRule,
@@ -20,165 +20,221 @@ from keras_rnnbook.graph.masking.base import (
     without_masks,
 )
 from keras_rnnbook.graph.masking.inner_layers import holds_embeddings, makes_masks
-from keras_rnnbook.graph.masking.inner_padding import InnerPaddingGuard, padded_within
+from keras_rnnbook.graph.masking.inner_padding import InnerPaddingGuard, inner_padding_indices
 from keras_rnnbook.graph.masking.per_step import MaskingLayerRule, PerStepRule, is_masking_layer
-from keras_rnnbook.graph.masking.plan import MaskPlan, ancestors
+from keras_rnnbook.graph.masking.plan import MaskPlan, rules_leading_to
 from keras_rnnbook.graph.masking.time_distributed import TimeDistributedRule
 from keras_rnnbook.graph.masking.unknown_calls import UnknownCallRule
 from keras_rnnbook.layers.patching import needs_patching
 from keras_rnnbook.layers.time_distributed import is_time_distributed
 from keras_rnnbook.ops import masks
 
-Values = dict[Signal, tf.Tensor]
+TensorsBySignal = dict[Signal, tf.Tensor]
 
 
-class MaskedValues(Values):
-    """A graph's tensors. Zeros at its inputs' masked steps keep NaN out of the gradients."""
+class MaskedValues(TensorsBySignal):
+    """The tensors of one run of a graph.
 
-    def __init__(self, inputs: Values, found: Mapping[Signal, Mask]) -> None:
-        masked = {x: mask for x, mask in found.items() if mask is not None}
-        self._raw = {x: replace_mask(inputs[x], mask) for x, mask in masked.items()}
-        blank = {x: replace_mask(masks.select(m, inputs[x]), m) for x, m in masked.items()}
-        super().__init__(inputs | blank)
+    It starts with the inputs, each with its mask attached and with zeros at its masked steps. The
+    zeros keep NaN out of the gradients.
+    """
 
-    def seen_by(self, call: Call) -> Values:
-        """A comparison may look for the padding value itself."""
-        return self | self._raw if call.outputs[0].dtype == "bool" else self
+    def __init__(self, inputs: TensorsBySignal, input_masks: Mapping[Signal, Mask]) -> None:
+        super().__init__(inputs)
+        self._inputs_with_padding: TensorsBySignal = {}
+        for signal, mask in input_masks.items():
+            if mask is not None:
+                self._inputs_with_padding[signal] = replace_mask(inputs[signal], mask)
+                self[signal] = replace_mask(masks.select(mask, inputs[signal]), mask)
+
+    def seen_by(self, call: Call) -> TensorsBySignal:
+        """Return the tensors for one call. A comparison sees the padding, which it may look for."""
+        if call.outputs[0].dtype == "bool":
+            return self | self._inputs_with_padding
+        return self
 
 
 class MaskedGraph:
-    """Tensors go in and out flat, each with its mask attached."""
+    """A graph as a function of flat lists of tensors, each with its mask attached.
+
+    Attributes:
+        graph: The graph that is run.
+        makes_masks: Whether a mask may start at one of its calls.
+        is_plain: Whether, on inputs without masks, it does exactly what Keras would.
+    """
 
     def __init__(self, graph: Graph) -> None:
-        self.graph, self._nested = graph, _compat.Cache()
+        self.graph = graph
         self.makes_masks = any(map(starts_a_mask, graph.calls))
-        parts = [x for call in graph.calls for x in verification.layers_of(call.operation)]
-        special = any(
-            holds_embeddings(x) or needs_patching(x) or is_user_defined(type(x)) for x in parts
-        )
-        # Whether, on inputs without masks, it does just what Keras would.
-        self.is_plain = not (self.makes_masks or special)
+        layers = [x for call in graph.calls for x in verification.layers_of(call.operation)]
+        self.is_plain = not self.makes_masks and not any(map(_needs_rule_without_masks, layers))
+        self._guards = _compat.Cache()
+
+    @classmethod
+    def from_model(cls, functional: keras.Model) -> "MaskedGraph":
+        """Read a Functional model. A nested model is inlined only where that changes nothing."""
+        return cls(Graph(functional, "Masking", inlines=can_inline))
 
     @cached_property
     def plan(self) -> MaskPlan:
-        return MaskPlan(self.graph, inner_rule)
+        """The rules for masked inputs. Making them runs users' code, so it waits until needed."""
+        return MaskPlan(self.graph, _fallback_rule)
 
     def __call__(self, xs: Tensors, training: Training) -> Tensors:
-        given = dict(zip(self.graph.inputs, xs, strict=True))
-        masked = self.makes_masks or any(get_mask(x) is not None for x in xs)
-        values = MaskedValues(given, self.input_masks(given) if masked else {})
+        inputs = dict(zip(self.graph.inputs, xs, strict=True))
+        has_masks = self.makes_masks or any(get_mask(x) is not None for x in xs)
+        values = MaskedValues(inputs, self.input_masks(inputs) if has_masks else {})
         for i, call in enumerate(self.graph.calls):
-            rule = self.plan.rules[i] if masked else self._rules_without_masks[i]
-            seen = values.seen_by(call)
-            inputs = self._aligned(rule, seen) if masked else [seen[x] for x in call.inputs]
-            _store(values, rule, ys := self._for_masks(rule, inputs)(inputs, training))
-            # A layer may also hang a mask on its output without declaring that.
-            masked = masked or any(mask_of(y) is not None for y in ys)
+            visible = values.seen_by(call)
+            if has_masks:
+                rule = self.plan.rules[i]
+                call_inputs = self._aligned_inputs(rule, visible)
+            else:
+                rule = self._rules_without_masks[i]
+                call_inputs = [visible[x] for x in call.inputs]
+            ys = self._guard_inner_padding(rule, call_inputs)(call_inputs, training)
+            values.update(zip(call.outputs, ys, strict=True))
+            # A layer may also attach a mask to its output without declaring that.
+            has_masks = has_masks or any(mask_of(y) is not None for y in ys)
         return [values[y] for y in self.graph.outputs]
 
-    def input_masks(self, given: Values) -> dict[Signal, tf.Tensor]:
-        """A step is padding if all the maskers that read it say so."""
-        plan, found = self.plan, dict[Signal, Mask]()
-        values = _evaluated(plan.front, given)
-        opinions = [(x, _has_no_nan(values[x])) for x in plan.gaps]
-        for rule, place in plan.searches:
-            mask = rule.find([values[x] for x in rule.call.inputs], place)
-            opinions.append((rule.call.inputs[place], masks.to_step_mask(mask)))
-        for signal, mask in opinions:
-            for x in plan.timelines[signal].inputs:
-                found[x] = masks.union(found.get(x), mask)
-        own = {x: masks.intersect(mask_of(tensor), found.get(x)) for x, tensor in given.items()}
+    def input_masks(self, inputs: TensorsBySignal) -> dict[Signal, tf.Tensor]:
+        """Return the mask of each input that has one.
 
-        def borrowed(x: Signal) -> Mask:
-            others = [masks.to_step_mask(own[y]) for y in given if y in plan.partners[x]]
-            return reduce(masks.union, others)
+        That is the mask which it carries, narrowed by the one that is made from its values. An
+        input with neither takes the masks of the inputs with whose time steps its own are paired.
+        """
+        from_values = self._masks_from_values(inputs)
+        own_masks = {
+            signal: masks.intersect(mask_of(x), from_values.get(signal))
+            for signal, x in inputs.items()
+        }
+        input_masks = {}
+        for signal, mask in own_masks.items():
+            if mask is None:
+                partners = [x for x in inputs if x in self.plan.partners[signal]]
+                mask = reduce(masks.union, [masks.to_step_mask(own_masks[x]) for x in partners])
+            if mask is not None:
+                input_masks[signal] = mask
+        return input_masks
 
-        every = {x: borrowed(x) if mask is None else mask for x, mask in own.items()}
-        return {x: mask for x, mask in every.items() if mask is not None}
+    def assert_ids(self, xs: Tensors) -> Tensors:
+        """Return tensors that assert the range of all ids that are computed without weights.
 
-    def checked_ids(self, xs: Tensors) -> Tensors:
-        """The ids that come of the inputs by no weights, checked. XLA would skip that."""
-        rules, given = self._rules_without_masks, dict(zip(self.graph.inputs, xs, strict=True))
+        XLA ignores assertions, so a compiled step runs these beforehand.
+        """
+        rules = self._rules_without_masks
+        inputs = dict(zip(self.graph.inputs, xs, strict=True))
         if self.makes_masks:
-            given = MaskedValues(given, self.input_masks(given))
-        found = []
-        for lookup in [rule for rule in rules if holds_embeddings(rule.operation)]:
-            before = ancestors(rules, lookup.call.inputs)
-            if not any(getattr(rule.operation, "variables", None) for rule in before):
-                values = _evaluated(before, given)
-                found += lookup.checked(without_masks([values[x] for x in lookup.call.inputs]))
-        return found
+            inputs = MaskedValues(inputs, self.input_masks(inputs))
+        checked = []
+        for rule in rules:
+            if not holds_embeddings(rule.operation):
+                continue
+            earlier_rules = rules_leading_to(rules, rule.call.inputs)
+            if not any(getattr(x.operation, "variables", None) for x in earlier_rules):
+                values = _evaluate(earlier_rules, inputs)
+                checked += rule.assert_ids(without_masks([values[x] for x in rule.call.inputs]))
+        return checked
+
+    def _masks_from_values(self, inputs: TensorsBySignal) -> dict[Signal, Mask]:
+        """Return the inputs' masks by value. A step is padding if all its masking layers agree."""
+        plan = self.plan
+        values = _evaluate(plan.search_rules, inputs)
+        step_masks = [(signal, _steps_without_nan(values[signal])) for signal in plan.nan_signals]
+        for rule, index in plan.searches:
+            mask = rule.find_mask([values[x] for x in rule.call.inputs], index)
+            step_masks.append((rule.call.inputs[index], masks.to_step_mask(mask)))
+        input_masks: dict[Signal, Mask] = {}
+        for signal, mask in step_masks:
+            for x in plan.timelines[signal].inputs:
+                input_masks[x] = masks.union(input_masks.get(x), mask)
+        return input_masks
 
     @cached_property
     def _rules_without_masks(self) -> list[MaskRule]:
-        def rule_of(call: Call) -> MaskRule:
-            inner = holds_embeddings(call.operation) and not embedding_of(call.operation)
-            return inner_rule(call) if inner else MaskRule(call)
+        """The rules for as long as no tensor has a mask. They only add the check of ids."""
+        rules = []
+        for call in self.graph.calls:
+            hides_embedding = holds_embeddings(call.operation) and not embedding_of(call.operation)
+            rules.append(_fallback_rule(call) if hides_embedding else MaskRule(call))
+        return rules
 
-        return list(map(rule_of, self.graph.calls))
-
-    def _for_masks(self, rule: MaskRule, xs: Tensors) -> MaskRule | InnerPaddingGuard:
-        if not (places := padded_within(rule, xs)):
+    def _guard_inner_padding(self, rule: MaskRule, xs: Tensors) -> MaskRule | InnerPaddingGuard:
+        """Return the rule, in a guard if its inputs may have padding within a time step."""
+        indices = inner_padding_indices(rule, xs)
+        if not indices:
             return rule
-        return self._nested.get((rule, *places), lambda: InnerPaddingGuard(rule, places))
+        return self._guards.get((rule, *indices), lambda: InnerPaddingGuard(rule, indices))
 
-    def _aligned(self, rule: MaskRule, values: Values) -> Tensors:
-        """Its inputs. Steps that it pairs may have been moved apart by strides on their ways."""
-        lines, moved = self.plan.timelines, {}
-        for group in rule.joined():
-            masked = [x for x in group if x in lines and mask_of(values[x]) is not None]
-            masked = [x for x in masked if x.shape[1] != 1]
-            first = min(masked, key=lambda x: len(lines[x].changes), default=None)
+    def _aligned_inputs(self, rule: MaskRule, values: TensorsBySignal) -> Tensors:
+        """Return a rule's inputs, with the valid steps that it pairs at the same positions.
+
+        Strides on different branches may have moved them apart. The sequence whose steps have
+        changed least often keeps its positions.
+        """
+        timelines = self.plan.timelines
+        moved = {}
+        for group in rule.paired_inputs():
+            sequences = [x for x in group if x in timelines and x.shape[1] != 1]
+            masked = [x for x in sequences if mask_of(values[x]) is not None]
+            if not masked:
+                continue
+            reference = min(masked, key=lambda x: len(timelines[x].changes))
             for x in masked:
-                if first and lines[x].changes != lines[first].changes:
+                if timelines[x].changes != timelines[reference].changes:
                     packed = masks.pack(values[x], step_mask_of(values[x]))
-                    mask = step_mask_of(values[first])
+                    mask = step_mask_of(values[reference])
                     moved[x] = replace_mask(masks.unpack(packed, mask), mask)
         return [moved.get(x, values[x]) for x in rule.call.inputs]
 
 
-def unknown_call_rule(call: Call) -> UnknownCallRule:
-    return UnknownCallRule(call, MaskedGraph)
-
-
-def inner_rule(call: Call) -> MaskRule:
-    """For a call that the rulebook does not know, and that may hold other layers."""
-    wraps = is_time_distributed(call.operation)
-    return TimeDistributedRule(call, MaskedGraph) if wraps else unknown_call_rule(call)
-
-
-def stepwise_rule(call: Call) -> MaskRule:
-    """For a stream, which has refused other calls and checks its ids itself."""
+def mask_rule_for_stream(call: Call) -> MaskRule:
+    """Return the rule for a per-step call in a stream, which has checked its ids already."""
+    rule: MaskRule
     if is_masking_layer(call.operation):
-        rule: MaskRule = MaskingLayerRule(call)
+        rule = MaskingLayerRule(call)
     elif is_time_distributed(call.operation) and not embedding_of(call.operation):
-        rule = TimeDistributedRule(call, MaskedGraph)
+        rule = TimeDistributedRule(call, MaskedGraph.from_model)
+    elif call.aligned_with:
+        rule = PerStepRule(call)
     else:
-        rule = PerStepRule(call) if call.aligned_with else MaskRule(call)
+        rule = MaskRule(call)
     rule.checks_ids = False
     return rule
 
 
 def starts_a_mask(call: Call) -> bool:
-    given = isinstance(call.operation, AttachMask) or bool(signals(call.kwargs.get("mask")))
-    return given or makes_masks(call.operation)
+    """Return whether a call is passed a mask, or may make one."""
+    if isinstance(call.operation, AttachMask) or signals(call.kwargs.get("mask")):
+        return True
+    return makes_masks(call.operation)
 
 
-def _store(values: Values, rule: MaskRule, ys: Tensors) -> None:
-    values.update(zip(rule.call.outputs, ys, strict=True))
+def _fallback_rule(call: Call) -> MaskRule:
+    """Return the rule for a call that the table does not know, and that may hold other layers."""
+    if is_time_distributed(call.operation):
+        return TimeDistributedRule(call, MaskedGraph.from_model)
+    return UnknownCallRule(call, MaskedGraph.from_model)
 
 
-def _evaluated(rules: list[MaskRule], given: Values) -> Values:
-    """In inference, and with no effect on a variable or a loss."""
-    values = dict(given)
+def _needs_rule_without_masks(layer: keras.Layer) -> bool:
+    """Return whether a layer has ids to check, a fault to patch, or code that may attach a mask."""
+    return holds_embeddings(layer) or needs_patching(layer) or _checks.is_user_defined(type(layer))
+
+
+def _evaluate(rules: list[MaskRule], inputs: TensorsBySignal) -> TensorsBySignal:
+    """Make the calls in inference and without masks, with no effect on a variable or a loss."""
+    values = dict(inputs)
     for rule in rules:
         with _compat.without_effects():
-            _store(
-                values, rule, rule.run(without_masks([values[x] for x in rule.call.inputs]), False)
-            )
+            ys = rule.run(without_masks([values[x] for x in rule.call.inputs]), False)
+        values.update(zip(rule.call.outputs, ys, strict=True))
     return values
 
 
-def _has_no_nan(x: tf.Tensor) -> tf.Tensor:
-    gaps = keras.ops.isnan(x)
-    return masks.to_step_mask(~(tf.reduce_any(gaps, axis=-1) if x.shape.rank > 2 else gaps))
+def _steps_without_nan(x: tf.Tensor) -> tf.Tensor:
+    is_nan = keras.ops.isnan(x)
+    if x.shape.rank > 2:
+        is_nan = tf.reduce_any(is_nan, axis=-1)
+    return masks.to_step_mask(~is_nan)

@@ -1,7 +1,7 @@
-"""Rules for the calls that sum up a sequence: its mean, sum, maximum, minimum or last step."""
+"""The rules for calls that reduce a sequence to its mean, sum, maximum, minimum or last step."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import keras
 import tensorflow as tf
@@ -11,76 +11,110 @@ from keras_rnnbook._types import Mask, Shape, State
 from keras_rnnbook.engines import Context
 from keras_rnnbook.graph.calls import Call, Signal
 from keras_rnnbook.graph.operations import axes_of, time_key
-from keras_rnnbook.graph.rules.base import StreamRule, flat_steps
+from keras_rnnbook.graph.rules.base import StreamRule, flatten_features
 from keras_rnnbook.layers.masking import accumulate_totals, mean_from_totals
 from keras_rnnbook.layers.streamable import StreamResult
 from keras_rnnbook.ops import accumulation_dtype, masks
 
+# The last three also name a state tensor, so stored streams depend on their spelling.
+Statistic: TypeAlias = Literal["mean", "sum", "max", "min", "last"]
+
+_STATISTIC_OF_OPERATION: dict[str, Statistic] = {
+    "Amax": "max",
+    "Amin": "min",
+    "Max": "max",
+    "Mean": "mean",
+    "Min": "min",
+    "Sum": "sum",
+}
+
 
 class ReductionRule(StreamRule):
-    """Keeps each feature's summary so far, and makes the call on that as a sequence of one step.
+    """Keeps a running statistic of each feature, and makes the call on that as a single step.
 
-    So the call itself sees to its other axes, to `keepdims` and to its dtype.
+    So the call itself takes care of its other axes, of `keepdims` and of its dtype.
     """
 
-    def __init__(self, call: Call, kind: str) -> None:
+    def __init__(self, call: Call, statistic: Statistic) -> None:
         super().__init__(call)
-        self.inputs, self.kind = call.inputs[:1], kind
-        self.float64_state = kind in ("mean", "sum")  # float32 counts to 2^24 only
-
-    def keeps_time(self, output: Signal) -> bool:
-        return False
+        self.inputs = call.inputs[:1]
+        self.statistic = statistic
+        # A count of time steps in float32 would stop growing at 2^24.
+        self.float64_state = statistic in ("mean", "sum")
 
     def stream_state(self, input_shape: Shape, /, **options: object) -> Mapping[str, int]:
-        if self.float64_state:
+        if self.statistic in ("mean", "sum"):
             return {"sum": self.step_size(), "count": 1}
-        return {self.kind: self.step_size()} | ({} if self.kind == "last" else {"started": 1})
+        if self.statistic == "last":
+            return {"last": self.step_size()}
+        return {self.statistic: self.step_size(), "started": 1}
 
     def stream_call(
         self, xs: Any, state: State, context: Context, /, **options: Any
     ) -> StreamResult:
-        (x,), mask = xs, context.mask
+        (x,) = xs
+        mask = context.mask
         if isinstance(self.operation, keras.layers.GlobalAveragePooling1D):
-            own = options.get("mask")
-            mask = masks.intersect(
-                mask, _compat.get_mask(x) if own is None else tf.cast(own, tf.bool)
-            )
-        steps = tf.cast(flat_steps(x), accumulation_dtype(self.call.outputs[0].dtype))
-        if self.float64_state:
+            # Of Keras's reductions, only this one heeds a Keras mask.
+            passed = options.get("mask")
+            keras_mask = _compat.get_mask(x) if passed is None else tf.cast(passed, tf.bool)
+            mask = masks.intersect(mask, keras_mask)
+
+        output_dtype = tf.as_dtype(self.call.outputs[0].dtype)
+        steps = tf.cast(flatten_features(x), accumulation_dtype(output_dtype))
+        if self.statistic in ("mean", "sum"):
             state = accumulate_totals(steps, state, mask)
-            value = mean_from_totals(*state) if self.kind == "mean" else state[0]
+        elif self.statistic == "last":
+            state = _update_last_step(steps, state, mask)
         else:
-            state = self._pick(steps, state, mask)
-            value = state[0]
-        floating = x.dtype.is_floating and tf.as_dtype(self.call.outputs[0].dtype).is_floating
-        value = tf.cast(value, self.call.outputs[0].dtype if floating else x.dtype)
-        return self.replay(tf.reshape(value, [tf.shape(x)[0], 1, *x.shape[2:]])), state
+            state = _update_extreme(steps, state, mask, largest=self.statistic == "max")
 
-    def _pick(self, x: tf.Tensor, state: State, mask: Mask) -> State:
-        if self.kind == "last":
-            if mask is None:
-                return [x[:, -1]]
-            return [masks.output_after(x, state[0], masks.end_positions(mask)[:, None])[:, 0]]
-        most, started = self.kind == "max", state[1] > 0
-        worst = tf.constant(x.dtype.min if most else x.dtype.max, x.dtype)
-        rivals = [tf.where(started, state[0], worst)[:, None], masks.select(mask, x, worst)]
-        best = (tf.reduce_max if most else tf.reduce_min)(tf.concat(rivals, 1), axis=1)
-        started |= masks.lengths(masks.materialize(mask, x))[:, None] > 0
-        return [masks.select(started, best), tf.cast(started, x.dtype)]
+        value = mean_from_totals(*state) if self.statistic == "mean" else state[0]
+        is_floating = x.dtype.is_floating and output_dtype.is_floating
+        value = tf.cast(value, output_dtype if is_floating else x.dtype)
+        single_step = tf.reshape(value, [tf.shape(x)[0], 1, *x.shape[2:]])
+        return self.call_on(single_step), state
+
+    def keeps_time(self, output: Signal) -> bool:
+        return False
 
 
-def global_pooling(call: Call) -> StreamRule:
-    return ReductionRule(call, "max" if "Max" in type(call.operation).__name__ else "mean")
+def global_pooling_rule(call: Call) -> StreamRule:
+    """Return the rule for global average or maximum pooling."""
+    is_maximum = "Max" in type(call.operation).__name__
+    return ReductionRule(call, "max" if is_maximum else "mean")
 
 
-def reduction(call: Call) -> StreamRule | None:
-    """`keras.ops.mean` and its kin, over time but not over rows."""
-    operation, axes = call.operation, axes_of(call)
-    kind = type(operation).__name__.lower().removeprefix("a")
-    return ReductionRule(call, kind) if 1 in axes and 0 not in axes else None
+def time_reduction_rule(call: Call) -> StreamRule | None:
+    """Return the rule for `keras.ops.mean` and the like, over time but not over the batch."""
+    axes = axes_of(call)
+    if 1 not in axes or 0 in axes:
+        return None
+    return ReductionRule(call, _STATISTIC_OF_OPERATION[type(call.operation).__name__])
 
 
-def last_step(call: Call) -> StreamRule | None:
-    """`x[:, -1]` or `x[:, -1:]`."""
-    key = time_key(call)
-    return ReductionRule(call, "last") if key in (-1, slice(-1, None)) else None
+def last_step_rule(call: Call) -> StreamRule | None:
+    """Return the rule for `x[:, -1]` or `x[:, -1:]`, and None for any other index."""
+    if time_key(call) in (-1, slice(-1, None)):
+        return ReductionRule(call, "last")
+    return None
+
+
+def _update_last_step(x: tf.Tensor, state: State, mask: Mask) -> State:
+    """Return the last valid step so far, as a state."""
+    if mask is None:
+        return [x[:, -1]]
+    end = masks.end_positions(mask)[:, None]
+    return [masks.output_after(x, state[0], end)[:, 0]]
+
+
+def _update_extreme(x: tf.Tensor, state: State, mask: Mask, largest: bool) -> State:
+    """Return the extreme of the valid steps so far, and a flag for whether there has been one."""
+    previous, started = state
+    started = started > 0
+    neutral = tf.constant(x.dtype.min if largest else x.dtype.max, x.dtype)
+    previous = tf.where(started, previous, neutral)
+    candidates = tf.concat([previous[:, None], masks.select(mask, x, neutral)], axis=1)
+    extreme = tf.reduce_max(candidates, axis=1) if largest else tf.reduce_min(candidates, axis=1)
+    started |= masks.lengths(masks.materialize(mask, x))[:, None] > 0
+    return [masks.select(started, extreme), tf.cast(started, x.dtype)]

@@ -1,100 +1,160 @@
-"""Which rule a call follows. A name says where to look, and the probe then decides."""
+"""Chooses the streaming rule for each call of a graph, or refuses the call.
+
+To make one more of Keras's stock layers or operations stream:
+
+1. If it treats each time step alone, add its class name to the lists in `graph/operations.py`.
+   That is all.
+2. Otherwise write a function from its `Call` to a rule, and enter that in `_RULE_FACTORIES` below.
+   The function returns None for settings that cannot stream. Often an existing rule serves:
+   `WindowRule` for outputs that read a fixed span of past steps, and `ReductionRule` for a mean, a
+   sum or an extreme over time. Any other memory needs a subclass of `StreamRule`, with
+   `stream_state` and `stream_call`.
+3. Add a model with the layer to the cases in `tests/graph/test_rates.py`.
+
+A layer of your own needs no entry here: see `graph/__init__.py`. A class name only says which rule
+to try. `CausalModel` verifies every rule against the layer's own `call` before it is used, so a
+wrong rule gives an error and not wrong numbers.
+"""
 
 from collections.abc import Callable
 
 import keras
 
 from keras_rnnbook import _checks, verification
-from keras_rnnbook.graph.calls import Call
-from keras_rnnbook.graph.operations import family_of, is_declared, is_per_step, is_stock
-from keras_rnnbook.graph.rules import reductions, windows
-from keras_rnnbook.graph.rules.base import (
-    LayerRule,
-    NoiseRule,
-    NormalizationRule,
-    OverriddenCallRule,
-    StreamRule,
-    unwrap,
+from keras_rnnbook.graph.calls import Call, unwrap
+from keras_rnnbook.graph.operations import (
+    family_of,
+    is_channels_last,
+    is_declared,
+    is_per_step,
+    is_stock,
 )
-from keras_rnnbook.graph.tracing import NOISE
+from keras_rnnbook.graph.rules import reductions, windows
+from keras_rnnbook.graph.rules.base import StreamRule
+from keras_rnnbook.graph.rules.layers import LayerRule, OverriddenCallRule
+from keras_rnnbook.graph.rules.training_mode import NoiseRule, NormalizationRule
+from keras_rnnbook.graph.tracing import NOISE_LAYERS
 from keras_rnnbook.layers.recurrent import Recurrent
 from keras_rnnbook.layers.stock import find_conversion_obstacle, is_stock_recurrent
 from keras_rnnbook.layers.streamable import NotCausalError, Streamable
 
-# For stock operations, by their exact class: a subclass may compute anything.
-_FAMILIES: dict[str, Callable[[Call], StreamRule | None]] = {
-    "Conv DepthwiseConv SeparableConv AveragePooling MaxPooling STFTSpectrogram": windows.sliding,
-    "Cropping": windows.cropping,
-    "ZeroPadding Pad": windows.zero_padding,
-    "Reshape": windows.reshaping,
-    "GlobalAveragePooling GlobalMaxPooling": reductions.global_pooling,
-    "Amax Amin Max Mean Min Sum": reductions.reduction,
-    "GetItem": lambda call: reductions.last_step(call) or windows.slicing(call),
+# The keys are the names of Keras's classes without "1D", "2D" or "3D". A `keras.ops` function has
+# a class too: `Mean` for `keras.ops.mean`, and `GetItem` for `x[...]`. Subclasses never match,
+# because they may compute anything.
+_RULE_FACTORIES: dict[str, Callable[[Call], StreamRule | None]] = {
+    "AveragePooling": windows.sliding_window_rule,
+    "Conv": windows.sliding_window_rule,
+    "DepthwiseConv": windows.sliding_window_rule,
+    "MaxPooling": windows.sliding_window_rule,
+    "SeparableConv": windows.sliding_window_rule,
+    "STFTSpectrogram": windows.sliding_window_rule,
+    "Cropping": windows.cropping_rule,
+    "Pad": windows.zero_padding_rule,
+    "ZeroPadding": windows.zero_padding_rule,
+    "Reshape": windows.reshape_rule,
+    "GetItem": lambda call: reductions.last_step_rule(call) or windows.slice_rule(call),
+    "GlobalAveragePooling": reductions.global_pooling_rule,
+    "GlobalMaxPooling": reductions.global_pooling_rule,
+    "Amax": reductions.time_reduction_rule,
+    "Amin": reductions.time_reduction_rule,
+    "Max": reductions.time_reduction_rule,
+    "Mean": reductions.time_reduction_rule,
+    "Min": reductions.time_reduction_rule,
+    "Sum": reductions.time_reduction_rule,
 }
-_MAKERS = {name: make for names, make in _FAMILIES.items() for name in names.split()}
+# These read a layer's attributes, which the `keras.ops` classes of the same names lack.
+_FACTORIES_FOR_LAYERS_ONLY = (windows.sliding_window_rule, windows.cropping_rule)
 
 
 def find_rule(call: Call) -> StreamRule:
-    """The rule for a call, or a refusal that names it."""
-    operation, inner, timed = call.operation, unwrap(call.operation), bool(call.aligned_with)
-    for part in verification.layers_of(operation):
-        if getattr(part, "stateful", False) and not (timed and isinstance(operation, Recurrent)):
-            raise NotCausalError(f"{call} hides a state. {_advice(call)}")
-    if isinstance(inner, NOISE) and is_stock(inner):
+    """Return the streaming rule for a call.
+
+    Raises:
+        NotCausalError: If the call is not known to be causal. The message names it.
+    """
+    operation = call.operation
+    reads_sequence = bool(call.aligned_with)
+    is_recurrent = reads_sequence and isinstance(operation, Recurrent)
+    is_stateful = any(getattr(x, "stateful", False) for x in verification.layers_of(operation))
+    if is_stateful and not is_recurrent:
+        raise NotCausalError(f"{call} hides a state. {_advice_on_state(call)}")
+
+    inner = unwrap(operation)
+    if isinstance(inner, NOISE_LAYERS) and is_stock(inner):
         return NoiseRule(call)
-    if timed and isinstance(operation, Recurrent) and _is_overridden(operation):
+    if is_recurrent and _overrides_only_call(operation):
         return OverriddenCallRule(call)
     if isinstance(operation, Streamable):
-        return LayerRule(call) if timed else StreamRule(call)
-    if is_per_step(call) if timed else is_stock(operation) or is_declared(operation):
-        normalizes = type(operation) is keras.layers.BatchNormalization
-        return NormalizationRule(call) if normalizes else StreamRule(call)
-    if rule := _stock_rule(call):
-        return rule
+        return LayerRule(call) if reads_sequence else StreamRule(call)
+    if _needs_no_state(call):
+        if type(operation) is keras.layers.BatchNormalization:
+            return NormalizationRule(call)
+        return StreamRule(call)
+    rule = _rule_from_table(call)
+    if rule is None:
+        raise NotCausalError(_explain_refusal(call))
+    return rule
+
+
+def _overrides_only_call(layer: Recurrent) -> bool:
+    """Return whether a user has overridden `call` without writing a `stream_call` to match."""
+    return _checks.overrides_call(layer) and not _checks.is_user_defined(layer.stream_call)
+
+
+def _needs_no_state(call: Call) -> bool:
+    """Return whether a call can simply be made on each chunk."""
+    if call.aligned_with:
+        return is_per_step(call)
+    return is_stock(call.operation) or is_declared(call.operation)
+
+
+def _rule_from_table(call: Call) -> StreamRule | None:
+    """Return the rule for a stock call whose first input is a sequence, if the table has one."""
+    operation = call.operation
+    make_rule = _RULE_FACTORIES.get(family_of(operation))
+    if make_rule is None or not is_stock(operation) or not call.inputs[0].is_sequence:
+        return None
+    if isinstance(operation, keras.Layer):
+        applies = is_channels_last(operation)
+    else:
+        applies = len(call.inputs) == 1 and make_rule not in _FACTORIES_FOR_LAYERS_ONLY
+    return make_rule(call) if applies else None
+
+
+def _explain_refusal(call: Call) -> str:
+    """Return why a call has no rule, and what the user can do about it."""
+    operation = call.operation
     if is_stock_recurrent(operation):
-        raise NotCausalError(f"{call} is a stock layer. {_advice(call)}")
+        return f"{call} is a stock layer. {_advice_on_state(call)}"
     if type(operation) is keras.layers.Flatten:
-        raise NotCausalError(
+        return (
             f"{call} looks across steps, and a stream has no fixed number of them. Use whole "
             "sequences, or in its place global pooling or a recurrent layer."
         )
     if is_stock(operation) and not isinstance(operation, keras.layers.Lambda):
-        raise NotCausalError(
+        return (
             f"{call} looks across steps, or is not known not to. Use whole sequences: untruncated "
-            "BPTT, and an export without streaming. If it does treat each step of each row alone, "
-            "put it into a layer with `per_step = True`."
+            "BPTT, and an export without streaming. If it does treat each step of each sequence "
+            "alone, put it into a layer with `per_step = True`."
         )
-    raise NotCausalError(
+    return (
         f"{call} looks across steps, or is not known not to. If a layer treats each step of each "
-        "row alone, declare that with `per_step = True` on its class or on the instance. If it "
-        "remembers earlier steps or cuts frames, make it an `rb.Streamable`."
+        "sequence alone, declare that with `per_step = True` on its class or on the instance. If "
+        "it remembers earlier steps or cuts frames, make it an `rb.Streamable`."
     )
 
 
-def _stock_rule(call: Call) -> StreamRule | None:
-    operation, make = call.operation, _MAKERS.get(family_of(call.operation))
-    if isinstance(operation, keras.Layer):
-        fits = getattr(operation, "data_format", "channels_last") == "channels_last"
-    else:
-        fits = len(call.inputs) == 1 and make not in (windows.sliding, windows.cropping)
-    return (
-        make(call) if make and fits and is_stock(operation) and call.inputs[0].is_sequence else None
+def _advice_on_state(call: Call) -> str:
+    """Return advice on a layer whose state is out of reach. It names `rb.convert` if that helps."""
+    alternatives = (
+        "Use whole sequences: untruncated BPTT, and an export without streaming. Or write it as a "
+        "cell with a flat state, or as an `rb.Streamable`."
     )
-
-
-def _advice(call: Call) -> str:
-    """`rb.convert` is advised only where it helps."""
-    if is_stock_recurrent(operation := call.operation) and not (
-        reason := find_conversion_obstacle(operation)
-    ):
-        by_hand = " If it cannot, put one of `rb.layers` in its place." if call.owner else ""
-        return f"`rb.convert(model)` rebuilds it.{by_hand}"
-    why = f"It has no counterpart: {reason} " if is_stock_recurrent(operation) else ""
-    return (
-        f"{why}Use whole sequences: untruncated BPTT, and an export without streaming. Or write it "
-        "as a cell with a flat state, or as an `rb.Streamable`."
-    )
-
-
-def _is_overridden(layer: Recurrent) -> bool:
-    return _checks.overrides_call(layer) and not _checks.is_user_defined(layer.stream_call)
+    if not is_stock_recurrent(call.operation):
+        return alternatives
+    obstacle = find_conversion_obstacle(call.operation)
+    if obstacle:
+        return f"It has no counterpart: {obstacle} {alternatives}"
+    if call.owner:
+        return "`rb.convert(model)` rebuilds it. If it cannot, put one of `rb.layers` in its place."
+    return "`rb.convert(model)` rebuilds it."
