@@ -8,12 +8,12 @@ The modules at this level hold what users see:
 - `selection`, `diagnostics`, `linearization` and `marquardt` hold the public functions and results.
 
 The subpackages hold the machinery. Each imports only from those before it: `preparation`,
-`least_squares`, `prediction`, `estimation` and `search`.
+`least_squares`, `prediction`, `estimation` and `search`. The last also makes models.
 
 Some words have one meaning throughout:
 
 - A *record* holds the inputs `u` or the outputs `y` of one recording, `(time, channels)`.
-- A *segment* is a part of a recording that has no gaps, as a pair `(u, y)`.
+- A *part* is a span of a recording that has no gaps, as a pair `(u, y)`.
 - A *run* is a free run: the model is started from a state and then sees only the inputs.
 - An *origin* is the time step at which a run starts.
 - *Scaled units* give each channel zero mean and unit standard deviation.

@@ -1,7 +1,7 @@
 """What NARX and the state-space model share: they are fitted by iteration, to free runs."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
@@ -9,35 +9,27 @@ from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import Config
 from keras_rnnbook.data.outliers import ErrorCodes
 from keras_rnnbook.sysid.dynamic import DynamicModel
-from keras_rnnbook.sysid.estimation.fitting import LONGEST_HORIZON, Fit, Outcome
-from keras_rnnbook.sysid.marquardt import MAX_WEIGHTS, checked_decay
-from keras_rnnbook.sysid.prediction.network import Network
-from keras_rnnbook.sysid.preparation import cleaning, records
-from keras_rnnbook.sysid.preparation.records import Columns, Pair, Records
+from keras_rnnbook.sysid.estimation.fitting import MAX_HORIZON, Estimator, Fit, FitResult
+from keras_rnnbook.sysid.least_squares.solver import MAX_WEIGHTS, WeightDecay, check_weight_decay
+from keras_rnnbook.sysid.prediction.network import PlantNetwork
+from keras_rnnbook.sysid.preparation.records import Columns, Records
+from keras_rnnbook.sysid.preparation.signals import Pair
 
-
-class Workshop(NamedTuple):
-    """A model's network, to be fitted any number of times before the model takes one result."""
-
-    network: Network
-    recipe: type[Fit]
-    finish: Callable[[Network, Outcome, list[Config]], "FittedModel"]
-
-    def usable(self, parts: Sequence[Pair]) -> list[Pair]:
-        found = records.stretches(parts, self.network.has_filter)
-        return [self.network.scaled(u, y) for u, y in found if len(y) > self.network.lags]
-
-    def fit(self, parts: Sequence[Pair], horizon: int) -> Fit:
-        return self.recipe(self.network, self.usable(parts), horizon, False)
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 class FittedModel(DynamicModel):
-    _corrected = True
-    _recipe: ClassVar[type[Fit]]
-    _horizon_alone: ClassVar[int]  # the default without inputs
+    """A model that `identify` fits by Levenberg–Marquardt, and that `select` can return."""
 
-    def __init__(self, layer: Config, trials: Sequence[Config] = (), **kwargs: Any) -> None:
-        super().__init__(layer, **kwargs)
+    _has_residual_model = True
+    _fit_class: ClassVar[type[Fit]]
+    _series_horizon: ClassVar[int]  # the default `horizon` without inputs
+
+    def __init__(
+        self, cell_arguments: Config, trials: Sequence[Config] = (), **kwargs: Any
+    ) -> None:
+        super().__init__(cell_arguments, **kwargs)
         self._trials = _compat.Untracked(list(trials))
 
     def identify(
@@ -47,80 +39,107 @@ class FittedModel(DynamicModel):
         *,
         horizon: int | None = None,
         iterations: int = 100,
-        weight_decay: float | str = "evidence",
+        weight_decay: WeightDecay = "evidence",
         error_codes: ErrorCodes = None,
         verbose: bool = True,
     ) -> dict[str, list[float]]:
-        """Fits the model afresh by Levenberg–Marquardt, in stages that end with free runs.
+        """Fit the model afresh by Levenberg–Marquardt, in stages that end with free runs.
 
         It keeps the weights that ran best over `horizon` steps, also if it is interrupted.
         `keras.utils.set_random_seed` fixes the starting weights.
 
         Args:
-            u, y: Records `(time, inputs)` and `(time, outputs)`. `u` may be None. A row with NaN
-                splits a recording, but a `StateSpace` only skips a missing output.
+            u: The inputs, `(time, inputs)`, or None for a time series.
+            y: The outputs, `(time, outputs)`. A time step with NaN in either splits a recording,
+                but a `StateSpace` only skips a missing output.
             horizon: The longest free run to fit. The default is 1024. Without inputs a long run
                 only decays to the mean, so then it is 1 for `NARX` and 8 for `StateSpace`.
             iterations: The most for a stage. Those that only lead up to `horizon` take up to 20.
             weight_decay: As for `rb.levenberg_marquardt`, on the scaled records.
             error_codes: Values that stand for a missing reading, besides those that it recognises.
                 With False, every value is taken as it is. The model remembers them.
+            verbose: Whether to show a progress bar for each stage.
 
         Returns:
-            For each iteration its `stage`, `horizon`, `weight_decay` and `loss`, which is the
-            mean squared error in units of the outputs' variance.
+            Four lists with an entry for each iteration: `stage`, `horizon`, `weight_decay` and
+            `loss`, which is the mean squared error in units of the outputs' variance.
+
+        Raises:
+            ValueError: If the records are malformed or too short, if they have other widths than
+                in an earlier call, or if the model is frozen or has over 2,000 weights.
         """
-        default = self._horizon_alone if u is None else LONGEST_HORIZON
-        horizon = _checks.optional_integer("horizon", horizon) or default
-        iterations, decay = _checks.integer("iterations", iterations), checked_decay(weight_decay)
-        parts = self._prepare(*cleaning.for_identification(u, y, error_codes))
-        fit = self._recipe(self._network, parts, horizon, verbose)
+        default_horizon = self._series_horizon if u is None else MAX_HORIZON
+        horizon = _checks.optional_integer("horizon", horizon) or default_horizon
+        iterations = _checks.integer("iterations", iterations)
+        check_weight_decay(weight_decay)
+        parts = self._prepare_for_identification(u, y, error_codes)
+        fit = self._fit_class(self._network, parts, horizon, verbose)
         try:
-            fit.run(iterations, decay)
+            fit.run(iterations, weight_decay)
         finally:
             fit.install()
-            self._take(fit.outcome(), [])
+            self._set_result(fit.result(), trials=[])
         return fit.history
 
     @property
-    def trials(self) -> Any:
-        """A pandas frame of what `rb.models.select` tried for this model, a row for each fit."""
+    def trials(self) -> "pd.DataFrame":
+        """A table of what `rb.models.select` tried for this model, with a row for each fit."""
         import pandas as pd
 
         return pd.DataFrame(self._trials.value, range(1, len(self._trials.value) + 1))
 
     def get_config(self) -> Config:
-        trials = {"trials": self._trials.value} if self._trials.value else {}
-        return super().get_config() | self._arguments.value | trials
+        config = super().get_config() | self._cell_arguments.value
+        if self._trials.value:
+            config["trials"] = self._trials.value
+        return config
 
-    def _workshop(self, columns: tuple[Columns, Columns]) -> Workshop:
-        def finish(network: Network, outcome: Outcome, trials: list[Config]) -> FittedModel:
-            self._adopt(network, *columns, self._corrected)
-            self._take(outcome, trials)
-            return self
+    def _adopt_fit(
+        self,
+        network: PlantNetwork,
+        columns: tuple[Columns, Columns],
+        result: FitResult,
+        trials: list[Config],
+    ) -> None:
+        """Become the model of a network that was fitted apart from it."""
+        self._attach_network(network, *columns, self._has_residual_model)
+        self._set_result(result, trials)
 
-        return Workshop(self._network_for(*columns), self._recipe, finish)
-
-    def _take(self, outcome: Outcome, trials: list[Config]) -> None:
-        self._learned(outcome.errors, outcome.information)
-        self._correct_by(outcome.residual)
+    def _set_result(self, result: FitResult, trials: list[Config]) -> None:
+        self._errors.value = result.forecast_errors
+        self._set_information(result.information)
+        self._set_residual_model(result.residual_model)
         self._trials.value = trials
 
-    def _admit(self, network: Network, parts: Sequence[Pair]) -> None:
-        if (size := network.layer.count_params()) > MAX_WEIGHTS:
+    def _check_identifiable(self, network: PlantNetwork, parts: Sequence[Pair]) -> None:
+        size = network.layer.count_params()
+        if size > MAX_WEIGHTS:
             raise ValueError(
                 f"Expected at most {MAX_WEIGHTS} weights for `identify`. Received {size}. Use "
                 "fewer lags, states or units, or train a recurrent layer with `fit`."
             )
 
-    def _spread(self, steps: int, age: int) -> np.ndarray:
-        if steps > len(self._errors.value):
+    def _forecast_std(self, steps: int, unmeasured_steps: int) -> np.ndarray:
+        errors = self._errors.value  # RMS, (steps ahead, outputs)
+        if steps > len(errors):
             raise ValueError(
-                f"Expected at most {len(self._errors.value)} steps with `level`, which is as far "
+                f"Expected at most {len(errors)} steps with `level`, which is as far "
                 f"as `identify` could measure the errors. Received: steps={steps}"
             )
-        return self._errors.value.take(age + np.arange(steps), axis=0, mode="clip")
+        return errors.take(unmeasured_steps + np.arange(steps), axis=0, mode="clip")
 
 
-def workshop_of(model: FittedModel, columns: tuple[Columns, Columns]) -> Workshop:
-    return model._workshop(columns)  # noqa: SLF001 (Not public, so that it stays out of users' way.)
+def make_estimator(model: FittedModel, columns: tuple[Columns, Columns]) -> Estimator:
+    """Return an estimator with a new network of the model's sizes. The model does not change."""
+    return Estimator(model._make_network(*columns), model._fit_class)  # noqa: SLF001
+
+
+def adopt_fit(
+    model: FittedModel,
+    network: PlantNetwork,
+    columns: tuple[Columns, Columns],
+    result: FitResult,
+    trials: list[Config],
+) -> None:
+    """Give the model a network that an estimator has fitted, as if `identify` had done so."""
+    model._adopt_fit(network, columns, result, trials)  # noqa: SLF001

@@ -12,8 +12,9 @@ from keras_rnnbook.sysid.fitted import FittedModel
 
 @keras.saving.register_keras_serializable("keras_rnnbook.models")
 class NARX(FittedModel):
-    """`y_t = f(u_t, …, u_{t-Kx}, y_{t-1}, …, y_{t-Ky})`, with `f` an MLP plus a linear term.
+    """A nonlinear autoregressive model with exogenous inputs.
 
+    It is `y_t = f(u_t, …, u_{t-Kx}, y_{t-1}, …, y_{t-Ky})`, where `f` is an MLP plus a linear term.
     `identify` builds, scales and fits it. Its methods take records, `(time, channels)` or
     `(time,)`, as lists, arrays, Series or DataFrames. A list of arrays is several recordings.
     As a Keras model it runs in closed loop, `(batch, time, inputs) -> (batch, time, outputs)`, in
@@ -23,7 +24,11 @@ class NARX(FittedModel):
         input_delays: `Kx` for lags 0…Kx, a list of exact lags, or one such list for each input.
         output_delays: `Ky` for lags 1…Ky, a list of exact lags, or one for each output.
         hidden_units: The widths of the hidden layers.
-        activation: That of the hidden layers.
+        activation: The activation of the hidden layers.
+        **kwargs: Keras's `name`, `trainable` and `dtype`, which is "float32" or "float64".
+
+    Raises:
+        ValueError: If there is no lag at all, or if a lag, a width or the dtype is not valid.
 
     >>> u = np.random.default_rng(0).uniform(-1, 1, 200)
     >>> y = np.convolve(np.tanh(2 * u), 0.5 ** np.arange(20))[:200]
@@ -33,7 +38,8 @@ class NARX(FittedModel):
     True
     """
 
-    _recipe, _horizon_alone = NARXFit, 1
+    _fit_class = NARXFit
+    _series_horizon = 1
 
     def __init__(
         self,
@@ -43,5 +49,10 @@ class NARX(FittedModel):
         activation: Activation = "tanh",
         **kwargs: Any,
     ) -> None:
-        layer = {"input_delays": input_delays, "output_delays": output_delays}
-        super().__init__(layer | {"hidden_units": hidden_units, "activation": activation}, **kwargs)
+        cell_arguments = {
+            "input_delays": input_delays,
+            "output_delays": output_delays,
+            "hidden_units": hidden_units,
+            "activation": activation,
+        }
+        super().__init__(cell_arguments, **kwargs)

@@ -11,180 +11,201 @@ import tensorflow as tf
 from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import Config, Mask, Shape
 from keras_rnnbook.cells import NARXCell
-from keras_rnnbook.data.scaling import fixed_moments
+from keras_rnnbook.data.outliers import ErrorCodes
 from keras_rnnbook.graph.masking import call_graph
 from keras_rnnbook.layers.named import NARX
 from keras_rnnbook.sysid.estimation.tracking import Information, Tracker
-from keras_rnnbook.sysid.prediction.correction import Correction
-from keras_rnnbook.sysid.prediction.network import Network
+from keras_rnnbook.sysid.prediction.layers import Correction
+from keras_rnnbook.sysid.prediction.network import PlantNetwork
 from keras_rnnbook.sysid.prediction.predictor import Predictor
-from keras_rnnbook.sysid.prediction.residual import Residual
-from keras_rnnbook.sysid.preparation import records
-from keras_rnnbook.sysid.preparation.records import Columns, Pair
+from keras_rnnbook.sysid.prediction.residual import ResidualModel
+from keras_rnnbook.sysid.preparation import cleaning, records
+from keras_rnnbook.sysid.preparation.records import Columns, Records
+from keras_rnnbook.sysid.preparation.signals import MAX_FLOAT32_OFFSET, Pair, needs_float64
 from keras_rnnbook.training import Model, settings
-
-_LARGEST_OFFSET = 1000  # times a column's spread
 
 
 class PlantModel(Model):
-    """A subclass passes its cell's arguments. The layers are made once the widths are known."""
+    """A Keras model whose layers are made once records have shown their widths.
+
+    A subclass passes the arguments of its cell to the constructor.
+    """
 
     dtype_policy: keras.DTypePolicy
-    _cell: ClassVar[Any] = NARXCell
-    _corrected: ClassVar[bool] = False  # whether `identify` also fits a residual model
+    _cell_class: ClassVar[Any] = NARXCell
+    _has_residual_model: ClassVar[bool] = False  # whether `identify` fits one
 
-    def __init__(self, layer: Config, **kwargs: Any) -> None:
+    def __init__(self, cell_arguments: Config, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self._may_widen = kwargs.get("dtype") is None
+        self._dtype_is_default = kwargs.get("dtype") is None
         if self.compute_dtype not in ("float32", "float64"):
             raise ValueError(
                 'Expected `dtype` to be "float32" or "float64", as feedback amplifies rounding. '
                 f"Received: dtype={self.dtype_policy.name!r}"
             )
         # The cell checks its arguments at once, and spells out the lags.
-        config = self._cell(1, **layer).get_config()
-        self._arguments = _compat.Untracked({key: config[key] for key in layer})
-        self._parts: _compat.Untracked[Predictor | None] = _compat.Untracked(None)
-        self._errors = _compat.Untracked[np.ndarray](np.zeros(0))  # for `_spread`; scaled
+        cell_config = self._cell_class(1, **cell_arguments).get_config()
+        self._cell_arguments = _compat.Untracked({key: cell_config[key] for key in cell_arguments})
+        self._predictor: _compat.Untracked[Predictor | None] = _compat.Untracked(None)
+        # The subclass derives its intervals from these scaled errors.
+        self._errors = _compat.Untracked[np.ndarray](np.zeros(0))
         self._information: _compat.Untracked[Information | None] = _compat.Untracked(None)
-        self._follower: _compat.Untracked[Tracker | None] = _compat.Untracked(None)
+        self._plant_tracker: _compat.Untracked[Tracker | None] = _compat.Untracked(None)
         self._functional: keras.Model = None
 
     def build(self, input_shape: Shape | None = None) -> None:
-        self._identified()
+        self._get_predictor()  # Only `identify` can build it.
 
     def call(self, inputs: tf.Tensor, training: bool | None = None, mask: Mask = None) -> tf.Tensor:
-        plain = partial(self._functional, inputs, training=training, mask=mask)
-        return call_graph(self, inputs, training, mask, plain)
+        plain_call = partial(self._functional, inputs, training=training, mask=mask)
+        return call_graph(self, inputs, training, mask, plain_call)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
-        return (*input_shape[:2], self._network.cell.units)
+        return (*input_shape[:2], self._network.output_count)
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
-        self._identified()
+        self._get_predictor()  # There is nothing to train before `identify`.
         super().compile(*args, **kwargs)
 
     def get_config(self) -> Config:
-        dtype = self.dtype_policy.name
-        config = {"name": self.name, "trainable": self.trainable, "dtype": dtype}
-        if self._parts.value:
-            config["columns"] = [
-                [width, names, spacing and list(spacing), codes]
-                for width, names, spacing, codes in self._parts.value[1:3]
-            ]
-            if residual := self._parts.value.residual:
-                config["residual"] = residual.get_config()
-            config["corrected"] = self._network.correction is not None
+        config = {"name": self.name, "trainable": self.trainable, "dtype": self.dtype_policy.name}
+        predictor = self._predictor.value
+        if predictor:
+            config["columns"] = [predictor.inputs.to_list(), predictor.outputs.to_list()]
+            if predictor.residual_model:
+                config["residual"] = predictor.residual_model.get_config()
+            config["corrected"] = predictor.network.correction is not None
             config["errors"] = self._errors.value.tolist()
-            if noises := self._network.noises:
+            noises = predictor.network.filter_noises
+            if noises:
                 config["noises"] = [variable.numpy().tolist() for variable in noises]
         return settings.add_to_config(config, self)
 
-    def save_own_variables(self, store: Any) -> None:
-        tracker = self._follower.value
-        known = tracker.known if tracker and not tracker.calibrating else self._information.value
-        for key, value in zip(Information._fields, known or (), strict=False):
-            store[key] = np.asarray(value)
-
-    def load_own_variables(self, store: Any) -> None:
-        keys = Information._fields if len(store.keys()) else ()  # Format version 1 has none.
-        found: list[Any] = [np.asarray(store[key])[()] for key in keys]
-        self._learned(self._errors.value, Information(*found) if found else None)
-
     @classmethod
     def from_config(cls, config: Config, custom_objects: Config | None = None) -> keras.Model:
-        return settings.build_with_settings(partial(cls._made_from, custom_objects), config)
+        return settings.build_with_settings(partial(cls._deserialize, custom_objects), config)
+
+    def save_own_variables(self, store: Any) -> None:
+        information = self._information.value
+        tracker = self._plant_tracker.value
+        if tracker and not tracker.is_calibrating:
+            information = tracker.information
+        if information:
+            for key, value in zip(Information._fields, information, strict=True):
+                store[key] = np.asarray(value)
+
+    def load_own_variables(self, store: Any) -> None:
+        information = None
+        if len(store.keys()):  # A file of format 1 has none.
+            values: list[Any] = [np.asarray(store[key])[()] for key in Information._fields]
+            information = Information(*values)
+        self._set_information(information)
 
     @classmethod
-    def _made_from(cls, custom_objects: Config | None, config: Config) -> keras.Model:
+    def _deserialize(cls, custom_objects: Config | None, config: Config) -> keras.Model:
+        """Return the model of a config, with all that `identify` had found but the weights."""
         config = keras.saving.deserialize_keras_object(config, custom_objects)
-        columns, errors = config.pop("columns", None), config.pop("errors", [])
-        residual, corrected = config.pop("residual", None), config.pop("corrected", False)
-        noises, model = config.pop("noises", []), cls(**config)
+        columns = config.pop("columns", None)
+        errors = config.pop("errors", [])
+        residual = config.pop("residual", None)
+        has_correction = config.pop("corrected", False)
+        noises = config.pop("noises", [])
+        model = cls(**config)
         if columns:
             inputs, outputs = (Columns.from_list(*entry) for entry in columns)
-            network = model._network_for(inputs, outputs)
-            model._adopt(network, inputs, outputs, corrected)
-            for variable, value in zip(network.noises, noises, strict=True):
+            network = model._make_network(inputs, outputs)
+            model._attach_network(network, inputs, outputs, has_correction)
+            for variable, value in zip(network.filter_noises, noises, strict=True):
                 variable.assign(value)
             model._errors.value = np.array(errors)
-            model._correct_by(residual and Residual.from_config(residual))
+            if residual:
+                model._set_residual_model(ResidualModel.from_config(residual))
         return model
 
-    def _identified(self) -> Predictor:
-        if self._parts.value is None:
+    def _get_predictor(self) -> Predictor:
+        """Return the predictor, or say that the model has not been identified."""
+        if self._predictor.value is None:
             raise ValueError(
                 f"{_checks.describe(self)} takes its widths and its scaling from data. "
                 "Call `identify(u, y)` first."
             )
-        return self._parts.value
+        return self._predictor.value
 
     @property
-    def _network(self) -> Network:
-        return self._identified().network
+    def _network(self) -> PlantNetwork:
+        return self._get_predictor().network
 
-    def _network_for(self, inputs: Columns, outputs: Columns) -> Network:
-        arguments: Config = self._arguments.value | ({} if inputs.width else {"input_delays": []})
-        return self._new_network(outputs.width, max(inputs.width, 1), arguments)
+    def _set_information(self, information: Information | None) -> None:
+        """Set what `adapt` starts from, and drop what it had gathered."""
+        self._information.value = information
+        self._plant_tracker.value = None
 
-    def _new_network(self, outputs: int, inputs: int, arguments: Config) -> Network:
-        return Network(NARX(outputs, **arguments, name="narx", dtype=self.dtype_policy), inputs)
+    def _set_residual_model(self, residual_model: ResidualModel) -> None:
+        self._predictor.value = self._get_predictor()._replace(residual_model=residual_model)
 
-    def _learned(self, errors: np.ndarray, known: Information | None) -> None:
-        self._errors.value, self._information.value, self._follower.value = errors, known, None
+    def _prepare_for_identification(
+        self, u: Records | None, y: Records, error_codes: ErrorCodes
+    ) -> list[Pair]:
+        """Build and scale the model for these records, and return their scaled parts."""
+        recordings, inputs, outputs = cleaning.read_for_identification(u, y, error_codes)
+        self._check_trainable()
+        if self._predictor.value is None:
+            if self._dtype_is_default and needs_float64(recordings):
+                self.dtype_policy = keras.DTypePolicy("float64")
+            network = self._make_network(inputs, outputs)
+        else:
+            self._check_same_widths(inputs, outputs)
+            network = self._network  # Its variables stay, since streams and open loops use them.
+        parts = records.usable_parts(recordings, network.lags, network.has_filter)
+        self._check_identifiable(network, parts)
+        self._attach_network(network, inputs, outputs, self._has_residual_model)
+        network.adapt_scaling(parts)
+        if self.compute_dtype == "float32" and needs_float64(parts):
+            _checks.warn(
+                f"A column's mean is over {MAX_FLOAT32_OFFSET:,} times its spread. The methods on "
+                "records allow for that, but `fit`, streams and exported files would round the "
+                'signal to float32. For those, subtract the offset or pass `dtype="float64"`.'
+            )
+        return [network.to_scaled(*part) for part in parts]
 
-    def _correct_by(self, residual: Residual | None) -> None:
-        self._parts.value = self._identified()._replace(residual=residual)
+    def _make_network(self, inputs: Columns, outputs: Columns) -> PlantNetwork:
+        """Return a new network for these columns, which is not yet the model's."""
+        arguments: Config = dict(self._cell_arguments.value)
+        if not inputs.width:  # It takes one input all the same, and never reads it.
+            arguments["input_delays"] = []
+        return self._make_layers(max(inputs.width, 1), outputs.width, arguments)
+
+    def _make_layers(self, input_count: int, output_count: int, arguments: Config) -> PlantNetwork:
+        """Return a network around a new cell with these arguments."""
+        layer = NARX(output_count, **arguments, name="narx", dtype=self.dtype_policy)
+        return PlantNetwork(layer, input_count)
+
+    def _attach_network(
+        self, network: PlantNetwork, inputs: Columns, outputs: Columns, has_correction: bool
+    ) -> None:
+        """Make this the model's network, and build the Keras graph if that is needed."""
+        self._predictor.value = Predictor(network, inputs, outputs)
+        if has_correction and network.correction is None:  # A model from version 0.2 has none.
+            network.correction = Correction(name="correction", dtype=self.dtype_policy)
+            self._functional = None
+        if self._functional is None:
+            self._functional = network.make_model("closed_loop", closed_loop=True)
+            self._functional.trainable = self.trainable
+            self.build((None, None, network.input_count))
 
     def _check_trainable(self) -> None:
         if not all(layer.trainable for layer in _compat.sublayers(self, include_self=True)):
             raise ValueError(f"Expected {_checks.describe(self)} to be trainable. It is frozen.")
 
-    def _adopt(self, network: Network, inputs: Columns, outputs: Columns, corrected: bool) -> None:
-        self._parts.value = Predictor(network, inputs, outputs)
-        if corrected and network.correction is None:  # A model from version 0.2 has none.
-            network.correction = Correction(name="correction", dtype=self.dtype_policy)
-            self._functional = None
-        if self._functional is None:
-            self._functional = network.model("closed_loop", closed=True)
-            self._functional.trainable = self.trainable
-            self.build((None, None, network.widths[0]))
-
-    def _prepare(self, pairs: list[Pair], columns: tuple[Columns, Columns]) -> list[Pair]:
-        """Builds and scales the model for these records. Returns their unbroken parts, scaled."""
-        self._check_trainable()
-        if self._parts.value is None:
-            if self._may_widen and needs_float64(pairs):
-                self.dtype_policy = keras.DTypePolicy("float64")
-            network = self._network_for(*columns)
-        else:
-            # The variables stay, since streams and open-loop models refer to them.
-            network, *known, _ = self._parts.value
-            before, now = [c.width for c in known], [c.width for c in columns]
-            if before != now:
-                raise ValueError(
-                    f"Expected {before[0]} input(s) and {before[1]} output(s), as before. "
-                    f"Received {now[0]} and {now[1]}. Make a new model for another plant."
-                )
-        parts = records.unbroken(pairs, network.lags, network.has_filter)
-        self._admit(network, parts)
-        self._adopt(network, *columns, self._corrected)
-        network.scale_to(parts)
-        if self.compute_dtype == "float32" and needs_float64(parts):
-            _checks.warn(
-                f"A column's mean is over {_LARGEST_OFFSET:,} times its spread. The methods on "
-                "records allow for that, but `fit`, streams and exported files would round the "
-                'signal to float32. For those, subtract the offset or pass `dtype="float64"`.'
+    def _check_same_widths(self, inputs: Columns, outputs: Columns) -> None:
+        before = self._get_predictor()
+        if (inputs.width, outputs.width) != (before.inputs.width, before.outputs.width):
+            raise ValueError(
+                f"Expected {before.inputs.width} input(s) and {before.outputs.width} output(s), "
+                f"as before. Received {inputs.width} and {outputs.width}. Make a new model for "
+                "another plant."
             )
-        return [network.scaled(*part) for part in parts]
 
-    def _admit(self, network: Network, parts: Sequence[Pair]) -> None:
-        """Refuses a job that `identify` cannot do, before anything changes."""
+    def _check_identifiable(self, network: PlantNetwork, parts: Sequence[Pair]) -> None:
+        """Refuse a network or records that `identify` cannot handle, before anything changes."""
         raise NotImplementedError
-
-
-def needs_float64(parts: Sequence[Pair]) -> bool:
-    """Whether float32 would lose a small signal on a large offset."""
-    signals = (np.concatenate(x) for x in zip(*parts, strict=True))
-    moments = [fixed_moments(x[:, ~np.isnan(x).all(axis=0)]) for x in signals]
-    return any((abs(mean) > _LARGEST_OFFSET * deviation).any() for mean, deviation in moments)

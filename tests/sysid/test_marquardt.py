@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 import keras_rnnbook as rb
-from keras_rnnbook.sysid import marquardt
-from keras_rnnbook.sysid.least_squares.causal_model import LeastSquares
+from keras_rnnbook.sysid.least_squares.causal_model import CausalModelProblem
+from keras_rnnbook.sysid.least_squares.solver import correlation_time
 
 
 def sequential(*layers):
@@ -12,25 +12,28 @@ def sequential(*layers):
 
 
 def test_the_equations_agree_with_finite_differences(float64):
-    """Rows and steps outnumber those of one piece; some steps are masked, some targets missing."""
+    """The data spans several tiles. Some steps are masked, and some targets are missing."""
     model = sequential(rb.layers.MaskNaN(), rb.layers.NARX(2, 1, 2, 2), keras.layers.Dense(2))
     random = np.random.default_rng(0)
     x, y = random.normal(size=(2, 5, 70, 2))
     x[1, 60:66] = y[2, 5:9, 0] = np.nan
     state = {name: random.normal(size=(5, s.shape[1])) for name, s in stream_state(model).items()}
-    problem, stream = LeastSquares(model), rb.Stream(model)
-    weights, data = random.uniform(-0.3, 0.3, problem.size), problem.read(x, y, state)
+    problem, stream = CausalModelProblem(model), rb.Stream(model)
+    weights, data = random.uniform(-0.3, 0.3, problem.weight_count), problem.read_data(x, y, state)
     due = ~np.isnan(x + y)
 
     def residuals(weights):
-        problem.assign(weights)
+        problem.set_weights(weights)
         stream.state = state
         return (stream(x) - y)[due]
 
-    nudges = 1e-6 * np.eye(problem.size)
-    j = np.transpose([residuals(weights + d) - residuals(weights - d) for d in nudges]) / 2e-6
-    r, equations = residuals(weights), problem.equations(weights, data)
-    assert equations.samples == len(r) and equations.squares == pytest.approx(r @ r)
+    perturbations = 1e-6 * np.eye(problem.weight_count)
+    j = (
+        np.transpose([residuals(weights + d) - residuals(weights - d) for d in perturbations])
+        / 2e-6
+    )
+    r, equations = residuals(weights), problem.normal_equations(weights, data)
+    assert equations.samples == len(r) and equations.squared_error == pytest.approx(r @ r)
     np.testing.assert_allclose(problem.residuals(weights, data)[due], r, atol=1e-12)
     np.testing.assert_allclose(equations.gradient, j.T @ r, atol=1e-6)
     np.testing.assert_allclose(equations.curvature, j.T @ j, atol=1e-6)
@@ -68,8 +71,8 @@ def test_an_output_without_a_time_axis_is_learned():
 
 def test_coloured_residuals_count_as_fewer():
     noise = np.random.default_rng(0).normal(size=(1, 20_000, 1))
-    assert marquardt._redundancy(noise) == pytest.approx(1, abs=0.1)
-    assert marquardt._redundancy(noise.repeat(8, axis=1)) == pytest.approx(8, rel=0.1)
+    assert correlation_time(noise) == pytest.approx(1, abs=0.1)
+    assert correlation_time(noise.repeat(8, axis=1)) == pytest.approx(8, rel=0.1)
 
 
 @pytest.mark.parametrize(

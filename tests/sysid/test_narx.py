@@ -135,12 +135,13 @@ def test_a_broken_stage_leaves_the_best_weights(model, monkeypatch, fault):
     good = np.concatenate([w.numpy().ravel() for w in model.trainable_weights])
     stages = iter([good, good + 0.5])
 
-    def descend(problem, data, weights, decay, tuned):
-        yield fitting.Iterate(found := next(stages), 1.0, decay, 0.0)
-        if found is not good:
+    def minimize(problem, data, start, decay, initial_decay):
+        weights = next(stages)
+        yield fitting.Iterate(weights, 1.0, initial_decay, 0.0)
+        if weights is not good:
             raise fault
 
-    monkeypatch.setattr(fitting, "descend", descend)
+    monkeypatch.setattr(fitting, "minimize", minimize)
     monkeypatch.setattr(model._errors, "value", model._errors.value)
     expected = model.simulate(U, Y[:3])
     stops = fault is KeyboardInterrupt
@@ -158,7 +159,7 @@ def test_a_model_is_saved_before_identify_too(tmp_path):
 
 def test_refusals(model):
     for message, call in {
-        r"Call `identify\(u, y\)` first": lambda: new().simulate(U, Y[:3]),
+        r"identify\(u, y\)": lambda: new().simulate(U, Y[:3]),
         "from data": lambda: new().compile("adam", "mse"),
         "widths": lambda: new()(U[None]),
         "each of the 1 channels": lambda: new().identify(U[:, 0], Y),

@@ -9,10 +9,9 @@ from scipy.signal import lfilter
 from sysid import plants
 
 import keras_rnnbook as rb
-from keras_rnnbook.sysid import selection
-from keras_rnnbook.sysid.prediction import residual
-from keras_rnnbook.sysid.search import calibration, experiment
-from keras_rnnbook.sysid.search.candidates import FORMS, Candidate
+from keras_rnnbook.sysid.estimation import residual_fit
+from keras_rnnbook.sysid.search import experiment, model_search, validation
+from keras_rnnbook.sysid.search.candidates import STRUCTURED_FITS, Candidate
 
 
 def disturbed(steps, seed):
@@ -111,8 +110,8 @@ def test_a_small_signal_on_a_large_offset_streams():
 )
 def test_a_structure_is_offered_where_the_records_suggest_it(plant, forms):
     u, y = plant(1000, seed=0)
-    scaled = experiment.Experiment(u, plants.noisy(y, 0.002, 0)).scaled
-    assert [name for name, form in FORMS.items() if form.suits(scaled)] == forms
+    scaled = experiment.Experiment(u, plants.noisy(y, 0.002, 0)).scaled_parts
+    assert [name for name, form in STRUCTURED_FITS.items() if form.suits(scaled)] == forms
 
 
 @pytest.mark.slow
@@ -126,10 +125,10 @@ def test_each_structure_fits_its_plant_and_is_refitted_however_short_the_time(
     def proposals(*_):
         yield Candidate(rb.models.NARX, 2, 0, (0,), "one step")
         yield Candidate(rb.models.StateSpace, order, 2, (0,), form)
-        monkeypatch.setattr(selection, "monotonic", lambda: 1e9)
+        monkeypatch.setattr(model_search, "monotonic", lambda: 1e9)
 
-    monkeypatch.setattr(selection, "monotonic", lambda: 0.0)
-    monkeypatch.setattr(selection, "proposals", proposals)
+    monkeypatch.setattr(model_search, "monotonic", lambda: 0.0)
+    monkeypatch.setattr(model_search, "propose_candidates", proposals)
     u, y = plant(steps, seed=0)
     model = rb.models.select(u, plants.noisy(y, 0.01, 0), verbose=False)
     chosen = model.trials[model.trials.chosen]
@@ -140,22 +139,24 @@ def test_each_structure_fits_its_plant_and_is_refitted_however_short_the_time(
 def test_far_errors_count_less_in_a_choice_than_near_ones():
     near, far = np.ones((2, 256, 1))
     near[:2], far[100:] = 1.5, 2
-    assert calibration.forecast_score(far) < calibration.forecast_score(near)
+    assert validation.forecast_score(far) < validation.forecast_score(near)
 
 
 def test_held_out_errors_teach_a_correction_that_the_fitted_records_cannot(models):
     network, (u, y) = models[0]._network, disturbed(1000, 3)
     exact = lfilter([0, 0.4], [1, -0.6], u) + 0.02 * np.random.default_rng(0).normal(size=1000)
     fitted, held, new = (
-        [network.scaled(a[:, None], b[:, None])] for a, b in [(u, exact), (u, y), disturbed(900, 4)]
+        [network.to_scaled(a[:, None], b[:, None])]
+        for a, b in [(u, exact), (u, y), disturbed(900, 4)]
     )
-    without, taught = (
-        residual.forecast_errors(network, residual.fit(network, fitted, samples), new, 5, 900)
-        for samples in (None, residual.samples_of(network, held))
-    )
-    assert (taught < without).all()
+
+    def errors(held_out_samples):
+        residual_model = residual_fit.fit_residual_model(network, fitted, held_out_samples)
+        return residual_fit.measure_forecast_errors(network, residual_model, new, 5)
+
+    assert (errors(residual_fit.collect_error_samples(network, held)) < errors(None)).all()
 
 
 def test_intervals_are_never_narrower_than_the_held_out_errors():
     fitted, held_out = np.array([[1.0], [2], [2], [4]]), np.array([[0.5], [3], [4]])
-    assert calibration.calibrated(fitted, held_out).ravel().tolist() == [1, 3, 4, 8]
+    assert validation.calibrate_errors(fitted, held_out).ravel().tolist() == [1, 3, 4, 8]

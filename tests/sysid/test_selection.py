@@ -9,9 +9,10 @@ from scipy.signal import lfilter
 from sysid import plants
 
 import keras_rnnbook as rb
-from keras_rnnbook.sysid import selection
-from keras_rnnbook.sysid.search import experiment, holdout, structure
+from keras_rnnbook.sysid.search import experiment, model_search, structure, validation
 from keras_rnnbook.sysid.search.candidates import Candidate
+from keras_rnnbook.sysid.search.model_search import ModelSearch
+from keras_rnnbook.sysid.search.trials import choose_best, choose_finalists
 
 
 def scaled(*signals):
@@ -25,19 +26,19 @@ def scaled(*signals):
 def test_dead_times_and_orders_are_guessed(plant, dead_times, states):
     """A dead time is taken one step short of the first lag that acts."""
     u, y = plant(3000, seed=1)
-    guess = structure.estimate([scaled(u, plants.noisy(y, 0.02, seed=1))])
+    guess = structure.estimate_structure([scaled(u, plants.noisy(y, 0.02, seed=1))])
     assert (guess.dead_times, guess.states) == (dead_times, states)
 
 
 def test_a_dead_time_of_nearly_a_fifth_of_the_record_is_found():
     u, y = plants.coupled(707, seed=0)
-    assert experiment.Experiment(u[107:, 0], y[:-107, 0]).guess.dead_times == [107]
+    assert experiment.Experiment(u[107:, 0], y[:-107, 0]).structure.dead_times == [107]
 
 
 @pytest.mark.parametrize("sizes", [[400], [100_000], [150] * 3, [60] * 9, [900, 40, 50]])
 def test_each_row_is_trained_on_or_held_out(sizes):
     rows = np.split(np.arange(sum(sizes), dtype=float)[:, None], np.cumsum(sizes)[:-1])
-    training, held = holdout.split([(x, x) for x in rows], 50)
+    training, held = validation.hold_out([(x, x) for x in rows], 50)
     trained = np.concatenate([y for _, y in training]).ravel()
     scored = np.concatenate([y[known:] for _, y, known in held]).ravel()
     assert not set(trained) & set(scored)
@@ -59,7 +60,7 @@ def test_refusals():
 def clock(monkeypatch):
     """Each look at the time takes a tenth of a second, so that the machine's speed is no matter."""
     ticks = itertools.count(step=0.1)
-    monkeypatch.setattr(selection, "monotonic", lambda: next(ticks))
+    monkeypatch.setattr(model_search, "monotonic", lambda: next(ticks))
     return ticks
 
 
@@ -84,8 +85,8 @@ def test_it_beats_the_linear_model_in_time_and_keeps_its_table(clock, tmp_path, 
 
 def linear_trial(search, order):
     candidate = Candidate(rb.models.NARX, order, 0, (0,))
-    assert search._admits(candidate)
-    return search._start(candidate)
+    assert search._is_feasible(candidate)
+    return search._fit_candidate(candidate)
 
 
 @pytest.mark.filterwarnings("ignore:.*lack a reading")
@@ -95,15 +96,17 @@ def test_a_model_that_drifts_only_across_gaps_is_no_finalist():
     y = lfilter([0, 0.3], [1, -0.7], u) + 0.05 * random.normal(size=1200)
     assert experiment.Experiment(u, y).across_gaps is None
     u[30::30] = np.nan
-    search = selection.Search(u, y, None, 10, False)
-    whole = search.records.across_gaps
-    assert [len(stretch.y) for stretch in whole.stretches] == [1200]
+    search = ModelSearch(u, y, None, 10, False)
+    whole = search.experiment.across_gaps
+    assert [len(segment.y) for segment in whole.segments] == [1200]
     sound = linear_trial(search, 2)
-    assert sound.across_gaps < 0.1
-    search.trials.append(replace(sound, held_out=0.9 * sound.held_out, across_gaps=0.3))
-    assert search._finalists() == [sound]
-    search.trials.append(replace(sound, data="all", parent=sound, across_gaps=0.3))
-    assert search._choice() is sound
+    assert sound.error_across_gaps < 0.1
+    search.trials.append(
+        replace(sound, held_out_error=0.9 * sound.held_out_error, error_across_gaps=0.3)
+    )
+    assert choose_finalists(search.trials) == [sound]
+    search.trials.append(replace(sound, data="all", parent=sound, error_across_gaps=0.3))
+    assert choose_best(search.trials, search.experiment.unseen) is sound
 
 
 @pytest.mark.slow
@@ -111,16 +114,19 @@ def test_of_linear_models_that_run_alike_the_one_that_forecasts_best_is_taken():
     random = np.random.default_rng(2)
     u, poles = random.normal(size=2000), [1, -2 * 0.995 * np.cos(0.3), 0.995**2]
     y = lfilter([0, 0.03], poles, u + 0.2 * random.normal(size=2000))
-    search = selection.Search(u, y + 0.005 * random.normal(size=2000), None, 1000, False)
+    search = ModelSearch(u, y + 0.005 * random.normal(size=2000), None, 1000, False)
     large, small = linear_trial(search, 4), linear_trial(search, 2)
-    assert search._held_out(small).errors[0] < search._held_out(large).errors[0]
-    large.held_out, large.fitted = 0.95 * small.held_out, small.fitted
-    assert search._finalists() == [large] and search._by_forecasts([large]) == [small]
+    assert search._held_out_forecasts(small).errors[0] < search._held_out_forecasts(large).errors[0]
+    large.held_out_error = 0.95 * small.held_out_error
+    large.fitted_error = small.fitted_error
+    assert choose_finalists(search.trials) == [large] and search._filter_by_forecasts([large]) == [
+        small
+    ]
 
 
 @pytest.mark.slow
 def test_ctrl_c_keeps_the_best_so_far(monkeypatch):
-    attempt = selection.Search._try
+    attempt = ModelSearch._run_trial
 
     def interrupted(search, candidate, fit, steps, *rest):
         def broken():
@@ -130,7 +136,7 @@ def test_ctrl_c_keeps_the_best_so_far(monkeypatch):
         second = search.trials and rest[-1] == "training"
         return attempt(search, candidate, fit, broken() if second else steps, *rest)
 
-    monkeypatch.setattr(selection.Search, "_try", interrupted)
+    monkeypatch.setattr(model_search.Search, "_run_trial", interrupted)
     u, y = plants.resonances(400, seed=0)
     with pytest.warns(match="interrupted"), pytest.warns(match="Only linear"):
         model = rb.models.select(np.tanh(u), y + 1e6, verbose=False)

@@ -7,7 +7,7 @@ from scipy.signal import lfilter
 from sysid import plants
 
 import keras_rnnbook as rb
-from keras_rnnbook.sysid.dynamic import predictor_of
+from keras_rnnbook.sysid.dynamic import get_predictor
 
 U, Y = plants.coupled(500, seed=0)
 U, Y = U * [10, 0.1] + [50, 0], plants.noisy(Y, 0.02, seed=0) * [2, 30] + [5, -100]
@@ -94,8 +94,9 @@ def test_a_linear_model_finds_the_poles_and_filters_as_kalman_did(linear):
             gain = p @ c / (c @ p @ c + r)
             x, p = x + gain * (measured - expected[-1]), p - np.outer(gain, c @ p)
         x, p = a @ x + matrix[0, 1:] * u + offset[1:], a @ p @ a.T + q
-    alone = predictor_of(linear)._replace(residual=None)
-    found = (alone.ahead(DRIVE[:60, None], y[:60, None], 1)[:, 0] - y_mean) / y_scale
+    alone = get_predictor(linear)._replace(residual_model=None)
+    history = alone.make_history(DRIVE[:60, None], y[:60, None])
+    found = (alone.predict_ahead(history, 1)[:, 0] - y_mean) / y_scale
     np.testing.assert_allclose(found[2:], expected[2:], atol=1e-4)
 
 

@@ -1,166 +1,202 @@
-"""What the recipes behind `identify` share: stages of least squares, and what a fit leaves."""
+"""What the procedures behind `identify` share: stages of least squares, and the result of a fit."""
 
 import math
-from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from itertools import islice
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import keras
 import numpy as np
 
 from keras_rnnbook import _checks
 from keras_rnnbook.data.scaling import varies
-from keras_rnnbook.sysid.estimation.tracking import BLOCK, LONGEST_RUN, Information
-from keras_rnnbook.sysid.least_squares import loop
+from keras_rnnbook.sysid.estimation.residual_fit import (
+    ErrorSamples,
+    fit_residual_model,
+    measure_forecast_errors,
+)
+from keras_rnnbook.sysid.estimation.tracking import BLOCK_STEPS, MAX_RUN_STEPS, Information
+from keras_rnnbook.sysid.least_squares.loop import set_flat_weights
 from keras_rnnbook.sysid.least_squares.runs import Runs
-from keras_rnnbook.sysid.marquardt import FIRST_DECAY, Iterate, Problem, descend, sum_of_squares
-from keras_rnnbook.sysid.prediction import residual
-from keras_rnnbook.sysid.prediction.network import Network
-from keras_rnnbook.sysid.prediction.residual import Residual, Samples
-from keras_rnnbook.sysid.preparation.records import Pair
+from keras_rnnbook.sysid.least_squares.solver import (
+    INITIAL_DECAY,
+    Iterate,
+    Problem,
+    WeightDecay,
+    minimize,
+    sum_of_squares,
+)
+from keras_rnnbook.sysid.prediction.network import PlantNetwork
+from keras_rnnbook.sysid.prediction.residual import ResidualModel
+from keras_rnnbook.sysid.preparation import records
+from keras_rnnbook.sysid.preparation.signals import Pair, concatenate_parts
 
-Steps = Generator[None, None, None]  # a fit, which pauses after each iteration
-LONGEST_HORIZON = 1024
+# A fit in progress. It pauses after each iteration, and may be closed at any of those points.
+Iterations: TypeAlias = Generator[None, None, None]
+
+MAX_HORIZON = 1024  # the default length of a run, and how far ahead errors are measured
 SERIES_HORIZON = 8  # Without inputs a long run only decays to the mean.
-# Stages before the last only supply a start, for which a sample of the record is enough.
-EARLY_SAMPLES, EARLY_STEPS = 16_384, 20
-# A stage ends when this many iterations have changed the loss by less than this share.
-_PATIENCE, _PROGRESS = 5, 2e-3
-_FORECAST_STARTS = 1024
-_HISTORY = ("stage", "horizon", "loss", "weight_decay")
+# Stages before the last only supply a starting point, for which a sample of the record is enough.
+EARLY_SAMPLES = 16_384
+EARLY_ITERATIONS = 20
+# A stage ends when so many iterations have changed the loss by less than this share.
+_STALL_ITERATIONS = 5
+_STALL_CHANGE = 2e-3
+# Runs are padded to one length, so none is longer than so many times the mean part.
+_MAX_RUN_IN_MEAN_PARTS = 4
 
 
-class Outcome(NamedTuple):
-    errors: np.ndarray  # of forecasts, `(steps ahead, outputs)`, as scaled RMS
+class FitResult(NamedTuple):
+    """What a model keeps of a fit, besides the weights."""
+
+    forecast_errors: np.ndarray  # RMS in scaled units, (steps ahead, outputs)
     information: Information
-    residual: Residual
+    residual_model: ResidualModel
 
 
 class Fit:
-    """A subclass sets `goal`, the longest runs on all the data, and `best`, which `steps` improves.
+    """One fit of a network to some scaled parts. A subclass defines the stages.
 
-    `steps` may be closed after any iteration.
+    The fit keeps its weights to itself until `install` is called, so several can share a network.
+
+    Attributes:
+        full_runs: The longest runs on all the parts, whose error the fit is to minimise.
+        best: The best weights so far. A subclass sets both of these.
+        samples: The number of time steps that can be predicted.
+        max_run_length: The length of the longest run that the parts allow.
+        history: What `identify` returns.
     """
 
-    goal: Runs
+    full_runs: Runs
     best: Iterate
-    first_decay = FIRST_DECAY  # from which the evidence starts
-    integrates = False  # whether the model holds an exact integrator
+    initial_decay = INITIAL_DECAY  # from which the evidence starts
+    has_integrator = False  # whether the model's structure holds an exact one
 
     def __init__(
-        self, network: Network, parts: Sequence[Pair], horizon: int, verbose: bool
+        self, network: PlantNetwork, parts: Sequence[Pair], horizon: int, verbose: bool
     ) -> None:
-        self.network, self.parts, self.verbose = network, parts, verbose
-        self.history: dict[str, list[float]] = {key: [] for key in _HISTORY}
-        sizes = [len(y) - network.lags for _, y in parts]
-        self.samples = sum(sizes)
-        # Rows are padded to one length, which one long part must not dictate to many short ones.
-        self.longest = min(max(sizes), 4 * self.samples // len(parts))
-        self.horizon = min(horizon, self.longest)
-        self.varying = [varies(np.concatenate(x)) for x in zip(*parts, strict=True)]
+        self.network = network
         self.problem = network.problem
+        self.parts = parts
+        self.verbose = verbose
+        self.history: dict[str, list[float]] = {
+            key: [] for key in ("stage", "horizon", "loss", "weight_decay")
+        }
+        lengths = [len(y) - network.lags for _, y in parts]
+        self.samples = sum(lengths)
+        self.max_run_length = min(max(lengths), _MAX_RUN_IN_MEAN_PARTS * self.samples // len(parts))
+        self.horizon = min(horizon, self.max_run_length)
+        u, y = concatenate_parts(parts)
+        self.input_varies = varies(u)
+        self.output_varies = varies(y)
 
-    def steps(self, iterations: int, weight_decay: float | str) -> Steps:
+    def start(self, iterations: int, weight_decay: WeightDecay) -> Iterations:
+        """Fit from scratch, with at most `iterations` in a stage."""
         raise NotImplementedError
 
-    def resume(self, other: "Fit", iterations: int) -> Steps:
-        """Like `steps`, from the best weights of a fit on other records. Those are installed.
+    def resume(self, other: "Fit", iterations: int) -> Iterations:
+        """Go on from the best weights of a fit to other records, which must be installed.
 
-        They are this fit's best at once, before any step.
+        Those weights become this fit's best at once, before the first iteration.
         """
         raise NotImplementedError
 
-    def run(self, iterations: int, weight_decay: float | str) -> None:
+    def run(self, iterations: int, weight_decay: WeightDecay) -> None:
+        """Fit from scratch to the end. If the runs diverge, warn and stop."""
         try:
-            with closing(self.steps(iterations, weight_decay)) as steps:
-                deque(steps, maxlen=0)
+            with closing(self.start(iterations, weight_decay)) as progress:
+                for _ in progress:
+                    pass
         except FloatingPointError:
             message = "The free run diverged in training. The best weights so far are kept."
             _checks.warn(message, RuntimeWarning)
 
     def install(self) -> None:
-        """Makes the network ready to run with the best weights so far."""
-        loop.assign(self.network.cell, self.best.weights)
+        """Make the network ready to run with the best weights so far."""
+        set_flat_weights(self.network.cell, self.best.weights)
 
-    def outcome(self, held_out: Samples | None = None) -> Outcome:
-        """Of the installed weights."""
-        steps = min(max(self.longest // 2, 1), LONGEST_HORIZON)
-        correction = residual.fit(self.network, self.parts, held_out)
-        errors = measured_errors(self.network, correction, self.parts, steps)
-        plain = measured_errors(
-            self.network, None, self.parts, min(steps, self.horizon, LONGEST_RUN)
-        )
-        found = self.problem.equations(self.best.weights, self.goal)
+    def result(self, held_out: ErrorSamples | None = None) -> FitResult:
+        """Fit the residual model and measure the errors. The weights must be installed."""
+        steps = min(max(self.max_run_length // 2, 1), MAX_HORIZON)
+        residual_model = fit_residual_model(self.network, self.parts, held_out)
+        errors = measure_forecast_errors(self.network, residual_model, self.parts, steps)
         # New data is predicted worse than the training data, by about Akaike's factor.
-        growth = 1 + self.best.freedom
-        loss = float(np.mean(plain[-BLOCK:] ** 2)) * growth**2
-        known = Information(
-            found.curvature, found.samples, loss, self.best.weight_decay, self.horizon
+        inflation = 1 + self.best.complexity
+
+        # `adapt` scores the last block of an uncorrected run, and needs to know its usual error.
+        tracked_steps = min(steps, self.horizon, MAX_RUN_STEPS)
+        run_errors = measure_forecast_errors(self.network, None, self.parts, tracked_steps)
+        equations = self.problem.normal_equations(self.best.weights, self.full_runs)
+        information = Information(
+            curvature=equations.curvature,
+            samples=equations.samples,
+            loss=float(np.mean(run_errors[-BLOCK_STEPS:] ** 2)) * inflation**2,
+            weight_decay=self.best.weight_decay,
+            horizon=self.horizon,
         )
-        return Outcome(errors * growth, known, correction)
+        return FitResult(errors * inflation, information, residual_model)
 
-    def _stage(
-        self, problem: Problem, runs: Runs, start: Iterate, iterations: int, decay: float | str
+    def _run_stage(
+        self, problem: Problem, runs: Runs, start: Iterate, iterations: int, decay: WeightDecay
     ) -> Iterator[Iterate]:
-        """Iterates until progress stalls, keeping the history and a progress bar."""
-        steps = until_stalled(self._descend(problem, runs, start, decay))
-        return self._shown(steps, runs.u.shape[1], iterations)
+        """Iterate from `start` until progress stalls, and log each iterate."""
+        iterates = minimize(problem, runs, start.weights, decay, start.weight_decay)
+        return self._log_stage(until_stalled(iterates), runs.u.shape[1], iterations)
 
-    @staticmethod
-    def _descend(
-        problem: Problem, runs: Runs, start: Iterate, decay: float | str
+    def _log_stage(
+        self, iterates: Iterator[Iterate], horizon: int, iterations: int
     ) -> Iterator[Iterate]:
-        tuned = decay == "evidence"
-        first = start.weight_decay if tuned else float(decay)
-        return descend(problem, runs, start.weights, first, tuned)
-
-    def _shown(self, steps: Iterator[Iterate], horizon: int, iterations: int) -> Iterator[Iterate]:
-        stage, count = max(self.history["stage"], default=0) + 1, 0
+        """Pass on up to `iterations` iterates, adding each to the history and a progress bar."""
+        stage = max(self.history["stage"], default=0) + 1
         if self.verbose:
-            what = "open loop" if horizon == 1 else f"closed loop, runs of {horizon} steps"
-            print(f"Stage {stage}: {what}")
+            description = "open loop" if horizon == 1 else f"closed loop, runs of {horizon} steps"
+            print(f"Stage {stage}: {description}")
         bar = keras.utils.Progbar(iterations, verbose=int(self.verbose), stateful_metrics=["loss"])
-        for count, iterate in enumerate(islice(steps, iterations), 1):
-            entries = stage, horizon, iterate.loss, iterate.weight_decay
-            for key, value in zip(_HISTORY, entries, strict=True):
-                self.history[key].append(value)
+        count = 0
+        for count, iterate in enumerate(islice(iterates, iterations), 1):
+            self.history["stage"].append(stage)
+            self.history["horizon"].append(horizon)
+            self.history["loss"].append(iterate.loss)
+            self.history["weight_decay"].append(iterate.weight_decay)
             yield iterate
             bar.update(count, [("loss", iterate.loss)], finalize=False)
         bar.update(count, finalize=True)
 
-    def _scored(self, runs: Runs) -> Runs:
-        if self.varying[1].any():
-            runs.y[..., ~self.varying[1]] = np.nan  # Its perfect fit would pass for low noise.
-        return runs
+    def _ignore_constant_outputs(self, runs: Runs) -> None:
+        """Blank the targets of constant outputs, whose perfect fit would pass for low noise."""
+        if self.output_varies.any():
+            runs.y[..., ~self.output_varies] = np.nan
 
-    def _loss(self, weights: np.ndarray, runs: Runs) -> float:
-        loss = sum_of_squares(self.problem.residuals(weights, runs))
-        return math.inf if math.isnan(loss) else loss
-
-
-def measured_errors(
-    network: Network, correction: Residual | None, parts: Sequence[Pair], steps: int
-) -> np.ndarray:
-    """The RMS errors of forecasts, `(steps, outputs)`, interpolated where none was measured."""
-    errors = residual.forecast_errors(network, correction, parts, steps, _FORECAST_STARTS)
-    return np.nan_to_num(interpolated(errors), posinf=np.inf)
+    def _squared_error(self, weights: np.ndarray, runs: Runs) -> float:
+        """Return the sum of the squared errors, which is infinite if a run diverges."""
+        total = sum_of_squares(self.problem.residuals(weights, runs))
+        return math.inf if math.isnan(total) else total
 
 
-def until_stalled(steps: Iterator[Iterate]) -> Iterator[Iterate]:
+class Estimator(NamedTuple):
+    """A network and the procedure that fits it, to any number of records in turn."""
+
+    network: PlantNetwork
+    fit_class: type[Fit]
+
+    def scaled_parts(self, recordings: Sequence[Pair]) -> list[Pair]:
+        """Return the parts of records in the user's units that the network can use, scaled."""
+        parts = records.split_at_gaps(recordings, allow_missing_outputs=self.network.has_filter)
+        return [self.network.to_scaled(u, y) for u, y in parts if len(y) > self.network.lags]
+
+    def new_fit(self, recordings: Sequence[Pair], horizon: int) -> Fit:
+        """Return a silent fit to records in the user's units, which has not begun."""
+        return self.fit_class(self.network, self.scaled_parts(recordings), horizon, verbose=False)
+
+
+def until_stalled(iterates: Iterator[Iterate]) -> Iterator[Iterate]:
+    """Pass the iterates on until the loss has stopped changing."""
     losses = []
-    for iterate in steps:
+    for iterate in iterates:
         losses.append(iterate.loss)
         yield iterate
-        if len(losses) > _PATIENCE and np.ptp(losses[-_PATIENCE - 1 :]) < _PROGRESS * iterate.loss:
-            return
-
-
-def interpolated(x: np.ndarray) -> np.ndarray:
-    """With straight lines through the NaN of each column that has any value."""
-    x, rows = x.copy(), np.arange(len(x))
-    for column in x.T:
-        if not (gaps := np.isnan(column)).all():
-            column[gaps] = np.interp(rows[gaps], rows[~gaps], column[~gaps])
-    return x
+        if len(losses) > _STALL_ITERATIONS:
+            change = np.ptp(losses[-_STALL_ITERATIONS - 1 :])
+            if change < _STALL_CHANGE * iterate.loss:
+                return

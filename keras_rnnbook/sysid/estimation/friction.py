@@ -10,110 +10,165 @@ from typing import NamedTuple
 
 import numpy as np
 
-from keras_rnnbook.sysid.estimation import subspace
-from keras_rnnbook.sysid.estimation.fitting import interpolated
-from keras_rnnbook.sysid.estimation.structured import Guess, StructuredFit, Weights, responses
-from keras_rnnbook.sysid.preparation.records import Pair
+from keras_rnnbook.sysid.estimation.structured import (
+    CONSTANT_ROW,
+    CORNER_UNITS,
+    HIDDEN_SPREAD,
+    OUTPUT_COLUMN,
+    InitialGuess,
+    StructuredFit,
+    StructureWeights,
+    first_order_responses,
+)
+from keras_rnnbook.sysid.estimation.subspace import SPARE_POLES, regress
+from keras_rnnbook.sysid.preparation.signals import Pair, fill_gaps
 
-_WIDTHS, _TRIED = (1, 3, 7, 15, 31, 63, 127), 3  # of the windows that smooth the differences
-_OUTPUT, _POSITION, _SPEED = range(3)  # the columns of the weights
-_MOVING = 0.1  # of the usual speed
-_EXPLAINED = 0.3  # of the acceleration's variance
+_POSITION_COLUMN, _SPEED_COLUMN = 1, 2
+_SMOOTHING_WIDTHS = (1, 3, 7, 15, 31, 63, 127)  # of the windows that smooth the speed
+_MIN_WINDOWS_PER_PART = 20
+_GUESSES = 3
+_MIN_SPEED = 0.1  # times the RMS speed. A slower mass may be stuck, and is left out.
+_SAMPLES_PER_REGRESSOR = 10
+_MIN_SPEED_UNIT = 1e-12
+_MIN_ACCELERATION = 1e-9
+# The structure is tried if the regression explains this share of the acceleration, and the output
+# changes by less than so many standard deviations in a step.
+_MIN_EXPLAINED = 0.3
+_MAX_SPEED_UNIT = 0.2
+# These two are shares of the RMS acceleration.
+_MIN_FRICTION = 0.01
+_LINEAR_SPREAD = 0.1
+# The spreads of the weights of the further states.
+_LAG_GAIN_SPREAD = 0.1
+_LAG_POLE_SPREAD = 0.05
 
 
-class Motion(NamedTuple):
-    """A regression of the acceleration on the smoothed speed, the force and the direction."""
+class MotionRegression(NamedTuple):
+    """A regression of the acceleration on the force, the smoothed speed and its direction."""
 
-    explained: float
-    pace: float  # the RMS change of position in a step, which is the unit of speed
-    acceleration: float  # the RMS change of speed
-    drive: np.ndarray  # b, then a - 1, -c and d
-    speeds: list[np.ndarray]
+    explained: float  # the share of the acceleration's mean square
+    speed_unit: float  # the RMS change of position in a step
+    acceleration: float  # the RMS change of speed in a step
+    coefficients: np.ndarray  # b, then a - 1, -c and d
+    speeds: list[np.ndarray]  # for each part, in that unit
 
 
 class FrictionFit(StructuredFit):
-    integrates = True
+    """A fit that starts from a mass with viscous and dry friction."""
+
+    has_integrator = True
 
     @staticmethod
     def suits(parts: Sequence[Pair]) -> bool:
         return any(
-            motion.explained > _EXPLAINED and motion.pace < 0.2 for motion in _motions(parts)
+            motion.explained > _MIN_EXPLAINED and motion.speed_unit < _MAX_SPEED_UNIT
+            for motion in _regress_for_each_width(parts)
         )
 
-    def guesses(self, parts: Sequence[Pair], units: int) -> Iterator[Guess]:
-        for motion in _motions(parts)[:_TRIED]:
-            guess = self._mass(parts, motion, units)
-            self._add_lags(guess, parts)
+    def initial_guesses(self, parts: Sequence[Pair], units: int) -> Iterator[InitialGuess]:
+        for motion in _regress_for_each_width(parts)[:_GUESSES]:
+            guess = self._guess_mass(parts, motion, units)
+            self._add_input_lags(guess, parts)
             yield guess
 
-    def _mass(self, parts: Sequence[Pair], motion: Motion, units: int) -> Guess:
-        """The first two units give the next speed. Any others start at random, and silent."""
-        inputs = parts[0][0].shape[1]
-        centre, spread = (Weights.zeros(inputs, self.order, units) for _ in range(2))
-        position, speed, constant = inputs, inputs + 1, -1  # rows
-        *force, damping, friction, bias = motion.drive
-        size, half_step = motion.acceleration, motion.pace / 2
+    def _guess_mass(
+        self, parts: Sequence[Pair], motion: MotionRegression, units: int
+    ) -> InitialGuess:
+        """Return a guess with the position and the speed as its first two states."""
+        input_count = parts[0][0].shape[1]
+        position_row = input_count
+        speed_row = input_count + 1
+        centre = StructureWeights.zeros(input_count, self.order, units)
+        spread = StructureWeights.zeros(input_count, self.order, units)
+        *force_gains, viscous_term, dry_term, bias = motion.coefficients
 
-        z = np.r_[force, 0, np.clip(1 + damping, 0, 1), np.zeros(self.order - 2), bias]
-        centre.hidden[:, :2] = np.outer(z, [1, -1])
-        centre.hidden[constant, :2] -= max(-friction, 0.01 * size)
-        centre.hidden[:, 2:] = self.random.normal(0, 0.5, (len(z), units - 2))
-        spread.hidden[:] = np.r_[size, size, np.full(units - 2, 0.5)]
-        centre.last[:2, _SPEED] = [1, -1]
-        spread.linear[:, _SPEED] = 0.1 * size
-        spread.last[2:, _SPEED] = size
+        # The corner units give the next speed. The others start at random, and add nothing yet.
+        z = np.zeros(len(centre.hidden))
+        z[:input_count] = force_gains
+        z[speed_row] = np.clip(1 + viscous_term, 0, 1)
+        z[CONSTANT_ROW] = bias
+        friction = max(-dry_term, _MIN_FRICTION * motion.acceleration)
+        centre.hidden[:, :CORNER_UNITS] = np.outer(z, [1, -1])
+        centre.hidden[CONSTANT_ROW, :CORNER_UNITS] -= friction
+        spare_shape = len(z), units - CORNER_UNITS
+        centre.hidden[:, CORNER_UNITS:] = self.random.normal(0, HIDDEN_SPREAD, spare_shape)
+        centre.output[:CORNER_UNITS, _SPEED_COLUMN] = [1, -1]
+        spread.hidden[:, :CORNER_UNITS] = motion.acceleration
+        spread.hidden[:, CORNER_UNITS:] = HIDDEN_SPREAD
+        spread.linear[:, _SPEED_COLUMN] = _LINEAR_SPREAD * motion.acceleration
+        spread.output[CORNER_UNITS:, _SPEED_COLUMN] = motion.acceleration
 
-        # The position moves by the mean of the speed and the next speed.
-        centre.linear[position, [_OUTPUT, _POSITION]] = 1
-        centre.linear[speed, _POSITION] = half_step
-        centre.last[:2, _POSITION] = [half_step, -half_step]
-        spread.linear[speed, [_OUTPUT, _POSITION]] = motion.pace
-        centre.hidden[position] = spread.hidden[position] = spread.linear[position] = 0
+        # The position is the output, and moves by the mean of the speed and the next speed.
+        half_step = motion.speed_unit / 2
+        centre.linear[position_row, [OUTPUT_COLUMN, _POSITION_COLUMN]] = 1
+        centre.linear[speed_row, _POSITION_COLUMN] = half_step
+        centre.output[:CORNER_UNITS, _POSITION_COLUMN] = [half_step, -half_step]
+        spread.linear[speed_row, [OUTPUT_COLUMN, _POSITION_COLUMN]] = motion.speed_unit
+        # Nothing else reads the position.
+        centre.hidden[position_row] = 0
+        spread.hidden[position_row] = 0
+        spread.linear[position_row] = 0
 
-        positions = (np.nan_to_num(interpolated(y)) for _, y in parts)
-        return Guess(centre, spread, [np.c_[x] for x in zip(positions, motion.speeds, strict=True)])
+        pairs = zip(parts, motion.speeds, strict=True)
+        return InitialGuess(centre, spread, [np.c_[fill_gaps(y), speed] for (_, y), speed in pairs])
 
-    def _add_lags(self, guess: Guess, parts: Sequence[Pair]) -> None:
-        """Makes each further state a first-order lag of a random mix of the inputs."""
-        inputs, count = parts[0][0].shape[1], self.order - 2
-        rows, columns = slice(inputs + 2, -1), slice(_SPEED + 1, None)
-        poles = np.linspace(0.5, 0.9, count)
-        mixes = self.random.normal(size=(inputs, count)) / np.sqrt(inputs)
-        guess.centre.linear[:inputs, columns] = mixes * (1 - poles)
-        guess.spread.linear[:inputs, columns] = 0.1 * (1 - poles)
+    def _add_input_lags(self, guess: InitialGuess, parts: Sequence[Pair]) -> None:
+        """Make each further state a first-order lag of a random mixture of the inputs."""
+        input_count = parts[0][0].shape[1]
+        count = self.order - 2
+        rows = slice(input_count + 2, CONSTANT_ROW)
+        columns = slice(_SPEED_COLUMN + 1, None)
+        poles = np.linspace(*SPARE_POLES, count)
+        mixtures = self.random.normal(size=(input_count, count)) / np.sqrt(input_count)
+        guess.centre.linear[:input_count, columns] = mixtures * (1 - poles)
+        guess.spread.linear[:input_count, columns] = _LAG_GAIN_SPREAD * (1 - poles)
         guess.centre.linear[rows, columns] = np.diag(poles)
-        guess.spread.linear[rows, columns] = 0.05 * np.eye(count)
+        guess.spread.linear[rows, columns] = _LAG_POLE_SPREAD * np.eye(count)
         for i, (u, _) in enumerate(parts):
-            lags = (responses(u, poles).real * mixes.T).sum(axis=2)
-            guess.states[i] = np.c_[guess.states[i], lags]
+            lagged = (first_order_responses(u, poles).real * mixtures.T).sum(axis=2)
+            guess.states[i] = np.c_[guess.states[i], lagged]
 
 
-def _motions(parts: Sequence[Pair]) -> list[Motion]:
-    """The best first. A wide window removes the noise, but also what the force does."""
-    longest = max(len(y) for _, y in parts)
-    found = [_motion(parts, width) for width in _WIDTHS if width == 1 or width < longest / 20]
-    return sorted(found, key=lambda motion: -motion.explained)
+def _regress_for_each_width(parts: Sequence[Pair]) -> list[MotionRegression]:
+    """Return a regression for each width of smoothing, the best first.
+
+    A wide window removes the noise, but also what the force does.
+    """
+    max_width = max(len(y) for _, y in parts) / _MIN_WINDOWS_PER_PART
+    widths = [width for width in _SMOOTHING_WIDTHS if width == 1 or width < max_width]
+    regressions = [_regress_motion(parts, width) for width in widths]
+    return sorted(regressions, key=lambda motion: -motion.explained)
 
 
-def _motion(parts: Sequence[Pair], width: int) -> Motion:
-    window = np.hanning(width + 2)[1:-1]
+def _regress_motion(parts: Sequence[Pair], width: int) -> MotionRegression:
+    speeds = [_smooth(np.gradient(fill_gaps(y)[:, 0]), width) for _, y in parts]
+    speed_unit = max(_rms(np.concatenate(speeds)), _MIN_SPEED_UNIT)
+    speeds = [speed / speed_unit for speed in speeds]
 
-    def smoothed(x: np.ndarray) -> np.ndarray:
-        return np.convolve(np.pad(x, width // 2, "edge"), window / window.sum(), "valid")
-
-    speeds = [smoothed(np.gradient(np.nan_to_num(interpolated(y))[:, 0])) for _, y in parts]
-    pace = max(float(np.sqrt(np.mean(np.concatenate(speeds) ** 2))), 1e-12)
-    speeds, tables = [speed / pace for speed in speeds], []
+    tables = []
     for (u, _), speed in zip(parts, speeds, strict=True):
-        columns = [*map(smoothed, u.T), speed, smoothed(np.sign(speed)), np.ones(len(u))]
-        table = np.column_stack(columns)
-        table = np.c_[(table[:-1] + table[1:]) / 2, np.diff(speed)]
-        table[:, : u.shape[1]] = np.column_stack(columns[: u.shape[1]])[:-1]
-        tables.append(table[abs(speed[1:]) > _MOVING][width:-width])
-    x, acceleration = np.split(np.concatenate(tables), [-1], axis=1)
-    if len(x) < 10 * x.shape[1]:
-        return Motion(0.0, pace, 1.0, np.zeros(x.shape[1]), speeds)
-    drive = subspace.ridge(x, acceleration)
-    size = max(float(np.sqrt(np.mean(acceleration**2))), 1e-9)
-    explained = 1 - float(np.mean((acceleration - x @ drive) ** 2)) / size**2
-    return Motion(explained, pace, size, drive[:, 0], speeds)
+        forces = np.column_stack([_smooth(channel, width) for channel in u.T])
+        motion = np.c_[speed, _smooth(np.sign(speed), width), np.ones(len(u))]
+        # A force is held through a step, while the motion is taken at the step's middle.
+        table = np.c_[forces[:-1], (motion[:-1] + motion[1:]) / 2, np.diff(speed)]
+        is_moving = abs(speed[1:]) > _MIN_SPEED
+        tables.append(table[is_moving][width:-width])
+    regressors, accelerations = np.split(np.concatenate(tables), [-1], axis=1)
+    if len(regressors) < _SAMPLES_PER_REGRESSOR * regressors.shape[1]:
+        return MotionRegression(0.0, speed_unit, 1.0, np.zeros(regressors.shape[1]), speeds)
+
+    coefficients = regress(regressors, accelerations)
+    acceleration = max(_rms(accelerations), _MIN_ACCELERATION)
+    squared_error = float(np.mean((accelerations - regressors @ coefficients) ** 2))
+    explained = 1 - squared_error / acceleration**2
+    return MotionRegression(explained, speed_unit, acceleration, coefficients[:, 0], speeds)
+
+
+def _smooth(x: np.ndarray, width: int) -> np.ndarray:
+    """Return the moving average of one channel under a Hann window of an odd width."""
+    window = np.hanning(width + 2)[1:-1]
+    return np.convolve(np.pad(x, width // 2, "edge"), window / window.sum(), "valid")
+
+
+def _rms(x: np.ndarray) -> float:
+    return float(np.sqrt(np.mean(x**2)))

@@ -1,4 +1,4 @@
-"""The recipe behind `NARX.identify`: least squares on free runs of growing length.
+"""The procedure behind `NARX.identify`: least squares on free runs of growing length.
 
 One-step fits are easy but drift in free run, and long runs are hard to fit from a poor start. So
 each stage starts from the one before. The first has runs of one step, which is the open loop.
@@ -13,82 +13,103 @@ from itertools import pairwise
 import keras
 import numpy as np
 
-from keras_rnnbook.sysid.estimation.fitting import EARLY_SAMPLES, EARLY_STEPS, Fit, Steps
+from keras_rnnbook.sysid.estimation.fitting import EARLY_ITERATIONS, EARLY_SAMPLES, Fit, Iterations
 from keras_rnnbook.sysid.least_squares.runs import Runs
-from keras_rnnbook.sysid.marquardt import FIRST_DECAY, Iterate
-from keras_rnnbook.sysid.prediction.network import Network
-from keras_rnnbook.sysid.preparation.records import Pair
+from keras_rnnbook.sysid.least_squares.solver import INITIAL_DECAY, Iterate, WeightDecay
+from keras_rnnbook.sysid.prediction.network import PlantNetwork
+from keras_rnnbook.sysid.preparation.signals import Pair
 
-_HORIZONS = (1, 16, 64, 256)
+_EARLY_HORIZONS = (1, 16, 64, 256)
 
 
 class NARXFit(Fit):
+    """A fit of a NARX network."""
+
     def __init__(
-        self, network: Network, parts: Sequence[Pair], horizon: int, verbose: bool
+        self, network: PlantNetwork, parts: Sequence[Pair], horizon: int, verbose: bool
     ) -> None:
         super().__init__(network, parts, horizon, verbose)
-        self.goal = self._runs(self.horizon, self.samples)
-        self.best = self.latest = self._random_start()
-        self.best_loss = math.inf
+        self.full_runs = self._make_runs(self.horizon, self.samples)
+        self._latest = self._random_start()
+        self.best = self._latest
+        self._error_to_beat = math.inf  # on the full runs
 
-    def steps(self, iterations: int, weight_decay: float | str) -> Steps:
-        tuned = weight_decay == "evidence"
+    def start(self, iterations: int, weight_decay: WeightDecay) -> Iterations:
+        uses_evidence = weight_decay == "evidence"
         # One-step errors are so small that their evidence allows weights that ruin a free run.
-        yield from self._lengthen(iterations, self.first_decay if tuned else weight_decay)
-        yield from self._refine(iterations, weight_decay)
-        # On a short record that first decay can silence hidden units for good. So start once
-        # more with the tuned decay, and change over if that is clearly better.
-        first, decay = self.best, self.best.weight_decay
-        if tuned and decay < self.first_decay / 2 and self.samples < EARLY_SAMPLES:
-            self.latest = self._random_start()
-            self.best_loss = self._loss(first.weights, self.goal) / 2
+        early_decay = self.initial_decay if uses_evidence else weight_decay
+        yield from self._fit_growing_runs(iterations, early_decay)
+        yield from self._fit_full_runs(iterations, weight_decay)
+        # On a short record that early decay can silence hidden units for good.
+        decay_was_too_high = self.best.weight_decay < self.initial_decay / 2
+        if uses_evidence and decay_was_too_high and self.samples < EARLY_SAMPLES:
             with suppress(FloatingPointError):
-                yield from self._lengthen(iterations, decay)
-                if self.best is not first:
-                    yield from self._refine(iterations, weight_decay)
+                yield from self._restart(iterations)
 
-    def resume(self, other: Fit, iterations: int) -> Steps:
-        self.best = self.latest = other.best
-        return self._refine(iterations, "evidence")
+    def resume(self, other: Fit, iterations: int) -> Iterations:
+        self.best = other.best
+        self._latest = other.best
+        return self._fit_full_runs(iterations, "evidence")
 
     def install(self) -> None:
-        self._consider_latest()  # An interrupted stage has not been judged yet.
+        self._keep_latest_if_best()  # An interrupted stage has not been judged yet.
         super().install()
 
-    def _lengthen(self, iterations: int, decay: float | str) -> Steps:
-        for horizon in [*(h for h in _HORIZONS if h < self.horizon), self.horizon]:
-            runs, most = self._runs(horizon, EARLY_SAMPLES), min(iterations, EARLY_STEPS)
-            for iterate in self._stage(self.problem, runs, self.latest, most, decay):
-                self.latest = iterate
-                yield
-            self._consider_latest()
+    def _restart(self, iterations: int) -> Iterations:
+        """Start once more with the tuned decay, and change over if that halves the error."""
+        first_best = self.best
+        self._latest = self._random_start()
+        self._error_to_beat = self._squared_error(first_best.weights, self.full_runs) / 2
+        yield from self._fit_growing_runs(iterations, first_best.weight_decay)
+        if self.best is not first_best:
+            yield from self._fit_full_runs(iterations, "evidence")
 
-    def _refine(self, iterations: int, decay: float | str) -> Steps:
-        # This stage lowers the goal itself, so each of its steps is the best so far.
-        for iterate in self._stage(self.problem, self.goal, self.best, iterations, decay):
-            self.best = self.latest = iterate
+    def _fit_growing_runs(self, iterations: int, decay: WeightDecay) -> Iterations:
+        """Run the early stages, each on a sample of the records."""
+        shorter_horizons = [horizon for horizon in _EARLY_HORIZONS if horizon < self.horizon]
+        iterations = min(iterations, EARLY_ITERATIONS)
+        for horizon in [*shorter_horizons, self.horizon]:
+            runs = self._make_runs(horizon, EARLY_SAMPLES)
+            for iterate in self._run_stage(self.problem, runs, self._latest, iterations, decay):
+                self._latest = iterate
+                yield
+            self._keep_latest_if_best()
+
+    def _fit_full_runs(self, iterations: int, decay: WeightDecay) -> Iterations:
+        """Run the last stage. It minimises the true objective, so each iterate is the best yet."""
+        for iterate in self._run_stage(self.problem, self.full_runs, self.best, iterations, decay):
+            self.best = iterate
+            self._latest = iterate
             yield
 
-    def _consider_latest(self) -> None:
-        loss = self._loss(self.latest.weights, self.goal)
-        # Until some weights run without overflow, the later are the better.
-        if loss <= self.best_loss:
-            self.best, self.best_loss = self.latest, loss
+    def _keep_latest_if_best(self) -> None:
+        error = self._squared_error(self._latest.weights, self.full_runs)
+        # Until some weights run without overflow, the later ones count as better.
+        if error <= self._error_to_beat:
+            self.best = self._latest
+            self._error_to_beat = error
 
-    def _runs(self, horizon: int, samples: int) -> Runs:
-        stride = horizon * math.ceil(self.samples / samples)
-        return self._scored(self.network.segments(self.parts, horizon, stride))
+    def _make_runs(self, horizon: int, max_samples: int) -> Runs:
+        """Return runs of `horizon` steps that are spread evenly over the parts."""
+        stride = horizon * math.ceil(self.samples / max_samples)
+        runs = self.network.make_runs(self.parts, horizon, stride)
+        self._ignore_constant_outputs(runs)
+        return runs
 
     def _random_start(self) -> Iterate:
-        """Weights with no linear feedback, and with none that touch a constant column."""
-        cell, varying = self.network.cell, self.varying
-        live = [np.array([varying[signal][channel] for signal, _, channel in self.network.taps()])]
-        live += [np.ones(units, bool) for units in cell.hidden_units] + [varying[1]]
-        values = {v.name: np.zeros(v.shape) for v in cell.weights}
-        kernels = [value for name, value in values.items() if name.endswith("kernel")]
-        for kernel, (rows, columns) in zip(kernels, pairwise(live), strict=True):
-            if len(kernels) > 1 and rows.any() and columns.any():
-                shape = int(rows.sum()), int(columns.sum())
-                kernel[np.ix_(rows, columns)] = keras.initializers.GlorotUniform()(shape)
-        weights = np.concatenate([x.ravel() for x in values.values()])
-        return Iterate(weights, math.inf, FIRST_DECAY, 0)
+        """Return random weights with no linear term, and with none that touch a constant column."""
+        cell = self.network.cell
+        varies = self.input_varies, self.output_varies
+        taps_in_use = [varies[signal][channel] for signal, _, channel in self.network.all_taps()]
+        hidden_in_use = [np.ones(units, bool) for units in cell.hidden_units]
+        units_in_use = [np.array(taps_in_use), *hidden_in_use, self.output_varies]
+
+        values = {variable.name: np.zeros(variable.shape) for variable in cell.weights}
+        if cell.hidden_units:  # Otherwise the only kernel is the linear term.
+            kernels = [value for name, value in values.items() if name.endswith("kernel")]
+            for kernel, (rows, columns) in zip(kernels, pairwise(units_in_use), strict=True):
+                if rows.any() and columns.any():
+                    shape = int(rows.sum()), int(columns.sum())
+                    kernel[np.ix_(rows, columns)] = keras.initializers.GlorotUniform()(shape)
+        weights = np.concatenate([value.ravel() for value in values.values()])
+        return Iterate(weights, loss=math.inf, weight_decay=INITIAL_DECAY, complexity=0)

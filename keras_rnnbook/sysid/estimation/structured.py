@@ -1,4 +1,4 @@
-"""What the recipes share that start a state-space model from a physical structure.
+"""The base of the fits that start a state-space model from a physical structure.
 
 A general network seldom finds a sharp corner or an exact integrator by itself. Two ReLU units give
 either corner exactly, so the result is an ordinary `StateSpace` with one output.
@@ -8,102 +8,135 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from keras_rnnbook.sysid.estimation.fitting import EARLY_SAMPLES, EARLY_STEPS, Steps
+from keras_rnnbook.sysid.estimation.fitting import EARLY_ITERATIONS, EARLY_SAMPLES, Iterations
 from keras_rnnbook.sysid.estimation.priors import Prior
 from keras_rnnbook.sysid.estimation.state_space_fit import StateSpaceFit
 from keras_rnnbook.sysid.least_squares.runs import Runs
-from keras_rnnbook.sysid.marquardt import Iterate
-from keras_rnnbook.sysid.prediction.network import cut
-from keras_rnnbook.sysid.preparation.records import Pair
+from keras_rnnbook.sysid.least_squares.solver import Iterate, WeightDecay, minimize
+from keras_rnnbook.sysid.preparation.signals import Pair, cut_runs
 
-_TRIAL_STEPS, _FIRST_RUN, _FIRST_DECAY = 8, 128, 1e-4
+# The first hidden units form the corner. The others start with random weights of this spread.
+CORNER_UNITS = 2
+HIDDEN_SPREAD = 0.5
+# These index the matrices of `StructureWeights`.
+CONSTANT_ROW = -1
+OUTPUT_COLUMN = 0
+
+_SCREENING_ITERATIONS = 8  # that each guess gets before the best one is chosen
+_FIRST_HORIZON = 128
+_HORIZON_GROWTH = 3
+_EARLY_DECAY = 1e-4
 
 
-class Weights(NamedTuple):
+class StructureWeights(NamedTuple):
+    """The weights of a state-space cell with one output and one hidden layer."""
+
     linear: np.ndarray  # from (u, x, 1) to (y, next x)
-    hidden: np.ndarray  # from (u, x, 1) to the units
-    last: np.ndarray  # from the units to (y, next x)
+    hidden: np.ndarray  # from (u, x, 1) to the hidden units
+    output: np.ndarray  # from the hidden units to (y, next x)
 
     @classmethod
-    def zeros(cls, inputs: int, states: int, units: int) -> "Weights":
-        reads = inputs + states + 1
-        return cls(
-            np.zeros((reads, 1 + states)), np.zeros((reads, units)), np.zeros((units, 1 + states))
-        )
+    def zeros(cls, input_count: int, order: int, units: int) -> Self:
+        """Return zeros for so many inputs, states and hidden units."""
+        rows = input_count + order + 1
+        columns = 1 + order
+        return cls(np.zeros((rows, columns)), np.zeros((rows, units)), np.zeros((units, columns)))
 
 
-class Guess(NamedTuple):
-    centre: Weights
-    spread: Weights  # how far each weight is expected to move; zero if it stays
-    states: list[np.ndarray]  # at each row of each part
+class InitialGuess(NamedTuple):
+    """A prior on the weights, and the states that go with its centre."""
+
+    centre: StructureWeights
+    spread: StructureWeights  # how far each weight is expected to move; zero if it is fixed
+    states: list[np.ndarray]  # (time, states) for each part
 
 
 class StructuredFit(StateSpaceFit):
+    """A fit that starts from the best of a subclass's initial guesses."""
+
     @staticmethod
     def suits(parts: Sequence[Pair]) -> bool:
-        """Whether scaled records with one output give reason to try it."""
+        """Return whether scaled records with one output give reason to try this structure."""
         raise NotImplementedError
 
-    def guesses(self, parts: Sequence[Pair], units: int) -> Iterator[Guess]:
-        """From records whose inputs are delayed already."""
+    def initial_guesses(self, parts: Sequence[Pair], units: int) -> Iterator[InitialGuess]:
+        """Yield guesses for so many hidden units, from parts whose inputs are already delayed."""
         raise NotImplementedError
 
-    def steps(self, iterations: int, weight_decay: float | str) -> Steps:
-        (units,), least, first = self.network.cell.hidden_units, math.inf, self.position
-        horizon = min(self.horizon, _FIRST_RUN)
-        chosen = None
-        for guess in self.guesses(self._delayed_parts(), units):
-            prior, runs = self._prior(guess), self._runs(guess, horizon, EARLY_SAMPLES // 2)
+    def start(self, iterations: int, weight_decay: WeightDecay) -> Iterations:
+        (units,) = self.network.cell.hidden_units
+        horizon = min(self.horizon, _FIRST_HORIZON)
+        start = self.deviations.weights
+        best_guess = None
+        for guess in self.initial_guesses(self._parts_as_tapped(), units):
+            prior = self._make_prior(guess)
+            runs = self._make_runs(guess, horizon, EARLY_SAMPLES // 2)
             with suppress(FloatingPointError):
-                *_, trial = islice(self._descend(prior, runs, first, _FIRST_DECAY), _TRIAL_STEPS)
-                if trial.loss < least:
-                    self.prior, chosen, least = prior, guess, trial.loss
-                    self.goal = self._runs(guess, self.horizon)
-                    self._accept(trial._replace(data=None))
+                iterates = minimize(prior, runs, start, _EARLY_DECAY)
+                *_, result = islice(iterates, _SCREENING_ITERATIONS)
+                if result.loss < self.best.loss:
+                    best_guess = guess
+                    self.prior = prior
+                    self.full_runs = self._make_runs(guess, self.horizon)
+                    self._accept(result)
             yield
-        if chosen is None:
+        if best_guess is None:
             raise FloatingPointError("No start ran without overflow.")
+
         while horizon < self.horizon / 2:
-            runs = self._settled(self._runs(chosen, horizon, EARLY_SAMPLES), 2)
-            for iterate in self._stage(self.prior, runs, self.position, EARLY_STEPS, _FIRST_DECAY):
-                self._accept(iterate._replace(data=None))
-                yield
-            horizon *= 3
-        self.goal = self._settled(self.goal, 3)
-        self.position = Iterate(self.position.weights, self.position.loss, _FIRST_DECAY, 0)
-        yield from self._refine(iterations, weight_decay)
-
-    def _prior(self, guess: Guess) -> Prior:
-        spread = guess.spread._replace(
-            linear=guess.spread.linear * self.layout.live,
-            hidden=guess.spread.hidden * self.layout.reads[:, None],
+            yield from self._fit_early_stage(best_guess, horizon)
+            horizon *= _HORIZON_GROWTH
+        self.full_runs = self._fit_initial_states(self.full_runs, steps=3)
+        self.deviations = Iterate(
+            self.deviations.weights, self.deviations.loss, _EARLY_DECAY, complexity=0
         )
+        yield from self._fit_full_runs(iterations, weight_decay)
 
-        def packed(weights: Weights) -> np.ndarray:
-            return self.layout.packed(weights.linear, [weights.hidden, weights.last])
+    def _fit_early_stage(self, guess: InitialGuess, horizon: int) -> Iterations:
+        """Run one stage on a sample of runs that are shorter than the full ones."""
+        runs = self._fit_initial_states(self._make_runs(guess, horizon, EARLY_SAMPLES), steps=2)
+        stage = self._run_stage(self.prior, runs, self.deviations, EARLY_ITERATIONS, _EARLY_DECAY)
+        for iterate in stage:
+            self._accept(iterate)
+            yield
 
-        return Prior(self.problem, packed(guess.centre), packed(spread))
+    def _make_prior(self, guess: InitialGuess) -> Prior:
+        """Return the guess's prior, with the weights on constant columns fixed."""
+        centre = self.layout.flatten(
+            guess.centre.linear, [guess.centre.hidden, guess.centre.output]
+        )
+        linear_spread = guess.spread.linear * self.layout.entries_in_use
+        hidden_spread = guess.spread.hidden * self.layout.rows_in_use[:, None]
+        spread = self.layout.flatten(linear_spread, [hidden_spread, guess.spread.output])
+        return Prior(self.problem, centre, spread)
 
-    def _runs(self, guess: Guess, horizon: int, samples: float = math.inf) -> Runs:
-        """Runs that start from the guessed states."""
-        found, delay = [], self.network.dead_time
-        stride = horizon * max(math.ceil(self.samples / samples), 1)
+    def _make_runs(self, guess: InitialGuess, horizon: int, max_samples: float = math.inf) -> Runs:
+        """Return runs that start from the guessed states, spread evenly over the parts."""
+        dead_time = self.network.dead_time
+        stride = horizon * max(math.ceil(self.samples / max_samples), 1)
+        groups = []
         for (u, y), states in zip(self.parts, guess.states, strict=True):
-            rows = np.arange(delay, len(y), stride)
-            start = self.network.at_rest(u, rows)
-            start[:, -self.order :] = states[rows - delay]
-            found.append((start, *cut(u, y, rows, horizon)))
-        return Runs.joined(found)._replace(free=True)
+            origins = np.arange(dead_time, len(y), stride)
+            initial_states = self.network.states_at_rest(u, origins)
+            initial_states[:, -self.order :] = states[origins - dead_time]
+            groups.append(Runs(initial_states, *cut_runs(u, y, origins, horizon)))
+        return Runs.concatenate(groups, multiple_shooting=True)
 
 
-def responses(u: np.ndarray, poles: np.ndarray) -> np.ndarray:
-    """`(time, poles, inputs)`: `x' = pole x + (1 - |pole|) u`, from rest at the first input."""
-    size, poles = 1 << (2 * len(u)).bit_length(), poles.astype(complex)[:, None]
-    impulses = (1 - abs(poles)) * poles ** np.arange(len(u))
-    spectra = np.fft.fft(impulses, size).T[..., None] * np.fft.fft(u - u[0], size, axis=0)[:, None]
-    moved = np.fft.ifft(spectra, axis=0)[: len(u) - 1]
-    return np.pad(moved, [(1, 0), (0, 0), (0, 0)]) + (1 - abs(poles)) / (1 - poles) * u[0]
+def first_order_responses(u: np.ndarray, poles: np.ndarray) -> np.ndarray:
+    """Return the complex `x` of `next x = pole x + (1 - |pole|) u`, as `(time, poles, inputs)`.
+
+    Each starts at its steady state for the first input.
+    """
+    poles = poles.astype(complex)[:, None]
+    gains = 1 - abs(poles)
+    fft_size = 1 << (2 * len(u)).bit_length()
+    impulse_spectra = np.fft.fft(gains * poles ** np.arange(len(u)), fft_size).T
+    input_spectra = np.fft.fft(u - u[0], fft_size, axis=0)
+    changes = np.fft.ifft(impulse_spectra[..., None] * input_spectra[:, None], axis=0)
+    delayed_changes = np.pad(changes[: len(u) - 1], [(1, 0), (0, 0), (0, 0)])
+    return delayed_changes + gains / (1 - poles) * u[0]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import TypeAlias
 
 import keras
 import numpy as np
@@ -11,161 +12,195 @@ from keras_rnnbook.cells.base import get_state_names, get_state_sizes
 from keras_rnnbook.cells.state_space import KalmanCell
 from keras_rnnbook.layers import RNN
 from keras_rnnbook.ops import longest_lag
-from keras_rnnbook.sysid.least_squares import loop
-from keras_rnnbook.sysid.least_squares.runs import FreeRuns, Runs
-from keras_rnnbook.sysid.prediction.correction import Correction
-from keras_rnnbook.sysid.prediction.scaling import Scaling
-from keras_rnnbook.sysid.preparation import records
-from keras_rnnbook.sysid.preparation.records import Pair
+from keras_rnnbook.sysid.least_squares.loop import CellLoop, get_flat_weights
+from keras_rnnbook.sysid.least_squares.runs import FreeRunProblem, Runs
+from keras_rnnbook.sysid.prediction.layers import Correction, Scaling
+from keras_rnnbook.sysid.preparation.signals import (
+    Pair,
+    concatenate_parts,
+    cut_runs,
+    slices_between,
+    values_before,
+)
 from keras_rnnbook.training import Model
 
-# From row numbers to the state before each of those rows. It is NaN without enough history.
-History = Callable[[np.ndarray], np.ndarray]
+# This maps time steps of one record to the state before each, `(steps, size)`. A state is NaN if
+# the record has too little history there.
+StateLookup: TypeAlias = Callable[[np.ndarray], np.ndarray]
+
+# The two signals that a cell taps, as indices into its delay lines and into a pair `(u, y)`.
+INPUTS, FEEDBACK = 0, 1
+_FILTER_WARMUP = 50  # steps of history, after which a Kalman filter has usually settled
 
 
-class Network:
-    """Owns the layers of a NARX model. Its methods on arrays work in scaled units."""
+class PlantNetwork:
+    """The layers of an AR or NARX model. Its methods take and return arrays in scaled units.
 
-    has_filter = False  # If so, it feeds back a hidden state, and outputs may be missing.
+    Attributes:
+        lags: The fewest steps of measured history that start a run.
+        warmup: The steps of history that start a run as well as any more would.
+        correction: The layer for the residual model, if the model has one.
+        filter_noises: The covariances that a Kalman filter assumes, if there is one.
+    """
 
-    def __init__(self, layer: RNN, inputs: int) -> None:
+    # A network with a filter feeds back a hidden state, so it can skip missing outputs.
+    has_filter = False
+
+    def __init__(self, layer: RNN, input_count: int) -> None:
+        self.layer = layer
         self.cell: NARXCell = layer.cell
-        self.layer, self.widths, self.dtype = layer, (inputs, self.cell.units), layer.compute_dtype
-        self.u = Scaling(name="u_scaling", dtype=self.dtype)
-        self.y = Scaling(name="y_scaling", dtype=self.dtype)
-        for part, width in (self.u, inputs), (self.y, self.cell.units), (layer, inputs):
-            part.build((None, None, width))
+        self.dtype = layer.compute_dtype
+        self.input_count = input_count  # 1 for the placeholder of a model without inputs
+        self.output_count = self.cell.units
+        self.u_scaling = Scaling(name="u_scaling", dtype=self.dtype)
+        self.y_scaling = Scaling(name="y_scaling", dtype=self.dtype)
+        self.u_scaling.build((None, None, input_count))
+        self.y_scaling.build((None, None, self.output_count))
+        layer.build((None, None, input_count))
         self.lags = max(
             longest_lag(self.cell.input_delays), longest_lag(self.cell.output_delays), 1
         )
-        self.correction: Correction | None = None  # that of a model with a residual model
-        self.noises: list[keras.Variable] = []  # those that a filter assumes
-        self.warmup = self.lags  # rows of history that start it as well as any more would
+        self.warmup = self.lags
+        self.correction: Correction | None = None
+        self.filter_noises: list[keras.Variable] = []
 
     @cached_property
-    def problem(self) -> FreeRuns:
-        """It is kept, as compiling it takes a second."""
-        return FreeRuns(self.cell)
+    def problem(self) -> FreeRunProblem:
+        """The cell's least-squares problem. It is kept, as compiling it takes a second."""
+        return FreeRunProblem(self.cell)
 
-    def model(self, name: str, closed: bool) -> Model:
-        """A Keras model in the user's units."""
-        u, y = (
-            keras.Input((None, width), dtype=self.dtype, name=name)
-            for name, width in zip("uy", self.widths, strict=True)
-        )
-        scaled = self.layer(self.u(u)) if closed else self._open_loop(self.u(u), self.y(y))
-        # The open loop has it too, so that its state can be handed to the closed one.
-        scaled = scaled if self.correction is None else self.correction(scaled)
-        named = keras.layers.Identity(name="prediction", dtype=self.dtype)
-        return Model(u if closed else [u, y], named(self.y(scaled, back=True)), name=name)
+    @property
+    def input_taps(self) -> Sequence[tuple[int, int]]:
+        """The lag and the channel of each input value that the cell reads."""
+        return self.cell.delay_lines[INPUTS].taps
 
-    def taps(self) -> list[tuple[int, ...]]:
-        """For each row of the first kernel: 0 for `u` or 1 if fed back, the lag, the channel."""
-        lines = self.cell.delay_lines
-        return [(signal, *tap) for signal, line in enumerate(lines) for tap in line.taps]
+    def all_taps(self) -> list[tuple[int, int, int]]:
+        """Return the signal, the lag and the channel that each row of the first kernel reads."""
+        taps = []
+        for signal in INPUTS, FEEDBACK:
+            taps += [(signal, lag, channel) for lag, channel in self.cell.delay_lines[signal].taps]
+        return taps
 
-    def scale_to(self, parts: Sequence[Pair]) -> None:
-        for scaling, values in zip((self.u, self.y), zip(*parts, strict=True), strict=True):
-            scaling.adapt(np.concatenate(values))
+    def make_model(self, name: str, closed_loop: bool) -> Model:
+        """Return a Keras model of these layers, in the user's units."""
+        u = keras.Input((None, self.input_count), dtype=self.dtype, name="u")
+        y = keras.Input((None, self.output_count), dtype=self.dtype, name="y")
+        if closed_loop:
+            scaled = self.layer(self.u_scaling(u))
+        else:
+            scaled = self._call_open_loop(self.u_scaling(u), self.y_scaling(y))
+        # The open loop has this layer too, so that its state can be handed to the closed one.
+        if self.correction is not None:
+            scaled = self.correction(scaled)
+        name_output = keras.layers.Identity(name="prediction", dtype=self.dtype)
+        prediction = name_output(self.y_scaling(scaled, back=True))
+        return Model(u if closed_loop else [u, y], prediction, name=name)
 
-    def scaled(self, u: np.ndarray, y: np.ndarray) -> Pair:
-        return self.u.exactly(u), self.y.exactly(y)
+    def adapt_scaling(self, parts: Sequence[Pair]) -> None:
+        """Set both scalings from records in the user's units."""
+        u, y = concatenate_parts(parts)
+        self.u_scaling.adapt(u)
+        self.y_scaling.adapt(y)
 
-    def named(self, state: np.ndarray) -> dict[str, np.ndarray]:
-        """As a stream has it."""
-        pieces = np.split(
-            state.astype(self.dtype), np.cumsum(get_state_sizes(self.cell))[:-1], axis=1
-        )
-        return {
-            f"{self.layer.name}_{k}": x
-            for k, x in zip(get_state_names(self.cell), pieces, strict=True)
-        }
+    def to_scaled(self, u: np.ndarray, y: np.ndarray) -> Pair:
+        """Convert inputs and outputs from the user's units."""
+        return self.u_scaling.to_scaled(u), self.y_scaling.to_scaled(y)
 
-    def history(self, u: np.ndarray, y: np.ndarray) -> History:
-        depths = [line.depth for line in self.cell.delay_lines]
+    def to_stream_state(self, state: np.ndarray) -> dict[str, np.ndarray]:
+        """Split states `(batch, size)` into the named arrays that a stream holds."""
+        boundaries = np.cumsum(get_state_sizes(self.cell))[:-1]
+        arrays = np.split(state.astype(self.dtype), boundaries, axis=1)
+        keys = [f"{self.layer.name}_{name}" for name in get_state_names(self.cell)]
+        return dict(zip(keys, arrays, strict=True))
 
-        def before(rows: np.ndarray) -> np.ndarray:
-            past_u, past_y = (_latest(x, rows, self.lags) for x in (u, y))
-            lines = past_y[:, :1], past_u[:, : depths[0]], past_y[:, : depths[1]]
-            state = np.concatenate([x.reshape(len(rows), -1) for x in lines], axis=1)
-            state[np.isnan(past_u).any(axis=(1, 2)) | np.isnan(past_y).any(axis=(1, 2))] = np.nan
-            return state
+    def estimate_states(self, u: np.ndarray, y: np.ndarray) -> StateLookup:
+        """Return a function that gives the state before any time step of this record."""
+        input_line, feedback_line = self.cell.delay_lines
 
-        return before
+        def states_before(steps: np.ndarray) -> np.ndarray:
+            past_u = values_before(u, steps, self.lags)
+            past_y = values_before(y, steps, self.lags)
+            arrays = past_y[:, :1], past_u[:, : input_line.depth], past_y[:, : feedback_line.depth]
+            states = np.concatenate([array.reshape(len(steps), -1) for array in arrays], axis=1)
+            has_gap = np.isnan(past_u).any(axis=(1, 2)) | np.isnan(past_y).any(axis=(1, 2))
+            states[has_gap] = np.nan
+            return states
+
+        return states_before
 
     def state_after(self, u: np.ndarray, y: np.ndarray) -> np.ndarray:
-        """`(1, size)`, at the end of one record."""
-        return self.history(u, y)(np.array([len(y)]))
+        """Return the state at the end of one record, `(1, size)`."""
+        return self.estimate_states(u, y)(np.array([len(y)]))
 
-    def run(self, state: np.ndarray, u: np.ndarray) -> np.ndarray:
-        """The closed loop's outputs for `(runs, steps, inputs)`."""
-        return self.problem.loop.outputs(loop.flatten(self.cell), state, u)
+    def run(self, initial_states: np.ndarray, u: np.ndarray) -> np.ndarray:
+        """Return the outputs of free runs on inputs `(runs, time, inputs)`."""
+        return self.problem.loop.outputs(get_flat_weights(self.cell), initial_states, u)
 
-    def origins(self, rows: int, stride: int) -> np.ndarray:
-        """Rows of an unbroken part that have enough history to start a run."""
-        return np.arange(max(min(self.warmup, rows // 2), self.lags), rows, stride)
+    def origins(self, length: int, stride: int) -> np.ndarray:
+        """Return evenly spaced steps of a part of this length that have enough history."""
+        first = max(min(self.warmup, length // 2), self.lags)
+        return np.arange(first, length, stride)
 
-    def segments(self, parts: Sequence[Pair], length: int, stride: int) -> Runs:
-        """Cuts unbroken parts into runs of `length` steps, each with its measured start."""
-        found = []
+    def make_runs(self, parts: Sequence[Pair], length: int, stride: int) -> Runs:
+        """Cut parts into runs of `length` steps, each of which starts from measured history."""
+        groups = []
         for u, y in parts:
-            begins = self.origins(len(y), stride)
-            found.append((self.history(u, y)(begins), *cut(u, y, begins, length)))
-        return Runs.joined(found)
+            origins = self.origins(len(y), stride)
+            states = self.estimate_states(u, y)(origins)
+            groups.append(Runs(states, *cut_runs(u, y, origins, length)))
+        return Runs.concatenate(groups)
 
-    def _open_loop(self, u: keras.KerasTensor, y: keras.KerasTensor) -> keras.KerasTensor:
+    def _call_open_loop(self, u: keras.KerasTensor, y: keras.KerasTensor) -> keras.KerasTensor:
+        """Return the one-step predictions from scaled inputs and measured outputs."""
         return self.layer([u, y])
 
 
-class FilteredNetwork(Network):
-    """That of a state-space model, which a Kalman filter starts."""
+class StateSpaceNetwork(PlantNetwork):
+    """The layers of a state-space model, with the Kalman filter that estimates its state."""
 
     has_filter = True
 
-    def __init__(self, layer: RNN, inputs: int) -> None:
-        super().__init__(layer, inputs)
+    def __init__(self, layer: RNN, input_count: int) -> None:
+        super().__init__(layer, input_count)
         self.dead_time = longest_lag(self.cell.input_delays)
         self.lags = self.dead_time + self.cell.states
-        self.warmup = max(self.lags, 50)
+        self.warmup = max(self.lags, _FILTER_WARMUP)
         self.filter = KalmanCell(self.cell, name="filter", dtype=layer.dtype_policy)
-        self.filter.build((None, sum(self.widths)))
-        self.noises = [self.filter.prior, self.filter.process_noise, self.filter.measurement_noise]
-        self._filtering = loop.Loop(self.filter)
+        self.filter.build((None, self.input_count + self.output_count))
+        self.filter_noises = [
+            self.filter.prior,
+            self.filter.process_noise,
+            self.filter.measurement_noise,
+        ]
+        self._filter_loop = CellLoop(self.filter)
 
-    def at_rest(self, u: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """States that hold the inputs before those rows, and are zero otherwise."""
-        line = np.nan_to_num(_latest(u, rows, self.cell.delay_lines[0].depth))
-        return np.pad(line.reshape(len(rows), -1), [(0, 0), (self.cell.units, self.cell.states)])
+    def states_at_rest(self, u: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        """Return states that hold the inputs before these time steps, and are zero otherwise."""
+        past_u = np.nan_to_num(values_before(u, steps, self.cell.delay_lines[INPUTS].depth))
+        padding = self.output_count, self.cell.states
+        return np.pad(past_u.reshape(len(steps), -1), [(0, 0), padding])
 
-    def filtered(self, u: np.ndarray, y: np.ndarray) -> np.ndarray:
-        """For records `(runs, steps, channels)`, the state after `dead_time` rows and each more."""
-        rows = self.dead_time + u.shape[1] * np.arange(len(u))
-        plant = self.at_rest(u.reshape(-1, u.shape[2]), rows)
-        start = np.pad(plant, [(0, 0), (0, self.cell.states**2)])
-        both = np.concatenate([u, y], axis=2)[:, self.dead_time :]
-        return self._filtering.states(loop.flatten(self.filter), start, both, plant.shape[1])
+    def run_filter(self, u: np.ndarray, y: np.ndarray) -> np.ndarray:
+        """Filter records `(runs, time, channels)`, and return states `(runs, time', size)`.
 
-    def history(self, u: np.ndarray, y: np.ndarray) -> History:
+        The first state is that after `dead_time` steps, and the last that after all of them.
+        """
+        first_steps = self.dead_time + u.shape[1] * np.arange(len(u))
+        plant_states = self.states_at_rest(u.reshape(-1, u.shape[2]), first_steps)
+        # The filter takes a covariance of zero for its prior.
+        filter_states = np.pad(plant_states, [(0, 0), (0, self.cell.states**2)])
+        readings = np.concatenate([u, y], axis=2)[:, self.dead_time :]
+        weights = get_flat_weights(self.filter)
+        return self._filter_loop.states(weights, filter_states, readings, plant_states.shape[1])
+
+    def estimate_states(self, u: np.ndarray, y: np.ndarray) -> StateLookup:
         states = np.full((len(y) + 1, sum(get_state_sizes(self.cell))), np.nan)
-        for part in records.between(np.isnan(u)):
-            if part.stop - part.start >= self.lags:
-                found = self.filtered(u[None, part], y[None, part])[0]
-                states[part.start + self.lags : part.stop + 1] = found[self.cell.states :]
-        return states.__getitem__
+        for span in slices_between(np.isnan(u)):
+            if span.stop - span.start >= self.lags:
+                filtered = self.run_filter(u[None, span], y[None, span])[0]
+                states[span.start + self.lags : span.stop + 1] = filtered[self.cell.states :]
+        return lambda steps: states[steps]
 
-    def _open_loop(self, u: keras.KerasTensor, y: keras.KerasTensor) -> keras.KerasTensor:
-        both = keras.layers.Concatenate(dtype=self.dtype)([u, y])
-        return RNN(self.filter, return_sequences=True, name=self.layer.name)(both)
-
-
-def cut(u: np.ndarray, y: np.ndarray, begins: np.ndarray, length: int) -> Pair:
-    """Rows of `length` steps. The outputs are NaN past the record's end."""
-    rows = begins[:, None] + np.arange(length)
-    within = np.minimum(rows, len(y) - 1)
-    return u[within], np.where((rows == within)[..., None], y[within], np.nan)
-
-
-def _latest(x: np.ndarray, rows: np.ndarray, count: int) -> np.ndarray:
-    """The values before each row, newest first, and NaN before the record's start."""
-    places = rows[:, None] - 1 - np.arange(count)
-    return np.where(places[..., None] >= 0, x[places.clip(0)], np.nan)
+    def _call_open_loop(self, u: keras.KerasTensor, y: keras.KerasTensor) -> keras.KerasTensor:
+        readings = keras.layers.Concatenate(dtype=self.dtype)([u, y])
+        return RNN(self.filter, return_sequences=True, name=self.layer.name)(readings)

@@ -1,4 +1,4 @@
-"""Makes gaps of the error codes and spikes in a plant's records."""
+"""Replaces the error codes and outliers in a plant's records by NaN."""
 
 import numpy as np
 
@@ -6,40 +6,52 @@ from keras_rnnbook import _checks
 from keras_rnnbook.data import outliers
 from keras_rnnbook.data.outliers import Codes, ErrorCodes
 from keras_rnnbook.data.scaling import varies
-from keras_rnnbook.sysid.preparation.records import Columns, Pair, Record, Records, read_pairs
+from keras_rnnbook.sysid.preparation.records import Columns, Record, Records, read_pairs
+from keras_rnnbook.sysid.preparation.signals import Pair
 
 
-def for_identification(
+def read_for_identification(
     u: Records | None, y: Records, error_codes: ErrorCodes
-) -> tuple[list[Pair], tuple[Columns, Columns]]:
-    """The cleaned records, and what a model remembers of their columns."""
-    named, pairs = outliers.checked_codes(error_codes), read_pairs(u, y)
-    inputs, input_columns = _joined("u", [a for a, _ in pairs], named, measured=False)
-    outputs, output_columns = _joined("y", [b for _, b in pairs], named, measured=True)
-    if named is not False:
+) -> tuple[list[Pair], Columns, Columns]:
+    """Return the cleaned recordings, and the descriptions of their inputs and their outputs."""
+    user_codes = outliers.checked_codes(error_codes)
+    pairs = read_pairs(u, y)
+    u_records = [u_record for u_record, _ in pairs]
+    y_records = [y_record for _, y_record in pairs]
+    inputs, input_columns = _join_without_codes("u", u_records, user_codes, measured=False)
+    outputs, output_columns = _join_without_codes("y", y_records, user_codes, measured=True)
+    if user_codes is not False:
         input_spikes, output_spikes = outliers.spikes_in(inputs, outputs)
-        inputs = as_missing("u", inputs, input_spikes, "outlier(s)")
-        outputs = as_missing("y", outputs, output_spikes, "outlier(s)")
-    _check_not_copied(inputs, outputs)
-    ends = np.cumsum([len(record.values) for record, _ in pairs])[:-1]
-    parts = list(zip(np.split(inputs, ends), np.split(outputs, ends), strict=True))
-    return parts, (input_columns, output_columns)
+        inputs = mark_missing("u", inputs, input_spikes, "outlier(s)")
+        outputs = mark_missing("y", outputs, output_spikes, "outlier(s)")
+    _check_outputs_are_not_inputs(inputs, outputs)
+    boundaries = np.cumsum([len(record.values) for record in u_records])[:-1]
+    recordings = zip(np.split(inputs, boundaries), np.split(outputs, boundaries), strict=True)
+    return list(recordings), input_columns, output_columns
 
 
-def for_prediction(
-    name: str, x: np.ndarray, columns: Columns, usual: tuple[np.ndarray, np.ndarray], measured: bool
+def clean_for_prediction(
+    name: str,
+    x: np.ndarray,
+    columns: Columns,
+    usual_range: tuple[np.ndarray, np.ndarray],
+    measured: bool,
 ) -> np.ndarray:
-    """`usual` holds the lows and highs of the records from which the model was identified."""
+    """Return a record with NaN for its error codes, and also for its spikes if it is `measured`.
+
+    `usual_range` holds the lows and the highs of the records from which the model was identified.
+    Values that remain far outside it cause a warning.
+    """
     if isinstance(columns.codes, list):
-        x = _without_named(x, columns.codes)
+        x = _remove_codes(x, columns.codes)
     if columns.codes is not False:
-        x = as_missing(name, x, outliers.codes_in(x, measured, usual), "error code(s)")
-    distances = outliers.distances_in(x, usual)
+        x = mark_missing(name, x, outliers.codes_in(x, measured, usual_range), "error code(s)")
+    distances = outliers.distances_in(x, usual_range)
     if measured and columns.codes is not False:
-        x = as_missing(name, x, outliers.spikes(x, distances), "outlier(s)")
-    far = (distances > outliers.FAR) & ~np.isnan(x)
-    for column in np.flatnonzero(far.any(axis=0)):
-        example = x[far[:, column], column][0]
+        x = mark_missing(name, x, outliers.spikes(x, distances), "outlier(s)")
+    is_far = (distances > outliers.FAR) & ~np.isnan(x)
+    for column in np.flatnonzero(is_far.any(axis=0)):
+        example = x[is_far[:, column], column][0]
         _checks.warn(
             f"Column {column} of `{name}` has values, such as {example:g}, far outside those "
             "from which the model was identified. Check their units."
@@ -47,44 +59,56 @@ def for_prediction(
     return x
 
 
-def _joined(
-    name: str, records: list[Record], named: Codes, measured: bool
-) -> tuple[np.ndarray, Columns]:
-    """The records end to end without their error codes, which their `Columns` then hold."""
-    x, columns = np.concatenate([record.values for record in records]), records[0].columns
-    if not isinstance(named, list):
-        return x, columns._replace(codes=False)
-    # The zeros of an input that is a flag are real, even if 0 is named.
-    flags = ~varies(np.where(outliers.is_named(x, named), np.nan, x)) & (not measured)
-    codes = [[code for code in named if code or not flag] for flag in flags]
-    x = _without_named(x, codes)
-    found = outliers.codes_in(x, measured)
-    for own, column, where in zip(codes, x.T, found.T, strict=True):
-        own += np.unique(column[where & (abs(column) < outliers.HUGE)]).tolist()
-    return as_missing(name, x, found, "error code(s)"), columns._replace(codes=codes)
-
-
-def _without_named(x: np.ndarray, codes: list[list[float]]) -> np.ndarray:
-    columns = zip(x.T, codes, strict=True)
-    return np.column_stack([np.where(outliers.is_named(c, own), np.nan, c) for c, own in columns])
-
-
-def as_missing(name: str, x: np.ndarray, flags: np.ndarray, what: str) -> np.ndarray:
+def mark_missing(name: str, x: np.ndarray, flags: np.ndarray, description: str) -> np.ndarray:
+    """Return `x` with NaN where `flags` is set, and warn if there is any such reading."""
     if flags.any():
         step, column = np.argwhere(flags)[0]
         _checks.warn(
-            f"Took {flags.sum()} {what} in `{name}` for missing readings, first "
+            f"Took {flags.sum()} {description} in `{name}` for missing readings, first "
             f"{x[step, column]:g} at step {step}, column {column}. If they are real, identify with "
             "`error_codes=False`."
         )
     return np.where(flags, np.nan, x)
 
 
-def _check_not_copied(inputs: np.ndarray, outputs: np.ndarray) -> None:
-    for j in np.flatnonzero(varies(outputs)):
-        same = ((inputs == outputs[:, j, None]) | np.isnan(outputs[:, j, None])).all(axis=0)
-        if same.any():
+def _join_without_codes(
+    name: str, records: list[Record], user_codes: Codes, measured: bool
+) -> tuple[np.ndarray, Columns]:
+    """Return the records end to end without their error codes, and `Columns` that list those."""
+    x = np.concatenate([record.values for record in records])
+    columns = records[0].columns
+    if not isinstance(user_codes, list):
+        return x, columns._replace(codes=False)
+
+    # The zeros of an on/off input are real, even if the user has named 0 as a code.
+    other_values = np.where(outliers.is_named(x, user_codes), np.nan, x)
+    is_switch = ~varies(other_values) & (not measured)
+    nonzero_codes = [code for code in user_codes if code != 0]
+    codes = [list(nonzero_codes if switch else user_codes) for switch in is_switch]
+    x = _remove_codes(x, codes)
+
+    recognised = outliers.codes_in(x, measured)
+    to_remember = recognised & (abs(x) < outliers.HUGE)  # A huge value is a code in any record.
+    for column, column_codes in enumerate(codes):
+        column_codes.extend(np.unique(x[to_remember[:, column], column]).tolist())
+    return mark_missing(name, x, recognised, "error code(s)"), columns._replace(codes=codes)
+
+
+def _remove_codes(x: np.ndarray, codes: list[list[float]]) -> np.ndarray:
+    """Return `x` with NaN wherever a column holds one of its codes."""
+    cleaned = []
+    for column, column_codes in zip(x.T, codes, strict=True):
+        cleaned.append(np.where(outliers.is_named(column, column_codes), np.nan, column))
+    return np.column_stack(cleaned)
+
+
+def _check_outputs_are_not_inputs(inputs: np.ndarray, outputs: np.ndarray) -> None:
+    for column in np.flatnonzero(varies(outputs)):
+        output = outputs[:, column, None]
+        is_same = ((inputs == output) | np.isnan(output)).all(axis=0)
+        if is_same.any():
             raise ValueError(
-                f"Expected inputs that differ from the outputs. Column {same.argmax()} of `u` is "
-                f"column {j} of `y`, which a model would only copy. Leave it out."
+                "Expected inputs that differ from the outputs. "
+                f"Column {is_same.argmax()} of `u` is column {column} of `y`, which a model would "
+                "only copy. Leave it out."
             )
