@@ -38,7 +38,7 @@ INTERNAL = (
     "activations",
     "from_config",
     "get_config",
-    "influence",
+    "make_influence",
     "name",
     "period",
     "product",

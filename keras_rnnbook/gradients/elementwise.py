@@ -1,12 +1,13 @@
 """Exact RTRL for cells whose units each read only their own past (Zucchet et al. 2023).
 
-An entry of a weight reaches one unit, so its influence is one number for each piece of the state.
-And one backward pass, from ones at all the units of a piece, gives the derivatives of them all.
+An entry of a weight then reaches one unit, so its influence is one number for each state tensor.
+Those numbers are the weight's *trace*, of shape `(batch, state tensors, *weight.shape)`. One
+backward pass, from ones at all units of a state tensor, gives the derivatives of all those units.
 """
 
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import keras
 import numpy as np
@@ -18,9 +19,18 @@ from keras_rnnbook.cells.base import Cell
 from keras_rnnbook.cells.elementwise import map_weights_to_units
 from keras_rnnbook.cells.keras_adapter import has_custom_initial_state
 from keras_rnnbook.engines import Transition
-from keras_rnnbook.gradients.influence import Advanced, Block, Influence, even_blocks
-from keras_rnnbook.gradients.pure import PureModel, rule_cells
+from keras_rnnbook.gradients.influence import (
+    Block,
+    GradientsByIndex,
+    Influence,
+    InfluenceUpdate,
+    balanced_block_size,
+)
+from keras_rnnbook.gradients.pure import PureModel
+from keras_rnnbook.gradients.requirements import rule_cells
+from keras_rnnbook.graph import Signal, StreamRule
 from keras_rnnbook.ops import (
+    Weights,
     densify_gradients,
     flatten,
     masks,
@@ -31,206 +41,332 @@ from keras_rnnbook.ops import (
     vectorized_map,
 )
 
-_BLOCK = 256
+_AUTO_BLOCK_SIZE = 256  # Longer blocks would only take more memory.
+
+_WeightGradients = list[tuple[keras.Variable, tf.Tensor]]
 
 
-class Tracked(NamedTuple):
-    """One call of a cell. Its influence is a trace `(pieces, *shape)` for each weight."""
+class ElementwiseCall(NamedTuple):
+    """One call of an element-wise cell, for which traces are kept.
+
+    Attributes:
+        cell: The cell.
+        input_width: The width of its input.
+        weight_units: For the index of each trainable weight in `cell.weights`, an array of the
+            weight's shape that gives the unit which each entry reaches.
+        state_indices: The indices of the cell's state tensors in the model's state. If the cell has
+            a read-out, the layer holds its last output in one more state tensor, which comes last.
+    """
 
     cell: Cell
-    width: int  # of its input
-    units: dict[int, np.ndarray]  # by a weight's place in the cell: the unit of each entry
-    pieces: list[int]  # their places in the model's state; a read-out that is kept comes last
+    input_width: int
+    weight_units: dict[int, np.ndarray]
+    state_indices: list[int]
+
+    @property
+    def holds_output(self) -> bool:
+        """Whether the layer holds its last output in the state, to repeat it at masked steps."""
+        return len(self.state_indices) > len(base.get_state_sizes(self.cell))
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:
-        """With a read-out, also the input that made it, and a one if there was any."""
-        count = len(base.get_state_sizes(self.cell))
-        traces = [(count, *self.cell.weights[i].shape) for i in self.units]
-        return traces + [(self.width + 1,)] * (len(self.pieces) - count)
+        """The shapes of the call's influence tensors, without the batch axis.
+
+        After the traces comes, if the output is held, the input that made it. That has one more
+        entry, which is 1 once there has been an input.
+        """
+        state_count = len(base.get_state_sizes(self.cell))
+        shapes = [(state_count, *self.cell.weights[i].shape) for i in self.weight_units]
+        if self.holds_output:
+            shapes.append((self.input_width + 1,))
+        return shapes
 
 
-def tracked_calls(model: PureModel) -> list[Tracked] | None:
-    """None unless those cells' own weights are all that shapes the model's state."""
-    found, learned = [], set(map(id, model.trainable))
-    shaped, dense_too = set[object](), False  # the signals that depend on a trainable weight
-    for rule, places in model.split_by_rule(range(len(model.state_specs))):
-        cells = rule_cells(rule)
-        claims = [
-            map_weights_to_units(c, n) for c, n in cells if c.recurrence_kind == "elementwise"
+def find_elementwise_calls(model: PureModel) -> list[ElementwiseCall]:
+    """Return the calls to track, or none if the model needs the full influence matrix.
+
+    It needs that unless element-wise cells' weights are the only trainable ones to reach its state.
+    """
+    trainable_ids = set(map(id, model.trainable))
+    trained_signals: set[Signal] = set()  # These depend on a trainable weight.
+    calls = []
+    needs_full_matrix = False
+    for rule, state_indices in model.split_by_rule(range(len(model.state_specs))):
+        # This raises for a false declaration, so it is done for every cell, needed or not.
+        unit_maps = [
+            map_weights_to_units(cell, input_width)
+            for cell, input_width in rule_cells(rule)
+            if cell.recurrence_kind == "elementwise"
         ]
-        fed = bool(shaped.intersection(rule.call.inputs))
-        if not fed and learned.isdisjoint(map(id, getattr(rule.operation, "weights", []))):
+        has_trained_input = bool(trained_signals.intersection(rule.call.inputs))
+        weight_ids = set(map(id, getattr(rule.operation, "weights", [])))
+        if not (has_trained_input or trainable_ids & weight_ids):
             continue
-        shaped.update(rule.call.outputs)
-        if not places:
+        trained_signals.update(rule.call.outputs)
+        if not state_indices:
             continue
-        if (
-            fed
-            or not len(cells) == len(claims) == 1
-            or len(set(base.get_state_sizes(cells[0][0]))) > 1
-        ):
-            dense_too = True
-            continue
-        ((cell, width),) = cells
-        own = {i: x for i, x in claims[0].items() if id(cell.weights[i]) in learned}
-        units = {i: x for i, x in own.items() if x is not None}
-        outside = learned.intersection(map(id, rule.operation.weights)) - set(map(id, cell.weights))
-        dense_too |= (
-            len(units) < len(own)
-            or bool(outside)
-            or rule.calls_layer
-            or has_custom_initial_state(cell)
-        )
-        count = len(base.get_state_sizes(cell)) + (base.output_state_index(cell) is None)
-        found.append(Tracked(cell, width, units, places[:count]))
-    return found if found and not dense_too else None
+
+        call = None
+        if not has_trained_input and len(rule_cells(rule)) == len(unit_maps) == 1:
+            call = _as_elementwise_call(rule, unit_maps[0], state_indices, trainable_ids)
+        if call is None:
+            needs_full_matrix = True
+        else:
+            calls.append(call)
+    return [] if needs_full_matrix else calls
+
+
+def _as_elementwise_call(
+    rule: StreamRule,
+    unit_map: dict[int, np.ndarray | None],
+    state_indices: list[int],
+    trainable_ids: set[int],
+) -> ElementwiseCall | None:
+    """Describe a call of one element-wise cell. Return None if traces would not be exact for it."""
+    ((cell, input_width),) = rule_cells(rule)
+    state_sizes = base.get_state_sizes(cell)
+    if len(set(state_sizes)) > 1 or rule.calls_layer or has_custom_initial_state(cell):
+        return None
+    outside_cell = set(map(id, rule.operation.weights)) - set(map(id, cell.weights))
+    if trainable_ids & outside_cell:
+        return None
+
+    weight_units = {}
+    for i, units in unit_map.items():
+        if id(cell.weights[i]) in trainable_ids:
+            if units is None:  # An entry of this weight reaches several units.
+                return None
+            weight_units[i] = units
+    has_read_out = base.output_state_index(cell) is None
+    state_count = len(state_sizes) + has_read_out
+    return ElementwiseCall(cell, input_width, weight_units, state_indices[:state_count])
 
 
 class ElementwiseInfluence(Influence):
+    """The exact influence for element-wise cells. It holds the `shapes` of each call in turn."""
+
     def __init__(
-        self, model: PureModel, calls: list[Tracked], block: int | None, memory_limit: float
+        self,
+        model: PureModel,
+        calls: list[ElementwiseCall],
+        max_block_size: int | None,
+        memory_limit: float,
     ) -> None:
         super().__init__(model.dtype, memory_limit)
-        self._calls, self._block = calls, 1 if model.by_step else block or _BLOCK
-        self._places = {id(variable): i for i, variable in enumerate(model.trainable)}
+        self._calls = calls
+        self._max_block_size = max_block_size or _AUTO_BLOCK_SIZE
+        if model.runs_hop_by_hop:  # Its loop over several hops records no transitions.
+            self._max_block_size = 1
+        self._trainable_index = {id(variable): i for i, variable in enumerate(model.trainable)}
         self.shapes = [shape for call in calls for shape in call.shapes]
 
-    def block_size(self, steps: int) -> int:
-        return even_blocks(steps, self._block)
+    def block_size(self, window_length: int) -> int:
+        return balanced_block_size(window_length, self._max_block_size)
 
-    def advance(self, influence: Tensors, block: Block, steps: list[Transition]) -> Advanced:
+    def advance(
+        self, influence: Tensors, block: Block, transitions: list[Transition]
+    ) -> InfluenceUpdate:
         cells = [call.cell for call in self._calls]
-        runs = [run for run in steps if run.cell in cells]
-        held = partition(influence, [len(call.shapes) for call in self._calls])
-        calls = list(zip(self._calls, runs, held, strict=True))
+        transitions = [transition for transition in transitions if transition.cell in cells]
+        influences = partition(influence, [len(call.shapes) for call in self._calls])
+        by_call = list(zip(self._calls, transitions, influences, strict=True))
 
-        def moved() -> Tensors:
-            return [x for call in calls for x in self._moved(*call)]
+        def advance_all() -> Tensors:
+            return flatten([self._advance_call(*arguments) for arguments in by_call])
 
-        def pull(d_states: list[State]) -> dict[int, tf.Tensor]:
-            gradients: dict[int, tf.Tensor] = {}
-            for call, run, own in calls:
-                for variable, d in self._pulled(call, run, own, d_states[0]):
-                    if (place := self._places.get(id(variable))) is not None:
-                        gradients[place] = gradients.get(place, 0) + tf.cast(d, variable.dtype)
+        def past_gradients(by_states: list[State]) -> GradientsByIndex:
+            gradients: GradientsByIndex = {}
+            for arguments in by_call:
+                for variable, gradient in self._past_gradients(*arguments, by_states[0]):
+                    index = self._trainable_index.get(id(variable))
+                    if index is not None:
+                        gradient = tf.cast(gradient, variable.dtype)
+                        gradients[index] = gradients.get(index, 0) + gradient
             return gradients
 
-        after = moved() if block.needed is True else tf.cond(block.needed, moved, influence.copy)
-        return flatten(after), [block.state], pull
+        if block.influence_needed is True:
+            next_influence = advance_all()
+        else:
+            # `tf.cond` unpacks a list of one tensor.
+            next_influence = flatten(tf.cond(block.influence_needed, advance_all, influence.copy))
+        return InfluenceUpdate(next_influence, [block.state], past_gradients)
 
-    def _moved(self, call: Tracked, run: Transition, influence: Tensors) -> Tensors:
-        x, valid = (
-            base.apply_input_dropout(run.cell, run.weights, run.x),
-            masks.materialize(run.valid, run.x),
-        )
-        by_state, by_weights = _jacobians(run._replace(x=x, valid=valid), list(call.units))
-        by_state, after = tf.cast(by_state, self.dtype), []
-        for units, trace, own in zip(call.units.values(), influence, by_weights, strict=False):
-            carried = tf.reduce_sum(_by_entry(by_state, units) * trace[:, None], axis=2)
-            after.append(carried + tf.cast(own, self.dtype))
-        for kept in influence[len(after) :]:
-            latest = tf.pad(
-                masks.first_valid_step(x, masks.last_step_mask(valid)),
-                [[0, 0], [0, 1]],
-                constant_values=1,
-            )
-            after.append(masks.select(tf.reduce_any(valid, 1), tf.cast(latest, self.dtype), kept))
-        return after
+    def _advance_call(
+        self, call: ElementwiseCall, transition: Transition, influence: Tensors
+    ) -> Tensors:
+        """Return one call's influence after the block: `M' = J M + D` within each unit."""
+        x = base.apply_input_dropout(transition.cell, transition.weights, transition.x)
+        valid = masks.materialize(transition.valid, transition.x)
+        transition = transition._replace(x=x, valid=valid)
+        by_state, by_weights = _unit_jacobians(transition, list(call.weight_units))
+        by_state = tf.cast(by_state, self.dtype)
 
-    def _pulled(
-        self, call: Tracked, run: Transition, influence: Tensors, d_state: State
-    ) -> list[tuple[keras.Variable, tf.Tensor]]:
-        cell, weights, found = run.cell, run.weights, list[Any]()
-        d = [tf.cast(d_state[i], self.dtype) for i in call.pieces]
-        # Masked steps repeat the last read-out, which is made again for its gradient.
-        for kept in influence[len(call.units) :]:
-            seen, sources = kept[:, -1] > 0, (run.before, list(weights.values))
-            x = tf.cast(masks.select(seen, kept[:, :-1], tf.ones((), kept.dtype)), run.x.dtype)
-            with tf.GradientTape(watch_accessed_variables=False) as tape:
-                tape.watch([x for x in flatten(sources) if x.dtype.is_floating])
-                y = base.compute_output(cell, weights, cell.project(weights, x), run.before)
-            d_output = tf.cast(masks.select(seen, d.pop()), y.dtype)
-            d_before, direct = densify_gradients(tape.gradient(y, sources, d_output), sources)
-            d = [a + tf.cast(b, self.dtype) for a, b in zip(d, d_before, strict=True)]
-            found += zip(cell.weights, direct, strict=True)
-        for (i, units), trace in zip(call.units.items(), influence, strict=False):
-            through = _by_entry(tf.stack(d, 1), units) * trace
-            found.append((cell.weights[i], tf.reduce_sum(through, axis=[0, 1])))
-        return found
+        next_influence = []
+        for w, units in enumerate(call.weight_units.values()):
+            terms = _spread_over_weight(by_state, units) * influence[w][:, None]
+            carried = tf.reduce_sum(terms, axis=2)  # The sum is over the old state tensors.
+            next_influence.append(carried + tf.cast(by_weights[w], self.dtype))
+        if call.holds_output:
+            last_input = masks.first_valid_step(x, masks.last_step_mask(valid))
+            flagged = tf.cast(tf.pad(last_input, [[0, 0], [0, 1]], constant_values=1), self.dtype)
+            next_influence.append(masks.select(tf.reduce_any(valid, 1), flagged, influence[-1]))
+        return next_influence
+
+    def _past_gradients(
+        self, call: ElementwiseCall, transition: Transition, influence: Tensors, by_state: State
+    ) -> _WeightGradients:
+        """Turn the loss's gradient by the model's incoming state into gradients for one call."""
+        by_cell_state = [tf.cast(by_state[i], self.dtype) for i in call.state_indices]
+        gradients: _WeightGradients = []
+        if call.holds_output:
+            by_output = by_cell_state.pop()
+            through_output, by_weights = _backpropagate_output(transition, influence[-1], by_output)
+            by_cell_state = [
+                direct + tf.cast(indirect, self.dtype)
+                for direct, indirect in zip(by_cell_state, through_output, strict=True)
+            ]
+            gradients += zip(call.cell.weights, by_weights, strict=True)
+
+        for (i, units), trace in zip(call.weight_units.items(), influence, strict=False):
+            terms = _spread_over_weight(tf.stack(by_cell_state, 1), units) * trace
+            gradients.append((call.cell.weights[i], tf.reduce_sum(terms, axis=[0, 1])))
+        return gradients
 
 
-def _by_entry(x: tf.Tensor, units: np.ndarray) -> tf.Tensor:
-    """From `(..., units)` to what broadcasts over the entries of a weight, `(..., *shape)`."""
+def _backpropagate_output(
+    transition: Transition, flagged_input: tf.Tensor, by_output: tf.Tensor
+) -> tuple[State, Values]:
+    """Return the gradients by a cell's incoming state and weights, through its held output.
+
+    Masked time steps repeat the output of an earlier block, so that is computed again under a tape.
+    """
+    cell, weights = transition.cell, transition.weights
+    has_input = flagged_input[:, -1] > 0
+    # Ones stand for a missing input, because a cell may have no finite gradient at zero.
+    x = masks.select(has_input, flagged_input[:, :-1], tf.ones((), flagged_input.dtype))
+    x = tf.cast(x, transition.x.dtype)
+    sources = transition.before, list(weights.values)
+    with tf.GradientTape(watch_accessed_variables=False) as tape:
+        tape.watch([source for source in flatten(sources) if source.dtype.is_floating])
+        output = base.compute_output(cell, weights, cell.project(weights, x), transition.before)
+    cotangent = tf.cast(masks.select(has_input, by_output), output.dtype)
+    return densify_gradients(tape.gradient(output, sources, cotangent), sources)
+
+
+def _spread_over_weight(x: tf.Tensor, units: np.ndarray) -> tf.Tensor:
+    """Give each entry of a weight the value of its unit in `x`, which is `(..., units)`.
+
+    The result broadcasts to `(..., *weight.shape)`. Axes along which the unit is fixed have size 1.
+    """
     for axis in range(units.ndim):
-        if (units == (first := units.take([0], axis))).all():
+        first = units.take([0], axis)
+        if (units == first).all():
             units = first
     return tf.gather(x, units, axis=x.shape.rank - 1)
 
 
-def _jacobians(run: Transition, learned: list[int]) -> tuple[tf.Tensor, Values]:
-    """Each unit's last state by its first, `(batch, pieces, pieces, units)`, and by its weights.
+def _unit_jacobians(transition: Transition, tracked: list[int]) -> tuple[tf.Tensor, Values]:
+    """Return the derivatives of each unit's last state in a block, `J` and `D`.
 
-    A row's steps stand in for a batch, which makes each weight's sum over time one product.
+    The time steps of one batch element run side by side as if they were a batch. That makes each
+    weight's sum over time one product.
+
+    Returns:
+        The derivative by the unit's incoming state, `(batch, state tensors, state tensors, units)`,
+        and for each tracked weight the derivative by it, `(batch, state tensors, *weight.shape)`.
     """
-    cell, weights, pieces = run.cell, run.weights, range(len(run.before))
-    sources = [weights.values[i] for i in learned]
-    first = run.before[0]
-    ones = [[tf.zeros_like(first) + float(p == q) for q in pieces] for p in pieces]
-    if single := run.x.shape[1] == 1:
-        states, cotangents = [x[:, None] for x in run.before], [x[:, None] for x in flatten(ones)]
+    cell, weights = transition.cell, transition.weights
+    tracked_values = [weights.values[i] for i in tracked]
+    state_indices = range(len(transition.before))
+    # `identity[p]` is the cotangent that is one on state tensor `p` and zero on the others.
+    zeros = tf.zeros_like(transition.before[0])
+    identity = [[zeros + float(p == q) for q in state_indices] for p in state_indices]
+
+    is_single_step = transition.x.shape[1] == 1
+    if is_single_step:
+        states = [tensor[:, None] for tensor in transition.before]
+        cotangents = [tensor[:, None] for tensor in flatten(identity)]
     else:
-        states, cotangents, by_state = _through(run, ones)
-    given = (
-        run.x,
-        run.valid,
+        states, cotangents, by_incoming_state = _backpropagate_state(transition, identity)
+    noise_samples = list(weights.noise_samples.values())
+    arguments = (
+        transition.x,
+        transition.valid,
         states,
-        unflatten(ones, cotangents),
-        list(weights.noise_samples.values()),
+        unflatten(identity, cotangents),
+        noise_samples,
     )
 
-    def row(flat: Tensors) -> tuple[tf.Tensor, Values]:
-        x, valid, before, seeds, draws = unflatten(given, flat)
-        own = replace(
-            weights,
-            noise_samples=dict(zip(weights.noise_samples, (d[None] for d in draws), strict=True)),
+    def for_batch_element(flat_arguments: Tensors) -> tuple[tf.Tensor, Values]:
+        x, valid, state, cotangents, samples = unflatten(arguments, flat_arguments)
+        samples = [sample[None] for sample in samples]
+        element_weights = replace(
+            weights, noise_samples=dict(zip(weights.noise_samples, samples, strict=True))
         )
+        sources = state, tracked_values
         with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
-            tape.watch(both := (before, sources))
-            after = _step(cell, own, before, cell.project(own, x), valid)
-        d_before, d_weights = zip(
-            *(densify_gradients(tape.gradient(after, both, d), both) for d in seeds), strict=True
-        )
-        return tf.stack(d_before)[:, :, 0], list(map(tf.stack, zip(*d_weights, strict=True)))
+            tape.watch(sources)
+            projected = cell.project(element_weights, x)
+            next_state = _masked_step(cell, element_weights, state, projected, valid)
 
-    immediate, by_weights = vectorized_map(row, flatten(given))
-    return immediate if single else tf.transpose(by_state, [2, 0, 1, 3]), by_weights
+        all_by_state, all_by_weights = [], []
+        for cotangent in cotangents:
+            by_sources = tape.gradient(next_state, sources, cotangent)
+            by_state, by_weights = densify_gradients(by_sources, sources)
+            all_by_state.append(by_state)
+            all_by_weights.append(by_weights)
+        by_first_state = tf.stack(all_by_state)[:, :, 0]
+        return by_first_state, [tf.stack(x) for x in zip(*all_by_weights, strict=True)]
+
+    by_first_state, by_weights = vectorized_map(for_batch_element, flatten(arguments))
+    if is_single_step:
+        return by_first_state, by_weights
+    return tf.transpose(by_incoming_state, [2, 0, 1, 3]), by_weights
 
 
-def _through(run: Transition, ones: list[State]) -> tuple[State, Tensors, list[State]]:
-    """The state before each step, and the last state's derivative by the one after each step,
-    all `(batch, time, units)`. Also that by the first.
+def _backpropagate_state(
+    transition: Transition, identity: list[State]
+) -> tuple[State, Tensors, list[State]]:
+    """Run a cell forward over a block, and then backward from each cotangent in `identity`.
+
+    Returns:
+        The state before each time step; the derivatives of the last state by the state after each
+        time step, as a flat list; both `(batch, time, units)`. Then its derivatives by the incoming
+        state, each `(batch, units)`.
     """
-    step, dtypes = partial(_step, run.cell, run.weights), [x.dtype for x in run.before]
-    rows = (
-        base.project_sequence(run.cell, run.weights, swap_batch_time(run.x)),
-        swap_batch_time(run.valid),
-    )
+    cell, weights = transition.cell, transition.weights
+    step = partial(_masked_step, cell, weights)
 
-    def backward(cotangents: list[State], at: Any) -> tuple[list[State], Tensors]:
-        before, row = at
+    def forward(state: State, inputs: Tensors) -> tuple[State, Tensors]:
+        return step(state, *inputs), state
+
+    def backward(
+        cotangents: list[State], state_and_inputs: tuple[State, Tensors]
+    ) -> tuple[list[State], Tensors]:
+        state, inputs = state_and_inputs
         with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
-            tape.watch(before)
-            after = step(before, *row)
-        earlier = [densify_gradients(tape.gradient(after, before, d), before) for d in cotangents]
+            tape.watch(state)
+            next_state = step(state, *inputs)
+        earlier = [
+            densify_gradients(tape.gradient(next_state, state, c), state) for c in cotangents
+        ]
         return earlier, flatten(cotangents)
 
-    _, states = scan(lambda h, row: (step(h, *row), h), run.before, rows, dtypes)
-    first, cotangents = scan(backward, ones, (states, rows), dtypes * len(ones), reverse=True)
-    return list(map(swap_batch_time, states)), list(map(swap_batch_time, cotangents)), first
-
-
-def _step(cell: Cell, weights: Any, state: State, projected: tf.Tensor, valid: tf.Tensor) -> State:
-    return masks.select_state(
-        valid, base.compute_next_state(cell, weights, projected, state), state
+    projected = base.project_sequence(cell, weights, swap_batch_time(transition.x))
+    inputs = [projected, swap_batch_time(transition.valid)]
+    dtypes = [tensor.dtype for tensor in transition.before]
+    _, states = scan(forward, transition.before, inputs, dtypes)
+    by_incoming_state, cotangents = scan(
+        backward, identity, (states, inputs), dtypes * len(identity), reverse=True
     )
+    states = [swap_batch_time(x) for x in states]
+    cotangents = [swap_batch_time(x) for x in cotangents]
+    return states, cotangents, by_incoming_state
+
+
+def _masked_step(
+    cell: Cell, weights: Weights, state: State, projected: tf.Tensor, valid: tf.Tensor
+) -> State:
+    """Return the cell's next state, which is the old one where the time step is not valid."""
+    next_state = base.compute_next_state(cell, weights, projected, state)
+    return masks.select_state(valid, next_state, state)

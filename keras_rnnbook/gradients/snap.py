@@ -1,9 +1,15 @@
-"""SnAp-1 (Menick et al. 2020): each weight keeps its influence on its own unit alone."""
+"""SnAp-1 (Menick et al. 2020): each weight keeps its influence on its own unit alone.
+
+Column `c` of a weight belongs to unit `c % units`, as in Keras's layout of the gates. The influence
+of a weight on one state tensor is a *trace*, of shape `(batch, weight size / units, units)`.
+"""
 
 import math
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -14,8 +20,9 @@ from keras_rnnbook.cells.delay_line import effective_recurrence_kind
 from keras_rnnbook.cells.elementwise import map_weights_to_units
 from keras_rnnbook.cells.keras_adapter import KerasCellAdapter, unwrap_cell
 from keras_rnnbook.engines import Transition
-from keras_rnnbook.gradients.influence import Advanced, Block, Influence
-from keras_rnnbook.gradients.pure import PureModel, rule_cells
+from keras_rnnbook.gradients.influence import Block, GradientsByIndex, Influence, InfluenceUpdate
+from keras_rnnbook.gradients.pure import PureModel
+from keras_rnnbook.gradients.requirements import rule_cells
 from keras_rnnbook.layers.recurrent import Recurrent
 from keras_rnnbook.ops import (
     Weights,
@@ -28,153 +35,230 @@ from keras_rnnbook.ops import (
     vectorized_map,
 )
 
+# A cell's unit-wise derivatives are verified on this many units, to these absolute tolerances.
+_VERIFIED_UNITS = 4
+_TOLERANCE = 1e-5
+_HALF_PRECISION_TOLERANCE = 2e-2
+
+
+class _UnitJacobians(NamedTuple):
+    """The derivatives of each unit over one time step, by what belongs to that unit.
+
+    Attributes:
+        by_state: `by_state[p][q]`, of shape `(batch, units)`, is the derivative of the new state
+            tensor `p` by the old state tensor `q`.
+        by_weights: `by_weights[p][w]`, of shape `(batch, *weight.shape)`, is the derivative of the
+            new state tensor `p` by the tracked weight `w`.
+    """
+
+    by_state: list[State]
+    by_weights: list[Values]
+
+
+class _CellPast(NamedTuple):
+    """What links one cell's new state to its weights at earlier time steps."""
+
+    by_state: tf.Tensor  # (new state tensors, old state tensors, batch, units)
+    variables: list[keras.Variable]
+    traces: list[Tensors]  # before the time step, for each variable and state tensor
+
 
 class SparseInfluence(Influence):
-    """For each cell, piece of state and weight, a trace of shape `(weight size / units, units)`.
+    """One trace for each call of a cell, tracked weight and state tensor, in that order.
 
-    Column `c` of a weight belongs to unit `c % units`, as in Keras's layout of the gates.
+    Raises:
+        ValueError: If a cell's units mix outside `weights.dot`, or the cell comes before a stride.
     """
 
     def __init__(self, model: PureModel, memory_limit: float) -> None:
         super().__init__(model.dtype, memory_limit)
-        self._places = {id(variable): i for i, variable in enumerate(model.trainable)}
-        self._learned: dict[Cell, list[int]] = {}  # the places of each cell's traced weights
+        self._trainable_index = {id(variable): i for i, variable in enumerate(model.trainable)}
+        self._tracked: dict[Cell, list[int]] = {}  # The indices refer to `cell.weights`.
         for rule in model.rules:
-            for cell, width in rule_cells(rule):
-                self._add(cell, width, rule.operation)
-                if cell in self._learned and model.clock.steps_per_hop(rule.call.timing) > 1:
+            for cell, input_width in rule_cells(rule):
+                self._track_cell(cell, input_width, rule.operation)
+                if cell in self._tracked and model.clock.steps_per_hop(rule.call.timing) > 1:
                     raise ValueError(
                         f"SnAp1 takes one step at a time, but {rule.call} comes before a "
                         "stride, and takes several. Use RTRL or `rb.BPTT(truncate=k)`."
                     )
 
-    def block_size(self, steps: int) -> int:
-        return 1
+    def block_size(self, window_length: int) -> int:
+        return 1  # The approximation is made anew at each time step.
 
-    def advance(self, influence: Tensors, block: Block, steps: list[Transition]) -> Advanced:
-        steps = [t for t in steps if t.cell in self._learned]
-        counts = [len(self._learned[t.cell]) * len(t.before) for t in steps]
-        after: Tensors = []
-        kept = []
-        for step, flat in zip(steps, partition(influence, counts), strict=True):
-            learned = self._learned[step.cell]
-            traces = partition(flat, [len(step.before)] * len(learned))
-            jacobians = _unitwise_jacobians(step, learned)
-            by_state, by_weights = map_tensors(lambda x: tf.cast(x, self.dtype), jacobians)
-            for w, trace in enumerate(traces):
-                for row, immediate in zip(by_state, by_weights, strict=True):
-                    carried = [j[:, None] * m for j, m in zip(row, trace, strict=True)]
-                    after.append(tf.add_n(carried) + tf.reshape(immediate[w], tf.shape(trace[0])))
-            kept.append((tf.stack(by_state), [step.cell.weights[i] for i in learned], traces))
+    def advance(
+        self, influence: Tensors, block: Block, transitions: list[Transition]
+    ) -> InfluenceUpdate:
+        transitions = [t for t in transitions if t.cell in self._tracked]
+        trace_counts = [len(self._tracked[t.cell]) * len(t.before) for t in transitions]
+        by_transition = zip(transitions, partition(influence, trace_counts), strict=True)
 
-        def pull(d_steps: list[State]) -> dict[int, tf.Tensor]:
-            gradients: dict[int, tf.Tensor] = {}
-            for d_after, (by_state, variables, traces) in zip(d_steps, kept, strict=True):
-                d_before = tf.einsum("pbn,pqbn->qbn", tf.cast(d_after, self.dtype), by_state)
-                for variable, trace in zip(variables, traces, strict=True):
-                    parts = [d_before[q][:, None] * m for q, m in enumerate(trace)]
-                    total = tf.reshape(tf.reduce_sum(tf.add_n(parts), axis=0), variable.shape)
-                    place = self._places[id(variable)]
-                    gradients[place] = gradients.get(place, 0) + tf.cast(total, variable.dtype)
-            return gradients
+        next_influence: Tensors = []
+        pasts: list[_CellPast] = []
+        for transition, flat_traces in by_transition:
+            tracked = self._tracked[transition.cell]
+            traces = partition(flat_traces, [len(transition.before)] * len(tracked))
+            jacobians = _unit_jacobians(transition, tracked)
+            jacobians = map_tensors(lambda x: tf.cast(x, self.dtype), jacobians)
+            next_influence += _advance_traces(traces, jacobians)
+            variables = [transition.cell.weights[i] for i in tracked]
+            pasts.append(_CellPast(tf.stack(jacobians.by_state), variables, traces))
 
-        return after, [step.after for step in steps], pull
+        # The loss is differentiated by each cell's new state. From there the gradient goes back
+        # one time step within each unit, and not through the other units.
+        new_states = [transition.after for transition in transitions]
+        return InfluenceUpdate(next_influence, new_states, partial(self._past_gradients, pasts))
 
-    def _add(self, cell: Cell, width: int, layer: Recurrent) -> None:
-        learned = [i for i, variable in enumerate(cell.weights) if id(variable) in self._places]
-        if not learned or effective_recurrence_kind(cell, width) == "none":
+    def _past_gradients(self, pasts: list[_CellPast], by_states: list[State]) -> GradientsByIndex:
+        """Turn the loss's gradient by each cell's new state into gradients by the weights."""
+        gradients: GradientsByIndex = {}
+        for by_new_state, past in zip(by_states, pasts, strict=True):
+            by_new_state = tf.cast(by_new_state, self.dtype)
+            by_old_state = tf.einsum("pbn,pqbn->qbn", by_new_state, past.by_state)
+            for variable, traces in zip(past.variables, past.traces, strict=True):
+                terms = [by_old_state[q][:, None] * trace for q, trace in enumerate(traces)]
+                gradient = tf.reshape(tf.reduce_sum(tf.add_n(terms), axis=0), variable.shape)
+                index = self._trainable_index[id(variable)]
+                gradients[index] = gradients.get(index, 0) + tf.cast(gradient, variable.dtype)
+        return gradients
+
+    def _track_cell(self, cell: Cell, input_width: int, layer: Recurrent) -> None:
+        """Add the traces of one call of a cell, if it has a recurrence and trainable weights."""
+        trainable = [i for i, v in enumerate(cell.weights) if id(v) in self._trainable_index]
+        if not trainable or effective_recurrence_kind(cell, input_width) == "none":
             return
         if cell.recurrence_kind == "elementwise":
-            map_weights_to_units(cell, width)  # A false claim is refused.
-        if (
-            traced := _compat.call_eagerly(lambda: _unitwise_weights(cell, learned, width))
-        ) is None:
-            parts = _compat.sublayers(layer, include_self=True)
-            owner = next(x for x in parts if getattr(x, "cell", None) is unwrap_cell(cell))
+            map_weights_to_units(cell, input_width)  # It raises if the declaration is false.
+
+        tracked = _compat.call_eagerly(lambda: _find_tracked_weights(cell, trainable, input_width))
+        if tracked is None:
+            layers = _compat.sublayers(layer, include_self=True)
+            owner = next(x for x in layers if getattr(x, "cell", None) is unwrap_cell(cell))
             raise ValueError(
                 "SnAp1 needs each weight to reach one unit in a step, and units to meet only in "
                 f"`weights.dot`. In {_checks.describe(owner)} they mix otherwise, as they do with "
                 "`layer_norm`, `reset_after=False`, a StackedCell, a closed NARX loop or a cell "
                 "written for Keras. Use RTRL or `rb.BPTT(truncate=k)`."
             )
-        self._learned[cell], (units, *_) = traced, get_state_sizes(cell)
-        for i in traced:
-            self.shapes += [(math.prod(cell.weights[i].shape) // units, units)] * len(
-                get_state_sizes(cell)
-            )
+        self._tracked[cell] = tracked
+        state_sizes = get_state_sizes(cell)
+        units = state_sizes[0]
+        for i in tracked:
+            entries_per_unit = math.prod(cell.weights[i].shape) // units
+            self.shapes += [(entries_per_unit, units)] * len(state_sizes)
 
 
-def _unitwise_jacobians(step: Transition, learned: list[int]) -> tuple[list[State], list[Values]]:
-    """For each row and piece of the new state, each unit's derivative by its own old state and
-    by its own weights.
+def _advance_traces(traces: list[Tensors], jacobians: _UnitJacobians) -> Tensors:
+    """Return a cell's next traces as a flat list: `M' = J M + D` within each unit."""
+    next_traces = []
+    for w, weight_traces in enumerate(traces):
+        for by_state, by_weights in zip(jacobians.by_state, jacobians.by_weights, strict=True):
+            carried = [j[:, None] * m for j, m in zip(by_state, weight_traces, strict=True)]
+            immediate = tf.reshape(by_weights[w], tf.shape(weight_traces[0]))
+            next_traces.append(tf.add_n(carried) + immediate)
+    return next_traces
 
-    With every product differentiated along its diagonals only, the units are independent, so one
-    backward pass from a cotangent of ones gives them all.
+
+def _unit_jacobians(transition: Transition, tracked: list[int]) -> _UnitJacobians:
+    """Return the unit-wise derivatives of a transition of one time step.
+
+    With every product differentiated along its diagonals only, the units are independent. So one
+    backward pass from a cotangent of ones gives the derivatives of them all.
     """
-    weights = step.weights
-    sources = [weights.values[i] for i in learned]
+    weights = transition.weights
+    tracked_values = [weights.values[i] for i in tracked]
+    state_count = len(transition.before)
 
-    def example(flat: Tensors) -> tuple[list[State], list[Values]]:
-        x, valid, *rest = (row[None] for row in flat)
-        before, draws = rest[: len(step.before)], rest[len(step.before) :]
-        own = dict(zip(weights.noise_samples, draws, strict=True))
-        bound = replace(weights, noise_samples=own, product=partial(_diagonal_product, weights))
+    def for_batch_element(arguments: Tensors) -> tuple[list[State], list[Values]]:
+        x, valid, *rest = [argument[None] for argument in arguments]
+        state = rest[:state_count]
+        noise_samples = dict(zip(weights.noise_samples, rest[state_count:], strict=True))
+        diagonal_weights = replace(
+            weights, noise_samples=noise_samples, product=partial(_diagonal_product, weights)
+        )
+        sources = state, tracked_values
         with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
-            tape.watch((before, sources))
-            _, after = run_step(step.cell, bound, x, before, valid)
-        both = [
-            densify_gradients(tape.gradient(p, (before, sources)), (before, sources)) for p in after
-        ]
-        return [[d[0] for d in d_before] for d_before, _ in both], [d for _, d in both]
+            tape.watch(sources)
+            _, next_state = run_step(transition.cell, diagonal_weights, x, state, valid)
 
-    x, valid = step.x[:, 0], masks.materialize(step.valid, step.x)[:, 0]
-    return vectorized_map(example, [x, valid, *step.before, *weights.noise_samples.values()])
+        all_by_state, all_by_weights = [], []
+        for tensor in next_state:
+            by_state, by_weights = densify_gradients(tape.gradient(tensor, sources), sources)
+            all_by_state.append([derivative[0] for derivative in by_state])
+            all_by_weights.append(by_weights)
+        return all_by_state, all_by_weights
+
+    x = transition.x[:, 0]
+    valid = masks.materialize(transition.valid, transition.x)[:, 0]
+    arguments = [x, valid, *transition.before, *weights.noise_samples.values()]
+    return _UnitJacobians(*vectorized_map(for_batch_element, arguments))
 
 
 def _diagonal_product(
-    weights: Weights, x: tf.Tensor, matrix: WeightSlice, plus: tf.Tensor
+    weights: Weights, x: tf.Tensor, weight_slice: WeightSlice, plus: tf.Tensor | None
 ) -> tf.Tensor:
-    value = matrix.read(weights.values)
-    units, columns = value.shape
-    product = affine(tf.stop_gradient(x), value, plus)
-    if columns % units:
+    """Return `x @ matrix + plus`, whose gradient by `x` keeps only the diagonal of each gate."""
+    matrix = weight_slice.read(weights.values)
+    units, columns = matrix.shape
+    product = affine(tf.stop_gradient(x), matrix, plus)
+    if columns % units:  # Then `x` is not the state, and needs no gradient.
         return product
-    diagonals = [j % units * columns + j for j in range(columns)]
-    own = tf.stop_gradient(tf.gather(tf.reshape(value, [-1]), diagonals))
-    return product + tf.concat([x - tf.stop_gradient(x)] * (columns // units), axis=1) * own
+    flat_indices = [column % units * columns + column for column in range(columns)]
+    diagonals = tf.stop_gradient(tf.gather(tf.reshape(matrix, [-1]), flat_indices))
+    zero_with_gradient = x - tf.stop_gradient(x)
+    return product + tf.concat([zero_with_gradient] * (columns // units), axis=1) * diagonals
 
 
-def _unitwise_weights(cell: Cell, learned: list[int], width: int) -> list[int] | None:
-    """The weights to trace, if at random values the shortcut agrees with the tape."""
-    if (
-        isinstance(cell, KerasCellAdapter) and cell.output_index is None
-    ):  # Its output passes the state by.
-        return None
-    units, generator = get_state_sizes(cell)[0], np.random.default_rng(0)
+def _find_tracked_weights(cell: Cell, trainable: list[int], input_width: int) -> list[int] | None:
+    """Return which of a cell's trainable weights need traces, or None if SnAp-1 does not apply.
 
-    def random(*shape: int) -> tf.Tensor:
+    It applies if, at random values, the unit-wise derivatives agree with those of a plain tape.
+    """
+    if isinstance(cell, KerasCellAdapter) and cell.output_index is None:
+        return None  # Its output bypasses the state.
+    generator = np.random.default_rng(0)
+
+    def random_tensor(*shape: int) -> tf.Tensor:
         scale = 1 / math.sqrt(shape[0]) if shape else 1
         return tf.cast(generator.uniform(-scale, scale, shape), cell.compute_dtype)
 
-    weights = Weights(cell.weights, [random(*v.shape) for v in cell.weights], {})
-    x, before = random(1, width), [random(1, size) for size in get_state_sizes(cell)]
+    state_sizes = get_state_sizes(cell)
+    weights = Weights(cell.weights, [random_tensor(*v.shape) for v in cell.weights], {})
+    x = random_tensor(1, input_width)
+    state = [random_tensor(1, size) for size in state_sizes]
     with tf.GradientTape(persistent=True) as tape:
-        tape.watch((before, [weights.values[i] for i in learned]))
-        _, after = run_step(cell, weights, x, before)
-    if output_state_index(cell) is None:  # The read-out's own weights have no past.
-        learned = [i for i in learned if tape.gradient(after, weights.values[i]) is not None]
-    shapes = [cell.weights[i].shape for i in learned]
-    if set(get_state_sizes(cell)) != {units} or not all(s and s[-1] % units == 0 for s in shapes):
+        tape.watch((state, [weights.values[i] for i in trainable]))
+        _, next_state = run_step(cell, weights, x, state)
+
+    tracked = trainable
+    if output_state_index(cell) is None:  # The weights of a read-out do not affect the state.
+        tracked = [i for i in trainable if tape.gradient(next_state, weights.values[i]) is not None]
+    units = state_sizes[0]
+    shapes = [cell.weights[i].shape for i in tracked]
+    has_unit_columns = all(shape and shape[-1] % units == 0 for shape in shapes)
+    if set(state_sizes) != {units} or not has_unit_columns:
         return None
-    sources = (before, [weights.values[i] for i in learned])
-    step = Transition(cell, weights, x[:, None], tf.ones((1, 1), tf.bool), before, after)
-    for piece, by_state, by_weights in zip(after, *_unitwise_jacobians(step, learned), strict=True):
-        for unit in range(min(units, 4)):
-            own = tf.one_hot([unit], units, dtype=piece.dtype)
-            d_before, d_weights = densify_gradients(tape.gradient(piece, sources, own), sources)
-            exact = [d * own for d in d_before] + d_weights
-            for a, b in zip(exact, by_state + by_weights, strict=True):
-                error = tf.abs(tf.reshape(a, [-1, units]) - tf.reshape(b, [-1, units]) * own)
-                if not float(tf.reduce_max(error)) <= (1e-5 if x.dtype.size >= 4 else 2e-2):
-                    return None
-    return learned
+    transition = Transition(cell, weights, x[:, None], tf.ones((1, 1), tf.bool), state, next_state)
+    return tracked if _agrees_with_tape(transition, tracked, tape) else None
+
+
+def _agrees_with_tape(transition: Transition, tracked: list[int], tape: tf.GradientTape) -> bool:
+    """Return whether `_unit_jacobians` is exact for the first few units of a taped transition."""
+    units = transition.before[0].shape[1]
+    tolerance = _TOLERANCE if transition.x.dtype.size >= 4 else _HALF_PRECISION_TOLERANCE
+    sources = transition.before, [transition.weights.values[i] for i in tracked]
+    jacobians = _unit_jacobians(transition, tracked)
+    for p, tensor in enumerate(transition.after):
+        unit_wise = jacobians.by_state[p] + jacobians.by_weights[p]
+        for unit in range(min(units, _VERIFIED_UNITS)):
+            one_hot = tf.one_hot([unit], units, dtype=tensor.dtype)
+            by_sources = tape.gradient(tensor, sources, one_hot)
+            by_state, by_weights = densify_gradients(by_sources, sources)
+            # A unit may read the others' old state, which SnAp-1 ignores, but not their weights.
+            exact = [derivative * one_hot for derivative in by_state] + by_weights
+            for expected, actual in zip(exact, unit_wise, strict=True):
+                expected = tf.reshape(expected, [-1, units])
+                actual = tf.reshape(actual, [-1, units]) * one_hot
+                if not float(tf.reduce_max(tf.abs(expected - actual))) <= tolerance:
+                    return False
+    return True

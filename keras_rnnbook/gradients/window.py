@@ -1,16 +1,20 @@
-"""The gradient of a window of steps, from the state and the influence that enter it.
+"""The gradient of the loss over one window of time steps.
 
-Truncated BPTT, RTRL and SnAp-1 all differentiate one block of steps by the tape. They differ in
-the `Influence` that stands for the steps before the block.
+A window is the time steps between two updates of the weights. It is cut into one or more blocks.
+For each block, a gradient tape differentiates the loss, and the `Influence` adds what the time
+steps before the block contribute. Truncated BPTT, RTRL and SnAp-1 differ only in that influence.
+
+Here the time axis counts hops, which are time steps unless the model has a stride.
 """
 
+import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
 from keras_rnnbook import _compat
-from keras_rnnbook._types import Mask, State, Tensors
+from keras_rnnbook._types import Mask, State, Tensors, Values
 from keras_rnnbook.engines import Transition
 from keras_rnnbook.gradients.influence import Block, Influence
 from keras_rnnbook.gradients.pure import PureModel
@@ -27,90 +31,184 @@ from keras_rnnbook.ops import (
 
 
 class Carry(NamedTuple):
+    """What passes from one window to the next, besides the weights.
+
+    Attributes:
+        state: The model's state, as `(batch, size)` tensors.
+        influence: The derivative of that state by the weights, as `(batch, ...)` tensors. It is
+            empty under truncated BPTT.
+    """
+
     state: State
     influence: Tensors
 
 
 class LossSum(NamedTuple):
-    """A loss before its division, so that it adds up over time and over replicas."""
+    """A loss before it is divided into a mean. In this form it adds up over time and replicas.
+
+    Attributes:
+        total: The scalar sum of the loss over the targets that count.
+        count: The scalar number of those targets.
+    """
 
     total: tf.Tensor
     count: tf.Tensor
 
 
 class GradientSums(NamedTuple):
-    """Kept apart for each part of the loss, whose divisor is known only at the end."""
+    """The losses and their gradients, summed over some time steps.
+
+    The whole loss has several parts: the compiled losses, and then the activity penalties. Each has
+    its own divisor, which is known only when all time steps are in, so their sums are kept apart.
+
+    Attributes:
+        gradients: `gradients[p][w]` is the gradient of part `p`'s total by trainable weight `w`.
+        loss_sums: The sum of each part.
+        statistics: The change in each of the model's `moving_statistics`.
+    """
 
     gradients: list[Tensors]
-    scores: list[LossSum]
-    statistics: Sequence[tf.Tensor] = ()  # how far the model's moving ones have moved
+    loss_sums: list[LossSum]
+    statistics: Sequence[tf.Tensor] = ()
+
+
+class WindowResult(NamedTuple):
+    """The result of differentiating a window, or one block of it.
+
+    Attributes:
+        carry: The state and the influence after the last time step.
+        sums: The losses and gradients.
+        outputs: The model's outputs, each `(batch, time, ...)`, as `fold_outputs` gives them.
+        masks: The mask of each output, or None if it has none.
+    """
+
+    carry: Carry
+    sums: GradientSums
+    outputs: Tensors
+    masks: list[Mask]
 
 
 class WindowGradient(NamedTuple):
+    """A pure function that runs a model over a window and differentiates the loss.
+
+    Attributes:
+        model: The model.
+        influence: The gradient method's way to account for earlier time steps.
+        compute_loss_sums: Returns the sum of each part of the loss, from a forward pass and the
+            batch that holds its targets.
+        part_count: The number of those parts.
+    """
+
     model: PureModel
     influence: Influence
-    score: Callable[[ChunkResult, Batch], list[LossSum]]
-    parts: int  # of the loss
-
-    def zeros(self) -> GradientSums:
-        zero, parts = tf.zeros((), self.model.dtype), range(self.parts)
-        gradients = [[tf.zeros(v.shape, v.dtype) for v in self.model.trainable] for _ in parts]
-        statistics = [tf.zeros(v.shape, v.dtype) for v in self.model.statistics]
-        return GradientSums(gradients, [LossSum(zero, zero) for _ in parts], statistics)
+    compute_loss_sums: Callable[[ChunkResult, Batch], list[LossSum]]
+    part_count: int
 
     def __call__(
-        self, start: Block, influence: Tensors, length: tf.Tensor, scale: tf.Tensor
-    ) -> tuple[Carry, GradientSums, Tensors, list[Mask]]:
-        """Takes the first `length` steps of a window, with the gradients times `scale`.
+        self,
+        weights: Values,
+        carry: Carry,
+        window: Batch,
+        length: tf.Tensor | int,
+        continues: tf.Tensor | bool,
+        gradient_scale: tf.Tensor,
+    ) -> WindowResult:
+        """Differentiate the loss of one window.
 
-        Also returns the outputs, all with a time axis, and their masks.
+        Args:
+            weights: The values of all the model's weights.
+            carry: The state and the influence before the window.
+            window: The inputs, masks, noise and targets, each `(batch, time, ...)`. The size of
+                the time axis is static.
+            length: The number of hops that hold data. The later ones must be masked.
+            continues: Whether the sequence goes on after this window.
+            gradient_scale: A scalar by which all gradients are multiplied.
         """
-        (values, state, window, continued), signals = start, self.model.graph.outputs
-        steps, count = window.mask.shape[1], len(signals)
-        size, own = self.influence.block_size(steps), [None] * count
+        window_length = window.mask.shape[1]
+        block_size = self.influence.block_size(window_length)
+        output_count = len(self.model.graph.outputs)
+        has_mask: list[bool] = []  # It is filled in when the loop's body is traced.
 
-        def body(before: tuple[Carry, GradientSums], row: tuple[Batch, tf.Tensor]) -> Any:
-            (carry, earlier), (batch, end) = before, row
-            needed = continued is True or tf.logical_or(continued, end < length)
-            block = Block(values, carry.state, batch, needed)
-            carry, sums, outputs = self._block(block, carry.influence, scale)
-            outputs = self.model.fold_outputs(outputs, size)
-            own[:] = map(_compat.get_mask, outputs)
-            return (carry, add_nested(earlier, sums)), outputs + list(
-                map(masks.materialize, own, outputs)
-            )
+        def run_block(
+            before: tuple[Carry, GradientSums], batch_and_end: tuple[Batch, tf.Tensor]
+        ) -> tuple[tuple[Carry, GradientSums], Tensors]:
+            carry, earlier_sums = before
+            batch, end = batch_and_end
+            # A Python True lets the influence leave the condition out of the graph.
+            influence_needed = continues is True or tf.logical_or(continues, end < length)
+            block = Block(weights, carry.state, batch, influence_needed)
+            result = self._differentiate_block(block, carry.influence, gradient_scale)
+            # A loop cannot stack None, so a missing mask is spelled out, and dropped afterwards.
+            has_mask[:] = [mask is not None for mask in result.masks]
+            full_masks = list(map(masks.materialize, result.masks, result.outputs))
+            after = result.carry, add_nested(earlier_sums, result.sums)
+            return after, result.outputs + full_masks
 
-        loop = Carry(state, influence), self.zeros()
-        if steps == size:
-            loop, flat = body(loop, (window, size))
+        start = carry, self.zero_sums()
+        if block_size == window_length:
+            (carry, sums), results = run_block(start, (window, block_size))
         else:
-            padded = window.pad_steps(-(-steps // size) * size)
-            rows = padded.map(lambda x: split_time(x, size)), tf.range(size, steps + size, size)
-            dtypes = [y.dtype for y in signals] + [tf.bool] * count
-            # A GPU needs to know the number of trips, so it runs the masked blocks too.
-            blocks = None if device.has_gpu() else (length + size - 1) // size
-            loop, flat = scan(body, loop, rows, dtypes, length=blocks)
-            flat = [join_time(x)[:, :steps] for x in flat]
-        valid = [None if m is None else whole for m, whole in zip(own, flat[count:], strict=True)]
-        return *loop, flat[:count], valid
-
-    def _block(
-        self, block: Block, past: Tensors, scale: tf.Tensor
-    ) -> tuple[Carry, GradientSums, Tensors]:
-        (values, state, batch, _), transitions = block, list[Transition]()
-        weights = self.model.select_trainable(values)
-        with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
-            tape.watch((weights, state))
-            computed = self.model.apply(values, batch, state, transitions=transitions)
-            scores = self.score(computed, batch)
-        block = block._replace(batch=Batch(batch.inputs, batch.masks, batch.noise))
-        influence, states, pull = self.influence.advance(past, block, transitions)
-        gradients, sources = [], (weights, states)
-        for score in scores:
-            direct, d_states = densify_gradients(
-                tape.gradient(score.total, sources, scale), sources
+            padded_length = math.ceil(window_length / block_size) * block_size
+            blocks = window.pad_steps(padded_length).map(lambda x: split_time(x, block_size))
+            block_ends = tf.range(block_size, window_length + block_size, block_size)
+            dtypes = [y.dtype for y in self.model.graph.outputs] + [tf.bool] * output_count
+            # A GPU is faster if it knows the number of iterations, so it runs masked blocks too.
+            block_count = None if device.has_gpu() else (length + block_size - 1) // block_size
+            (carry, sums), stacked = scan(
+                run_block, start, (blocks, block_ends), dtypes, length=block_count
             )
-            earlier = pull(d_states)
-            gradients.append([d + earlier.get(i, 0) for i, d in enumerate(direct)])
-        sums = GradientSums(gradients, scores, list(computed.statistics))
-        return Carry(computed.state, influence), sums, computed.outputs
+            results = [join_time(x)[:, :window_length] for x in stacked]
+
+        outputs = results[:output_count]
+        output_masks = drop_filler_masks(results[output_count:], has_mask)
+        return WindowResult(carry, sums, outputs, output_masks)
+
+    def zero_sums(self) -> GradientSums:
+        """Return the sums over no time steps."""
+        zero = tf.zeros((), self.model.dtype)
+
+        def zeros_like(variables: Tensors) -> Tensors:
+            return [tf.zeros(variable.shape, variable.dtype) for variable in variables]
+
+        return GradientSums(
+            gradients=[zeros_like(self.model.trainable) for _ in range(self.part_count)],
+            loss_sums=[LossSum(zero, zero) for _ in range(self.part_count)],
+            statistics=zeros_like(self.model.moving_statistics),
+        )
+
+    def _differentiate_block(
+        self, block: Block, influence: Tensors, gradient_scale: tf.Tensor
+    ) -> WindowResult:
+        """Run one block under a tape, and add the gradient that comes through the influence."""
+        batch = block.batch
+        trainable = self.model.select_trainable(block.weights)
+        transitions: list[Transition] = []  # The forward pass appends one for each cell.
+        with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
+            tape.watch((trainable, block.state))
+            forward = self.model.apply(block.weights, batch, block.state, transitions=transitions)
+            loss_sums = self.compute_loss_sums(forward, batch)
+
+        # The influence depends on the inputs alone, and not on the targets.
+        inputs_only = block._replace(batch=Batch(batch.inputs, batch.masks, batch.noise))
+        update = self.influence.advance(influence, inputs_only, transitions)
+
+        sources = trainable, update.states
+        gradients = []
+        for loss_sum in loss_sums:
+            by_sources = tape.gradient(loss_sum.total, sources, gradient_scale)
+            within_block, by_states = densify_gradients(by_sources, sources)
+            from_past = update.past_gradients(by_states)
+            gradients.append([g + from_past.get(i, 0) for i, g in enumerate(within_block)])
+
+        outputs = self.model.fold_outputs(forward.outputs, batch.mask.shape[1])
+        return WindowResult(
+            carry=Carry(forward.state, update.influence),
+            sums=GradientSums(gradients, loss_sums, list(forward.statistics)),
+            outputs=outputs,
+            masks=[_compat.get_mask(y) for y in outputs],
+        )
+
+
+def drop_filler_masks(full_masks: Tensors, has_mask: list[bool]) -> list[Mask]:
+    """Return the masks, with None for each that was spelled out only to pass through a loop."""
+    return [mask if real else None for mask, real in zip(full_masks, has_mask, strict=True)]

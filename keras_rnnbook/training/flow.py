@@ -1,7 +1,8 @@
-"""How far back a model's gradients reach."""
+"""Measures how far back in time a model's gradients reach."""
 
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING
 
 import keras
 import numpy as np
@@ -19,24 +20,40 @@ from keras_rnnbook.ops import (
     split_time,
     swap_batch_time,
 )
+from keras_rnnbook.training.objective import Objective
 from keras_rnnbook.training.targets import build_objective, read_targets
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 
 @dataclass(frozen=True)
 class GradientFlow:
-    """What `rb.gradient_flow` returns.
+    """The size of the gradient against the lag, as `rb.gradient_flow` returns it.
 
     Attributes:
-        lags: `t - k`, from 1.
-        norms: For each piece of state, `‖∂L_t/∂state_k‖` at those lags, as a mean over rows.
+        lags: The lags `t - k`, from 1, of shape `(lags,)`.
+        norms: For the name of each state tensor, `‖∂L_t/∂state_k‖` at those lags, of shape
+            `(lags,)`. Each is a mean over the batch.
     """
 
     lags: np.ndarray
     norms: dict[str, np.ndarray]
 
-    def plot(self, ax: Any = None) -> Any:
-        """Draws the norms on a logarithmic scale, and returns the Matplotlib axes."""
-        ax = ax or _checks.import_pyplot().subplots()[1]
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """Draw the norms against the lag, on a logarithmic scale.
+
+        Args:
+            ax: The Matplotlib axes to draw on. None makes a new figure.
+
+        Returns:
+            The axes.
+
+        Raises:
+            ImportError: If a new figure is needed, and Matplotlib is not installed.
+        """
+        if ax is None:
+            _, ax = _checks.import_pyplot().subplots()
         for name, norms in self.norms.items():
             ax.semilogy(self.lags, norms, label=name)
         ax.set(xlabel="lag $t - k$", ylabel=r"$\Vert \partial L_t / \partial h_k \Vert$")
@@ -45,13 +62,22 @@ class GradientFlow:
 
 
 def gradient_flow(model: keras.Model, x: Data, y: Data, max_lag: int | None = None) -> GradientFlow:
-    """Measures `‖∂L_t/∂h_k‖` against the lag, to show vanishing and exploding gradients.
+    """Measure `‖∂L_t/∂h_k‖` against the lag, to show vanishing and exploding gradients.
 
-    `L_t` is a row's compiled loss at its last valid step, and lags count valid hops.
+    `L_t` is a sequence's compiled loss at its last valid time step, and lags count valid hops.
 
     Args:
         model: A compiled causal model.
-        x, y: One batch, `(batch, time, ...)`, as for `fit`.
+        x: One batch of inputs, `(batch, time, ...)`, as for `fit`.
+        y: Its targets, `(batch, time, ...)`, or `(batch, ...)` for an output without a time axis.
+        max_lag: The largest lag to report. None reports all that the sequences have.
+
+    Returns:
+        The lags, and the norms at them for each state tensor, all of shape `(lags,)`.
+
+    Raises:
+        ValueError: If the model is not compiled, is not causal or has no state, if its loss does
+            not split over time, or if the data do not suit it.
 
     >>> model = rb.Sequential([keras.Input((None, 3)), rb.layers.SRN(1, name="srn")])
     >>> model.compile("adam", "mse")
@@ -60,47 +86,62 @@ def gradient_flow(model: keras.Model, x: Data, y: Data, max_lag: int | None = No
     """
     pure = PureModel(model, "`gradient_flow`", training=False).require_one_phase()
     max_lag = _checks.optional_integer("max_lag", max_lag)
-    batch, objective = reading.read_finite_batch(pure, x), build_objective(model, pure)
+    batch = reading.read_finite_batch(pure, x)
+    objective = build_objective(model, pure)
     batch = read_targets(objective, batch, y, Runner(pure).last_steps(batch))
-
-    def measure(batch: Batch) -> tuple[Tensors, tf.Tensor, tf.Tensor]:
-        values, zeros = pure.read_weights(), pure.initial_state(batch.mask.shape[0])
-        valid, last = pure.valid_steps(batch), pure.last_steps(batch)
-        targets = [masks.select(last, y, np.nan) for y in batch.targets]
-        steps = batch._replace(targets=targets, last_steps=[last]).map(lambda x: split_time(x, 1))
-
-        def forward(state: State, step: Batch) -> tuple[State, State]:
-            return pure.apply(values, step, state).state, state
-
-        def backward(d_after: State, at: tuple[State, Batch]) -> tuple[State, Tensors]:
-            state, step = at
-            with tf.GradientTape() as tape:
-                tape.watch(state)
-                computed = pure.apply(values, step, state)
-                scores = zip(objective.scores(computed, step), objective.terms, strict=False)
-                losses = [score.total * term.weight for score, term in scores]
-            seeds = [*map(tf.ones_like, losses), *d_after]
-            d_before = densify_gradients(
-                tape.gradient([*losses, *computed.state], state, seeds), state
-            )
-            return d_before, [tf.norm(tf.cast(d, tf.float64), axis=1) for d in d_before]
-
-        _, states = scan(forward, zeros, steps, [piece.dtype for piece in zeros])
-        _, norms = scan(backward, zeros, (states, steps), [tf.float64] * len(zeros), reverse=True)
-        lags = masks.lengths(valid)[:, None] - masks.cumulative_lengths(valid) + 1
-        # The state before a row's first step is no state of its own.
-        return (
-            map_tensors(swap_batch_time, norms),
-            lags,
-            valid & (masks.cumulative_lengths(valid) > 1),
-        )
-
     if not pure.state_specs:
         raise ValueError("Expected a model with a recurrent layer. This one has no state.")
-    norms, lags, kept = map_tensors(np.array, _compat.function(measure)(batch))
-    rows = np.bincount(lags[kept], minlength=1)[1:][:max_lag]
-    means = [np.bincount(lags[kept], n[kept], 1)[1:][:max_lag] / rows for n in norms]
-    names = list(pure.state_specs)[
-        : -1 if pure.clock.latency else None
-    ]  # but the count of the warm-up
-    return GradientFlow(np.arange(1, len(rows) + 1), dict(zip(names, means, strict=False)))
+
+    measure = _compat.function(partial(_gradient_norms, objective))
+    all_norms, lags, counted = map_tensors(np.array, measure(batch))
+
+    def sum_by_lag(values: np.ndarray | None) -> np.ndarray:
+        return np.bincount(lags[counted], values, minlength=1)[1:][:max_lag]
+
+    counts = sum_by_lag(None)
+    names = list(pure.state_specs)
+    if pure.clock.latency:
+        names.pop()  # The last state tensor only counts the hops of the warm-up.
+    means = {
+        name: sum_by_lag(norms[counted]) / counts
+        for name, norms in zip(names, all_norms, strict=False)
+    }
+    return GradientFlow(np.arange(1, len(counts) + 1), means)
+
+
+def _gradient_norms(objective: Objective, batch: Batch) -> tuple[Tensors, tf.Tensor, tf.Tensor]:
+    """Backpropagate the loss at each sequence's last time step through all the earlier ones.
+
+    Returns:
+        For each state tensor, the norm of the gradient by its value before each hop; the lag of
+        that value; and flags for the hops that count. All are `(batch, time)`.
+    """
+    model = objective.model
+    weights = model.read_weights()
+    zeros = model.initial_state(batch.mask.shape[0])
+    valid = model.valid_steps(batch)
+    last = model.last_steps(batch)
+    last_targets = [masks.select(last, y, np.nan) for y in batch.targets]
+    hops = batch._replace(targets=last_targets, last_steps=[last]).map(lambda x: split_time(x, 1))
+
+    def forward(state: State, hop: Batch) -> tuple[State, State]:
+        return model.apply(weights, hop, state).state, state
+
+    def backward(by_next_state: State, state_and_hop: tuple[State, Batch]) -> tuple[State, Tensors]:
+        state, hop = state_and_hop
+        with tf.GradientTape() as tape:
+            tape.watch(state)
+            result = model.apply(weights, hop, state)
+            pairs = zip(objective.compute_loss_sums(result, hop), objective.terms, strict=False)
+            losses = [loss_sum.total * term.weight for loss_sum, term in pairs]
+        cotangents = [*map(tf.ones_like, losses), *by_next_state]
+        by_state = tape.gradient([*losses, *result.state], state, cotangents)
+        by_state = densify_gradients(by_state, state)
+        return by_state, [tf.norm(tf.cast(gradient, tf.float64), axis=1) for gradient in by_state]
+
+    _, states = scan(forward, zeros, hops, [tensor.dtype for tensor in zeros])
+    _, norms = scan(backward, zeros, (states, hops), [tf.float64] * len(zeros), reverse=True)
+    positions = masks.cumulative_lengths(valid)
+    lags = masks.lengths(valid)[:, None] - positions + 1
+    # The zeros before a sequence's first time step are not a state that the model has computed.
+    return map_tensors(swap_batch_time, norms), lags, valid & (positions > 1)

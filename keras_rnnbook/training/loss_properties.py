@@ -1,249 +1,333 @@
-"""Over what a loss or a metric may be split, as found by trying it on made-up numbers."""
+"""Over what a loss may be split, as found by trying it on random numbers.
 
-import inspect
+Padding and missing targets can be left out of a loss only along the lines on which it splits. A
+loss may be any function of the user's, so neither its name nor its class tells that.
+"""
+
 from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
-from operator import and_
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from keras_rnnbook import _checks, _compat, verification
+from keras_rnnbook._types import ArrayLike
+from keras_rnnbook.graph import with_feature_axis
 from keras_rnnbook.ops import accumulation_dtype
 
 Sizes = tuple[int | None, ...]
-_STEPS = 16
-_LONGEST, _VALUES = 2**14, 2**18  # of the row on which a loss shows a warm-up
+
+PROBE_SIZE = 3  # The size that stands in for an unknown one.
+_PROBE_BATCH_SIZE = 2
+_PROBE_LENGTH = 16
+# A loss may ignore the first time steps, as a warm-up. To show that, it gets a sequence with up to
+# this many more time steps, and at most this many values.
+_MAX_EXTRA_STEPS = 2**14
+_MAX_EXTRA_VALUES = 2**18
 
 
 class LossProperties(NamedTuple):
-    shaped: bool = False  # It gives a value for each step,
-    stepwise: bool = False  # which depends on no other step,
-    timeless: bool = False  # nor on the step's number,
-    additive: bool = False  # and is a sum over the step's values.
-    any_length: bool = False  # It takes sequences of any length.
-    by_row: bool = False  # It treats each row alone.
-    pooled: bool = False  # It takes no notice of where one row ends and the next begins.
-    flat: bool = False  # It gives one number, whatever the order and the shape of the values.
-    takes_nan: bool = False  # It has its own way with a missing target.
-    own_length: bool = False  # Its targets need not be as long as the outputs, as in CTC.
+    """What is known of a loss. False means that the property could not be shown.
+
+    Attributes:
+        has_step_values: Before its reduction it gives a value for each time step.
+        stepwise: That value depends on no other time step.
+        time_invariant: Nor does it depend on the position of its time step.
+        additive: That value is a sum over the time step's features.
+        any_length: It takes sequences of any length.
+        splits_by_batch_element: It treats each batch element alone.
+        allows_concatenation: It stays the same if all sequences are joined into one.
+        order_invariant: It gives one number, whatever the order and the shape of the values.
+        handles_nan: It deals with a missing target by itself.
+        unaligned_targets: Its targets need not be as long as the outputs, as in CTC.
+    """
+
+    has_step_values: bool = False
+    stepwise: bool = False
+    time_invariant: bool = False
+    additive: bool = False
+    any_length: bool = False
+    splits_by_batch_element: bool = False
+    allows_concatenation: bool = False
+    order_invariant: bool = False
+    handles_nan: bool = False
+    unaligned_targets: bool = False
 
 
-def values(loss: keras.Loss, y: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
-    """The loss before its reduction."""
+def get_loss_properties(loss: keras.Loss, y: tf.Tensor, y_pred: tf.Tensor) -> LossProperties:
+    """Return the properties of a loss on targets and outputs of these shapes."""
+    dense_types = tf.Tensor | np.ndarray | keras.KerasTensor
+    if not (isinstance(y, dense_types) and isinstance(y_pred, dense_types)):
+        return LossProperties()
+    if not tf.as_dtype(y_pred.dtype).is_floating:
+        return LossProperties()
+    target_shape = tuple(y.shape)
+    output_shape = tuple(y_pred.shape)
+    if len(target_shape) == len(output_shape) - 1 and output_shape[-1] == 1:
+        target_shape += (1,)
+    step_rank = _step_rank(output_shape)
+
+    if len(target_shape) not in (step_rank, step_rank + 1):
+        # A transducer's labels have two axes fewer than its joint output, and give one loss for
+        # each batch element.
+        is_masked = isinstance(y_pred, tf.Tensor) and _compat.get_mask(y_pred) is not None
+        has_labels = is_masked and 1 < len(target_shape) < step_rank
+        is_transducer = has_labels and unreduced_loss(loss, y, y_pred).shape.rank == 1
+        return LossProperties(
+            splits_by_batch_element=is_transducer, unaligned_targets=is_transducer
+        )
+
+    properties = _probe_loss(loss, target_shape, output_shape)
+    if properties is not None:
+        return properties
+    if not isinstance(y_pred, tf.Tensor):
+        return LossProperties()
+    # The loss does not run on random numbers, so the shape of its result has to tell.
+    values = unreduced_loss(loss, restore_feature_axis(y, y_pred), y_pred)
+    per_step = (values.shape.rank or 0) >= step_rank
+    return LossProperties(has_step_values=per_step, stepwise=per_step, time_invariant=per_step)
+
+
+def unreduced_loss(loss: keras.Loss, y: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
+    """Return the values of a loss before its reduction, in float32 or float64."""
     dtype = accumulation_dtype(tf.float64 if loss.dtype == "float64" else y_pred.dtype)
-    y, y_pred = tf.cast(y, dtype), _compat.map_prediction(lambda x: tf.cast(x, dtype), y_pred)
-    plain = loss.call(y, y_pred)
-    if not _checks.is_user_defined(type(loss).__call__):
-        return plain
-    unreduced = _compat.view_of(loss, reduction=None)
-    return _compat.set_mask(tf.cast(unreduced(y, y_pred), dtype), _compat.get_mask(plain))
+    y = tf.cast(y, dtype)
+    y_pred = _compat.map_prediction(lambda x: tf.cast(x, dtype), y_pred)
+    values = loss.call(y, y_pred)
+    if not _overrides_dunder_call(loss):
+        return values
+    without_reduction = _compat.view_of(loss, reduction=None)
+    overridden_values = tf.cast(without_reduction(y, y_pred), dtype)
+    return _compat.set_mask(overridden_values, _compat.get_mask(values))
 
 
-def is_users_loss(loss: keras.Loss) -> bool:
-    return _checks.is_user_defined(type(loss)) or _checks.is_user_defined(
-        getattr(loss, "fn", type(loss))
-    )
+def restore_feature_axis(y: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
+    """Give targets the outputs' last axis of size one, without which Keras averages over time."""
+    return with_feature_axis(tf.convert_to_tensor(y), y_pred.shape)
+
+
+def is_user_loss(loss: keras.Loss) -> bool:
+    """Return whether the loss's class, or the function that it wraps, is the user's."""
+    function = getattr(loss, "fn", type(loss))
+    return _checks.is_user_defined(type(loss)) or _checks.is_user_defined(function)
 
 
 def is_mean(loss: keras.Loss) -> bool:
+    """Return whether the loss is reduced to a mean, and not to a sum."""
     return loss.reduction not in ("sum", "none", None)
 
 
-@lru_cache(256)
-def anatomy(loss: keras.Loss, target: Sizes, output: Sizes) -> LossProperties | None:
-    """None if the loss does not run on made-up numbers."""
-
-    sizes: list[tuple[int, int | None]] = [(2, _STEPS), (output[0] or 2, None)]
-
-    def examine() -> LossProperties | None:
-        for rows, steps in sizes:
-            try:
-                with verification.sandbox(None):
-                    found = _examine(loss, target, output, rows, steps, None)
-            except Exception:  # It may need the sizes that it is used on.
-                continue
-            # Many a loss skips targets with such a mark, and divides by the number of the rest.
-            for mark in verification.MISSING_VALUE_MARKERS:
-                with suppress(Exception), verification.sandbox(None):
-                    marked = _examine(loss, target, output, rows, steps, mark)
-                    found = LossProperties(*map(and_, found, marked._replace(takes_nan=True)))
-            return found
-        return None
-
-    return verification.run_isolated(examine)
+def as_column(x: tf.Tensor, rank: int) -> tf.Tensor:
+    """Reshape a vector to `(n,)`, `(n, 1)`, `(1, n, 1)` and so on, whichever has this rank."""
+    if rank <= 1:
+        return tf.reshape(x, [-1])
+    return tf.reshape(x, [1] * (rank - 2) + [-1, 1])
 
 
-def _examine(
-    loss: keras.Loss, target: Sizes, output: Sizes, rows: int, steps: int | None, mark: int | None
-) -> LossProperties:
-    generator, rank = np.random.default_rng(0), max(len(output) - 1, 1)
-
-    def draw(rows: int, steps: int | None) -> list[np.ndarray]:
-        leading = [rows, steps] if steps and rank > 1 else [rows]
-        shapes = [[*leading, *(n or 3 for n in x[len(leading) :])] for x in (target, output)]
-        y, p = (generator.uniform(0.1, 0.9, shape).astype("float32") for shape in shapes)
-        if y.size != p.size:
-            return [y.round(), p]  # class numbers
-        if mark is not None:
-            y[0].flat[::3] = mark
-        return [y, p]
-
-    def each(y: np.ndarray, p: np.ndarray) -> np.ndarray:
-        return np.asarray(values(loss, y, tf.constant(p)))
-
-    def whole(y: np.ndarray, p: np.ndarray, weights: np.ndarray | None = None) -> float:
-        return float(np.sum(loss(tf.constant(y), tf.constant(p), weights)))
-
-    def reduced(x: Any) -> float:
-        return float(np.mean(x) if is_mean(loss) else np.sum(x))
-
-    y, p = draw(rows, steps)
-    own, leading = each(y, p), p.shape[:rank]
-    shaped = own.shape[:rank] == leading
-
-    def is_local() -> bool:
-        """Some steps keep their values among other steps, and among more of them."""
-        at: Any = (0, *(slice(0, n, 2) for n in leading[1:]))
-        others = draw(rows + 1, steps + 1) if steps else draw(rows, steps)
-        others[0][at], others[1][at] = y[at], p[at]
-        return _close(each(*others)[at], own[at])
-
-    def positions() -> tuple[bool, bool]:
-        """Whether a step's value is free of the row's length, and of the step's own number."""
-        if rank == 1:
-            return True, True
-        length, more = p.shape[1], min(_VALUES // p[0, 0].size, _LONGEST)
-        with suppress(Exception):  # It may not take so many steps.
-            order = np.append(np.arange(length), generator.integers(0, length, more))
-            found = each(y[:, order], p[:, order])
-            return _close(found[:, :length], own), _close(found, own[:, order])
-        y_next, p_next, expected = (np.roll(x, 1, axis=1) for x in (y, p, own))
-        return True, _close(each(y_next, p_next), expected)
-
-    def follows_call() -> bool:
-        """An override of `__call__` may do more than change each value."""
-        weights = generator.uniform(0.5, 2, own.shape).astype("float32")
-        mean = weights.mean() if loss.reduction == "mean_with_sample_weight" else 1
-        return _close(whole(y, p, weights), reduced(own * weights) / mean)
-
-    def is_additive() -> bool:
-        some = generator.random(p.shape) < 0.5
-        halves = (each(np.where(kept, y, 1), np.where(kept, p, 1)) for kept in (some, ~some))
-        return _close(sum(halves), own + each(np.ones_like(y), np.ones_like(p)))
-
-    overridden = _checks.is_user_defined(type(loss).__call__)
-    local = shaped and is_local() and (not overridden or _holds(follows_call))
-    stepwise, timeless = positions() if local else (False, False)
-    total, gapped = whole(y, p), y.copy()
-    gapped.flat[0] = np.nan
-
-    def is_by_row() -> bool:
-        """One that has itself reduced over rows may weigh them by their values."""
-        alone = [*map(whole, y[:, None], p[:, None])]
-        return own.shape[:1] == (rows,) and _close(reduced(alone), total)
-
-    def is_pooled() -> bool:
-        return _close(whole(*(x.reshape(1, -1, *x.shape[2:]) for x in (y, p))), total)
-
-    def is_flat() -> bool:
-        order = generator.permutation(p.size)
-        return _close(whole(*(as_column(x.ravel()[order], x.ndim) for x in (y, p))), total)
-
-    return LossProperties(
-        shaped=shaped,
-        stepwise=stepwise,
-        timeless=timeless,
-        any_length=steps is not None,
-        additive=stepwise and y.shape == p.shape and (mark is not None or _holds(is_additive)),
-        by_row=_holds(is_by_row),
-        pooled=_holds(is_pooled),
-        flat=not own.shape and y.shape == p.shape and _holds(is_flat),
-        # Keras's own take none, and TensorFlow would log the attempt.
-        takes_nan=is_users_loss(loss) and _holds(lambda: bool(np.isfinite(whole(gapped, p)))),
-        own_length=not shaped
-        and rank > 1
-        and _holds(lambda: bool(np.isfinite(whole(y[:, :3], p)))),
-    )
+def are_close(a: ArrayLike, b: ArrayLike) -> bool:
+    """Return whether two results have one shape, and are equal up to float32's rounding."""
+    if np.shape(a) != np.shape(b):
+        return False
+    return bool(np.allclose(a, b, rtol=1e-4, atol=1e-6, equal_nan=True))
 
 
-@lru_cache(256)
-def is_elementwise(metric: keras.Metric, width: int) -> bool:
-    """Whether it gives the same if each of a step's values is a step of its own."""
-    y, p = np.random.default_rng(0).uniform(0, 1, (2, 32, width or 3)).astype("float32")
-    y = y.round()
-    return _agree(metric, [(y, p)], [(y.reshape(-1, 1), p.reshape(-1, 1))])
-
-
-def is_stepwise(metric: keras.Metric, target: Sizes, output: Sizes, sums: bool) -> bool:
-    """Whether steps of these shapes may be rows to it; with `sums`, also a few at a time."""
-    generator, leading = np.random.default_rng(0), (4, 7)
-    p, y = (generator.uniform(0.1, 0.9, [*leading, *(n or 3 for n in x)]) for x in (output, target))
-    if y.size != p.size and y.size == np.prod(p.shape[:-1]):
-        right = p.argmax(-1).reshape(y.shape)  # class numbers
-    else:
-        right = p.round() if y.shape == p.shape else y
-    # Some rows are all right and the others nearly, as a count of whole sentences needs.
-    right[2:, 1::3] = (
-        np.roll(right, 1, axis=1)[2:, 1::3] if y.size != p.size else y[2:, 1::3].round()
-    )
-    y, p = right.astype("float32"), p.astype("float32")
-    rows = tuple(x.reshape(-1, *(x.shape[2:] or [1] * (p.ndim == 2))) for x in (y, p))
-    pieces = [tuple(x[at] for x in rows) for at in (np.s_[:5], np.s_[5:])] if sums else [rows]
-    return _agree(metric, [(y, p)], pieces)
-
-
-def heeds_weights(metric: keras.Metric, target: Sizes, output: Sizes) -> bool:
-    """Whether it leaves out a row whose weight is zero."""
-    generator = np.random.default_rng(0)
-    y, p = (generator.uniform(0.1, 0.9, [9, *(n or 3 for n in x)]) for x in (target, output))
-    y, p, kept = y.round().astype("float32"), p.astype("float32"), np.arange(9) % 3 > 0
-    blank = [(x.T * kept).T for x in (y, p)]
-    return _agree(metric, [(y[kept], p[kept])], [(*blank, kept.astype("float32"))])
-
-
-def _agree(metric: keras.Metric, *ways: list[Any]) -> bool:
-    """Whether it comes to one finite result by two series of updates. Its own state stays."""
-
-    def result(updates: list[Any]) -> np.ndarray:
-        if not isinstance(metric, keras.metrics.MeanMetricWrapper):
-            return updated(_fresh(metric), updates)
-        with verification.sandbox(None):  # The function that it wraps may have no config.
-            metric.reset_state()
-            return updated(metric, updates)
-
-    def updated(own: keras.Metric, updates: list[Any]) -> np.ndarray:
-        for update in updates:
-            own.update_state(*map(tf.constant, update))
-        return np.asarray(keras.tree.flatten(own.result()))
-
-    def agree() -> bool:
-        with _compat.inline_functions(False):  # Some metrics vectorise, and would warn.
-            first, second = map(result, ways)
-        return _close(first, second) and bool(np.isfinite(first).all())
-
-    return verification.run_isolated(lambda: _holds(agree))
-
-
-def as_column(x: Any, rank: int) -> tf.Tensor:
-    """A vector's values as steps of one value each, or as rows if the rank has no steps."""
-    return tf.reshape(x, [*[1] * (rank - 2), -1, *[1] * (rank > 1)])
-
-
-def _fresh(metric: keras.Metric) -> keras.Metric:
-    takes_config = inspect.signature(type(metric)).parameters
-    return type(metric).from_config(metric.get_config() if takes_config else {})
-
-
-def _close(a: Any, b: Any) -> bool:
-    return np.shape(a) == np.shape(b) and bool(np.allclose(a, b, 1e-4, 1e-6, equal_nan=True))
-
-
-def _holds(test: Callable[[], bool]) -> bool:
+def passes(test: Callable[[], bool]) -> bool:
+    """Return the result of a test, or False if the user's code does not take its arguments."""
     try:
         return test()
-    except Exception:  # The loss does not take such arguments.
+    except Exception:
         return False
+
+
+def _overrides_dunder_call(loss: keras.Loss) -> bool:
+    return _checks.is_user_defined(type(loss).__call__)
+
+
+def _step_rank(output_shape: Sizes) -> int:
+    """Return the number of axes before the features, which is 2 for `(batch, time, features)`."""
+    return max(len(output_shape) - 1, 1)
+
+
+@lru_cache(256)
+def _probe_loss(
+    loss: keras.Loss, target_shape: Sizes, output_shape: Sizes
+) -> LossProperties | None:
+    """Find the properties of a loss, or return None if it does not run on random numbers."""
+
+    def probe(batch_size: int, length: int | None, marker: int | None) -> LossProperties:
+        with verification.sandbox(None):
+            return _LossProbe(loss, target_shape, output_shape, batch_size, length, marker).run()
+
+    def probe_with_markers(batch_size: int, length: int | None) -> LossProperties:
+        properties = probe(batch_size, length, None)
+        # Many a loss skips the targets that hold a marker, and divides by the number of the rest.
+        # A property counts only if it holds for such targets too.
+        for marker in verification.MISSING_VALUE_MARKERS:
+            with suppress(Exception):
+                marked = probe(batch_size, length, marker)._replace(handles_nan=True)
+                both = [a and b for a, b in zip(properties, marked, strict=True)]
+                properties = LossProperties(*both)
+        return properties
+
+    def probe_any_size() -> LossProperties | None:
+        with suppress(Exception):
+            return probe_with_markers(_PROBE_BATCH_SIZE, _PROBE_LENGTH)
+        with suppress(Exception):  # The loss may need the very sizes that it is used on.
+            return probe_with_markers(output_shape[0] or _PROBE_BATCH_SIZE, None)
+        return None
+
+    return verification.run_isolated(probe_any_size)
+
+
+class _LossProbe:
+    """A loss on one random batch, with a test for each property.
+
+    A `length` of None keeps that of the shapes. A `marker` takes the place of some targets.
+    """
+
+    def __init__(
+        self,
+        loss: keras.Loss,
+        target_shape: Sizes,
+        output_shape: Sizes,
+        batch_size: int,
+        length: int | None,
+        marker: int | None,
+    ) -> None:
+        self._loss = loss
+        self._shapes = target_shape, output_shape
+        self._batch_size = batch_size
+        self._length = length
+        self._marker = marker
+        self._step_rank = _step_rank(output_shape)
+        self._generator = np.random.default_rng(0)
+        self._y, self._y_pred = self._sample(batch_size, length)
+        self._values = self._unreduced(self._y, self._y_pred)
+        self._total = self._reduced(self._y, self._y_pred)
+
+    def run(self) -> LossProperties:
+        """Run all the tests that apply."""
+        rank = self._step_rank
+        has_step_values = self._values.shape[:rank] == self._y_pred.shape[:rank]
+        is_local = has_step_values and self._ignores_other_steps()
+        if is_local and _overrides_dunder_call(self._loss):
+            is_local = passes(self._reduces_as_keras_does)
+        stepwise, time_invariant = (
+            self._ignores_length_and_position() if is_local else (False, False)
+        )
+
+        same_shape = self._y.shape == self._y_pred.shape
+        is_scalar = not self._values.shape
+        is_marked = self._marker is not None  # The run without a marker decides on additivity.
+        return LossProperties(
+            has_step_values=has_step_values,
+            stepwise=stepwise,
+            time_invariant=time_invariant,
+            additive=stepwise and same_shape and (is_marked or passes(self._is_additive)),
+            any_length=self._length is not None,
+            splits_by_batch_element=passes(self._splits_by_batch_element),
+            allows_concatenation=passes(self._allows_concatenation),
+            order_invariant=is_scalar and same_shape and passes(self._is_order_invariant),
+            # No loss of Keras's takes NaN, and TensorFlow would log the attempt.
+            handles_nan=is_user_loss(self._loss) and passes(self._handles_nan),
+            unaligned_targets=not has_step_values
+            and rank > 1
+            and passes(self._takes_short_targets),
+        )
+
+    def _sample(self, batch_size: int, length: int | None) -> tuple[np.ndarray, np.ndarray]:
+        """Return random targets and outputs."""
+        leading = [batch_size, length] if length and self._step_rank > 1 else [batch_size]
+
+        def sample(shape: Sizes) -> np.ndarray:
+            sizes = leading + [size or PROBE_SIZE for size in shape[len(leading) :]]
+            return self._generator.uniform(0.1, 0.9, sizes).astype("float32")
+
+        y, y_pred = map(sample, self._shapes)
+        if y.size != y_pred.size:
+            y = y.round()  # The targets are class ids.
+        elif self._marker is not None:
+            y[0].flat[::3] = self._marker
+        return y, y_pred
+
+    def _unreduced(self, y: np.ndarray, y_pred: np.ndarray) -> np.ndarray:
+        return np.asarray(unreduced_loss(self._loss, y, tf.constant(y_pred)))
+
+    def _reduced(self, y: ArrayLike, y_pred: ArrayLike, weights: np.ndarray | None = None) -> float:
+        return float(np.sum(self._loss(tf.constant(y), tf.constant(y_pred), weights)))
+
+    def _reduce(self, values: np.ndarray | list[float]) -> float:
+        return float(np.mean(values) if is_mean(self._loss) else np.sum(values))
+
+    def _ignores_other_steps(self) -> bool:
+        """Test that some time steps keep their values among other steps, and among more of them."""
+        step_sizes = self._y_pred.shape[1 : self._step_rank]
+        kept: tuple[int | slice, ...] = (0, *(slice(0, size, 2) for size in step_sizes))
+        if self._length:
+            y, y_pred = self._sample(self._batch_size + 1, self._length + 1)
+        else:
+            y, y_pred = self._sample(self._batch_size, None)
+        y[kept] = self._y[kept]
+        y_pred[kept] = self._y_pred[kept]
+        return are_close(self._unreduced(y, y_pred)[kept], self._values[kept])
+
+    def _ignores_length_and_position(self) -> tuple[bool, bool]:
+        """Test that a time step's value depends neither on the length, nor on its position."""
+        if self._step_rank == 1:
+            return True, True
+        y, y_pred, values = self._y, self._y_pred, self._values
+        length = y_pred.shape[1]
+        extra_steps = min(_MAX_EXTRA_VALUES // y_pred[0, 0].size, _MAX_EXTRA_STEPS)
+        with suppress(Exception):  # The loss may not take so many time steps.
+            steps = np.append(np.arange(length), self._generator.integers(0, length, extra_steps))
+            longer = self._unreduced(y[:, steps], y_pred[:, steps])
+            return are_close(longer[:, :length], values), are_close(longer, values[:, steps])
+        rolled = self._unreduced(np.roll(y, 1, axis=1), np.roll(y_pred, 1, axis=1))
+        return True, are_close(rolled, np.roll(values, 1, axis=1))
+
+    def _reduces_as_keras_does(self) -> bool:
+        """Test that an override of `__call__` does no more than change each value."""
+        weights = self._generator.uniform(0.5, 2, self._values.shape).astype("float32")
+        expected = self._reduce(self._values * weights)
+        if self._loss.reduction == "mean_with_sample_weight":
+            expected /= weights.mean()
+        return are_close(self._reduced(self._y, self._y_pred, weights), expected)
+
+    def _is_additive(self) -> bool:
+        """Test that the losses of two halves of the values add up, with ones for the rest."""
+
+        def loss_of(kept: np.ndarray) -> np.ndarray:
+            return self._unreduced(np.where(kept, self._y, 1), np.where(kept, self._y_pred, 1))
+
+        half = self._generator.random(self._y_pred.shape) < 0.5
+        of_ones = loss_of(np.zeros_like(half))
+        return are_close(loss_of(half) + loss_of(~half), self._values + of_ones)
+
+    def _splits_by_batch_element(self) -> bool:
+        # A loss that has itself reduced over the batch may weigh its elements by their values.
+        if self._values.shape[:1] != (self._batch_size,):
+            return False
+        alone = list(map(self._reduced, self._y[:, None], self._y_pred[:, None]))
+        return are_close(self._reduce(alone), self._total)
+
+    def _allows_concatenation(self) -> bool:
+        y = self._y.reshape(1, -1, *self._y.shape[2:])
+        y_pred = self._y_pred.reshape(1, -1, *self._y_pred.shape[2:])
+        return are_close(self._reduced(y, y_pred), self._total)
+
+    def _is_order_invariant(self) -> bool:
+        order = self._generator.permutation(self._y_pred.size)
+        y = as_column(self._y.ravel()[order], self._y.ndim)
+        y_pred = as_column(self._y_pred.ravel()[order], self._y_pred.ndim)
+        return are_close(self._reduced(y, y_pred), self._total)
+
+    def _handles_nan(self) -> bool:
+        y = self._y.copy()
+        y.flat[0] = np.nan
+        return bool(np.isfinite(self._reduced(y, self._y_pred)))
+
+    def _takes_short_targets(self) -> bool:
+        return bool(np.isfinite(self._reduced(self._y[:, :3], self._y_pred)))

@@ -1,7 +1,16 @@
-"""What was set on a model's layers after they were made, which their configs leave out."""
+"""Settings: what was set on a model's layers after they were made, which their configs leave out.
+
+The settings of a layer are a dictionary, which is stored in files. Each key may be absent.
+
+| Key | Value |
+|---|---|
+| "attributes" | The plain attributes that differ from those of a layer made from the config |
+| "variables" | The `trainable` flag of each of the layer's own variables |
+| "trainable" | The layer's own flag, if it differs from its parent's |
+| "parts" | The settings of the layers within it, by the keys of `child_layers` |
+"""
 
 from collections.abc import Callable
-from typing import Any
 
 import keras
 import numpy as np
@@ -10,108 +19,147 @@ import tensorflow as tf
 from keras_rnnbook import _checks, _compat, verification
 from keras_rnnbook._types import Config
 
-_KEY = "keras_rnnbook"
-_LARGEST_BUILT = 1024  # values of a table that `build` has made, and so will make again
+_CONFIG_KEY = "keras_rnnbook"
+# An attribute that a new layer lacks, and that has more values than this, is taken for a table
+# that `build` has made and so will make again.
+_MAX_NEW_ATTRIBUTE_SIZE = 1024
 
 
 def get_settings(layer: keras.Layer) -> Config:
-    """Plain attributes, and what is frozen, for the layer and all within it."""
-    return _settings(layer, None, None)
+    """Return the settings of a layer or a model, with those of all the layers within it."""
+    return _collect_settings(layer, rebuilt=None, parent=None)
 
 
 def restore(layer: keras.Layer, settings: Config) -> None:
+    """Apply the result of `get_settings` to a layer of the same structure."""
     if "trainable" in settings:
         layer.trainable = settings["trainable"]
     for name, value in settings.get("attributes", {}).items():
-        if not name.startswith("_") and _is_plain(value):
+        if not name.startswith("_") and _is_plain(value):  # The file may come from anywhere.
             setattr(layer, name, value)
-    for variable, flag in zip(
-        _compat.direct_variables(layer), settings.get("variables", []), strict=False
-    ):
-        variable.trainable = flag
-    for key, part in child_layers(layer).items():
-        restore(part, settings.get("parts", {}).get(key, {}))
+    flags = settings.get("variables", [])
+    for variable, trainable in zip(_compat.direct_variables(layer), flags, strict=False):
+        variable.trainable = trainable
+    for key, child in child_layers(layer).items():
+        restore(child, settings.get("parts", {}).get(key, {}))
 
 
 def add_to_config(config: Config, model: keras.Model) -> Config:
-    """Adds them to a model's config. Keras passes over an extra key in a layer's entry."""
+    """Add the model's settings and dtype policy to its config, and return that."""
     stored = {"dtype": model.dtype_policy.name, "settings": get_settings(model)}
-    (config.get("layers") or [config])[0][_KEY] = keras.saving.serialize_keras_object(stored)
+    _settings_holder(config)[_CONFIG_KEY] = keras.saving.serialize_keras_object(stored)
     return config
 
 
 def build_with_settings(make: Callable[[Config], keras.Model], config: Config) -> keras.Model:
-    """Makes the model under the dtype policy that it had, and restores its settings."""
-    stored = (config.get("layers") or [config])[0].get(_KEY) or {"dtype": config.get("dtype")}
-    stored, before = keras.saving.deserialize_keras_object(stored), keras.config.dtype_policy()
-    keras.config.set_dtype_policy(stored["dtype"] or before)
+    """Return `make(config)`, made under the stored dtype policy and given the stored settings."""
+    stored = _settings_holder(config).get(_CONFIG_KEY) or {"dtype": config.get("dtype")}
+    stored = keras.saving.deserialize_keras_object(stored)
+    global_policy = keras.config.dtype_policy()
+    keras.config.set_dtype_policy(stored["dtype"] or global_policy)
     try:
-        model = make({key: value for key, value in config.items() if key != _KEY})
-        if settings := stored.get("settings"):
+        model = make({key: value for key, value in config.items() if key != _CONFIG_KEY})
+        if stored.get("settings"):
             _compat.build_if_known(model)
-            restore(model, settings)
+            restore(model, stored["settings"])
     finally:
-        keras.config.set_dtype_policy(before)
+        keras.config.set_dtype_policy(global_policy)
     return model
 
 
-def _settings(layer: keras.Layer, fresh: keras.Layer | None, parent: keras.Layer | None) -> Config:
-    """`fresh` is what the config of this layer, or of one around it, makes in its place."""
-    users, graph = (
-        _checks.is_user_defined(type(layer)),
-        isinstance(layer, keras.Model) and not parent,
-    )
-    if users and fresh is None and not graph:
-        fresh = verification.run_isolated(lambda: rebuild_from_config(layer))
-    own = {name: x for name, x in _compat.public_attributes(layer).items() if _is_plain(x)}
-    if users and graph:
-        changed = set(own) - {*vars(keras.Layer(name="plain")), "output_names"}
-    else:
-        changed = {name for name, x in own.items() if _differs(x, getattr(fresh, name, x))}
-    flags = [variable.trainable for variable in _compat.direct_variables(layer)]
-    parts = child_layers(layer)
-    fellows = child_layers(fresh) if fresh is not None else {}
-    fellows = fellows if fellows.keys() == parts.keys() else {}
-    inner = {key: _settings(part, fellows.get(key), layer) for key, part in parts.items()}
-    settings: Config = {
-        "attributes": {name: x for name, x in own.items() if name in {*changed, "per_step"}},
-        "variables": flags if flags != _compat.default_trainable_flags(layer) else [],
-        "parts": {key: found for key, found in inner.items() if found},
-    }
-    settings = {key: value for key, value in settings.items() if value}
-    # The layer's own config says whether it is frozen, if its parent's holds that.
-    listed = type(parent).__name__ in ("Sequential", "Functional") and not layer.trainable
-    if parent is not None and layer.trainable != parent.trainable and not listed:
-        settings["trainable"] = layer.trainable
-    return settings
-
-
 def child_layers(layer: keras.Layer) -> dict[str, keras.Layer]:
-    """A graph keeps its layers' names, and any other layer their order."""
+    """Return the layers directly within a layer, by keys that are the same in a copy of it.
+
+    A graph keeps the names of its layers, and any other layer keeps their order.
+    """
     if _compat.is_graph(layer):
-        return {part.name: part for part in layer.layers}
-    return {str(i): part for i, part in enumerate(_compat.children(layer))}
+        return {child.name: child for child in layer.layers}
+    return {str(i): child for i, child in enumerate(_compat.children(layer))}
 
 
 def rebuild_from_config(layer: keras.Layer) -> keras.Layer | None:
-    """What its config makes, if anything."""
+    """Return a new layer made from this one's config, or None if that fails."""
     try:
         return _compat.clone_layer(layer)
-    except Exception:  # Keras says what is wrong with its config, when that is used.
+    except Exception:  # Keras will say what is wrong with the config, when that is used.
         return None
 
 
-def _is_plain(x: object) -> bool:
-    if isinstance(x, np.ndarray | np.generic | tf.Tensor):
-        return not tf.is_symbolic_tensor(x) and np.asarray(x).dtype.kind in "biuf"
-    if isinstance(x, list | tuple | dict):
-        return all(map(_is_plain, [*x.keys(), *x.values()] if isinstance(x, dict) else x))
-    return x is None or isinstance(x, bool | int | float | str)
+def _settings_holder(config: Config) -> Config:
+    """Return where a config keeps settings. Keras passes over an extra key in a layer's entry."""
+    layers = config.get("layers")
+    return layers[0] if layers else config
 
 
-def _differs(x: Any, fresh: Any) -> bool:
-    own, theirs = keras.tree.flatten(x), keras.tree.flatten(fresh)
-    if fresh is None and sum(map(np.size, own)) > _LARGEST_BUILT:
+def _collect_settings(
+    layer: keras.Layer, rebuilt: keras.Layer | None, parent: keras.Layer | None
+) -> Config:
+    """Return a layer's settings. `rebuilt` is what its parent's config makes in its place."""
+    is_user_defined = _checks.is_user_defined(type(layer))
+    is_root_model = isinstance(layer, keras.Model) and not parent
+    if is_user_defined and rebuilt is None and not is_root_model:
+        rebuilt = verification.run_isolated(lambda: rebuild_from_config(layer))
+
+    settings: Config = {}
+    attributes = _changed_attributes(layer, rebuilt, keep_all=is_user_defined and is_root_model)
+    if attributes:
+        settings["attributes"] = attributes
+    flags = [variable.trainable for variable in _compat.direct_variables(layer)]
+    if flags and flags != _compat.default_trainable_flags(layer):
+        settings["variables"] = flags
+
+    children = child_layers(layer)
+    rebuilt_children = child_layers(rebuilt) if rebuilt is not None else {}
+    if rebuilt_children.keys() != children.keys():
+        rebuilt_children = {}
+    for key, child in children.items():
+        child_settings = _collect_settings(child, rebuilt_children.get(key), layer)
+        if child_settings:
+            settings.setdefault("parts", {})[key] = child_settings
+
+    if parent is not None and layer.trainable != parent.trainable:
+        # A graph's config holds those of its layers, which say whether they are frozen.
+        config_says_so = (
+            type(parent).__name__ in ("Sequential", "Functional") and not layer.trainable
+        )
+        if not config_says_so:
+            settings["trainable"] = layer.trainable
+    return settings
+
+
+def _changed_attributes(layer: keras.Layer, rebuilt: keras.Layer | None, keep_all: bool) -> Config:
+    """Return the plain attributes that `rebuilt` does not share, or all that Keras has not set."""
+    public = _compat.public_attributes(layer)
+    attributes = {name: value for name, value in public.items() if _is_plain(value)}
+    if keep_all:
+        names = set(attributes) - {*vars(keras.Layer(name="plain")), "output_names"}
+    else:
+        names = {
+            name
+            for name, value in attributes.items()
+            if _differs(value, getattr(rebuilt, name, value))
+        }
+    names.add("per_step")  # Users set it on layers of any class.
+    return {name: value for name, value in attributes.items() if name in names}
+
+
+def _is_plain(value: object) -> bool:
+    """Return whether a value is made only of numbers, text, None, arrays and containers of them."""
+    if isinstance(value, np.ndarray | np.generic | tf.Tensor):
+        return not tf.is_symbolic_tensor(value) and np.asarray(value).dtype.kind in "biuf"
+    if isinstance(value, dict):
+        return all(map(_is_plain, [*value.keys(), *value.values()]))
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    return value is None or isinstance(value, bool | int | float | str)
+
+
+def _differs(value: object, rebuilt_value: object) -> bool:
+    """Return whether a plain attribute needs storing, given its value in a rebuilt layer."""
+    leaves = keras.tree.flatten(value)
+    rebuilt_leaves = keras.tree.flatten(rebuilt_value)
+    if rebuilt_value is None and sum(map(np.size, leaves)) > _MAX_NEW_ATTRIBUTE_SIZE:
         return False
-    same = _is_plain(fresh) and len(own) == len(theirs) and all(map(np.array_equal, own, theirs))
-    return not same
+    if not _is_plain(rebuilt_value) or len(leaves) != len(rebuilt_leaves):
+        return True
+    return not all(map(np.array_equal, leaves, rebuilt_leaves))

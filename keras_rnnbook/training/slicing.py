@@ -1,6 +1,6 @@
-"""Cuts one batch of `fit`, inside its trace, into windows."""
+"""Cuts one batch of `fit` or `evaluate` into windows, inside the trace of its step."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from functools import reduce
 
 import keras
@@ -10,95 +10,137 @@ from keras_rnnbook._types import Data, Mask
 from keras_rnnbook.gradients import PureModel
 from keras_rnnbook.graph import Batch, Signal, StreamRule, reading
 from keras_rnnbook.ops import NoiseSource, map_tensors, pad_to
-from keras_rnnbook.training.losses import Pairing
+from keras_rnnbook.training.pairing import Pairing
 
 
-class Slicer:
-    def __init__(self, model: PureModel, x: Data, pairing: Pairing, redraws: bool) -> None:
-        """If it `redraws`, noise that would hold for a sequence holds for one window."""
-        self._model, graph = model, model.graph
-        given = zip(graph.inputs, graph.flatten_inputs(x), strict=True)
-        inputs = [tf.convert_to_tensor(reading.read_input(s, x, (None,))) for s, x in given]
-        self._inputs = dict(zip(graph.inputs, inputs, strict=True))
-        self.rows = keras.ops.shape(inputs[0])[0]  # an integer where it is known
-        # A replica that was dealt no rows gets a masked one.
-        self.height = tf.maximum(self.rows, 1) if tf.is_tensor(self.rows) else max(self.rows, 1)
-        with tf.control_dependencies(self._length_checks()):
-            batch, outputs = model.make_ragged_batch(list(map(tf.identity, inputs))), graph.outputs
-        scored, held = [term.output for term in pairing.terms], model.training and not redraws
+class WindowSlicer:
+    """Holds a batch of whole sequences, and gives out windows of it.
+
+    Args:
+        model: The model that will read the windows.
+        x: Its inputs, as the user gave them.
+        pairing: The targets and the sample weights.
+        resample_noise: Whether a dropout mask holds for one window, and not for a whole sequence.
+
+    Attributes:
+        batch: The whole sequences.
+        batch_size: Their number, which is an integer if it is known in the trace.
+        padded_batch_size: That of a window. A replica that has no sequence gets a masked one.
+    """
+
+    def __init__(self, model: PureModel, x: Data, pairing: Pairing, resample_noise: bool) -> None:
+        self._model = model
+        graph = model.graph
+        self._inputs: dict[Signal, tf.Tensor] = {}
+        for signal, value in zip(graph.inputs, graph.flatten_inputs(x), strict=True):
+            self._inputs[signal] = tf.convert_to_tensor(reading.read_input(signal, value, (None,)))
+        inputs = list(self._inputs.values())
+        self.batch_size = keras.ops.shape(inputs[0])[0]
+        maximum = tf.maximum if tf.is_tensor(self.batch_size) else max
+        self.padded_batch_size = maximum(self.batch_size, 1)
+        with tf.control_dependencies(self._assert_lengths()):
+            batch = model.make_ragged_batch([tf.identity(x) for x in inputs])
+
+        # Noise that holds for a whole sequence is sampled here, and all the rest in `window`.
+        noise = [None] * len(model.noises)
+        if model.training and not resample_noise:
+            noise = model.sample_noise(self.batch_size, None)
+        indices = [term.output for term in pairing.terms]
+        summary_phases = model.phases if model.has_summaries else ()
         self.batch = batch._replace(
-            noise=model.sample_noise(self.rows, None) if held else [None] * len(model.noises),
-            targets=[self._with_time(outputs[i], pairing.targets[i]) for i in scored],
-            sample_weights=[self._with_time(outputs[i], pairing.weights[i]) for i in scored],
-            last_steps=[
-                model.last_steps(batch, phase) for phase in model.phases if model.has_summaries
+            noise=noise,
+            targets=[self._fold(graph.outputs[i], pairing.targets[i]) for i in indices],
+            sample_weights=[
+                self._fold(graph.outputs[i], pairing.sample_weights[i]) for i in indices
             ],
+            last_steps=[model.last_steps(batch, phase) for phase in summary_phases],
         )
 
-    def steps(self, inputs: Iterable[Signal]) -> tf.Tensor:
-        """The length of the longest of these inputs."""
-        return reduce(tf.maximum, [tf.shape(x)[1] for s, x in self._inputs.items() if s in inputs])
+    def count_steps(self, inputs: Collection[Signal]) -> tf.Tensor:
+        """Return the number of time steps in the longest of these inputs."""
+        lengths = [tf.shape(x)[1] for signal, x in self._inputs.items() if signal in inputs]
+        return reduce(tf.maximum, lengths)
 
-    def hops(self, inputs: Iterable[Signal]) -> tf.Tensor:
-        return self._model.clock.hops(self.steps(inputs))
+    def count_hops(self, inputs: Collection[Signal]) -> tf.Tensor:
+        """Return the number of hops in the longest of these inputs."""
+        return self._model.clock.hops(self.count_steps(inputs))
 
     def window(self, phase: int, start: tf.Tensor, size: int) -> Batch:
-        """Hops past a sequence's end, and all those of other phases, are masked."""
-        model, batch, at = self._model, self.batch, start + tf.range(size)
-        window = batch.map(lambda x: tf.gather(x, tf.minimum(at, tf.shape(x)[1] - 1), axis=1))
+        """Return `size` hops from `start` on, as tensors `(padded_batch_size, size, ...)`.
 
-        def within(mask: Mask, whole: Mask, own: int) -> Mask:
+        Hops past the end of a sequence are masked, and so are the inputs of the other phases.
+        """
+        positions = start + tf.range(size)
+
+        def cut(x: tf.Tensor) -> tf.Tensor:
+            # Past its end a sequence repeats its last hop, as the model may not take zeros.
+            return tf.gather(x, tf.minimum(positions, tf.shape(x)[1] - 1), axis=1)
+
+        def cut_mask(mask: Mask, mask_phase: int) -> Mask:
             if mask is None:
                 return None
-            inside = (at < tf.shape(whole)[1]) & (own == phase)
-            return mask & (inside if mask.shape.rank == 2 else inside[:, None])
+            inside = (positions < tf.shape(mask)[1]) & (mask_phase == phase)
+            return cut(mask) & (inside if mask.shape.rank == 2 else inside[:, None])
 
-        def drawn(site: tuple[StreamRule, NoiseSource], held: tf.Tensor) -> tf.Tensor:
-            rule, noise = site
-            if not (model.training and rule.training(True)) or held is not None:
-                return held
-            if any(x.phase != phase for x in rule.call.aligned_with):
-                return tf.zeros([self.rows, size, *noise.shape], noise.dtype)
-            if not noise.per_step:
-                return tf.repeat(noise.sample(self.rows, 1)[:, None], size, axis=1)
-            if not model.at_input_rate:
-                timing = rule.call.timing
-                return model.clock.fold(
-                    noise.sample(self.rows, size * model.clock.steps_per_hop(timing)), timing
-                )
-            # A sequence that fits in one window gets the very draw that BPTT would make.
-            steps = tf.minimum(self.steps(rule.call.aligned_with), size)
-            return pad_to(noise.sample(self.rows, steps), size)
+        def pad_batch(x: tf.Tensor) -> tf.Tensor:
+            padded = pad_to(x, self.padded_batch_size, 0)
+            return tf.ensure_shape(padded, [None, size, *x.shape[2:]])
 
-        def full_height(x: tf.Tensor) -> tf.Tensor:
-            return tf.ensure_shape(pad_to(x, self.height, 0), [None, size, *x.shape[2:]])
+        window = self.batch._replace(masks=(), last_steps=()).map(cut)
+        noise = list(window.noise)
+        for i, (rule, source) in enumerate(self._model.noises):
+            if noise[i] is None and self._model.training and rule.training(True):
+                noise[i] = self._sample_noise(rule, source, phase, size)
+        window = window._replace(
+            masks=list(map(cut_mask, self.batch.masks, [x.phase for x in self._inputs])),
+            noise=noise,
+            last_steps=list(map(cut_mask, self.batch.last_steps, self._model.phases)),
+        )
+        return window.map(pad_batch)
 
-        return window._replace(
-            masks=list(map(within, window.masks, batch.masks, [x.phase for x in self._inputs])),
-            noise=list(map(drawn, model.noises, window.noise)),
-            last_steps=list(map(within, window.last_steps, batch.last_steps, model.phases)),
-        ).map(full_height)
+    def _sample_noise(
+        self, rule: StreamRule, source: NoiseSource, phase: int, size: int
+    ) -> tf.Tensor:
+        """Return a noise sample `(batch, size, ...)` for one window of `size` hops."""
+        clock = self._model.clock
+        if any(x.phase != phase for x in rule.call.aligned_with):
+            return tf.zeros([self.batch_size, size, *source.shape], source.dtype)
+        if not source.per_step:
+            return tf.repeat(source.sample(self.batch_size, 1)[:, None], size, axis=1)
+        if not self._model.at_input_rate:
+            timing = rule.call.timing
+            sample = source.sample(self.batch_size, size * clock.steps_per_hop(timing))
+            return clock.fold(sample, timing)
+        # A sequence that fits in one window gets the very sample that untruncated BPTT would.
+        steps = tf.minimum(self.count_steps(rule.call.aligned_with), size)
+        return pad_to(source.sample(self.batch_size, steps), size)
 
-    def _with_time(self, output: Signal, x: tf.Tensor) -> tf.Tensor:
+    def _fold(self, output: Signal, x: tf.Tensor | None) -> tf.Tensor | None:
+        """Return an output's targets or sample weights with an axis of hops, as a batch has."""
         if x is None or not output.is_sequence or len(x.shape) < 2:
             return map_tensors(lambda x: tf.expand_dims(x, 1), x)
         message = "Expected one target, and one weight if they vary in time, for each output step."
-        steps = output.timing.steps(self.steps(output.aligned_with))
+        steps = output.timing.steps(self.count_steps(output.aligned_with))
         with tf.control_dependencies([tf.debugging.assert_equal(tf.shape(x)[1], steps, message)]):
-            return self._model.clock.align_and_fold(
-                tf.identity(x), output.timing, self.hops(output.aligned_with)
-            )
+            hops = self.count_hops(output.aligned_with)
+            return self._model.clock.align_and_fold(tf.identity(x), output.timing, hops)
 
-    def _length_checks(self) -> list[tf.Operation]:
-        """The model's own `call` would fail on too few steps, or go on with a part of a hop."""
-        model, checks = self._model, []
+    def _assert_lengths(self) -> list[tf.Operation]:
+        """Return assertions against lengths on which windows would differ from the model's `call`.
+
+        That would fail on too few time steps, and some layers would go on with a part of a hop.
+        """
+        model = self._model
         if model.at_input_rate:
             return []
-        steps, hop = self.steps(model.sequence_inputs), model.clock.hop
-        least = 1 + max(y.timing.delay for rule in model.rules for y in rule.call.outputs)
-        message = f"Expected at least {least} steps, which the model's windows span. Received:"
-        checks.append(tf.debugging.Assert(steps >= least, [message, steps]))
-        for rule in [rule for rule in model.rules if rule.needs_whole_hops][:1]:
-            message = f"Expected a multiple of {hop} steps for {rule.call}. Crop them. Received:"
-            checks.append(tf.debugging.Assert(steps % hop == 0, [message, steps]))
-        return checks
+        steps = self.count_steps(model.sequence_inputs)
+        min_steps = 1 + max(y.timing.delay for rule in model.rules for y in rule.call.outputs)
+        message = f"Expected at least {min_steps} steps, which the model's windows span. Received:"
+        assertions = [tf.debugging.Assert(steps >= min_steps, [message, steps])]
+
+        call = next((rule.call for rule in model.rules if rule.needs_whole_hops), None)
+        if call is not None:
+            hop = model.clock.hop
+            message = f"Expected a multiple of {hop} steps for {call}. Crop them. Received:"
+            assertions.append(tf.debugging.Assert(steps % hop == 0, [message, steps]))
+        return assertions
