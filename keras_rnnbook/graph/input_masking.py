@@ -185,6 +185,10 @@ class InputMasking:
         ]
         self._masked_graph.assert_ids(valid_steps)
 
+    def run_hidden_lookups(self, inputs: Tensors) -> Tensors:
+        """Return tensors that fail on an unknown id which only the model's own lookup can see."""
+        return self._masked_graph.run_hidden_lookups(inputs)
+
     @cached_property
     def _computes_ids(self) -> bool:
         """Whether an embedding reads something other than one of the model's inputs."""

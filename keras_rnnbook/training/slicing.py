@@ -38,7 +38,9 @@ class WindowSlicer:
         self.batch_size = keras.ops.shape(inputs[0])[0]
         maximum = tf.maximum if tf.is_tensor(self.batch_size) else max
         self.padded_batch_size = maximum(self.batch_size, 1)
-        with tf.control_dependencies(self._assert_lengths()):
+        # The windows run under XLA, which would clamp an id that untruncated BPTT refuses.
+        lookups = model.input_masking.run_hidden_lookups([tf.identity(x) for x in inputs])
+        with tf.control_dependencies(self._assert_lengths() + lookups):
             batch = model.make_ragged_batch([tf.identity(x) for x in inputs])
 
         # Noise that holds for a whole sequence is sampled here, and all the rest in `window`.

@@ -167,6 +167,17 @@ def test_a_saved_model_remembers_its_method(method, functional, tmp_path):
     assert_close(loaded.get_weights(), model.get_weights(), 0)
 
 
+def test_a_models_own_compute_metrics_gets_the_predictions_of_all_windows():
+    class Measuring(rb.Sequential):
+        def compute_metrics(self, x, y, y_pred, sample_weight=None):
+            return {"largest": tf.reduce_max(y_pred)}
+
+    model, x = randomised(Measuring([keras.Input((None, 2)), layers.Dense(1)])), normal(2, 5, 2)
+    model.compile("sgd", "mse", gradient=rb.BPTT(2))
+    logs = model.test_on_batch(x, normal(2, 5, 1), return_dict=True)
+    assert logs["largest"] == pytest.approx(np.max(model(x)))
+
+
 def test_a_model_without_a_graph_trains_by_bptt_alone():
     class Own(rb.Model):
         def __init__(self):

@@ -127,11 +127,59 @@ def test_wrong_shapes(x, y, match):
     refused_in_training(regressor(), normal(*x), normal(*y), match, gradient=rb.BPTT(2))
 
 
-@pytest.mark.slow_after(1)
+def direct_ids(x):
+    return layers.Embedding(5, 1)(x[..., 0])
+
+
+def ids_after_weights(x):
+    """At a masked time step the dense layer may give an id outside the vocabulary."""
+    shift = layers.Dense(1, kernel_initializer="ones", trainable=False, name="shift")
+    ids = shift(rb.layers.MaskNaN()(x) + 10)
+    shift.bias.assign([-10])
+    return layers.Embedding(5, 1)(ids[..., 0])
+
+
+class ClippedBelow(layers.Layer):
+    """It computes its ids itself. It reads -1 and NaN as 0, and leaves large ids as they are."""
+
+    per_step = True
+
+    def build(self, shape):
+        self.embedding = layers.Embedding(5, 1)
+        self.embedding.build()
+
+    def call(self, x):
+        return self.embedding(tf.where(x > 0, x, 0)[..., 0])
+
+
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize(
-    ("token", "options"),
-    [(5, {}), (-1, {"jit_compile": True}), (5, {"gradient": rb.BPTT(2)})],
+    ("embed", "method", "refused"),
+    [
+        (ids_after_weights, rb.RTRL(block=1), [-1, -0.5, 5, np.inf]),
+        (ids_after_weights, "bptt", [-1, -0.5, 5, np.inf]),
+        (ids_after_weights, "snap1", [-1, 5]),
+        (direct_ids, rb.BPTT(2), [-1, -0.5, 5, np.inf, np.nan]),
+        (lambda x: ClippedBelow()(x), rb.BPTT(2), [5]),
+    ],
 )
+def test_every_method_refuses_the_same_ids(embed, method, refused):
+    x = keras.Input((None, 1))
+    model = rb.Model(x, rb.layers.SRN(1)(embed(x)))
+    model.compile("sgd", "mse", gradient=method)
+    y = normal(1, 1)
+    padding = np.nan if embed is ids_after_weights else 0
+    # Keras rounds a fractional id down.
+    assert np.isfinite(model.train_on_batch(np.float32([[[4.5], [0], [padding]]]), y))
+    before = model.get_weights()
+    for token in refused:
+        with pytest.raises(tf.errors.InvalidArgumentError, match=r"in \[0, 5\)"):
+            model.train_on_batch(np.float32([[[1], [token], [padding]]]), y)
+    assert_close(model.get_weights(), before, 0)
+
+
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize(("token", "options"), [(5, {}), (-1, {"jit_compile": True})])
 def test_token_ids_out_of_range(token, options):
     model = chain(layers.Embedding(5, 2), rb.layers.SRN(1), shape=(None,), dtype="int32")
     x, y = np.array([[1, 2, token]]), normal(1, 1)

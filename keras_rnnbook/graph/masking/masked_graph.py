@@ -1,6 +1,6 @@
 """Runs a graph under its mask rules, so that padding changes nothing."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property, reduce
 
 import keras
@@ -26,6 +26,7 @@ from keras_rnnbook.graph.masking.plan import MaskPlan, rules_leading_to
 from keras_rnnbook.graph.masking.time_distributed import TimeDistributedRule
 from keras_rnnbook.graph.masking.unknown_calls import UnknownCallRule
 from keras_rnnbook.layers.patching import needs_patching
+from keras_rnnbook.layers.recurrent import Recurrent
 from keras_rnnbook.layers.time_distributed import is_time_distributed
 from keras_rnnbook.ops import masks
 
@@ -81,10 +82,16 @@ class MaskedGraph:
         return MaskPlan(self.graph, _fallback_rule)
 
     def __call__(self, xs: Tensors, training: Training) -> Tensors:
+        values = self._run(xs, training, range(len(self.graph.calls)))
+        return [values[y] for y in self.graph.outputs]
+
+    def _run(self, xs: Tensors, training: Training, call_indices: Iterable[int]) -> MaskedValues:
+        """Make these calls of the graph, in order, and return all tensors."""
         inputs = dict(zip(self.graph.inputs, xs, strict=True))
         has_masks = self.makes_masks or any(get_mask(x) is not None for x in xs)
         values = MaskedValues(inputs, self.input_masks(inputs) if has_masks else {})
-        for i, call in enumerate(self.graph.calls):
+        for i in call_indices:
+            call = self.graph.calls[i]
             visible = values.seen_by(call)
             if has_masks:
                 rule = self.plan.rules[i]
@@ -96,7 +103,7 @@ class MaskedGraph:
             values.update(zip(call.outputs, ys, strict=True))
             # A layer may also attach a mask to its output without declaring that.
             has_masks = has_masks or any(mask_of(y) is not None for y in ys)
-        return [values[y] for y in self.graph.outputs]
+        return values
 
     def input_masks(self, inputs: TensorsBySignal) -> dict[Signal, tf.Tensor]:
         """Return the mask of each input that has one.
@@ -132,10 +139,32 @@ class MaskedGraph:
             if not holds_embeddings(rule.operation):
                 continue
             earlier_rules = rules_leading_to(rules, rule.call.inputs)
-            if not any(getattr(x.operation, "variables", None) for x in earlier_rules):
+            if not _have_variables(earlier_rules):
                 values = _evaluate(earlier_rules, inputs)
                 checked += rule.assert_ids(without_masks([values[x] for x in rule.call.inputs]))
         return checked
+
+    def run_hidden_lookups(self, xs: Tensors) -> Tensors:
+        """Return the outputs of the embeddings whose ids `assert_ids` may not see.
+
+        Those ids are computed with weights, or inside a layer. Only the lookup itself checks them,
+        so a step that runs it under XLA calls this beforehand. It has no effect on a variable.
+        """
+        rules = self._rules_without_masks
+        outputs: list[Signal] = []
+        for rule in rules:
+            # A recurrent layer runs under XLA here too, so it would check nothing.
+            if not holds_embeddings(rule.operation) or isinstance(rule.operation, Recurrent):
+                continue
+            is_inside_layer = not embedding_of(rule.operation)
+            if is_inside_layer or _have_variables(rules_leading_to(rules, rule.call.inputs)):
+                outputs += rule.call.outputs
+        if not outputs:
+            return []
+        call_indices = [rules.index(rule) for rule in rules_leading_to(rules, outputs)]
+        with _compat.without_effects():
+            values = self._run(xs, False, call_indices)
+        return [values[y] for y in outputs]
 
     def _masks_from_values(self, inputs: TensorsBySignal) -> dict[Signal, Mask]:
         """Return the inputs' masks by value. A step is padding if all its masking layers agree."""
@@ -231,6 +260,10 @@ def _evaluate(rules: list[MaskRule], inputs: TensorsBySignal) -> TensorsBySignal
             ys = rule.run(without_masks([values[x] for x in rule.call.inputs]), False)
         values.update(zip(rule.call.outputs, ys, strict=True))
     return values
+
+
+def _have_variables(rules: list[MaskRule]) -> bool:
+    return any(getattr(rule.operation, "variables", None) for rule in rules)
 
 
 def _steps_without_nan(x: tf.Tensor) -> tf.Tensor:
