@@ -162,6 +162,8 @@ def imported_parts(path):
 def test_imports_run_one_way():
     for path in SOURCES:
         part = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        if part == "verification" and path.stem in ("chunks", "verifier"):
+            part = "graph"  # This upper tier runs step functions.
         allowed = [] if part.startswith("_") else ORDER[: ORDER.index(part) + 1]
         for imported in imported_parts(path):
             assert imported.startswith("_") or imported in allowed, f"{path} imports {imported}"

@@ -1,23 +1,47 @@
-"""`rnnbook-export`: exports a saved `.keras` model, or a saved learner."""
+"""The command `rnnbook-export`, which exports a saved `.keras` model or a saved learner."""
 
 import argparse
 import sys
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import keras
 
 from keras_rnnbook import _files
+from keras_rnnbook._types import Config
 from keras_rnnbook.export import Report, to_litert, to_onnx, to_saved_model
 from keras_rnnbook.export.source import Source
 from keras_rnnbook.online.learner import OnlineLearner
 
-# With their flags.
-_KINDS = {".onnx": ("ONNX", ["part", "opset", "steps", "rows"]), ".tflite": ("LiteRT", ["steps"])}
+_MAX_MESSAGE_LENGTH = 400
+
+
+class _FileFormat(NamedTuple):
+    name: str
+    flags: tuple[str, ...]  # those of `_FORMAT_FLAGS` that apply to it
+
+
+_FORMAT_FLAGS = ("part", "opset", "steps", "version", "rows")
+_ONNX = _FileFormat("ONNX", ("part", "opset", "steps", "rows"))
+_LITERT = _FileFormat("LiteRT", ("steps",))
+_SAVED_MODEL = _FileFormat("a SavedModel", ("version", "rows"))
+_FORMAT_OF_SUFFIX = {".onnx": _ONNX, ".tflite": _LITERT}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command, print the report or a one-line error, and return the exit status."""
+    options = _make_parser().parse_args(arguments)
+    try:
+        print(_export(options))
+    except Exception as error:
+        print(f"rnnbook-export: {_one_line(error)}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="rnnbook-export", description="Export a model or a learner, and verify the result."
     )
@@ -32,30 +56,34 @@ def main(arguments: Sequence[str] | None = None) -> int:
     add("--version", type=int, help="SavedModel: write to TARGET/VERSION")
     add("--tolerance", type=float, help="the largest error allowed (default 1e-4)")
     add("--no-verify", action="store_true", help="skip the comparison with Keras")
-    options = parser.parse_args(arguments)
-    try:
-        print(_export(options))
-    except Exception as error:
-        print(f"rnnbook-export: {_one_line(error)}", file=sys.stderr)
-        return 1
-    return 0
+    return parser
 
 
 def _export(options: argparse.Namespace) -> Report:
-    kind, own = _KINDS.get(options.target.suffix.lower(), ("a SavedModel", ["version", "rows"]))
-    for flag in "part", "opset", "steps", "version", "rows":
-        if flag not in own and getattr(options, flag) is not None:
-            raise ValueError(f"--{flag} does not apply to {kind}.")
-    settings = {flag: value for flag in own if (value := getattr(options, flag)) is not None}
-    settings |= {"tolerance": options.tolerance, "verify": not options.no_verify}
+    file_format = _FORMAT_OF_SUFFIX.get(options.target.suffix.lower(), _SAVED_MODEL)
+    arguments = _exporter_arguments(options, file_format)
     model = _load(options.model)
-    if kind == "LiteRT":
-        return to_litert(model, options.target, **settings)
-    if kind == "ONNX":
-        return to_onnx(model, options.target, streaming=options.streaming, **settings)
+    if file_format is _LITERT:
+        return to_litert(model, options.target, **arguments)
+    if file_format is _ONNX:
+        return to_onnx(model, options.target, streaming=options.streaming, **arguments)
     if options.streaming and isinstance(model, keras.Model):
-        Source(model, None).causal()  # A SavedModel streams whenever it can.
-    return to_saved_model(model, options.target, **settings)
+        # A SavedModel streams whenever it can, so the flag only asks for an error if it cannot.
+        Source(model, None).causal()
+    return to_saved_model(model, options.target, **arguments)
+
+
+def _exporter_arguments(options: argparse.Namespace, file_format: _FileFormat) -> Config:
+    """Return the exporter's keyword arguments, and refuse a flag that is for another format."""
+    arguments = {"tolerance": options.tolerance, "verify": not options.no_verify}
+    for flag in _FORMAT_FLAGS:
+        value = getattr(options, flag)
+        if value is None:
+            continue
+        if flag not in file_format.flags:
+            raise ValueError(f"--{flag} does not apply to {file_format.name}.")
+        arguments[flag] = value
+    return arguments
 
 
 def _load(path: Path) -> keras.Model | OnlineLearner:
@@ -71,12 +99,14 @@ def _load(path: Path) -> keras.Model | OnlineLearner:
     try:
         return keras.saving.load_model(path, compile=False, safe_mode=True)
     except Exception as error:
-        cause: BaseException = error
-        while cause.__cause__ or cause.__context__:
-            cause = cause.__cause__ or cause.__context__ or cause
-        raise ValueError(f"cannot load '{path}': {cause}") from error
+        raise ValueError(f"cannot load '{path}': {_root_cause(error)}") from error
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    earlier = error.__cause__ or error.__context__
+    return error if earlier is None else _root_cause(earlier)
 
 
 def _one_line(error: Exception) -> str:
     text = " ".join(str(error).split())
-    return text if len(text) <= 400 else f"{text[:400]}…"
+    return text if len(text) <= _MAX_MESSAGE_LENGTH else f"{text[:_MAX_MESSAGE_LENGTH]}…"

@@ -1,4 +1,4 @@
-"""Operations that pass a NaN on in TensorFlow, but that a runtime would give a number for."""
+"""Substitutes for operations that pass a NaN on in TensorFlow, but not in another runtime."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -9,32 +9,41 @@ import tensorflow as tf
 
 from keras_rnnbook import _compat
 
-
-def kept_in_onnx() -> AbstractContextManager[None]:
-    """In it a trace gets forms of those operations that keep a NaN."""
-    return _compat.substitute_operations(_IN_ONNX)
+# The attributes of a reduction or a pooling that say which values it combines.
+_WINDOW_ATTRIBUTES = ("keep_dims", "ksize", "strides", "padding", "data_format")
 
 
-def kept_in_litert() -> AbstractContextManager[None]:
-    return _compat.substitute_operations(_IN_LITERT)
+def propagated_in_onnx() -> AbstractContextManager[None]:
+    """Return a scope in which a trace gets operations that pass a NaN on in ONNX Runtime."""
+    return _compat.substitute_operations(_ONNX_SUBSTITUTES)
 
 
-def _gathering(kind: str, x: tf.Tensor, *rest: tf.Tensor, **attributes: Any) -> tf.Tensor:
-    """A reduction or a pooling, which is run once more to find the windows that hold a NaN."""
-    own = {name: value for name, value in attributes.items() if name in _OPTIONS}
-    own |= {"axis": rest[0]} if rest else {}
-    y = _raw(kind, x, **own)
+def propagated_in_litert() -> AbstractContextManager[None]:
+    """Return a scope in which a trace gets operations that pass a NaN on in LiteRT."""
+    return _compat.substitute_operations(_LITERT_SUBSTITUTES)
+
+
+def _reduce(operation_type: str, x: tf.Tensor, *axes: tf.Tensor, **attributes: Any) -> tf.Tensor:
+    """Run a reduction or a pooling, and run it once more to find the windows that hold a NaN."""
+    options = {name: value for name, value in attributes.items() if name in _WINDOW_ATTRIBUTES}
+    if axes:
+        options["axis"] = axes[0]
+    y = _call_raw_operation(operation_type, x, options)
     if not x.dtype.is_floating:
         return y
-    found = _raw("Max" if kind == "Min" else kind, tf.cast(tf.math.is_nan(x), x.dtype), **own)
-    return tf.where(found > 0, tf.constant(float("nan"), x.dtype), y)
+    nan_flags = tf.cast(tf.math.is_nan(x), x.dtype)
+    finder_type = "Max" if operation_type == "Min" else operation_type
+    has_nan = _call_raw_operation(finder_type, nan_flags, options) > 0
+    return _nan_where(has_nan, y)
 
 
-def _raw(kind: str, x: tf.Tensor, **options: Any) -> tf.Tensor:
-    return getattr(tf.raw_ops, kind)(**{"value" if kind == "AvgPool" else "input": x}, **options)
+def _call_raw_operation(operation_type: str, x: tf.Tensor, options: dict[str, Any]) -> tf.Tensor:
+    input_name = "value" if operation_type == "AvgPool" else "input"
+    return getattr(tf.raw_ops, operation_type)(**{input_name: x}, **options)
 
 
-def _by_value(function: Callable[..., tf.Tensor], *inputs: tf.Tensor, **_: Any) -> tf.Tensor:
+def _elementwise(function: Callable[..., tf.Tensor], *inputs: tf.Tensor, **_: Any) -> tf.Tensor:
+    """Run an element-wise function, and put each NaN of its inputs into the result."""
     y = function(*inputs)
     for x in inputs:
         if x.dtype.is_floating and x.op.type != "Const":
@@ -42,32 +51,37 @@ def _by_value(function: Callable[..., tf.Tensor], *inputs: tf.Tensor, **_: Any) 
     return y
 
 
-def _ranked(x: tf.Tensor, k: tf.Tensor, **attributes: Any) -> list[tf.Tensor]:
-    """Each runtime sorts a NaN to a place of its own, so no value of that vector is known."""
-    values, places = tf.math.top_k(x, k, attributes["sorted"], attributes["index_type"])
+def _top_k(x: tf.Tensor, k: tf.Tensor, **attributes: Any) -> list[tf.Tensor]:
+    """Give only NaN for a vector that holds one, since each runtime sorts it to another place."""
+    values, indices = tf.math.top_k(x, k, attributes["sorted"], attributes["index_type"])
     if x.dtype.is_floating:
-        found = tf.reduce_any(tf.math.is_nan(x), -1, keepdims=True)
-        values = tf.where(found, tf.constant(float("nan"), x.dtype), values)
-    return [values, places]
+        values = _nan_where(tf.reduce_any(tf.math.is_nan(x), -1, keepdims=True), values)
+    return [values, indices]
 
 
-def _softplus(x: tf.Tensor) -> tf.Tensor:
-    """The converter's own `log(exp(x) + 1)` overflows."""
+def _nan_where(condition: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+    return tf.where(condition, tf.constant(float("nan"), y.dtype), y)
+
+
+def _stable_softplus(x: tf.Tensor) -> tf.Tensor:
+    """Return the softplus without the overflow of the converter's `log(exp(x) + 1)`."""
     return tf.nn.relu(x) + tf.math.log1p(tf.exp(-abs(x)))
 
 
-_OPTIONS = "keep_dims", "ksize", "strides", "padding", "data_format"
-_IN_ONNX: dict[str, Callable[..., Any]] = {
-    **{kind: partial(_gathering, kind) for kind in ("Max", "Min", "MaxPool", "MaxPool3D")},
-    "TopKV2": _ranked,
+_ONNX_SUBSTITUTES: dict[str, Callable[..., Any]] = {
+    "Max": partial(_reduce, "Max"),
+    "MaxPool": partial(_reduce, "MaxPool"),
+    "MaxPool3D": partial(_reduce, "MaxPool3D"),
+    "Min": partial(_reduce, "Min"),
+    "TopKV2": _top_k,
 }
-_IN_LITERT = _IN_ONNX | {
-    "AvgPool": partial(_gathering, "AvgPool"),
-    "Exp": partial(_by_value, tf.exp),
-    "Log": partial(_by_value, tf.math.log),
-    "Log1p": partial(_by_value, tf.math.log1p),
-    "Maximum": partial(_by_value, tf.maximum),
-    "Minimum": partial(_by_value, tf.minimum),
-    "Selu": partial(_by_value, tf.nn.selu),
-    "Softplus": partial(_by_value, _softplus),
+_LITERT_SUBSTITUTES = _ONNX_SUBSTITUTES | {
+    "AvgPool": partial(_reduce, "AvgPool"),
+    "Exp": partial(_elementwise, tf.exp),
+    "Log": partial(_elementwise, tf.math.log),
+    "Log1p": partial(_elementwise, tf.math.log1p),
+    "Maximum": partial(_elementwise, tf.maximum),
+    "Minimum": partial(_elementwise, tf.minimum),
+    "Selu": partial(_elementwise, tf.nn.selu),
+    "Softplus": partial(_elementwise, _stable_softplus),
 }

@@ -1,6 +1,6 @@
-"""What an export tells its caller."""
+"""What an export tells its caller: a report, or an error."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +8,10 @@ from pathlib import Path
 import tensorflow as tf
 
 from keras_rnnbook.export.host import root_logger_kept
+
+# A converter's message can hold a whole graph, which would bury the advice that comes with it.
+MAX_CAUSE_LENGTH = 600
+_LEARNER_STATE_PREFIX = "state_learner_"
 
 
 class ExportError(RuntimeError):
@@ -20,15 +24,17 @@ class ExportError(RuntimeError):
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """What was written. It prints as a table.
+    """Describes the file that an export has written. It prints as a table.
 
     Attributes:
+        path: The file, or the folder of a SavedModel.
         layers: What each recurrent layer became, by its name.
-        inputs, outputs: The dtype and shape of each tensor, by name. For a SavedModel they are
-            those of `serving_default`.
-        signatures: A SavedModel's signatures.
+        inputs: The dtype and shape of each input, by name. For a SavedModel they are those of
+            `serving_default`.
+        outputs: The same for each output.
+        signatures: The names of a SavedModel's signatures. It is empty for other files.
         error: The largest difference from Keras, as a share of that output's largest value, apart
-            from what rounding alone explains. None if the check was skipped.
+            from what rounding alone explains. None if the verification was skipped.
 
     >>> model = rb.Sequential([keras.Input((None, 3)), rb.layers.GRU(4, name="gru")])
     >>> rb.export.to_onnx(model, "model.onnx").layers
@@ -43,30 +49,43 @@ class Report:
     error: float | None
 
     def __repr__(self) -> str:
-        groups = {"layer": self.layers, "input": self.inputs, "output": self.outputs}
-        rows = [(kind, *item) for kind, group in groups.items() for item in group.items()]
-        own = [row for row in rows if row[1].removeprefix("next_").startswith("state_learner_")]
-        if own:  # Dozens of them would bury the model's.
-            rows = [row for row in rows if row not in own]
-            rows.append(("state", "state_learner_*", f"{len(own) // 2} pieces, in and out"))
+        rows = self._table_rows()
         width = max(len(name) for _, name, _ in rows)
-        lines = [f"{kind:<7} {name:<{width}}  {text}" for kind, name, text in rows]
+        lines = [str(self.path)]
+        lines += [f"{group:<7} {name:<{width}}  {text}" for group, name, text in rows]
         if self.signatures:
             lines.append(f"signatures: {', '.join(self.signatures)}")
         error = "not checked" if self.error is None else f"{self.error:.1e}"
-        return "\n  ".join([str(self.path), *lines, f"largest error against Keras: {error}"])
+        lines.append(f"largest error against Keras: {error}")
+        return "\n  ".join(lines)
+
+    def _table_rows(self) -> list[tuple[str, str, str]]:
+        """Return the table's rows. A learner's dozens of state tensors share a single one."""
+        groups = {"layer": self.layers, "input": self.inputs, "output": self.outputs}
+        rows = []
+        for group, entries in groups.items():
+            for name, text in entries.items():
+                if not name.removeprefix("next_").startswith(_LEARNER_STATE_PREFIX):
+                    rows.append((group, name, text))
+        learner_tensors = sum(name.startswith(_LEARNER_STATE_PREFIX) for name in self.inputs)
+        if learner_tensors:
+            summary = f"{learner_tensors} tensors, in and out"
+            rows.append(("state", f"{_LEARNER_STATE_PREFIX}*", summary))
+        return rows
 
 
-def describe(specs: dict[str, tf.TensorSpec]) -> dict[str, str]:
-    def sizes(shape: tf.TensorShape) -> str:
-        return "…" if shape.rank is None else ", ".join(str(n or "?") for n in shape)
-
-    return {name: f"{spec.dtype.name} ({sizes(spec.shape)})" for name, spec in specs.items()}
+def describe_specs(specs: Mapping[str, tf.TensorSpec]) -> dict[str, str]:
+    """Return each tensor's dtype and shape as text, such as `float32 (?, ?, 3)`."""
+    descriptions = {}
+    for name, spec in specs.items():
+        sizes = "…" if spec.shape.rank is None else ", ".join(str(n or "?") for n in spec.shape)
+        descriptions[name] = f"{spec.dtype.name} ({sizes})"
+    return descriptions
 
 
 @contextmanager
 def failing_as(stage: str, advice: str = "") -> Iterator[None]:
-    """Runs other libraries' code. Its errors become an `ExportError` that names the stage."""
+    """Run other libraries' code, and turn its errors into an `ExportError` that names the stage."""
     try:
         with root_logger_kept():
             yield
@@ -74,7 +93,8 @@ def failing_as(stage: str, advice: str = "") -> Iterator[None]:
         raise
     except Exception as error:
         cause = str(error).strip() or type(error).__name__
-        # A converter's message can hold a whole graph, which would bury the advice.
-        raise ExportError(
-            f"{stage}. {advice} The cause: {cause[:600]}" if advice else f"{stage}: {cause}"
-        ) from error
+        if advice:
+            message = f"{stage}. {advice} The cause: {cause[:MAX_CAUSE_LENGTH]}"
+        else:
+            message = f"{stage}: {cause}"
+        raise ExportError(message) from error

@@ -1,10 +1,12 @@
-"""What a model takes, and valid inputs on which to compare an export with it."""
+"""The cases on which an export is verified: inputs of many sizes and values that the model takes.
+
+They are the user's samples at several sizes, or else they come from the input generator.
+"""
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from itertools import product
 from math import gcd, prod
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import keras
 import numpy as np
@@ -12,295 +14,339 @@ import tensorflow as tf
 
 from keras_rnnbook import _compat, verification
 from keras_rnnbook._types import Arrays, Data, Nested, Tensors
-from keras_rnnbook.export.ids import checking_copies, embeddings
-from keras_rnnbook.graph import (
-    Graph,
-    Signal,
-    Signals,
-    padding_value,
-    read_array,
-    steps_consumed,
-    tracing,
-    vocabulary_size,
-)
+from keras_rnnbook.export.ids import computes_ids, id_checking_copier
+from keras_rnnbook.export.model_inputs import find_model_inputs
+from keras_rnnbook.graph import Signal, padding_value, steps_consumed, tracing, vocabulary_size
 from keras_rnnbook.graph.operations import steps_cut
+from keras_rnnbook.verification import Case, InputGenerator
+from keras_rnnbook.verification.inputs import (
+    EXTREMES,
+    NORMAL,
+    Distribution,
+    ragged_padding_mask,
+    resized,
+    with_one_nan,
+)
 
-# Short, because a chaotic network amplifies the rounding in which two correct runtimes differ.
-_SIZES = [(4, 8), (1, 1), (2, 5)]
-_MORE_SIZES = [(3, 2), (1, 3), (33, 7), (2, 12), (3, 67)]
-# Where the model refuses short sequences: steps to add to each, and else factors for each length.
-_LEADS, _UNITS = (16, 64, 256, 1024, 4096), (1, 12, 60)
-_RATES = range(2, 9)  # of one input to another, tried beside those that the layers suggest
-_LONGEST_STRIDE = 16  # for which each remainder of the length is tried
-_GAPS = 0.55, 1  # A vectorised kernel may treat the last value differently.
-# From standard normal values, those of other kinds: as floats, and as integers.
-_KINDS: dict[str, tuple[Callable[[np.ndarray], np.ndarray], ...]] = {
-    "large": (lambda z: 30 * z, lambda z: np.floor(5 * z)),
-    "small": (lambda z: z / 1000, lambda z: np.floor(4 * abs(z))),
-    "positive": (lambda z: 0.5 + 0.4 * np.tanh(z), lambda z: np.ceil(30 * abs(z))),
-    "round": (lambda z: np.round(2 * z) / 2, lambda z: np.sign(z) * np.ceil(4 * abs(z))),
-}
+CallModel: TypeAlias = Callable[[Arrays], Arrays]
+# A batch size and a number of time steps. None stands for the size that the model declares.
+Size: TypeAlias = tuple[int | None, int | None]
+
+_USUAL_BATCH_SIZE = 4
+_USUAL_STEPS = 8
+_FREE_AXIS_SIZE = 8  # for any other axis whose size the model leaves open
+# These are short, because a chaotic network amplifies the rounding in which runtimes differ.
+_REQUIRED_SIZES = [(_USUAL_BATCH_SIZE, _USUAL_STEPS), (1, 1), (2, 5)]
+_OPTIONAL_SIZES = [(3, 2), (1, 3), (33, 7), (2, 12), (3, 67)]
+_MAX_STRIDE_REMAINDERS = 16  # Each remainder of the length is tried, up to this many.
+# For a model that refuses short sequences: time steps to add, and else factors for the length.
+_EXTRA_STEPS = (16, 64, 256, 1024, 4096)
+_LENGTH_FACTORS = (1, 12, 60)
+_RATE_RATIOS = range(2, 9)  # of one input to another, besides those that the layers suggest
+# Where a NaN is put in a batch element. A vectorised kernel may treat the last value differently.
+_NAN_POSITIONS = (0.55, 1)
+_MAX_VALUES_FOR_NAN_CASES = 2**20
 
 
-class Case(NamedTuple):
-    inputs: Arrays
-    basic: bool = True  # If not, the model may refuse it, or be chaotic on it.
-    kind: str = ""
+class FreeAxes(NamedTuple):
+    """Whether a model takes any batch size and any length, whatever its inputs declare."""
 
-    def __str__(self) -> str:
-        return f"{self.kind} inputs of shape {', '.join(str(x.shape) for x in self.inputs)}".strip()
+    batch: bool
+    length: bool
+
+    def restrict(self, batch_size: int, steps: int) -> Size:
+        """Return a size, with None for each axis that is not free."""
+        return batch_size if self.batch else None, steps if self.length else None
+
+
+class _LengthRule(NamedTuple):
+    """How a nominal number of time steps becomes a length that the model takes, for each input.
+
+    That length is `(steps * factor + extra_steps) * rates[input]`.
+    """
+
+    extra_steps: int
+    factor: int
+    rates: tuple[int, ...]  # each input's time steps for one of the slowest input
+
+    def length(self, steps: int, input_index: int) -> int:
+        return (steps * self.factor + self.extra_steps) * self.rates[input_index]
 
 
 class Samples:
+    """Makes valid inputs for a model.
+
+    Args:
+        model: The model. If it is not built, it is called on `given`.
+        given: The user's samples, or None.
+
+    Attributes:
+        signals: The model's inputs, flat.
+    """
+
     def __init__(self, model: keras.Model, given: Data) -> None:
         if not model.built and given is not None:
             model(keras.tree.map_structure(np.asarray, given))
-        self._declares = bool(_compat.graph_of(model))
-        self._lead, self._stride = steps_consumed(model)
-        if not self._declares:
-            self.structure, self.signals = _subclass_inputs(model, given)
-            flat = keras.tree.flatten(given)
-        else:
-            graph = Graph(model, "Export")
-            self.structure, self.signals = graph.input_structure, graph.inputs
-            flat = [] if given is None else graph.flatten_inputs(given)
-            self._lead += self._stride * sum(map(steps_cut, graph.calls))
-        self._unit = 1  # of which made-up lengths are multiples, after the lead
-        self._has_users_layers = any(
-            map(tracing.is_undeclared_user_layer, _compat.sublayers(model, True))
-        )
-        self._given = None if given is None else list(map(_conformed, self.signals, flat))
-        self._rates = [1] * len(self.signals)  # each input's steps for one of the slowest
-        self._upsampling = prod(map(_upsampling, _compat.sublayers(model)))
-        # Where ids are computed from the inputs, only a run shows whether they are valid.
-        read = {id(x) for signal in self.signals for op in signal.consumers for x in _lookups(op)}
-        computes_ids = any(id(x) not in read for x in embeddings(model))
-        self._checked = checking_copies(model)(model) if computes_ids else None
-        self._least: int | None = None  # of made-up values, if they may end up as ids
-        if computes_ids and given is None:
-            self._find_valid_ids()
+        self._model = model
+        self._inputs = find_model_inputs(model, given)
+        self.signals = self._inputs.signals
+        self._given = None if given is None else self._inputs.read_samples(given)
+        self._cases: dict[FreeAxes, list[Case]] = {}
+        self._free_axes: FreeAxes | None = None
+
+        extra_steps, self._stride = steps_consumed(model)
+        if self._inputs.graph:
+            extra_steps += self._stride * sum(map(steps_cut, self._inputs.graph.calls))
+        self._lengths = _LengthRule(extra_steps, 1, (1,) * len(self.signals))
+
+        # Where the model computes ids from its inputs, only a run shows whether they are valid.
+        self._id_checking_model = None
+        self._smallest_value: int | None = None
+        if computes_ids(model, self.signals):
+            self._id_checking_model = id_checking_copier(model)(model)
+            if given is None:
+                self._find_values_that_give_valid_ids()
 
     def pack(self, flat: Tensors) -> Nested[tf.Tensor]:
-        return keras.tree.pack_sequence_as(self.structure, flat)
+        """Return flat inputs nested as the model's `call` takes them."""
+        return keras.tree.pack_sequence_as(self._inputs.structure, flat)
 
-    def lengthen(self, call: Callable[[Arrays], Arrays]) -> None:
-        """Finds lengths that the model takes, where its layers' windows do not show them all."""
+    def find_valid_lengths(self, call: CallModel) -> None:
+        """Search for lengths that the model takes, since its layers' windows may not show them."""
         if self._given:
-            self._find_given_rates(call)
+            self._find_rates_of_given(self._given, call)
             return
-        if any(x.shape[1] for x in self.signals if x.is_sequence and self._declares):
+        if self._inputs.graph and self._declares_a_length():
             return
-        first, rows = (self._lead, 1, self._rates), self.signals[0].shape[0] or 1
-        # A user's layer may cut no frame at all, and the model still give an answer.
-        may_be_deaf = self._has_users_layers and any(
-            x.is_sequence and "float" in x.dtype for x in self.signals
-        )
+        first_rule = self._lengths
+        for rule in self._length_rules(first_rule):
+            self._lengths = rule
+            if self._gives_real_outputs(call):
+                return
+        self._lengths = first_rule
 
-        def serves() -> bool:
+    def find_free_axes(self, call: CallModel) -> FreeAxes:
+        """Return which axes are free, by calling the model at other sizes than it declares."""
+
+        def takes(*sizes: Size) -> bool:
             try:
-                one, two = (call(self.made_up(rows, steps)) for steps in (1, 2))
-                other = call(self.made_up(rows, 1, "large")) if may_be_deaf else None
-            except Exception:
+                for size in sizes:
+                    call(self.generate(*size))
+            except (ValueError, tf.errors.InvalidArgumentError):
                 return False
-            deaf = other is not None and all(map(np.array_equal, one, other))
-            return not deaf and all(y.size for y in one + two)
+            return True
 
-        longer = [(self._lead + n, 1) for n in _LEADS] + [(0, n * self._stride) for n in _UNITS]
-        mixed = [(self._lead, 1, rates) for rates in self._possible_rates()]
-        for lead, unit, rates in [first, *mixed, *((*sizes, self._rates) for sizes in longer)]:
-            self._lead, self._unit, self._rates = lead, unit, rates
-            if serves():
-                return
-        self._lead, self._unit, self._rates = first
+        if self._free_axes is None:
+            declares_a_batch_size = any(x.shape[0] is not None for x in self.signals)
+            self._free_axes = FreeAxes(
+                batch=not declares_a_batch_size or takes((2, None), (1, None)),
+                length=not self._declares_a_length() or takes((None, 1), (None, 5)),
+            )
+        return self._free_axes
 
-    def batches(self, any_batch: bool, any_length: bool) -> Iterator[Arrays]:
-        """Inputs of several sizes, as far as the model takes them."""
-        if self._given is not None:
-            yield self._given
-            if any_batch:
-                yield [x[:1] for x in self._given]
-        else:
-            for batch, steps in _SIZES:
-                yield self.made_up(batch if any_batch else None, steps if any_length else None)
+    def input_specs(self, free: FreeAxes) -> dict[str, tf.TensorSpec]:
+        """Return the dtype and shape of each input by name, with None for the free axes."""
+        specs = {}
+        for signal in self.signals:
+            batch_size = None if free.batch else signal.shape[0]
+            length = signal.shape[1] if signal.is_sequence and not free.length else None
+            specs[signal.name] = signal.spec(batch_size, length)
+        return specs
 
-    def cases(self, any_batch: bool, any_length: bool) -> list[Case]:
-        """Those batches; then more sizes, and unless the user gave samples, other values."""
-        cases = list(map(Case, self.batches(any_batch, any_length)))
-        if self._given and any_length:
-            cases.append(Case(self._halved(), False))
-        remainders = range(1, min(self._stride, _LONGEST_STRIDE) + 1) if self._stride > 1 else []
-        sizes = _MORE_SIZES + [(2, 2 * self._stride + n) for n in remainders]
-        free = [(b if any_batch else None, t if any_length else None) for b, t in sizes]
-        declared = any(x.shape[1] for x in self.signals if x.is_sequence) and not self._given
-        for size in dict.fromkeys(free + [(None, None)] * declared):
-            cases.append(Case(self._resized(*size) if self._given else self.made_up(*size), False))
-        if self._given and any(padding_value(x) is not None for x in self.signals if x.is_sequence):
-            size = 4 if any_batch else None, 8 if any_length else None
-            padded = list(map(_padded, self.signals, self._resized(*size)))
-            cases.append(Case(padded, False, "padded"))
-        usual = 4 if any_batch else None, 8 if any_length else None
-        for kind in [] if self._given else _KINDS:
-            cases.append(Case(self.made_up(*usual, kind), False, kind))
-        if sum(x.size for x in cases[0].inputs) < 2**20:
-            cases += [Case(_gapped(cases[0].inputs, share), False, "NaN") for share in _GAPS]
-        return [case for case in cases if case.basic or self._has_valid_ids(case.inputs)]
+    def has_declared_lengths(self, inputs: Arrays) -> bool:
+        """Return whether each sequence has just the length that the model declares."""
+        pairs = zip(inputs, self.signals, strict=True)
+        return all(x.shape[1] == signal.shape[1] for x, signal in pairs if signal.is_sequence)
 
-    def _possible_rates(self) -> list[list[int]]:
-        """One sequence is faster than the others, or slower."""
-        timed = [i for i, x in enumerate(self.signals) if x.is_sequence]
-        known = self._upsampling, self._stride, self._upsampling * self._stride
-        factors = dict.fromkeys(n for n in (*known, *_RATES) if n > 1 and len(timed) > 1)
-        found = [
-            tuple(n if (i == odd) == faster else 1 for i in range(len(self.signals)))
-            for n, odd, faster in product(factors, timed, (True, False))
-        ]
-        return list(map(list, dict.fromkeys(found)))
+    def example(self) -> Arrays:
+        """Return one batch of inputs: the user's, or random ones of the declared size."""
+        return self._given or self.generate(None, None)
 
-    def _find_given_rates(self, call: Callable[[Arrays], Arrays]) -> None:
-        """Unequal lengths keep their ratio, unless the model takes equal ones too."""
-        pairs = list(zip(self.signals, self._given or [], strict=True))
-        if len(lengths := {x.shape[1] for s, x in pairs if s.is_sequence}) > 1:
-            try:
-                call(self._resized(None, 3))
-            except Exception:
-                self._rates = [
-                    x.shape[1] // gcd(*lengths) if s.is_sequence else 1 for s, x in pairs
-                ]
+    def cases(self, free: FreeAxes) -> list[Case]:
+        """Return the required cases, and then optional ones of other sizes and values."""
+        if free not in self._cases:
+            required = [Case(inputs) for inputs in self._required_inputs(free)]
+            optional = [*self._other_sizes(free), *self._other_values(free, required[0].inputs)]
+            self._cases[free] = required + [x for x in optional if self._has_valid_ids(x.inputs)]
+        return self._cases[free]
 
-    def _find_valid_ids(self) -> None:
-        for least in None, 0, 1:
-            self._least = least
-            if self._has_valid_ids(self.made_up(None, None)):
-                return
-        self._least = None
+    def generate(
+        self, batch_size: int | None, steps: int | None, distribution: Distribution = NORMAL
+    ) -> Arrays:
+        """Return random inputs, with padding where the model masks it.
 
-    def _has_valid_ids(self, inputs: Arrays) -> bool:
-        def run() -> None:
-            with verification.sandbox(self._checked):
-                x = self.pack(list(map(tf.constant, inputs)))
-                _compat.any_length_view(self._checked)(x, training=False)
-
-        try:
-            return self._checked is None or verification.run_isolated(run) is None
-        except Exception:
-            return False
-
-    def _halved(self) -> Arrays:
-        return [
-            x[:, : (x.shape[1] // rate // 2 + 1 + self._lead) * rate] if signal.is_sequence else x
-            for signal, rate, x in zip(self.signals, self._rates, self._given or [], strict=True)
-        ]
-
-    def _resized(self, batch: int | None, steps: int | None) -> Arrays:
-        """The user's samples, repeated or cut."""
+        Args:
+            batch_size: The batch size, or None for the declared one.
+            steps: The nominal number of time steps, which is lengthened as the model needs, or
+                None for the declared length.
+            distribution: That of the numbers which are not ids.
+        """
+        generator = InputGenerator([batch_size or 0, steps or 0])
         inputs = []
-        for signal, rate, x in zip(self.signals, self._rates, self._given or [], strict=True):
-            x = x.take(np.arange(batch or len(x)), 0, mode="wrap")
+        for index, signal in enumerate(self.signals):
+            length = self._lengths.length(steps or _USUAL_STEPS, index)
+            if not steps and signal.is_sequence:
+                length = signal.shape[1] or length
+            spec = signal.spec(batch_size or signal.shape[0] or _USUAL_BATCH_SIZE, length)
+            shape = [size or _FREE_AXIS_SIZE for size in spec.shape]
+            id_count = vocabulary_size(signal)
+            x = generator.sample(shape, signal.dtype, distribution, id_count)
+            if self._smallest_value is not None and not id_count and signal.dtype != "string":
+                x = (self._smallest_value + abs(x) % 2).astype(x.dtype)
+            inputs.append(_with_padding(signal, x))
+        return inputs
+
+    def _declares_a_length(self) -> bool:
+        return any(signal.shape[1] is not None for signal in self.signals if signal.is_sequence)
+
+    def _required_inputs(self, free: FreeAxes) -> list[Arrays]:
+        if self._given is None:
+            return [self.generate(*free.restrict(*size)) for size in _REQUIRED_SIZES]
+        if free.batch:
+            return [self._given, [x[:1] for x in self._given]]
+        return [self._given]
+
+    def _other_sizes(self, free: FreeAxes) -> Iterator[Case]:
+        if self._given and free.length:
+            yield _optional_case(self._first_half(self._given))
+        nominal_sizes = list(_OPTIONAL_SIZES)
+        if self._stride > 1:
+            remainders = range(1, min(self._stride, _MAX_STRIDE_REMAINDERS) + 1)
+            nominal_sizes += [(2, 2 * self._stride + remainder) for remainder in remainders]
+        sizes = [free.restrict(*size) for size in nominal_sizes]
+        if self._declares_a_length() and not self._given:
+            sizes.append((None, None))
+        for size in dict.fromkeys(sizes):
+            inputs = self._resized(self._given, *size) if self._given else self.generate(*size)
+            yield _optional_case(inputs)
+
+    def _other_values(self, free: FreeAxes, first_inputs: Arrays) -> Iterator[Case]:
+        size = free.restrict(_USUAL_BATCH_SIZE, _USUAL_STEPS)
+        if not self._given:
+            for label, distribution in EXTREMES.items():
+                yield _optional_case(self.generate(*size, distribution), label)
+        elif any(map(_is_masked, self.signals)):
+            inputs = self._resized(self._given, *size)
+            yield _optional_case(list(map(_with_padding, self.signals, inputs)), "padded")
+        if sum(x.size for x in first_inputs) < _MAX_VALUES_FOR_NAN_CASES:
+            for position in _NAN_POSITIONS:
+                inputs = [with_one_nan(x, position) for x in first_inputs]
+                yield _optional_case(inputs, "NaN")._replace(compares_nans=True)
+
+    def _first_half(self, given: Arrays) -> Arrays:
+        """Return the user's samples cut to about half their length."""
+        halves = []
+        for index, (signal, x) in enumerate(zip(self.signals, given, strict=True)):
+            if signal.is_sequence:
+                steps = x.shape[1] // self._lengths.rates[index]
+                x = x[:, : self._lengths.length(steps // 2 + 1, index)]
+            halves.append(x)
+        return halves
+
+    def _resized(self, given: Arrays, batch_size: int | None, steps: int | None) -> Arrays:
+        """Return the user's samples, repeated or cut to a size."""
+        inputs = []
+        for index, (signal, x) in enumerate(zip(self.signals, given, strict=True)):
+            x = resized(x, batch_size or len(x), axis=0)
             if steps and signal.is_sequence:
-                x = x.take(np.arange((steps + self._lead) * rate), 1, mode="wrap")
+                x = resized(x, self._lengths.length(steps, index), axis=1)
             inputs.append(x)
         return inputs
 
-    def made_up(self, batch: int | None, steps: int | None, kind: str = "") -> Arrays:
-        """None stands for the declared size."""
-        random, inputs = np.random.default_rng([batch or 0, steps or 0]), []
-        for signal, rate in zip(self.signals, self._rates, strict=True):
-            length = ((steps or 8) * self._unit + self._lead) * rate
-            length = length if steps else signal.shape[signal.is_sequence] or length
-            declared = signal.spec(batch or signal.shape[0] or 4, length)
-            shape = [n or 8 for n in declared.shape]
-            if signal.dtype == "string":
-                x = random.choice(["a", "b c", "the"], shape).astype(object)
-            elif kind and not (vocabulary_size(signal) or declared.dtype.is_bool):
-                x = _KINDS[kind][declared.dtype.is_integer](random.normal(size=shape))
-                x = abs(x) if declared.dtype.is_unsigned else x
-            elif vocabulary_size(signal) or not declared.dtype.is_floating:
-                x = random.integers(0, _id_count(signal) or 2, shape)
-            else:
-                x = random.normal(size=shape)
-            if self._least is not None and not (
-                vocabulary_size(signal) or signal.dtype == "string"
-            ):
-                x = self._least + abs(x) % 2
-            inputs.append(_padded(signal, x).astype(declared.dtype.as_numpy_dtype))
-        return inputs
+    def _length_rules(self, first: _LengthRule) -> Iterator[_LengthRule]:
+        """Yield the rules to try: other rates for the inputs, and then ever longer sequences."""
+        yield first
+        for rates in self._possible_rates():
+            yield first._replace(rates=rates)
+        for steps in _EXTRA_STEPS:
+            yield first._replace(extra_steps=first.extra_steps + steps)
+        for factor in _LENGTH_FACTORS:
+            yield first._replace(extra_steps=0, factor=factor * self._stride)
+
+    def _possible_rates(self) -> list[tuple[int, ...]]:
+        """Return the rates at which one sequence is faster than all the others, or slower."""
+        sequences = [index for index, signal in enumerate(self.signals) if signal.is_sequence]
+        if len(sequences) < 2:
+            return []
+        layers = _compat.sublayers(self._model)
+        upsampling = prod(x.size for x in layers if isinstance(x, keras.layers.UpSampling1D))
+        suggested = [upsampling, self._stride, upsampling * self._stride]
+        ratios = [ratio for ratio in (*suggested, *_RATE_RATIOS) if ratio > 1]
+        indices = range(len(self.signals))
+        possible = []
+        for ratio, odd_one in product(ratios, sequences):
+            possible.append(tuple(ratio if index == odd_one else 1 for index in indices))
+            possible.append(tuple(1 if index == odd_one else ratio for index in indices))
+        return list(dict.fromkeys(possible))
+
+    def _gives_real_outputs(self, call: CallModel) -> bool:
+        """Return whether the model takes the shortest inputs, and its outputs depend on them."""
+        batch_size = self.signals[0].shape[0] or 1
+        # A user's layer may cut no frame from a short sequence, and the model still give an answer.
+        layers = _compat.sublayers(self._model, include_self=True)
+        has_user_layer = any(map(tracing.is_undeclared_user_layer, layers))
+        has_float_sequence = any(x.is_sequence and "float" in x.dtype for x in self.signals)
+        try:
+            shortest = call(self.generate(batch_size, 1))
+            longer = call(self.generate(batch_size, 2))
+            if has_user_layer and has_float_sequence:
+                on_other_values = call(self.generate(batch_size, 1, EXTREMES["large"]))
+                if all(map(np.array_equal, shortest, on_other_values)):
+                    return False
+        except Exception:
+            return False
+        return all(y.size for y in shortest + longer)
+
+    def _find_rates_of_given(self, given: Arrays, call: CallModel) -> None:
+        """Keep the ratio of the samples' lengths, unless the model takes equal lengths too."""
+        pairs = list(zip(self.signals, given, strict=True))
+        lengths = {x.shape[1] for signal, x in pairs if signal.is_sequence}
+        if len(lengths) < 2:
+            return
+        try:
+            call(self._resized(given, None, 3))
+        except Exception:
+            common = gcd(*lengths)
+            rates = tuple(x.shape[1] // common if signal.is_sequence else 1 for signal, x in pairs)
+            self._lengths = self._lengths._replace(rates=rates)
+
+    def _find_values_that_give_valid_ids(self) -> None:
+        """Try any values, then those from 0 to 2, and then those from 1 to 3."""
+        for smallest_value in None, 0, 1:
+            self._smallest_value = smallest_value
+            if self._has_valid_ids(self.generate(None, None)):
+                return
+        self._smallest_value = None
+
+    def _has_valid_ids(self, inputs: Arrays) -> bool:
+        model = self._id_checking_model
+        if model is None:
+            return True
+
+        def call() -> None:
+            with verification.sandbox(model):
+                nested = self.pack([tf.constant(x) for x in inputs])
+                _compat.any_length_view(model)(nested, training=False)
+
+        try:
+            verification.run_isolated(call)
+        except Exception:
+            return False
+        return True
 
 
-def _id_count(signal: Signal) -> int | None:
-    """The size of its vocabulary, as far as its dtype holds the ids."""
-    count, dtype = vocabulary_size(signal), tf.as_dtype(signal.dtype)
-    return min(count, int(dtype.max) + 1) if count and dtype.is_integer else count
+def _optional_case(inputs: Arrays, label: str = "") -> Case:
+    return Case(inputs, label=label, optional=True)
 
 
-def _upsampling(layer: keras.Layer) -> int:
-    return layer.size if isinstance(layer, keras.layers.UpSampling1D) else 1
+def _is_masked(signal: Signal) -> bool:
+    return signal.is_sequence and padding_value(signal) is not None
 
 
-def _lookups(reader: object) -> list[keras.Layer]:
-    """The embedding that takes a signal just as it is, if the reader is or wraps one."""
-    layer = reader.layer if isinstance(reader, keras.layers.TimeDistributed) else reader
-    return [layer] if isinstance(layer, keras.layers.Embedding) else []
-
-
-def _gapped(inputs: Arrays, share: float) -> Arrays:
-    """With one NaN in each input of floats, that far into the first row."""
-    gapped = [x.copy() for x in inputs]
-    for x in [x for x in gapped if x.dtype.kind == "f"]:
-        x.flat[round((x[0].size - 1) * share)] = np.nan
-    return gapped
-
-
-def _padded(signal: Signal, x: np.ndarray) -> np.ndarray:
-    """Changes `x`, if the model masks this input."""
-    if signal.is_sequence and (value := padding_value(signal)) is not None:
-        x[_padded_steps(*x.shape[:2])] = value
-    return x
-
-
-def _padded_steps(batch: int, steps: int) -> np.ndarray:
-    """Rows in turn: whole; padded on the left and with a hole; padded on the right; empty."""
-    t = np.arange(steps)
-    kinds = np.array([t < 0, (t < steps // 3) | (t == steps - 2), t > steps // 2, t >= 0])
-    return kinds[np.arange(batch) % 4]
-
-
-def _conformed(signal: Signal, x: Data) -> np.ndarray:
-    what = f"samples for input '{signal.name}'"
-    array = read_array(x, what, tuple(signal.spec(None, None).shape), signal.dtype)
-    if not array.size:
-        raise ValueError(f"Expected some {what}. Received shape {array.shape}.")
-    return array
-
-
-def _subclass_inputs(model: keras.Model, given: Data) -> tuple[Nested[tf.TensorSpec], Signals]:
-    """Without a graph, the inputs are known from the samples or from the model's first call."""
-    layers = _compat.sublayers(model)
-    if given is not None:
-        arrays = keras.tree.map_structure(np.asarray, given)
-        specs = keras.tree.map_structure(lambda x: tf.TensorSpec(x.shape, x.dtype), arrays)
-    elif shapes := _compat.built_shapes(model):
-        # A graph shows which inputs are ids, or sequences.
-        with suppress(tracing.UntraceableError):
-            graph, built = Graph(model, "Export"), tracing.built_inputs(model)
-            for signal, spec in zip(graph.inputs, keras.tree.flatten(built), strict=True):
-                signal.shape = tuple(spec.shape)
-                signal.dtype = signal.dtype if "int" in signal.dtype else model.variable_dtype
-            return built, graph.inputs
-        embeds = any(isinstance(layer, keras.layers.Embedding) for layer in layers)
-        dtypes = {2: "int32"} if embeds else {}
-        specs = keras.tree.map_shape_structure(
-            lambda shape: tf.TensorSpec(shape, dtypes.get(len(shape), "float32")), shapes[0]
-        )
-    else:
-        raise ValueError(
-            f"Expected to know the inputs of model '{model.name}', which has never been called. "
-            "Pass `samples=`, or start it with `keras.Input(...)`."
-        )
-    signals = []
-    for name, spec in zip(tracing.input_names(specs), keras.tree.flatten(specs), strict=True):
-        ids, rank = spec.dtype.is_integer, spec.shape.rank
-        readers = [x for x in layers if isinstance(x, keras.layers.Embedding) == ids]
-        dtype = model.variable_dtype if spec.dtype.is_floating else spec.dtype.name
-        timed = rank > 2 or (ids and rank == 2)
-        signals.append(Signal(name, (None, *spec.shape[1:]), dtype, timed, readers))
-    return specs, signals
+def _with_padding(signal: Signal, x: np.ndarray) -> np.ndarray:
+    """Return the input with some time steps padded, if the model masks it."""
+    if not _is_masked(signal):
+        return x
+    padded = x.copy()
+    padded[~ragged_padding_mask(*x.shape[:2])] = padding_value(signal)
+    return padded

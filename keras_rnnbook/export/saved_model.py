@@ -1,188 +1,166 @@
-"""Export to a TensorFlow SavedModel."""
+"""The SavedModel back end: several step functions as the signatures of one folder."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from types import MappingProxyType
+from typing import NamedTuple
 
-import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_rnnbook import _checks, _compat, _files, verification
-from keras_rnnbook._types import Arrays, Data, Tensors
+from keras_rnnbook import _compat
+from keras_rnnbook._types import Arrays, Tensors
 from keras_rnnbook.engines import PORTABLE, use_policy
-from keras_rnnbook.export import endpoints, generation
-from keras_rnnbook.export.batching import batched
-from keras_rnnbook.export.endpoints import ConcreteFunction, Endpoint, signature_keys
-from keras_rnnbook.export.learning import is_learner, learning
-from keras_rnnbook.export.report import ExportError, Report, describe, failing_as
-from keras_rnnbook.export.source import Source
-from keras_rnnbook.export.verification import Verifier
+from keras_rnnbook.export import signatures
+from keras_rnnbook.export.batching import batched_form
+from keras_rnnbook.export.report import ExportError, failing_as
+from keras_rnnbook.export.signatures import ConcreteFunction
+from keras_rnnbook.graph import Chunk, NamedState, StepFunction, StepWrapper
 from keras_rnnbook.graph.masking import ignore_mask_warnings
-from keras_rnnbook.layers.streamable import NotCausalError
-from keras_rnnbook.models.encoder_decoder import EncoderDecoder
-from keras_rnnbook.online.learner import OnlineLearner
+from keras_rnnbook.verification.chunks import RunStep
 
-_OWN_FILES = r"saved_model\.pb|fingerprint\.pb|variables/variables\.(index|data-\d+-of-\d+)"
-_DEFAULT = "serving_default"
+# The files of a SavedModel, apart from its assets.
+_STANDARD_FILES = r"saved_model\.pb|fingerprint\.pb|variables/variables\.(index|data-\d+-of-\d+)"
+_UNPORTABLE_OPERATIONS = "^Xla|^Cudnn|PyFunc"
 
 
-def to_saved_model(
-    model: keras.Model | OnlineLearner,
-    path: _files.PathLike,
-    *,
-    version: int | None = None,
-    samples: Data = None,
-    tolerance: float | None = None,
-    verify: bool = True,
-    rows: int | None = None,
-) -> Report:
-    """Writes a folder that TensorFlow serves without Keras, XLA or this package.
+class SavedSignature(NamedTuple):
+    """One signature of a SavedModel that has been written and loaded.
 
-    Its signature `serving_default` takes whole sequences. A causal model also gets
-    `initial_state(batch_size)` and `step`, which takes a chunk and each `state_<name>`, and
-    returns the outputs and each `next_state_<name>`. For an EncoderDecoder `serving_default`
-    generates greedily, beside `encoder` and `decoder`. For a server that batches requests, each
-    has a `batched_*` form in which every row brings its own length.
+    Attributes:
+        run: Runs it on the CPU. A batched signature takes the chunks of the step function that it
+            was made from, and pads them as a server would.
+        inputs: The dtype and shape of each input, by its key.
+        outputs: The same for each output.
+    """
 
-    For an `rb.OnlineLearner`, `step` and `serving_default` take `target` too, and learn from it.
+    run: RunStep
+    inputs: dict[str, tf.TensorSpec]
+    outputs: dict[str, tf.TensorSpec]
+
+
+def write_saved_model(
+    steps: Mapping[str, StepFunction],
+    folder: Path,
+    batched_steps: Mapping[str, StepFunction] = MappingProxyType({}),
+    tables: Iterable[tf.saved_model.experimental.TrackableResource] = (),
+) -> dict[str, SavedSignature]:
+    """Write step functions to a SavedModel, and load that.
 
     Args:
-        version: Write to `path/<version>`, as TensorFlow Serving expects.
-        samples, tolerance, verify, rows: As for `to_onnx`.
+        steps: The step function of each signature, by the signature's name.
+        folder: The folder to write.
+        batched_steps: Further signatures, which hold these step functions in `batched_form`.
+        tables: The lookup tables that the step functions use.
 
-    >>> model = rb.Sequential([keras.Input((None, 3)), rb.layers.GRU(4)])
-    >>> rb.export.to_saved_model(model, "served", version=1).signatures[:3]
-    ('serving_default', 'initial_state', 'step')
+    Returns:
+        Each loaded signature by its name.
+
+    Raises:
+        ExportError: If a step function cannot be traced, or needs XLA, cuDNN or Python.
     """
-    target = _files.local_path(path)
-    target = target if version is None else target / str(_checks.integer("version", version, 0))
-    if foreign := _foreign_files(target):
-        raise ValueError(
-            f"Expected '{target}' to be new, or to hold just a SavedModel to replace. It holds "
-            f"'{foreign[0].name}', which would be lost. Choose another path."
-        )
-    if target.name.isdigit() and (target / "saved_model.pb").exists():
-        _checks.warn(
-            f"Replacing version {target.name} in '{target.parent}'. A running TensorFlow Serving "
-            "does not load a version again, so pass a higher `version` to have it served."
-        )
-    if is_learner(model, rows):
-        verifier = Verifier(tolerance, verification.default_tolerance(model.model))
-        with learning(model, samples, None, rows) as (step, layers):
-            offered = {_DEFAULT: step, "initial_state": endpoints.zeros_of(step), "step": step}
-            with failing_as("Writing the SavedModel failed"), ignore_mask_warnings():
-                learn, start = (_traced(x, []) for x in (step, offered["initial_state"]))
-            functions = dict(zip(offered, (learn, start, learn), strict=True))
-            return _written(
-                tf.Module(), functions, offered, target, verifier if verify else None, layers
-            )
-    source = Source(model, samples)
-    verifier, (offered, uncut) = Verifier(tolerance, source.tolerance), _endpoints(source)
-    with failing_as("Writing the SavedModel failed"), use_policy(PORTABLE), ignore_mask_warnings():
-        # Copies of the weights, free of their names and devices.
-        copies = [tf.Variable(w.numpy(), name="weight") for w in source.weights]
-        trace = partial(_traced, values=list(zip(source.weights, copies, strict=True)))
-        functions = {name: trace(endpoint) for name, endpoint in offered.items()}
-        for name, endpoint in (offered | uncut).items():
-            function = trace(endpoint) if name in uncut else functions[name]
-            if own := batched(endpoint, partial(_flat, function, endpoint)):
-                name = f"batched_{name.removeprefix('serving_')}"
-                offered[name], functions[name] = own, trace(own)
-    layers = dict.fromkeys(source.leaves(), "plain TensorFlow operations")
-    holder = _holder(source, functions.values())
-    return _written(holder, functions, offered, target, verifier if verify else None, layers)
+    with failing_as("Writing the SavedModel failed"):
+        tracer = _Tracer()
+        with use_policy(PORTABLE), ignore_mask_warnings():
+            functions = {name: tracer.trace(step) for name, step in steps.items()}
+            # A batched form calls its step function twice, so it is given the finished trace.
+            batched = {
+                name: batched_form(_TracedStep(step, tracer.trace(step)))
+                for name, step in batched_steps.items()
+            }
+            functions |= {name: tracer.trace(step) for name, step in batched.items()}
+        tf.saved_model.save(_owner(functions.values(), tables), str(folder), functions)
+        _check_portable(folder)
+        with tf.device("CPU"):
+            loaded = tf.saved_model.load(str(folder))
+
+    saved = {}
+    for name, step in {**steps, **batched}.items():
+        run = signatures.as_run_step(step, partial(_run_on_cpu, loaded, name, step))
+        if name in batched:
+            run = batched[name].run_as_server(run)
+        signature = loaded.signatures[name]
+        _, inputs = signature.structured_input_signature
+        saved[name] = SavedSignature(run, inputs, signature.structured_outputs)
+    return saved
 
 
-def _written(
-    holder: tf.Module,
-    functions: dict[str, ConcreteFunction],
-    offered: dict[str, Endpoint],
-    target: Path,
-    verifier: Verifier | None,
-    layers: dict[str, str],
-) -> Report:
-    with _files.replace_atomically(target) as draft:
-        with failing_as("Writing the SavedModel failed"):
-            tf.saved_model.save(holder, str(draft), functions)
-            _check_portable(draft)
-            with tf.device("CPU"):
-                loaded = tf.saved_model.load(str(draft))
-        runs = {name: partial(_run, loaded.signatures[name], e) for name, e in offered.items()}
-        errors = [verifier.largest_error(offered[n], run) for n, run in runs.items() if verifier]
-
-    main = loaded.signatures[_DEFAULT]
-    inputs, outputs = map(describe, (main.structured_input_signature[1], main.structured_outputs))
-    return Report(target, layers, inputs, outputs, tuple(offered), max(errors, default=None))
-
-
-def _endpoints(source: Source) -> tuple[dict[str, Endpoint], dict[str, Endpoint]]:
-    """Also what stands for some in a server's batch, where a row must not shape the others."""
-    if isinstance(source.model, EncoderDecoder):
-        parts = generation.endpoints(source)
-        return {_DEFAULT: parts.pop("generate"), **parts}, {}
-    offered = {_DEFAULT: endpoints.whole(source)}
-    try:
-        causal = source.causal()
-    except NotCausalError:
-        return offered, {}
-    if causal.state_specs:
-        offered["initial_state"] = endpoints.initial_state(causal)
-        offered["step"] = endpoints.step(source, causal)
-    uncut = {"step": endpoints.step(source, causal, cut=False)} if causal.clock.latency else {}
-    return offered, uncut
-
-
-def _traced(
-    endpoint: Endpoint, values: list[tuple[keras.Variable, tf.Variable]]
-) -> ConcreteFunction:
-    def function(*inputs: tf.Tensor) -> Tensors:
-        with _compat.StatelessScope(values):
-            return endpoint.function(*inputs)
-
-    return endpoint._replace(function=function).signature()
-
-
-def _holder(source: Source, functions: Iterable[ConcreteFunction]) -> tf.Module:
-    """Owns the weights that the functions use, and any lookup table."""
-    holder = tf.Module()
-    holder.weights = list({id(v): v for f in functions for v in f.variables}.values())
-    tables = [getattr(layer, "lookup_table", None) for layer in source.layers]
-    resource = tf.saved_model.experimental.TrackableResource
-    holder.tables = [table for table in tables if isinstance(table, resource)]
-    return holder
-
-
-def _flat(signature: ConcreteFunction, endpoint: Endpoint, *inputs: tf.Tensor) -> Tensors:
-    results = signature(**dict(zip(signature_keys(endpoint.inputs), inputs, strict=True)))
-    return [results[key] for key in signature_keys(endpoint.outputs)]
-
-
-def _run(signature: ConcreteFunction, endpoint: Endpoint, inputs: Arrays) -> Arrays:
-    with tf.device("CPU"):  # A GPU rounds its products more coarsely.
-        return list(map(np.asarray, _flat(signature, endpoint, *map(tf.constant, inputs))))
-
-
-def _foreign_files(target: Path) -> list[Path]:
-    """What replacing the target would destroy, besides a SavedModel."""
+def find_foreign_files(target: Path) -> list[Path]:
+    """Return the files, besides those of a SavedModel, that replacing `target` would destroy."""
     files = [
-        x for x in [target, *target.rglob("*")] if x.is_file() or (x.is_symlink() and x != target)
+        path
+        for path in [target, *target.rglob("*")]
+        if path.is_file() or (path.is_symlink() and path != target)
     ]
     try:
         assets = {f"assets/{name}" for name in _compat.saved_assets(target)}
-    except Exception:  # no SavedModel
+    except Exception:  # There is no SavedModel.
         return files
-    names = {file: file.relative_to(target).as_posix() for file in files}
-    return [
-        x for x, name in names.items() if name not in assets and not re.fullmatch(_OWN_FILES, name)
-    ]
+
+    def belongs_to_saved_model(file: Path) -> bool:
+        name = file.relative_to(target).as_posix()
+        return name in assets or re.fullmatch(_STANDARD_FILES, name) is not None
+
+    return [file for file in files if not belongs_to_saved_model(file)]
+
+
+class _Tracer:
+    """Traces each step function once, on copies of the weights that all the traces share.
+
+    The copies are free of the names and the devices of the model's variables.
+    """
+
+    def __init__(self) -> None:
+        self._copies: dict[int, tf.Variable] = {}  # by the id of the original
+        self._traces: dict[StepFunction, ConcreteFunction] = {}
+
+    def trace(self, step: StepFunction) -> ConcreteFunction:
+        if step not in self._traces:
+            for variable in step.variables:
+                if id(variable) not in self._copies:
+                    self._copies[id(variable)] = tf.Variable(variable.numpy(), name="weight")
+            weights = [self._copies[id(variable)] for variable in step.variables]
+            self._traces[step] = signatures.trace_signature(step, weights)
+        return self._traces[step]
+
+
+class _TracedStep(StepWrapper):
+    """A step function that calls its trace, to which the weights are already bound."""
+
+    def __init__(self, step: StepFunction, trace: ConcreteFunction) -> None:
+        super().__init__(step)
+        self._call_trace = partial(signatures.call_signature, step, trace)
+        self.variables = ()
+
+    def __call__(
+        self, weights: Sequence[tf.Tensor], state: NamedState, chunk: Chunk
+    ) -> tuple[NamedState, Tensors]:
+        return signatures.call_flat(self, self._call_trace, state, chunk)
+
+
+def _owner(functions: Iterable[ConcreteFunction], tables: Iterable[object]) -> tf.Module:
+    """Return the object to save, which must own the variables and the tables that are used."""
+    variables = {id(v): v for function in functions for v in function.variables}
+    owner = tf.Module()
+    owner.weights = list(variables.values())
+    owner.tables = list(tables)
+    return owner
+
+
+def _run_on_cpu(loaded: tf.Module, name: str, step: StepFunction, inputs: Arrays) -> Arrays:
+    """Run a signature on the CPU, because a GPU rounds its products more coarsely."""
+    with tf.device("CPU"):
+        tensors = [tf.constant(x) for x in inputs]
+        outputs = signatures.call_signature(step, loaded.signatures[name], tensors)
+    return [np.asarray(y) for y in outputs]
 
 
 def _check_portable(folder: Path) -> None:
-    for name, kind, compiled in _compat.saved_operations(folder):
-        if compiled or re.search("^Xla|^Cudnn|PyFunc", kind):
+    for name, operation_type, is_compiled in _compat.saved_operations(folder):
+        if is_compiled or re.search(_UNPORTABLE_OPERATIONS, operation_type):
             raise ExportError(
-                f"'{name}' needs XLA, cuDNN or Python ({kind}), which a server may lack. Remove "
-                "`jit_compile=True` or `tf.py_function` from the layer."
+                f"'{name}' needs XLA, cuDNN or Python ({operation_type}), which a server may lack. "
+                "Remove `jit_compile=True` or `tf.py_function` from the layer."
             )

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import keras
@@ -12,7 +12,7 @@ import tensorflow as tf
 from keras_rnnbook import _checks, _compat, verification
 from keras_rnnbook._types import Arrays, Data, Mask, Nested
 from keras_rnnbook.export.convolutions import patch_convolution
-from keras_rnnbook.export.ids import check_ids
+from keras_rnnbook.export.ids import add_id_check
 from keras_rnnbook.export.samples import Samples
 from keras_rnnbook.graph import CausalModel, unique_names
 from keras_rnnbook.graph.calls import SkipsPadding
@@ -34,10 +34,9 @@ class Source:
                 f"Received: model={model!r}"
             )
         self.model, self._known = model, _compat.Cache()
-        self.cases = cache(lambda *free: self.samples.cases(*free))
         with ignore_mask_warnings():
             self.samples = Samples(model, samples)
-            self.samples.lengthen(self.expected)
+            self.samples.find_valid_lengths(self.expected)
         self.layers = _compat.sublayers(model, include_self=True)
         self.stateful = [layer for layer in self.layers if getattr(layer, "stateful", False)]
         if not isinstance(model, SkipsPadding) and (lost := _layers_that_drop_masks(model)):
@@ -86,19 +85,19 @@ class Source:
         x = self.samples.pack(list(map(tf.identity, inputs)))
         return _compat.any_length_view(model)(x, training=False)
 
-    def expected(self, inputs: Arrays, nudge: verification.Perturbation | None = None) -> Arrays:
+    def expected(self, inputs: Arrays, perturb: verification.Perturbation | None = None) -> Arrays:
         """What the model's own `call` gives."""
 
         def run() -> Arrays:
-            return self.evaluate(lambda *xs: self.call(self.model, xs), inputs, nudge)
+            return self.evaluate(lambda *xs: self.call(self.model, xs), inputs, perturb)
 
-        return run() if nudge else self._known.get(id(inputs), lambda: (inputs, run()))[1]
+        return run() if perturb else self._known.get(id(inputs), lambda: (inputs, run()))[1]
 
     def evaluate(
-        self, f: Callable[..., Any], inputs: Arrays, nudge: verification.Perturbation | None
+        self, f: Callable[..., Any], inputs: Arrays, perturb: verification.Perturbation | None
     ) -> Arrays:
         """From a zero state, on the CPU. The model's states and seeds do not move."""
-        outputs = self._isolated(f, list(map(nudge, inputs)) if nudge else inputs, nudge)
+        outputs = self._isolated(f, list(map(perturb, inputs)) if perturb else inputs, perturb)
         return [np.asarray(y) for y in keras.tree.flatten(outputs)]
 
     def causal(self) -> CausalModel:
@@ -109,9 +108,9 @@ class Source:
     def _copy_or_substitute(self, operation: keras.Operation) -> keras.Operation:
         return self._copier(self._substitutes(operation))
 
-    def _isolated(self, f: Callable[..., Any], inputs: Arrays, nudge: Any = None) -> Any:
+    def _isolated(self, f: Callable[..., Any], inputs: Arrays, perturb: Any = None) -> Any:
         def run() -> Any:
-            with verification.sandbox(self.model, nudge=nudge):
+            with verification.sandbox(self.model, perturb=perturb):
                 return f(*map(tf.constant, inputs))
 
         with ignore_mask_warnings():
@@ -122,7 +121,7 @@ class Source:
         if graph and not _checks.overrides_call(self.model):
             outputs = _compat.output_structure(graph)
         else:
-            inputs = next(self.samples.batches(False, False))
+            inputs = self.samples.example()
             outputs = self._isolated(lambda *xs: self.call(self.model, xs), inputs)
         count = len(keras.tree.flatten(outputs))
         named = graph and len(graph.output_names) == count
@@ -136,7 +135,7 @@ class Source:
         if time_distributed.is_time_distributed(layer):
             copy.call = partial(time_distributed.call, copy)
         elif isinstance(layer, keras.layers.Embedding):
-            check_ids(copy)
+            add_id_check(copy)
         else:
             patch_convolution(copy)
 

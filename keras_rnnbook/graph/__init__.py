@@ -38,6 +38,14 @@ from keras_rnnbook.graph.flat_graph import Graph
 from keras_rnnbook.graph.operations import is_stock
 from keras_rnnbook.graph.reading import read_array, with_feature_axis
 from keras_rnnbook.graph.rules import LayerRule, NormalizationRule, StreamRule
-from keras_rnnbook.graph.step import Chunk, Input, ModelStep, NamedState, StepFunction, StepRunner
+from keras_rnnbook.graph.step import (
+    Chunk,
+    Input,
+    ModelStep,
+    NamedState,
+    StepFunction,
+    StepRunner,
+    StepWrapper,
+)
 from keras_rnnbook.graph.stream import Runner, Stream
 from keras_rnnbook.graph.timing import Timing, steps_consumed

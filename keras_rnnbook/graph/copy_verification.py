@@ -1,126 +1,165 @@
-"""Holds a copy of a layer to its original, on numbers: outputs, penalties and gradients."""
+"""Verifies a copy of a layer against its original: the outputs, the penalties and the gradients."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from keras_rnnbook import _compat, verification
-from keras_rnnbook._types import Arrays, Mask, State, Tensors
-from keras_rnnbook.graph.calls import Signal
+from keras_rnnbook._types import Arrays, Tensors
+from keras_rnnbook.graph.calls import Signal, Signals
 from keras_rnnbook.graph.flat_graph import Graph
+from keras_rnnbook.graph.layer_probe import Agreement, LayerProbe
 from keras_rnnbook.graph.masking.per_step import is_masking_layer
-from keras_rnnbook.graph.probe import Trial
 from keras_rnnbook.graph.timing import HopClock, Timing, steps_consumed
+from keras_rnnbook.verification.inputs import PLUS_MINUS_ONE, InputGenerator
 
-Twins = Sequence[tuple[keras.Variable, keras.Variable]]  # each an original's, and its copy
-_STEPS = 6
-_SMALL = 1e-2  # of the largest gradient, below which one is judged as if it were that large
+# Each pair is a variable of the original, and its copy.
+VariablePairs: TypeAlias = Sequence[tuple[keras.Variable, keras.Variable]]
+
+_HOPS = 6  # the length of the inputs
+# A gradient below this share of the largest one is judged as if it were that large.
+_SMALLEST_GRADIENT_SHARE = 1e-2
 
 
 class _PaddedError(Exception):
-    """Padding is where a copy is meant to differ."""
+    """The inputs hold padding, on which a copy is meant to differ from its original."""
 
 
 def copy_agrees(
-    original: keras.Layer, copy: keras.Layer, twins: Twins, training: bool
+    original: keras.Layer, copy: keras.Layer, variables: VariablePairs, training: bool
 ) -> bool | None:
-    """Whether a copy computes and learns as the original does, from variables of its own.
+    """Return whether a copy computes and learns as the original does, from its own variables.
 
-    They are tried on inputs without padding, like those that the original first had. The answer
-    is None if it takes none of those, as when two sequences must have lengths that match.
+    They are compared on inputs without padding, shaped like those that the original first had.
+    The result is None if it takes none of those, as when two sequences' lengths must match.
     """
-    if _compat.graph_of(original) or _compat.graph_of(copy):
-        graph = Graph(original if _compat.graph_of(original) else copy, "Conversion")
-        structure, inputs = graph.input_structure, graph.inputs
-    elif (structure := getattr(original, "input", None)) is None:
-        return None  # It runs within a wrapper, and is tried with that.
-    else:
-        flat = keras.tree.flatten(structure)
-        inputs = [Signal("x", x.shape, x.dtype, len(x.shape) > 2, [original]) for x in flat]
-    old, new = _on_trial(original, refusing=True), _on_trial(copy, refusing=False)
-    tried: list[bool] = []
+    described = _describe_inputs(original, copy)
+    if described is None:
+        return None
+    structure, signals = described
+    original_view = _view_without_dropout(original, refuses_padding=True)
+    copy_view = _view_without_dropout(copy, refuses_padding=False)
 
-    def run(layer: keras.Layer, side: int, xs: Tensors) -> Arrays:
-        x = keras.tree.pack_sequence_as(structure, list(map(_unpadded, xs)))
-        return _results(layer, x, twins, side, training)
+    def nest(inputs: Tensors) -> Any:
+        return keras.tree.pack_sequence_as(structure, [_without_zeros(x) for x in inputs])
 
-    def copied(xs: Tensors, state: State, mask: Mask) -> tuple[Arrays, State]:
-        tried.append(True)
-        return run(new, 1, xs), state
+    def run_original(inputs: Tensors) -> Arrays:
+        return _run(original_view, nest(inputs), variables, training, is_copy=False)
 
-    clock = HopClock([Timing(delay=steps_consumed(original)[0])])
-    trial = Trial(original, inputs, [], partial(run, old, 0), copied, lambda _: [], clock, False)
-    verdict = trial.run(_STEPS)
-    return verdict != "differs" if tried else None
+    def run_copy(inputs: Tensors) -> Arrays:
+        return _run(copy_view, nest(inputs), variables, training, is_copy=True)
+
+    consumed_steps, _ = steps_consumed(original)
+    clock = HopClock([Timing(delay=consumed_steps)])
+    probe = LayerProbe(original, run_original, signals, [], clock)
+    agreement = probe.compare_function(run_copy, _HOPS)
+    return None if agreement is Agreement.UNTESTED else agreement is not Agreement.DIFFERS
 
 
-def _on_trial(layer: keras.Layer, refusing: bool) -> keras.Layer:
-    """A view without the dropout of cells, which this library draws in another way."""
+def _describe_inputs(original: keras.Layer, copy: keras.Layer) -> tuple[Any, Signals] | None:
+    """Return how the inputs are nested, and each of them.
+
+    The result is None for a layer that runs within a wrapper, and is verified with that.
+    """
+    for layer in original, copy:
+        if _compat.graph_of(layer):
+            graph = Graph(layer, "Conversion")
+            return graph.input_structure, graph.inputs
+    structure = getattr(original, "input", None)
+    if structure is None:
+        return None
+    flat = keras.tree.flatten(structure)
+    return structure, [Signal("x", x.shape, x.dtype, len(x.shape) > 2, [original]) for x in flat]
+
+
+def _view_without_dropout(layer: keras.Layer, refuses_padding: bool) -> keras.Layer:
+    """Return a view without the dropout of cells, which this library samples in another way."""
     view = _compat.ShallowCopier()(layer)
     for part in _compat.sublayers(view, include_self=True):
+        attributes = vars(part)
         if hasattr(part, "state_size"):
-            rates = [key for key in ("dropout", "recurrent_dropout") if key in vars(part)]
-            vars(part).update({key: 0.0 for key in rates if isinstance(vars(part)[key], float)})
-        if refusing and "mask" in _compat.call_parameters(part):
-            vars(part)["call"] = _refusing_padding(part.call)
-        if refusing and is_masking_layer(part):  # Its mask may be lost before any layer reads it.
-            vars(part)["call"] = _refusing_marks(part, part.call)
+            for name in "dropout", "recurrent_dropout":
+                if isinstance(attributes.get(name), float):
+                    attributes[name] = 0.0
+        if refuses_padding and "mask" in _compat.call_parameters(part):
+            attributes["call"] = _refuse_masked_steps(part.call)
+        if refuses_padding and is_masking_layer(part):
+            # Its mask may be lost before any layer reads it.
+            attributes["call"] = _refuse_padding_values(part, part.call)
     return _compat.any_length_view(view)
 
 
-def _refusing_padding(call: Callable[..., Any]) -> Callable[..., Any]:
-    def checked(*args: Any, **kwargs: Any) -> Any:
-        given = [x for x in keras.tree.flatten(kwargs.get("mask")) if x is not None]
-        if tf.executing_eagerly() and not all(map(np.all, given)):
+def _refuse_masked_steps(call: Callable[..., Any]) -> Callable[..., Any]:
+    def checked_call(*args: Any, **kwargs: Any) -> Any:
+        masks = [mask for mask in keras.tree.flatten(kwargs.get("mask")) if mask is not None]
+        if tf.executing_eagerly() and not all(map(np.all, masks)):
             raise _PaddedError
         return call(*args, **kwargs)
 
-    return checked
+    return checked_call
 
 
-def _refusing_marks(masker: keras.Layer, call: Callable[..., Any]) -> Callable[..., Any]:
-    def checked(inputs: tf.Tensor, **kwargs: Any) -> Any:
-        if tf.executing_eagerly() and not np.all(masker.compute_mask(inputs, None)):
+def _refuse_padding_values(layer: keras.Layer, call: Callable[..., Any]) -> Callable[..., Any]:
+    def checked_call(inputs: tf.Tensor, **kwargs: Any) -> Any:
+        if tf.executing_eagerly() and not np.all(layer.compute_mask(inputs, None)):
             raise _PaddedError
         return call(inputs, **kwargs)
 
-    return checked
+    return checked_call
 
 
-def _unpadded(x: tf.Tensor) -> tf.Tensor:
-    """Without zero and False, from which a model may make a mask."""
-    return x if x.dtype == tf.string else tf.where(x == tf.zeros_like(x), tf.ones_like(x), x)
+def _without_zeros(x: tf.Tensor) -> tf.Tensor:
+    """Return `x` with one for zero and True for False, as a model may make a mask from those."""
+    if x.dtype == tf.string:
+        return x
+    return tf.where(x == tf.zeros_like(x), tf.ones_like(x), x)
 
 
-def _results(layer: keras.Layer, x: Any, twins: Twins, side: int, training: bool) -> Arrays:
-    """Of the original if `side` is 0, or else of its copy, at the original's present values."""
-    values = [tf.convert_to_tensor(old.value) for old, _ in twins]
-    state = [(pair[side], value) for pair, value in zip(twins, values, strict=True)]
-    floats = [(pair, v) for pair, v in zip(twins, values, strict=True) if v.dtype.is_floating]
-    if side:  # so that it shows if the copy reads one of the original's variables
-        state += [(old, value * np.nan) for (old, _), value in floats]
-    trained = set(map(id, layer.trainable_weights))
-    sources = [(pair[side], value) for pair, value in floats if pair[0].trainable]
-    scope = keras.StatelessScope(state, collect_losses=True, initialize_variables=False)
+def _run(
+    layer: keras.Layer, inputs: Any, variables: VariablePairs, training: bool, is_copy: bool
+) -> Arrays:
+    """Return the outputs, any total penalty, and the gradients, at the original's weights."""
+    values = []
+    differentiated = []
+    for original, copied in variables:
+        variable = copied if is_copy else original
+        value = tf.convert_to_tensor(original.value)
+        values.append((variable, value))
+        if value.dtype.is_floating and original.trainable:
+            differentiated.append((variable, value))
+    if is_copy:
+        # NaN shows if the copy reads a variable of the original.
+        floats = [original for original, _ in variables if tf.as_dtype(original.dtype).is_floating]
+        values += [(original, tf.convert_to_tensor(original.value) * np.nan) for original in floats]
+
+    trainable = set(map(id, layer.trainable_weights))
+    scope = keras.StatelessScope(values, collect_losses=True, initialize_variables=False)
     with scope, tf.GradientTape() as tape:
-        read = [v.value if id(v) in trained else tf.identity(value) for v, value in sources]
-        tape.watch(read)
-        outputs = layer(x, training=training)
+        # A variable that the layer does not train gets a tensor that nothing reads, and so zeros.
+        sources = [v.value if id(v) in trainable else tf.identity(x) for v, x in differentiated]
+        tape.watch(sources)
+        outputs = layer(inputs, training=training)
         penalties = [tf.reduce_sum(tf.cast(loss, "float64")) for loss in layer.losses]
-        targets = [y for y in keras.tree.flatten(outputs) if _is_dense_float(y)]
-        targets = [*map(_weighted, targets), *penalties]
+        targets = [_weighted(y) for y in keras.tree.flatten(outputs) if _is_dense_float(y)]
+    gradients = _flat_gradients(tape, targets + penalties, sources)
+    total_penalty = [np.array(sum(penalties))] if any(penalties) else []
+    return [*verification.to_arrays(outputs), *total_penalty, *gradients]
+
+
+def _flat_gradients(tape: tf.GradientTape, targets: Tensors, sources: Tensors) -> Arrays:
+    """Return the gradients as vectors. Each has a last entry that gives it a least magnitude."""
+    if not targets:
+        return []
     try:
-        gradients = tape.gradient(targets, read, unconnected_gradients="zero") if targets else []
+        gradients = tape.gradient(targets, sources, unconnected_gradients="zero")
     except LookupError:  # An operation has no gradient.
-        gradients = []
-    flat = [np.ravel(tf.cast(tf.convert_to_tensor(g), "float64")) for g in gradients]
-    floor = _SMALL * max(map(verification.magnitude, flat), default=0)
-    total = [np.array(sum(penalties))] if any(penalties) else []
-    return [*verification.to_arrays(outputs), *total, *(np.append(g, floor) for g in flat)]
+        return []
+    vectors = [np.ravel(tf.cast(tf.convert_to_tensor(g), "float64")) for g in gradients]
+    floor = _SMALLEST_GRADIENT_SHARE * max(map(verification.magnitude, vectors), default=0)
+    return [np.append(vector, floor) for vector in vectors]
 
 
 def _is_dense_float(y: object) -> bool:
@@ -128,5 +167,5 @@ def _is_dense_float(y: object) -> bool:
 
 
 def _weighted(y: tf.Tensor) -> tf.Tensor:
-    """A plain sum would have no gradient after a softmax or a normalisation."""
-    return y * tf.cast(np.random.default_rng(0).uniform(-1, 1, tuple(y.shape)), y.dtype)
+    """Return `y` times random weights. A plain sum has no gradient after a softmax, say."""
+    return y * InputGenerator().sample(tuple(y.shape), y.dtype, PLUS_MINUS_ONE)

@@ -1,28 +1,27 @@
-"""Holds the state-passing form to the model's own `call`, on numbers, before it is relied on.
+"""Verifies the state-passing form of a model against its own `call`, before it is relied on.
 
-Each call of the graph is tried on inputs of its own, so that no other layer can hide its fault,
-and then the whole model. A trial runs in chunks, beside other rows, so it also shows an output
-that depends on a later step or on another row.
+Each call of the graph is probed on inputs of its own, so that no other layer can hide its fault.
+Then the whole model is probed.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from itertools import filterfalse, pairwise
-from math import prod
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection, Sequence
+from functools import partial
+from typing import TYPE_CHECKING
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from keras_rnnbook import _checks, _compat, verification
-from keras_rnnbook._types import Arrays, Mask, State, Tensors
+from keras_rnnbook._types import Tensors
 from keras_rnnbook.engines import Context
-from keras_rnnbook.graph.calls import Signals, padding_value, substitute, vocabulary_size
+from keras_rnnbook.graph.calls import Signals, substitute
+from keras_rnnbook.graph.layer_probe import Agreement, LayerProbe
 from keras_rnnbook.graph.operations import is_declared
 from keras_rnnbook.graph.overrides import graph_covers_call, models_overriding_call
 from keras_rnnbook.graph.rules import LayerRule, NoiseRule, NormalizationRule, StreamRule
-from keras_rnnbook.graph.timing import HopClock
+from keras_rnnbook.graph.step import Chunk, Input, NamedState, StepFunction, timing_of
+from keras_rnnbook.graph.timing import HopClock, Timing
 from keras_rnnbook.layers.recurrent import Recurrent
 from keras_rnnbook.layers.streamable import NotCausalError
 from keras_rnnbook.ops import accumulation_dtype
@@ -30,246 +29,182 @@ from keras_rnnbook.ops import accumulation_dtype
 if TYPE_CHECKING:
     from keras_rnnbook.graph.causal import CausalModel
 
-_ROWS, _FEW_STEPS, _STEPS = 3, 6, 64
-_MORE_STEPS = (60, 960)  # for a layer that refuses those, as one that cuts frames may
-_VALUES = 2**14  # in a row, past which the steps get fewer
+# The length of the inputs. Code that is not this library's may hide a fault behind a long lag.
+_HOPS_FOR_KNOWN_CODE = 6
+_HOPS_FOR_OTHER_CODE = 64
 
 
 def probe_call(rule: StreamRule, training: bool) -> bool:
-    """Refuses a call that its rule does not reproduce. Says whether the call is random."""
-    call, layer, mode = rule.call, rule.operation, rule.training(training)
-    built_in = isinstance(layer, Recurrent) and not _checks.is_user_defined(type(layer))
-    known = built_in or rule.noises or not isinstance(layer, keras.Layer)
-    known = known or isinstance(rule, NormalizationRule)
-    if isinstance(rule, NoiseRule) or (training and known):
+    """Verify one call's rule, and return whether the call has noise that the rule does not know.
+
+    Raises:
+        NotCausalError: If the rule does not reproduce the call.
+    """
+    layer = rule.operation
+    is_built_in = isinstance(layer, Recurrent) and not _checks.is_user_defined(type(layer))
+    is_known_in_training = (
+        is_built_in
+        or bool(rule.noises)
+        or not isinstance(layer, keras.Layer)
+        or isinstance(rule, NormalizationRule)
+    )
+    if isinstance(rule, NoiseRule) or (training and is_known_in_training):
         return False
-    inputs, (rule, timing) = list(dict.fromkeys(call.inputs)), rule.as_first_call()
-    parameters = _compat.call_parameters(layer) if isinstance(layer, keras.Layer) else []
-    masked = "mask" in parameters and layer.supports_masking and "mask" not in call.kwargs
-    masked = masked and inputs[0].dtype == layer.input_dtype  # In an older Keras a cast drops it.
 
-    def whole(xs: Tensors) -> Any:
-        args, kwargs = substitute((call.args, call.kwargs), dict(zip(inputs, xs, strict=True)).get)
-        y = layer(*args, **kwargs | {"training": mode} if "training" in parameters else kwargs)
-        return y[:, timing.padding :] if timing.padding else y
-
-    def chunk(xs: Tensors, state: State, mask: Mask) -> tuple[Any, State]:
-        own, options = substitute(
-            (rule.inputs, rule.options), dict(zip(inputs, xs, strict=True)).get
-        )
-        return rule.stream_call(own, state, Context(mask, mode), **options)
-
-    def zeros(rows: int) -> State:
-        return [
-            tf.zeros((rows, n), accumulation_dtype(call.outputs[0].dtype))
-            for n in rule.state_sizes.values()
-        ]
-
-    outputs = [replace(y, timing=timing) for y in call.outputs]
-    trial = Trial(layer, inputs, outputs, whole, chunk, zeros, HopClock([timing]), masked=masked)
-    trial.marks = () if rule.state_sizes else (*verification.MISSING_VALUE_MARKERS, np.nan)
-    verdict = trial.run(_FEW_STEPS if built_in else _STEPS)
-    if verdict == "differs":
-        raise NotCausalError(_fault(rule, mode)) from trial.error
-    return verdict == "random" and not rule.noises
+    step = _RuleStep(rule, rule.training(training))
+    probe = LayerProbe(
+        layer,
+        step.call_whole,
+        step.signals,
+        rule.call.outputs,
+        step.clock,
+        keras_mask=_takes_keras_mask(rule),
+        markers=() if step.state else (*verification.MISSING_VALUE_MARKERS, np.nan),
+    )
+    hops = _HOPS_FOR_KNOWN_CODE if is_built_in else _HOPS_FOR_OTHER_CODE
+    agreement = probe.compare_step(step, hops)
+    if agreement is Agreement.DIFFERS:
+        raise NotCausalError(_explain_fault(step.rule, step.training)) from probe.error
+    return agreement is Agreement.RANDOM and not step.rule.noises
 
 
 def probe_model(causal: "CausalModel", model: keras.Model, training: bool) -> None:
-    """Refuses a model whose own `call` gives something else than its calls' rules together."""
-    graph, owners = causal.graph, models_overriding_call(model) + causal.graph.traced_layers
-    if training and not owners:
+    """Verify that the rules together give what the model's own `call` gives.
+
+    Raises:
+        NotCausalError: If they do not.
+    """
+    graph = causal.graph
+    overriding_models = models_overriding_call(model)
+    user_code = overriding_models + graph.traced_layers
+    if training and not user_code:
         return
-    if not training and (
-        owner := next(filterfalse(graph_covers_call, models_overriding_call(model)), None)
-    ):
-        raise NotCausalError(
-            f"the `call` of {_checks.describe(owner)} does work that its graph cannot hold. Write "
-            "it with `keras.ops` in `call`, or put it into a layer of the model."
-        )
+    if not training:
+        _check_graphs_cover_calls(overriding_models)
 
-    def whole(xs: Tensors) -> Any:
-        x = keras.tree.pack_sequence_as(graph.input_structure, xs)
+    def call_model(inputs: Tensors) -> object:
+        nested = keras.tree.pack_sequence_as(graph.input_structure, inputs)
         mode = training if training or _compat.GRAPHS_KEEP_TRAINING_ARGUMENT else None
-        return _compat.any_length_view(model)(x, training=mode)
+        return _compat.any_length_view(model)(nested, training=mode)
 
-    def chunk(xs: Tensors, state: State, mask: Mask) -> tuple[Any, State]:
-        if not cut:
-            return causal.run_sequences(xs, training=training), state
-        return causal(causal.make_ragged_batch(xs, mask), state)[:2]
-
-    # A decoder starts from where its encoder ends, and noise is drawn for a whole batch.
-    cut = len(causal.phases) == 1 and not training
-    ends = graph.inputs, graph.outputs
-    trial = Trial(model, *ends, whole, chunk, causal.initial_state, causal.clock, cut, padded=True)
-    # An export's stand-ins have weights of their own, which would not vary with the model's.
+    probe = LayerProbe(model, call_model, graph.inputs, graph.outputs, causal.clock, padded=True)
+    # The substitutes for stock layers may have weights of their own, which would not vary too.
     used = {id(w) for rule in causal.rules for w in getattr(rule.operation, "weights", [])}
-    trial.lively = used <= set(map(id, model.weights))
-    if trial.run(_STEPS if owners else _FEW_STEPS, training) == "differs":
-        names = " and ".join(map(_checks.describe, owners or [model]))
+    probe.vary_constant_weights = used <= set(map(id, model.weights))
+    hops = _HOPS_FOR_OTHER_CODE if user_code else _HOPS_FOR_KNOWN_CODE
+    if training or len(causal.phases) > 1:
+        # Noise is sampled for whole sequences, and a decoder starts from where its encoder ends.
+        run_sequences = partial(causal.run_sequences, training=training)
+        agreement = probe.compare_function(run_sequences, hops, same_noise=training)
+    else:
+        agreement = probe.compare_step(_RaggedModelStep(causal), hops)
+    if agreement is Agreement.DIFFERS:
+        names = " and ".join(map(_checks.describe, user_code or [model]))
+        mode = " in training" if training else ""
         raise NotCausalError(
             f"on random inputs the `call` of {names} does not give what its layers give step by "
-            f"step{' in training' * training}. Put that work into layers of the model."
-        ) from trial.error
+            f"step{mode}. Put that work into layers of the model."
+        ) from probe.error
 
 
-@dataclass
-class Trial:
-    layer: object
-    inputs: Signals
-    outputs: Signals
-    whole: Callable[[Tensors], Any]
-    chunk: Callable[[Tensors, State, Mask], tuple[Any, State]]
-    zeros: Callable[[int], State]
-    clock: HopClock
-    cut: bool = True
-    masked: bool = False  # whether to hang a Keras mask on the first sequence
-    padded: bool = False  # whether to pad the inputs as the model expects it
-    lively: bool = True  # as `verification.sandbox` takes it
-    marks: Sequence[float] = ()  # values to try at every other step, as a gap filler needs them
-    error: Exception | None = None  # from a chunk
+class _RuleStep(StepFunction):
+    """One call's rule as a step function, as if that call came first in the model."""
 
-    def run(self, steps: int, strict: bool = False) -> str:
-        """The verdict: "agrees", "differs", or "random" if two calls of its own differ.
+    def __init__(self, rule: StreamRule, training: bool) -> None:
+        self._call = rule.call
+        self.signals = list(dict.fromkeys(rule.call.inputs))
+        self.rule, self._timing = rule.as_first_call()
+        self.training = training
+        self.clock = HopClock([self._timing])
+        self.hop = self.clock.hop
+        self.latency = self.clock.latency
+        self.inputs = _describe_inputs(self.signals)
+        self.outputs = {
+            f"output_{index}": self._timing if signal.is_sequence else None
+            for index, signal in enumerate(rule.call.outputs)
+        }
+        self.state = {}
+        for name, size in self.rule.state_sizes.items():
+            dtype = accumulation_dtype(rule.call.outputs[0].dtype)
+            self.state[name] = tf.TensorSpec((None, size), dtype)
 
-        If `strict`, it must agree even so, as it does when both sides draw from the same seeds.
-        """
-        return verification.run_isolated(lambda: self._verdict(steps, strict))
+    def __call__(
+        self, weights: Sequence[tf.Tensor], state: NamedState, chunk: Chunk
+    ) -> tuple[NamedState, Tensors]:
+        tensors = dict(zip(self.signals, chunk.inputs, strict=True))
+        inputs, options = substitute((self.rule.inputs, self.rule.options), tensors.get)
+        context = Context(chunk.mask, self.training)
+        outputs, next_state = self.rule.stream_call(inputs, [*state.values()], context, **options)
+        return dict(zip(self.state, next_state, strict=True)), keras.tree.flatten(outputs)
 
-    def _verdict(self, steps: int, strict: bool) -> str:
-        close = verification.default_tolerance(
-            self.layer, [x.dtype for x in (*self.inputs, *self.outputs)]
-        )
-        for xs, others, expected in self._cases(steps):
-            try:
-                found = self._in_chunks(xs, others, expected)
-            except Exception as error:  # as a layer does that needs its whole length
-                self.error = error
-                return "differs"
-
-            def nudged(nudge: verification.Perturbation, xs: Arrays = xs) -> Arrays:
-                return self._at_once(xs, nudge)[0]
-
-            if not verification.outputs_agree(found, expected, close):
-                once, again = self._at_once(xs, times=2)
-                if not strict and not verification.outputs_agree(again, once, close):
-                    return "random"
-                if not verification.outputs_agree(found, expected, close, nudged):
-                    return "differs"
-            if all(map(verification.magnitude, expected)) and not verification.contains_user_code(
-                self.layer
-            ):
-                break
-        return "agrees"
-
-    def _cases(self, steps: int) -> Iterator[tuple[Arrays, Arrays, Arrays]]:
-        """Inputs that the layer takes, as many other ones, and its outputs for the former."""
-        generator, timed = np.random.default_rng(0), [x for x in self.inputs if x.is_sequence]
-        width = max((prod(n or 1 for n in x.shape[2:]) for x in timed), default=1)
-        hop, lead = self.clock.hop, self.clock.hops(self.clock.latency)
-        lengths = [(lead + max(min(steps, _VALUES // (width * hop)), 4)) * hop]
-        lengths += {x.shape[1] for x in timed} - {None} or [(lead + n) * hop for n in _MORE_STEPS]
-        rows = next((x.shape[0] for x in self.inputs if x.shape and x.shape[0]), _ROWS)
-        plain = [(domain, None) for domain in range(len(verification.DOMAINS))]
-        for domain, mark in [*plain, *((1, mark) for mark in self.marks)]:
-            for length in lengths:
-                xs = self._made_up(rows, length, domain, generator, mark)
-                others = self._made_up(rows, length, domain, generator, None)
-                try:
-                    (expected,) = self._at_once(xs)
-                except Exception:  # outside its domain
-                    continue
-                if mark is None or all(map(_is_finite, expected)):
-                    yield xs, others, expected
-                break
-
-    def _made_up(
-        self, rows: int, steps: int, domain: int, generator: Any, mark: float | None
-    ) -> Arrays:
-        """The inputs, and last a mask."""
-        xs, valid = [], np.ones((rows, steps), bool)
-        hop = self.clock.hop if self.padded else 1
-        valid[1:, :hop] = valid[::2, 2 * hop : 3 * hop] = domain != 0 or steps < 3 * hop
-        for x in self.inputs:
-            shape = [n or _ROWS for n in x.spec(rows, steps).shape] if x.shape else []
-            xs.append(verification.made_up(shape, x.dtype, domain, generator, vocabulary_size(x)))
-            if x.is_sequence and (value := padding_value(x)) is not None:
-                xs[-1][xs[-1] == value] = 1
-                if self.padded:
-                    xs[-1][~valid] = value
-            if mark is not None and x.is_sequence and xs[-1].dtype.kind == "f":
-                xs[-1][:, 1::2] = mark
-        return [*xs, valid]
-
-    def _tensors(self, xs: Arrays) -> Tensors:
-        tensors = [tf.constant(x) for x in xs[:-1]]
-        if self.masked and self.inputs[0].is_sequence and len(self.inputs[0].shape) == 3:
-            _compat.set_mask(tensors[0], tf.constant(xs[-1]))
-        return tensors
-
-    def _at_once(self, xs: Arrays, nudge: Any = None, times: int = 1) -> list[Arrays]:
-        xs = [np.where(np.isin(x, self.marks), x, nudge(x)) for x in xs] if nudge else xs
-        with verification.sandbox(self.layer, self.lively, nudge=nudge):
-            results = []
-            for _ in range(times):
-                results.append(verification.to_arrays(self.whole(self._tensors(xs))))
-                for variable in verification.state_variables(self.layer):
-                    variable.assign(tf.zeros(variable.shape, variable.dtype))
-            return results
-
-    def _in_chunks(self, xs: Arrays, others: Arrays, expected: Arrays) -> Arrays:
-        """What `_at_once` gives, with a foreign row put first. The last row makes room for it."""
-        rows, steps = xs[-1].shape
-        timed = [x.is_sequence for x in self.inputs] + [True]
-        if not self.cut:
-            with verification.sandbox(self.layer, self.lively):
-                mask = tf.ones((rows, steps), tf.bool)
-                return verification.to_arrays(
-                    self.chunk(self._tensors(xs), self.zeros(rows), mask)[0]
-                )
-
-        def shifted(first: np.ndarray, rest: np.ndarray) -> np.ndarray:
-            return np.concatenate([first[:1], rest[:-1]]) if has_rows(rest) else rest
-
-        def has_rows(x: np.ndarray) -> bool:
-            return rows > 1 and x.shape[:1] == (rows,)
-
-        cuts = self.clock.uneven_chunk_edges(steps) if any(timed[:-1]) else [0, steps]
-        skipped = others if self.zeros(1) else None
-        found = self._streamed(list(map(shifted, others, xs)), timed, cuts, skipped)
-        pairs = zip(found, expected, strict=True)
-        return [np.concatenate([y[1:], own[-1:]]) if has_rows(y) else y for y, own in pairs]
-
-    def _streamed(
-        self, xs: Arrays, timed: list[bool], cuts: Sequence[int], skipped: Arrays | None
-    ) -> Arrays:
-        """Each chunk after the first begins with a hop of `skipped`, which is masked."""
-        state, parts = self.zeros(len(xs[-1])), []
-        for start, stop in pairwise(cuts):
-            extra = self.clock.hop * (skipped is not None and start > 0)
-            part = [
-                np.concatenate([other[:, :extra], x[:, start:stop]], axis=1) if own else x
-                for x, other, own in zip(xs, skipped or xs, timed, strict=True)
-            ]
-            mask = np.broadcast_to(np.arange(extra + stop - start) >= extra, part[-1].shape)
-            with verification.sandbox(self.layer, self.lively):
-                outputs, state = self.chunk(self._tensors(part), state, tf.constant(mask))
-            pairs = zip(self.outputs, verification.to_arrays(outputs), strict=True)
-            parts.append([y[:, extra // x.timing.hop :] if x.is_sequence else y for x, y in pairs])
-        return [
-            # A sequence that was taken for a summary fails to stack.
-            self.clock.trim(np.hstack(ys), x.timing, cuts[-1])
-            if x.is_sequence
-            else np.stack(ys)[-1, ...]
-            for x, *ys in zip(self.outputs, *parts, strict=True)
-        ]
+    def call_whole(self, inputs: Tensors) -> object:
+        """Make the call as the model does, and leave out any time steps that it pads in front."""
+        layer = self._call.operation
+        tensors = dict(zip(self.signals, inputs, strict=True))
+        args, kwargs = substitute((self._call.args, self._call.kwargs), tensors.get)
+        if "training" in _call_parameters(layer):
+            kwargs = kwargs | {"training": self.training}
+        outputs = layer(*args, **kwargs)
+        return outputs[:, self._timing.padding :] if self._timing.padding else outputs
 
 
-def _is_finite(x: np.ndarray) -> bool:
-    return x.dtype.kind != "f" or bool(np.isfinite(x).all())
+class _RaggedModelStep(StepFunction):
+    """A causal model as a step function that takes what the model's `call` takes.
+
+    Unlike `ModelStep`, it takes a last chunk that is not in whole hops, and leaves the Keras masks
+    on its outputs.
+    """
+
+    def __init__(self, model: "CausalModel") -> None:
+        self._model = model
+        self.hop = model.clock.hop
+        self.latency = model.clock.latency
+        self.inputs = _describe_inputs(model.graph.inputs)
+        self.outputs = {f"output_{i}": timing_of(y) for i, y in enumerate(model.graph.outputs)}
+        self.state = model.state_specs
+
+    def __call__(
+        self, weights: Sequence[tf.Tensor], state: NamedState, chunk: Chunk
+    ) -> tuple[NamedState, Tensors]:
+        batch = self._model.make_ragged_batch(chunk.inputs, chunk.mask)
+        result = self._model(batch, [*state.values()])
+        return dict(zip(self.state, result.state, strict=True)), result.outputs
 
 
-def _fault(rule: StreamRule, training: bool) -> str:
-    mode = " in training mode" * training
+def _describe_inputs(signals: Signals) -> dict[str, Input]:
+    return {
+        f"input_{index}": Input(signal.spec(None, None), Timing() if signal.is_sequence else None)
+        for index, signal in enumerate(signals)
+    }
+
+
+def _call_parameters(operation: object) -> Collection[str]:
+    return _compat.call_parameters(operation) if isinstance(operation, keras.Layer) else ()
+
+
+def _takes_keras_mask(rule: StreamRule) -> bool:
+    """Return whether Keras would hand the mask of a sequence of vectors to the layer's `call`."""
+    layer = rule.operation
+    if "mask" not in _call_parameters(layer) or "mask" in rule.call.kwargs:
+        return False
+    x = rule.call.inputs[0]
+    # An older Keras drops the mask when it casts an input.
+    keeps_mask = layer.supports_masking and x.dtype == layer.input_dtype
+    return keeps_mask and x.is_sequence and len(x.shape) == 3
+
+
+def _check_graphs_cover_calls(overriding_models: Sequence[keras.Model]) -> None:
+    for model in overriding_models:
+        if not graph_covers_call(model):
+            raise NotCausalError(
+                f"the `call` of {_checks.describe(model)} does work that its graph cannot hold. "
+                "Write it with `keras.ops` in `call`, or put it into a layer of the model."
+            )
+
+
+def _explain_fault(rule: StreamRule, training: bool) -> str:
+    """Return the end of the message for a call that its rule does not reproduce."""
+    mode = " in training mode" if training else ""
     if isinstance(rule, LayerRule) and _checks.is_user_defined(rule.layer.stream_call):
         return (
             f"on random inputs{mode} `stream_call` of {rule.call} does not give what its `call` "
@@ -277,11 +212,16 @@ def _fault(rule: StreamRule, training: bool) -> str:
             "`context.mask` is False. A sequence that it returns needs an axis of features. If "
             "that has other steps than its input, set `stream_hop` and `stream_latency`."
         )
-    advice = "Give it an `activation`, and any `call` of its own, that treat each step of each "
-    advice += "row alone, or use whole sequences"
     if is_declared(rule.operation):
-        advice = "So `per_step = True` does not hold. If it remembers earlier steps, make it an "
-        advice += "`rb.Streamable`"
+        advice = (
+            "So `per_step = True` does not hold. If it remembers earlier steps, make it an "
+            "`rb.Streamable`"
+        )
     elif rule.training(False):
         advice = "The graph calls it with `training=True`; leave that argument out"
-    return f"on random inputs{mode} {rule.call} looks across steps or rows. {advice}."
+    else:
+        advice = (
+            "Give it an `activation`, and any `call` of its own, that treat each time step of "
+            "each batch element alone, or use whole sequences"
+        )
+    return f"on random inputs{mode} {rule.call} looks across steps or batch elements. {advice}."

@@ -10,7 +10,7 @@ of whole sequences is the case without state.
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import keras
 import tensorflow as tf
@@ -20,8 +20,10 @@ from keras_rnnbook._types import Arrays, Mask, Tensors
 from keras_rnnbook.engines import UnrollPolicy, use_policy
 from keras_rnnbook.graph.batch import Batch
 from keras_rnnbook.graph.calls import Signal
-from keras_rnnbook.graph.causal import CausalModel
 from keras_rnnbook.graph.timing import Timing
+
+if TYPE_CHECKING:  # A causal model is itself verified as a step function when it is made.
+    from keras_rnnbook.graph.causal import CausalModel
 
 NamedState: TypeAlias = dict[str, tf.Tensor]
 
@@ -65,6 +67,12 @@ class StepFunction(ABC):
         latency: The number of input time steps that come before the first output.
         trims_warm_up: Whether the outputs leave out the time steps of warm-up. Otherwise
             they hold zeros there, so that the length of a chunk fixes theirs.
+        summarizes_each_chunk: Whether an output without a time axis is that of its chunk alone, as
+            a learner's is. Otherwise it is the value for the whole stream so far.
+        propagates_nan: Whether an unmasked NaN in the inputs must reach the outputs, also in an
+            exported file. A learner skips such a time step instead.
+        running_totals: The names of the state tensors that add up over the whole stream, and are
+            float64 for that reason.
     """
 
     inputs: dict[str, Input]
@@ -74,6 +82,9 @@ class StepFunction(ABC):
     hop: int = 1
     latency: int = 0
     trims_warm_up: bool = False
+    summarizes_each_chunk: bool = False
+    propagates_nan: bool = True
+    running_totals: Sequence[str] = ()
 
     @abstractmethod
     def __call__(
@@ -102,6 +113,23 @@ class StepFunction(ABC):
         return _compat.StatelessScope(list(zip(self.variables, weights, strict=True)))
 
 
+class StepWrapper(StepFunction):
+    """The base of a step function that calls another, `wrapped`, and starts out described as it."""
+
+    def __init__(self, wrapped: StepFunction) -> None:
+        self.wrapped = wrapped
+        self.inputs = dict(wrapped.inputs)
+        self.outputs = dict(wrapped.outputs)
+        self.state = dict(wrapped.state)
+        self.variables = wrapped.variables
+        self.hop = wrapped.hop
+        self.latency = wrapped.latency
+        self.trims_warm_up = wrapped.trims_warm_up
+        self.summarizes_each_chunk = wrapped.summarizes_each_chunk
+        self.propagates_nan = wrapped.propagates_nan
+        self.running_totals = wrapped.running_totals
+
+
 class ModelStep(StepFunction):
     """The step function of a causal model.
 
@@ -114,7 +142,7 @@ class ModelStep(StepFunction):
 
     def __init__(
         self,
-        model: CausalModel,
+        model: "CausalModel",
         batch_size: int | None = None,
         length: int | None = None,
         trims_warm_up: bool = True,
@@ -134,6 +162,10 @@ class ModelStep(StepFunction):
         self.hop = model.clock.hop
         self.latency = model.latency
         self.trims_warm_up = trims_warm_up
+        names_by_rule = model.split_by_rule(list(model.state_specs))
+        self.running_totals = [
+            x for rule, names in names_by_rule if rule.float64_state for x in names
+        ]
 
     def __call__(
         self, weights: Sequence[tf.Tensor], state: NamedState, chunk: Chunk
@@ -208,7 +240,7 @@ def _with_length(step_input: Input, length: int | None) -> tf.TensorSpec:
     return tf.TensorSpec((spec.shape[0], length // timing.hop, *spec.shape[2:]), spec.dtype)
 
 
-def _weights_of(model: CausalModel) -> list[keras.Variable]:
+def _weights_of(model: "CausalModel") -> list[keras.Variable]:
     """Return each weight that the model's calls read, once."""
     weights = [w for rule in model.rules for w in getattr(rule.operation, "weights", [])]
     return list({id(weight): weight for weight in weights}.values())

@@ -71,11 +71,6 @@ class HopClock:
             return length
         return (length + self.hop - 1) // self.hop
 
-    def uneven_chunk_edges(self, length: int) -> list[int]:
-        """Return where to cut a sequence into chunks: after a hop, and soon after the warm-up."""
-        soon_after_warm_up = (self.hops(self.latency) + 3) * self.hop
-        return sorted({0, min(self.hop, length), min(soon_after_warm_up, length), length})
-
     def steps_per_hop(self, timing: Timing) -> int:
         """Return how many steps a signal has in each of the model's hops."""
         return self.hop // timing.hop

@@ -16,6 +16,7 @@ from reference.tools import assert_close, normal, randomise
 
 import keras_rnnbook as rb
 from keras_rnnbook.export import command
+from keras_rnnbook.export.samples import FreeAxes
 
 
 def in_chunks(run, state, x, steps):
@@ -131,4 +132,6 @@ def test_made_up_samples_are_long_enough_for_a_users_frames(tmp_path):
     frames = layers.Lambda(lambda x: tf.signal.frame(x, 200, 50), output_shape=(None, 200))
     model = randomise(rb.Sequential([keras.Input((None,)), frames, rb.layers.GRU(2)]), scale=0.1)
     source = rb.export.source.Source(model, None)
-    assert min(case.inputs[0].shape[1] for case in source.cases(True, True)) >= 200
+    assert (
+        min(case.inputs[0].shape[1] for case in source.samples.cases(FreeAxes(True, True))) >= 200
+    )

@@ -161,6 +161,6 @@ def test_weights_past_the_formats_limit_are_refused_at_once(tmp_path, export):
 
 def test_a_learners_optimiser_counts_towards_the_limit(tmp_path, monkeypatch):
     (model := chain(layers.Dense(10))).compile("adam", "mse", gradient="rtrl")
-    monkeypatch.setattr(limits, "LARGEST", 2 * 4 * model.count_params())
+    monkeypatch.setattr(limits, "MAX_FILE_BYTES", 2 * 4 * model.count_params())
     with pytest.raises(ValueError, match="at most"):
         rb.export.to_saved_model(rb.OnlineLearner(model), tmp_path / "m")

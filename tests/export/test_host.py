@@ -36,7 +36,7 @@ def test_the_runtime_is_imported_with_telemetry_off(tmp_path, monkeypatch, befor
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "onnxruntime")
     monkeypatch.delenv(SWITCH) if before is None else monkeypatch.setenv(SWITCH, before)
-    runtime = host.onnx_runtime()
+    runtime = host.import_onnx_runtime()
     assert (runtime.seen, runtime.calls, os.environ.get(SWITCH)) == ("1", ["off"], before)
 
 

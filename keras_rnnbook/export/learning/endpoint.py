@@ -1,6 +1,6 @@
 """What a learning file takes and gives, what it refuses, and how it is held to the learner."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeGuard
 
@@ -10,23 +10,20 @@ import tensorflow as tf
 from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import Data, Tensors
 from keras_rnnbook.export import limits
-from keras_rnnbook.export.endpoints import (
-    Endpoint,
-    checked_steps,
-    in_whole_hops,
-    state_names,
-    with_length,
-)
 from keras_rnnbook.export.learning.state import Layout
 from keras_rnnbook.export.learning.step import LearningStep
 from keras_rnnbook.export.learning.trial import Trial
+from keras_rnnbook.export.signatures import state_input_names
+from keras_rnnbook.export.streaming import assert_length, assert_whole_hops, read_chunk_length
+from keras_rnnbook.export.verifying import StepWithReference
 from keras_rnnbook.gradients import BPTT
 from keras_rnnbook.gradients.pure import PureModel, rule_cells
-from keras_rnnbook.graph import Signal
+from keras_rnnbook.graph import Chunk, Input, NamedState, Signal, StepFunction
+from keras_rnnbook.graph.step import timing_of
 from keras_rnnbook.online.feed import Feed
 from keras_rnnbook.online.forecaster import OnlineForecaster
 from keras_rnnbook.online.learner import OnlineLearner, opened, rows_of, twin_of
-from keras_rnnbook.ops import accumulation_dtype, partition
+from keras_rnnbook.ops import accumulation_dtype
 from keras_rnnbook.ops.assertions import with_assertion
 from keras_rnnbook.training import Objective, ignored_classes, target_format
 
@@ -45,7 +42,7 @@ def is_learner(x: object, rows: int | None) -> TypeGuard[OnlineLearner]:
 @contextmanager
 def learning(
     learner: OnlineLearner, samples: Data, steps: int | None, rows: int | None
-) -> Iterator[tuple[Endpoint, dict[str, str]]]:
+) -> Iterator[tuple[StepWithReference, dict[str, str]]]:
     """With what became of each recurrent layer. The learner waits, and is afterwards as it was."""
     with opened(learner) as (windows, feed):
         _check_covered(learner.model, windows.pure, feed)
@@ -60,51 +57,53 @@ def learning(
                 "rows by `add_rows`, `remove_rows` or `reset`."
             )
         rows = own or _checks.optional_integer("rows", rows) or 1
-        steps = steps if steps is None else checked_steps(windows.pure, steps)
+        steps = steps if steps is None else read_chunk_length(windows.pure.clock.hop, steps)
         outcome = f"plain operations, with {learner.model.gradient.name}"
         layers = {rule.call.name: outcome for rule in windows.pure.rules if rule_cells(rule)}
         yield _endpoint(learner, samples, steps, rows), layers
 
 
-def _endpoint(learner: OnlineLearner, samples: Data, steps: int | None, rows: int) -> Endpoint:
+def _endpoint(
+    learner: OnlineLearner, samples: Data, steps: int | None, rows: int
+) -> StepWithReference:
     twin = twin_of(learner, rows)
     layout, step = Layout(twin, rows), LearningStep(twin, rows)
     graph, hop, first = step.pure.graph, step.pure.clock.hop, layout.first()
     inputs = dict(zip(graph.input_names, (x.spec(rows, steps) for x in graph.inputs), strict=True))
     targets = _targets(step.objective, steps, rows)
     signals = [*graph.inputs, *(graph.outputs[term.output] for term in step.objective.terms)]
-    state = dict(zip(state_names(layout.specs), layout.specs.values(), strict=True))
+    state = dict(zip(state_input_names(layout.specs), layout.specs.values(), strict=True))
     if taken := [name for name in inputs if name in targets | state]:
         raise ValueError(
             f"Expected no input to be named like a target or a piece of state. Received: {taken}"
         )
 
-    def function(*flat: tf.Tensor) -> Tensors:
-        given, own = partition(list(flat), [len(signals), len(state)])
-        given = given if steps else _in_step(given, signals, hop)
-        pieces = dict(zip(layout.specs, own, strict=True))
-        fresh = 1 - pieces[layout.started][:1]
-        for name, x in first.items():
-            pieces[name] += tf.cast(fresh, x.dtype) * x
-        wanted = _with_known_classes(step.objective, given[len(inputs) :])
-        outputs, held = step(given[: len(inputs)], wanted, layout.read(pieces))
-        return outputs + list(map(tf.identity, layout.written(held).values()))
+    class LearnerStep(StepFunction):
+        summarizes_each_chunk = True
+        propagates_nan = False
 
-    specs = inputs | targets | state
-    outputs = [_checks.unique_name(name, specs) for name in graph.output_names]
-    trial = Trial(learner, layout, signals, [*inputs.values(), *targets.values()], samples)
-    return Endpoint(
-        specs,
-        outputs + state_names(layout.specs, "next_"),
-        function,
-        trial.cases,
-        trial.reference,
-        trial.drive,
-        state=tuple(layout.specs),
-        timing={"hop": hop, "latency": step.pure.latency},
-        check=trial.check_weights,
-        pure=True,
-    )
+        def __call__(
+            self, weights: Sequence[tf.Tensor], state: NamedState, chunk: Chunk
+        ) -> tuple[NamedState, Tensors]:
+            given = list(chunk.inputs) if steps else _in_step(list(chunk.inputs), signals, hop)
+            pieces = dict(state)
+            fresh = 1 - pieces[layout.started][:1]
+            for name, x in first.items():
+                pieces[name] += tf.cast(fresh, x.dtype) * x
+            wanted = _with_known_classes(step.objective, given[len(inputs) :])
+            outputs, held = step(given[: len(inputs)], wanted, layout.read(pieces))
+            return {name: tf.identity(x) for name, x in layout.written(held).items()}, outputs
+
+    exported = LearnerStep()
+    exported.inputs = {
+        name: Input(spec, timing_of(signal))
+        for (name, spec), signal in zip((inputs | targets).items(), signals, strict=True)
+    }
+    names = [_checks.unique_name(name, inputs | targets | state) for name in graph.output_names]
+    exported.outputs = dict(zip(names, map(timing_of, graph.outputs), strict=True))
+    exported.state, exported.hop, exported.latency = layout.specs, hop, step.pure.latency
+    trial = Trial(learner, layout, signals, exported, samples)
+    return StepWithReference(exported, trial.reference, trial.cases, trial.check_weights)
 
 
 def _in_step(given: Tensors, signals: list[Signal], hop: int) -> Tensors:
@@ -112,10 +111,10 @@ def _in_step(given: Tensors, signals: list[Signal], hop: int) -> Tensors:
     given, (first, *others) = given.copy(), [i for i, x in enumerate(signals) if x.is_sequence]
     for i in others:
         same = tf.shape(given[i])[1] * signals[i].timing.hop == tf.shape(given[first])[1]
-        given[first] = with_length(
+        given[first] = assert_length(
             same, given[first], "inputs and targets must span the same steps"
         )
-    given[first] = in_whole_hops(given[first], hop)
+    given[first] = assert_whole_hops(given[first], hop)
     return given
 
 

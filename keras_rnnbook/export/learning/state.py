@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import ArrayLike, Values
-from keras_rnnbook.export.endpoints import signature_keys, state_names
+from keras_rnnbook.export.signatures import signature_keys, state_input_names
 from keras_rnnbook.graph import read_array
 from keras_rnnbook.online.learner import OnlineLearner, opened, twin_of
 from keras_rnnbook.online.windows import Position
@@ -121,7 +121,9 @@ def load_state(learner: OnlineLearner, state: Mapping[str, ArrayLike]) -> None:
 def _checked(given: dict[str, ArrayLike], layout: Layout) -> dict[str, np.ndarray]:
     # A SavedModel allows fewer characters in a name.
     found = dict(zip(signature_keys(given), given.values(), strict=True))
-    wanted = dict(zip(signature_keys(state_names(layout.specs)), layout.specs.items(), strict=True))
+    wanted = dict(
+        zip(signature_keys(state_input_names(layout.specs)), layout.specs.items(), strict=True)
+    )
     found = _upgraded(found, wanted, layout)
     if found.keys() != wanted.keys():
         raise ValueError(

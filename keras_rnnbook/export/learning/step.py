@@ -17,7 +17,7 @@ from keras_rnnbook.engines import (
     unrolls,
     use_policy,
 )
-from keras_rnnbook.export.ids import checking_copies, embeddings
+from keras_rnnbook.export.ids import embeddings, id_checking_copier
 from keras_rnnbook.export.learning.arrays import Traced, tensor
 from keras_rnnbook.export.learning.lowering import standard_operations
 from keras_rnnbook.export.learning.state import Held
@@ -66,7 +66,7 @@ class LearningStep:
         self._predictor = self.pure
         if embeddings(model := twin.model):  # Every step is predicted before it is learned.
             self._predictor = PureModel(
-                model, self.pure.purpose, substitution=checking_copies(model)
+                model, self.pure.purpose, substitution=id_checking_copier(model)
             )
         self._values = [x.numpy() for x in self.pure.read_weights()]
 

@@ -1,7 +1,6 @@
 """Runs a learning file and the Python learner side by side on one feed."""
 
 import warnings
-from itertools import pairwise
 from typing import Any
 
 import keras
@@ -10,14 +9,18 @@ import tensorflow as tf
 
 from keras_rnnbook import _compat
 from keras_rnnbook._types import Arrays, Data
-from keras_rnnbook.export.endpoints import Exported
-from keras_rnnbook.export.hops import with_lead
 from keras_rnnbook.export.learning.state import Layout
 from keras_rnnbook.export.report import ExportError
-from keras_rnnbook.export.samples import Case, Samples
-from keras_rnnbook.graph import Signal, match_names, read_array
+from keras_rnnbook.export.samples import Samples
+from keras_rnnbook.graph import Chunk, Signal, StepFunction, match_names, read_array
 from keras_rnnbook.online.learner import OnlineLearner, opened, twin_of
-from keras_rnnbook.verification import Perturbation
+from keras_rnnbook.verification import Case, Perturbation
+from keras_rnnbook.verification.chunks import (
+    ArrayState,
+    RunResult,
+    run_in_chunks,
+    with_leading_zeros,
+)
 
 _UPDATES = 24  # on a made-up feed
 _APART = 0.05  # of the way that the weights have gone, by which the two may differ
@@ -35,68 +38,67 @@ class _Shadows(keras.StatelessScope):
 
 
 class Trial:
-    """`signals` and `specs` are those of the file's inputs and targets."""
+    """`signals` are those of the file's inputs and targets."""
 
     def __init__(
         self,
         learner: OnlineLearner,
         layout: Layout,
         signals: list[Signal],
-        specs: list[tf.TensorSpec],
+        step: StepFunction,
         samples: Data,
     ) -> None:
+        self._step, specs = step, [x.spec for x in step.inputs.values()]
         with opened(learner) as (self._windows, self._feed):
             self._pure, self._terms = self._windows.pure, self._windows.step.objective.terms
         self._learner, self._layout, self._signals, self._specs = learner, layout, signals, specs
         self._rows = specs[0].shape[0]
         self._steps = next(s.shape[1] for s, x in zip(specs, signals, strict=True) if x.is_sequence)
         self._given = None if samples is None else self._read(samples)
-        self._ends: dict[str, Arrays] = {}  # the weights that each side came to
+        self._final_weights: Arrays = []  # of the Python learner
         self._known = _compat.Cache()
 
     def cases(self) -> list[Case]:
-        return [Case(self._given or self._known.get("feed", self._made_up))]
+        return [Case(self._given or self._known.get("feed", self._made_up), keeps_warm_up=True)]
 
-    def drive(self, run: Exported, data: Arrays) -> Arrays:
-        specs, count = self._layout.specs, len(self._pure.graph.outputs)
-        state, parts = [np.zeros(s.shape, s.dtype.as_numpy_dtype) for s in specs.values()], []
-        for chunk in self._chunks(data):
-            results = run(chunk + state)
-            parts.append(results[:count])
-            state = results[count:]
-        self._ends["file"] = self._layout.read(dict(zip(specs, state, strict=True))).weights
-        return self._joined(parts)
-
-    def reference(self, data: Arrays, nudge: Perturbation | None) -> Arrays:
+    def reference(self, case: Case, nudge: Perturbation | None) -> RunResult:
         if nudge:
-            return self._learned(data, nudge)
-        return self._known.get(id(data), lambda: (data, self._learned(data, None)))[1]
+            return self._learned(case, nudge)
+        return self._known.get(id(case.inputs), lambda: (case, self._learned(case, None)))[1]
 
-    def _learned(self, data: Arrays, nudge: Perturbation | None) -> Arrays:
+    def _learned(self, case: Case, nudge: Perturbation | None) -> RunResult:
         """A twin learns on copies of the variables, as other threads may be using the model."""
-        model, graph, parts = self._learner.model, self._pure.graph, []
+        model, graph = self._learner.model, self._pure.graph
         twin = twin_of(self._learner, self._rows)
+
+        def learn(state: ArrayState, chunk: Chunk) -> tuple[ArrayState, Arrays]:
+            data = list(chunk.inputs)
+            targets: list[Data] = [None] * len(graph.outputs)
+            for term, y in zip(self._terms, data[len(graph.inputs) :], strict=True):
+                targets[term.output] = y
+            outputs = twin.learn(data[: len(graph.inputs)], targets)
+            pairs = zip(graph.outputs, keras.tree.flatten(outputs), strict=True)
+            return {}, [_with_warm_up(s, y, self._length(data)) for s, y in pairs]
+
         shadows = _Shadows(model.variables + model.optimizer.variables)
         with shadows, warnings.catch_warnings(action="ignore"):
             if nudge:
                 for variable in model.trainable_weights:
                     variable.assign(nudge(variable.numpy()))
-            for chunk in self._chunks(data):
-                targets: list[Data] = [None] * len(graph.outputs)
-                for term, y in zip(self._terms, chunk[len(graph.inputs) :], strict=True):
-                    targets[term.output] = y
-                outputs = twin.learn(chunk[: len(graph.inputs)], targets)
-                pairs = zip(graph.outputs, keras.tree.flatten(outputs), strict=True)
-                parts.append([_with_warm_up(s, y, self._length(chunk)) for s, y in pairs])
+            result = run_in_chunks(self._step, case, learn)
             if not nudge:
-                self._ends["learner"] = [v.numpy() for v in self._pure.trainable]
-        return self._joined(parts)
+                self._final_weights = [v.numpy() for v in self._pure.trainable]
+        return result
 
-    def check_weights(self) -> None:
+    def check_weights(self, state: ArrayState) -> None:
         """At a low learning rate the predictions would hide a wrong gradient."""
         start, ours, theirs = (
             np.concatenate([np.ravel(x) for x in xs]).astype(float)
-            for xs in (self._layout.start.weights, self._ends["file"], self._ends["learner"])
+            for xs in (
+                self._layout.start.weights,
+                self._layout.read(state).weights,
+                self._final_weights,
+            )
         )
         apart, way = np.linalg.norm(ours - theirs), np.linalg.norm(theirs - start)
         if not apart <= _APART * way + 1e-6 * np.linalg.norm(start):
@@ -105,27 +107,6 @@ class Trial:
                 "them. A gradient may be converted wrongly. If learning is unstable at this rate, "
                 "lower it, or pass shorter `samples=`."
             )
-
-    def _chunks(self, data: Arrays) -> list[Arrays]:
-        length, hop = self._length(data), self._pure.clock.hop
-        cuts = (
-            range(0, length + 1, self._steps)
-            if self._steps
-            else self._pure.clock.uneven_chunk_edges(length)
-        )
-        if not (self._steps or all(x.is_sequence for x in self._pure.graph.outputs)):
-            cuts = range(0, length + 1, hop)  # Each chunk gives one update at most.
-        return [
-            [
-                x[:, start // s.timing.hop : stop // s.timing.hop] if s.is_sequence else x
-                for s, x in zip(self._signals, data, strict=True)
-            ]
-            for start, stop in pairwise(cuts)
-        ]
-
-    def _joined(self, parts: list[Arrays]) -> Arrays:
-        pairs = zip(self._pure.graph.outputs, *parts, strict=True)
-        return [np.hstack(ys) if signal.is_sequence else np.stack(ys, 1) for signal, *ys in pairs]
 
     def _length(self, data: Arrays) -> int:
         return next(x.shape[1] for s, x in zip(self._signals, data, strict=True) if s.is_sequence)
@@ -162,7 +143,7 @@ class Trial:
         length += -length % unit
         # The second row of these is padded, if the model masks.
         rows = np.arange(1, self._rows + 1) % 3
-        inputs = Samples(self._learner.model, None).made_up(3, length)
+        inputs = Samples(self._learner.model, None).generate(3, length)
         data = [
             x[rows, :length] if s.is_sequence else x[rows]
             for s, x in zip(self._signals, inputs, strict=False)
@@ -192,4 +173,4 @@ def _with_warm_up(signal: Signal, y: np.ndarray, length: int) -> np.ndarray:
     if not signal.is_sequence:
         return y
     missing = length // signal.timing.hop - y.shape[1]
-    return with_lead(y, missing)
+    return with_leading_zeros(y, missing)

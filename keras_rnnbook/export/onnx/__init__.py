@@ -1,3 +1,10 @@
-"""From an endpoint to one ONNX file: native nodes, repairs to tf2onnx, and the writing."""
+"""The ONNX back end: native nodes, the conversion with its repairs to tf2onnx, and the writing."""
 
-from keras_rnnbook.export.onnx.writing import to_onnx
+from keras_rnnbook.export.onnx.writing import (
+    DEFAULT_OPSET,
+    OPSETS,
+    OnnxFile,
+    OnnxModel,
+    convert_step,
+    write_onnx,
+)

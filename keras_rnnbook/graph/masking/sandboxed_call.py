@@ -1,11 +1,11 @@
-"""Runs a call whose code is unknown on made-up inputs."""
+"""Runs a call whose code is unknown on test inputs, without any effect on the user's layer."""
 
 import warnings
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
@@ -15,22 +15,26 @@ from keras_rnnbook import _checks, _compat, verification
 from keras_rnnbook._types import Arrays, T, Tensors
 from keras_rnnbook.graph.calls import Call
 from keras_rnnbook.graph.masking.base import MaskRule
+from keras_rnnbook.verification.inputs import InputGenerator, counting_numbers
 
-Lengths = dict[int, int]  # of the inputs at some places
-Masks = dict[int, np.ndarray]  # likewise
-_NOISE = ("dropout", "rate", "recurrent_dropout", "stddev")
-# A subclass of one of these has its rate, in the same meaning.
-_NOISY = (
+# The keys of both are indices into a call's inputs.
+Lengths: TypeAlias = dict[int, int]
+Masks: TypeAlias = dict[int, np.ndarray]
+
+_NOISE_ATTRIBUTES = ("dropout", "rate", "recurrent_dropout", "stddev")
+# In a user's subclass of one of these, those attributes still mean an amount of noise.
+_NOISE_LAYERS = (
     keras.layers.AlphaDropout,
     keras.layers.Dropout,
     keras.layers.GaussianDropout,
     keras.layers.GaussianNoise,
 )
-_ANY_SIZE = 4
+_DEFAULT_BATCH_SIZE = 2
+_FREE_AXIS_SIZE = 4
 
 
 class PlainCall(MaskRule):
-    """Makes the call as Keras does, but for its warning that a layer does not take masks."""
+    """Makes the call as Keras does, but without its warning that a layer does not take masks."""
 
     @cached_property
     def layer(self) -> Any:
@@ -39,65 +43,98 @@ class PlainCall(MaskRule):
 
 
 class SandboxedCall:
-    """It runs a copy of the call, without dropout."""
+    """A copy of a call, without dropout or other noise, that can be run on test inputs.
+
+    Attributes:
+        call: The call, with the copy as its operation.
+        copies: Gives the copy of any layer within the original operation.
+        plain_call: The rule that makes the call as Keras does.
+        batch_size: The batch size of the test inputs.
+    """
 
     def __init__(self, call: Call) -> None:
         self.copies = _compat.ShallowCopier()
         self.call = replace(call, operation=self.copies(call.operation))
-        for part in verification.layers_of(self.call.operation):
-            if isinstance(part, _NOISY) or not _checks.is_user_defined(type(part)):
-                rates = [name for name in _NOISE if isinstance(vars(part).get(name), float)]
-                vars(part).update(dict.fromkeys(rates, 0.0))
+        for layer in verification.layers_of(self.call.operation):
+            _turn_off_noise(layer)
         self.plain_call = PlainCall(self.call)
-        self.batch_size = next((x.shape[0] for x in call.inputs if x.shape and x.shape[0]), 2)
+        declared_batch_sizes = (x.shape[0] for x in call.inputs if x.shape and x.shape[0])
+        self.batch_size = next(declared_batch_sizes, _DEFAULT_BATCH_SIZE)
 
-    def try_run(self, body: Callable[..., T], *args: object) -> T | None:
-        """None if the call does not take what it is given."""
+    def try_run(self, function: Callable[..., T], *args: object) -> T | None:
+        """Return `function(*args)`, run in the sandbox, or None if it raises an error."""
 
         def run() -> T:
-            with verification.sandbox(self.call.operation, lively=True), ignore_mask_warnings():
-                return body(*args)
+            sandbox = verification.sandbox(self.call.operation, vary_constant_weights=True)
+            with sandbox, ignore_mask_warnings():
+                return function(*args)
 
         try:
             return verification.run_isolated(run)
         except Exception:
             return None
 
-    def integer_inputs(self, lengths: Lengths, top: int = 1) -> Arrays:
-        """Whole numbers from 1 to `top`, which nearly every layer takes."""
-        generator, xs = np.random.default_rng(0), []
-        for i, x in enumerate(self.call.inputs):
-            sizes = {0: x.shape[:1] == (None,) and self.batch_size, 1: lengths.get(i)}
-            shape = [sizes.get(axis) or n or _ANY_SIZE for axis, n in enumerate(x.shape)]
-            dtype = bytes if x.dtype == "string" else tf.as_dtype(x.dtype).as_numpy_dtype
-            xs.append(generator.integers(1, top + 1, shape).astype(dtype))
-        return xs
+    def try_call(self, inputs: Arrays, sequences: Collection[int]) -> Any:
+        """Return the call's nested outputs on unpadded inputs, or None if it refuses them.
 
-    def to_tensors(self, xs: Arrays, masks: Masks) -> Tensors:
-        found = [tf.constant(x, s.dtype) for x, s in zip(xs, self.call.inputs, strict=True)]
-        for i, mask in masks.items():
-            _compat.set_mask(found[i], tf.constant(mask))
-        return found
+        Args:
+            inputs: One array for each input of the call.
+            sequences: The indices of those that get a mask, in which every time step is valid.
+        """
 
-    def try_call(self, xs: Arrays, sequences: Collection[int]) -> Any:
-        """InnerPaddingGuard as the call nests them, for inputs whose steps are all valid."""
-
-        def run() -> Any:
-            args, kwargs = self.plain_call.arguments(
-                self.to_tensors(xs, all_valid(xs, sequences)), False
-            )
+        def call() -> Any:
+            tensors = self.to_tensors(inputs, all_valid(inputs, sequences))
+            args, kwargs = self.plain_call.arguments(tensors, False)
             return self.plain_call.layer(*args, **kwargs)
 
-        return self.try_run(run)
+        return self.try_run(call)
+
+    def input_shapes(self, lengths: Lengths) -> list[list[int]]:
+        """Return a shape for each input, in which the sequences have the given lengths."""
+        shapes = []
+        for index, signal in enumerate(self.call.inputs):
+            shape = [size or _FREE_AXIS_SIZE for size in signal.shape]
+            if shape and signal.shape[0] is None:
+                shape[0] = self.batch_size
+            if len(shape) > 1 and lengths.get(index):
+                shape[1] = lengths[index]
+            shapes.append(shape)
+        return shapes
+
+    def integer_inputs(self, lengths: Lengths, top: int = 1) -> Arrays:
+        """Return inputs of whole numbers from 1 to `top`, which nearly every layer takes."""
+        generator = InputGenerator()
+        inputs = []
+        for signal, shape in zip(self.call.inputs, self.input_shapes(lengths), strict=True):
+            numbers = generator.sample(shape, "int64", counting_numbers(top))
+            dtype = bytes if signal.dtype == "string" else tf.as_dtype(signal.dtype).as_numpy_dtype
+            inputs.append(numbers.astype(dtype))
+        return inputs
+
+    def to_tensors(self, inputs: Arrays, masks: Masks) -> Tensors:
+        """Return the inputs as tensors that carry the masks."""
+        pairs = zip(inputs, self.call.inputs, strict=True)
+        tensors = [tf.constant(x, signal.dtype) for x, signal in pairs]
+        for index, mask in masks.items():
+            _compat.set_mask(tensors[index], tf.constant(mask))
+        return tensors
 
 
-def all_valid(xs: Arrays, sequences: Collection[int]) -> Masks:
-    return {i: np.ones(xs[i].shape[:2], bool) for i in sequences}
+def all_valid(inputs: Arrays, sequences: Collection[int]) -> Masks:
+    """Return a mask without padding for each of the inputs whose index is in `sequences`."""
+    return {index: np.ones(inputs[index].shape[:2], bool) for index in sequences}
 
 
 @contextmanager
 def ignore_mask_warnings() -> Iterator[None]:
-    """Without Keras's warning that a layer drops a mask."""
+    """Open a scope without Keras's warning that a layer drops a mask."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=".*does not support masking")
         yield
+
+
+def _turn_off_noise(layer: keras.Layer) -> None:
+    if isinstance(layer, _NOISE_LAYERS) or not _checks.is_user_defined(type(layer)):
+        for name in _NOISE_ATTRIBUTES:
+            if isinstance(vars(layer).get(name), float):
+                vars(layer)[name] = 0.0
