@@ -1,4 +1,4 @@
-"""Loads Keras, and stops with one clear error under another back end."""
+"""Imports Keras, and stops with one clear error if its back end is not TensorFlow."""
 
 import re
 
@@ -11,9 +11,10 @@ try:
     import keras
 except ImportError as error:
     # Keras itself fails first if the other back end is not installed.
-    if not (other := re.search(r"\b(jax|torch|openvino|mlx)\b", str(error))):
+    other_backend = re.search(r"\b(jax|torch|openvino|mlx)\b", str(error))
+    if other_backend is None:
         raise
-    raise ImportError(_ADVICE.format(other[0])) from None
+    raise ImportError(_ADVICE.format(other_backend[0])) from None
 
 if keras.backend.backend() != "tensorflow":
     raise ImportError(_ADVICE.format(keras.backend.backend()))

@@ -11,27 +11,28 @@ from functools import cache
 
 from threadpoolctl import ThreadpoolController
 
-_LOCK, _LIMIT = threading.Lock(), ExitStack()
-_users = 0
+_LOCK = threading.Lock()
+_ACTIVE_LIMIT = ExitStack()
+_users = 0  # how many calls of `one_thread` are running
 
 
 @cache
-def _libraries() -> ThreadpoolController:
+def _blas_libraries() -> ThreadpoolController:
     return ThreadpoolController().select(user_api="blas")
 
 
 @contextmanager
 def one_thread() -> Iterator[None]:
-    """The limit is the process's, so the last thread to leave restores it."""
+    """Limit BLAS to one thread. The limit is the process's, so the last user to leave lifts it."""
     global _users
     with _LOCK:
-        if not _users:
-            _LIMIT.enter_context(_libraries().limit(limits=1))
+        if _users == 0:
+            _ACTIVE_LIMIT.enter_context(_blas_libraries().limit(limits=1))
         _users += 1
     try:
         yield
     finally:
         with _LOCK:
             _users -= 1
-            if not _users:
-                _LIMIT.close()
+            if _users == 0:
+                _ACTIVE_LIMIT.close()

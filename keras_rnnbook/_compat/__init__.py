@@ -1,20 +1,99 @@
-"""All that this library takes from the private parts of Keras and TensorFlow. Each has a test."""
+"""All that this library takes from the private parts of Keras and TensorFlow.
 
-from keras_rnnbook._compat.cells import *
-from keras_rnnbook._compat.copies import *
-from keras_rnnbook._compat.dispatch import *
-from keras_rnnbook._compat.duplicates import *
-from keras_rnnbook._compat.generators import *
-from keras_rnnbook._compat.graphs import *
-from keras_rnnbook._compat.holders import *
-from keras_rnnbook._compat.jit import *
-from keras_rnnbook._compat.kernels import *
-from keras_rnnbook._compat.layers import *
-from keras_rnnbook._compat.optimizers import *
-from keras_rnnbook._compat.patches import *
-from keras_rnnbook._compat.rewriting import *
-from keras_rnnbook._compat.saving import *
-from keras_rnnbook._compat.scopes import *
-from keras_rnnbook._compat.settings import *
-from keras_rnnbook._compat.tensorflow import *
-from keras_rnnbook._compat.trainer import *
+`tests/test_compat.py` tries each piece, so that an upgrade fails there first.
+"""
+
+from keras_rnnbook._compat.activity_losses import (
+    defer_activity_losses,
+    defers_activity_losses,
+    scale_activity_penalty,
+    share_losses,
+)
+from keras_rnnbook._compat.cells import SequenceHooks
+from keras_rnnbook._compat.compiled import (
+    LossTerm,
+    compile_token,
+    compiled_losses,
+    compiled_metrics,
+    compute_loss,
+    has_metrics,
+    layer_metrics,
+)
+from keras_rnnbook._compat.deep_copies import DeepCopier, replay_graph
+from keras_rnnbook._compat.dispatch import (
+    FlatFunction,
+    cache_traces,
+    flatten_with_tuple_paths,
+    trace_flat,
+)
+from keras_rnnbook._compat.graphs import (
+    GRAPHS_KEEP_TRAINING_ARGUMENT,
+    INHERITED_TRAINING,
+    Functional,
+    Node,
+    any_length_view,
+    build_if_known,
+    flat_inputs,
+    graph_of,
+    graph_of_call,
+    input_name,
+    input_structure,
+    is_graph,
+    nodes,
+    output_structure,
+)
+from keras_rnnbook._compat.holders import Cache, Untracked
+from keras_rnnbook._compat.jit import outermost_layer, xla_is_disabled, xla_is_supported
+from keras_rnnbook._compat.kernels import as_one_kernel
+from keras_rnnbook._compat.layers import (
+    autocast,
+    built_shapes,
+    call_parameters,
+    children,
+    clone_layer,
+    clone_layer_with_dtype,
+    custom_objects,
+    default_trainable_flags,
+    direct_variables,
+    generator_states,
+    sublayers,
+)
+from keras_rnnbook._compat.masks import (
+    get_mask,
+    map_prediction,
+    map_with_mask,
+    replace_mask,
+    set_mask,
+)
+from keras_rnnbook._compat.optimizers import (
+    apply_across_replicas,
+    build_optimizer,
+    optimizer_settings,
+    stateless_apply,
+)
+from keras_rnnbook._compat.patches import patch_clone_model, patch_load_model
+from keras_rnnbook._compat.random_generators import private_random_generators
+from keras_rnnbook._compat.rewriting import simplify_graph, substitute_operations
+from keras_rnnbook._compat.saving import (
+    checkpoint_has_layer,
+    confirm_overwrite,
+    saved_assets,
+    saved_operations,
+    write_registered_name_to_h5,
+)
+from keras_rnnbook._compat.scopes import StatelessScope, collected_losses, without_effects
+from keras_rnnbook._compat.shallow_copies import ShallowCopier
+from keras_rnnbook._compat.tracing import (
+    TRACING_LOCK,
+    call_eagerly,
+    function,
+    hidden_from_trace,
+    inline_functions,
+    inside_xla,
+    operation_types,
+    optimization_barrier,
+    tape_is_recording,
+)
+from keras_rnnbook._compat.trainer import TrainerHooks
+from keras_rnnbook._compat.views import mask_accepting_view, rebound_view, unconnected_view, view_of
+from keras_rnnbook._compat.watching import AttributeWatcher, TraceCache, public_attributes

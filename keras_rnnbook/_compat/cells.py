@@ -1,22 +1,24 @@
 """How `keras.layers.RNN` tells a cell where a sequence begins and ends."""
 
 from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
 from keras.src.layers.rnn.dropout_rnn_cell import DropoutRNNCell
 
 
 class SequenceHooks(DropoutRNNCell):
-    """Keras calls these on a cell of its own kind, around its loop, to fix the dropout masks."""
+    """Turns Keras's calls for dropout masks into `_begin_sequence` and `_end_sequence`.
 
-    _begin_sequence: Callable[[tf.Tensor], None]  # takes the first step's inputs
+    Keras makes these calls around its loop, but only on an instance of its private base class.
+    """
+
+    _begin_sequence: Callable[[tf.Tensor], None]  # takes the inputs of the first time step
     _end_sequence: Callable[[], None]
 
     def get_dropout_mask(self, step_input: tf.Tensor) -> None:
         self._begin_sequence(step_input)
 
-    def get_recurrent_dropout_mask(self, step_input: Any) -> None:
+    def get_recurrent_dropout_mask(self, step_input: tf.Tensor) -> None:
         pass
 
     def reset_dropout_mask(self) -> None:

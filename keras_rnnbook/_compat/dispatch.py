@@ -1,9 +1,8 @@
-"""Short ways into a traced function. TensorFlow's own takes longer than a small step does."""
+"""Fast ways to call a traced function. TensorFlow's dispatch takes longer than a small step."""
 
 import re
 from collections.abc import Callable, Sequence
 from functools import wraps
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -13,42 +12,52 @@ from tensorflow.python.eager.polymorphic_function.atomic_function import Interpo
 from tensorflow.python.framework.ops import EagerTensor
 from tensorflow.python.util.nest import flatten_with_tuple_paths
 
-from keras_rnnbook._compat.tensorflow import TRACING_LOCK, function, operation_types
+from keras_rnnbook._compat.tracing import TRACING_LOCK, function, operation_types
 from keras_rnnbook._types import Data, Tensors
 
-FlatFunction = Callable[..., Tensors]
-_BRANCHING = re.compile("If$|While$|Case$|Switch$")
+FlatFunction = Callable[..., Tensors]  # from flat arrays or tensors to flat tensors
+_CONTROL_FLOW = re.compile("If$|While$|Case$|Switch$")
 
 
 def trace_flat(
     body: Callable[..., object], specs: Sequence[object], xla: bool = False, serial: bool = False
 ) -> FlatFunction:
-    """Traces `body(*specs)` once. The result takes flat arrays or tensors, which must already fit.
+    """Trace `body(*specs)` once, and return a function that runs the trace with no checks.
 
-    With `serial`, one thread runs all the operations if it can, which saves handing them over.
+    It takes the arguments as flat arrays or tensors, which must already fit the specs. With
+    `serial`, one thread runs all the operations if it can, which saves handing them over.
     """
     with TRACING_LOCK:
         traced = function(body, jit_compile=xla or None).get_concrete_function(*specs)
-    runtime, callee, captured = context.context(), traced.inference_fn, traced.captured_inputs
-    name, count = callee.name.decode(), len(traced.outputs)
-    host = tf.config.list_logical_devices("CPU")[0].name
-    # That executor takes neither control flow nor a second device.
-    serial = serial and len(tf.config.list_logical_devices()) == 1
-    serial = serial and not any(map(_BRANCHING.search, operation_types(traced)))
+    runtime = context.context()
+    atomic_function = traced.inference_fn
+    name = atomic_function.name.decode()
+    output_count = len(traced.outputs)
+    captured = traced.captured_inputs
+    cpu = tf.config.list_logical_devices("CPU")[0].name
+    executor = "SINGLE_THREADED_EXECUTOR" if serial and _can_run_serially(traced) else ""
     config = runtime.function_call_options.config_proto_serialized
-    options = "executor_type", "SINGLE_THREADED_EXECUTOR" * serial, "config_proto", config
+    attributes = ("executor_type", executor, "config_proto", config)
 
-    def run(*given: Any) -> Tensors:
-        tensors = [EagerTensor(x, host) if type(x) is np.ndarray else x for x in given] + captured
-        with InterpolateRuntimeError(callee):  # Holding it also keeps the function registered.
-            return quick_execute(name, count, tensors, options, runtime) or []
+    def run(*arguments: np.ndarray | tf.Tensor) -> Tensors:
+        tensors = [EagerTensor(x, cpu) if type(x) is np.ndarray else x for x in arguments]
+        # Holding the atomic function also keeps it registered with the runtime.
+        with InterpolateRuntimeError(atomic_function):
+            return quick_execute(name, output_count, tensors + captured, attributes, runtime) or []
 
     return run
 
 
+def _can_run_serially(traced: tf.types.experimental.ConcreteFunction) -> bool:
+    """Return whether there is one device and no control flow, as the serial executor needs."""
+    if len(tf.config.list_logical_devices()) > 1:
+        return False
+    return not any(map(_CONTROL_FLOW.search, operation_types(traced)))
+
+
 def cache_traces(step: tf.types.experimental.Callable) -> Callable[[Data], Data]:
-    """Looks a batch's trace up by its shapes, where `tf.function` would work it out each time."""
-    known: dict[object, Any] = {}
+    """Wrap a `tf.function` so that it finds a batch's trace by structure, shapes and dtypes."""
+    traces: dict[object, tf.types.experimental.ConcreteFunction] = {}
 
     @wraps(step, updated=())
     def call(data: Data) -> Data:
@@ -56,10 +65,11 @@ def cache_traces(step: tf.types.experimental.Callable) -> Callable[[Data], Data]
         if tf.config.functions_run_eagerly() or any(type(x) is not EagerTensor for _, x in leaves):
             return step(data)
         key = tuple((path, x._shape_tuple(), x._datatype_enum()) for path, x in leaves)
-        if traced := known.get(key):
+        traced = traces.get(key)
+        if traced is not None:
             return traced._call_flat([x for _, x in leaves], traced.captured_inputs)
         logs = step(data)
-        known[key] = step.get_concrete_function(data)
+        traces[key] = step.get_concrete_function(data)
         return logs
 
     return call

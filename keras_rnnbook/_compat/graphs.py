@@ -1,4 +1,4 @@
-"""The graph of a Functional model."""
+"""Reads the graph of a Functional model."""
 
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -7,22 +7,27 @@ import keras
 from keras.src.models.functional import Functional
 
 from keras_rnnbook import _checks
-from keras_rnnbook._compat.layers import call_parameters, view_of
+from keras_rnnbook._compat.layers import call_parameters
+from keras_rnnbook._compat.views import view_of
 from keras_rnnbook._types import Config, Nested
 
-# Whether `layer(x, training=False)` in a graph outlasts the model's own mode. Older versions note
-# every layer's default in that way, and override them all.
-GRAPHS_KEEP_TRAINING_ARGUMENT = tuple(map(int, keras.__version__.split(".")[:2])) >= (3, 16)
+_KERAS_VERSION = tuple(map(int, keras.__version__.split(".")[:2]))
+# Whether `layer(x, training=False)` in a graph holds when the model is called in training. Older
+# versions record every layer's default in that way, and so override them all.
+GRAPHS_KEEP_TRAINING_ARGUMENT = _KERAS_VERSION >= (3, 16)
 
 
-class _Inherited(int):
-    """True, but told apart from a `training=True` that a user has written."""
+class _InheritedTraining(int):
+    """A true value that can be told apart from a `training=True` which a user has written."""
 
 
-INHERITED_TRAINING = _Inherited(1)  # A graph that is traced in this mode follows its caller's.
+# A graph that is traced with this as `training` follows the `training` of whoever calls it.
+INHERITED_TRAINING = _InheritedTraining(1)
 
 
 class Node(NamedTuple):
+    """One call in a graph."""
+
     operation: keras.Operation
     args: tuple[Any, ...]
     kwargs: Config
@@ -30,24 +35,25 @@ class Node(NamedTuple):
 
 
 def graph_of(layer: object) -> Functional:
-    """The Functional model behind a model, or None."""
+    """Return the Functional model behind a model, or None if it has none."""
     return layer if isinstance(layer, Functional) else getattr(layer, "_functional", None)
 
 
 def is_graph(layer: object) -> bool:
+    """Return whether it is a Functional or a Sequential model."""
     return isinstance(layer, Functional | keras.Sequential)
 
 
 def build_if_known(model: keras.Model) -> None:
-    """A Sequential model fresh from its config may know its input, and still be unbuilt."""
+    """Build a Sequential model that is fresh from its config, if it knows its input."""
     if isinstance(model, keras.Sequential) and not model.built:
         model._maybe_rebuild()
 
 
 def graph_of_call(model: keras.Model) -> Functional:
-    """The graph of what the model's `call` does: its plain graph, unless a user overrides that.
+    """Return the graph of what the model's `call` does, which a user may have overridden.
 
-    An override that cannot run on symbolic tensors is passed over, so check the result on numbers.
+    An override that cannot run on symbolic tensors is ignored, so verify the result on numbers.
     """
     graph = graph_of(model)
     if graph is None or not _checks.is_user_defined(model.call):
@@ -55,51 +61,53 @@ def graph_of_call(model: keras.Model) -> Functional:
     inputs = graph._inputs_struct
     try:
         if "training" in call_parameters(model):
-            model.call(inputs, training=True)  # That branch must run on them too.
+            model.call(inputs, training=True)  # That branch must run on symbolic tensors too.
         return Functional(inputs, model.call(inputs), name=model.name)
-    except Exception:
+    except Exception:  # A user's code may raise anything on a symbolic tensor.
         return graph
 
 
 def any_length_view(model: keras.Model) -> keras.Model:
-    """The model, or a view of it that does not hold inputs to their declared shapes."""
+    """Return a view of the model that does not check its inputs against their declared shapes."""
     if not isinstance(model, Functional):
         return model
     return view_of(model, _manual_input_spec=None)
 
 
 def input_name(x: keras.KerasTensor) -> str:
-    """The name of the input's layer. The tensor's own differs if unnamed, and is lost in saving."""
+    """Return the name of an input's layer, which, unlike the tensor's name, survives saving."""
     return x._keras_history.operation.name
 
 
 def input_structure(graph: Functional) -> Nested[keras.KerasTensor]:
+    """Return the graph's inputs, nested as they were given."""
     return graph._inputs_struct
 
 
 def output_structure(graph: Functional) -> Nested[keras.KerasTensor]:
+    """Return the graph's outputs, nested as its `call` returns them."""
     outputs = graph._outputs_struct
-    return outputs[0] if isinstance(outputs, list | tuple) and len(outputs) == 1 else outputs
+    if isinstance(outputs, list | tuple) and len(outputs) == 1:
+        return outputs[0]
+    return outputs
 
 
 def flat_inputs(graph: Functional, inputs: Any) -> list[Any]:
-    """As tensors, with the order, the dtypes and the ranks that the graph declares."""
+    """Return the inputs as tensors with the order, dtypes and ranks that the graph declares."""
     return graph._standardize_inputs(inputs)
 
 
 def nodes(graph: Functional) -> list[Node]:
-    """The graph's calls, in the order in which Keras makes them."""
-
-    operation_of = vars(graph).get("_get_operation_for_node", attrgetter("operation"))  # of a copy
-
-    def call_of(node: Any) -> Node:
-        args = tuple(None if x is INHERITED_TRAINING else x for x in node.arguments.args)
-        kwargs = {key: x for key, x in node.arguments.kwargs.items() if x is not INHERITED_TRAINING}
-        return Node(operation_of(node), args, kwargs, node.outputs)
-
-    return [
-        call_of(node)
-        for _, level in sorted(graph._nodes_by_depth.items(), reverse=True)
-        for node in level
-        if node.operation and not node.is_input
-    ]
+    """Return the graph's calls, in the order in which Keras makes them."""
+    # A shallow copy shares the original's nodes, and maps their operations to its copies.
+    get_operation = vars(graph).get("_get_operation_for_node", attrgetter("operation"))
+    calls = []
+    for depth in sorted(graph._nodes_by_depth, reverse=True):
+        for node in graph._nodes_by_depth[depth]:
+            if not node.operation or node.is_input:
+                continue
+            arguments = node.arguments
+            args = tuple(None if x is INHERITED_TRAINING else x for x in arguments.args)
+            kwargs = {key: x for key, x in arguments.kwargs.items() if x is not INHERITED_TRAINING}
+            calls.append(Node(get_operation(node), args, kwargs, node.outputs))
+    return calls

@@ -13,7 +13,7 @@ from typing import IO, Any
 
 import keras
 
-from keras_rnnbook._compat.layers import view_of
+from keras_rnnbook._compat.views import view_of
 
 _Function = Callable[..., keras.Model]
 

@@ -7,7 +7,7 @@ import tensorflow as tf
 from keras.src.backend.common.global_state import get_global_attribute
 from keras.src.backend.common.stateless_scope import get_stateless_scope
 
-from keras_rnnbook._compat.tensorflow import hidden_from_trace
+from keras_rnnbook._compat.tracing import hidden_from_trace
 
 
 class StatelessScope(keras.StatelessScope):
@@ -25,14 +25,16 @@ class StatelessScope(keras.StatelessScope):
 
 
 def without_effects(initialize: bool = False) -> StatelessScope:
-    """Variables read as they do outside it, but keep nothing, and no layer adds a loss."""
-    inner = StatelessScope(initialize_variables=initialize)
-    inner.state_mapping.update(getattr(get_stateless_scope(), "state_mapping", {}))
-    return inner
+    """Return a scope in which variables read as before, but no assignment or loss is kept."""
+    scope = StatelessScope(initialize_variables=initialize)
+    outer_scope = get_stateless_scope()
+    if outer_scope is not None:
+        scope.state_mapping.update(outer_scope.state_mapping)
+    return scope
 
 
 def collected_losses() -> list[tf.Tensor]:
-    """What layers add from now on, within a stateless scope."""
+    """Return the list to which layers add their losses from now on, in this stateless scope."""
     scope = get_stateless_scope()
     scope.collect_losses = True
     return scope.losses

@@ -13,7 +13,7 @@ import tensorflow as tf
 from keras.src.utils.tracking import TrackedDict, TrackedList, TrackedSet
 
 from keras_rnnbook._compat import graphs
-from keras_rnnbook._compat.copies import ShallowCopier
+from keras_rnnbook._compat.shallow_copies import ShallowCopier
 from keras_rnnbook._types import Config, Nested
 
 # Keras and TensorFlow must see these being assigned, to track what they hold.

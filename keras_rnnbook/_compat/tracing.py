@@ -1,0 +1,116 @@
+"""Controls how TensorFlow traces, and tells where a trace is running."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
+
+import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
+from tensorflow.python.eager import record
+from tensorflow.python.eager.polymorphic_function import eager_function_run
+from tensorflow.python.ops.resource_variable_ops import default_variable_creator_v2
+
+from keras_rnnbook._types import T
+
+# Streams and learners of one model share its layers, which two threads must not trace at once.
+TRACING_LOCK = threading.RLock()
+
+
+def function(body: Callable[..., object], **options: object) -> tf.types.experimental.Callable:
+    """Return a `tf.function` without AutoGraph, whose traces are counted separately.
+
+    TensorFlow counts the traces of a plain function by its code, so it would warn of retracing
+    when many objects each trace the same method once. A `partial` has a count to itself.
+    """
+    return tf.function(partial(body), autograph=False, **options)
+
+
+def call_eagerly(body: Callable[[], T]) -> T:
+    """Return `body()`, run in another thread so that it is eager even during a trace.
+
+    `tf.init_scope` would do that too, but it stops gradient tapes.
+    """
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(body).result()
+
+
+@contextmanager
+def hidden_from_trace() -> Iterator[None]:
+    """Hide new variables from a running trace, which TensorFlow would repeat if it saw them."""
+
+    def create(next_creator: Callable[..., tf.Variable], **options: object) -> tf.Variable:
+        if tf.distribute.has_strategy():  # The strategy's creator must mirror the variable.
+            return next_creator(**options)
+        return default_variable_creator_v2(**options)
+
+    with tf.init_scope(), tf.variable_creator_scope(create):
+        yield
+
+
+class _PerThreadEagerFlag:
+    """Stands in for TensorFlow's global `run_functions_eagerly`, while any thread overrides it."""
+
+    def __init__(self) -> None:
+        self._override: ContextVar[bool | None] = ContextVar("inline_functions", default=None)
+        self._lock = threading.Lock()
+        self._users = 0
+        self._global_value = False  # what TensorFlow's flag was, and still is for other threads
+
+    def __bool__(self) -> bool:
+        override = self._override.get()
+        return self._global_value if override is None else override
+
+    @contextmanager
+    def overridden(self, value: bool) -> Iterator[None]:
+        token = self._override.set(value)
+        with self._lock:
+            if self._users == 0:
+                self._global_value = eager_function_run.RUN_FUNCTIONS_EAGERLY
+                eager_function_run.RUN_FUNCTIONS_EAGERLY = self
+            self._users += 1
+        try:
+            yield
+        finally:
+            self._override.reset(token)
+            with self._lock:
+                self._users -= 1
+                if self._users == 0:
+                    eager_function_run.RUN_FUNCTIONS_EAGERLY = self._global_value
+
+
+_EAGER_FLAG = _PerThreadEagerFlag()
+
+
+@contextmanager
+def inline_functions(on: bool = True) -> Iterator[None]:
+    """In this thread, run each `tf.function` as its Python body, so that it keeps no trace."""
+    with _EAGER_FLAG.overridden(on):
+        yield
+
+
+def operation_types(traced: tf.types.experimental.ConcreteFunction) -> Counter[str]:
+    """Count the operations of each type in a trace, and in all the functions that it calls."""
+    graph = traced.graph.as_graph_def()
+    counts = Counter(node.op for node in graph.node)
+    for called in graph.library.function:
+        counts.update(node.op for node in called.node_def)
+    return counts
+
+
+def inside_xla() -> bool:
+    """Return whether the function that is being traced is compiled by XLA."""
+    return tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def tape_is_recording() -> bool:
+    """Return whether a gradient tape may be recording in this thread."""
+    return record.could_possibly_record()
+
+
+def optimization_barrier(x: tf.Tensor) -> tf.Tensor:
+    """Return `x`, and keep XLA from fusing what computes it with what reads it."""
+    return xla.optimization_barrier(x)[0]
