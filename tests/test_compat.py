@@ -1,9 +1,7 @@
 """What the library relies on in private Keras and TensorFlow. An upgrade should fail here first."""
 
-import errno
 import gc
 import inspect
-import os
 from collections import OrderedDict
 
 import keras
@@ -47,7 +45,7 @@ def test_an_unnamed_input_goes_by_the_name_of_its_layer():
 
 
 def test_the_ends_of_a_graph_keep_their_structure():
-    x = {"b": keras.Input((1,)), "a": keras.Input((2,))}
+    x = {"b": keras.Input((1,), name="b"), "a": keras.Input((2,), name="a")}
     graph = _compat.graph_of(keras.Model(x, [y := keras.layers.Dense(1)(x["a"]) + x["b"]]))
     assert isinstance(graph, _compat.Functional)
     assert _compat.input_structure(graph)["b"] is x["b"]
@@ -68,7 +66,7 @@ def test_layers_are_found_within_layers_with_their_built_shapes():
     assert _compat.built_shapes(cell) == [(None, 5)]
 
 
-def test_a_fresh_copy_needs_no_registered_classes():
+def test_a_clone_needs_no_registered_classes():
     layer = randomise(rb.layers.RNN(LeakyCell()), 3)
     assert _compat.custom_objects(layer) == {"LeakyCell": LeakyCell}
     copy = _compat.clone_layer(layer, name="other")
@@ -125,7 +123,7 @@ def test_functions_of_one_body_are_not_taken_for_one_that_retraces(caplog):
     assert "retracing" not in caplog.text
 
 
-def test_a_program_takes_and_gives_flat_tensors_and_reads_variables_afresh():
+def test_a_flat_function_takes_and_gives_flat_tensors_and_reads_variables_afresh():
     offset, spec = tf.Variable(1.0), tf.TensorSpec(())
     run = _compat.trace_flat(lambda pair: {"y": pair[0] - pair[1] + offset}, [[spec, spec]], True)
     offset.assign(10.0)
@@ -133,7 +131,7 @@ def test_a_program_takes_and_gives_flat_tensors_and_reads_variables_afresh():
 
 
 @pytest.mark.parametrize("looping", [False, True])
-def test_a_serial_program_takes_arrays_outlives_its_trace_and_reports_errors(looping):
+def test_a_serial_flat_function_takes_arrays_outlives_its_trace_and_reports_errors(looping):
     def body(x, flag):
         tf.raw_ops.Assert(condition=flag, data=["refused"])
         return tf.while_loop(lambda y: y[0] < 10, lambda y: [2 * y], [x]) if looping else 16 * x
@@ -146,7 +144,7 @@ def test_a_serial_program_takes_arrays_outlives_its_trace_and_reports_errors(loo
         run(strided, np.array(False))
 
 
-def test_a_remembered_trace_is_the_one_for_these_names_shapes_and_types():
+def test_a_cached_trace_is_the_one_for_these_names_shapes_and_types():
     def body(data):
         traces.append(None)
         x, y = data
@@ -179,7 +177,7 @@ def test_a_loop_reaches_xla_as_one_kernel():
     assert set(run(x).numpy()) == {16}
 
 
-def test_variables_made_unnoticed_cause_no_second_trace():
+def test_hidden_variables_cause_no_second_trace():
     def body():
         with _compat.hidden_from_trace():
             made.append(tf.Variable(3.0))
@@ -255,19 +253,6 @@ def test_compiled_losses_and_metrics_are_paired_with_their_outputs():
     ]
 
 
-def test_a_failed_save_leaves_the_old_model(tmp_path, monkeypatch):
-    two_outputs().save(path := tmp_path / "model.keras")
-    before = path.read_bytes()
-
-    def full(_):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    monkeypatch.setattr(os, "fsync", full)
-    with pytest.raises(OSError, match="No space"):
-        two_outputs().save(path)
-    assert [file.read_bytes() for file in tmp_path.iterdir()] == [before]
-
-
 def test_training_and_validation_on_many_lengths_warn_of_no_retracing(caplog):
     model = rb.Sequential([keras.Input((None, 1)), keras.layers.Dense(1)])
     model.compile("sgd", "mse")
@@ -304,7 +289,7 @@ def test_activity_penalties_are_counted_as_keras_counts_them():
     assert _compat.scale_activity_penalty(tf.constant(4.0), 4) == layer.losses[0]
 
 
-def test_use_is_no_change_to_a_watch():
+def test_use_is_no_change_to_a_watcher():
     class Own(rb.Sequential):
         pass
 

@@ -1,3 +1,5 @@
+"""`rb.convert` keeps what a stock model computes, or refuses it."""
+
 import keras
 import numpy as np
 import pytest

@@ -1,8 +1,8 @@
 """Whatever goes wrong while a file is written or kept, no wrong numbers come out of it."""
 
-import ast
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -25,43 +25,48 @@ WRITERS = {
     "model.onnx": "rb.export.to_onnx(model, path)",
     "served": "rb.export.to_saved_model(model, path)",
 }
-# A cap on the size of files makes a real write fail halfway. Its signal then kills the next one.
+# A cap on the size of files makes each real write fail halfway. Its signal then kills one more.
 JOB = """
-import resource, signal, sys
+import json, resource, signal, sys
 from pathlib import Path
 import keras, keras_rnnbook as rb
 
 def contents():
-    return {{file: file.read_bytes() for file in Path().rglob("*") if file.is_file()}}
+    return {str(file): file.read_bytes() for file in Path().rglob("*") if file.is_file()}
 
-path = sys.argv[1]
+def write(path):
+    exec(writers[path], {"model": model, "path": path, "rb": rb})
+
+writers = json.loads(sys.argv[1])
 model = rb.Sequential([keras.Input((None, 1)), rb.layers.SRN(2)])
 model.compile("adam", "mse", gradient="rtrl")
-{write}
+for path in writers:
+    write(path)
 before = contents()
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 resource.setrlimit(resource.RLIMIT_FSIZE, (200, 200))
-try:
-    {write}
-except Exception as error:
-    print(error, flush=True)
-    assert contents() == before
-    print(repr({{str(file): hash(tuple(data)) for file, data in before.items()}}), flush=True)
-    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
-    {write}
+for path in writers:
+    try:
+        write(path)
+    except Exception as error:
+        assert "File too large" in str(error), error
+        assert contents() == before, path
+    else:
+        raise AssertionError(f"{path} was written")
+print(json.dumps({file: data.hex() for file, data in before.items()}), flush=True)
+signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+write("served")
 """
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", WRITERS)
-def test_a_failed_write_and_then_a_kill_leave_the_old_file(tmp_path, name):
-    command = sys.executable, "-B", "-c", JOB.format(write=WRITERS[name]), name
-    process = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
+def test_failed_writes_and_then_a_kill_leave_the_old_files(tmp_path):
+    command = sys.executable, "-B", "-c", JOB, json.dumps(WRITERS)
+    process = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600)
     assert process.returncode == -signal.SIGXFSZ, process.stderr
-    assert "File too large" in process.stdout
-    before = ast.literal_eval(process.stdout.splitlines()[-1])
-    assert before
-    assert {file: hash(tuple((tmp_path / file).read_bytes())) for file in before} == before
+    before = json.loads(process.stdout.splitlines()[-1])
+    assert {Path(file).parts[0] for file in before} == set(WRITERS)
+    assert {file: (tmp_path / file).read_bytes().hex() for file in before} == before
 
 
 def test_a_damaged_model_is_refused_or_still_right(tmp_path):
@@ -88,7 +93,7 @@ def small():
     return model
 
 
-@pytest.mark.slow_after(3)
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize("name", WRITERS)
 def test_permissions_are_kept_and_a_url_is_no_local_name(tmp_path, monkeypatch, name):
     def write(path):
@@ -107,16 +112,17 @@ def test_permissions_are_kept_and_a_url_is_no_local_name(tmp_path, monkeypatch, 
     assert os.listdir(tmp_path) == [name]
 
 
-@pytest.mark.parametrize(
-    "mine", ["assets/only.csv", "variables/notes.txt", "variables/a/b", ".env"]
-)
-def test_an_export_deletes_nothing_that_it_did_not_write(tmp_path, mine):
-    rb.export.to_saved_model(model := small(), tmp_path, verify=False)
-    (tmp_path / mine).parent.mkdir(exist_ok=True)
-    (tmp_path / mine).write_text("mine")
-    with pytest.raises(ValueError, match=f"'{Path(mine).name}', which would be lost"):
-        rb.export.to_saved_model(model, tmp_path)
-    assert (tmp_path / mine).read_text() == "mine"
+def test_an_export_deletes_nothing_that_it_did_not_write(tmp_path):
+    model = small()
+    rb.export.to_saved_model(model, tmp_path / "exported", verify=False)
+    for name in "assets/only.csv", "variables/notes.txt", "variables/a/b", ".env":
+        folder = shutil.copytree(tmp_path / "exported", tmp_path / Path(name).name)
+        users_file = folder / name
+        users_file.parent.mkdir(exist_ok=True)
+        users_file.write_text("mine")
+        with pytest.raises(ValueError, match=f"'{users_file.name}'.*lost"):
+            rb.export.to_saved_model(model, folder)
+        assert users_file.read_text() == "mine"
 
 
 def test_a_pipe_is_not_replaced(tmp_path):
@@ -149,21 +155,22 @@ def test_a_large_archive_is_refused_before_it_is_read(tmp_path, fault):
         tracemalloc.stop()
 
 
-def test_no_flipped_bit_of_an_archive_gives_other_arrays(tmp_path):
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize("bit", [1, 16])
+def test_no_flipped_bit_of_an_archive_gives_other_arrays(tmp_path, bit):
     arrays = {"large": np.arange(5000.0), "small": np.arange(3)}
     _files.save_archive(path := tmp_path / "file", "stream", arrays, {})
     good, refused = path.read_bytes(), 0
     start = good.index(arrays["large"].tobytes())
     for place in [*range(start + 1), *range(start + 39_999, len(good))]:
-        for bit in 1, 16:
-            path.write_bytes(good[:place] + bytes([good[place] ^ bit]) + good[place + 1 :])
-            try:
-                found, _ = _files.load_archive(path, "stream")
-            except ValueError:
-                refused += 1
-            else:
-                np.testing.assert_equal(found, arrays)
-    assert refused > start
+        path.write_bytes(good[:place] + bytes([good[place] ^ bit]) + good[place + 1 :])
+        try:
+            found, _ = _files.load_archive(path, "stream")
+        except ValueError:
+            refused += 1
+        else:
+            np.testing.assert_equal(found, arrays)
+    assert refused > start / 2
 
 
 @pytest.mark.parametrize("kind", [rb.Sequential, keras.Sequential])

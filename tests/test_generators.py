@@ -1,4 +1,4 @@
-"""The library's trials neither draw from the process's random generators nor put them back."""
+"""Verifying a model neither samples from the process's random generators nor restores them."""
 
 import random
 from concurrent.futures import ThreadPoolExecutor

@@ -16,7 +16,11 @@ PATCHED = [
 ]
 
 LIST_CHANGES = """
-import json, sys, keras, tensorflow
+import json, sys
+
+# These are imported only on use.
+sys.modules.update(dict.fromkeys(["onnx", "onnxruntime", "tf2onnx", "matplotlib", "pandas"]))
+import keras, tensorflow
 
 def members():
     '''Each attribute of the modules of Keras and TensorFlow, and of the classes in them.'''
@@ -80,7 +84,7 @@ def printed_json(code):
     return json.loads(result.stdout.splitlines()[-1])
 
 
-def test_the_import_changes_only_the_hooks_for_cloning_and_loading():
+def test_the_import_needs_no_exporter_and_changes_only_the_hooks_for_cloning_and_loading():
     assert printed_json(LIST_CHANGES) == PATCHED
 
 
@@ -92,7 +96,7 @@ def test_without_those_hooks_the_import_works_and_says_what_is_lost():
     assert "checksums" in about_loading
 
 
-def test_the_host_process_is_left_alone(tmp_path):
+def test_the_arguments_and_the_environment_are_left_alone(tmp_path):
     script = f"""
 import os, sys, keras, numpy as np, tensorflow as tf
 class Arguments(list):
@@ -107,14 +111,6 @@ assert dict(os.environ) == environment
 """
     # An earlier import of tf2onnx in this process would hand down the level that it sets.
     result = run_python(script, TF_CPP_MIN_LOG_LEVEL="1")
-    assert result.returncode == 0, result.stderr
-
-
-def test_onnx_and_matplotlib_are_imported_only_on_use():
-    blocked = "onnx", "onnxruntime", "tf2onnx", "matplotlib", "pandas"
-    result = run_python(
-        f"import sys; sys.modules.update(dict.fromkeys({blocked})); import keras_rnnbook"
-    )
     assert result.returncode == 0, result.stderr
 
 

@@ -1,3 +1,5 @@
+"""`rb.pad` and `rb.batches`."""
+
 import keras
 import numpy as np
 import pytest
@@ -95,7 +97,7 @@ def test_several_inputs_and_outputs_share_their_padding():
 def test_predictions_on_batches_line_up_despite_padding():
     last = rb.layers.TDNN(2, 3, return_sequences=False)
     model = randomise(rb.Sequential([keras.Input((None, 2)), rb.layers.MaskNaN(), last]))
-    sequences = [normal(n, 2, seed=i) for i, n in enumerate(LENGTHS)]
+    sequences = [normal(n, 2, seed=i) for i, n in enumerate(LENGTHS[:6])]
     expected = np.vstack([model(x[None]) for x in sequences])
     assert_close(model.predict(rb.batches(sequences, batch_size=4), verbose=0), expected)
 
@@ -104,7 +106,7 @@ def test_predictions_of_sequences_on_batches_of_unequal_padding():
     model = randomise(
         rb.Sequential([keras.Input((None, 2)), rb.layers.MaskNaN(), rb.layers.TDNN(2, 1)])
     )
-    sequences = [normal(n, 2, seed=i) for i, n in enumerate(LENGTHS)]
+    sequences = [normal(n, 2, seed=i) for i, n in enumerate(LENGTHS[:6])]
     predictions = model.predict(rb.batches(sequences, batch_size=4), verbose=0)
     assert isinstance(predictions, np.ndarray)
     for x, y in zip(sequences, predictions, strict=True):

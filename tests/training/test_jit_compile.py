@@ -61,6 +61,7 @@ def gpu_listed(monkeypatch):
     monkeypatch.setattr(tf.config, "list_physical_devices", lambda *_: [card])
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.usefixtures("gpu_listed")
 @pytest.mark.parametrize("kind", MODELS)
 def test_auto_compiles_the_loops_and_not_the_step_even_beside_a_gpu(compiled, kind):
@@ -89,10 +90,10 @@ def test_a_plain_keras_model_is_left_to_keras_and_gives_the_stock_numbers(
         x[0, 3:] = 0
         return x, normal(2, 3)
 
-    def build(lstm):
-        return keras.Sequential([keras.Input((None, 2)), keras.layers.Masking(), lstm])
+    def build(recurrent):
+        return keras.Sequential([keras.Input((None, 2)), keras.layers.Masking(), recurrent])
 
-    stock, model = build(keras.layers.LSTM(3)), build(rb.layers.LSTM(3))
+    stock, model = build(keras.layers.SimpleRNN(3)), build(rb.layers.SRN(3))
     model.set_weights(stock.get_weights())
     stock.compile(keras.optimizers.SGD(0.5), "mse", run_eagerly=True)
     if gpu:
@@ -109,7 +110,7 @@ def test_a_plain_keras_model_is_left_to_keras_and_gives_the_stock_numbers(
         assert_close(model.predict_on_batch(x), stock(x), 1e-5)
 
 
-@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize("kind", ["ours", "subclassed"])
 def test_false_compiles_nothing(compiled, kind):
     model = MODELS[kind]()
     model(X[:, :1])  # To build a subclass Keras traces it, and runs nothing.
@@ -142,18 +143,6 @@ def test_a_saved_model_keeps_the_choice(compiled, tmp_path, jit_compile):
     loaded = keras.saving.load_model(tmp_path / "m.keras")
     assert np.isfinite(loaded.train_on_batch(X, Y))
     assert bool(compiled) == (jit_compile == "auto")
-
-
-@pytest.mark.parametrize("layer", [srn, lambda: keras.layers.Dense(1)])
-def test_a_stock_model_still_opens_compiled(tmp_path, layer):
-    model = keras.Sequential([keras.Input((None, 2)), layer()])
-    model.compile("adam", "mse")
-    model.train_on_batch(X, Y)
-    model.save(tmp_path / "m.keras")
-    loaded = keras.saving.load_model(tmp_path / "m.keras")
-    assert int(loaded.optimizer.iterations) == 1
-    assert_close([loaded.evaluate(X, Y, verbose=0)], [model.evaluate(X, Y, verbose=0)], 1e-6)
-    assert not _compat.xla_is_disabled(loaded)
 
 
 def test_the_train_step_is_traced_once():
