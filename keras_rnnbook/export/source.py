@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import keras
 import numpy as np
@@ -25,7 +24,17 @@ from keras_rnnbook.layers.substitution import StockSubstitutes
 
 
 class Source:
-    """The user's `model` is only ever called. What is traced is a `copy`, on the same weights."""
+    """A model that is being exported. The user's model is only ever called, and a copy is traced.
+
+    Attributes:
+        model: The user's model, which gives the expected outputs.
+        copy: A copy on the same weights, in which stock recurrent layers run their substitutes.
+        samples: The inputs on which the exported file is verified.
+        layers: The model and all the layers within it.
+        stateful: The stateful ones among those layers.
+        weights: The variables that a trace of the copy reads.
+        output_names: The names of the flat outputs in a file.
+    """
 
     def __init__(self, model: keras.Model, samples: Data) -> None:
         if not isinstance(model, keras.Model):
@@ -33,41 +42,95 @@ class Source:
                 "Expected a Keras model, or for `to_onnx` and `to_saved_model` an `OnlineLearner`. "
                 f"Received: model={model!r}"
             )
-        self.model, self._known = model, _compat.Cache()
+        self.model = model
+        self._expected_outputs = _compat.Cache()
         with ignore_mask_warnings():
             self.samples = Samples(model, samples)
             self.samples.find_valid_lengths(self.expected)
         self.layers = _compat.sublayers(model, include_self=True)
         self.stateful = [layer for layer in self.layers if getattr(layer, "stateful", False)]
-        if not isinstance(model, SkipsPadding) and (lost := _layers_that_drop_masks(model)):
-            _checks.warn(
-                f"This Keras drops the mask after {lost}, so padding changes the model's results, "
-                "and the exported file will do the same. `rb.convert(model)` keeps the mask."
-            )
-        self.output_names = self._output_names()
         self.weights = model.weights
+        _warn_of_dropped_masks(model)
+        self.output_names = self._find_output_names()
+
         self._copier = _compat.ShallowCopier()
         self._substitutes = StockSubstitutes(self._copier)
         self._recurrent_layers = _outermost_recurrent_layers(model)
         self._leaves = self._find_leaves()  # before the copies are renamed
-        self.copy = self._copier(model)
-        for layer in self.layers:
-            self._prepare_copy(layer)
-        for layer in self._recurrent_layers:
-            substitute = self._substitutes(layer)
-            if substitute is not layer:
-                self._copier(layer).call = _make_stock_call(substitute)
-                for part in _compat.sublayers(substitute, include_self=True):
-                    _make_portable(part)
+        self.copy = self._make_copy()
 
     @property
     def tolerance(self) -> float:
-        """Half precision is exported as float32, so Keras's own rounding is what differs."""
+        """The default tolerance. It allows for Keras's rounding if that is in half precision."""
         return verification.default_tolerance(self.model)
 
     def leaves(self) -> dict[str, keras.Layer]:
         """Return the copies of the innermost recurrent layers, each under its name in a report."""
         return self._leaves
+
+    def causal(self) -> CausalModel:
+        """Return the copy in its state-passing form."""
+        causal = CausalModel(self.model, "A streaming export", self._copy_or_substitute)
+        return causal.require_one_phase()
+
+    def call(self, model: keras.Model, inputs: Sequence[tf.Tensor]) -> Nested[tf.Tensor]:
+        """Call the model or its copy on flat inputs, of any batch size and length."""
+        packed = self.samples.pack(list(map(tf.identity, inputs)))
+        return _compat.any_length_view(model)(packed, training=False)
+
+    def expected(self, inputs: Arrays, perturb: verification.Perturbation | None = None) -> Arrays:
+        """Return the flat outputs of the user's model. Unperturbed ones are computed only once."""
+        if perturb is not None:
+            return self.evaluate(self._call_model, inputs, perturb)
+        # The entry holds the inputs too, so that their id is not used again.
+        _, outputs = self._expected_outputs.get(
+            id(inputs), lambda: (inputs, self.evaluate(self._call_model, inputs, None))
+        )
+        return outputs
+
+    def evaluate(
+        self,
+        function: Callable[..., Nested[tf.Tensor]],
+        inputs: Arrays,
+        perturb: verification.Perturbation | None,
+    ) -> Arrays:
+        """Return the flat outputs of a function that uses the model, from a zero state.
+
+        It runs on the CPU, and does not move the model's states or seeds. `perturb` is applied to
+        the inputs and to the weights.
+        """
+        if perturb is not None:
+            inputs = list(map(perturb, inputs))
+        outputs = self._run_isolated(function, inputs, perturb)
+        return [np.asarray(y) for y in keras.tree.flatten(outputs)]
+
+    def _call_model(self, *inputs: tf.Tensor) -> Nested[tf.Tensor]:
+        return self.call(self.model, inputs)
+
+    def _run_isolated(
+        self,
+        function: Callable[..., Nested[tf.Tensor]],
+        inputs: Arrays,
+        perturb: verification.Perturbation | None = None,
+    ) -> Nested[tf.Tensor]:
+        def run() -> Nested[tf.Tensor]:
+            with verification.sandbox(self.model, perturb=perturb):
+                return function(*map(tf.constant, inputs))
+
+        with ignore_mask_warnings():
+            return verification.run_isolated(run)
+
+    def _find_output_names(self) -> list[str]:
+        graph = _compat.graph_of(self.model)
+        if graph and not _checks.overrides_call(self.model):
+            outputs = _compat.output_structure(graph)
+        else:
+            outputs = self._run_isolated(self._call_model, self.samples.example())
+        count = len(keras.tree.flatten(outputs))
+        graph_names_them = graph and len(graph.output_names) == count
+        defaults = graph.output_names if graph_names_them else ["output"] * count
+        input_names = [x.name for x in self.samples.signals]
+        return [_checks.unique_name(name, input_names) for name in unique_names(outputs, defaults)]
 
     def _find_leaves(self) -> dict[str, keras.Layer]:
         leaves: dict[str, keras.Layer] = {}
@@ -80,53 +143,20 @@ class Source:
                 leaves[layer.name] = self._copy_or_substitute(layer)
         return leaves
 
-    def call(self, model: keras.Model, inputs: Sequence[tf.Tensor]) -> Nested[tf.Tensor]:
-        """Calls the model or its copy, without the check of the declared batch size and length."""
-        x = self.samples.pack(list(map(tf.identity, inputs)))
-        return _compat.any_length_view(model)(x, training=False)
-
-    def expected(self, inputs: Arrays, perturb: verification.Perturbation | None = None) -> Arrays:
-        """What the model's own `call` gives."""
-
-        def run() -> Arrays:
-            return self.evaluate(lambda *xs: self.call(self.model, xs), inputs, perturb)
-
-        return run() if perturb else self._known.get(id(inputs), lambda: (inputs, run()))[1]
-
-    def evaluate(
-        self, f: Callable[..., Any], inputs: Arrays, perturb: verification.Perturbation | None
-    ) -> Arrays:
-        """From a zero state, on the CPU. The model's states and seeds do not move."""
-        outputs = self._isolated(f, list(map(perturb, inputs)) if perturb else inputs, perturb)
-        return [np.asarray(y) for y in keras.tree.flatten(outputs)]
-
-    def causal(self) -> CausalModel:
-        """Return the copy in its state-passing form."""
-        causal = CausalModel(self.model, "A streaming export", self._copy_or_substitute)
-        return causal.require_one_phase()
-
     def _copy_or_substitute(self, operation: keras.Operation) -> keras.Operation:
         return self._copier(self._substitutes(operation))
 
-    def _isolated(self, f: Callable[..., Any], inputs: Arrays, perturb: Any = None) -> Any:
-        def run() -> Any:
-            with verification.sandbox(self.model, perturb=perturb):
-                return f(*map(tf.constant, inputs))
-
-        with ignore_mask_warnings():
-            return verification.run_isolated(run)
-
-    def _output_names(self) -> list[str]:
-        graph = _compat.graph_of(self.model)
-        if graph and not _checks.overrides_call(self.model):
-            outputs = _compat.output_structure(graph)
-        else:
-            inputs = self.samples.example()
-            outputs = self._isolated(lambda *xs: self.call(self.model, xs), inputs)
-        count = len(keras.tree.flatten(outputs))
-        named = graph and len(graph.output_names) == count
-        names = unique_names(outputs, graph.output_names if named else ["output"] * count)
-        return [_checks.unique_name(name, [x.name for x in self.samples.signals]) for name in names]
+    def _make_copy(self) -> keras.Model:
+        copy = self._copier(self.model)
+        for layer in self.layers:
+            self._prepare_copy(layer)
+        for layer in self._recurrent_layers:
+            substitute = self._substitutes(layer)
+            if substitute is not layer:
+                self._copier(layer).call = _make_stock_call(substitute)
+                for part in _compat.sublayers(substitute, include_self=True):
+                    _make_portable(part)
+        return copy
 
     def _prepare_copy(self, layer: keras.Layer) -> None:
         """Change the copy of one of the model's layers so that it can be traced into a file."""
@@ -168,6 +198,16 @@ def _make_stock_call(substitute: keras.Layer) -> Callable[..., Nested[tf.Tensor]
         return substitute(sequences, initial_state=initial_state, mask=mask, training=False)
 
     return call
+
+
+def _warn_of_dropped_masks(model: keras.Model) -> None:
+    """Warn if padding changes the results of a plain Keras model, and so will those of its file."""
+    names = [] if isinstance(model, SkipsPadding) else _layers_that_drop_masks(model)
+    if names:
+        _checks.warn(
+            f"This Keras drops the mask after {names}, so padding changes the model's results, "
+            "and the exported file will do the same. `rb.convert(model)` keeps the mask."
+        )
 
 
 def _layers_that_drop_masks(model: keras.Model) -> list[str]:
