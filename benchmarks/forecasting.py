@@ -15,7 +15,7 @@ import simulated_feeds
 from simulated_feeds import Feed
 
 import keras_rnnbook as rb
-from keras_rnnbook.online.ensemble import Ensemble
+from keras_rnnbook.online.forecasting.ensemble import Ensemble
 
 
 def least_squares(feed, y, forgetting):

@@ -1,19 +1,21 @@
 """The rules by which a reading is an error code or an outlier, on a stream and in a record.
 
-Export runs `is_code` and `distance` on tensors, so those do not branch on values.
+A stream's guard runs `is_named`, `is_code` and `distance` on tensors, so those do not branch on
+values.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from numbers import Real
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from keras_rnnbook.data.arrays import Array, is_in, namespace_of
 from keras_rnnbook.data.scaling import varies
 
 # A user's choice: the codes to take besides the usual ones, or False for none at all.
 ErrorCodes: TypeAlias = float | Iterable[float] | bool | None
-Codes: TypeAlias = list[float] | bool
+Codes: TypeAlias = Sequence[float] | bool
 
 
 def _in_both_precisions(*codes: Any) -> np.ndarray:
@@ -76,35 +78,39 @@ def checked_codes(given: ErrorCodes) -> Codes:
     return list(map(float, codes))
 
 
-def is_named(x: np.ndarray, codes: Codes) -> Any:
-    if not isinstance(codes, list) or not codes:
-        return np.False_
-    return np.isin(x, [*codes, *np.array(codes, np.float32).tolist()])
+def is_named(x: Array, codes: Codes) -> Array:
+    """Return whether each reading is one of the codes that the user has named."""
+    if isinstance(codes, bool) or not codes:
+        return namespace_of(x).zeros_like(x, dtype=bool)
+    return is_in(x, _in_both_precisions(codes))
 
 
-def is_code(x: np.ndarray, usual: Range, measured: bool) -> np.ndarray:
-    """A value that loggers use for no reading, where it stands apart from the real readings."""
-    large = x <= -99
-    outside, width = np.maximum(usual.low - x, x - usual.high), usual.high - usual.low
-    apart = outside > np.where(large, np.where(usual.low < 0, width / 10, 0), width / 2)
-    apart = apart & ((x < 0) | (x > 2 * usual.high))
+def is_code(x: Array, usual: Range, measured: bool) -> Array:
+    """Return whether each reading is a logger's code that stands apart from the real readings."""
+    xp = namespace_of(x)
+    outside = xp.maximum(usual.low - x, x - usual.high)
+    width = usual.high - usual.low
+    is_very_negative = x <= -99
+    margin = xp.where(is_very_negative, xp.where(usual.low < 0, width / 10, 0), width / 2)
+    stands_apart = (outside > margin) & ((x < 0) | (x > 2 * usual.high))
     # A sensor changes often and finely, while a set point may well jump to a round number.
-    sensor = usual.changes >= np.minimum(usual.count / 2, 20)
-    sensor = sensor & (outside > _RESOLUTIONS * usual.resolution)
-    early = (usual.count < _FIRST_READINGS) & (large | ((x >= 999) & (x < 1e6)))
-    listed = np.isin(x, _SURE) | (
-        np.isin(x, _LIKELY_IF_MEASURED if measured else _LIKELY) & (sensor | early)
-    )
-    return (apart & listed) | (abs(x) >= HUGE)
+    changes_often = usual.changes >= xp.minimum(usual.count / 2, 20)
+    is_sensor = changes_often & (outside > _RESOLUTIONS * usual.resolution)
+    is_early = (usual.count < _FIRST_READINGS) & (is_very_negative | ((x >= 999) & (x < 1e6)))
+    is_likely = is_in(x, _LIKELY_IF_MEASURED if measured else _LIKELY)
+    is_listed = is_in(x, _SURE) | (is_likely & (is_sensor | is_early))
+    return (stands_apart & is_listed) | (abs(x) >= HUGE)
 
 
-def distance(x: np.ndarray, usual: Range) -> np.ndarray:
-    """Above 1 for an outlier, which is further outside the range than that is wide."""
-    outside, width = np.maximum(usual.low - x, x - usual.high), usual.high - usual.low
+def distance(x: Array, usual: Range) -> Array:
+    """Return how far each reading is outside the range, in its widths. An outlier's is over 1."""
+    xp = namespace_of(x)
+    outside = xp.maximum(usual.low - x, x - usual.high)
+    width = usual.high - usual.low
     margin = 1 + (100 / usual.count) ** 2  # A few readings say little about the range.
-    size = np.minimum(abs(x), abs(usual.low))
-    from_constant = np.where((size > _RESIDUE) & (width == 0), outside / size, 0) / _RATIO
-    return np.where(width > 0, outside / width / margin, from_constant)
+    size = xp.minimum(abs(x), abs(usual.low))
+    from_constant = xp.where((size > _RESIDUE) & (width == 0), outside / size, 0) / _RATIO
+    return xp.where(width > 0, outside / width / margin, from_constant)
 
 
 @np.errstate(all="ignore")

@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from keras_rnnbook.data.arrays import Array, namespace_of
+
 
 def varies(x: np.ndarray) -> np.ndarray:
     """For each column, whether it holds two different numbers."""
@@ -17,11 +19,11 @@ def fixed_moments(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return mean, np.where(constant, np.maximum(abs(top), 1), np.nanstd(x, axis=0))
 
 
-def running_rate(count: np.ndarray, memory: int) -> np.ndarray:
+def running_rate(count: Array, memory: int) -> Array:
     """Early readings fade faster than in a plain mean, as no guard can judge them."""
-    return np.maximum(3 / (count + 3), 1 / memory)
+    return namespace_of(count).maximum(3 / (count + 3), 1 / memory)
 
 
-def running_variance(variance: np.ndarray, rate: np.ndarray, shift: Any, spread: Any) -> np.ndarray:
+def running_variance(variance: Array, rate: Array, shift: Any, spread: Any) -> Array:
     """After readings whose mean is `shift` from the old one, and whose variance is `spread`."""
     return (1 - rate) * (variance + rate * shift**2) + rate * spread

@@ -12,7 +12,7 @@ from keras_rnnbook._types import Data
 from keras_rnnbook.export import limits
 from keras_rnnbook.export.batching import needs_batched_form
 from keras_rnnbook.export.generation import encoder_decoder_steps
-from keras_rnnbook.export.learning import is_learner, learning
+from keras_rnnbook.export.learning import is_learner, prepare_learner
 from keras_rnnbook.export.litert import write_litert
 from keras_rnnbook.export.onnx import DEFAULT_OPSET, OPSETS, OnnxModel, write_onnx
 from keras_rnnbook.export.report import Report, describe_specs
@@ -84,9 +84,9 @@ def to_onnx(
     if part is not None and not isinstance(model, EncoderDecoder):
         raise ValueError(f"Expected `part` only for an EncoderDecoder. Received: part={part!r}")
     if is_learner(model, rows):
-        with learning(model, samples, steps, rows) as (exported, layers):
-            verifier = FileVerifier(tolerance, default_tolerance(model.model), verify)
-            written, error = _export_onnx(exported, path, opset, verifier)
+        verifier = FileVerifier(tolerance, default_tolerance(model.model), verify)
+        exported, layers = prepare_learner(model, samples, steps, rows)
+        written, error = _export_onnx(exported, path, opset, verifier)
     else:
         limits.check_variables(getattr(model, "weights", []), "Export a SavedModel")
         source = Source(model, samples)
@@ -198,13 +198,13 @@ def to_saved_model(
     _check_replaceable(folder)
     if is_learner(model, rows):
         verifier = FileVerifier(tolerance, default_tolerance(model.model), verify)
-        with learning(model, samples, None, rows) as (exported, layers):
-            signatures = {
-                _DEFAULT_SIGNATURE: exported,
-                "initial_state": initial_state_step(exported.step),
-                "step": exported,
-            }
-            return _export_saved_model(signatures, {}, [], folder, verifier, layers)
+        exported, layers = prepare_learner(model, samples, None, rows)
+        signatures = {
+            _DEFAULT_SIGNATURE: exported,
+            "initial_state": initial_state_step(exported.step),
+            "step": exported,
+        }
+        return _export_saved_model(signatures, {}, [], folder, verifier, layers)
     source = Source(model, samples)
     verifier = FileVerifier(tolerance, source.tolerance, verify)
     signatures, batched = _choose_signatures(source)

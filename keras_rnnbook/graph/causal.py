@@ -149,7 +149,9 @@ class CausalModel:
         shown = list(outputs)
         for i, signal in enumerate(self.graph.outputs):
             if signal.is_sequence and signal.timing.warm_up:
-                y = masks.select(self._begun(batch, signal, seen), tf.convert_to_tensor(shown[i]))
+                y = masks.select(
+                    self.past_warm_up(batch, signal, seen), tf.convert_to_tensor(shown[i])
+                )
                 shown[i] = y[:, self.warm_up_steps(batch, signal, seen) :] if cut else y
         return shown
 
@@ -157,7 +159,7 @@ class CausalModel:
         """How many of an output's steps in this chunk are warm-up in every row."""
         if not (output.is_sequence and output.timing.warm_up):
             return 0
-        heard = tf.reduce_sum(tf.cast(self._begun(batch, output, seen), tf.int32), axis=0)
+        heard = tf.reduce_sum(tf.cast(self.past_warm_up(batch, output, seen), tf.int32), axis=0)
         return tf.reduce_sum(1 - tf.minimum(heard, 1))
 
     @property
@@ -243,7 +245,7 @@ class CausalModel:
         pairs = zip(self.graph.inputs, batch.masks, strict=True)
         mask = reduce(masks.intersect, [mask for x, mask in pairs if x in part.aligned_with], None)
         warming = seen is not None and part.timing.warm_up
-        begun = self._begun(batch, part, seen) if warming else None
+        begun = self.past_warm_up(batch, part, seen) if warming else None
         return masks.intersect(self.clock.mask_at(mask, part.timing), begun)
 
     def valid_steps(self, batch: Batch, phase: int = 0) -> tf.Tensor:
@@ -274,7 +276,7 @@ class CausalModel:
         """
         return masks.last_step_mask(self.valid_steps(batch, phase))
 
-    def _begun(self, batch: Batch, part: Signal | Call, seen: tf.Tensor) -> tf.Tensor:
+    def past_warm_up(self, batch: Batch, part: Signal | Call, seen: tf.Tensor) -> tf.Tensor:
         if (valid := self.mask_of(batch, part)) is None:
             rows, hops = keras.ops.shape(self._every_hop(batch))
             valid = tf.ones((rows, hops * self.clock.steps_per_hop(part.timing)), tf.bool)

@@ -1,38 +1,37 @@
-"""A chunk's way through the learner: checked, conditioned, learned from, scored and returned."""
+"""The online learner. `online/learning/step.py` says what happens to a chunk."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Mapping
 from functools import partial
-from operator import attrgetter
-from typing import Any
+from typing import Any, Literal, Self
 
 import keras
 import numpy as np
 
 from keras_rnnbook import _checks, _files
-from keras_rnnbook._types import ArrayLike, Config, Data
-from keras_rnnbook.data.outliers import ErrorCodes, checked_codes
-from keras_rnnbook.gradients import BPTT
-from keras_rnnbook.graph import Batch, reading
-from keras_rnnbook.online import packing
-from keras_rnnbook.online.feed import Feed
-from keras_rnnbook.online.keeper import Keeper
-from keras_rnnbook.online.memory import FRESH
+from keras_rnnbook._types import ArrayLike, Config, Data, T
+from keras_rnnbook.data.outliers import ErrorCodes
+from keras_rnnbook.graph import reading
+from keras_rnnbook.online.atomic import Atomic, model_lock
+from keras_rnnbook.online.component import NEW
+from keras_rnnbook.online.learning import storage
+from keras_rnnbook.online.learning.options import read_options
+from keras_rnnbook.online.learning.predictions import Predictions
+from keras_rnnbook.online.learning.session import Session, Warnings
 from keras_rnnbook.online.scores import RunningError
-from keras_rnnbook.online.windows import Windows
-from keras_rnnbook.training import Trainer, compile_state, count_discarded_values, read_targets
 
 
-class OnlineLearner(Keeper):
+class OnlineLearner:
     """Trains a compiled causal model on a stream, by the model's own gradient method.
 
     It keeps the state, the influence and the optimiser from call to call, and how the stream is
-    cut into chunks makes no difference. Each row of the batch is a stream of its own.
+    cut into chunks makes no difference. Each batch element is a stream of its own. A call takes
+    effect whole or not at all.
 
     Args:
-        update_every: The steps between updates. It defaults to the method's `update_every` or
+        model: A built and compiled `rb.Sequential` or `rb.Model` that is causal.
+        update_every: The time steps between updates. It defaults to the method's `update_every` or
             `truncate`, and otherwise to 1. It is rounded up to whole hops.
-        delay: The target that is passed with step `t` belongs to step `t - delay`.
+        delay: The target that is passed with time step `t` belongs to time step `t - delay`.
         standardize: Whether the model works in running standard units, and the caller in raw
             ones. With `"inputs"`, targets are left as they are.
         guard: Whether to leave out error codes and outliers, to undo diverging updates, and to
@@ -43,6 +42,11 @@ class OnlineLearner(Keeper):
 
     Attributes:
         model: The model, whose weights are updated in place.
+        update_every: The time steps between updates.
+
+    Raises:
+        ValueError: If the model is not compiled or not causal, its loss does not split over time,
+            or it does not suit an option. The message says what to change.
 
     >>> model = rb.Sequential([keras.Input((None, 3)), rb.layers.GRU(2, return_sequences=True)])
     >>> model.compile("adam", "mse", gradient="rtrl")
@@ -57,230 +61,211 @@ class OnlineLearner(Keeper):
         update_every: int | None = None,
         *,
         delay: int = 0,
-        standardize: bool | str = False,
-        guard: bool | str = True,
+        standardize: bool | Literal["inputs"] = False,
+        guard: bool | Literal["updates"] = True,
         coverage: float | None = None,
         error_codes: ErrorCodes = None,
     ) -> None:
-        if not isinstance(model, Trainer) or not model.trainable_weights:
-            raise ValueError(
-                "Expected a built and compiled `rb.Sequential` or `rb.Model` with trainable "
-                f"weights; `rb.convert` makes one of a stock model. Received: {model!r}"
-            )
-        if not model.compiled:
-            raise ValueError(
-                f"Expected a built and compiled model. Received '{model.name}', which is not "
-                'compiled. Call `model.compile(optimizer, loss, gradient="rtrl")` first.'
-            )
-        period = _checks.optional_integer("update_every", update_every) or model.gradient.period
-        if period is None and isinstance(model.gradient, BPTT):
-            raise ValueError(
-                "Untruncated BPTT cannot run on a stream. Pass `update_every=k`, or compile with "
-                '`gradient="rtrl"`, `"snap1"` or `rb.BPTT(truncate=k)`.'
-            )
-        options: Config = {
-            "delay": _checks.integer("delay", delay, 0),
-            "standardize": _switch("standardize", standardize, "inputs"),
-            "guard": _switch("guard", guard, "updates"),
-            "error_codes": checked_codes(error_codes),
-            "coverage": None if coverage is None else _checks.fraction("coverage", coverage),
-        }
-        super().__init__(model, period or 1, options)
-
-    def predict(
-        self, chunk: Data, mask: Data = None, *, row: int | None = None, interval: bool = False
-    ) -> Any:
-        """The outputs for `chunk`, `(batch, time, ...)`, as things stand. Changes nothing.
-
-        Args:
-            row: Each row of the chunk is a candidate that goes on from this row's state. A
-                learner of one row takes any number of candidates without being told.
-            interval: Whether to return `(prediction, lower, upper)`.
-        """
-        self._feed.check_interval(interval)
-        if row is not None and not _checks.integer("row", row, 0) < max(self._rows, 1):
-            raise ValueError(f"Expected `row` below {max(self._rows, 1)}. Received: row={row}")
-        with self._current():
-            pure, shared = self._windows.pure, row is not None or self._rows < 2
-            batch = self._read(chunk, mask, 0 if shared else self._rows)
-            count, state = len(batch.mask), self._windows.state
-            rows = np.arange(count)
-            if shared:
-                rows = np.full(count, (row or 0) if self._rows else FRESH)
-                state = [x.numpy()[rows] for x in state]
-            _, batch, told = self._feed.inputs(batch, rows)
-            batch = self._without_faults(batch)
-            outputs, _ = self._windows.runner(batch, state, cut=False)
-            seen = pure.hops_seen(state) if state else 0
-            result = self._feed.predictions(outputs, batch, seen, rows, interval)
-        self._tell(told)
-        return result
+        options = read_options(
+            model, update_every, delay, standardize, guard, coverage, error_codes
+        )
+        self.model = model
+        self.update_every = options.update_every
+        with model_lock(model):  # Keras builds the losses and the optimiser on first use.
+            self._session = Atomic(Session(model, options), model)
 
     def learn(
         self, chunk: Data, targets: Data, mask: Data = None, *, interval: bool = False
-    ) -> Any:
-        """Advances over `chunk` and learns from it. Returns the predictions before each update.
+    ) -> Predictions:
+        """Advance over a chunk and learn from it.
 
         Args:
+            chunk: The model's inputs, `(batch, time, ...)`. The length is a multiple of the
+                model's hop, and the first chunk sets the batch size.
             targets: As for `fit`, but late by the `delay`. A missing target, NaN, gives no
                 loss. The target of an output without a time axis is for the chunk's end.
-            mask: `(batch, time)`, False at steps to skip.
+            mask: `(batch, time)`, False at the time steps to skip.
             interval: Whether to return `(prediction, lower, upper)`.
+
+        Returns:
+            The predictions, each made before its own update, as NumPy arrays in the structure
+            and the shapes of a stream's outputs.
+
+        Raises:
+            ValueError: On a wrong shape, an id or a class out of range, `interval` without a
+                `coverage`, or a model that was compiled again. Nothing has changed.
         """
-        self._check_setup(self._weights)
-        self._feed.check_interval(interval)
-        with self._current():
-            windows, feed = self._windows, self._feed
-            batch = self._read(chunk, mask, self._rows)
-            if not self._rows:
-                feed.take(np.full(self._check_rows(len(batch.mask)), FRESH))
-            inputs, present, told = feed.inputs(batch)
-            present, objective = self._without_faults(present), windows.step.objective
-            last = windows.runner.last_steps(present)
-            seen = windows.pure.hops_seen(windows.state) if windows.state else 0
-            batch = read_targets(objective, present, targets, last, seen, feed.raw_targets)
-            with self._turns.moving():  # All is checked.
-                feed.inputs, arrival = inputs, feed.arrival(batch)
-                outputs, self._rows = windows.advance(present, arrival.due), len(batch.mask)
-                result = feed.results(outputs, present, arrival, last, seen, interval)
-        self._tell(told + arrival.told + windows.report())
-        compile_state(self.model).warn_about_discarded(
-            count_discarded_values(objective, arrival.due)
-        )
-        return result
+        return self._change(lambda session: session.learn(chunk, targets, mask, interval))
+
+    def predict(
+        self, chunk: Data, mask: Data = None, *, row: int | None = None, interval: bool = False
+    ) -> Predictions:
+        """Predict a chunk as things stand, without advancing or learning.
+
+        Args:
+            chunk: The model's inputs, `(batch, time, ...)`.
+            mask: `(batch, time)`, False at the time steps to skip.
+            row: The index of one of the learner's batch elements. Each batch element of the chunk
+                is then a candidate that goes on from that one's state. A learner with a single
+                batch element takes any number of candidates without being told.
+            interval: Whether to return `(prediction, lower, upper)`.
+
+        Returns:
+            The predictions, in the form that `learn` gives.
+
+        Raises:
+            ValueError: On a wrong shape, an id or a `row` out of range, or `interval` without a
+                `coverage`.
+        """
+        return self._change(lambda session: session.predict(chunk, mask, row, interval))
 
     @property
     def error(self) -> RunningError:
         """`(model, last_value)`: the running RMSE of each output's channels, and the naive one."""
-        with self._turns.lock:
-            return self._feed.error()
+        return self._session.read(Session.error)
 
     @property
     def state(self) -> dict[str, np.ndarray]:
-        """A copy of the state from which it predicts, as that of a `rb.Stream`.
+        """A copy of the state from which it predicts, `{name: (batch, size)}`, as in a `rb.Stream`.
 
         Assign such a mapping to go on from it, as after a `reset` that ends there.
         """
-        with self._turns.lock:
-            return reading.state_to_dict(self._windows.pure, self._windows.state)
+        stream = self._session.state.stream
+        return {name: np.array(x) for name, x in stream.hidden().items() if stream.batch_size}
 
     @state.setter
     def state(self, state: Mapping[str, ArrayLike]) -> None:
-        pieces = reading.read_state(self._windows.pure, state)
-        rows = self._check_rows(len(pieces[0])) if pieces else 0
-        with self._turns.lock:
-            if self._turns.torn:  # The steps that wait may have been learned from already.
-                self._windows.start([])
-                self._turns.torn = False
-            with self._closed():
-                self._feed.take(np.full(rows, FRESH))
-                self._windows.start(pieces)
-                self._rows = rows
+        self._change(lambda session: session.restart(state))
 
     def reset(self, rows: ArrayLike | None = None) -> None:
-        """Starts all rows afresh, or those given by number or by one flag each.
+        """Start streams afresh. The weights and the scaling stay.
 
-        Steps that wait for their window to fill are learned from first. Those that wait for
+        Time steps that wait for their window to fill are learned from first. Those that wait for
         their targets are dropped.
+
+        Args:
+            rows: The batch elements to reset, as numbers or as one flag each. By default all are
+                reset, and the next chunk may have another batch size.
+
+        Raises:
+            ValueError: If `rows` names a batch element that the learner does not have.
         """
-        if rows is None or not self._rows:
-            self.state = {}
-        else:
-            self._take(
-                np.where(reading.unselected_elements(rows, self._rows), range(self._rows), FRESH)
-            )
+
+        def reset(session: Session) -> None:
+            batch_size = session.stream.batch_size
+            if rows is None or not batch_size:
+                session.restart({})
+            else:
+                is_kept = reading.unselected_elements(rows, batch_size)
+                session.select(np.where(is_kept, np.arange(batch_size), NEW))
+
+        self._change(reset)
 
     def add_rows(self, count: int = 1) -> None:
-        """Appends fresh rows to those that the first chunk has set."""
+        """Append fresh batch elements to those that the first chunk has set.
+
+        Args:
+            count: How many to append.
+
+        Raises:
+            ValueError: If the influence or the delayed time steps would pass their memory limit.
+        """
         count = _checks.integer("count", count)
-        if self._rows:
-            self._check_rows(self._rows + count)
-            self._take(np.append(np.arange(self._rows), np.full(count, FRESH)))
+
+        def add(session: Session) -> None:
+            if batch_size := session.stream.batch_size:
+                session.check_batch_size(batch_size + count)
+                session.select(np.append(np.arange(batch_size), np.full(count, NEW)))
+
+        self._change(add)
 
     def remove_rows(self, rows: ArrayLike) -> None:
-        """Drops the rows given by number or by one flag each. The others keep their order."""
-        if len(kept := np.flatnonzero(reading.unselected_elements(rows, self._rows))):
-            self._take(kept)
-        else:
-            self.reset()
+        """Drop some batch elements. The others keep their order.
+
+        Args:
+            rows: Those to drop, as numbers or as one flag each.
+
+        Raises:
+            ValueError: If `rows` names a batch element that the learner does not have.
+        """
+
+        def remove(session: Session) -> None:
+            kept = np.flatnonzero(reading.unselected_elements(rows, session.stream.batch_size))
+            if len(kept):
+                session.select(kept)
+            else:
+                session.restart({})
+
+        self._change(remove)
 
     def save(self, path: _files.PathLike) -> None:
-        """Writes everything needed to continue exactly, the model included, to one file.
+        """Write everything needed to continue exactly, the model included, to one file.
 
-        The file is replaced atomically. A model that could not be loaded again is refused.
+        Args:
+            path: The `.npz` file, which is replaced atomically.
+
+        Raises:
+            ValueError: If the model could not be loaded again. The old file stays.
         """
-        header = {"update_every": self.update_every, "options": _chosen(self._options)}
-        self._check_loads(arrays := self._stored())
+        arrays = self._read_current(partial(storage.to_arrays, with_model=True))
+        storage.check_loads(self.model, self._session.state.compiled.options, arrays)
+        header = {"update_every": self.update_every, "options": self._keyword_options()}
         _files.save_archive(path, "learner", arrays, header)
 
     @classmethod
     def load(
         cls, path: _files.PathLike, custom_objects: Config | None = None, *, safe_mode: bool = True
-    ) -> "OnlineLearner":
-        """Opens a saved learner.
+    ) -> Self:
+        """Open a saved learner.
 
         Args:
+            path: A file that `save` wrote, in this release or an earlier one.
+            custom_objects: As in Keras, for the classes and functions of your own in the model.
             safe_mode: As in Keras. False lets a `lambda` in the file run, so trust the file.
+
+        Returns:
+            A learner that continues as the saved one would have.
+
+        Raises:
+            ValueError: If the file is damaged, foreign, oversized or in a newer format.
         """
         arrays, header = _files.load_archive(path, "learner", "model", "update_every")
-        model = packing.unpacked(arrays["model"], path, custom_objects, safe_mode)
+        model = storage.unpack_model(arrays["model"], path, custom_objects, safe_mode)
         learner = cls(model, header["update_every"], **header.get("options", {}))
         learner.__setstate__(arrays)
         return learner
 
     def __reduce__(self) -> tuple[Any, ...]:
-        with self._settled():
-            make = partial(type(self), **_chosen(self._options))
-            return make, (self.model, self.update_every), self._arrays()
+        arrays = self._read_current(storage.to_arrays)
+        return (
+            partial(type(self), **self._keyword_options()),
+            (self.model, self.update_every),
+            arrays,
+        )
 
-    def _read(self, chunk: Data, mask: Data, rows: int) -> Batch:
-        raw = self._feed.inputs.readings
-        return reading.read_batch(self._windows.pure, chunk, mask, rows or None, raw)
+    def __setstate__(self, arrays: Mapping[str, np.ndarray]) -> None:
+        self._change(lambda session: storage.restore(session, arrays))
 
-    def _without_faults(self, batch: Batch) -> Batch:
-        if (faults := reading.find_nonfinite_steps(self._windows.pure, batch)) is None:
-            return batch
-        hop = self._windows.pure.clock.hop
-        whole = ", each with its hop" * (hop > 1)
-        self._tell([f"Skipping {reading.describe_nonfinite(faults)}{whole}"])
-        return reading.mask_hops(self._windows.pure, batch, faults)
+    def _change(self, function: Callable[[Session], T]) -> T:
+        """Call `function` on the session, whole or not at all, and then warn of what it met."""
 
-    @contextmanager
-    def _opened(self, rows: int = 0) -> Iterator[tuple[Windows, Feed]]:
-        """For export. With `rows`, so many start afresh, and the steps that wait are dropped."""
-        self._check_setup()
-        self._check_rows(rows)
-        with self._current(), self._turns.moving() if rows else nullcontext():
-            if rows:
-                self._feed.take(np.full(rows, FRESH))
-                self._windows.start([])
-                self._rows = rows
-            yield self._windows, self._feed
+        def run(session: Session) -> tuple[T, Warnings]:
+            return function(session), session.take_warnings()
 
-    def _twin(self, rows: int) -> "OnlineLearner":
-        """One that goes on from here with the same model, and without training noise."""
-        twin = OnlineLearner(self.model, self.update_every, **self._options)
-        twin.__setstate__(self._arrays())
-        with opened(twin, 0 if self._rows else rows) as (windows, _):
-            windows.pure.training, windows.pure.noises = not windows.pure.noises, []
-        return twin
+        result, warnings = self._session.change(run)
+        warnings.emit(self.model)
+        return result
+
+    def _read_current(self, function: Callable[[Session], T]) -> T:
+        """Call `function` on the session, once that has followed what was set on the model."""
+        return self._session.read(function, prepare=lambda: self._change(Session.follow_model))
+
+    def _keyword_options(self) -> Config:
+        options = self._session.state.compiled.options._asdict()
+        del options["update_every"]
+        return options
 
 
-opened, twin_of = OnlineLearner._opened, OnlineLearner._twin  # noqa: SLF001
-rows_of = attrgetter("_rows")
-
-
-def _chosen(options: Config) -> Config:
-    """Those that are not at their defaults. A subclass's constructor may know none of them."""
-    defaults = {
-        "delay": 0,
-        "standardize": False,
-        "guard": True,
-        "error_codes": [],
-        "coverage": None,
-    }
-    return {name: value for name, value in options.items() if value != defaults[name]}
-
-
-def _switch(name: str, value: object, part: str) -> bool | str:
-    return part if _checks.choice(name, value, (False, True, part)) == part else bool(value)
+# For export, which is no part of the learner's public interface.
+change_session = OnlineLearner._change  # noqa: SLF001
+read_session = OnlineLearner._read_current  # noqa: SLF001

@@ -8,17 +8,19 @@ from training.support import chain, normal
 
 import keras_rnnbook as rb
 from keras_rnnbook.data import outliers
-from keras_rnnbook.online.guard import Guard, Handling
+from keras_rnnbook.online.preprocessing.array_preprocessor import ArrayPreprocessor
+from keras_rnnbook.online.preprocessing.guard import GuardOptions
+from keras_rnnbook.online.preprocessing.preprocessor import Preprocessed, Preprocessor
 
 STEPS = np.arange(3000)
 SENSOR = (40 + 15 * np.sin(STEPS / 4) + 3 * normal(3000)).astype(float).round(1)
 
 
 def judged(x, cuts=(), codes=(), role="measured"):
-    guard = Guard(1, Handling(False, True, True, outliers.checked_codes(codes), role))
-    guard.take(np.array([-1]))
-    parts = [guard(z[None, :, None], np.ones((1, len(z)), bool)) for z in np.split(x, cuts)]
-    return type(parts[0])(*(np.hstack(own).ravel() for own in zip(*parts, strict=True)))
+    options = GuardOptions(True, True, outliers.checked_codes(codes), role)
+    guard = ArrayPreprocessor(Preprocessor(1, options, standardize=False))
+    parts = [guard(z[:, None])[:4] for z in np.split(x, cuts) if len(z)]
+    return Preprocessed(*(np.concatenate(own).ravel() for own in zip(*parts, strict=True)))
 
 
 @pytest.mark.parametrize("code", [-200, -999.9, -9999, 999, 65535, 3e38])
@@ -27,7 +29,7 @@ def judged(x, cuts=(), codes=(), role="measured"):
 )
 def test_a_code_is_missing_however_often_and_early_it_comes(code, at):
     x = np.where(at, code, SENSOR)
-    np.testing.assert_array_equal(~judged(x).real, at)
+    np.testing.assert_array_equal(~judged(x).is_real, at)
     np.testing.assert_array_equal(outliers.codes_in(x[:, None], True)[:, 0], at)
 
 
@@ -47,26 +49,26 @@ def test_a_code_is_missing_however_often_and_early_it_comes(code, at):
 )
 def test_real_values_that_look_like_codes_are_kept(x):
     x = x.astype(float)
-    assert judged(x).real[20:].all() and not outliers.codes_in(x[:, None], True).any()
+    assert judged(x).is_real[20:].all() and not outliers.codes_in(x[:, None], True).any()
 
 
 def test_a_user_names_codes_or_has_none_recognised():
     x = np.select([STEPS % 50 == 7, STEPS == 2000], [0, -9999], SENSOR)
-    np.testing.assert_array_equal(judged(x, codes=0).real, x > 0)
-    assert judged(x, codes=False).real.all()
+    np.testing.assert_array_equal(judged(x, codes=0).is_real, x > 0)
+    assert judged(x, codes=False).is_real.all()
     with pytest.raises(ValueError, match="`error_codes`"):
         rb.OnlineForecaster(1, error_codes="-200")
 
 
 def test_pulses_are_believed_once_they_recur_and_all_are_real():
     found = judged(SENSOR + 400 * (STEPS % 300 == 299))
-    assert np.flatnonzero(~found.good).tolist() == [299] and found.real.all()
+    assert np.flatnonzero(~found.is_good).tolist() == [299] and found.is_real.all()
 
 
 def test_the_range_forgets_what_it_once_believed():
     x = np.tile(SENSOR, 7)
     x[[500, 900, 20_000]] = 600
-    assert np.flatnonzero(~judged(x).good).tolist() == [500, 20_000]
+    assert np.flatnonzero(~judged(x).is_good).tolist() == [500, 20_000]
 
 
 def test_steps_taken_singly_get_the_verdicts_of_a_long_chunk():
@@ -117,9 +119,9 @@ def test_codes_and_spikes_in_a_record_are_gaps(value, every):
 def test_the_limits_of_an_input_and_the_zeros_of_a_flag_are_real():
     for limit in -1, 255:
         x = np.where(STEPS % 100 > 80, limit, SENSOR)
-        assert judged(x, role="input").real.all() and not judged(x).real.all()
+        assert judged(x, role="input").is_real.all() and not judged(x).is_real.all()
     flag = (U > 0) * 1.0
-    assert judged(flag, codes=0, role="input").real.all()
+    assert judged(flag, codes=0, role="input").is_real.all()
     y = np.where(STEPS[:600] % 50, 20 + lfilter([1], [1, -0.9], flag), 0)
     assert identified(flag, y, error_codes=0).input_coefficients.item() == pytest.approx(1)
 

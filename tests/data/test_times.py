@@ -10,7 +10,7 @@ import polars as pl
 import pytest
 
 import keras_rnnbook as rb
-from keras_rnnbook.online import tables
+from keras_rnnbook.online.forecasting import tables
 from keras_rnnbook.sysid.preparation import records
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*are missing")

@@ -67,7 +67,7 @@ def padded(steps=9):
 def row_size(model, method="rtrl"):
     """The numbers that a learner keeps of each row's influence."""
     model.compile("sgd", "mse", gradient=method)
-    shapes = rb.OnlineLearner(model)._windows.step.influence.shapes
+    shapes = rb.OnlineLearner(model)._session.state.compiled.update.influence.shapes
     return sum(map(np.prod, shapes))
 
 

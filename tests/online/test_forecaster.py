@@ -14,7 +14,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from training.support import assert_close, chain, normal
 
 import keras_rnnbook as rb
-from keras_rnnbook.online.network import Network
+from keras_rnnbook.online.forecasting import session
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 HORIZON = 3
@@ -86,7 +86,7 @@ def test_it_learns_a_season_and_a_known_input_and_knows_how_well(run, traced):
 def test_the_network_earns_its_place_on_a_nonlinear_feed(run, monkeypatch):
     x, known = feed(1200)
     both = [run(x, known)[0]]
-    monkeypatch.setattr(Network, "forecast", lambda _, x, targets: np.zeros_like(targets))
+    monkeypatch.setattr(session, "run_network", lambda _, x, targets: np.zeros_like(targets))
     both.append(run(x, known)[0])
     whole, linear = np.sqrt(
         np.mean((np.array(both)[:, :-HORIZON] - outcomes(x[1:]))[:, 600:] ** 2, (1, 2))
@@ -175,7 +175,7 @@ def test_a_horizon_past_the_limit_is_refused_before_it_is_allocated():
 
 
 def test_ctrl_c_and_a_thread_that_saves_get_whole_rows(run, traced, ctrl_c, monkeypatch, tmp_path):
-    (x, known), forecaster, forecast = feed(30), traced[0], Network.forecast
+    (x, known), forecaster, forecast = feed(30), traced[0], session.run_network
     expected = run(x, known)[0, 19:]
     run(x[:10], known)
     saving = threading.Thread(target=forecaster.save, args=[tmp_path / "f.npz"])
@@ -188,7 +188,7 @@ def test_ctrl_c_and_a_thread_that_saves_get_whole_rows(run, traced, ctrl_c, monk
 
     rows = pd.DataFrame(x, pd.date_range("2026", periods=30, freq="h"))
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Network, "forecast", disturbed)
+        patch.setattr(session, "run_network", disturbed)
         forecaster.update(rows[10:20], known[10:23])
     saving.join()
     assert (forecaster.rows_seen, forecaster.last_time) == (20, "2026-01-01 19:00:00")

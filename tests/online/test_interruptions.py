@@ -1,106 +1,117 @@
-"""Whatever interrupts a call, a file holds all of it or none of it."""
+"""Whatever interrupts a call, the learner and its files hold all of that call or none of it."""
 
 import pickle
 import signal
+from concurrent.futures import ThreadPoolExecutor, wait
 
+import keras
 import numpy as np
 import pytest
-from training.support import normal, regressor
+from numpy.testing import assert_equal
+from training.support import chain, normal
 
 import keras_rnnbook as rb
-from keras_rnnbook.online import forecaster as forecasting
-from keras_rnnbook.online.network import Network
+from keras_rnnbook.online.learning.compiled import CompiledLearner
+from keras_rnnbook.online.learning.scoring import OutputScores
 
-pytestmark = pytest.mark.skipif(not hasattr(signal, "SIGUSR1"), reason="needs POSIX signals")
-X, Y = normal(1, 4, 2), normal(1, 4, 1)
-
-
-@pytest.fixture(scope="module")
-def traced():
-    model = regressor()
-    model.compile("sgd", "mse", gradient=rb.BPTT(2))
-    return rb.OnlineLearner(model)
+X, Y = normal(2, 150, 2), normal(2, 150, 1)  # three blocks
 
 
-@pytest.fixture
-def learner(traced):
-    traced.reset()
-    return traced
+@pytest.fixture(scope="module", params=["pure", pytest.param("in place", marks=pytest.mark.slow)])
+def learner(request):
+    """It has every kind of state: random generators, a long delay, waiting steps and scores."""
+    model = chain(rb.layers.SRN(3, return_sequences=True, dropout=0.2), keras.layers.Dense(1))
+    accumulation = None if request.param == "pure" else 2
+    optimizer = keras.optimizers.Adam(gradient_accumulation_steps=accumulation)
+    model.compile(optimizer, "mse", gradient=rb.BPTT(4))
+    learner = rb.OnlineLearner(model, delay=70, standardize=True)
+    learner.learn(X[:, :81], Y[:, :81])
+    return learner
 
 
-@pytest.fixture
-def handle():
-    before = {}
-    yield lambda number, handler: before.setdefault(number, signal.signal(number, handler))
-    for number, handler in before.items():
-        signal.signal(number, handler)
+def everything(learner):
+    variables = learner.model.variables + learner.model.optimizer.variables
+    return learner.__reduce__()[2], [variable.numpy() for variable in variables]
 
 
-def after(owner, name, event, monkeypatch):
+def put_back(learner, stored):
+    arrays, values = stored
+    learner.__setstate__(arrays)
+    variables = learner.model.variables + learner.model.optimizer.variables
+    for variable, value in zip(variables, values, strict=True):
+        variable.assign(value)
+
+
+def after(owner, name, event, patch):
     method = getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *args: (method(*args), event())[0])
+    patch.setattr(owner, name, lambda *args: (method(*args), event())[0])
 
 
-def time_out(*_):
-    raise TimeoutError
+@pytest.fixture
+def on_ctrl_c():
+    before = signal.getsignal(signal.SIGINT)
+    yield lambda handler: signal.signal(signal.SIGINT, lambda *_: handler())
+    signal.signal(signal.SIGINT, before)
 
 
-def test_every_handler_waits_and_runs_even_if_another_raises(
-    learner, handle, monkeypatch, tmp_path
-):
-    def signals():
-        for number in signal.SIGALRM, signal.SIGUSR1, signal.SIGALRM, signal.SIGUSR1:
-            signal.raise_signal(number)
-
-    handle(signal.SIGALRM, time_out)
-    handle(signal.SIGUSR1, lambda *_: learner.save(tmp_path / "learner"))
-    after(learner._windows, "advance", signals, monkeypatch)
-    with pytest.raises(TimeoutError):
-        learner.learn(X, Y)
-    assert signal.getsignal(signal.SIGALRM) is time_out
-    loaded = rb.OnlineLearner.load(tmp_path / "learner")
-    assert loaded._rows == 1
-    np.testing.assert_equal(loaded._arrays(), learner._arrays())
+@pytest.mark.parametrize("place", [(CompiledLearner, "run_block"), (OutputScores, "__call__")])
+def test_an_interrupted_call_is_as_if_never_made(learner, ctrl_c, monkeypatch, place):
+    before = everything(learner)
+    expected = learner.learn(X, Y), everything(learner)
+    put_back(learner, before)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        after(*place, ctrl_c, patch)
+        learner.learn(X[::-1], Y)
+    assert_equal(everything(learner), before)
+    assert_equal((learner.learn(X, Y), everything(learner)), expected)
 
 
-@pytest.mark.parametrize("fault", [MemoryError, TimeoutError, ValueError])
-def test_nothing_is_saved_after_an_error_within_a_call(learner, monkeypatch, tmp_path, fault):
+def test_so_is_a_change_of_the_batch_elements_that_fails(learner, monkeypatch):
     def fail():
-        raise fault
+        raise MemoryError
 
-    with monkeypatch.context() as patch, pytest.raises(fault):
-        after(learner._windows, "advance", fail, patch)
-        learner.learn(X, Y)
-    for store in lambda: learner.save(tmp_path / "learner"), lambda: pickle.dumps(learner):
-        with pytest.raises(ValueError, match="half learned"):
-            store()
-    assert not list(tmp_path.iterdir())
+    before = everything(learner)
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        after(OutputScores, "select", fail, patch)
+        learner.remove_rows([0])
+    assert_equal(everything(learner), before)
 
 
-def test_code_that_runs_within_a_call_cannot_save(learner, monkeypatch, tmp_path):
-    after(learner._windows, "advance", lambda: learner.save(tmp_path / "learner"), monkeypatch)
-    with pytest.raises(ValueError, match="half learned"):
-        learner.learn(X, Y)
+def test_no_signal_handler_is_replaced(learner, monkeypatch):
+    monkeypatch.setattr(signal, "signal", None)
+    assert np.isfinite(learner.learn(X, Y)).all()
 
 
-def test_a_handler_that_learns_waits_for_a_save(learner, handle, monkeypatch, tmp_path):
-    learner.learn(X, Y)
-    state, weights = learner.state, learner.model.get_weights()
-    handle(signal.SIGUSR1, lambda *_: learner.learn(X, Y))
+def test_a_handler_stores_the_last_whole_call_and_this_one_goes_on(learner, on_ctrl_c, monkeypatch):
+    before, pickles = everything(learner), []
+    expected = learner.learn(X, Y), everything(learner)
+    put_back(learner, before)
+    on_ctrl_c(lambda: pickles.append(pickles or pickle.dumps(learner)))
     with monkeypatch.context() as patch:
-        after(type(learner.model), "save", lambda: signal.raise_signal(signal.SIGUSR1), patch)
-        learner.save(tmp_path / "learner")
-    loaded = rb.OnlineLearner.load(tmp_path / "learner")
-    np.testing.assert_equal((loaded.state, loaded.model.get_weights()), (state, weights))
-    assert not np.array_equal(learner.model.get_weights()[0], weights[0])
+        after(CompiledLearner, "run_block", lambda: signal.raise_signal(signal.SIGINT), patch)
+        predictions = learner.learn(X, Y)
+    assert_equal((predictions, everything(learner)), expected)
+    assert_equal(everything(pickle.loads(pickles[0])), before)
 
 
-def test_a_long_update_is_one_call(handle, monkeypatch):
-    forecaster = rb.OnlineForecaster(1)
-    monkeypatch.setattr(forecasting, "_STEPS", 4)
-    monkeypatch.setattr(Network, "forecast", lambda _, x, targets: np.zeros_like(targets))
-    handle(signal.SIGALRM, time_out)
-    after(Network, "forecast", lambda: signal.raise_signal(signal.SIGALRM), monkeypatch)
-    with pytest.raises(TimeoutError):
-        forecaster.update(normal(12, 1))
-    assert forecaster.rows_seen == 12
+def test_a_handler_cannot_learn_inside_a_call(learner, on_ctrl_c, monkeypatch):
+    before = everything(learner)
+    on_ctrl_c(lambda: learner.learn(X, Y))
+    with monkeypatch.context() as patch, pytest.raises(ValueError, match="in progress"):
+        after(CompiledLearner, "run_block", lambda: signal.raise_signal(signal.SIGINT), patch)
+        learner.learn(X, Y)
+    assert_equal(everything(learner), before)
+
+
+def test_another_thread_waits_for_the_call(learner, monkeypatch):
+    readings = []
+
+    def read_meanwhile():
+        readings.append(pool.submit(everything, learner))
+        wait(readings, timeout=0.05)
+
+    with ThreadPoolExecutor() as pool, monkeypatch.context() as patch:
+        after(CompiledLearner, "run_block", read_meanwhile, patch)
+        learner.learn(X, Y)
+    for reading in readings:
+        assert_equal(reading.result(), everything(learner))

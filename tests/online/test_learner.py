@@ -2,9 +2,7 @@
 
 import itertools
 import os
-import signal
 import sys
-from concurrent.futures import ThreadPoolExecutor, wait
 
 import keras
 import numpy as np
@@ -235,68 +233,3 @@ def test_a_million_steps_leave_memory_flat(learner):
         learner.learn(x, y)
         sizes.append(resident())
     assert sizes[-1] - sizes[100] < 4 * 2**20  # The stream itself comes to 21 MiB.
-
-
-def test_one_ctrl_c_waits_for_the_chunk_and_after_two_nothing_is_saved(
-    learner, ctrl_c, monkeypatch, tmp_path
-):
-    x, y, advance = normal(2, 5, 2), normal(2, 5, 1), learner._windows.advance
-
-    def interrupted(times):
-        def disturbed(*arguments):
-            for _ in range(times):
-                ctrl_c()
-            return advance(*arguments)
-
-        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(learner._windows, "advance", disturbed)
-            learner.learn(x, y)
-
-    start = learner.model.get_weights()
-    expected = learner.learn(np.hstack([x, x]), np.hstack([y, y]))
-    learner.reset()
-    learner.model.set_weights(start)
-    interrupted(1)
-    assert_close(learner.learn(x, y), expected[:, 5:], 1e-5)
-    interrupted(2)
-    for call in lambda: learner.learn(x, y), lambda: learner.save(tmp_path / "l.npz"):
-        with pytest.raises(ValueError, match="interrupted twice"):
-            call()
-    learner.reset()
-    assert np.isfinite(learner.learn(x, y)).all()
-
-
-@pytest.mark.parametrize("saver", ["thread", "handler"])
-def test_a_call_that_is_stopped_spoils_no_file(learner, ctrl_c, monkeypatch, tmp_path, saver):
-    path, saves = tmp_path / "l.npz", []
-    path.write_text("the last good one")
-
-    def handler(*_):
-        if saver == "handler":
-            learner.save(path)
-        raise ValueError("interrupted twice")
-
-    def disturbed(*_):
-        if saver == "thread":
-            saves.append(pool.submit(learner.save, path))
-            wait(saves, timeout=0.3)
-        ctrl_c()
-        ctrl_c()
-
-    before = signal.signal(signal.SIGINT, handler)
-    monkeypatch.setattr(learner._windows, "advance", disturbed)
-    with ThreadPoolExecutor() as pool, pytest.raises(ValueError, match="interrupted twice"):
-        learner.learn(normal(2, 5, 2), normal(2, 5, 1))
-    signal.signal(signal.SIGINT, before)
-    assert all("interrupted twice" in str(save.exception()) for save in saves)
-    assert path.read_bytes() == b"the last good one"
-
-
-def test_ctrl_c_waits_for_rows_to_be_removed(learner, ctrl_c, monkeypatch):
-    x, y, take = normal(2, 5, 2), normal(2, 5, 1), learner._windows.take
-    learner.learn(x[:, :4], y[:, :4])
-    expected = learner.predict(x[:, 4:])[1:]
-    monkeypatch.setattr(learner._windows, "take", lambda rows: (take(rows), ctrl_c()))
-    with pytest.raises(KeyboardInterrupt):
-        learner.remove_rows([0])
-    assert_close(learner.learn(x[1:, 4:], y[1:, 4:]), expected, 1e-5)

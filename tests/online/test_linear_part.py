@@ -1,5 +1,7 @@
 """The forecaster without its network, which needs no compiling: seasons, inputs and outages."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -9,28 +11,23 @@ from training.support import normal
 
 import keras_rnnbook as rb
 from keras_rnnbook import _blas
-from keras_rnnbook.online import forecaster as module
-from keras_rnnbook.online import regression, seasons
-from keras_rnnbook.online.blend import Blend
-from keras_rnnbook.online.memory import Memory
+from keras_rnnbook.online.component import Component
+from keras_rnnbook.online.forecasting import regression, seasons
+from keras_rnnbook.online.forecasting import session as module
+from keras_rnnbook.online.forecasting.blend import Blend
+from keras_rnnbook.online.learning.session import Warnings
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*The learner goes on")
 
 
 @pytest.fixture(autouse=True)
 def without_network(monkeypatch):
-    class Silent:
-        def __init__(self, *_):
-            self.told = []
-
-        def check(self, *_):
-            pass
-
-        def forecast(self, _, targets):
-            return np.zeros(targets.shape)
-
-    monkeypatch.setattr(module, "Network", Silent)
+    silent = SimpleNamespace(variables=None, take_warnings=Warnings, model=None)
+    silent.copy = lambda: silent
+    monkeypatch.setattr(module, "make_session", lambda *_: silent)
     monkeypatch.setattr(module, "default_network", lambda *_: None)
+    monkeypatch.setattr(module, "check_network", lambda *_: None)
+    monkeypatch.setattr(module, "run_network", lambda _, x, targets: np.zeros(targets.shape))
 
 
 def noise(*shape):
@@ -199,12 +196,14 @@ def test_every_array_that_changes_is_stored():
             (memory, key, x) for key, x in vars(memory).items() if isinstance(x, np.ndarray)
         )
         for value in vars(memory).values():
-            if isinstance(value, Memory):
+            if isinstance(value, Component):
                 yield from arrays(value)
 
     forecaster = rb.OnlineForecaster(2)
     forecaster.update(noise(1, 2), noise(3))
-    before = [(memory, key, x.copy()) for memory, key, x in arrays(forecaster._ensemble)]
+    before = [
+        (memory, key, x.copy()) for memory, key, x in arrays(forecaster._session.state.ensemble)
+    ]
     forecaster.update(noise(60, 2), noise(62))
     for memory, key, x in before:
         assert key in memory.arrays() or np.array_equal(x, getattr(memory, key)), key

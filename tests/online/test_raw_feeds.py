@@ -11,9 +11,10 @@ from training import by_hand
 from training.support import assert_close, chain, normal, regressor
 
 import keras_rnnbook as rb
-from keras_rnnbook.online.guard import Handling
-from keras_rnnbook.online.readings import Readings
-from keras_rnnbook.online.scores import Intervals
+from keras_rnnbook.online.preprocessing.array_preprocessor import ArrayPreprocessor
+from keras_rnnbook.online.preprocessing.guard import GuardOptions
+from keras_rnnbook.online.preprocessing.preprocessor import Preprocessor
+from keras_rnnbook.online.scores import ConformalRadii
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -155,10 +156,8 @@ def test_a_dead_sensor_does_not_stop_the_other_from_teaching(fresh):
 
 
 def judged(x):
-    readings = Readings(1, Handling(True, True, True, []))
-    readings.take(np.array([-1]))
-    read = readings(x[None, :, None], np.ones((1, len(x)), bool))
-    return np.flatnonzero(~read.good).tolist(), read.for_model.ravel()
+    read = ArrayPreprocessor(Preprocessor(1, GuardOptions(True, True, []), True))(x[:, None])
+    return np.flatnonzero(~read.is_good).tolist(), read.standard.ravel()
 
 
 @pytest.mark.parametrize(
@@ -275,8 +274,8 @@ def test_intervals_cover_and_predict_gives_the_next_one(fresh):
 def test_each_row_is_calibrated_under_heavy_tails_and_changing_noise(delay, coverage):
     noise = np.random.default_rng(0).standard_t(2.5, (2, 6000 + delay, 1)) * [[[1]], [[100]]]
     noise[:, 3000:] *= 10
-    intervals = Intervals((1,), delay, coverage)
-    intervals.take(np.array([-1, -1]))
+    intervals = ConformalRadii((1,), delay, coverage)
+    intervals.select(np.array([-1, -1]))
     within = abs(noise[:, delay:]) <= intervals(noise[:, :6000])
     assert within.mean((1, 2)) == pytest.approx([coverage] * 2, abs=0.01)
 
@@ -322,8 +321,7 @@ def test_neither_a_refused_chunk_nor_a_warning_that_raises_loses_anything(fresh)
 
 def test_with_inputs_alone_standardised_the_targets_and_outputs_stay_as_they_are():
     x, y, found = 1e6 + 50 * normal(1, 40, 2).astype(float), abs(normal(1, 40, 1)), []
-    (readings := Readings(2, Handling(standardize=True))).take(np.array([-1]))
-    standard = readings(x, np.ones((1, 40), bool)).for_model
+    standard = ArrayPreprocessor(Preprocessor(2, GuardOptions(), True))(x[0]).standard[None]
     for inputs, standardize in (x, "inputs"), (standard, False):
         keras.utils.set_random_seed(0)
         model = rb.Sequential([keras.Input((None, 2)), keras.layers.Dense(1, "softplus")])

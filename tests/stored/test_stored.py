@@ -130,7 +130,7 @@ def test_a_pickled_learner_keeps_the_guard_that_it_had(name):
     x = expected["x"][:, 21:]
     assert_allclose(learner.learn(x, x), expected[name], atol=1e-5)
     assert_allclose(learner.error, expected[f"{name}_error"], atol=1e-5)
-    assert pickle.loads(pickle.dumps(learner))._options["guard"] == (name == "guarded")
+    assert pickle.loads(pickle.dumps(learner))._keyword_options()["guard"] == (name == "guarded")
 
 
 def test_a_pickled_forecaster_keeps_all_that_it_had_learned():
@@ -150,8 +150,8 @@ def test_a_pickled_forecaster_keeps_all_that_it_had_learned():
 def test_a_key_that_a_file_lacks_is_an_error():
     learner = unpickled("guarded")
     arrays = learner.__reduce__()[2]
-    del arrays["feed/inputs/readings0/guard/low"]
-    with pytest.raises(ValueError, match="inputs/readings0/guard/low"):
+    del arrays["step/inputs/0/guard/low"]
+    with pytest.raises(ValueError, match="inputs/0/guard/low"):
         learner.__setstate__(arrays)
 
 

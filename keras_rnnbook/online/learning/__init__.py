@@ -1,0 +1,16 @@
+"""The parts of `OnlineLearner`.
+
+The learner's step is one pure function of tensors, which runs in Python and in exported files:
+
+- `step` is that function, and says in order what happens to a chunk.
+- `feed` guards and standardises the inputs and the targets.
+- `windows` cuts the stream into windows, updates the weights after each, and predicts.
+- `state` is what it remembers, and `steps` the form in which time steps travel and wait.
+
+The rest runs it on the user's arrays:
+
+- `session` checks a chunk, has the step run, and returns the predictions.
+- `compiled` runs the step under XLA, a block of time steps at a time.
+- `scoring` keeps the running error and the intervals.
+- `storage` and `migration` write a learner's arrays, and read those of every release.
+"""

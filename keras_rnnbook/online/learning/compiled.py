@@ -1,0 +1,227 @@
+"""Runs a learner's step on arrays, under XLA, with the model's variables as its weights.
+
+XLA compiles for one shape, so a chunk is cut into blocks and each is padded to one length. All
+chunks then run through the same program, and how they are cut cannot change even the rounding.
+"""
+
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_rnnbook import _compat
+from keras_rnnbook._types import T, Tensors
+from keras_rnnbook.engines import use_policy
+from keras_rnnbook.gradients import PureModel
+from keras_rnnbook.graph import ModelStep, NamedState, Runner, StepRunner
+from keras_rnnbook.online.atomic import Variables
+from keras_rnnbook.online.learning.feed import Feed, PreparedInputs, PreprocessorStates
+from keras_rnnbook.online.learning.options import LearnerOptions
+from keras_rnnbook.online.learning.state import LearnerState, fresh_state
+from keras_rnnbook.online.learning.step import LearnerStep, StepResult
+from keras_rnnbook.online.learning.steps import Steps
+from keras_rnnbook.online.named_state import from_names, to_names
+from keras_rnnbook.ops import flatten, map_tensors, partition, unflatten
+from keras_rnnbook.training import UpdateStep, build_objective
+
+# A block has as many whole windows as fit in this many hops, and at least one.
+_BLOCK_HOPS = 64
+
+
+class BlockResult(NamedTuple):
+    state: NamedState
+    result: StepResult  # as arrays, without the padding
+    counts: np.ndarray  # in the order of `StepCounts`
+
+
+class CompiledLearner:
+    """One reading of a model, with the programs that were traced from it. It holds no state.
+
+    Args:
+        model: The compiled model.
+        options: The learner's settings.
+        with_noise: Whether to learn with dropout and other noise, which an exported file lacks.
+
+    Attributes:
+        is_stale: Whether an attribute of the model has been set since it was read.
+    """
+
+    def __init__(
+        self, model: keras.Model, options: LearnerOptions, with_noise: bool = True
+    ) -> None:
+        self.keras_model = model
+        self.options = options
+        self.model = pure = PureModel(model, "Online learning")
+        if pure.noises and not with_noise:
+            pure.training = False
+            pure.noises = []
+        self.objective = build_objective(model, pure)
+        self.update = UpdateStep(model, self.objective, skip_non_finite=True)
+        self.update.influence.check_memory(1)
+        if options.delay % pure.clock.hop:
+            raise ValueError(
+                f"Expected `delay` to be a multiple of the model's hop, {pure.clock.hop}, as it "
+                f"counts input steps. Received: delay={options.delay}"
+            )
+        self.feed = Feed(self.objective, options)
+        self.window_size = pure.clock.hops(options.update_every)
+        self.block_hops = max(_BLOCK_HOPS // self.window_size, 1) * self.window_size
+        self.seeds = _seed_variables(model, pure)
+        self.variables = Variables([*pure.trainable, *model.optimizer.variables, *self.seeds])
+        self.model_step = ModelStep(pure, trims_warm_up=False)
+        self.predict = StepRunner(self.model_step, pure.unroll_policy)
+        self.last_steps = Runner(pure).last_steps
+        self.is_stale = False
+        self._programs = _compat.Cache()
+
+    def fresh_state(self, batch_size: int) -> NamedState:
+        """Return the state of a new learner as arrays, without the weights and the optimiser."""
+        return to_names(fresh_state(self.update, self.feed, self.options, batch_size))
+
+    @cached_property
+    def empty_state(self) -> LearnerState:
+        """A state with no batch elements, which shows the structure and what has a batch axis."""
+        return fresh_state(self.update, self.feed, self.options, 0)
+
+    def run_block(
+        self,
+        state: NamedState,
+        block: Steps,
+        had_final_target: bool,
+        is_last: bool,
+        hop_by_hop: bool,
+    ) -> BlockResult:
+        """Predict at most `block_hops` hops, learn from them, and write the variables.
+
+        Args:
+            state: The state after the block before.
+            block: The raw inputs and targets.
+            had_final_target: See `LearnerStep.advance`.
+            is_last: Whether this block ends its chunk.
+            hop_by_hop: Whether an input without a time axis changes within a window.
+        """
+        length = block.mask.shape[1]
+        padded = _pad(block, self.block_hops)
+        program, result_sizes = self.trace_block(state, block, hop_by_hop)
+        controls = np.array([length, had_final_target, is_last], np.int32)
+        counts, *tensors = program(
+            *state.values(), *padded.inputs, padded.mask, *padded.targets, controls
+        )
+        next_state = dict(zip(state, tensors, strict=False))
+        arrays = [_without_padding(y, length, self.block_hops) for y in tensors[len(state) :]]
+        return BlockResult(next_state, StepResult(*partition(arrays, result_sizes)), counts.numpy())
+
+    def trace_block(
+        self, state: NamedState, block: Steps, hop_by_hop: bool
+    ) -> tuple[_compat.FlatFunction, list[int]]:
+        """Return the program for such a block, and the length of each list in its result."""
+        key = "block", len(block.mask), hop_by_hop
+        return self._programs.get(key, lambda: self._trace_block(state, block, hop_by_hop))
+
+    def prepare_inputs(
+        self, states: PreprocessorStates, steps: Steps, as_candidates: bool = False
+    ) -> PreparedInputs:
+        """Return a whole chunk's inputs as the model would get them, and change nothing.
+
+        Candidates may well lie outside the range so far, so none of them is an outlier.
+        """
+        feed = self.feed.without_outliers() if as_candidates else self.feed
+        batch_size, length = steps.mask.shape
+        block_hops = 1 if length == 1 else _BLOCK_HOPS
+        blocks = []
+        for start in range(0, length, block_hops):
+            block = steps.between(start, start + block_hops)
+            hops = block.mask.shape[1]
+            given = states, _pad(block, block_hops), np.array(hops, np.int32)
+            key = "inputs", batch_size, block_hops, as_candidates
+            program = self._programs.get(
+                key, partial(self._trace_nested, feed.prepare_inputs, given)
+            )
+            states, prepared = program(*given)
+            blocks.append(
+                map_tensors(
+                    partial(_without_padding, length=hops, padded_length=block_hops), prepared
+                )
+            )
+        return tf.nest.map_structure(lambda *parts: np.concatenate(parts, axis=1), *blocks)
+
+    def _trace_block(
+        self, state: NamedState, block: Steps, hop_by_hop: bool
+    ) -> tuple[_compat.FlatFunction, list[int]]:
+        padded = _pad(block, self.block_hops)
+        update = self.update
+        if hop_by_hop:
+            objective = self.objective._replace(model=self.model.hop_by_hop())
+            update = UpdateStep(self.keras_model, objective, skip_non_finite=True)
+        step = LearnerStep(update, self.feed, self.options, len(padded.mask))
+        names = list(state)
+        structure = self.empty_state
+        result_sizes: list[int] = []
+
+        def run(
+            tensors: Tensors, block: Steps, controls: tf.Tensor
+        ) -> tuple[tf.Tensor, Tensors, StepResult]:
+            length, had_final_target, is_last = tf.unstack(controls, 3)
+            before = from_names(structure, dict(zip(names, tensors, strict=True)))
+            weights, optimizer = update.read_variables()
+            before = before._replace(
+                weights=self.model.select_trainable(weights), optimizer=optimizer
+            )
+            frozen = [tf.convert_to_tensor(variable.value) for variable in step.variables]
+            with use_policy(self.model.unroll_policy):
+                after, result, counts = step.advance(
+                    frozen, before, block, length, had_final_target > 0, is_last > 0
+                )
+            update.write_variables(step.train_state(frozen, after))
+            result_sizes[:] = map(len, result)
+            named = to_names(after)
+            return tf.stack(counts), [named[name] for name in names], result
+
+        specs = _specs_of([list(state.values()), padded, np.zeros(3, np.int32)])
+        return _compat.trace_flat(run, specs, self.model.use_xla), result_sizes
+
+    def _trace_nested(self, function: Callable[..., T], example: tuple) -> Callable[..., T]:
+        """Compile a function for arguments like these. It takes and gives nested tensors."""
+        structures = []
+
+        def run(*arguments: object) -> T:
+            structures.append(result := function(*arguments))
+            return result
+
+        program = _compat.trace_flat(run, _specs_of(example), self.model.use_xla)
+        return lambda *arguments: unflatten(structures[-1], program(*flatten(arguments)))
+
+
+def _pad(steps: Steps, length: int) -> Steps:
+    """Append masked hops without a target."""
+
+    def pad(x: np.ndarray, value: object) -> np.ndarray:
+        padded = np.empty((len(x), length, *x.shape[2:]), x.dtype)
+        padded[:, : x.shape[1]] = x
+        padded[:, x.shape[1] :] = value
+        return padded
+
+    if steps.mask.shape[1] == length:
+        return steps
+    inputs = [pad(x, b"" if x.dtype == object else 0) for x in steps.inputs]
+    return Steps(inputs, pad(steps.mask, False), [pad(y, np.nan) for y in steps.targets])
+
+
+def _without_padding(x: tf.Tensor, length: int, padded_length: int) -> np.ndarray:
+    """Return the first `length` hops of a result, which may have several time steps in each."""
+    array = x.numpy()
+    return array[:, : array.shape[1] // padded_length * length]
+
+
+def _specs_of(structure: T) -> T:
+    return map_tensors(lambda x: tf.TensorSpec(x.shape, x.dtype), structure)
+
+
+def _seed_variables(model: keras.Model, pure: PureModel) -> list[keras.Variable]:
+    """Return the states of the layers' random generators, which a `.keras` file leaves out."""
+    weights = set(map(id, model.weights))
+    layers = [rule.operation for rule in pure.rules if isinstance(rule.operation, keras.Layer)]
+    return [v for layer in layers for v in layer.variables if id(v) not in weights]
