@@ -139,3 +139,28 @@ def test_the_state_is_that_of_the_converted_model():
     converted(X)
     assert list(stream.state) == list(converted.state)
     assert_close(stream.state, converted.state)
+
+
+@pytest.mark.slow
+def test_an_initial_state_and_generation_work_as_on_the_converted_model():
+    x, start = keras.Input((None, 2)), keras.Input((3,))
+    model = randomise(keras.Model([x, start], layers.GRU(3)(x, initial_state=start)))
+    state = normal(5, 3, dtype="float32")
+    stream = rb.Stream(model)
+    stream([X[:, :3], state])
+    assert_close(stream([X[:, 3:], state]), model([X, state]))
+
+    steps = [layers.Embedding(6, 2), layers.LSTM(4, **SEQUENCES), layers.Dense(6)]
+    model = randomise(keras.Sequential([keras.Input((None,), dtype="int32"), *steps]), scale=2)
+    found, expected = (rb.Stream(m).generate([[1, 2]], 5) for m in (model, rb.convert(model)))
+    np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.slow
+def test_an_export_substitutes_wrapped_and_stateful_layers(tmp_path):
+    wrapped = layers.TimeDistributed(layers.Bidirectional(layers.SimpleRNN(2, name="srn")))
+    last = layers.GRU(2, stateful=True, name="gru")
+    model = randomise(keras.Sequential([keras.Input(batch_shape=(2, 4, 3, 2)), wrapped, last]))
+    report = rb.export.to_onnx(model, tmp_path / "model.onnx", streaming=True)
+    assert report.error < 1e-4
+    assert report.layers["gru"] == "GRU node"
