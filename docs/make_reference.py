@@ -8,9 +8,9 @@ from pathlib import Path
 import keras
 
 import keras_rnnbook as rb
-from keras_rnnbook.online.scores import Bounded, RunningError
+from keras_rnnbook.data.intervals import PredictionInterval
+from keras_rnnbook.online.scores import RunningError
 from keras_rnnbook.ops import Weights
-from keras_rnnbook.sysid.dynamic import Forecast
 from keras_rnnbook.sysid.linearization import Linearization
 from keras_rnnbook.training.flow import GradientFlow
 
@@ -31,7 +31,7 @@ MODULES = {
 # Each opens its section, so that the methods which the section shares are listed under it.
 FIRST = (rb.Model, rb.layers.RNN, rb.cells.Cell, rb.models.NARX)
 # Users are handed these, and never make one. The first group has no name within `rb`.
-HANDED = (Bounded, Forecast, GradientFlow, Linearization, RunningError, Weights)
+HANDED = (GradientFlow, Linearization, PredictionInterval, RunningError, Weights)
 RESULTS = (*HANDED, rb.export.Report, rb.models.Diagnosis)
 # Members of public classes that only the parts of the package, or Keras, use.
 INTERNAL = (

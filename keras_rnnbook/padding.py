@@ -216,12 +216,12 @@ def _read_frames(items: Iterable[Any], name: str) -> list[Any]:
         if isinstance(item, np.ndarray | list | int | float | np.generic):
             continue
         description = f"item {index} of `{name}`"
-        frame = frames.table(item, description)
+        frame = frames.to_narwhals(item, description)
         if not isinstance(frame, nw.DataFrame):
             continue
         column_names = column_names or list(map(str, frame.columns))
         if len(frame.columns) == len(column_names):
-            frame = frames.by_name(frame, description, column_names)
+            frame = frames.select_columns(frame, description, column_names)
         result[index] = frame.to_numpy()
     return result
 

@@ -12,21 +12,21 @@ from keras_rnnbook.data.times import (
     DAY,
     Index,
     Times,
-    gaps,
-    index_of,
-    numbers,
-    parse,
-    spelled,
+    make_index,
+    parse_times,
+    restore_numeric_format,
+    time_gaps,
+    to_numbers,
 )
 
 _MONTH = 30.44 * DAY
 
 
-def check_same(what: str, a: Index, b: Index) -> None:
+def check_same_index(what: str, a: Index, b: Index) -> None:
     """Times may be in any form or zone."""
     if a is None or b is None or a.equals(b):
         return
-    first, second = parse(a), parse(b)
+    first, second = parse_times(a), parse_times(b)
     dated = first and second and first.unit == second.unit == "seconds"
     if not (first and second and dated and _same_instants(first, second)):
         raise ValueError(
@@ -35,44 +35,44 @@ def check_same(what: str, a: Index, b: Index) -> None:
         )
 
 
-def joined(past: Times, future: Times) -> tuple[Times, Times]:
+def parse_together(past: Times, future: Times) -> tuple[Times, Times]:
     """Both, read together, since more labels tell better whether the day or the month is first."""
     if not (past.spellings and future.spellings and past.labels.dtype == future.labels.dtype):
         return past, future
-    both = parse(past.labels.append(future.labels), past.spellings)
+    both = parse_times(past.labels.append(future.labels), past.spellings)
     count = len(past.labels)
     return (both.take(slice(count)), both.take(slice(count, None))) if both else (past, future)
 
 
 def follows(past: Times, future: Times, fitted: Spacing | None) -> bool:
     """Whether one begins a step after the end of the other."""
-    past, future = joined(past, future)
+    past, future = parse_together(past, future)
     if (past.unit == "seconds") != (future.unit == "seconds"):
         return False
-    last, first = numbers(past.values.dropna()[-1:]), numbers(future.values[:1])
+    last, first = to_numbers(past.values.dropna()[-1:]), to_numbers(future.values[:1])
     if (coming := continued(past, 2, fitted)) is None:
         return bool(first > last)
-    return bool(abs(np.r_[last, numbers(coming)] - first).argmin() == 1)
+    return bool(abs(np.r_[last, to_numbers(coming)] - first).argmin() == 1)
 
 
-def labels_of_forecast(past: Table, future: Table, fitted: Spacing | None) -> tuple[Index, Index]:
+def forecast_labels(past: Table, future: Table, fitted: Spacing | None) -> tuple[Index, Index]:
     """Its index and its times: those of its inputs, or the past's continued, or row numbers."""
     rows, count = len(past.values), len(future.values)
-    past_index = None if past.index is None else parse(past.index)
+    past_index = None if past.index is None else parse_times(past.index)
     times = _times_of_inputs(past, future, fitted)
-    if future.index is not None and not future.index.equals(index_of(range(count))):
+    if future.index is not None and not future.index.equals(make_index(range(count))):
         if past_index:
-            _check_follows(past_index, parse(future.index), future.index[0], fitted)
+            _check_follows(past_index, parse_times(future.index), future.index[0], fitted)
         return future.index, times
     if past.index is None and past.times is None:
         return future.index, times
 
     if times is None and past.times:
-        times = labels_after(past.times, count, fitted)
+        times = next_labels(past.times, count, fitted)
     # Beside a column of times, the index goes on by itself.
     separate = past.form.time_column is not None
-    index = labels_after(past_index, count, None) if separate and past_index else times
-    return index_of(range(rows, rows + count)) if index is None else index, times
+    index = next_labels(past_index, count, None) if separate and past_index else times
+    return make_index(range(rows, rows + count)) if index is None else index, times
 
 
 def _times_of_inputs(past: Table, future: Table, fitted: Spacing | None) -> Index:
@@ -84,7 +84,7 @@ def _times_of_inputs(past: Table, future: Table, fitted: Spacing | None) -> Inde
     return future.times.labels
 
 
-def labels_after(past: Times, count: int, fitted: Spacing | None) -> Index:
+def next_labels(past: Times, count: int, fitted: Spacing | None) -> Index:
     """The next labels in the form of the past ones, or None if those keep to no rule."""
     import pandas as pd
 
@@ -94,8 +94,8 @@ def labels_after(past: Times, count: int, fitted: Spacing | None) -> Index:
     if isinstance(past.labels, pd.PeriodIndex):
         return coming.to_period(past.labels.freq)
     if past.labels.inferred_type == "date":
-        return index_of(coming.date, coming.name)
-    return spelled(coming, past.spellings)
+        return make_index(coming.date, coming.name)
+    return restore_numeric_format(coming, past.spellings)
 
 
 def continued(past: Times, count: int, fitted: Spacing | None) -> Index:
@@ -105,14 +105,14 @@ def continued(past: Times, count: int, fitted: Spacing | None) -> Index:
     own, ahead = past.values.dropna(), np.arange(1, count + 1)
     usual = fitted if fitted and fitted.unit == past.unit != "rows" else steps.spacing_of(past)
     if isinstance(own, pd.RangeIndex) and (past.row_numbers or not usual):
-        return index_of(own[-1] + own.step * ahead, own.name)
-    if not usual or (past.row_numbers and not np.mean(gaps(own) == usual.step) > 0.5):
+        return make_index(own[-1] + own.step * ahead, own.name)
+    if not usual or (past.row_numbers and not np.mean(time_gaps(own) == usual.step) > 0.5):
         return None
     if own.dtype.kind == "m":
-        return index_of(own[-1] + pd.to_timedelta(usual.step * ahead, unit="s"), own.name)
+        return make_index(own[-1] + pd.to_timedelta(usual.step * ahead, unit="s"), own.name)
     if own.dtype.kind != "M":
         whole = own.dtype.kind in "iu" and float(usual.step).is_integer()
-        return index_of(
+        return make_index(
             own[-1].item() + (int(usual.step) if whole else usual.step) * ahead, own.name
         )
     if (rule := _rule(own, usual)) is None:
@@ -162,4 +162,4 @@ def _rule(dates: Index, usual: Spacing) -> Any:
 
 
 def _same_instants(a: Times, b: Times) -> bool:
-    return np.array_equal(numbers(a.values), numbers(b.values), equal_nan=True)
+    return np.array_equal(to_numbers(a.values), to_numbers(b.values), equal_nan=True)

@@ -9,10 +9,10 @@ import narwhals as nw
 import numpy as np
 
 from keras_rnnbook.data import time_columns
-from keras_rnnbook.data.times import Index, Times, parse
+from keras_rnnbook.data.times import Index, Times, parse_times
 
 
-class Form(NamedTuple):
+class TableForm(NamedTuple):
     """How a table was given, so that results can be given alike."""
 
     rank: int  # 1 for a vector or a series
@@ -20,7 +20,7 @@ class Form(NamedTuple):
     columns: Sequence[Any] = ()
     time_column: Any = None
 
-    def table(self, values: np.ndarray, index: Index, times: Index = None) -> Any:
+    def make_table(self, values: np.ndarray, index: Index, times: Index = None) -> Any:
         """`(time, channels)` in this form. A library without an index gets a column of `times`."""
         if self.library is None:
             return values[:, 0] if self.rank == 1 else values
@@ -40,7 +40,7 @@ class Form(NamedTuple):
 
 class Table(NamedTuple):
     values: np.ndarray  # (rows, channels), float64
-    form: Form
+    form: TableForm
     index: Index = None
     times: Times | None = None  # from a column of times, or else from the index
 
@@ -50,7 +50,7 @@ class Table(NamedTuple):
         return list(map(str, self.form.columns)) if named else None
 
 
-def table(
+def to_narwhals(
     x: Any, what: str, names: Sequence[str] | None = None
 ) -> nw.DataFrame[Any] | nw.Series[Any] | None:
     """None for anything else. A frame must have each of the `names` once, or else each column."""
@@ -60,28 +60,28 @@ def table(
         present = list(map(str, x.columns))
         if not names or any(present.count(name) != 1 for name in names):
             raise _not_once(what, names or sorted(set(present)), present) from None
-        return table(x[[column for column in x.columns if str(column) in names]], what)
+        return to_narwhals(x[[column for column in x.columns if str(column) in names]], what)
     if isinstance(found, nw.LazyFrame):
         return found.collect()
     return found if isinstance(found, nw.DataFrame | nw.Series) else None
 
 
-def by_name(frame: nw.DataFrame[Any], what: str, names: Sequence[str]) -> nw.DataFrame[Any]:
+def select_columns(frame: nw.DataFrame[Any], what: str, names: Sequence[str]) -> nw.DataFrame[Any]:
     present = list(map(str, frame.columns))
     if any(present.count(name) != 1 for name in names):
         raise _not_once(what, names, present)
     return frame[:, [present.index(name) for name in names]]
 
 
-def read(name: str, given: Any, names: Sequence[str] | None, inputs: bool = False) -> Table:
+def read_table(name: str, given: Any, names: Sequence[str] | None, inputs: bool = False) -> Table:
     """An array or a table, cut to the columns of these `names`.
 
     Among `inputs`, columns of years or months also stay inputs, as for a trend or a season.
     """
     what = f"`{name}`"
-    found = table(given, what, names)
+    found = to_narwhals(given, what, names)
     index = None if found is None else nw.maybe_get_index(found)
-    times = None if index is None else parse(index)
+    times = None if index is None else parse_times(index)
     if isinstance(found, nw.DataFrame):
         present, time_column = found.columns, None
         undated = times is None or times.unit != "seconds"
@@ -90,16 +90,16 @@ def read(name: str, given: Any, names: Sequence[str] | None, inputs: bool = Fals
             present = [
                 key for key in present if key not in own.columns or (inputs and own.calendar)
             ]
-        found = by_name(found, what, names or list(map(str, present)))
+        found = select_columns(found, what, names or list(map(str, present)))
         parts = [_numbers(f"column '{x.name}' of {what}", x) for x in found.iter_columns()]
         values = np.column_stack(parts) if parts else np.zeros((0, 0))
-        form = Form(2, found.implementation.value, found.columns, time_column)
+        form = TableForm(2, found.implementation.value, found.columns, time_column)
     elif found is not None:
         values = _numbers(what, found)
-        form = Form(1, found.implementation.value, [found.name])
+        form = TableForm(1, found.implementation.value, [found.name])
     else:
         values = _numbers(what, given)
-        form = Form(values.ndim)
+        form = TableForm(values.ndim)
     if values.ndim not in (1, 2) or not values.size:
         raise ValueError(
             f"Expected `{name}` of shape (time,) or (time, channels), and not empty. "

@@ -37,14 +37,14 @@ _LIKELY_IF_MEASURED = _in_both_precisions(_LIKELY, -1, -9, 99.9, 255, -300, -900
 _SURE = _in_both_precisions(
     _NINES[_NINES >= 9999], -_NINES[_NINES >= 999], 2.0 ** np.array([15, 16, 31, 32]) - 1, -(2**15)
 )
-HUGE = 1e30  # Any value from here on is a code.
+HUGE_VALUE = 1e30  # Any value from here on is a code.
 _FIRST_READINGS = 12  # which say too little about a channel to vouch for a large code
 _RESOLUTIONS = 20  # the least distance of a code from the readings, in their finest steps
 _RATIO = 300  # the distance of an outlier from a constant channel, in times the smaller value
 _RESIDUE = 1e-9  # what rounding may leave of a zero, which gives no size to go by
-FAR, SPIKE = 30, 5  # times a record's usual range; the latter for a single step
-NEAR = 10  # the distance up to which an outlier may well be real
-RECURRING = 3  # outliers, which are then taken for real pulses
+FAR_DISTANCE, SPIKE_DISTANCE = 30, 5  # times a record's usual range; the latter for a single step
+NEAR_DISTANCE = 10  # the distance up to which an outlier may well be real
+RECURRING_COUNT = 3  # outliers, which are then taken for real pulses
 _RESPONSE = 200  # steps, within which an output answers a pulse in an input
 _DEAD_TIME = 20  # steps, within which a switch brings an output to zero
 
@@ -66,7 +66,7 @@ class Range(NamedTuple):
         return cls(x.min(initial=np.inf), x.max(initial=-np.inf), resolution, len(levels), len(x))
 
 
-def checked_codes(given: ErrorCodes) -> Codes:
+def read_error_codes(given: ErrorCodes) -> Codes:
     if given is None or isinstance(given, bool):
         return False if given is False else []
     codes = list(given) if isinstance(given, Iterable) else [given]
@@ -99,7 +99,7 @@ def is_code(x: Array, usual: Range, measured: bool) -> Array:
     is_early = (usual.count < _FIRST_READINGS) & (is_very_negative | ((x >= 999) & (x < 1e6)))
     is_likely = is_in(x, _LIKELY_IF_MEASURED if measured else _LIKELY)
     is_listed = is_in(x, _SURE) | (is_likely & (is_sensor | is_early))
-    return (stands_apart & is_listed) | (abs(x) >= HUGE)
+    return (stands_apart & is_listed) | (abs(x) >= HUGE_VALUE)
 
 
 def distance(x: Array, usual: Range) -> Array:
@@ -114,14 +114,14 @@ def distance(x: Array, usual: Range) -> Array:
 
 
 @np.errstate(all="ignore")
-def codes_in(
+def find_codes(
     x: np.ndarray, measured: bool, before: tuple[np.ndarray, np.ndarray] | None = None
 ) -> np.ndarray:
     """Flags for a record, `(time, channels)`. `before` is the range that a model knows."""
     found = np.zeros(x.shape, bool)
     for j, column in enumerate(x.T):
         doubtful = np.isin(column, _LIKELY_IF_MEASURED if measured else _LIKELY) | (
-            abs(column) >= HUGE
+            abs(column) >= HUGE_VALUE
         )
         usual = Range.of(column[~doubtful & ~np.isnan(column)])
         if before is not None:
@@ -136,32 +136,34 @@ def codes_in(
 
 
 @np.errstate(all="ignore")
-def distances_in(x: np.ndarray, usual: tuple[np.ndarray, np.ndarray] | None = None) -> np.ndarray:
+def record_distances(
+    x: np.ndarray, usual: tuple[np.ndarray, np.ndarray] | None = None
+) -> np.ndarray:
     """Of a record's readings from the `usual` lows and highs, or else from most of the record."""
     some = np.where(np.isnan(x).all(axis=0), 0, x)
     low, high = np.array(usual or np.nanquantile(some, [0.05, 0.95], axis=0))
     return (high > low) * distance(x, Range(low, high, np.inf, np.inf, np.inf))
 
 
-def clipped(x: np.ndarray) -> np.ndarray:
+def clip_spikes(x: np.ndarray) -> np.ndarray:
     """One channel's readings, with those that are as far out as a spike moved in to that bound."""
     if np.isnan(x).all():
         return x
     low, high = np.nanquantile(x, [0.02, 0.98])
-    reach = SPIKE * (high - low) or np.inf
+    reach = SPIKE_DISTANCE * (high - low) or np.inf
     return x.clip(low - reach, high + reach)
 
 
-def spikes(x: np.ndarray, distances: np.ndarray) -> np.ndarray:
+def find_spikes(x: np.ndarray, distances: np.ndarray) -> np.ndarray:
     """Flags for readings that jump far out and straight back, if that is rare or to one value."""
     found, rare = np.zeros(x.shape, bool), np.zeros(x.shape[1], bool)
     for j, column in enumerate(np.pad(distances.T, [(0, 0), (1, 1)], constant_values=np.nan)):
-        runs = np.flatnonzero(np.diff(column > SPIKE)).reshape(-1, 2)
+        runs = np.flatnonzero(np.diff(column > SPIKE_DISTANCE)).reshape(-1, 2)
         rare[j] = _is_rare(len(runs), len(x))
         for start, stop in runs:
             # A longer run at an end of the record may be a change of level.
             beside = (np.fmax if stop == start + 1 else np.maximum)(column[start], column[stop + 1])
-            found[start:stop, j] = beside < column[start + 1 : stop + 1].min() / NEAR
+            found[start:stop, j] = beside < column[start + 1 : stop + 1].min() / NEAR_DISTANCE
     return found & (rare | ~varies(np.where(found, x, np.nan)))
 
 
@@ -171,30 +173,30 @@ def has_outlier(x: np.ndarray) -> bool:
     for column in x.T:
         if len(levels := np.unique(column[~np.isnan(column)])) > 4:
             below, above = (
-                distances_in(levels[:1], (levels[1], levels[-1])),
-                distances_in(levels[-1:], (levels[0], levels[-2])),
+                record_distances(levels[:1], (levels[1], levels[-1])),
+                record_distances(levels[-1:], (levels[0], levels[-2])),
             )
-            if max(below.item(), above.item()) > FAR:
+            if max(below.item(), above.item()) > FAR_DISTANCE:
                 return True
     return False
 
 
-def spikes_among(errors: np.ndarray, usual: Any, typical: Any = None) -> np.ndarray:
+def find_error_spikes(errors: np.ndarray, usual: Any, typical: Any = None) -> np.ndarray:
     """Flags for a model's errors that are far larger than the `usual` one, and than the others.
 
     `typical` is the size of the others, if that is not their median.
     """
     typical = np.median(abs(errors)) if typical is None else typical
-    return abs(errors) > NEAR * np.maximum(typical, usual)
+    return abs(errors) > NEAR_DISTANCE * np.maximum(typical, usual)
 
 
-def spikes_in(u: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def find_unexplained_spikes(u: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Flags for the spikes in a plant's record that the plant does not explain."""
-    inputs, outputs = distances_in(u), distances_in(y)
+    inputs, outputs = record_distances(u), record_distances(y)
     driven = _soon_after((inputs > 1).any(axis=1), _RESPONSE)[:, None]
     answered = _soon_before((outputs > 1).any(axis=1), _RESPONSE)[:, None]
     dropouts = np.column_stack([_dropouts(u, column) for column in y.T])
-    return spikes(u, inputs) & ~answered, (spikes(y, outputs) & ~driven) | dropouts
+    return find_spikes(u, inputs) & ~answered, (find_spikes(y, outputs) & ~driven) | dropouts
 
 
 def _dropouts(u: np.ndarray, y: np.ndarray) -> np.ndarray:
@@ -205,7 +207,7 @@ def _dropouts(u: np.ndarray, y: np.ndarray) -> np.ndarray:
     runs = np.sum(np.diff(zero, prepend=False) & zero)
     if not runs or not _is_rare(runs, len(y)) or not (moves > 0).any():
         return none
-    if not 0 < SPIKE * np.nanquantile(moves, 0.99) < np.nanmin(abs(others)):
+    if not 0 < SPIKE_DISTANCE * np.nanquantile(moves, 0.99) < np.nanmin(abs(others)):
         return none
     # A pump that is switched off does bring its flow to zero at once.
     near = _soon_before(zero, _DEAD_TIME)
@@ -224,4 +226,4 @@ def _soon_before(flags: Any, steps: int) -> np.ndarray:
 
 
 def _is_rare(events: int, steps: int) -> bool:
-    return events < max(RECURRING, steps / 200)
+    return events < max(RECURRING_COUNT, steps / 200)

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from keras_rnnbook import _checks
-from keras_rnnbook.data.times import BY_POSITION, DAY, Index, Times, gaps
+from keras_rnnbook.data.times import BY_POSITION, DAY, Index, Times, time_gaps
 
 LEFT_OUT = -1  # the step of a row that stands at none
 _JITTER = 0.2  # of a step
@@ -36,7 +36,7 @@ def usual_step(found: np.ndarray) -> float:
 
 
 def spacing_of(times: Times | None) -> Spacing | None:
-    found = np.zeros(0) if times is None else gaps(times.values)
+    found = np.zeros(0) if times is None else time_gaps(times.values)
     if times is None or not (found > 0).any():
         return None
     step = usual_step(found[found > 0])
@@ -72,7 +72,7 @@ def rows_with_times(name: str, times: Times, values: np.ndarray) -> np.ndarray:
     return np.flatnonzero(~untimed)
 
 
-def check_order(name: str, found: np.ndarray, places: "Places", advice: str = "") -> None:
+def check_order(name: str, found: np.ndarray, places: "GapLocator", advice: str = "") -> None:
     """`found` are the gaps, and `places` names the row at which each ends."""
     if not (found <= 0).any():
         return
@@ -86,7 +86,7 @@ def check_order(name: str, found: np.ndarray, places: "Places", advice: str = ""
     )
 
 
-def check_rate(name: str, ratios: np.ndarray, places: "Places") -> None:
+def check_rate(name: str, ratios: np.ndarray, places: "GapLocator") -> None:
     """`ratios` are the gaps in steps. Rows at a half or a third of the rate are missing rows."""
     if len(ratios) < _OTHER_RATE:
         return
@@ -115,7 +115,7 @@ def whole_steps(ratios: np.ndarray, late: float = 0.0) -> tuple[np.ndarray, floa
     return counts, late
 
 
-def notes(name: str, counts: np.ndarray, places: "Places") -> list[str]:
+def describe_irregular_rows(name: str, counts: np.ndarray, places: "GapLocator") -> list[str]:
     """What to warn of."""
     found = []
     if (counts > 1).any():
@@ -131,7 +131,7 @@ def notes(name: str, counts: np.ndarray, places: "Places") -> list[str]:
     return found
 
 
-class Places(NamedTuple):
+class GapLocator(NamedTuple):
     """Names the row at which a gap ends."""
 
     times: Times
@@ -142,15 +142,15 @@ class Places(NamedTuple):
         return self.times.describe(row) if row >= 0 else f"{-row} row(s) before this call"
 
 
-def of_record(
+def record_steps(
     name: str, times: Times | None, values: np.ndarray, fitted: Spacing | None
 ) -> np.ndarray:
     """The step of each row of a whole record. `fitted` is the spacing that a model is for."""
     if times is None:
         return np.arange(len(values))
     rows = rows_with_times(name, times, values)
-    dated, places = times.values[rows], Places(times, rows[1:])
-    found, counts = gaps(dated), np.ones(len(rows) - 1, int)
+    dated, places = times.values[rows], GapLocator(times, rows[1:])
+    found, counts = time_gaps(dated), np.ones(len(rows) - 1, int)
     if len(found) and not (times.row_numbers and not _is_regular(found)):
         check_order(name, found, places)
         step = _step_for(name, times, usual_step(found), found, fitted)
@@ -162,7 +162,7 @@ def of_record(
                 ratios = np.ones(len(found))
         check_rate(name, ratios, places)
         counts, _ = whole_steps(ratios)
-        for note in notes(name, counts, places):
+        for note in describe_irregular_rows(name, counts, places):
             _checks.warn(f"{note}.")
     steps = np.full(len(values), LEFT_OUT)
     steps[rows] = np.cumsum(np.r_[0, counts.clip(max=_LONGEST_GAP)])
@@ -170,7 +170,7 @@ def of_record(
     return steps
 
 
-def placed(values: np.ndarray, steps: np.ndarray) -> np.ndarray:
+def place_rows(values: np.ndarray, steps: np.ndarray) -> np.ndarray:
     """A row for each step, with NaN where a row is missing."""
     result = np.full((steps.max(initial=LEFT_OUT) + 1, values.shape[1]), np.nan)
     result[steps[steps != LEFT_OUT]] = values[steps != LEFT_OUT]

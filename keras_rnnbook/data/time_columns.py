@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import narwhals as nw
 import numpy as np
 
-from keras_rnnbook.data.times import Times, are_years, gaps, index_of, parse
+from keras_rnnbook.data.times import Times, are_years, make_index, parse_times, time_gaps
 
 _NAMES = re.compile(r"time|date|epoch|year|week|_at$|^(ts?|month|day)$", re.IGNORECASE)
 # Plain numbers need a clearer name, such as "Time (s)". "T" is a temperature.
@@ -33,7 +33,7 @@ def find(frame: nw.DataFrame[Any], channels: Sequence[str] | None) -> TimeColumn
             frame.shape[1] > 1 and (_NAMES.search(name) or _PLAIN_NAMES.fullmatch(name))
         ):
             continue
-        times = parse(index_of(column.to_list(), column.name))
+        times = parse_times(make_index(column.to_list(), column.name))
         if times and (times.unit == "seconds" or _counts_time(times, name, channels is not None)):
             found[column.name] = times
     dates = [times for times in found.values() if times.values.dtype.kind == "M"]
@@ -54,7 +54,7 @@ def _counts_time(times: Times, name: str, alone: bool) -> bool:
     """Whether plain numbers are a spreadsheet's dates, years, or the even times of a log."""
     if name.lower() in _SURE_NAMES or (_NAMES.search(name) and are_years(times.values)):
         return True
-    found = abs(gaps(times.values))
+    found = abs(time_gaps(times.values))
     even = (
         np.mean(abs(found - np.median(found)) < np.median(found) / 4) > 0.5 if len(found) else alone
     )
@@ -64,7 +64,7 @@ def _counts_time(times: Times, name: str, alone: bool) -> bool:
 def _date_and_clock(date: Times, clock: Times) -> TimeColumns | None:
     days = (label.date() if isinstance(label, datetime) else label for label in date.labels)
     text = [f"{day} {time}" for day, time in zip(days, clock.labels, strict=True)]
-    both = parse(index_of(text, date.labels.name))
+    both = parse_times(make_index(text, date.labels.name))
     return both and TimeColumns(both, [date.labels.name, clock.labels.name])
 
 
@@ -83,5 +83,5 @@ def _from_parts(columns: Sequence[nw.Series[Any]]) -> TimeColumns | None:
 
 def _moves_on(times: Times, alone: bool) -> bool:
     """`alone` is the answer for a single row."""
-    found = gaps(times.values)
+    found = time_gaps(times.values)
     return bool(np.mean(found != 0) > 0.5) if len(found) else alone

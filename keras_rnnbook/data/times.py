@@ -61,18 +61,18 @@ class Times(NamedTuple):
             )
 
 
-def index_of(labels: Sequence[Any] | np.ndarray, name: Any = None) -> Index:
+def make_index(labels: Sequence[Any] | np.ndarray, name: Any = None) -> Index:
     import pandas as pd
 
     return pd.Index(labels, name=name)
 
 
-def parse(labels: Index, spellings: Sequence[str] = ()) -> Times | None:
+def parse_times(labels: Index, spellings: Sequence[str] = ()) -> Times | None:
     """None if the labels are no times. `spellings` are those that earlier labels have left."""
     import pandas as pd
 
     if labels.nlevels > 1:
-        levels = (parse(labels.get_level_values(i), spellings) for i in range(labels.nlevels))
+        levels = (parse_times(labels.get_level_values(i), spellings) for i in range(labels.nlevels))
         dated = [times for times in levels if times and times.unit == "seconds"]
         return dated[0] if len(dated) == 1 else None
     if isinstance(labels, pd.PeriodIndex):
@@ -96,22 +96,24 @@ def parse(labels: Index, spellings: Sequence[str] = ()) -> Times | None:
     return _most_even(labels, text, _narrowed(_spellings_of_text(typical), spellings))
 
 
-def numbers(values: Index) -> np.ndarray:
+def to_numbers(values: Index) -> np.ndarray:
     """Dates and durations in seconds. A date without a zone counts as UTC."""
     if values.dtype.kind not in "mM":
         return values.to_numpy(float, na_value=np.nan)
     return np.where(values.isna(), np.nan, values.asi8 / _PER_SECOND[values.unit])
 
 
-def gaps(values: Index) -> np.ndarray:
+def time_gaps(values: Index) -> np.ndarray:
     """From each time to the next. Dates are subtracted first, which keeps their last digits."""
     values = values.dropna()
     return (
-        numbers(values[1:] - values[:-1]) if values.dtype.kind == "M" else np.diff(numbers(values))
+        to_numbers(values[1:] - values[:-1])
+        if values.dtype.kind == "M"
+        else np.diff(to_numbers(values))
     )
 
 
-def spelled(values: Index, spellings: Sequence[str]) -> Index:
+def restore_numeric_format(values: Index, spellings: Sequence[str]) -> Index:
     """Dates as numbers again, if that is how they came."""
     spelling = spellings[0] if spellings else None
     if spelling in (*_DIGITS.values(), "%G%V"):
@@ -119,12 +121,12 @@ def spelled(values: Index, spellings: Sequence[str]) -> Index:
     if spelling in _PER_SECOND:
         whole, rest = np.divmod(values.as_unit("ns").asi8, 10**9 // _PER_SECOND[spelling])
         fractions = rest * _PER_SECOND[spelling] / 1e9
-        return index_of(whole + fractions if rest.any() else whole, values.name)
+        return make_index(whole + fractions if rest.any() else whole, values.name)
     return values
 
 
 def are_years(values: Index) -> bool:
-    found = numbers(values)
+    found = to_numbers(values)
     return (
         values.dtype.kind in "iuf"
         and _YEARS[0] <= np.nanmin(found) <= np.nanmax(found) <= _YEARS[1]
@@ -132,9 +134,9 @@ def are_years(values: Index) -> bool:
 
 
 def _parse_numbers(labels: Index, values: Index, spellings: Sequence[str]) -> Times:
-    typical = np.nanmedian(numbers(values))
+    typical = np.nanmedian(to_numbers(values))
     found = [unit for unit, k in _PER_SECOND.items() if _EPOCH[0] < typical / k < _EPOCH[1]]
-    whole = bool(np.all(numbers(values.dropna()) % 1 == 0))
+    whole = bool(np.all(to_numbers(values.dropna()) % 1 == 0))
     digits = f"{typical:.0f}"
     if whole and len(digits) in _DIGITS and _YEARS[0] <= int(digits[:4]) <= _YEARS[1]:
         forms = [_DIGITS[len(digits)], *["%G%V"] * (len(digits) == 6)]
@@ -178,7 +180,7 @@ def _most_even(labels: Index, given: Index, spellings: Sequence[str]) -> Times |
 
 def _unevenness(dates: Index) -> tuple[int, int, int, float]:
     """The labels that fail, that go against the others and that jump; and the usual gap."""
-    found = gaps(dates)
+    found = time_gaps(dates)
     usual = float(np.sort(abs(found))[(len(found) - 1) // 2]) if len(found) else 0.0
     against = min(np.sum(found < 0), np.sum(found > 0))
     # A day for a month makes a gap about thirty times as long.
@@ -196,7 +198,7 @@ def _dates(given: Index, spelling: str) -> Index:
     # By way of UTC, as the offset in a text changes with summer time.
     dates = pd.DatetimeIndex(pd.to_datetime(list(given), utc=True, **options), name=given.name)
     if spelling == "clock":
-        seconds = numbers(dates) % DAY
+        seconds = to_numbers(dates) % DAY
         seconds[dates.notna()] = np.unwrap(seconds[dates.notna()], period=DAY)
         return pd.to_timedelta(seconds.round(6), unit="s").rename(given.name)
     if dates.isna().all():

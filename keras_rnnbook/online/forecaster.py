@@ -9,12 +9,13 @@ import numpy as np
 
 from keras_rnnbook import _checks, _files
 from keras_rnnbook._types import ArrayLike, Config
-from keras_rnnbook.data.outliers import ErrorCodes, checked_codes
+from keras_rnnbook.data.intervals import PredictionInterval
+from keras_rnnbook.data.outliers import ErrorCodes, read_error_codes
 from keras_rnnbook.online.atomic import Atomic
 from keras_rnnbook.online.forecasting.ensemble import Ensemble
 from keras_rnnbook.online.forecasting.session import ForecastSession, bounded
 from keras_rnnbook.online.learning import storage
-from keras_rnnbook.online.scores import Bounded, RunningError
+from keras_rnnbook.online.scores import RunningError
 
 _Held = tuple[Config | list[Any] | None, Mapping[str, np.ndarray]]  # the layout, and all else
 
@@ -58,7 +59,7 @@ class OnlineForecaster:
         self._horizon = _checks.integer("horizon", horizon)
         self._options: Config = {
             "season": _checked_seasons(season),
-            "error_codes": checked_codes(error_codes),
+            "error_codes": read_error_codes(error_codes),
             "update_every": _checks.optional_integer("update_every", update_every),
             "coverage": _checks.fraction("coverage", coverage),
             "guard": bool(_checks.choice("guard", guard, (False, True))),
@@ -82,7 +83,7 @@ class OnlineForecaster:
         """
         result, warnings = self._session.change(lambda x: x.update(rows, known, interval))
         warnings.emit(self.model)
-        return Bounded(*result) if interval else result[0]
+        return PredictionInterval(*result) if interval else result[0]
 
     def forecast(self, *, interval: bool = False) -> Any:
         """The latest forecast, `(horizon, channels)`, in the form of the latest rows.
@@ -97,7 +98,11 @@ class OnlineForecaster:
         if not (layout and latest):
             raise ValueError("Expected a forecaster that has had rows. Call `update` first.")
         bounds = bounded(latest.forecast.copy(), latest.radius, latest.floor)
-        return Bounded(*map(layout.labelled, bounds)) if interval else layout.labelled(bounds[0])
+        return (
+            PredictionInterval(*map(layout.labelled, bounds))
+            if interval
+            else layout.labelled(bounds[0])
+        )
 
     @property
     def rows_seen(self) -> int:

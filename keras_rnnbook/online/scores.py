@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from statistics import NormalDist
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from keras_rnnbook._types import Nested
+from keras_rnnbook.data.intervals import PredictionInterval
 from keras_rnnbook.online.component import Component, DelayBuffer, select_elements
 
 _BLOCK_COUNT = 10
@@ -36,12 +37,7 @@ class RunningError(_Pair):
     last_season: np.ndarray | float = np.nan
 
 
-class Bounded(NamedTuple):
-    """`(prediction, lower, upper)`, all of one form."""
-
-    prediction: Any
-    lower: Any
-    upper: Any
+Bounded = PredictionInterval  # Pickles of release 0.2.0 look for the class by this name.
 
 
 class ErrorSums(Component):

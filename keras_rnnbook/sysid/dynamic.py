@@ -3,12 +3,12 @@
 from functools import cache, partial
 from numbers import Real
 from statistics import NormalDist
-from typing import NamedTuple
 
 import numpy as np
 
 from keras_rnnbook import _checks
 from keras_rnnbook.data import calendar
+from keras_rnnbook.data.intervals import PredictionInterval
 from keras_rnnbook.sysid.estimation.tracking import Tracker
 from keras_rnnbook.sysid.linearization import Linearization, linearize_network
 from keras_rnnbook.sysid.plant import PlantModel
@@ -18,13 +18,7 @@ from keras_rnnbook.sysid.preparation import records
 from keras_rnnbook.sysid.preparation.records import Point, Prediction, Record, Records
 from keras_rnnbook.training import Model
 
-
-class Forecast(NamedTuple):
-    """`(mean, lower, upper)`, each in the form of `y`."""
-
-    mean: Records
-    lower: Records
-    upper: Records
+Forecast = PredictionInterval  # Pickles of release 0.2.0 look for the class by this name.
 
 
 class DynamicModel(PlantModel):
@@ -148,17 +142,18 @@ class DynamicModel(PlantModel):
                     f"Expected `u_future` to have steps={steps} rows. Received {len(future.steps)}."
                 )
             table = y_record.table
-            labels = calendar.labels_of_forecast(table, future.table, predictor.outputs.spacing)
+            labels = calendar.forecast_labels(table, future.table, predictor.outputs.spacing)
             history = predictor.make_history(u_record.values, y_record.values)
             future_u = predictor.clean_inputs("u_future", future).values
             mean = predictor.free_run(history, future_u, corrected=True)[future.steps]
             if level is None:
-                results.append(table.form.table(mean, *labels))
+                results.append(table.form.make_table(mean, *labels))
                 continue
             scaled_margin = normal_quantile(level) * forecast_std(history.steps_since_measurement())
             margin = scaled_margin * predictor.network.y_scaling.scale.numpy()
             arrays = mean, mean - margin, mean + margin
-            results.append(Forecast(*(table.form.table(array, *labels) for array in arrays)))
+            tables = [table.form.make_table(array, *labels) for array in arrays]
+            results.append(PredictionInterval(*tables))
         return results if records.is_several(y) else results[0]
 
     def state_from(self, u: Records | None, y: Records) -> dict[str, np.ndarray]:
@@ -320,7 +315,7 @@ def _simulate_recording(predictor: Predictor, u_record: Record, y_initial: Recor
             f"simulate. Received {given_rows} rows. To go on after a record, use `forecast`."
         )
     if u_record.labels is not None:
-        calendar.check_same(
+        calendar.check_same_index(
             "`y_initial` and the start of `u`", y_initial.labels, u_record.labels[:given_rows]
         )
     y_initial = Record.from_table(y_initial.table, u_record.steps[:given_rows])

@@ -17,7 +17,7 @@ SENSOR = (40 + 15 * np.sin(STEPS / 4) + 3 * normal(3000)).astype(float).round(1)
 
 
 def judged(x, cuts=(), codes=(), role="measured"):
-    options = GuardOptions(True, True, outliers.checked_codes(codes), role)
+    options = GuardOptions(True, True, outliers.read_error_codes(codes), role)
     guard = ArrayPreprocessor(Preprocessor(1, options, standardize=False))
     parts = [guard(z[:, None])[:4] for z in np.split(x, cuts) if len(z)]
     return Preprocessed(*(np.concatenate(own).ravel() for own in zip(*parts, strict=True)))
@@ -30,7 +30,7 @@ def judged(x, cuts=(), codes=(), role="measured"):
 def test_a_code_is_missing_however_often_and_early_it_comes(code, at):
     x = np.where(at, code, SENSOR)
     np.testing.assert_array_equal(~judged(x).is_real, at)
-    np.testing.assert_array_equal(outliers.codes_in(x[:, None], True)[:, 0], at)
+    np.testing.assert_array_equal(outliers.find_codes(x[:, None], True)[:, 0], at)
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,7 @@ def test_a_code_is_missing_however_often_and_early_it_comes(code, at):
 )
 def test_real_values_that_look_like_codes_are_kept(x):
     x = x.astype(float)
-    assert judged(x).is_real[20:].all() and not outliers.codes_in(x[:, None], True).any()
+    assert judged(x).is_real[20:].all() and not outliers.find_codes(x[:, None], True).any()
 
 
 def test_a_user_names_codes_or_has_none_recognised():
@@ -131,10 +131,10 @@ def test_zeros_to_which_an_output_could_not_have_moved_are_faults(length):
     u, at = normal(1200, 1), (STEPS[:1200] >= 600) & (STEPS[:1200] < 600 + length)
     slow = lfilter([1], [1, -0.99], u, axis=0)
     y = np.where(at[:, None], 0, slow - slow.min() + np.ptp(slow) / 2)
-    np.testing.assert_array_equal(outliers.spikes_in(u, y)[1].ravel(), at)
+    np.testing.assert_array_equal(outliers.find_unexplained_spikes(u, y)[1].ravel(), at)
     # They are real where a switch went off before them, or where the output comes near them anyway.
-    assert not outliers.spikes_in(np.c_[u, ~np.roll(at, -3)], y)[1].any()
-    assert not outliers.spikes_in(u, np.where(at[:, None], 0, slow))[1].any()
+    assert not outliers.find_unexplained_spikes(np.c_[u, ~np.roll(at, -3)], y)[1].any()
+    assert not outliers.find_unexplained_spikes(u, np.where(at[:, None], 0, slow))[1].any()
 
 
 @pytest.mark.filterwarnings("error")
@@ -166,7 +166,7 @@ def test_a_fault_of_several_steps_is_a_gap_but_a_last_change_of_level_is_not():
         found = identified(U, Y + 500 * fault)
     assert found.coefficients == identified(U, np.where(fault, np.nan, Y)).coefficients
     stepped = (Y + 500 * (STEPS[:600] >= 590))[:, None]
-    assert not outliers.spikes(stepped, outliers.distances_in(stepped)).any()
+    assert not outliers.find_spikes(stepped, outliers.record_distances(stepped)).any()
 
 
 @pytest.mark.filterwarnings("ignore:Took", "ignore:.*lack a reading")

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from keras_rnnbook.online.component import Component
-from keras_rnnbook.online.forecasting.change_size import ChangeSize
+from keras_rnnbook.online.forecasting.robust_scale import ChangeSize
 
 LAGS = 192
 _REFIT, _MEMORY, _NOISE_MEMORY = 24, 8192, 200  # rows

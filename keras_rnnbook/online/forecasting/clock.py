@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_rnnbook.data import calendar, steps
-from keras_rnnbook.data.steps import Places, Spacing
-from keras_rnnbook.data.times import BY_POSITION, Index, Times, index_of, numbers, parse
+from keras_rnnbook.data.steps import GapLocator, Spacing
+from keras_rnnbook.data.times import BY_POSITION, Index, Times, make_index, parse_times, to_numbers
 from keras_rnnbook.online.forecasting import seasons
 
 _KEPT = 32  # times. The step is estimated from the first so many, and then stays.
@@ -45,10 +45,10 @@ class Clock(NamedTuple):
         import pandas as pd
 
         if not self.dated:
-            return index_of(np.array(times, int if self.kind == "integers" else float), self.name)
+            return make_index(np.array(times, int if self.kind == "integers" else float), self.name)
         microseconds = np.round(np.multiply(times, 1e6)).astype("int64")
         if self.kind == "durations":
-            return index_of(microseconds.astype("timedelta64[us]"), self.name)
+            return make_index(microseconds.astype("timedelta64[us]"), self.name)
         dates = pd.DatetimeIndex(microseconds.astype("datetime64[us]"), name=self.name)
         if self.zone is None or self.kind == "periods":
             return dates
@@ -57,7 +57,7 @@ class Clock(NamedTuple):
 
     def counts(self, dates: Index) -> np.ndarray:
         """The steps from each of some other dates to the next."""
-        gaps = np.diff(numbers(dates))
+        gaps = np.diff(to_numbers(dates))
         step = self.step or steps.usual_step(gaps)
         ratios = gaps / step
         if steps.is_daily(dates, step):
@@ -73,9 +73,9 @@ class Clock(NamedTuple):
         values = self.to_index([*(time for time in self.times if time < last - step / 4), last])
         past = Times(values, values, tuple(self.spellings))
         if self.labels:
-            written = parse(index_of(self.labels), self.spellings)
+            written = parse_times(make_index(self.labels), self.spellings)
             past = past._replace(ambiguous=bool(written and written.ambiguous))
-            past = past._replace(labels=index_of(self.labels))
+            past = past._replace(labels=make_index(self.labels))
         if self.kind == "periods":
             past = past._replace(labels=values.to_period(self.zone))
         spacing = None
@@ -83,7 +83,7 @@ class Clock(NamedTuple):
             daily = steps.is_daily(values, self.step)
             pauses = daily and steps.days_off(values, self.weekend).any()
             spacing = Spacing(self.step, past.unit, not pauses)
-        return calendar.labels_after(past, count, spacing)
+        return calendar.next_labels(past, count, spacing)
 
 
 class Placed(NamedTuple):
@@ -112,15 +112,15 @@ def place(clock: Clock | None, times: Times, values: np.ndarray) -> Placed:
     if not len(rows):
         return Placed(counts, calendars, clock, [])
     clock, timed = _written_as(clock, times.take(rows)), times.take(rows)
-    joined = np.r_[clock.times, numbers(timed.values)]
+    joined = np.r_[clock.times, to_numbers(timed.values)]
     # The checks also look at the gaps between the times that were kept.
-    places = Places(times, np.r_[np.arange(-len(clock.times), 0), rows][1:])
+    places = GapLocator(times, np.r_[np.arange(-len(clock.times), 0), rows][1:])
     advice = f"Take the rows after `last_time`, {clock.label}. " if clock.times else ""
     steps.check_order("rows", np.diff(joined), places, advice)
     gaps = _measured(clock, joined)
     steps.check_rate("rows", gaps.ratios, places)
 
-    places = Places(times, rows if clock.times else rows[1:])
+    places = GapLocator(times, rows if clock.times else rows[1:])
     gaps = gaps.last(len(places.rows))
     _check_gaps(gaps.ratios, places)
     counts[rows[0]] = 1
@@ -138,7 +138,9 @@ def place(clock: Clock | None, times: Times, values: np.ndarray) -> Placed:
         left_out=not counts[rows[-1]],
         label=_last_label(timed),
     )
-    return Placed(counts, calendars, clock, steps.notes("rows", counts[places.rows], places))
+    return Placed(
+        counts, calendars, clock, steps.describe_irregular_rows("rows", counts[places.rows], places)
+    )
 
 
 def _measured(clock: Clock, times: np.ndarray) -> _Gaps:
@@ -159,9 +161,12 @@ def _reread(clock: Clock, times: Times) -> tuple[Clock, Times]:
     if not times.spellings or not clock.spellings:
         return clock, times
     earlier = list(clock.labels) if times.labels.inferred_type == "string" else []
-    both = parse(index_of([*earlier, *times.labels], times.labels.name), clock.spellings) or times
+    both = (
+        parse_times(make_index([*earlier, *times.labels], times.labels.name), clock.spellings)
+        or times
+    )
     if earlier:
-        clock = clock._replace(times=numbers(both.values[: len(earlier)]).tolist())
+        clock = clock._replace(times=to_numbers(both.values[: len(earlier)]).tolist())
     return clock, both.take(slice(len(earlier), None))
 
 
@@ -195,7 +200,7 @@ def _last_label(times: Times) -> Any:
     return label if sorts else str(times.values[-1])
 
 
-def _check_gaps(ratios: np.ndarray, places: Places) -> None:
+def _check_gaps(ratios: np.ndarray, places: GapLocator) -> None:
     if (long := ratios > _LONGEST_GAP).any():
         raise ValueError(
             f"Expected at most {_LONGEST_GAP:,} steps from a row to the next. Received "

@@ -13,13 +13,13 @@ from keras_rnnbook.online.component import NEW, Component, DelayBuffer, check_si
 from keras_rnnbook.online.forecasting import outage
 from keras_rnnbook.online.forecasting.autoregression import Autoregression
 from keras_rnnbook.online.forecasting.blend import Blend
-from keras_rnnbook.online.forecasting.change_size import ChangeSize
 from keras_rnnbook.online.forecasting.history import History
-from keras_rnnbook.online.forecasting.known import KnownInputs
-from keras_rnnbook.online.forecasting.linear import LinearPart
+from keras_rnnbook.online.forecasting.known_inputs import KnownInputs
+from keras_rnnbook.online.forecasting.linear_part import LinearPart
 from keras_rnnbook.online.forecasting.naive import NaiveForecasts
 from keras_rnnbook.online.forecasting.outage import Outage
 from keras_rnnbook.online.forecasting.regression import size_of_lead
+from keras_rnnbook.online.forecasting.robust_scale import ChangeSize
 from keras_rnnbook.online.preprocessing.array_preprocessor import ArrayPreprocessor
 from keras_rnnbook.online.preprocessing.guard import GuardOptions
 from keras_rnnbook.online.preprocessing.preprocessor import (

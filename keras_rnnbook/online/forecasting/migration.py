@@ -7,7 +7,7 @@ import numpy as np
 
 from keras_rnnbook import _files
 from keras_rnnbook._types import Config
-from keras_rnnbook.data.times import index_of, parse
+from keras_rnnbook.data.times import make_index, parse_times
 from keras_rnnbook.online.component import Component, stored_array
 from keras_rnnbook.online.forecasting import tables
 from keras_rnnbook.online.forecasting.clock import place
@@ -34,9 +34,9 @@ def layout_of_forecaster(layout: Config | list[Any], arrays: Stored) -> tables.L
     if isinstance(layout, dict):
         return tables.Layout.from_json(layout)
     channels, known, names, known_names, _, step, label = layout
-    form = tables.Form(2, "pandas" if names or label else None, names or list(range(channels)))
+    form = tables.TableForm(2, "pandas" if names or label else None, names or list(range(channels)))
     clock = None
-    if times := label and parse(index_of([label])):
+    if times := label and parse_times(make_index([label])):
         clock = place(None, times, np.zeros((1, 1))).clock
         clock = clock and clock._replace(step=step)
     rows = int(stored_array(arrays, "ensemble/linear/rows"))

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from keras_rnnbook.online.forecasting.linear import LinearPart
+from keras_rnnbook.online.forecasting.linear_part import LinearPart
 
 _HISTORY, _ORIGINS = 4096, 256  # steps
 

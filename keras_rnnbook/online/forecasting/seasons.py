@@ -50,7 +50,7 @@ def _periods(readings: np.ndarray, known: Sequence[int]) -> list[int]:
     """Each is sought in what the seasons before it leave of a channel. The clearest are first."""
     votes: dict[int, float] = {}
     for channel in readings.T:
-        channel = outliers.clipped(channel)  # One outlier could hide every correlation.
+        channel = outliers.clip_spikes(channel)  # One outlier could hide every correlation.
         taken = [season for season in known if 2 * season <= len(channel)]
         for _ in range(MOST):
             period, strength = _clearest(channel, taken)

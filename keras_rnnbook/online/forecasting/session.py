@@ -10,6 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from keras_rnnbook import _blas, _files
 from keras_rnnbook._types import ArrayLike, Config
+from keras_rnnbook.data.intervals import PredictionInterval
 from keras_rnnbook.online.atomic import Variables
 from keras_rnnbook.online.forecasting import migration, tables
 from keras_rnnbook.online.forecasting.ensemble import Ensemble
@@ -21,7 +22,6 @@ from keras_rnnbook.online.forecasting.network import (
 )
 from keras_rnnbook.online.learning import storage
 from keras_rnnbook.online.learning.session import Session, Warnings
-from keras_rnnbook.online.scores import Bounded
 
 _STEPS = 512  # at a time, so that a long call takes little more memory than its result
 
@@ -115,7 +115,7 @@ class ForecastSession:
 
 def _advance(
     ensemble: Ensemble, network: Session, call: tables.Call, steps: slice
-) -> tuple[Bounded, list[str]]:
+) -> tuple[PredictionInterval, list[str]]:
     horizon = len(ensemble.forecast)
     known = sliding_window_view(call.known[steps.start : steps.stop + horizon], horizon + 1, axis=0)
     examples, told = ensemble.examples(
@@ -125,5 +125,5 @@ def _advance(
     return bounded(*ensemble.forecasts(examples, outputs), examples.floor[:, None]), told
 
 
-def bounded(forecast: np.ndarray, radius: np.ndarray, floor: np.ndarray) -> Bounded:
-    return Bounded(forecast, np.maximum(forecast - radius, floor), forecast + radius)
+def bounded(forecast: np.ndarray, radius: np.ndarray, floor: np.ndarray) -> PredictionInterval:
+    return PredictionInterval(forecast, np.maximum(forecast - radius, floor), forecast + radius)

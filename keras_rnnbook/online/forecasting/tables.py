@@ -8,8 +8,8 @@ import numpy as np
 
 from keras_rnnbook._types import Config
 from keras_rnnbook.data import calendar, frames, steps
-from keras_rnnbook.data.frames import Form, Table
-from keras_rnnbook.data.times import BY_POSITION, Times, index_of, numbers
+from keras_rnnbook.data.frames import Table, TableForm
+from keras_rnnbook.data.times import BY_POSITION, Times, make_index, to_numbers
 from keras_rnnbook.online.forecasting.clock import Clock, Placed, place
 from keras_rnnbook.online.preprocessing.preprocessor import DescribePlace
 
@@ -26,7 +26,7 @@ class Layout(NamedTuple):
     known: int
     names: list[str] | None
     known_names: list[str] | None
-    form: Form  # of the latest rows
+    form: TableForm  # of the latest rows
     rows: int = 0
     clock: Clock | None = None
     planned: list[list[float]] | None = None  # the known inputs for the coming steps
@@ -41,13 +41,13 @@ class Layout(NamedTuple):
     @classmethod
     def from_json(cls, stored: Config) -> "Layout":
         clock = stored["clock"] and Clock(**stored["clock"])
-        return cls(**stored)._replace(form=Form(*stored["form"]), clock=clock)
+        return cls(**stored)._replace(form=TableForm(*stored["form"]), clock=clock)
 
     def labelled(self, forecast: np.ndarray) -> Any:
         """`(horizon, channels)` in the form of the latest rows."""
         times = self.clock.labels_after(len(forecast)) if self.clock and self.form.library else None
-        rows = index_of(range(self.rows, self.rows + len(forecast)))
-        return self.form.table(forecast, rows if times is None else times, times)
+        rows = make_index(range(self.rows, self.rows + len(forecast)))
+        return self.form.make_table(forecast, rows if times is None else times, times)
 
 
 class Call(NamedTuple):
@@ -89,7 +89,7 @@ def read(rows: Any, known: Any, horizon: int, layout: Layout | None) -> Call:
 
     at = placed.counts.cumsum() - 1
     kept = np.where(placed.counts > 0, at, steps.LEFT_OUT)
-    values = steps.placed(table.values, kept)
+    values = steps.place_rows(table.values, kept)
     planned = _on_steps(inputs, times, placed, kept, horizon)
     if layout and layout.planned:  # Missing rows take what the call before knew of them.
         earlier = np.array(layout.planned)[: at[kept >= 0].min(initial=horizon)]
@@ -121,7 +121,7 @@ def _are_times(times: Times | None, layout: Layout | None) -> bool:
 
 
 def _table(name: str, given: Any, width: int | None, names: list[str] | None) -> Table:
-    table = frames.read(name, given, names, inputs=name == "known")
+    table = frames.read_table(name, given, names, inputs=name == "known")
     labelled = table.index is not None and table.index.inferred_type == "string" and not table.times
     found = table.values.shape[1]
     if found != (width or found) or (table.form.rank == 1 and labelled):
@@ -141,7 +141,7 @@ def _known_table(known: Any, layout: Layout | None, rows: int) -> Table:
             f"Received: {'None' if known is None else type(known).__name__}"
         )
     if known is None:
-        return Table(np.zeros((rows, 0)), Form(2))
+        return Table(np.zeros((rows, 0)), TableForm(2))
     return _table("known", known, layout and layout.known, layout and layout.known_names)
 
 
@@ -159,7 +159,7 @@ def _on_steps(
             f"{count + horizon} in all. Received {len(known.values)}. Fill up the end with NaN "
             "where it is not known."
         )
-    return steps.placed(known.values, np.r_[kept, total + np.arange(horizon)])
+    return steps.place_rows(known.values, np.r_[kept, total + np.arange(horizon)])
 
 
 def _by_time(
@@ -167,11 +167,11 @@ def _by_time(
 ) -> np.ndarray:
     """So `known` may hold the rows that the feed lacks, and any before and after."""
     assert known.times is not None
-    times, own = calendar.joined(times, known.times)
+    times, own = calendar.parse_together(times, known.times)
     rows = steps.rows_with_times("known", own, known.values)
     dates, values = own.values[rows], known.values[rows]
-    given, wanted, at = numbers(dates), numbers(times.values[kept >= 0]), kept[kept >= 0]
-    steps.check_order("known", np.diff(given), steps.Places(own, rows[1:]))
+    given, wanted, at = to_numbers(dates), to_numbers(times.values[kept >= 0]), kept[kept >= 0]
+    steps.check_order("known", np.diff(given), steps.GapLocator(own, rows[1:]))
     places = np.searchsorted(given, wanted)
     if (lacking := ~np.isin(wanted, given)).any() or places[-1] + horizon >= len(given):
         what = times.labels[kept >= 0][lacking.argmax()] if lacking.any() else "the latter"

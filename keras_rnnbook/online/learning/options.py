@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 import keras
 
 from keras_rnnbook import _checks
-from keras_rnnbook.data.outliers import Codes, ErrorCodes, checked_codes
+from keras_rnnbook.data.outliers import Codes, ErrorCodes, read_error_codes
 from keras_rnnbook.gradients import BPTT
 from keras_rnnbook.training import Trainer
 
@@ -55,5 +55,5 @@ def read_options(
         standardize="inputs" if standardize == "inputs" else bool(standardize),
         guard="updates" if guard == "updates" else bool(guard),
         coverage=None if coverage is None else _checks.fraction("coverage", coverage),
-        error_codes=checked_codes(error_codes),
+        error_codes=read_error_codes(error_codes),
     )

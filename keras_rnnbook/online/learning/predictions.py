@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from keras_rnnbook._types import Arrays, Nested
+from keras_rnnbook.data.intervals import PredictionInterval
 from keras_rnnbook.graph import CausalModel, Signal
 from keras_rnnbook.online.learning.feed import PreparedInputs
 from keras_rnnbook.online.learning.steps import Steps
 from keras_rnnbook.online.learning.stream_state import StreamState
-from keras_rnnbook.online.scores import Bounded
 from keras_rnnbook.ops import map_tensors
 
-Predictions = Nested[np.ndarray] | Bounded
+Predictions = Nested[np.ndarray] | PredictionInterval
 
 
 def predict_candidates(
@@ -89,7 +89,7 @@ def present(
         return pack(outputs)
     lower = [y - radii.get(i, np.nan) for i, y in enumerate(outputs)]
     upper = [y + radii.get(i, np.nan) for i, y in enumerate(outputs)]
-    return Bounded(pack(outputs), pack(lower), pack(upper))
+    return PredictionInterval(pack(outputs), pack(lower), pack(upper))
 
 
 def warm_up_flags(signals: Sequence[Signal], past_warm_up: Arrays) -> dict[int, np.ndarray]:

@@ -177,9 +177,10 @@ def _evidence(state: GuardState, x: tf.Tensor, level: tf.Tensor, distance: tf.Te
     agrees = (ratio > 1 / _MAX_AGREEING_RATIO) & (ratio < _MAX_AGREEING_RATIO)
     # A fault gives two wrong readings in a row more often than the same one twice apart.
     recurs = agrees & ~state.after_outlier
-    is_near = (distance < outliers.NEAR) | (recurs & (distance < outliers.NEAR**2))
+    near = outliers.NEAR_DISTANCE
+    is_near = (distance < near) | (recurs & (distance < near**2))
     near_weight = tf.where(agrees, tf.constant(2 / 3, tf.float64), 1 / 2)
-    weight = tf.where(is_near, near_weight, 1 / outliers.RECURRING)
+    weight = tf.where(is_near, near_weight, 1 / outliers.RECURRING_COUNT)
     return weight + tf.where(agrees, state.evidence, 0)
 
 

@@ -13,7 +13,7 @@ from keras_rnnbook import _checks
 from keras_rnnbook.data import calendar, outliers, steps
 from keras_rnnbook.data.ridge import solve_ridge
 from keras_rnnbook.data.steps import Spacing
-from keras_rnnbook.data.times import Times, numbers
+from keras_rnnbook.data.times import Times, to_numbers
 from keras_rnnbook.sysid.least_squares.loop import get_flat_weights, set_flat_weights
 from keras_rnnbook.sysid.least_squares.runs import FreeRunProblem, Runs
 from keras_rnnbook.sysid.least_squares.solver import MAX_WEIGHTS, NormalEquations, sum_of_squares
@@ -106,10 +106,10 @@ class Tracker:
         if times is not None and times.row_numbers:
             times = None
         if not restart and self._recent_times is not None and times is not None:
-            past, times = calendar.joined(self._recent_times, times)
-            gap = numbers(times.values.dropna()[:1]) - numbers(past.values.dropna()[-1:])
+            past, times = calendar.parse_together(self._recent_times, times)
+            gap = to_numbers(times.values.dropna()[:1]) - to_numbers(past.values.dropna()[-1:])
             advice = "Pass only rows after those of the last call, or `restart=True`. "
-            steps.check_order("y", gap, steps.Places(times, np.zeros(1, int)), advice)
+            steps.check_order("y", gap, steps.GapLocator(times, np.zeros(1, int)), advice)
             restart = not calendar.follows(past, times, spacing)
             if restart:
                 _checks.warn(
@@ -205,7 +205,7 @@ class Tracker:
 
     def _remove_outliers(self, block: _ScoredBlock) -> bool:
         """Mark the block's spikes and stuck readings as missing. Return whether there were any."""
-        is_spike = outliers.spikes_among(block.errors, self._usual_loss**0.5)
+        is_spike = outliers.find_error_spikes(block.errors, self._usual_loss**0.5)
         is_spike &= abs(block.errors) > _MIN_SPIKE
         is_constant = np.ptp(self._recent_y[-BLOCK_STEPS:], axis=0) == 0
         is_large = block.errors**2 > _MAX_LOSS_RATIO * max(self._usual_loss, _MIN_LOSS)

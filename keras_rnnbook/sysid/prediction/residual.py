@@ -117,7 +117,8 @@ def find_faults(
     """
     sizes = abs(compute_innovations(network, states_before, u, y))
     median_size = np.ma.median(np.ma.masked_invalid(sizes), axis=0).filled(0)
-    threshold = np.maximum(_FAULT_FACTOR * residual_model.largest, outliers.NEAR * median_size)
+    spike_size = outliers.NEAR_DISTANCE * median_size
+    threshold = np.maximum(_FAULT_FACTOR * residual_model.largest, spike_size)
     threshold = threshold.clip(_MIN_FAULT)
     suspects = np.flatnonzero((sizes > threshold).any(axis=1))
 
@@ -127,8 +128,8 @@ def find_faults(
         span = slice(origin, origin + _FAULT_STEPS)
         errors = y[span] - network.run(states_before(np.array([origin])), u[None, span])[0]
         # The rule for spikes also looks at the sound reading before the span.
-        distances = np.pad(outliers.SPIKE * abs(errors) / threshold, [(1, 0), (0, 0)])
-        is_fault[span] = outliers.spikes(y[origin - 1 : span.stop], distances)[1:]
+        distances = np.pad(outliers.SPIKE_DISTANCE * abs(errors) / threshold, [(1, 0), (0, 0)])
+        is_fault[span] = outliers.find_spikes(y[origin - 1 : span.stop], distances)[1:]
     return is_fault
 
 
@@ -164,5 +165,5 @@ def _replace_outliers(past: np.ndarray, largest: np.ndarray) -> np.ndarray:
     median = np.nanmedian(latest, axis=1, keepdims=True)
     # Where the model fits worse than in the records, all its innovations are larger.
     spread = np.nanmedian(abs(latest - median), axis=1, keepdims=True)
-    is_outlier = outliers.spikes_among(past - median, largest / outliers.NEAR, spread)
+    is_outlier = outliers.find_error_spikes(past - median, largest / outliers.NEAR_DISTANCE, spread)
     return np.where(is_outlier, median, past)

@@ -14,14 +14,14 @@ def read_for_identification(
     u: Records | None, y: Records, error_codes: ErrorCodes
 ) -> tuple[list[Pair], Columns, Columns]:
     """Return the cleaned recordings, and the descriptions of their inputs and their outputs."""
-    user_codes = outliers.checked_codes(error_codes)
+    user_codes = outliers.read_error_codes(error_codes)
     pairs = read_pairs(u, y)
     u_records = [u_record for u_record, _ in pairs]
     y_records = [y_record for _, y_record in pairs]
     inputs, input_columns = _join_without_codes("u", u_records, user_codes, measured=False)
     outputs, output_columns = _join_without_codes("y", y_records, user_codes, measured=True)
     if user_codes is not False:
-        input_spikes, output_spikes = outliers.spikes_in(inputs, outputs)
+        input_spikes, output_spikes = outliers.find_unexplained_spikes(inputs, outputs)
         inputs = mark_missing("u", inputs, input_spikes, "outlier(s)")
         outputs = mark_missing("y", outputs, output_spikes, "outlier(s)")
     _check_outputs_are_not_inputs(inputs, outputs)
@@ -45,11 +45,11 @@ def clean_for_prediction(
     if isinstance(columns.codes, list):
         x = _remove_codes(x, columns.codes)
     if columns.codes is not False:
-        x = mark_missing(name, x, outliers.codes_in(x, measured, usual_range), "error code(s)")
-    distances = outliers.distances_in(x, usual_range)
+        x = mark_missing(name, x, outliers.find_codes(x, measured, usual_range), "error code(s)")
+    distances = outliers.record_distances(x, usual_range)
     if measured and columns.codes is not False:
-        x = mark_missing(name, x, outliers.spikes(x, distances), "outlier(s)")
-    is_far = (distances > outliers.FAR) & ~np.isnan(x)
+        x = mark_missing(name, x, outliers.find_spikes(x, distances), "outlier(s)")
+    is_far = (distances > outliers.FAR_DISTANCE) & ~np.isnan(x)
     for column in np.flatnonzero(is_far.any(axis=0)):
         example = x[is_far[:, column], column][0]
         _checks.warn(
@@ -87,8 +87,9 @@ def _join_without_codes(
     codes = [list(nonzero_codes if switch else user_codes) for switch in is_switch]
     x = _remove_codes(x, codes)
 
-    recognised = outliers.codes_in(x, measured)
-    to_remember = recognised & (abs(x) < outliers.HUGE)  # A huge value is a code in any record.
+    recognised = outliers.find_codes(x, measured)
+    # A huge value is a code in any record.
+    to_remember = recognised & (abs(x) < outliers.HUGE_VALUE)
     for column, column_codes in enumerate(codes):
         column_codes.extend(np.unique(x[to_remember[:, column], column]).tolist())
     return mark_missing(name, x, recognised, "error code(s)"), columns._replace(codes=codes)

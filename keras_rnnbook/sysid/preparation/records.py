@@ -8,7 +8,7 @@ import numpy as np
 from keras_rnnbook import _checks
 from keras_rnnbook._types import ArrayLike
 from keras_rnnbook.data import calendar, frames, steps
-from keras_rnnbook.data.frames import Form, Table
+from keras_rnnbook.data.frames import Table, TableForm
 from keras_rnnbook.data.steps import LEFT_OUT, Spacing
 from keras_rnnbook.data.times import Index
 from keras_rnnbook.sysid.preparation.signals import Pair, count_steps, slices_between
@@ -50,7 +50,7 @@ class Record(NamedTuple):
     @classmethod
     def from_table(cls, table: Table, row_steps: np.ndarray) -> Self:
         """Return the record that has the table's rows at the time steps `row_steps`."""
-        values = steps.placed(table.values, row_steps)
+        values = steps.place_rows(table.values, row_steps)
         if not table.form.rank:  # The placeholder for absent inputs has no gaps.
             values = np.zeros_like(values)
         return cls(table, row_steps, values)
@@ -69,12 +69,12 @@ class Record(NamedTuple):
             return self.table.times.labels
         return self.table.index
 
-    def to_table(self, values: np.ndarray, form: Form) -> Prediction:
+    def to_table(self, values: np.ndarray, form: TableForm) -> Prediction:
         """Turn a result for each time step into a table with the rows that the user gave."""
         has_step = (self.steps != LEFT_OUT)[:, None]
         rows = np.where(has_step, values[self.steps], np.nan)
         times = self.table.times.labels if self.table.times else None
-        return form.table(rows, self.labels, times)
+        return form.make_table(rows, self.labels, times)
 
 
 def is_several(given: Any) -> bool:
@@ -221,7 +221,7 @@ def _is_collection(item: Any) -> bool:
 
 
 def _placeholder_inputs(length: int) -> Record:
-    return Record.from_table(Table(np.zeros((length, 1)), Form(0)), np.arange(length))
+    return Record.from_table(Table(np.zeros((length, 1)), TableForm(0)), np.arange(length))
 
 
 def _time_quality(record: Record) -> int:
@@ -237,11 +237,11 @@ def _check_aligned(u_record: Record, y_record: Record, where: str) -> None:
             f"Expected `u` and `y` of equal length{where}, one row a step. "
             f"Received {len(u_record.steps)} and {len(y_record.steps)} rows."
         )
-    calendar.check_same(f"`u` and `y`{where}", u_record.labels, y_record.labels)
+    calendar.check_same_index(f"`u` and `y`{where}", u_record.labels, y_record.labels)
     u_times = u_record.table.times
     y_times = y_record.table.times
     if u_times and y_times and u_times.unit == y_times.unit != "rows":
-        calendar.check_same(f"`u` and `y`{where}", u_times.labels, y_times.labels)
+        calendar.check_same_index(f"`u` and `y`{where}", u_times.labels, y_times.labels)
 
 
 def _check_has_values(name: str, arrays: list[np.ndarray]) -> None:
@@ -256,7 +256,7 @@ def _check_has_values(name: str, arrays: list[np.ndarray]) -> None:
 
 def _read_one(name: str, given: Any, columns: Columns | None, inputs: bool) -> Record:
     """Read a single recording, and check its shape and that it is finite."""
-    table = frames.read(name, given, columns.names if columns else None, inputs)
+    table = frames.read_table(name, given, columns.names if columns else None, inputs)
     rows, width = table.values.shape
     has_right_shape = width == columns.width if columns else width <= rows
     if not has_right_shape:
@@ -272,4 +272,4 @@ def _read_one(name: str, given: Any, columns: Columns | None, inputs: bool) -> R
             "Replace it by NaN to mark a gap."
         )
     spacing = columns.spacing if columns else None
-    return Record.from_table(table, steps.of_record(name, table.times, table.values, spacing))
+    return Record.from_table(table, steps.record_steps(name, table.times, table.values, spacing))

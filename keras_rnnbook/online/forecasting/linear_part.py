@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from keras_rnnbook.data.outliers import RECURRING
+from keras_rnnbook.data.outliers import RECURRING_COUNT
 from keras_rnnbook.online.component import Component
 from keras_rnnbook.online.forecasting.autoregression import Autoregression
 from keras_rnnbook.online.forecasting.blend import Blend
@@ -39,8 +39,8 @@ class LinearPart(Component):
         self.level, self.low, self.high, self.next = np.full((4, channels), np.nan)
         self.age = np.zeros(channels)  # the steps since each channel's latest reading
         # The latest that the guard left out of each channel.
-        self.outliers = np.full((RECURRING, channels), np.nan)
-        self.outlier_steps = np.zeros((RECURRING, channels), int)
+        self.outliers = np.full((RECURRING_COUNT, channels), np.nan)
+        self.outlier_steps = np.zeros((RECURRING_COUNT, channels), int)
 
     def parts(self) -> Mapping[str, Component]:
         regressions = {"regression/": self.regression, "lags/": self._lags}
