@@ -65,10 +65,9 @@ def test_stack_takes_only_cells(cells):
 
 
 @pytest.mark.parametrize("traced", [False, True])
-@pytest.mark.parametrize("option", ["dropout", "recurrent_dropout"])
-def test_the_stock_layer_draws_one_dropout_mask_for_a_sequence(option, traced):
+def test_the_stock_layer_draws_one_dropout_mask_for_a_sequence(traced):
     stock, ours = (
-        kind(rb.cells.GRUCell(4, seed=1, **{option: 0.5}), return_sequences=True)
+        kind(rb.cells.SRNCell(4, seed=1, dropout=0.5, recurrent_dropout=0.5), return_sequences=True)
         for kind in (keras.layers.RNN, rb.layers.RNN)
     )
     x = normal(3, 5, 2, dtype="float32")

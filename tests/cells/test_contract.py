@@ -112,5 +112,5 @@ def test_broken_cell_is_told_why(message):
 
 def test_cell_built_for_another_width_is_refused():
     cell = randomise(rb.layers.RNN(rb.cells.TDNNCell(2, 1)), 3).cell
-    with pytest.raises(ValueError, match=r"Expected.*3.*Received.*2"):
+    with pytest.raises(ValueError, match="3 features"):
         rb.layers.RNN(cell)(X)

@@ -21,7 +21,9 @@ def oscillate(weights, x):
     return outputs
 
 
-class MixesRows(LeakyCell):
+class MixesBatchElementsAndUnits(LeakyCell):
+    recurrence_kind = "elementwise"
+
     def step(self, weights, projected, state):
         return super().step(weights, projected - tf.reduce_mean(projected, 0), state)
 
@@ -54,8 +56,8 @@ def test_good_cell_passes_and_is_left_alone():
 
 
 @pytest.mark.slow
-def test_cell_that_mixes_rows_is_named():
-    assert "rows" in faults(MixesRows())
+def test_mixing_batch_elements_and_a_false_elementwise_declaration_are_named():
+    assert {"rows", "recurrence"} <= faults(MixesBatchElementsAndUnits())
 
 
 @pytest.mark.slow

@@ -7,9 +7,8 @@ from reference.tools import MASK, assert_close, hide, in_chunks
 
 import keras_rnnbook as rb
 
-pytestmark = pytest.mark.parametrize("name", CAUSAL)
 
-
+@pytest.mark.parametrize("name", CAUSAL)
 def test_passing_the_state_on_equals_the_whole(name):
     layer, state, outputs = shared(name), None, []
     for chunk in np.split(X, [1, 4], axis=1):
@@ -18,6 +17,8 @@ def test_passing_the_state_on_equals_the_whole(name):
     assert_close([np.hstack(outputs), *state], networks.call(layer, X), 1e-12)
 
 
+# `test_random_cases.py` streams the plain loop, the NARX layer and the stack.
+@pytest.mark.parametrize("name", ["lru", "tdnn", "stacked_cell"])
 def test_stream_equals_the_whole_with_and_without_a_mask(name):
     layer, x = shared(name), keras.Input((None, FEATURES), dtype="float64")
     stream = rb.Stream(rb.Model(x, layer(x)))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from reference import networks
-from reference.catalogue import LAYERS, X, random_state, shared
+from reference.catalogue import LAYERS, REPRESENTATIVES, X, random_state, shared
 from reference.tools import MASK, assert_close, hide, normal, randomise
 
 import keras_rnnbook as rb
@@ -26,11 +26,16 @@ def assert_slopes(gradients, variables, function):
         assert_close(slope, (ends[0] - ends[1]) / 2e-6, 1e-6)
 
 
+def padded_case(name):
+    marks = () if name in REPRESENTATIVES else pytest.mark.slow
+    return pytest.param(name, MASK, True, id=f"{name}-padding", marks=marks)
+
+
 @pytest.mark.parametrize(
     ("name", "mask", "training"),
     [
-        *(pytest.param(name, MASK, True, id=f"{name}-padding") for name in LAYERS),
-        *(pytest.param(name, None, False, id=f"{name}-inference") for name in ("gru", "tdnn")),
+        *map(padded_case, LAYERS),
+        *(pytest.param(name, None, False, id=f"{name}-inference") for name in ("srn", "tdnn")),
     ],
 )
 def test_gradients_equal_finite_differences(name, mask, training):
@@ -47,7 +52,7 @@ def test_gradients_equal_finite_differences(name, mask, training):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("name", REPRESENTATIVES)
 def test_gradient_of_a_gradient_penalty_with_padding(name):
     layer, x = shared(name), tf.Variable(hide(X))
 
@@ -63,8 +68,7 @@ def test_gradient_of_a_gradient_penalty_with_padding(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("jit", [False, True])
-@pytest.mark.parametrize("mask", [None, MASK], ids=["whole", "padding"])
+@pytest.mark.parametrize(("jit", "mask"), [(False, MASK), (True, MASK), (True, None)])
 def test_gradient_penalty_in_a_traced_function_equals_the_eager_one(jit, mask):
     layer = shared("lstm")
 
@@ -82,7 +86,7 @@ def test_gradient_penalty_in_a_traced_function_equals_the_eager_one(jit, mask):
 
 @pytest.mark.parametrize("traced", ["nothing", "all", "layer"])
 def test_forward_mode_is_right_or_refused_and_spoils_no_later_gradient(traced):
-    layer, x = randomise(rb.layers.GRU(2, dtype="float64"), X.shape[-1]), tf.Variable(X)
+    layer, x = randomise(rb.layers.SRN(2, dtype="float64"), X.shape[-1]), tf.Variable(X)
     direction = tf.constant(normal(*X.shape))
     call = tf.function(layer) if traced == "layer" else layer
 

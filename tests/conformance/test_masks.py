@@ -8,14 +8,16 @@ from reference.tools import MASK, assert_close, hide
 
 import keras_rnnbook as rb
 
-pytestmark = pytest.mark.parametrize("name", LAYERS)
+every_layer = pytest.mark.parametrize("name", LAYERS)
 
 
+@every_layer
 def test_padding_that_holds_nan_is_skipped(name):
     layer = shared(name)
     assert_close(layer(hide(X), mask=MASK), networks.call(layer, X, MASK), 1e-12)
 
 
+@every_layer
 def test_attached_mask_holds_with_initial_state(name):
     layer = shared(name)
     state = random_state(layer)
@@ -23,6 +25,7 @@ def test_attached_mask_holds_with_initial_state(name):
     assert_close(actual, networks.call(layer, X, MASK, state), 1e-12)
 
 
+@every_layer
 @pytest.mark.parametrize("steps", [1, 7])
 def test_batch_of_nothing_but_padding_keeps_its_state(name, steps):
     layer = shared(name)
@@ -31,6 +34,7 @@ def test_batch_of_nothing_but_padding_keeps_its_state(name, steps):
     assert_close([y, *after], [np.zeros(y.shape), *state], 0)
 
 
+@pytest.mark.parametrize("name", ["lru", "tdnn", "stacked", "bidirectional_of_stack"])
 def test_last_output_read_backwards_skips_padding(name):
     layer = make(name, return_sequences=False, go_backwards=True)
     state = random_state(layer)

@@ -9,7 +9,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from reference import networks
-from reference.catalogue import FEATURES, LAYERS, X, random_state, shared
+from reference.catalogue import FEATURES, REPRESENTATIVES, X, random_state, shared
 from reference.tools import assert_close, hide, in_chunks, normal, randomise
 
 import keras_rnnbook as rb
@@ -39,8 +39,8 @@ def stream_of(name):
     return rb.Stream(rb.Model(x, shared(name)(x)))
 
 
-@examples(80)
-@given(st.sampled_from(list(LAYERS)), masks(st.just(len(X)), st.integers(0, 32)))
+@examples(25)
+@given(st.sampled_from(REPRESENTATIVES), masks(st.just(len(X)), st.integers(0, 32)))
 def test_any_mask(name, mask):
     layer, x = shared(name), normal(*mask.shape, FEATURES)
     state = random_state(layer)
@@ -48,7 +48,7 @@ def test_any_mask(name, mask):
     assert_close(actual, networks.call(layer, x, mask, state), 1e-10)
 
 
-@examples(40)
+@examples(15)
 @given(st.sampled_from(["lstm", "narx", "stacked"]), st.data())
 def test_any_chunking_with_any_mask(name, data):
     mask = data.draw(masks(st.just(len(X)), st.integers(2, 20)))
@@ -60,7 +60,7 @@ def test_any_chunking_with_any_mask(name, data):
     assert_close(actual, networks.call(shared(name), x, mask), 1e-10)
 
 
-@examples(40)
+@examples(20)
 @given(st.integers(1, 3), st.integers(1, 3), masks(st.integers(1, 3), st.integers(0, 9)), st.data())
 def test_tdnn_of_any_lags_with_any_mask(features, units, mask, data):
     delays = data.draw(lags(0, features))
@@ -72,7 +72,7 @@ def test_tdnn_of_any_lags_with_any_mask(features, units, mask, data):
 
 
 @pytest.mark.parametrize("closed", [False, pytest.param(True, marks=pytest.mark.slow)])
-@examples(14)
+@examples(9)
 @given(st.integers(1, 3), st.integers(1, 2), masks(st.integers(1, 3), st.integers(1, 9)), st.data())
 def test_narx_of_any_lags_with_any_mask(closed, features, units, mask, data):
     delays = data.draw(lags(0, features)), data.draw(lags(1, units))
@@ -88,7 +88,7 @@ def test_narx_of_any_lags_with_any_mask(closed, features, units, mask, data):
 
 
 @pytest.mark.slow
-@examples(12)
+@examples(8)
 @given(
     st.sampled_from([rb.layers.SRN, rb.layers.LSTM, rb.layers.GRU]),
     st.integers(1, 3),

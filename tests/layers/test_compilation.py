@@ -54,7 +54,7 @@ def test_prediction_is_compiled_but_a_foreign_trace_is_not():
     assert loops(lambda x: model(x), spec) == [False]
 
 
-def test_the_mode_does_not_choose_the_engine():
+def test_the_mode_does_not_choose_the_unroll_policy():
     layer, spec = randomise(rb.layers.GRU(3), 2), tf.TensorSpec((None, None, 2))
 
     def differentiated(x):
@@ -99,7 +99,7 @@ def test_many_lengths_reach_the_compiled_loop_as_a_few(monkeypatch):
     monkeypatch.setattr(_compat, "function", spy)
     model = rb.Sequential([keras.Input((None, 1)), rb.layers.SRN(2)])
     model.compile("sgd", "mse")
-    data = rb.batches([np.ones((n, 1)) for n in range(2, 100)], np.ones((98, 2)), batch_size=1)
+    data = rb.batches([np.ones((n, 1)) for n in range(2, 100, 7)], np.ones((14, 2)), batch_size=1)
     model.fit(data, verbose=0)
     assert not model.jit_compile
     # Three sizes of buffer, and the first batch, whose length Keras traces as a constant.

@@ -65,7 +65,8 @@ def test_seed_repeats_the_draws():
     assert (a != c).any()
 
 
-@pytest.mark.parametrize("kind", [rb.layers.LSTM, rb.layers.GRU])
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize("kind", [rb.layers.GRU, rb.layers.LSTM])
 def test_gradient_under_dropout_equals_finite_differences(kind):
     layer = randomise(kind(3, dropout=0.3, recurrent_dropout=0.3, seed=1, dtype="float64"), 2)
     seed, x = layer.cell.seed_generator.state, normal(4, 5, 2)

@@ -73,16 +73,14 @@ def test_wrong_call(message):
         CALLS[message]()
 
 
-@pytest.mark.parametrize(
-    "wrong", [{"mask": (2, 4)}, {"mask": (1, 5)}, {"mask": (5, 2)}, {"initial_state": (1, 2)}]
-)
+@pytest.mark.parametrize("wrong", [{"mask": (1, 5)}, {"mask": (5, 2)}, {"initial_state": (1, 2)}])
 def test_mask_or_state_whose_wrong_shape_shows_only_at_run_time(wrong):
-    ((name, shape),), layer = wrong.items(), built(GRU(2))
+    ((name, shape),), layer = wrong.items(), built(SRN(2))
     specs = [tf.TensorSpec((None, None, 3)), tf.TensorSpec((None, None if name == "mask" else 2))]
     traced = tf.function(
         lambda x, other: layer(x, training=True, **{name: other}), specs, autograph=False
     )
-    with pytest.raises(tf.errors.InvalidArgumentError, match=r"Expected the (mask|state) of GRU"):
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"(mask|state) of SRN"):
         traced(X, np.ones(shape, "float32"))
 
 

@@ -1,4 +1,4 @@
-"""The loop takes other forms on a GPU, on several cores, for one row and for large weights."""
+"""The loop takes other forms on a GPU, on several cores, at batch size 1, for large weights."""
 
 import keras
 import numpy as np
@@ -9,7 +9,7 @@ from reference.tools import assert_close, hide, normal, randomise
 import keras_rnnbook as rb
 from keras_rnnbook import _compat
 from keras_rnnbook.engines import loop_passes, sharding, use_policy
-from keras_rnnbook.engines.policy import PLAIN
+from keras_rnnbook.engines.policy import COMPILED, PLAIN
 from keras_rnnbook.ops import device
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -39,7 +39,7 @@ def derivatives(layer, x, mask=None, spec=None):
 )
 def test_the_form_for_a_gpu_gives_the_gradients_of_stock_keras(monkeypatch, steps, masked, known):
     options = {"return_sequences": True, "return_state": True}
-    ours, stock = (randomise(s.LSTM(3, **options), 2) for s in (L, keras.layers))
+    ours, stock = (randomise(kind(3, **options), 2) for kind in (L.SRN, keras.layers.SimpleRNN))
     x = normal(4, steps, 2)
     mask = tf.constant(normal(4, steps) > -0.3) if masked else None
     expected = derivatives(stock, x, mask)
@@ -56,7 +56,7 @@ def test_fit_learns_the_same_in_the_form_for_a_gpu(monkeypatch, gradient):
     x[1][5:9] = np.nan
 
     def fitted():
-        layers = [L.MaskNaN(), L.GRU(2, return_sequences=True), L.LSTM(3, return_sequences=True)]
+        layers = [L.MaskNaN(), L.LSTM(2, return_sequences=True)]
         model = randomise(rb.Sequential([keras.Input((None, 2)), *layers, keras.layers.Dense(1)]))
         model.compile(keras.optimizers.SGD(0.5), "mse", gradient=gradient)
         history = model.fit(rb.batches(x, y, 2, shuffle=False), verbose=0)
@@ -67,12 +67,13 @@ def test_fit_learns_the_same_in_the_form_for_a_gpu(monkeypatch, gradient):
     assert_close(fitted(), expected, 1e-9)
 
 
-@pytest.mark.parametrize(("rows", "cores"), [(16, 2), (25, 3)])
-def test_a_batch_shared_among_cores_gives_what_it_gives_whole(monkeypatch, rows, cores):
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize(("batch_size", "cores"), [(17, 2), (24, 3)])
+def test_a_batch_shared_among_cores_gives_what_it_gives_whole(monkeypatch, batch_size, cores):
     options = {"dropout": 0.3, "recurrent_dropout": 0.3, "seed": 1}
-    layer = randomise(L.GRU(4, return_sequences=True, return_state=True, **options), 2)
-    mask = normal(rows, 6) > -0.5
-    x, counts, share = normal(rows, 6, 2), [], sharding.sharded_unroll
+    layer = randomise(L.SRN(4, return_sequences=True, return_state=True, **options), 2)
+    mask = normal(batch_size, 6) > -0.5
+    x, counts, share = normal(batch_size, 6, 2), [], sharding.sharded_unroll
     expected = derivatives(layer, hide(x, mask), tf.constant(mask))
 
     def noted(inputs, **given):
@@ -97,7 +98,7 @@ class CentredCell(keras.layers.SimpleRNNCell):
 
 
 @pytest.mark.parametrize("cell", [lambda: CentredCell(3), lambda: rb.cells.SRNCell(3, centred)])
-def test_a_batch_stays_whole_where_a_users_code_may_mix_its_rows(monkeypatch, cell):
+def test_a_batch_stays_whole_where_a_users_code_may_mix_its_elements(monkeypatch, cell):
     layer, x = randomise(L.RNN(cell()), 2), normal(16, 4, 2)
     expected = derivatives(layer, x)
     monkeypatch.setattr(device, "count_cores", lambda: 2)
@@ -105,23 +106,38 @@ def test_a_batch_stays_whole_where_a_users_code_may_mix_its_rows(monkeypatch, ce
     assert_close(derivatives(layer, x), expected, 1e-12)
 
 
+@pytest.fixture
+def fused_loops(monkeypatch):
+    """A list that gains an entry for each loop that is traced as one kernel."""
+    calls, fuse = [], _compat.as_one_kernel
+    monkeypatch.setattr(_compat, "as_one_kernel", lambda body: calls.append(body) or fuse(body))
+    return calls
+
+
+@pytest.mark.parametrize("layer", [lambda: L.SRN(512), lambda: L.SRN(3, "sparsemax")])
+def test_large_weights_and_unknown_activations_are_not_fused(fused_loops, layer):
+    layer = randomise(layer(), 2)
+    with use_policy(COMPILED):
+        traced = tf.function(layer, autograph=False)
+        traced.get_concrete_function(tf.TensorSpec((1, 6, 2), tf.float64))
+    assert not fused_loops
+
+
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
-    ("layer", "fused"),
+    "layer",
     [
-        (lambda: L.LSTM(255, layer_norm=True, return_sequences=True), True),
-        (lambda: L.NARX(1, 150, 500, (200,)), True),
-        (lambda: L.SRN(512), False),
-        (lambda: L.SRN(3, "sparsemax"), False),
+        lambda: L.NARX(1, 150, 500, (200,)),
+        lambda: L.LSTM(255, layer_norm=True, return_sequences=True),
     ],
 )
-def test_one_row_in_one_kernel_gives_what_the_plain_loop_gives(monkeypatch, layer, fused):
+def test_batch_size_one_in_one_kernel_gives_what_the_plain_loop_gives(fused_loops, layer):
     layer, x = randomise(layer(), 2, scale=0.05), normal(1, 6, 2)
-    mask, calls, fuse = tf.constant([[1, 0, 1, 1, 1, 0]]) > 0, [], _compat.as_one_kernel
-    monkeypatch.setattr(_compat, "as_one_kernel", lambda body: calls.append(body) or fuse(body))
+    mask = tf.constant([[1, 0, 1, 1, 1, 0]]) > 0
     with use_policy(PLAIN):
         expected = derivatives(layer, x, mask)
     assert_close(derivatives(layer, x, mask), expected, 1e-9)
-    assert len(calls) == 2 * fused
+    assert len(fused_loops) == 2
 
 
 @pytest.mark.slow_after(1)

@@ -69,6 +69,7 @@ def stack():
     return [Plain(), Peeking(), layers.LSTMCell(2), layers.SimpleRNNCell(2, recurrent_dropout=0.5)]
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize("make", [Peeking, Primed, stack])
 def test_outputs_states_and_gradients_are_the_stock_layers(make):
     cell, x, found = make(), tf.constant(normal(5, 7, 2, dtype="float32")), []
@@ -82,7 +83,7 @@ def test_outputs_states_and_gradients_are_the_stock_layers(make):
     assert_close(*found)
 
 
-@pytest.mark.slow_after(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [Peeking, Primed])
 def test_a_converted_cell_streams_and_exports(make, tmp_path):
     stock, x = stock_model(make()), normal(5, 7, 2, dtype="float32")
@@ -128,6 +129,7 @@ def test_dropout_within_a_cell_trains_as_in_keras_and_by_whole_sequences_only():
         model.compile("sgd", "mse", gradient="rtrl")
 
 
+@pytest.mark.slow
 def test_a_cell_without_kwargs_around_a_stock_one_trains_window_by_window():
     class Wrapper(keras.Layer):
         def __init__(self, units):

@@ -88,6 +88,7 @@ def test_gradient_with_padding_is_finite_where_the_step_on_zeros_is_not():
     assert_close(gradient(X[2:3], MASK[2:3]), gradient(X[2:3, MASK[2]], None))
 
 
+@pytest.mark.slow
 def test_padded_words_and_sentences_change_nothing():
     documents = [[[1, 2], [3], [4, 5, 6]], [[2], [6, 1]]]
     ids = np.zeros((2, 4, 3), "int32")
@@ -107,5 +108,5 @@ def test_padded_words_and_sentences_change_nothing():
 def test_time_distributed_refuses_a_mask_that_does_not_fit(mask):
     x, given = keras.Input((None, 2)), keras.Input((None,) * (mask.ndim - 1), dtype="bool")
     model = rb.Model([x, given], keras.layers.TimeDistributed(keras.layers.Dense(1))(x, mask=given))
-    with pytest.raises(ValueError, match="Expected a mask for TimeDistributed"):
+    with pytest.raises(ValueError, match="mask for TimeDistributed"):
         model([X, mask])

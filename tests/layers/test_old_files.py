@@ -36,9 +36,10 @@ def saved_as_by_keras_2(layer, path, time_major):
 
 @pytest.mark.parametrize("name", STOCK)
 def test_a_batch_major_layer_loads(name, tmp_path):
-    stock, x = saved_as_by_keras_2(STOCK[name](), tmp_path / "m.h5", False), normal(2, 4, 3)
+    stock, x = saved_as_by_keras_2(STOCK[name](), tmp_path / "m.h5", False), normal(2, 1, 3)
     loaded = keras.saving.load_model(tmp_path / "m.h5", OURS)
     assert type(loaded.layers[0]) is OURS[name]
+    assert_close(loaded.get_weights(), stock.get_weights(), 0)
     assert_close(loaded(x), stock(x))
 
 

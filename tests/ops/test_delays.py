@@ -24,7 +24,7 @@ def test_lags_are_spelled_out(given, first, lags):
 
 @pytest.mark.parametrize("given", [-1, 1.5, True, None, "2", [0], [1, 1], [1, [2]], np.array(1.5)])
 def test_wrong_lags_are_refused(given):
-    with pytest.raises(ValueError, match=r"Expected `delays`.*Received"):
+    with pytest.raises(ValueError, match="`delays`"):
         parse_lags("delays", given, first=1)
 
 

@@ -29,7 +29,7 @@ def test_pack_moves_the_masks_valid_steps_to_the_front():
         assert_close(first[row], X[row, valid.argmax()], 0)
 
 
-def test_recall_holds_the_last_output_across_masked_steps():
+def test_output_after_holds_the_last_output_across_masked_steps():
     held, expected = normal(5, 2), np.empty_like(X)
     actual = masks.output_after(
         masks.pack(tf.constant(X), VALID), held, masks.cumulative_lengths(VALID)

@@ -9,11 +9,11 @@ from keras_rnnbook.ops.scan import scan
 
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize("xla", [False, True])
-def test_scan_visits_only_the_first_rows(reverse, xla):
+def test_scan_visits_only_the_first_items(reverse, xla):
     @tf.function(jit_compile=xla)
     def sums(x, length):
-        def body(total, row):
-            return total + row, [total + row]
+        def body(total, item):
+            return total + item, [total + item]
 
         return scan(body, tf.zeros(2, x.dtype), x, [x.dtype], length=length, reverse=reverse)
 

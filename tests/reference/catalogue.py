@@ -53,6 +53,11 @@ LAYERS = CAUSAL | {
     ),
 }
 
+# One layer for each path through the unroll functions. A property of that shared code, and not of
+# a cell's equations, needs only these: a plain loop, a read-out after the loop, a delay line in
+# the loop, a user's code, and a convolution within both wrappers.
+REPRESENTATIVES = ["lstm", "lru", "narx", "user_cell", "bidirectional_of_stack"]
+
 
 def make(name, dtype="float64", return_sequences=True, return_state=True, **flags):
     """A built layer, whose random weights do not depend on the dtype or the flags."""
