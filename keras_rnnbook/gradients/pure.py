@@ -73,7 +73,7 @@ class PureModel(CausalModel):
         allow_batch_statistics: bool = False,
         substitution: Substitution | None = None,
     ) -> None:
-        # The base class calls `_probe`, which uses these four.
+        # The base class calls `_verify`, which uses these four.
         self.training = training
         self._allow_batch_statistics = allow_batch_statistics
         self.moving_statistics: list[keras.Variable] = []
@@ -249,7 +249,7 @@ class PureModel(CausalModel):
         outputs = [tensors[signal] for signal in self.graph.outputs]
         return ChunkResult(outputs, state, tensors, hops_seen)
 
-    def _probe(self, model: keras.Model) -> None:
+    def _verify(self, model: keras.Model) -> None:
         """Check that each call can be trained, and compare this model with Keras's in each mode."""
         for rule in self.rules:
             if not (isinstance(rule.operation, keras.Layer) and rule.training(self.training)):
@@ -262,9 +262,9 @@ class PureModel(CausalModel):
                 self._add_moving_statistics(rule.operation)
             else:
                 requirements.check_replayable(rule, self.purpose)
-        self._random_calls(model, training=False)
+        self._verify_in_mode(model, training=False)
         if self.training:
-            self.random_rules = self._random_calls(model, training=True)
+            self.random_rules = self._verify_in_mode(model, training=True)
 
     def _add_moving_statistics(self, layer: keras.Layer) -> None:
         known = set(map(id, self.moving_statistics))  # A shared layer has several calls.

@@ -7,7 +7,8 @@ A model becomes a stream in these stages:
 2. `rules/table.py` gives each call a streaming rule, or refuses it. The rule says what state the
    call has, how it runs on a chunk, and when its output steps fall (`timing.py`).
 3. `causal.py` joins the rules into a `CausalModel`, `(batch, state) -> (outputs, next state)`, and
-   has them verified against the model's own `call`.
+   has them verified against the model's own `call` (`probe.py`). `causality.py` checks that no
+   call reads the future through its inputs.
 4. `step.py` wraps that as a `StepFunction`, which `stream.py` and the exporters run.
 
 `reading.py` checks what users pass in, and turns it into a `Batch` (`batch.py`). `masking/` is how

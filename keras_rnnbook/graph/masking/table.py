@@ -3,7 +3,7 @@
 A call without an entry here still works: `UnknownCallRule` finds a strategy for it by running it.
 An entry saves that search, and can be faster than any strategy. To add one, write a function from
 the `Call` to a `MaskRule`, and enter it in `_RULE_FACTORIES`. These rules are not verified at run
-time, so also add a case to `tests/graph/test_masked_models.py`.
+time, so also add a case to the parts in `tests/reference/padded.py`.
 """
 
 from collections.abc import Callable

@@ -8,8 +8,8 @@ To make one more of Keras's stock layers or operations stream:
    The function returns None for settings that cannot stream. Often an existing rule serves:
    `WindowRule` for outputs that read a fixed span of past steps, and `ReductionRule` for a mean, a
    sum or an extreme over time. Any other memory needs a subclass of `StreamRule`, with
-   `stream_state` and `stream_call`.
-3. Add a model with the layer to the cases in `tests/graph/test_rates.py`.
+   `stream_state` and `stream_call`. No rule can give more time steps than it reads.
+3. Add a case with the layer, its hop and its latency to `FRONTS` in `tests/reference/fronts.py`.
 
 A layer of your own needs no entry here: see `graph/__init__.py`. A class name only says which rule
 to try. `CausalModel` verifies every rule against the layer's own `call` before it is used, so a
