@@ -15,12 +15,14 @@ from reference.padded import (
     Centring,
     assert_padding_changes_nothing,
     model_of,
+    read_out,
     valid_rows,
     without_masker,
 )
 from reference.tools import assert_close, hide, normal, randomise, streamed
 
 import keras_rnnbook as rb
+from keras_rnnbook.engines import StaticUnrollPolicy, use_policy
 
 R, PARTS = rb.layers, KEEPING | RESIZING | SUMMARIES
 X = normal(*MASK.shape, 3, dtype="float32")
@@ -35,13 +37,13 @@ class Recogniser(rb.Model):
     def __init__(self, middle):
         super().__init__()
         self.masker, self.middle = R.MaskNaN(), middle
-        self.conv, self.gru = K.Conv1D(4, 3, strides=2, padding="same"), R.GRU(3, **SEQ)
+        self.conv, self.top = K.Conv1D(4, 3, strides=2, padding="same"), read_out()
 
     def call(self, x):
-        return self.gru(self.middle(self.conv(self.masker(x))))
+        return self.top(self.middle(self.conv(self.masker(x))))
 
     def alone(self, x):
-        return self.gru(self.middle(self.conv(x)))
+        return self.top(self.middle(self.conv(x)))
 
 
 @pytest.mark.parametrize("middle", [ops.tanh, lambda h: h - tf.reduce_mean(h, 1, keepdims=True)])
@@ -83,14 +85,14 @@ def test_a_layer_that_makes_its_own_mask():
             return ops.not_equal(ids, 0)
 
     ids = keras.Input((None,), dtype="int32")
-    model = randomise(rb.Model(ids, R.GRU(2)(K.Conv1D(3, 2)(Tokens()(ids)))))
+    model = randomise(rb.Model(ids, read_out()(K.Conv1D(3, 2)(Tokens()(ids)))))
     assert_padding_changes_nothing(model, x=IDS, padded=IDS * MASK)
 
 
 def test_an_unmasked_input_takes_the_mask_of_the_one_that_it_joins():
     ids, extra = keras.Input((None,), dtype="int32"), keras.Input((None, 3))
     parts = [K.Embedding(7, 3, mask_zero=True)(ids), K.Conv1D(2, 3, padding="same")(extra)]
-    model = randomise(rb.Model([ids, extra], R.GRU(2)(K.Concatenate()(parts))))
+    model = randomise(rb.Model([ids, extra], read_out()(K.Concatenate()(parts))))
     stock = keras.Model(model.inputs, model.outputs[0])
     assert_padding_changes_nothing(model, stock, [IDS, X], [IDS * MASK, hide(X, MASK)])
 
@@ -98,18 +100,20 @@ def test_an_unmasked_input_takes_the_mask_of_the_one_that_it_joins():
 @pytest.mark.parametrize("front", ["dense", "centred stride", "own frames", "gru"])
 def test_a_masker_after_the_front_end(front):
     x = keras.Input((None, 3))
-    model = rb.Model(x, R.GRU(2)(R.MaskNaN()(PARTS[front](x))))
+    model = rb.Model(x, read_out()(R.MaskNaN()(PARTS[front](x))))
     assert_padding_changes_nothing(randomise(model))
 
 
 def test_a_masker_after_a_layer_that_fills_gaps_finds_none():
     x = keras.Input((None, 3))
-    model = rb.Model(x, R.GRU(2)(R.MaskNaN()(K.Conv1D(2, 2)(ops.nan_to_num(x)))))
+    model = rb.Model(x, read_out()(R.MaskNaN()(K.Conv1D(2, 2)(ops.nan_to_num(x)))))
     assert_close(randomise(model)(hide(X, MASK)), model(X * MASK[..., None]))
 
 
 def test_a_mask_that_is_passed_to_the_call():
-    model = randomise(rb.Sequential([keras.Input((None, 3)), K.Conv1D(2, 3, strides=2), R.GRU(2)]))
+    model = randomise(
+        rb.Sequential([keras.Input((None, 3)), K.Conv1D(2, 3, strides=2), read_out()])
+    )
     assert_padding_changes_nothing(model, run=lambda x: model(x, mask=MASK))
 
 
@@ -155,31 +159,39 @@ def change_by_a_step(model, x, y, **options):
     return [np.float32(loss), *change]
 
 
+@pytest.fixture(scope="module")
+def padded_fit():
+    """A model, a padded batch, and the sum of the steps that its sequences give alone."""
+    names = "causal convolution", "causal stride", "logarithm", "gru"
+    model, mask = model_of(*map(PARTS.get, names)), PAIRS.copy()
+    mask[0, 9] = False
+    x, y = X[:3, :14], normal(3, 7, 4, dtype="float32")
+    stock = without_masker(model)
+    with use_policy(StaticUnrollPolicy()):
+        steps = [
+            change_by_a_step(stock, x[i, valid][None], y[i, valid[::2]][None], run_eagerly=True)
+            for i, valid in enumerate(mask)
+        ]
+    return model, hide(x, mask), y, [sum(parts) for parts in zip(*steps, strict=True)]
+
+
 @pytest.mark.slow_after(2)
 @pytest.mark.parametrize(
     "options",
     [{}, {"gradient": rb.BPTT(truncate=14)}, {"jit_compile": True}, {"gradient": "rtrl"}],
     ids=str,
 )
-def test_fit_on_a_padded_batch_is_fit_on_its_rows(options):
-    names = "causal convolution", "causal stride", "logarithm", "gru"
-    model, mask = model_of(*map(PARTS.get, names)), PAIRS.copy()
-    mask[0, 9] = False
-    x, y = X[:3, :14], normal(3, 7, 4, dtype="float32")
-    stock = without_masker(model)
-    rows = [
-        change_by_a_step(stock, x[i, own][None], y[i, own[::2]][None], run_eagerly=True)
-        for i, own in enumerate(mask)
-    ]
-    expected = [sum(parts) for parts in zip(*rows, strict=True)]
-    assert_close(change_by_a_step(model, hide(x, mask), y, **options), expected, 1e-3)
+def test_fit_on_a_padded_batch_is_fit_on_its_sequences(options, padded_fit):
+    model, x, y, expected = padded_fit
+    assert_close(change_by_a_step(model, x, y, **options), expected, 1e-3)
 
 
 @pytest.mark.parametrize(
     "name", ["keras.ops", "logarithm", "sum of branches", "causal convolution", "time distributed"]
 )
 def test_a_stream_gives_the_whole_call_also_at_masked_steps(name):
-    model = model_of(PARTS[name], PARTS["gru"], PARTS[name])
+    middle = PARTS["gru"] if name == "logarithm" else R.TDNN(4, 1)
+    model = model_of(PARTS[name], middle, PARTS[name])
     assert_close(streamed(rb.Stream(model), hide(X, MASK), [1, 6, 7]), model(hide(X, MASK)))
 
 
@@ -201,7 +213,7 @@ def test_a_strided_stream_skips_whole_hops_and_refuses_a_split_one():
 
 
 def test_infinity_as_the_padding_value():
-    model = rb.Sequential([keras.Input((None, 3)), K.Masking(np.inf), R.GRU(2, **SEQ)])
+    model = rb.Sequential([keras.Input((None, 3)), K.Masking(np.inf), read_out()])
     x = np.where(MASK[..., None], X, np.inf)
     assert_close(streamed(rb.Stream(randomise(model)), x, [3]), model(x))
 
@@ -215,8 +227,7 @@ def test_a_padding_value_that_half_precision_would_round():
 
 
 @pytest.mark.parametrize("way", ["call", "xla", "rtrl", "stream"])
-@pytest.mark.parametrize("wrong", [-1, 7])
-def test_an_unknown_id_in_a_column(way, wrong):
+def test_an_unknown_id_in_a_column(way):
     x = keras.Input((None, 2))
     model = rb.Model(
         x, R.SRN(2, **SEQ)(K.Concatenate()([K.Embedding(7, 3)(x[..., 0]), x[..., 1:]]))
@@ -225,8 +236,9 @@ def test_an_unknown_id_in_a_column(way, wrong):
         "sgd", "mse", jit_compile=way == "xla", gradient="rtrl" if way == "rtrl" else "bptt"
     )
     run = {"call": model, "stream": rb.Stream(model)}.get(way, lambda x: model.train_on_batch(x, x))
-    with pytest.raises((ValueError, tf.errors.InvalidArgumentError), match=r"lie in \[0, 7\)"):
-        run(np.float32([[[1, 0.5], [wrong, 0.5]]]))
+    for wrong in -1, 7:
+        with pytest.raises((ValueError, tf.errors.InvalidArgumentError), match=r"\[0, 7\)"):
+            run(np.float32([[[1, 0.5], [wrong, 0.5]]]))
 
 
 def test_the_layers_of_a_stock_model_are_left_as_they_are():
@@ -290,7 +302,11 @@ def test_words_within_sentences():
     layers = K.Embedding(7, 3, mask_zero=True), K.Conv1D(2, 2), K.GlobalMaxPooling1D()
     encoder = keras.Sequential([keras.Input((None,), dtype="int32"), *layers])
     documents = keras.Input((None, None), dtype="int32")
-    model = randomise(rb.Sequential([documents, K.TimeDistributed(encoder), top := R.GRU(2)]))
+    model = randomise(
+        rb.Sequential(
+            [documents, K.TimeDistributed(encoder), top := R.TDNN(2, 5, return_sequences=False)]
+        )
+    )
     sentences = np.stack([encoder(row[own][None])[0] for row, own in zip(IDS, MASK, strict=True)])
     padded = np.insert(IDS * MASK, [0, 2, 5], 0, axis=0)[None]
     assert_close([model(padded), model.predict(padded, verbose=0)], [top(sentences[None])] * 2)
@@ -320,7 +336,7 @@ def test_masks_that_no_stock_masker_makes():
 
     for first in Scaled(7, 3, mask_zero=True), Undeclared():
         ids = keras.Input((None,), dtype="int32")
-        model = randomise(rb.Model(ids, R.GRU(2)(K.Conv1D(3, 2)(first(ids)))))
+        model = randomise(rb.Model(ids, read_out()(K.Conv1D(3, 2)(first(ids)))))
         assert_padding_changes_nothing(model, x=IDS, padded=IDS * MASK)
 
 

@@ -9,12 +9,12 @@ from keras import layers as K
 from keras import ops
 from reference.padded import (
     MASK,
-    SEQ,
     WIDTH,
     Centring,
     Gated,
     assert_padding_changes_nothing,
     model_of,
+    read_out,
 )
 from reference.tools import assert_close, hide, normal, randomise
 
@@ -51,7 +51,7 @@ def stock(model):
 
 def on_ids(front):
     ids = keras.Input((None,), dtype="int32", name="ids")
-    return randomise(rb.Model(ids, R.GRU(2)(K.Embedding(7, 3, mask_zero=True)(front(ids)))))
+    return randomise(rb.Model(ids, read_out()(K.Embedding(7, 3, mask_zero=True)(front(ids)))))
 
 
 @pytest.mark.parametrize("name", SLICES)
@@ -61,7 +61,8 @@ def test_a_slice_before_the_masker(name):
 
 
 def test_a_slice_before_the_masker_exports(tmp_path):
-    model = on_ids(SLICES["all but the last"])
+    sequences = on_ids(SLICES["all but the last"])
+    model = rb.Model(sequences.input, K.GlobalAveragePooling1D()(sequences.output))
     session = onnxruntime.InferenceSession(rb.export.to_onnx(model, tmp_path / "m.onnx").path)
     alone = [stock(model)(row[own][None])[0] for row, own in zip(IDS, MASK, strict=True)]
     assert_close(session.run(None, {"ids": IDS * MASK})[0], np.stack(alone), 1e-4)
@@ -69,14 +70,14 @@ def test_a_slice_before_the_masker_exports(tmp_path):
 
 def test_equal_steps_are_no_padding_before_their_difference():
     x = keras.Input((None, 3))
-    model = randomise(rb.Model(x, R.GRU(2)(K.Masking()(x[:, 1:] - x[:, :-1]))))
+    model = randomise(rb.Model(x, read_out()(K.Masking()(x[:, 1:] - x[:, :-1]))))
     repeated = np.repeat(X, 2, axis=1)
     assert_close(model(repeated), stock(model)(repeated))
 
 
 def test_a_summary_before_the_masker():
     x = keras.Input((None, 3))
-    model = randomise(rb.Model(x, R.GRU(2)(R.MaskNaN()(x - ops.mean(x, 1, keepdims=True)))))
+    model = randomise(rb.Model(x, read_out()(R.MaskNaN()(x - ops.mean(x, 1, keepdims=True)))))
     assert_padding_changes_nothing(model, stock(model))
 
 
@@ -105,7 +106,7 @@ def test_work_along_attention_scores_is_refused():
 
 def on_words(sentence):
     ids = keras.Input((None, None), dtype="int32")
-    embedding, top = K.Embedding(7, 3, mask_zero=True), R.GRU(2)
+    embedding, top = K.Embedding(7, 3, mask_zero=True), R.TDNN(2, 5, return_sequences=False)
     return randomise(rb.Model(ids, top(sentence(embedding(ids))))), embedding, top
 
 
@@ -157,7 +158,7 @@ class Residual(K.Layer):
     "middle", [lambda: K.Conv1D(2, 3), lambda: keras.Sequential([K.Conv1D(2, 3)]), Residual]
 )
 def test_a_model_without_an_input_takes_other_sizes_than_its_first(middle):
-    layers = [middle(), R.GRU(2, **SEQ)]
+    layers = [middle(), read_out()]
     model = rb.Sequential([R.MaskNaN(), *layers])
     model(X[:1, :5])
     assert_padding_changes_nothing(randomise(model), lambda x: layers[1](layers[0](x)))
@@ -165,7 +166,8 @@ def test_a_model_without_an_input_takes_other_sizes_than_its_first(middle):
 
 def test_such_a_model_trains_and_loads_as_one_with_an_input(tmp_path):
     def trained(*start):
-        layers = K.Conv1D(2, 3, activity_regularizer="l2"), K.BatchNormalization(), R.GRU(2)
+        convolution = K.Conv1D(2, 3, activity_regularizer="l2")
+        layers = convolution, K.BatchNormalization(), read_out(), K.GlobalAveragePooling1D()
         model = rb.Sequential([*start, R.MaskNaN(), *layers])
         model(X[:1, :5])
         randomise(model).compile("sgd", "mse")

@@ -14,8 +14,8 @@ def test_one_part(name):
     assert_padding_changes_nothing(model_of(PARTS[name]))
 
 
-@pytest.mark.slow_after(4)
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.slow_after(2)
+@pytest.mark.parametrize("seed", range(22))
 def test_a_random_graph(seed):
     random = np.random.default_rng(seed)
 

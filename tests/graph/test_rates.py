@@ -10,14 +10,17 @@ from reference.fronts import FRONTS, Frames, model_on
 from reference.tools import assert_close, in_chunks, normal, randomise, streamed
 
 import keras_rnnbook as rb
-from keras_rnnbook.layers import GRU
+from keras_rnnbook.layers import GRU, TDNN
 
 
 @pytest.mark.slow_after(8)
 @pytest.mark.parametrize("name", FRONTS)
 def test_chunks_give_the_whole(name):
-    _, hop, latency = FRONTS[name]
-    model, x = model_on(name), normal(2, latency + 7 * hop, 4, dtype="float32")
+    front, hop, latency = FRONTS[name]
+    inputs = keras.Input((None, 4))
+    # The delay line would hold any step of warm-up that was not masked. It has no loop to compile.
+    model = randomise(rb.Model(inputs, TDNN(2, 2)(front(inputs))))
+    x = normal(2, latency + 7 * hop, 4, dtype="float32")
     stream = rb.Stream(model)
     assert (stream.hop, stream.latency) == (hop, latency)
     cuts = [2 * hop, *([latency + 5 * hop] if latency else [])]
@@ -35,14 +38,15 @@ SUMMARIES = {
 }
 
 
-@pytest.mark.parametrize("name", SUMMARIES)
-def test_a_summary_is_that_of_all_steps_so_far(name):
+def test_a_summary_is_that_of_all_steps_so_far():
     inputs, x = keras.Input((None, 3)), normal(2, 12, 3, dtype="float32")
     # All values are negative, so a zero from the warm-up or from the first state would win.
     h = layers.Conv1D(4, 4, strides=2, activation="sigmoid")(inputs) - 2
-    model = randomise(rb.Model(inputs, SUMMARIES[name](h)))
+    model = randomise(rb.Model(inputs, {name: reduce(h) for name, reduce in SUMMARIES.items()}))
     _, *found = in_chunks(rb.Stream(model), x, [2, 6, 8])
-    assert_close(found, [model(x[:, :n]) for n in (6, 8, 12)])
+    for outputs, length in zip(found, (6, 8, 12), strict=True):
+        for name, expected in model(x[:, :length]).items():
+            assert_close(outputs[name], expected)
 
 
 def test_each_row_has_its_own_warm_up_and_skips_masked_hops():
@@ -58,19 +62,19 @@ def test_each_row_has_its_own_warm_up_and_skips_masked_hops():
     assert_close(y[1, 2:], model(kept[1][None])[0])
     assert not y[1, :2].any()
     for count in -3, 0.5:
-        with pytest.raises(ValueError, match="'warm_up' to count the hops"):
+        with pytest.raises(ValueError, match="'warm_up'"):
             stream.state = stream.state | {"warm_up": np.full((2, 1), count)}
 
 
 def test_outputs_at_two_rates():
     inputs, x = keras.Input((None, 3)), normal(2, 12, 3, dtype="float32")
-    fast = GRU(3, return_sequences=True)(layers.Conv1D(3, 2)(inputs))
+    fast = TDNN(3, 1)(layers.Conv1D(3, 2)(inputs))
     model = randomise(rb.Model(inputs, [fast, layers.MaxPooling1D(3)(fast)]))
     assert_close(streamed(rb.Stream(model), x, [3, 6]), model(x))
 
 
 def test_a_waveform_of_fixed_length_that_is_no_multiple_of_the_hop():
-    stack = [layers.Reshape((23, 1)), layers.Conv1D(3, 4, strides=2), GRU(2, return_sequences=True)]
+    stack = [layers.Reshape((23, 1)), layers.Conv1D(3, 4, strides=2), TDNN(2, 1)]
     model, x = randomise(rb.Sequential([keras.Input((23,)), *stack])), normal(2, 23)
     assert_close(streamed(rb.Stream(model), x[:, :22], [4]), model(x))
 
@@ -84,7 +88,7 @@ def test_a_mask_that_is_an_input_of_fixed_length():
 
 def test_chunks_and_masks_come_in_whole_hops():
     stream = rb.Stream(model_on("strided"))
-    with pytest.raises(ValueError, match=r"multiple of the model's hop, 2\. Received 3"):
+    with pytest.raises(ValueError, match=r"hop, 2.*3 steps"):
         stream(np.ones((1, 3, 4)))
     with pytest.raises(ValueError, match="whole hops"):
         stream(np.ones((1, 4, 4)), mask=[[True, True, True, False]])

@@ -87,7 +87,7 @@ def test_a_learner_follows_an_adapted_normalisation_and_its_optimiser():
 
 def test_a_change_inside_a_window_leaves_the_past_alone():
     norm = layers.Normalization()
-    model = rb.Sequential([keras.Input((None, 2)), norm, rb.layers.SRN(1, return_sequences=True)])
+    model = rb.Sequential([keras.Input((None, 2)), norm, rb.layers.TDNN(1, 3)])
     model.compile(keras.optimizers.SGD(0.0), "mse", gradient=rb.BPTT(4))
     learner, stream = rb.OnlineLearner(model), rb.Stream(model)
     for steps in np.s_[:, :3], np.s_[:, 3:]:
@@ -130,6 +130,7 @@ def test_compiling_again_is_noticed_whatever_stays():
         learner.learn(X, Y)
 
 
+@pytest.mark.filterwarnings("ignore:.*far outside")
 def test_threads_share_an_identified_model():
     model = rb.models.AR(1)
     model.identify(None, 0.5 ** np.arange(20))

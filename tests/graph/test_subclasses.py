@@ -143,10 +143,10 @@ def model_with(body):
     class Custom(keras.Model):
         def __init__(self):
             super().__init__()
-            self.gru, self.gain = rb.layers.GRU(2, return_sequences=True), self.add_weight((2,))
+            self.memory, self.gain = rb.layers.TDNN(2, 1), self.add_weight((2,))
 
         def call(self, x, training=False):
-            return body(self, self.gru(x), training)
+            return body(self, self.memory(x), training)
 
     return built(Custom(), normal(2, 4, 2))
 
@@ -154,7 +154,7 @@ def model_with(body):
 UNTRACEABLE = {
     "cannot be traced": lambda self, h, training: tf.tanh(h),
     "variable outside any layer": lambda self, h, training: h * self.gain,
-    "variable outside": lambda self, h, training: h @ ops.transpose(self.gru.cell.kernel)[:2],
+    "variable outside": lambda self, h, training: h @ ops.transpose(self.memory.cell.kernel[:2]),
 }
 
 

@@ -9,6 +9,7 @@ from keras import layers as K
 from keras import ops
 
 import keras_rnnbook as rb
+from keras_rnnbook.engines import StaticUnrollPolicy, use_policy
 from reference.tools import assert_close, hide, normal, randomise
 
 SEQ = {"return_sequences": True}
@@ -122,6 +123,11 @@ SUMMARIES = {
 }
 
 
+def read_out():
+    """A layer that shows any fault in the mask that it is given. Unlike a GRU, it has no loop."""
+    return rb.layers.TDNN(2, 2)
+
+
 def model_of(*parts, seed=0):
     x = keras.Input((None, 3))
     with warnings.catch_warnings():
@@ -164,7 +170,8 @@ def assert_padding_changes_nothing(model, alone=None, x=None, padded=None, mask=
     def unpadded(i):
         return keras.tree.map_structure(lambda x: x[i, mask[i]][None], x)
 
-    with warnings.catch_warnings(action="ignore"):
+    # Running the reference step by step saves compiling a loop for each length.
+    with warnings.catch_warnings(action="ignore"), use_policy(StaticUnrollPolicy()):
         ys, gradients = with_gradients(lambda: [alone(unpadded(i))[0] for i in range(len(mask))])
     found = with_gradients(lambda: valid_rows((run or model)(padded)))
     assert_close(found[0], ys, 1e-4)
