@@ -61,17 +61,16 @@ def test_a_models_attribute_that_hides_that_of_its_class_is_followed(gain):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("saved", [True, False])
-def test_a_copy_of_a_learner_treats_a_change_inside_a_window_alike(saved, tmp_path):
+def test_a_copy_of_a_learner_treats_a_change_inside_a_window_alike(tmp_path):
     model = regressor()
     model.compile(keras.optimizers.SGD(0.3, momentum=0.5), "mse", gradient=rb.BPTT(4))
     learner = rb.OnlineLearner(model)
     learner.learn(X, Y)
     model.optimizer.momentum = 0.9
-    if saved:
-        learner.save(tmp_path / "learner")
-    other = rb.OnlineLearner.load(tmp_path / "learner") if saved else copy.deepcopy(learner)
-    assert_close(other.learn(X, Y), learner.learn(X, Y), 0)
+    learner.save(tmp_path / "learner")
+    copies = [rb.OnlineLearner.load(tmp_path / "learner"), copy.deepcopy(learner)]
+    expected = learner.learn(X, Y)
+    assert_close([other.learn(X, Y) for other in copies], [expected] * 2, 0)
 
 
 def test_a_learner_follows_an_adapted_normalisation_and_its_optimiser():
