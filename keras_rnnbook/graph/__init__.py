@@ -48,5 +48,5 @@ from keras_rnnbook.graph.step import (
     StepRunner,
     StepWrapper,
 )
-from keras_rnnbook.graph.stream import Runner, Stream
+from keras_rnnbook.graph.stream import Stream
 from keras_rnnbook.graph.timing import Timing, steps_consumed

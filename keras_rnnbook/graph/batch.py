@@ -111,27 +111,6 @@ class Batch(NamedTuple):
 
         return self._replace(inputs=list(map(zero_masked, self.inputs, self.masks)))
 
-    def fill_masked_inputs(self) -> "Batch":
-        """Return the NumPy batch with the inputs of one valid step at every masked step.
-
-        Zeros would not do in training: the gradient through `log(0)` is NaN even where masked.
-        """
-        valid = self.mask
-        if valid.all():
-            return self
-        first_valid = np.unravel_index(valid.argmax(), valid.shape)
-
-        def fill(x: np.ndarray, mask: Mask) -> np.ndarray:
-            if mask is not None:
-                keep = mask.reshape(mask.shape + (1,) * (x.ndim - mask.ndim))
-            elif x.dtype.kind == "f":
-                keep = np.isfinite(x)
-            else:
-                return x
-            return np.where(keep, x, x[first_valid])
-
-        return self._replace(inputs=list(map(fill, self.inputs, self.masks)))
-
 
 def mask_by_hop(mask: Mask) -> Mask:
     """Return a folded mask as `(batch, hops)`. A hop is valid if its first time step is."""

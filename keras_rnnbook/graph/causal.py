@@ -82,6 +82,7 @@ class CausalModel:
         self._verdicts = _compat.TraceCache()
         if substitution is None:
             self._verdicts = vars(model).setdefault("_probed", self._verdicts)
+        self.mask_traces = _compat.Cache()  # for `reading`, which checks masks of NumPy batches
         self.rules: list[StreamRule] = []
         self.state_specs: dict[str, tf.TensorSpec] = {}
         try:

@@ -4,15 +4,12 @@ Where every signal has the time steps of the inputs, masks simply travel on the 
 and unpadded windows count steps, so a model that has them can only skip whole hops of its inputs.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property, reduce
-from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_rnnbook import _compat
 from keras_rnnbook._types import Mask, Tensors
 from keras_rnnbook.engines import current_policy
 from keras_rnnbook.graph.batch import Batch
@@ -44,7 +41,6 @@ class InputMasking:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._masked_graph = MaskedGraph(graph.copy())
-        self._traces = _compat.Cache()
         self._first_counting_call: Call | None = None
         is_rb_model = all(call.skips_padding for call in graph.calls)
         self.makes_masks = self._masked_graph.makes_masks and is_rb_model
@@ -167,14 +163,6 @@ class InputMasking:
         inputs = [with_assertion(holds, x, message, portable) for x in batch.inputs]
         return batch._replace(inputs=inputs)
 
-    def evaluate(self, method: Callable[[Batch], Any], batch: Batch) -> list[np.ndarray | None]:
-        """Run `masks_of_batch` or `dropped_steps` on a NumPy batch, as one traced function."""
-        batch = Batch(batch.inputs, batch.masks)
-        key = (method, *(x.dtype for x in batch.inputs))
-        run, is_tensor = self._traces.get(key, lambda: _trace_masks(method, batch))
-        results = iter(run(*batch.flatten()))
-        return [next(results).numpy() if flag else None for flag in is_tensor]
-
     def check_computed_ids(self, inputs: Sequence[np.ndarray], valid: np.ndarray) -> None:
         """Raise `ValueError` for an unknown id that is computed from the inputs, as by a slice."""
         if not self._computes_ids:
@@ -218,18 +206,3 @@ def carried_mask(call: Call, tensors: dict[Signal, tf.Tensor]) -> Mask:
         return None
     carried = [step_mask_of(tensors[x]) for x in call.inputs if x.is_sequence]
     return reduce(masks.intersect, carried, None)
-
-
-def _trace_masks(
-    method: Callable[[Batch], Any], like: Batch
-) -> tuple[_compat.FlatFunction, list[bool]]:
-    """Trace a method that returns masks. Also return which of its results are not None."""
-    is_tensor: list[bool] = []
-
-    def body(batch: Batch) -> Tensors:
-        results = keras.tree.flatten(method(batch))
-        is_tensor[:] = [mask is not None for mask in results]
-        return [mask for mask in results if mask is not None]
-
-    specs = like.map(lambda x: tf.TensorSpec((None, None, *x.shape[2:]), x.dtype))
-    return _compat.trace_flat(body, [specs], serial=True), is_tensor

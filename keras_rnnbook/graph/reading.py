@@ -1,19 +1,19 @@
 """Checks and converts what users hand to a stream or a learner, once, before any state moves."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
-from functools import cache
-from itertools import zip_longest
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from keras_rnnbook import _compat
 from keras_rnnbook._types import ArrayLike, Data, Mask, Shape, State
 from keras_rnnbook.graph.batch import Batch
 from keras_rnnbook.graph.calls import Signal, vocabulary_size
 from keras_rnnbook.graph.causal import CausalModel
-from keras_rnnbook.layers.masking import MaskNaN
+from keras_rnnbook.graph.nonfinite import nonfinite_steps
 from keras_rnnbook.ops import accumulation_dtype
 
 # An expected shape. None stands for any size, and so does a word, which messages then show.
@@ -142,7 +142,7 @@ def read_finite_batch(
         )
     masking = model.input_masking
     if masking.masks_whole_hops:
-        (dropped,) = masking.evaluate(masking.dropped_steps, batch)
+        dropped = _evaluate(model, _dropped_steps, batch)
         if dropped is not None and dropped.any():
             element, step = np.argwhere(dropped)[0]
             raise ValueError(
@@ -169,34 +169,16 @@ def find_nonfinite_steps(model: CausalModel, batch: Batch) -> np.ndarray | None:
     """Return the unmasked steps, `(batch, time)`, that hold NaN or infinity, or None if none do."""
     if all(x.dtype.kind in _ALWAYS_FINITE_KINDS or np.isfinite(x).all() for x in batch.inputs):
         return None
-    nonfinite = nonfinite_steps(model, batch)
-    masking = model.input_masking
-    # Computing the model's own masks is slow, so it is done only where they could matter.
-    if nonfinite.any() and masking.makes_masks:
-        model_masks = masking.evaluate(masking.masks_of_batch, batch)
-        nonfinite = nonfinite_steps(model, batch, model_masks)
-    return nonfinite if nonfinite.any() else None
+    nonfinite = _evaluate(model, nonfinite_steps, batch)
+    return nonfinite if nonfinite is not None and nonfinite.any() else None
 
 
-def nonfinite_steps(
-    model: CausalModel, batch: Batch, model_masks: Sequence[Mask] = ()
-) -> np.ndarray:
-    """Flag the unmasked steps, `(batch, time)`, that hold NaN or infinity.
-
-    `model_masks` has the mask that the model makes of each input, if those are known.
-    """
-    valid = batch.step_mask.reshape(len(batch.mask), -1)
-    usable = valid
-    for signal, array, model_mask in zip_longest(model.graph.inputs, batch.inputs, model_masks):
-        if array.dtype.kind in _ALWAYS_FINITE_KINDS:
-            continue
-        length = valid.shape[1] if signal.is_sequence else 1
-        steps = array.reshape(len(array), length, -1)
-        harmless = _finite_or_padding(signal, steps)
-        if model_mask is not None:
-            harmless = harmless | ~model_mask
-        usable = usable & harmless
-    return valid & ~usable
+def find_last_steps(model: CausalModel, batch: Batch) -> np.ndarray | None:
+    """Return `CausalModel.last_steps` for a NumPy batch, or None if every output is a sequence."""
+    model.require_one_phase()
+    if all(y.is_sequence for y in model.graph.outputs):
+        return None
+    return _evaluate(model, _last_steps, batch)
 
 
 def describe_nonfinite(nonfinite: np.ndarray) -> str:
@@ -206,14 +188,6 @@ def describe_nonfinite(nonfinite: np.ndarray) -> str:
         f"NaN or infinity in {nonfinite.sum()} unmasked step(s), first at row {element}, "
         f"step {step}"
     )
-
-
-def mask_hops(model: CausalModel, batch: Batch, flagged_steps: np.ndarray) -> Batch:
-    """Return the batch with each hop masked that holds one of the flagged time steps."""
-    hop = model.clock.hop
-    by_hop = flagged_steps.reshape(len(flagged_steps), -1, hop)
-    keep = ~by_hop.any(2, keepdims=hop > 1)
-    return batch._replace(masks=[None if mask is None else mask & keep for mask in batch.masks])
 
 
 def read_target(
@@ -298,11 +272,6 @@ def check_storable(state: State, owner: str) -> None:
         )
 
 
-def state_to_dict(model: CausalModel, state: State) -> dict[str, np.ndarray]:
-    """Return a copy of a state as arrays by name."""
-    return {name: np.array(x) for name, x in zip(model.state_specs, state, strict=False)}
-
-
 def unselected_elements(rows: ArrayLike, batch_size: int) -> np.ndarray:
     """Flag the batch elements that `rows` does not select, by their index or by one flag each."""
     selected = np.asarray(rows)
@@ -352,14 +321,24 @@ def _cast_array(array: np.ndarray, what: str, dtype: np.dtype) -> np.ndarray:
     return cast
 
 
-def _finite_or_padding(signal: Signal, steps: np.ndarray) -> np.ndarray:
-    """Flag the steps of an input that are finite, or that every layer reading it masks."""
-    finite = np.isfinite(steps).all(-1)
-    # Older versions of Keras put the operations that compute a mask into the graph.
-    layers = [x for x in signal.consumers if type(x).__name__ not in ("Isnan", "NotEqual")]
-    if layers and all(isinstance(layer, MaskNaN) for layer in layers):
-        return finite | np.isnan(steps).any(-1)
-    mask_values = {getattr(layer, "mask_value", None) for layer in layers}
-    if mask_values in ({np.inf}, {-np.inf}):
-        return finite | (steps == mask_values.pop()).all(-1)
-    return finite
+def _evaluate(
+    model: CausalModel, function: Callable[[CausalModel, Batch], Mask], batch: Batch
+) -> np.ndarray | None:
+    """Return a mask of a NumPy batch. The function is traced, as eager operations are slow."""
+    batch = Batch(batch.inputs, batch.masks)
+
+    def trace() -> _compat.FlatFunction:
+        specs = batch.map(lambda x: tf.TensorSpec((None, None, *x.shape[2:]), x.dtype))
+        return _compat.trace_flat(partial(function, model), [specs], serial=True)
+
+    run = model.mask_traces.get((function, *(x.dtype for x in batch.inputs)), trace)
+    results = run(*batch.flatten())
+    return results[0].numpy() if results else None
+
+
+def _last_steps(model: CausalModel, batch: Batch) -> tf.Tensor:
+    return model.last_steps(batch.zero_masked_inputs())
+
+
+def _dropped_steps(model: CausalModel, batch: Batch) -> Mask:
+    return model.input_masking.dropped_steps(batch)

@@ -1,6 +1,6 @@
 """Runs a causal model on a stream, chunk by chunk."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Self
 
@@ -9,66 +9,12 @@ import numpy as np
 import tensorflow as tf
 
 from keras_rnnbook import _checks, _compat, _files
-from keras_rnnbook._types import ArrayLike, Arrays, Data, Mask, Nested, State, Tensors
-from keras_rnnbook.engines import use_policy
+from keras_rnnbook._types import ArrayLike, Data, Nested
 from keras_rnnbook.graph import reading
-from keras_rnnbook.graph.batch import Batch
 from keras_rnnbook.graph.causal import CausalModel
 from keras_rnnbook.graph.sampling import Sampler
 from keras_rnnbook.graph.step import ModelStep, NamedState, StepRunner
 from keras_rnnbook.ops import masks
-
-
-class Runner:
-    """A causal model on checked arrays. It holds traced programs, and no state."""
-
-    def __init__(self, model: CausalModel) -> None:
-        self._model, self._programs = model.require_one_phase(), _compat.Cache()
-        self._specs = list(model.state_specs.values())
-
-    def __call__(self, batch: Batch, state: State, cut: bool = True) -> tuple[Arrays, State]:
-        """The outputs, `cut` of their warm-up, and the next state. An empty one means zeros."""
-        rows, steps = batch.mask.shape
-        # A single step needs no loop, so it has a graph of its own.
-        run = self._program(self._advance, 1 if steps == 1 else None, cut, *self._specs)
-        flat = run(*batch.flatten(), *(state or self._model.initial_state(rows)))
-        count = len(self._model.graph.outputs)
-        return [y.numpy() for y in flat[:count]], flat[count:]
-
-    def last_steps(self, batch: Batch) -> Mask:
-        """As the model's; None if all its outputs have a time axis."""
-        if all(y.is_sequence for y in self._model.graph.outputs):
-            return None
-        (last,) = self._program(self._last_steps, None)(*batch.flatten())
-        return last.numpy()
-
-    def _advance(self, batch: Batch, cut: bool, *state: tf.Tensor) -> tuple[Tensors, State]:
-        computed = self._model(batch.zero_masked_inputs(), list(state))
-        return self._model.hide_warm_up(
-            computed.outputs, batch, computed.hops_seen, cut
-        ), computed.state
-
-    def _last_steps(self, batch: Batch) -> tf.Tensor:
-        return self._model.last_steps(batch.zero_masked_inputs())
-
-    def _program(
-        self, body: Callable[..., object], steps: int | None, *rest: Any
-    ) -> _compat.FlatFunction:
-        def trace() -> _compat.FlatFunction:
-            xs, hop = self._model.graph.inputs, self._model.clock.hop
-            leading = (None, steps, hop)[: 2 + (hop > 1)]
-            shapes = [
-                (*(leading if x.is_sequence else (None, 1)), *x.shape[1 + x.is_sequence :])
-                for x in xs
-            ]
-            specs = list(map(tf.TensorSpec, shapes, [x.dtype for x in xs]))
-            batch = Batch(
-                specs, [tf.TensorSpec(leading, tf.bool) if x.is_sequence else None for x in xs]
-            )
-            with use_policy(self._model.unroll_policy):
-                return _compat.trace_flat(body, [batch, *rest], serial=steps == 1)
-
-        return self._programs.get((body, steps, *rest[:1]), trace)
 
 
 class _Position(NamedTuple):

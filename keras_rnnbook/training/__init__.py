@@ -19,6 +19,6 @@ from keras_rnnbook.training.guard import UpdateStats, keep_finite_carry
 from keras_rnnbook.training.model import Functional, Model, Sequential
 from keras_rnnbook.training.objective import Objective
 from keras_rnnbook.training.target_formats import ignored_classes, is_distance, target_format
-from keras_rnnbook.training.targets import build_objective, count_discarded_values, read_targets
+from keras_rnnbook.training.targets import build_objective, read_targets
 from keras_rnnbook.training.trainer import Trainer
 from keras_rnnbook.training.update import TrainState, UpdateResult, UpdateStep

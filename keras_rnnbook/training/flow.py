@@ -11,7 +11,7 @@ import tensorflow as tf
 from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import Data, State, Tensors
 from keras_rnnbook.gradients import PureModel
-from keras_rnnbook.graph import Batch, Runner, reading
+from keras_rnnbook.graph import Batch, reading
 from keras_rnnbook.ops import (
     densify_gradients,
     map_tensors,
@@ -88,7 +88,7 @@ def gradient_flow(model: keras.Model, x: Data, y: Data, max_lag: int | None = No
     max_lag = _checks.optional_integer("max_lag", max_lag)
     batch = reading.read_finite_batch(pure, x)
     objective = build_objective(model, pure)
-    batch = read_targets(objective, batch, y, Runner(pure).last_steps(batch))
+    batch = read_targets(objective, batch, y, reading.find_last_steps(pure, batch))
     if not pure.state_specs:
         raise ValueError("Expected a model with a recurrent layer. This one has no state.")
 

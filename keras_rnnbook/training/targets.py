@@ -141,19 +141,6 @@ def read_targets(
     return batch._replace(targets=arrays).repeat_over_time()
 
 
-def count_discarded_values(objective: Objective, batch: Batch) -> int:
-    """Return how many measured target values give no loss, as their time step also holds a NaN."""
-    count = 0
-    for term, target in zip(objective.terms, batch.targets, strict=True):
-        if term.by_value or target.ndim <= 2:
-            continue
-        missing = np.isnan(target)
-        if missing.any():
-            missing = missing[batch.mask]
-            count += np.sum(~missing & missing.any(axis=-1, keepdims=True))
-    return int(count)
-
-
 def _check_classes(ids: np.ndarray, loss: keras.Loss, output: Signal, description: str) -> None:
     """Refuse a class id that is out of range, unless the loss ignores it."""
     class_count = output.shape[-1]

@@ -16,7 +16,7 @@ from keras_rnnbook import _compat
 from keras_rnnbook._types import T, Tensors
 from keras_rnnbook.engines import use_policy
 from keras_rnnbook.gradients import PureModel
-from keras_rnnbook.graph import ModelStep, NamedState, Runner, StepRunner
+from keras_rnnbook.graph import ModelStep, NamedState, StepRunner
 from keras_rnnbook.online.atomic import Variables
 from keras_rnnbook.online.learning.feed import Feed, PreparedInputs, PreprocessorStates
 from keras_rnnbook.online.learning.options import LearnerOptions
@@ -73,7 +73,6 @@ class CompiledLearner:
         self.variables = Variables([*pure.trainable, *model.optimizer.variables, *self.seeds])
         self.model_step = ModelStep(pure, trims_warm_up=False)
         self.predict = StepRunner(self.model_step, pure.unroll_policy)
-        self.last_steps = Runner(pure).last_steps
         self.is_stale = False
         self._programs = _compat.Cache()
 

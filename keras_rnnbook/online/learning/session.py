@@ -260,7 +260,7 @@ class Session:
         if model.clock.latency or not all(y.is_sequence for y in model.graph.outputs):
             # Where a target belongs then depends on which time steps the guard lets through.
             batch = compiled.prepare_inputs(self.stream.input_states(), steps).steps.to_batch(model)
-            last_steps = compiled.last_steps(batch)
+            last_steps = reading.find_last_steps(model, batch)
             hops_seen = model.hops_seen(list(self.stream.hidden().values()))
         batch = read_targets(
             compiled.objective, batch, targets, last_steps, hops_seen, compiled.feed.targets

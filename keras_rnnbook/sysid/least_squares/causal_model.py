@@ -12,7 +12,7 @@ import tensorflow as tf
 from keras_rnnbook import _compat
 from keras_rnnbook._types import ArrayLike, Arrays, Data, State, Tensors, Values
 from keras_rnnbook.gradients import MEMORY_LIMIT, Block, ExactInfluence, PureModel
-from keras_rnnbook.graph import Batch, Runner, match_names, reading
+from keras_rnnbook.graph import Batch, match_names, reading
 from keras_rnnbook.ops import masks, pad_to, scan, swap_batch_time
 from keras_rnnbook.sysid.least_squares.solver import NormalEquations
 
@@ -40,7 +40,7 @@ class CausalModelProblem:
                 "stride or an unpadded window. Train it with `fit`."
             )
         self.weight_count = sum(math.prod(variable.shape) for variable in self.model.trainable)
-        self._runner = Runner(self.model)
+        self.model.require_one_phase()
         self._influence = ExactInfluence(self.model, 1, MEMORY_LIMIT, all_weights=True)
         self._program = _compat.function(self._run_tile, jit_compile=self.model.use_xla)
 
@@ -96,7 +96,7 @@ class CausalModelProblem:
     def _read_targets(self, y: Data, batch: Batch) -> np.ndarray:
         """Return the targets of all outputs side by side, `(batch, time, targets)`."""
         graph = self.model.graph
-        last_steps = self._runner.last_steps(batch)
+        last_steps = reading.find_last_steps(self.model, batch)
         given = match_names(y, graph.output_names, "targets")
         arrays = []
         for output, values in zip(graph.outputs, given, strict=True):
