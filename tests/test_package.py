@@ -90,15 +90,29 @@ def documentation_faults(function, docstrings):
 
 
 def typing_faults(function):
-    """Only `*args` and `**kwargs` may be `Any`. Where anything is accepted, `object` says so."""
+    """Everything has a type, and only `*args` and `**kwargs` may be a bare `Any`.
+
+    Where anything is accepted, `object` says so. A result whose type follows the caller's data,
+    an array or a frame of some library, has a named alias for `Any` that says that.
+    """
     function = function.fget if isinstance(function, property) else function
-    annotations = {"its result": result_type(function)}
+    # For each annotation: what it is for, the text before it in the source, and its value.
+    annotations = [("its result", "->", result_type(function))]
     for parameter in reference.parameters(function):
         if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
-            annotations[f"`{parameter.name}`"] = parameter.annotation
-    for what, annotation in annotations.items():
-        if annotation in (Any, "Any", inspect.Parameter.empty):
+            annotations.append((f"`{parameter.name}`", f"{parameter.name}:", parameter.annotation))
+    for what, prefix, annotation in annotations:
+        is_bare = annotation in (Any, "Any") and not is_aliased(function, prefix)
+        if is_bare or annotation is inspect.Parameter.empty:
             yield f"has no real type for {what}"
+
+
+def is_aliased(function, prefix):
+    """Return whether the source gives the annotation after `prefix` another name than `Any`."""
+    try:
+        return not re.search(rf'{prefix} "?Any\b', inspect.getsource(function))
+    except OSError:  # A dataclass's constructor has no source.
+        return False
 
 
 @pytest.mark.parametrize("name", PUBLIC)

@@ -114,7 +114,7 @@ def test_padding_is_treated_as_the_model_treats_it(model_class):
 def test_a_stateful_layer_streams_from_zeros_and_keeps_its_state():
     model = stock_model(lambda x: layers.LSTM(3, stateful=True, **SEQUENCES)(x), batch_size=5)
     expected = model(X)
-    states = [np.array(state) for state in model.layers[1].states]
+    states = [state.numpy() for state in model.layers[1].states]
     assert_close(streamed(rb.Stream(model), X, [3]), expected)
     assert_close(model.layers[1].states, states, 0)
 
