@@ -320,7 +320,7 @@ def test_a_substitute_takes_the_place_of_an_operation_in_a_trace_alone():
 
     traced = tf.function(body, autograph=False).get_concrete_function(tf.TensorSpec(()))
     assert (float(traced(8.0)), float(body(tf.constant(8.0)))) == (4, 10)
-    kinds = [node.op for node in _compat.simplify_graph(traced).node]
+    kinds = [node.op for node in _compat.freeze_graph(traced).node]
     assert "LeakyRelu" not in kinds
     assert kinds.count("Mul") == 1
 

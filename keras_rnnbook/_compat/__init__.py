@@ -26,6 +26,7 @@ from keras_rnnbook._compat.dispatch import (
     flatten_with_tuple_paths,
     trace_flat,
 )
+from keras_rnnbook._compat.freezing import freeze_graph
 from keras_rnnbook._compat.graphs import (
     GRAPHS_KEEP_TRAINING_ARGUMENT,
     INHERITED_TRAINING,
@@ -73,7 +74,7 @@ from keras_rnnbook._compat.optimizers import (
 )
 from keras_rnnbook._compat.patches import patch_clone_model, patch_load_model
 from keras_rnnbook._compat.random_generators import private_random_generators
-from keras_rnnbook._compat.rewriting import simplify_graph, substitute_operations
+from keras_rnnbook._compat.rewriting import substitute_operations
 from keras_rnnbook._compat.saving import (
     checkpoint_has_layer,
     confirm_overwrite,

@@ -103,13 +103,14 @@ class EncoderDecoder(TaskModel):
         target_vectors = target_layer(previous)
         if target_vocabulary_size is not None:
             target_vectors = add_dropout(target_vectors, dropout, "target")
-            head = make_head("next", target_vocabulary_size, "softmax", dtype)
-        else:
-            head = make_head("next", previous.shape[-1], None, dtype)
         _, *encoder_state = encoder(source_vectors)
         if not decoder.built:
             decoder.build(target_vectors.shape)
         initial_state = _bridge(encoder_state, decoder)
+        if target_vocabulary_size is None:
+            head = make_head("next", previous.shape[-1], None, dtype)
+        else:
+            head = make_head("next", target_vocabulary_size, "softmax", dtype)
         decoded = decoder(target_vectors, initial_state=initial_state)
         outputs = head(add_dropout(decoded, dropout, "head"))
 

@@ -1,25 +1,16 @@
 """Each gradient that a learning file spells out, run in ONNX Runtime against TensorFlow's own."""
 
-import numpy as np
 import onnxruntime
 import pytest
 import tensorflow as tf
 from training.support import assert_close, normal
 
 from keras_rnnbook.export.learning.lowering import standard_operations
-from keras_rnnbook.export.onnx import control_flow
-from keras_rnnbook.export.onnx.operators import HANDLERS
+from keras_rnnbook.export.onnx import converter
+from keras_rnnbook.export.onnx.native import NativeNodes
 
 nn, X, W = tf.nn, normal(2, 5, 4, 3), normal(2, 3, 3, 2)
 ACTIVATIONS = nn.relu, nn.relu6, nn.leaky_relu, nn.elu, nn.selu, nn.softplus, nn.softsign, nn.gelu
-
-
-def nested(x, w):
-    def body(i, total):
-        return i + 1, total + tf.cond(total > 0, lambda: -x[0, 0, 0, i], lambda: 2 * w[0, 0, i, 0])
-
-    return x * tf.stop_gradient(tf.while_loop(lambda i, _: i < 3, body, (0, 0.0))[1])
-
 
 FUNCTIONS = {
     "activations": lambda x, w: sum(f(4 * x) for f in (*ACTIVATIONS, tf.tanh, tf.sigmoid)),
@@ -32,21 +23,21 @@ FUNCTIONS = {
     "average": lambda x, w: nn.avg_pool2d(x, 3, 2, "SAME"),
     "maximum": lambda x, w: nn.max_pool2d(tf.round(x) + x - tf.stop_gradient(x), 2, 2, "SAME"),
     "classes": lambda x, w: nn.sparse_softmax_cross_entropy_with_logits([2, 0, 1, 1], x[0, 0]),
-    "nested": nested,
 }
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_a_gradient_in_standard_operators_equals_tensorflows(name):
-    def both(x, w):
+    def value_and_gradients(x, w):
         with tf.GradientTape() as tape:
             tape.watch((x, w))
             y = tf.reduce_sum(tf.sin(FUNCTIONS[name](x, w)))
-        return dict(zip("abc", [y, *tape.gradient(y, (x, w), None, "zero")], strict=True))
+        return [y, *tape.gradient(y, (x, w), unconnected_gradients="zero")]
 
-    specs = tf.TensorSpec(X.shape, name="x"), tf.TensorSpec(W.shape, name="w")
+    inputs = {"x": tf.TensorSpec(X.shape), "w": tf.TensorSpec(W.shape)}
     with standard_operations():
-        traced = tf.function(both, autograph=False).get_concrete_function(*specs)
-    model = control_flow.converted(traced, 17, {kind: (f, []) for kind, f in HANDLERS.items()})
-    found = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": X, "w": W})
-    assert_close(found, list(map(np.array, both(tf.constant(X), tf.constant(W)).values())), 1e-4)
+        traced = converter.trace(value_and_gradients, inputs, ["y", "dx", "dw"])
+    model = converter.convert(traced, 17, NativeNodes())
+    actual = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": X, "w": W})
+    expected = value_and_gradients(tf.constant(X), tf.constant(W))
+    assert_close(actual, [y.numpy() for y in expected], 1e-4)

@@ -1,6 +1,10 @@
-"""Gradient operations, which ONNX lacks, in terms of those that it has. All shapes are known."""
+"""The gradient operations that ONNX lacks, written in terms of operations that it has.
 
-from collections.abc import Callable
+Each function here takes the inputs and the attributes of the operation that it replaces, and `dy`
+is the gradient by that operation's output. The shapes of their tensors must be known in the trace.
+"""
+
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
@@ -10,163 +14,229 @@ import tensorflow as tf
 
 from keras_rnnbook import _compat
 
-_SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
+_SELU_SCALE = 1.0507009873554805
+_SELU_ALPHA = 1.6732632423543772
+# The axis of `_extract_patches` that runs over the positions in a window.
+_WINDOW_AXIS = 3
 
 
 def standard_operations() -> AbstractContextManager[None]:
-    """In it a trace gets these in the place of TensorFlow's own."""
+    """Return a scope in which a trace gets these operations in the place of TensorFlow's own."""
     return _compat.substitute_operations(_LOWERED)
 
 
-def _known(x: tf.Tensor) -> np.ndarray:
-    # Only the inference of shapes sees through some of the ways in which a shape is computed.
+def _static_value(x: tf.Tensor) -> np.ndarray:
+    """Return the value of a shape or another small tensor of integers, as known in the trace."""
     value = tf.get_static_value(x)
-    if value is None and (shape := tf.fill(x, 0).shape).is_fully_defined():
-        value = np.array(shape, x.dtype.as_numpy_dtype)
-    if value is None:
+    if value is not None:
+        return value
+    # Only shape inference sees through some of the ways in which a shape is computed.
+    shape = tf.fill(x, 0).shape
+    if not shape.is_fully_defined():
         raise ValueError(f"a gradient needs '{x.name}', which varies from call to call")
-    return value
+    return np.array(shape, x.dtype.as_numpy_dtype)
 
 
-def _moved(move: Callable[[np.ndarray], tf.Tensor], x: tf.Tensor) -> tf.Tensor:
-    """What only moves values about, between zeros, is tried on their numbers and is a gather."""
-    numbers = np.arange(1.0, 1 + x.shape.num_elements()).reshape(x.shape)
-    places = _compat.call_eagerly(lambda: move(numbers)).numpy().astype("i4")
-    return tf.gather(_after_zero(tf.reshape(x, [-1]), 0), places)
+def _source_positions(
+    rearrange: Callable[[np.ndarray], tf.Tensor], shape: Sequence[int]
+) -> np.ndarray:
+    """Return where each value of a rearranged tensor comes from, counted from 1.
+
+    The function only moves values about and adds zeros, whose position is 0.
+    """
+    positions = np.arange(1.0, 1 + np.prod(shape)).reshape(shape)
+    return _compat.call_eagerly(lambda: rearrange(positions)).numpy().astype(np.int32)
 
 
-def _strided_slice_grad(*inputs: tf.Tensor, **flags: Any) -> tf.Tensor:
-    given = dict(zip(("shape", "begin", "end", "strides"), map(_known, inputs[:4]), strict=True))
-    given |= {name: value for name, value in flags.items() if name.endswith("_mask")}
-    return _moved(lambda d: tf.raw_ops.StridedSliceGrad(dy=d, **given), inputs[4])
+def _prepend_zero(x: tf.Tensor, axis: int) -> tf.Tensor:
+    paddings = [[0, 0] for _ in range(x.shape.rank)]
+    paddings[axis][0] = 1
+    return tf.pad(x, paddings)
 
 
-def _in_blocks(move: Any, x: tf.Tensor, *sizes: tf.Tensor, **_: Any) -> tf.Tensor:
-    """Around a dilated convolution. tf2onnx would take them out, and mislead its gradient."""
-    known = list(map(_known, sizes))
-    return _moved(lambda numbers: move(numbers, *known), x)
+def _as_gather(rearrange: Callable[[np.ndarray], tf.Tensor], x: tf.Tensor) -> tf.Tensor:
+    """Return `rearrange(x)` as one gather."""
+    positions = _source_positions(rearrange, x.shape.as_list())
+    return tf.gather(_prepend_zero(tf.reshape(x, [-1]), 0), positions)
 
 
-def _after_zero(x: tf.Tensor, axis: int) -> tf.Tensor:
-    return tf.pad(x, [[int(i == axis), 0] for i in range(x.shape.rank)])
-
-
-def _segment_sum(data: tf.Tensor, ids: tf.Tensor, count: tf.Tensor, **_: Any) -> tf.Tensor:
-    ids, rest = tf.reshape(tf.cast(ids, count.dtype), [-1]), data.shape[ids.shape.rank :]
-    chosen = tf.cast(ids[None] == tf.range(count)[:, None], data.dtype)
-    return tf.reshape(chosen @ tf.reshape(data, [-1, rest.num_elements()]), [count, *rest])
-
-
-def _patches(
-    x: tf.Tensor, size: Any, strides: Any, padding: bytes, dilations: Any = None, **_: Any
+def _strided_slice_grad(
+    shape: tf.Tensor,
+    begin: tf.Tensor,
+    end: tf.Tensor,
+    strides: tf.Tensor,
+    dy: tf.Tensor,
+    **attributes: Any,
 ) -> tf.Tensor:
-    """`(batch, height, width, window, channels)`, with zeros for padding."""
-    rows, height, width, channels = x.shape
-    numbers = np.arange(1.0, 1 + height * width).reshape(1, height, width, 1)
-    given = numbers, [1, *size, 1], strides, dilations or [1] * 4, padding.decode()
-    places = _compat.call_eagerly(lambda: tf.image.extract_patches(*given)).numpy()[0].astype("i4")
-    return tf.gather(_after_zero(tf.reshape(x, [rows, -1, channels]), 1), places, axis=1)
+    arguments = {"shape": shape, "begin": begin, "end": end, "strides": strides}
+    arguments = {name: _static_value(x) for name, x in arguments.items()}
+    arguments |= {name: value for name, value in attributes.items() if name.endswith("_mask")}
+    return _as_gather(lambda values: tf.raw_ops.StridedSliceGrad(dy=values, **arguments), dy)
 
 
-def _pulled(forward: Callable[[tf.Tensor], tf.Tensor], x: tf.Tensor, d: tf.Tensor) -> tf.Tensor:
-    return tf.convert_to_tensor(tf.gradients(tf.reshape(forward(x), d.shape), x, d)[0])
-
-
-def _convolved(x: tf.Tensor, kernel: tf.Tensor, depthwise: bool, **options: Any) -> tf.Tensor:
-    patches = _patches(x, kernel.shape[:2], **options)
-    if depthwise:
-        return tf.reduce_sum(
-            tf.expand_dims(patches, -1) * tf.reshape(kernel, [-1, *kernel.shape[2:]]), 3
-        )
-    kernel = tf.reshape(kernel, [-1, kernel.shape[3]])
-    return tf.reshape(patches, [-1, kernel.shape[0]]) @ kernel
-
-
-def _by_input(
-    depthwise: bool, shape: tf.Tensor, kernel: tf.Tensor, d: tf.Tensor, **options: Any
+def _rearrange_blocks(
+    rearrange: Callable[..., tf.Tensor], x: tf.Tensor, *sizes: tf.Tensor, **_: Any
 ) -> tf.Tensor:
-    forward = partial(_convolved, kernel=kernel, depthwise=depthwise, **options)
-    return _pulled(forward, tf.zeros(_known(shape), d.dtype), d)
+    """Lower the operations around a dilated convolution.
+
+    tf2onnx would take them out, although the convolution's gradient still relies on them.
+    """
+    static_sizes = [_static_value(size) for size in sizes]
+    return _as_gather(lambda values: rearrange(values, *static_sizes), x)
 
 
-def _by_kernel(
-    depthwise: bool, x: tf.Tensor, shape: tf.Tensor, d: tf.Tensor, **options: Any
+def _segment_sum(data: tf.Tensor, ids: tf.Tensor, num_segments: tf.Tensor, **_: Any) -> tf.Tensor:
+    """Lower the gradient of a gather to a product with a matrix of zeros and ones."""
+    element_shape = data.shape[ids.shape.rank :]
+    ids = tf.reshape(tf.cast(ids, num_segments.dtype), [-1])
+    membership = tf.cast(ids[None] == tf.range(num_segments)[:, None], data.dtype)
+    sums = membership @ tf.reshape(data, [-1, element_shape.num_elements()])
+    return tf.reshape(sums, [num_segments, *element_shape])
+
+
+def _extract_patches(
+    x: tf.Tensor,
+    window: Sequence[int],
+    strides: Sequence[int],
+    padding: bytes,
+    dilations: Sequence[int] = (1, 1, 1, 1),
+    **_: Any,
 ) -> tf.Tensor:
-    forward = partial(_convolved, x, depthwise=depthwise, **options)
-    return _pulled(forward, tf.zeros(_known(shape), d.dtype), d)
+    """Return an image's windows, `(batch, height, width, window, channels)`, padded with zeros."""
+    batch_size, height, width, channels = x.shape
+
+    def extract(image: np.ndarray) -> tf.Tensor:
+        sizes = [1, *window, 1]
+        return tf.image.extract_patches(image, sizes, strides, dilations, padding.decode())
+
+    positions = _source_positions(extract, (1, height, width, 1))[0]
+    pixels = tf.reshape(x, [batch_size, -1, channels])
+    return tf.gather(_prepend_zero(pixels, 1), positions, axis=1)
 
 
-def _average_pool_grad(shape: tf.Tensor, d: tf.Tensor, ksize: Any, **options: Any) -> tf.Tensor:
-    def sums(x: tf.Tensor) -> tf.Tensor:
-        return tf.reduce_sum(_patches(x, ksize[1:3], **options), 3)
+def _backpropagate(
+    forward: Callable[[tf.Tensor], tf.Tensor], x: tf.Tensor, dy: tf.Tensor
+) -> tf.Tensor:
+    """Return the gradient by `x`, given that by `forward(x)` in any shape."""
+    (gradient,) = tf.gradients(tf.reshape(forward(x), dy.shape), x, dy)
+    return tf.convert_to_tensor(gradient)
 
-    ones = tf.ones(_known(shape), d.dtype)
-    return _pulled(sums, ones, d / sums(ones))
+
+def _convolve(x: tf.Tensor, kernel: tf.Tensor, **attributes: Any) -> tf.Tensor:
+    patches = _extract_patches(x, kernel.shape[:2], **attributes)
+    matrix = tf.reshape(kernel, [-1, kernel.shape[-1]])
+    return tf.reshape(patches, [-1, matrix.shape[0]]) @ matrix
+
+
+def _convolve_depthwise(x: tf.Tensor, kernel: tf.Tensor, **attributes: Any) -> tf.Tensor:
+    patches = _extract_patches(x, kernel.shape[:2], **attributes)
+    products = tf.expand_dims(patches, -1) * tf.reshape(kernel, [-1, *kernel.shape[2:]])
+    return tf.reduce_sum(products, _WINDOW_AXIS)
+
+
+def _convolution_input_grad(
+    convolve: Callable[..., tf.Tensor],
+    input_shape: tf.Tensor,
+    kernel: tf.Tensor,
+    dy: tf.Tensor,
+    **attributes: Any,
+) -> tf.Tensor:
+    # A convolution is linear in its input, so the gradient is the same at any input.
+    x = tf.zeros(_static_value(input_shape), dy.dtype)
+    return _backpropagate(partial(convolve, kernel=kernel, **attributes), x, dy)
+
+
+def _convolution_kernel_grad(
+    convolve: Callable[..., tf.Tensor],
+    x: tf.Tensor,
+    kernel_shape: tf.Tensor,
+    dy: tf.Tensor,
+    **attributes: Any,
+) -> tf.Tensor:
+    kernel = tf.zeros(_static_value(kernel_shape), dy.dtype)
+    return _backpropagate(partial(convolve, x, **attributes), kernel, dy)
+
+
+def _average_pool_grad(
+    input_shape: tf.Tensor, dy: tf.Tensor, ksize: Sequence[int], **attributes: Any
+) -> tf.Tensor:
+    def sum_windows(x: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_sum(_extract_patches(x, ksize[1:3], **attributes), _WINDOW_AXIS)
+
+    ones = tf.ones(_static_value(input_shape), dy.dtype)
+    return _backpropagate(sum_windows, ones, dy / sum_windows(ones))
 
 
 def _max_pool_grad(
-    x: tf.Tensor, y: tf.Tensor, d: tf.Tensor, ksize: Any, **options: Any
+    x: tf.Tensor, y: tf.Tensor, dy: tf.Tensor, ksize: Sequence[int], **attributes: Any
 ) -> tf.Tensor:
-    def patches(x: tf.Tensor) -> tf.Tensor:
-        return _patches(x, ksize[1:3], **options)
-
-    largest = patches(tf.ones_like(x)) * tf.cast(patches(x) == y[:, :, :, None], x.dtype)
-    first = largest * tf.cast(tf.cumsum(largest, 3) == 1, x.dtype)
-    return _pulled(patches, x, first * d[:, :, :, None])
+    """Pass the gradient to the first largest value of each window, as TensorFlow does."""
+    windows = partial(_extract_patches, window=ksize[1:3], **attributes)
+    is_inside = windows(tf.ones_like(x))
+    is_largest = is_inside * tf.cast(windows(x) == tf.expand_dims(y, _WINDOW_AXIS), x.dtype)
+    is_first = is_largest * tf.cast(tf.cumsum(is_largest, _WINDOW_AXIS) == 1, x.dtype)
+    return _backpropagate(windows, x, is_first * tf.expand_dims(dy, _WINDOW_AXIS))
 
 
 def _cross_entropy(logits: tf.Tensor, labels: tf.Tensor, **_: Any) -> tuple[tf.Tensor, tf.Tensor]:
-    """The loss and its gradient. As under XLA, a class out of range gives NaN."""
+    """Return the loss and its gradient. As under XLA, a class out of range gives NaN."""
     if labels.dtype.is_integer:
         labels = tf.one_hot(labels, logits.shape[1], dtype=logits.dtype)
         labels /= tf.reduce_sum(labels, 1, keepdims=True)
-    logarithms = tf.nn.log_softmax(logits)
-    return -tf.reduce_sum(labels * logarithms, 1), tf.exp(logarithms) - labels
+    log_probabilities = tf.nn.log_softmax(logits)
+    loss = -tf.reduce_sum(labels * log_probabilities, 1)
+    return loss, tf.exp(log_probabilities) - labels
 
 
-def _flags(reduce: Any, x: tf.Tensor, axes: tf.Tensor, keep_dims: bool, **_: Any) -> tf.Tensor:
-    """In fewer nodes than tf2onnx takes."""
-    numbers = reduce(tf.cast(x, tf.int32), axes, keep_dims)
-    if x.shape.is_fully_defined() and numbers.shape.num_elements() == x.shape.num_elements():
-        return tf.reshape(x, numbers.shape)
-    return numbers > 0
+def _reduce_booleans(
+    reduce: Callable[..., tf.Tensor], x: tf.Tensor, axes: tf.Tensor, keep_dims: bool, **_: Any
+) -> tf.Tensor:
+    """Lower `All` or `Any` to fewer nodes than tf2onnx takes."""
+    reduced = reduce(tf.cast(x, tf.int32), axes, keep_dims)
+    if x.shape.is_fully_defined() and reduced.shape.num_elements() == x.shape.num_elements():
+        return tf.reshape(x, reduced.shape)
+    return reduced > 0
 
 
-def _passed(where: tf.Tensor, d: tf.Tensor) -> tf.Tensor:
-    return tf.where(where, d, 0)
+def _zero_unless(condition: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
+    return tf.where(condition, x, 0)
+
+
+def _selu_grad(dy: tf.Tensor, y: tf.Tensor, **_: Any) -> tf.Tensor:
+    return dy * tf.where(y < 0, y + _SELU_SCALE * _SELU_ALPHA, _SELU_SCALE)
 
 
 _LOWERED: dict[str, Callable[..., Any]] = {
-    "TanhGrad": lambda y, d, **_: d * (1 - y * y),
-    "SigmoidGrad": lambda y, d, **_: d * y * (1 - y),
-    "ReluGrad": lambda d, x, **_: _passed(x > 0, d),
-    "Relu6Grad": lambda d, x, **_: _passed((x > 0) & (x < 6), d),
-    "LeakyReluGrad": lambda d, x, alpha, **_: tf.where(x > 0, d, alpha * d),
-    "EluGrad": lambda d, y, **_: tf.where(y < 0, d * (y + 1), d),
-    "SeluGrad": lambda d, y, **_: d * tf.where(y < 0, y + _SELU_SCALE * _SELU_ALPHA, _SELU_SCALE),
-    "SoftplusGrad": lambda d, x, **_: d * tf.sigmoid(x),
-    "SoftsignGrad": lambda d, x, **_: d / tf.square(1 + abs(x)),
-    "SqrtGrad": lambda y, d, **_: d / (2 * y),
-    "RsqrtGrad": lambda y, d, **_: -0.5 * d * y * y * y,
-    "ReciprocalGrad": lambda y, d, **_: -d * y * y,
-    "BiasAddGrad": lambda d, **_: tf.reduce_sum(d, list(range(d.shape.rank - 1))),
+    "TanhGrad": lambda y, dy, **_: dy * (1 - y * y),
+    "SigmoidGrad": lambda y, dy, **_: dy * y * (1 - y),
+    "ReluGrad": lambda dy, x, **_: _zero_unless(x > 0, dy),
+    "Relu6Grad": lambda dy, x, **_: _zero_unless((x > 0) & (x < 6), dy),
+    "LeakyReluGrad": lambda dy, x, alpha, **_: tf.where(x > 0, dy, alpha * dy),
+    "EluGrad": lambda dy, y, **_: tf.where(y < 0, dy * (y + 1), dy),
+    "SeluGrad": _selu_grad,
+    "SoftplusGrad": lambda dy, x, **_: dy * tf.sigmoid(x),
+    "SoftsignGrad": lambda dy, x, **_: dy / tf.square(1 + abs(x)),
+    "SqrtGrad": lambda y, dy, **_: dy / (2 * y),
+    "RsqrtGrad": lambda y, dy, **_: -0.5 * dy * y * y * y,
+    "ReciprocalGrad": lambda y, dy, **_: -dy * y * y,
+    "BiasAddGrad": lambda dy, **_: tf.reduce_sum(dy, list(range(dy.shape.rank - 1))),
     "StridedSliceGrad": _strided_slice_grad,
-    "SpaceToBatchND": partial(_in_blocks, tf.space_to_batch),
-    "BatchToSpaceND": partial(_in_blocks, tf.batch_to_space),
+    "SpaceToBatchND": partial(_rearrange_blocks, tf.space_to_batch),
+    "BatchToSpaceND": partial(_rearrange_blocks, tf.batch_to_space),
     "UnsortedSegmentSum": _segment_sum,
-    "Conv2DBackpropInput": partial(_by_input, False),
-    "Conv2DBackpropFilter": partial(_by_kernel, False),
-    "DepthwiseConv2dNativeBackpropInput": partial(_by_input, True),
-    "DepthwiseConv2dNativeBackpropFilter": partial(_by_kernel, True),
+    "Conv2DBackpropInput": partial(_convolution_input_grad, _convolve),
+    "Conv2DBackpropFilter": partial(_convolution_kernel_grad, _convolve),
+    "DepthwiseConv2dNativeBackpropInput": partial(_convolution_input_grad, _convolve_depthwise),
+    "DepthwiseConv2dNativeBackpropFilter": partial(_convolution_kernel_grad, _convolve_depthwise),
     "AvgPoolGrad": _average_pool_grad,
     "MaxPoolGrad": _max_pool_grad,
     "SoftmaxCrossEntropyWithLogits": _cross_entropy,
     "SparseSoftmaxCrossEntropyWithLogits": _cross_entropy,
-    "DivNoNan": lambda a, b, **_: _passed(b != 0, a / b),
-    "MulNoNan": lambda a, b, **_: _passed(b != 0, a * b),
+    "DivNoNan": lambda a, b, **_: _zero_unless(b != 0, a / b),
+    "MulNoNan": lambda a, b, **_: _zero_unless(b != 0, a * b),
     "ShapeN": lambda *xs, out_type, **_: [tf.shape(x, out_type) for x in xs],
     "L2Loss": lambda x, **_: tf.reduce_sum(x * x) / 2,
-    "All": partial(_flags, tf.reduce_min),
-    "Any": partial(_flags, tf.reduce_max),
+    "All": partial(_reduce_booleans, tf.reduce_min),
+    "Any": partial(_reduce_booleans, tf.reduce_max),
     "IsFinite": lambda x, **_: abs(x) < np.inf,
 }

@@ -1,228 +1,333 @@
-"""Converts a trace with nested loops and conditions, which tf2onnx gets wrong, and slowly.
-
-It is left each straight stretch, and those are joined here.
-"""
+"""Joins translated graphs into one, with ONNX's `If` and `Loop` for TensorFlow's control flow."""
 
 from collections import ChainMap
-from collections.abc import Iterator
-from contextlib import contextmanager
-from copy import deepcopy
-from itertools import count
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, MutableMapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
-import tensorflow as tf
+import onnx
+import onnx_ir as ir
 
-from keras_rnnbook import _compat
-from keras_rnnbook._types import Config
+from keras_rnnbook.export.onnx.builder import GraphBuilder, scalar_constant
+from keras_rnnbook.export.onnx.tensor_lists import BlockWrite, TensorList, Write, are_equal
+from keras_rnnbook.export.onnx.tf2onnx_adapter import TENSORFLOW_DOMAIN, Translation
 
-if TYPE_CHECKING:
-    from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto
-    from tf2onnx.graph import Graph
+_CONDITIONS = ("If", "StatelessIf")
+_LOOPS = ("While", "StatelessWhile")
+_LIST_OPERATIONS = (
+    "TensorListReserve",
+    "TensorListFromTensor",
+    "TensorListSetItem",
+    "TensorListGetItem",
+    "TensorListStack",
+    "TensorListLength",
+)
+# The TensorFlow operations that this module converts, and that tf2onnx must leave alone.
+OPERATIONS = (*_CONDITIONS, *_LOOPS, *_LIST_OPERATIONS)
 
-Nodes = list["NodeProto"]
-_IF, _WHILE = ("If", "StatelessIf"), ("While", "StatelessWhile")
-# These stand for one of their inputs. A list is a scan's: it is written in order, and stacked.
-_ALIASES = {"Identity": 0, "TensorListSetItem": 2, "TensorListStack": 0}
-_LIST, _VIEWS = "TensorListReserve", ("Reshape", "Squeeze", "Unsqueeze")
-
-
-def converted(traced: Any, opset: int, handlers: Config) -> "ModelProto":
-    """The trace reads no variable, and returns a dictionary."""
-    from onnx import helper
-    from tf2onnx.tfonnx import process_tf_graph
-
-    kept: Config = {kind: (lambda *_: None, []) for kind in (*_IF, *_WHILE, *_ALIASES, _LIST)}
-    inputs, outputs = ([x.name for x in xs] for xs in (traced.inputs, traced.outputs))
-    with tf.Graph().as_default() as source:
-        tf.import_graph_def(_compat.simplify_graph(traced), name="")
-        options = {"input_names": inputs, "output_names": outputs, "opset": opset}
-        main = process_tf_graph(source, True, custom_op_handlers=handlers | kept, **options)
-    names = [x.name for x in traced.structured_input_signature[0]]
-    names += inputs[len(names) :]  # those of the tensors that it has captured
-    nodes, results = _Joiner().inlined(main, names)
-    given = [_value(main, *pair) for pair in zip(inputs, names, strict=True)]
-    wanted = [
-        _value(main, *pair) for pair in zip(outputs, sorted(traced.structured_outputs), strict=True)
-    ]
-    graph = _graph(nodes, given, results, wanted)
-    return helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", opset)])
+# What a TensorFlow tensor has become.
+Operand: TypeAlias = ir.Value | TensorList
+Scope: TypeAlias = MutableMapping[str, Operand]
 
 
-def graphs(graph: "GraphProto") -> Iterator["GraphProto"]:
-    """It, and all those within it."""
-    yield graph
-    for node in graph.node:
-        yield from _within(node)
+def assemble(translation: Translation, opset: int) -> ir.Graph:
+    """Return the one ONNX graph of a translation. It may hold nodes that no output needs."""
+    builder = GraphBuilder(opset)
+    main = translation.main
+    inputs = [builder.value(_declared(info)) for info in main.input]
+    builder.main.inputs.extend(inputs)
+    results = _Assembler(builder, translation.functions).inline(main, inputs)
+    for result, info in zip(results, main.output, strict=True):
+        builder.add_output(_tensor(result), _declared(info))
+    return builder.main
 
 
-class _Joiner:
-    """A small operation costs its dispatch, so none is made twice, and reshapes are joined."""
+class _ListWrite(NamedTuple):
+    """A write to the list that is the loop variable at `position`, which may make it grow."""
 
-    def __init__(self) -> None:
-        self._numbers = count()
-        self._made: ChainMap[object, list[str]] = ChainMap()  # one map for each open scope
-        self._views: dict[str, tuple[str, Any]] = {}  # what was reshaped, and its shape
-        self._values: dict[str, np.ndarray] = {}  # of the constants
+    position: int
+    write: Write
+    grows: bool
 
-    def inlined(self, graph: "Graph", inputs: list[str]) -> tuple[Nodes, list[str]]:
-        """Its nodes on these inputs, under new names, and the names of its results."""
-        from onnx import helper
 
-        names, nodes = {"": ""} | dict(zip(graph.input_names, inputs, strict=True)), list[Any]()
+class _Iteration(NamedTuple):
+    """The body of a loop, as it has been inlined. Each list has one entry for each loop variable.
 
-        def named(old: str) -> str:
-            return names.setdefault(old, self._name())
+    Attributes:
+        initial: What the variable is before the loop.
+        before: What it is at the start of an iteration.
+        after: What it is at the end of an iteration.
+    """
 
-        for node in [node for node in graph.get_nodes() if not node.is_graph_input()]:
-            # The shapes around the nodes that tf2onnx adds, which it numbers, may be wrong.
-            shape = None if "__" in node.name else graph.get_shape(node.output[0])
-            given = list(map(named, node.input))
-            if node.type in _ALIASES:
-                made = [given[_ALIASES[node.type]]]
-            elif node.type == _LIST:
-                made = [_LIST]
-            elif node.type in _IF + _WHILE:
-                made = (self._condition if node.type in _IF else self._loop)(nodes, node, given)
-            elif node.type in _VIEWS and shape is not None and min(shape, default=1) > 0:
-                made = [self._view(nodes, given[0], graph.get_shape(node.input[0]), shape)]
-            elif node.is_const():
-                made = [self._constant(nodes, node.get_tensor_value(as_list=False))]
-            elif node.type == "Cast" and given[0] in self._values:
-                dtype = helper.tensor_dtype_to_np_dtype(node.get_attr_value("to"))
-                made = [self._constant(nodes, self._values[given[0]].astype(dtype))]
+    initial: list[Operand]
+    before: list[Operand]
+    after: list[Operand]
+
+    def counts_from_zero(self, value: ir.Value) -> bool:
+        """Return whether a value within the body is 0, 1, 2... in the successive iterations."""
+        for initial, before, after in zip(*self, strict=True):
+            if before is value:
+                starts_at_zero = scalar_constant(_tensor(initial)) == 0
+                return starts_at_zero and _is_increment(_tensor(after), value)
+        return False
+
+    def num_iterations(self, first_condition: ir.Value, condition: ir.Value) -> ir.Value | None:
+        """Return `n` if the loop's only conditions are of the form `counter < n`, or else None."""
+        counters = [
+            after
+            for before, after in zip(self.before, self.after, strict=True)
+            if isinstance(before, ir.Value) and self.counts_from_zero(before)
+        ]
+        bounds = []
+        for first, later in zip(_conjuncts(first_condition), _conjuncts(condition), strict=False):
+            first_node = first.producer()
+            later_node = later.producer()
+            if first_node is None or later_node is None:
+                return None
+            if first_node.op_type != "Less" or later_node.op_type != "Less":
+                return None
+            counter, bound = later_node.inputs
+            # The bound is the same before the loop and within it only if it never changes.
+            if counter not in counters or not are_equal(bound, first_node.inputs[1]):
+                return None
+            bounds.append(first_node.inputs[1])
+        return bounds[0] if all(are_equal(bound, bounds[0]) for bound in bounds) else None
+
+
+class _Assembler:
+    """Copies graphs into the builder's open graph, and converts TensorFlow's operations in them."""
+
+    def __init__(self, builder: GraphBuilder, functions: Mapping[str, onnx.GraphProto]) -> None:
+        self._builder = builder
+        self._functions = functions
+        self._lists_read: list[TensorList] = []
+
+    def inline(
+        self, graph: onnx.GraphProto, inputs: Sequence[Operand], outer: Scope | None = None
+    ) -> list[Operand]:
+        """Append a graph's nodes on these inputs, and return its results."""
+        scope: Scope = ChainMap({}, outer) if outer else {}
+        scope.update(zip((info.name for info in graph.input), inputs, strict=True))
+        for tensor in graph.initializer:
+            scope[tensor.name] = self._builder.initializer(ir.serde.deserialize_tensor(tensor))
+        declared = {info.name: info for info in graph.value_info}
+        for node in graph.node:
+            if node.op_type == "Identity":
+                outputs = [scope[node.input[0]]]
+            elif node.domain == TENSORFLOW_DOMAIN:
+                output_types = [_declared(declared[name]) for name in node.output]
+                outputs = self._convert(node, [scope[name] for name in node.input], output_types)
             else:
-                own = deepcopy(node.op)
-                own.input[:], own.name = given, ""
-                for inner in _within(own):
-                    rename(inner, named)
-                made = self._once(nodes, own, len(node.output))
-                # A runtime's errors cite the name.
-                own.name = f"{node.name.rpartition('/')[2]}_{made[0]}"
-            names.update(zip(node.output, made, strict=True))
-        return nodes, list(map(named, graph.outputs))
+                outputs = self._copy(node, scope)
+            scope.update(zip(node.output, outputs, strict=True))
+        return [scope[info.name] for info in graph.output]
 
-    def _once(self, nodes: Nodes, node: "NodeProto", outputs: int = 1) -> list[str]:
-        del node.output[:]
-        if (key := (node.SerializeToString(), outputs)) not in self._made:
-            self._made[key] = [self._name() for _ in range(outputs)]
-            node.output.extend(self._made[key])
-            nodes.append(node)
-        return self._made[key]
+    def _copy(self, node: onnx.NodeProto, scope: Scope) -> list[Operand]:
+        """Append one of ONNX's own nodes."""
+        inputs = []
+        for name in node.input:
+            operand = scope[name] if name else None
+            # An operation on a list that was not converted is reported later, by its type.
+            inputs.append(operand.size if isinstance(operand, TensorList) else operand)
+        attributes = []
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                subgraph = self._copy_subgraph(attribute.g, scope)
+                attributes.append(ir.AttrGraph(attribute.name, subgraph))
+            else:
+                attributes.append(ir.serde.deserialize_attribute(attribute))
+        outputs = self._builder.node(
+            node.op_type, inputs, attributes, len(node.output), node.name, node.domain
+        )
+        return list(outputs)
 
-    def _constant(self, nodes: Nodes, x: np.ndarray) -> str:
-        from onnx import helper, numpy_helper
+    def _copy_subgraph(self, graph: onnx.GraphProto, outer: Scope) -> ir.Graph:
+        """Return a copy of a subgraph that tf2onnx has made for one operation."""
+        with self._builder.subgraph() as copy:
+            copy.inputs.extend(self._builder.value(_declared(info)) for info in graph.input)
+            results = self.inline(graph, list(copy.inputs), outer)
+            for result, info in zip(results, graph.output, strict=True):
+                self._builder.add_output(_tensor(result), _declared(info))
+        return copy
 
-        value = numpy_helper.from_array(np.asarray(x))
-        (name,) = self._once(nodes, helper.make_node("Constant", [], [], value=value))
-        self._values[name] = np.asarray(x)
-        return name
+    def _convert(
+        self, node: onnx.NodeProto, inputs: list[Operand], output_types: list[ir.Value]
+    ) -> list[Operand]:
+        if node.op_type in _CONDITIONS:
+            return self._convert_condition(node, inputs, output_types)
+        if node.op_type in _LOOPS:
+            return self._convert_loop(node, inputs, output_types)
+        return [self._convert_list_operation(node, inputs)]
 
-    def _view(self, nodes: Nodes, x: str, before: Any, after: list[int]) -> str:
-        from onnx import helper
+    def _convert_list_operation(self, node: onnx.NodeProto, inputs: list[Operand]) -> Operand:
+        builder = self._builder
+        if node.op_type == "TensorListReserve":
+            _, size = inputs
+            return TensorList(ir.DataType(_attribute(node, "element_dtype")), _tensor(size))
+        if node.op_type == "TensorListFromTensor":
+            dtype = ir.DataType(_attribute(node, "element_dtype"))
+            return TensorList.from_tensor(builder, _tensor(inputs[0]), dtype)
+        tensor_list = _tensor_list(inputs[0])
+        if node.op_type == "TensorListSetItem":
+            _, index, element = inputs
+            declared = _declared(onnx.ValueInfoProto(type=_attribute(node, "element_type")))
+            grows = bool(_attribute(node, "resize_if_index_out_of_bounds"))
+            return tensor_list.after(Write(_tensor(index), _tensor(element), declared), grows)
+        self._lists_read.append(tensor_list)
+        if node.op_type == "TensorListLength":
+            return tensor_list.length(builder)
+        if node.op_type == "TensorListGetItem":
+            return builder.add("Gather", tensor_list.stack(builder), _tensor(inputs[1]))
+        return tensor_list.stack(builder)
 
-        x, before = self._views.get(x, (x, before))
-        if before == after:
-            return x
-        shape = self._constant(nodes, np.array(after, np.int64))
-        (y,) = self._once(nodes, helper.make_node("Reshape", [x, shape], []))
-        self._views[y] = x, before
-        return y
+    def _convert_condition(
+        self, node: onnx.NodeProto, inputs: list[Operand], output_types: list[ir.Value]
+    ) -> list[Operand]:
+        condition, *arguments = inputs
+        branches = []
+        for name in ("then_branch", "else_branch"):
+            with self._builder.subgraph() as branch:
+                results = self.inline(self._function(node, name), arguments)
+                for result, declared in zip(results, output_types, strict=True):
+                    self._builder.add_output(_tensor(result), declared)
+            branches.append(ir.AttrGraph(name, branch))
+        outputs = self._builder.node(
+            "If", [_tensor(condition)], branches, len(output_types), node.name
+        )
+        return list(outputs)
 
-    @contextmanager
-    def _scope(self) -> Iterator[None]:
-        self._made = self._made.new_child()
-        yield
-        self._made = self._made.parents
+    def _convert_loop(
+        self, node: onnx.NodeProto, initial: list[Operand], output_types: list[ir.Value]
+    ) -> list[Operand]:
+        """Append a `Loop`, and return the final value of each of TensorFlow's loop variables.
 
-    def _condition(self, nodes: Nodes, node: Any, given: list[str]) -> list[str]:
-        from onnx import helper
+        A tensor that an iteration changes is carried. One that it leaves as it is, such as the
+        sequence, is read from outside. What it writes to a list is a scan output.
+        """
+        builder = self._builder
+        test = self._function(node, "cond")
+        first_condition = _tensor(self.inline(test, initial)[0])
+        with builder.subgraph() as body:
+            iteration = self._inline_body(self._function(node, "body"), initial, output_types)
+            condition = _tensor(self.inline(test, iteration.after)[0])
+            body.inputs.append(builder.value(_scalar(ir.DataType.INT64)))
+            body.inputs.append(builder.value(_scalar(ir.DataType.BOOL)))
+            builder.add_output(condition, _scalar(ir.DataType.BOOL))
 
-        branches = {}
-        for key in "then_branch", "else_branch":
-            with self._scope():
-                own, results = self.inlined(branch := _function(node, key), given[1:])
-            wanted = [_value(branch, x, self._name()) for x in branch.outputs]
-            branches[key] = _graph(own, [], results, wanted)
-        return self._once(nodes, helper.make_node("If", given[:1], [], **branches), len(results))
+            carried = [i for i, before in enumerate(iteration.before) if before is not initial[i]]
+            for i in carried:
+                body.inputs.append(iteration.before[i])
+                builder.add_output(_tensor(iteration.after[i]), output_types[i])
+            writes = _list_writes(iteration)
+            for list_write in writes:
+                builder.add_output(list_write.write.index, _scalar(ir.DataType.INT32))
+                builder.add_output(list_write.write.element, list_write.write.declared)
 
-    def _loop(self, nodes: Nodes, node: Any, given: list[str]) -> list[str]:
-        """What a trip leaves as it is, such as the sequence, is read from outside, not copied."""
-        from onnx import TensorProto, helper
+        inputs = [None, first_condition, *(_tensor(initial[i]) for i in carried)]
+        num_outputs = len(body.outputs) - 1  # The body also gives the condition.
+        loop = builder.node("Loop", inputs, [ir.AttrGraph("body", body)], num_outputs, node.name)
+        outputs = iter(loop)
+        final = list(initial)
+        for i in carried:
+            final[i] = next(outputs)
+        num_iterations = iteration.num_iterations(first_condition, condition)
+        for position, write, grows in writes:
+            block = BlockWrite(indices=next(outputs), elements=next(outputs))
+            tensor_list = _tensor_list(final[position])
+            is_in_order = iteration.counts_from_zero(write.index)
+            if is_in_order and tensor_list.is_filled_by(num_iterations, grows):
+                block = block._replace(indices=None)
+            final[position] = tensor_list.after(block, grows)
+        return final
 
-        body, test = _function(node, "body"), _function(node, "cond")
-        inner = [self._name() for _ in given]
-        with self._scope():
-            changed = [i for i, x in enumerate(self.inlined(body, inner)[1]) if x != inner[i]]
-        stacked = [i for i in changed if given[i] == _LIST]
-        carried = [i for i in changed if given[i] != _LIST]
-        inner = [x if i in carried else given[i] for i, x in enumerate(inner)]
-        before, (begins,) = self.inlined(test, given)
-        with self._scope():
-            own, results = self.inlined(body, inner)
-            after, (continues,) = self.inlined(test, results)
+    def _inline_body(
+        self, function: onnx.GraphProto, initial: list[Operand], types: list[ir.Value]
+    ) -> _Iteration:
+        """Append a loop's body, in which a variable that it does not change is the initial one."""
+        before = list(initial)
+        for i in _changed_positions(function):
+            if isinstance(initial[i], ir.Value):
+                before[i] = self._builder.value(types[i])
+        num_read_earlier = len(self._lists_read)
+        after = self.inline(function, before)
+        lists_read = self._lists_read[num_read_earlier:]
+        for old, new in zip(before, after, strict=True):
+            if not isinstance(old, TensorList) or new is old:
+                continue
+            if any(tensor_list.descends_from(old) for tensor_list in lists_read):
+                raise ValueError("ONNX cannot read a TensorArray in the loop that writes it")
+        return _Iteration(initial, before, after)
 
-        def scalar(dtype: int) -> "ValueInfoProto":
-            return helper.make_tensor_value_info(self._name(), dtype, [])
-
-        inputs = [scalar(TensorProto.INT64), scalar(TensorProto.BOOL)]
-        inputs += [_value(body, body.input_names[i], inner[i]) for i in carried]
-        wanted = [scalar(TensorProto.BOOL)]
-        wanted += [helper.make_empty_tensor_value_info(self._name()) for _ in changed]
-        results = [continues, *(results[i] for i in carried + stacked)]
-        trip = _graph(own + after, inputs, results, wanted)
-        loop = helper.make_node("Loop", ["", begins, *(given[i] for i in carried)], [], body=trip)
-        nodes += before
-        made = dict(zip(carried + stacked, self._once(nodes, loop, len(changed)), strict=True))
-        return [made.get(i, x) for i, x in enumerate(given)]
-
-    def _name(self) -> str:
-        return f"rnnbook_{next(self._numbers)}"
-
-
-def rename(graph: "GraphProto", named: Any) -> None:
-    for value in [*graph.input, *graph.output, *graph.value_info, *graph.initializer]:
-        value.name = named(value.name)
-    for node in graph.node:
-        for edges in (node.input, node.output):
-            edges[:] = list(map(named, edges))
+    def _function(self, node: onnx.NodeProto, attribute: str) -> onnx.GraphProto:
+        return self._functions[_attribute(node, attribute).decode()]
 
 
-def _within(node: "NodeProto") -> Iterator["GraphProto"]:
+def _changed_positions(function: onnx.GraphProto) -> list[int]:
+    """Return the positions at which a function's output is not simply its input."""
+    sources = {x.output[0]: x.input[0] for x in function.node if x.op_type == "Identity"}
+    positions = []
+    for i, output in enumerate(function.output):
+        name = output.name
+        while name in sources:
+            name = sources[name]
+        if name != function.input[i].name:
+            positions.append(i)
+    return positions
+
+
+def _list_writes(iteration: _Iteration) -> list[_ListWrite]:
+    """Return what one iteration writes to lists."""
+    writes = []
+    for i, (before, after) in enumerate(zip(iteration.before, iteration.after, strict=True)):
+        if not isinstance(before, TensorList):
+            continue
+        if not (isinstance(after, TensorList) and after.descends_from(before)):
+            raise ValueError("ONNX cannot replace a TensorArray within a loop")
+        for write in after.writes[len(before.writes) :]:
+            if not isinstance(write, Write):
+                raise ValueError("ONNX cannot write to one TensorArray in two nested loops")
+            writes.append(_ListWrite(i, write, after.grows))
+    return writes
+
+
+def _is_increment(after: ir.Value, before: ir.Value) -> bool:
+    node = after.producer()
+    if node is None or node.op_type != "Add" or before not in node.inputs:
+        return False
+    return any(scalar_constant(x) == 1 for x in node.inputs)
+
+
+def _conjuncts(condition: ir.Value) -> list[ir.Value]:
+    """Return the conditions that `And` nodes have joined into this one."""
+    node = condition.producer()
+    if node is None or node.op_type != "And":
+        return [condition]
+    return [part for x in node.inputs for part in _conjuncts(x)]
+
+
+def _tensor(operand: Operand) -> ir.Value:
+    if isinstance(operand, TensorList):
+        raise ValueError("ONNX cannot return a TensorArray from a condition or a model")
+    return operand
+
+
+def _tensor_list(operand: Operand) -> TensorList:
+    if not isinstance(operand, TensorList):
+        raise ValueError("ONNX has only TensorArrays that start empty or as an unstacked tensor")
+    return operand
+
+
+def _attribute(node: onnx.NodeProto, name: str) -> Any:
+    """Return the value of a node's attribute, or None if it has none of that name."""
     for attribute in node.attribute:
-        if attribute.HasField("g"):
-            yield from graphs(attribute.g)
+        if attribute.name == name:
+            return onnx.helper.get_attribute_value(attribute)
+    return None
 
 
-def _function(node: Any, attribute: str) -> "Graph":
-    from tf2onnx.tf_loader import find_function
-
-    return find_function(node.get_attr_str(attribute))
-
-
-def _value(graph: "Graph", like: str, name: str) -> "ValueInfoProto":
-    from onnx import helper
-
-    shape = graph.get_shape(like)
-    shape = shape and [None if n < 0 else n for n in shape]
-    return helper.make_tensor_value_info(name, graph.get_dtype(like), shape)
+def _declared(info: onnx.ValueInfoProto) -> ir.Value:
+    """Return a value that stands only for a dtype and a shape."""
+    return ir.serde.deserialize_value_info_proto(info, None)
 
 
-def _graph(
-    nodes: Nodes,
-    inputs: list["ValueInfoProto"],
-    results: list[str],
-    outputs: list["ValueInfoProto"],
-) -> "GraphProto":
-    """Of those nodes that the results need."""
-    from onnx import helper
-
-    ends = [
-        helper.make_node("Identity", [x], [y.name]) for x, y in zip(results, outputs, strict=True)
-    ]
-    needed, kept = set(results), []
-    for node in reversed(nodes):
-        if needed.intersection(node.output):
-            kept.append(node)
-            needed.update(node.input, *(x.input for inner in _within(node) for x in inner.node))
-    return helper.make_graph(kept[::-1] + ends, "learner", inputs, outputs)
+def _scalar(dtype: ir.DataType) -> ir.Value:
+    return ir.Value(type=ir.TensorType(dtype), shape=ir.Shape([]))

@@ -1,20 +1,20 @@
-"""The conversion of a TensorFlow function to an ONNX model, in two stages: trace and convert."""
+"""The one conversion of a TensorFlow function to an ONNX model.
 
-import logging
-import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from logging.handlers import BufferingHandler
+1. `trace` makes a TensorFlow graph of the function.
+2. TensorFlow makes constants of its weights, inlines its calls and folds its constants.
+3. `tf2onnx_adapter.py` has tf2onnx translate the operations, apart from the control flow.
+   `operators.py` and `native.py` translate some of them in tf2onnx's place.
+4. `control_flow.py` joins the translated graphs with ONNX's `If` and `Loop`.
+5. `passes.py` tidies the result.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import tensorflow as tf
 
 from keras_rnnbook import _compat
-from keras_rnnbook._types import Config
-from keras_rnnbook.export import host
-from keras_rnnbook.export.onnx import control_flow
 from keras_rnnbook.export.onnx.native import PLACEHOLDER, NativeNodes
-from keras_rnnbook.export.onnx.operators import HANDLERS
 from keras_rnnbook.export.report import ExportError
 
 if TYPE_CHECKING:
@@ -45,13 +45,8 @@ def trace(
     The function may read variables and captured tensors. `convert` makes constants of both.
     """
     # TensorFlow allows few characters in a name, so the real names are put in after conversion.
-    specs = [
-        tf.TensorSpec.from_spec(spec, f"rnnbook_input_{i}")
-        for i, spec in enumerate(inputs.values())
-    ]
-    keys = [f"rnnbook_output_{i:04}" for i in range(len(output_names))]
-    body = _compat.function(lambda *x: dict(zip(keys, function(*x), strict=True)))
-    traced = body.get_concrete_function(*specs)
+    specs = [tf.TensorSpec(spec.shape, spec.dtype) for spec in inputs.values()]
+    traced = _compat.function(lambda *x: list(function(*x))).get_concrete_function(*specs)
     output_specs = [tf.TensorSpec(y.shape, y.dtype) for y in traced.outputs]
     return TracedFunction(traced, dict(inputs), dict(zip(output_names, output_specs, strict=True)))
 
@@ -67,60 +62,33 @@ def convert(function: TracedFunction, opset: int, native: NativeNodes) -> "Model
     Raises:
         ExportError: If ONNX has no operator for one of the function's operations.
     """
+    # These take long to import, so only a conversion does.
     import onnx
+    import onnx_ir as ir
 
-    tf2onnx, traced = host.onnx_converter(), function.function
-    inputs = {f"rnnbook_input_{i}": name for i, name in enumerate(function.inputs)}
-    outputs = {f"rnnbook_output_{i:04}": name for i, name in enumerate(function.outputs)}
-    with _complaints() as complaints:
-        own = {PLACEHOLDER: native.convert, **HANDLERS}
-        handlers: Config = {kind: (handler, []) for kind, handler in own.items()}
-        if any(name.startswith("state_learner_") for name in function.inputs):
-            model = control_flow.converted(traced, opset, handlers)
-        else:
-            specs = traced.structured_input_signature[0]
-            body = _compat.function(lambda *x: x)
-            body.get_concrete_function = lambda *_: traced
-            model, _ = tf2onnx.convert.from_function(body, specs, opset, None, handlers)
-    graphs = list(control_flow.graphs(model.graph))
-    used = [node for graph in graphs for node in graph.node]
-    if foreign := {x.op_type for x in used if x.domain or not onnx.defs.has(x.op_type)}:
-        # tf2onnx only logs this, and returns a model that no runtime can load.
-        cause = next((x.exc_info[1] if x.exc_info else x.getMessage() for x in complaints), "")
+    from keras_rnnbook.export.onnx import control_flow, operators, passes, tf2onnx_adapter
+
+    traced = function.function
+    translation = tf2onnx_adapter.translate(
+        _compat.freeze_graph(traced),
+        inputs=[x.name for x in traced.inputs[: len(function.inputs)]],
+        outputs=[y.name for y in traced.outputs],
+        opset=opset,
+        handlers={PLACEHOLDER: native.convert, **operators.HANDLERS},
+        left_alone=control_flow.OPERATIONS,
+    )
+    # The oldest version of the file format that has this opset loads in the most runtimes.
+    ir_version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
+    graph = control_flow.assemble(translation, opset)
+    model = ir.Model(graph, ir_version=ir_version, producer_name="keras_rnnbook")
+    passes.optimize(model)
+
+    # tf2onnx only logs an operation that it cannot translate, and leaves it in the graph.
+    unknown = {x.op_type for x in graph.all_nodes() if x.domain or not onnx.defs.has(x.op_type)}
+    if unknown:
         raise ExportError(
-            f"ONNX has no operator for {sorted(foreign)} at opset {opset}. Replace the layer that "
-            f"uses it, or export a SavedModel. {cause}"
+            f"ONNX has no operator for {sorted(unknown)} at opset {opset}. Replace the layer that "
+            f"uses it, or export a SavedModel. {translation.first_error}"
         )
-    names = inputs | outputs
-    for graph in graphs:
-        control_flow.rename(graph, lambda name: names.get(name, name))
-    # tf2onnx makes an input of a tensor that a layer holds, such as a Normalization's mean.
-    held = {x.name: value for value, x in traced.graph.captures}
-    read = {name for node in used for name in node.input}
-    for value in [value for value in model.graph.input if value.name in held]:
-        model.graph.input.remove(value)
-        if value.name in read:
-            constant = onnx.numpy_helper.from_array(held[value.name].numpy(), value.name)
-            model.graph.initializer.append(constant)
-    standard = [entry for entry in model.opset_import if not entry.domain]
-    del model.opset_import[:]
-    model.opset_import.extend(standard)
-    return model
-
-
-@contextmanager
-def _complaints() -> Iterator[list[logging.LogRecord]]:
-    """Collects tf2onnx's errors, which it only logs. Its doubts about our placeholders are idle."""
-
-    def is_news(record: logging.LogRecord) -> bool:
-        return PLACEHOLDER not in record.getMessage()
-
-    logger, handler = logging.getLogger("tf2onnx"), BufferingHandler(sys.maxsize)
-    handler.setLevel(logging.ERROR)
-    logger.addHandler(handler)
-    (shapes := logger.getChild("shape_inference")).addFilter(is_news)
-    try:
-        yield handler.buffer
-    finally:
-        logger.removeHandler(handler)
-        shapes.removeFilter(is_news)
+    passes.name_interface(model, list(function.inputs), list(function.outputs))
+    return ir.to_proto(model)

@@ -1,160 +1,176 @@
-"""Operations that tf2onnx converts wrongly for some inputs, or not at all."""
+"""Our own translation of the operations that tf2onnx gets wrong for some inputs, or lacks."""
 
-from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from keras_rnnbook.export.onnx.tf2onnx_adapter import Handler, NodeEditor
 from keras_rnnbook.ops.assertions import to_node_name
 
-if TYPE_CHECKING:
-    from tf2onnx.graph import Graph, Node
+_INT32_SIGN_BIT = np.iinfo(np.int32).min
 
 
-class Builder:
-    """Puts ONNX nodes in the place of one of TensorFlow's. Values go by their names."""
-
-    def __init__(self, graph: "Graph", node: "Node") -> None:
-        from tf2onnx.utils import map_onnx_to_numpy_type
-
-        self.graph, self.node, self.inputs = graph, node, list(node.input)
-        self.dtypes = [np.dtype(map_onnx_to_numpy_type(graph.get_dtype(x))) for x in node.input]
-
-    def __call__(self, kind: str, *inputs: str, **attributes: object) -> str:
-        return self.graph.make_node(kind, list(inputs), attributes).output[0]
-
-    def constant(self, value: object, dtype: Any = None) -> str:
-        from tf2onnx.utils import make_name
-
-        array = np.array(value, dtype or self.dtypes[0])
-        return self.graph.make_const(make_name(self.node.name), array).output[0]
-
-    def cast(self, x: str, dtype: Any) -> str:
-        from tf2onnx.utils import map_numpy_to_onnx_dtype
-
-        return self("Cast", x, to=map_numpy_to_onnx_dtype(np.dtype(dtype)))
-
-    def one_unless(self, faults: str, message: str) -> str:
-        """An int64 1, or an error if any fault is True: `ops.checks.required` in ONNX's nodes."""
-        from tf2onnx.utils import make_name
-
-        flags = self("Reshape", self.cast(faults, np.int64), self.constant([-1], np.int64))
-        # The zero gives an empty tensor a largest value.
-        flags = self("Concat", flags, self.constant([0], np.int64), axis=0)
-        shape = self("Add", self.constant([1, 1], np.int64), self("ReduceMax", flags, keepdims=0))
-        given, name = [self.constant([1], np.int64), shape], make_name(to_node_name(message))
-        matrix = self.graph.make_node("Reshape", given, name=name).output[0]
-        return self("ReduceMax", matrix, keepdims=0)
-
-    def become(self, kind: str, *inputs: str) -> None:
-        self.graph.replace_inputs(self.node, list(inputs))
-        self.node.type = kind
-        self.node.attr.clear()
+def _select(node: NodeEditor) -> None:
+    """Translate `tf.where`. tf2onnx selects by multiplying, which lets NaN through a mask."""
+    if node.dtypes[1].kind != "b":
+        node.replace("Where", *node.inputs)
+        return
+    # ONNX Runtime's Where takes no booleans.
+    condition, if_true, if_false = node.inputs
+    where_true = node.add("And", condition, if_true)
+    where_false = node.add("And", node.add("Not", condition), if_false)
+    node.replace("Or", where_true, where_false)
 
 
-def _select(op: Builder) -> None:
-    """Left alone, tf2onnx selects by multiplying, which lets NaN through a mask."""
-    from tf2onnx.onnx_opset.controlflow import Select
+def _compare(node: NodeEditor) -> None:
+    """Translate `<` or `>`. tf2onnx compares integers as float32, which rounds large ones."""
+    dtype = node.dtypes[0]
+    if dtype.kind in "iu" and dtype not in (np.int32, np.int64):
+        node.replace(node.op_type, *(node.cast(x, np.int64) for x in node.inputs))
 
-    if op.dtypes[1].kind == "b":
-        Select.version_9(op.graph, op.node)  # ONNX Runtime's Where takes no booleans.
+
+def _erfc(node: NodeEditor) -> None:
+    """Translate the complementary error function, which GELU needs, as `1 - erf`."""
+    node.replace("Sub", node.constant(1), node.add("Erf", *node.inputs))
+
+
+def _log1p(node: NodeEditor) -> None:
+    """Translate `log(1 + x)`, corrected for the rounding in which a small `x` loses its digits."""
+    (x,) = node.inputs
+    one = node.constant(1)
+    total = node.add("Add", one, x)
+    rounded_x = node.add("Sub", total, one)
+    correction = node.add("Where", node.add("Less", x, one), node.add("Div", x, rounded_x), one)
+    corrected = node.add("Mul", node.add("Log", total), correction)
+    node.replace("Where", node.add("Equal", total, one), x, corrected)
+
+
+def _bitcast(node: NodeEditor) -> None:
+    """Translate a bit cast of which only the sign is read, as in Keras's `argmax`.
+
+    ONNX has no bit cast, so any other is left as it is, and reported later.
+    """
+    consumers = node.consumers()
+    if node.dtypes[0] != np.float32 or not all(map(_reads_sign_bit, consumers)):
+        return
+    (x,) = node.inputs
+    # The reciprocal tells -0 from 0.
+    is_negative = node.add("Less", node.add("Add", x, node.add("Reciprocal", x)), node.constant(0))
+    sign_bit = node.constant(_INT32_SIGN_BIT, np.int32)
+    node.replace("Mul", node.cast(is_negative, np.int32), sign_bit)
+    for consumer in consumers:
+        consumer.replace("Identity", node.output)
+
+
+def _reads_sign_bit(node: NodeEditor) -> bool:
+    return node.op_type == "BitwiseAnd" and node.constant_value(node.inputs[1]) == _INT32_SIGN_BIT
+
+
+def _sigmoid(node: NodeEditor) -> None:
+    """Spell out a sigmoid that is no gate.
+
+    ONNX Runtime's own is right to about 1e-7, which is too coarse for a small probability.
+    """
+    is_gate = any(consumer.op_type == "Mul" for consumer in node.consumers())
+    if not is_gate:
+        exponential = node.add("Exp", node.add("Neg", *node.inputs))
+        node.replace("Reciprocal", node.add("Add", node.constant(1), exponential))
+
+
+def _one_hot(node: NodeEditor) -> None:
+    """Translate `tf.one_hot`. ONNX's OneHot would count a negative id from the end."""
+    ids, depth, on_value, off_value = node.inputs
+    integers = partial(node.constant, dtype=np.int64)
+    axis = node.attribute("axis", -1)
+    if axis >= 0:
+        axis -= node.rank(ids) + 1
+    num_later_axes = -1 - axis
+    classes = node.add("Range", integers(0), node.cast(depth, np.int64), integers(1))
+    classes = node.add("Reshape", classes, integers([-1] + [1] * num_later_axes))
+    ids = node.add("Unsqueeze", node.cast(ids, np.int64), integers([axis]))
+    is_on = node.cast(node.add("Equal", ids, classes), np.int64)
+    values = [node.add("Reshape", x, integers([1])) for x in (off_value, on_value)]
+    node.replace("Gather", node.add("Concat", *values, axis=0), is_on)
+
+
+def _divide(node: NodeEditor, rounds_down: bool) -> None:
+    """Translate a division that rounds down, or towards zero."""
+    if node.dtypes[0].kind not in "iu":
+        node.replace("Floor" if rounds_down else "Identity", node.add("Div", *node.inputs))
+        return
+    quotient, remainder = _truncated_division(node)
+    if rounds_down:
+        node.replace("Sub", quotient, _was_rounded_up(node, remainder))
     else:
-        op.become("Where", *op.inputs)
+        node.replace("Identity", quotient)
 
 
-def _erfc(op: Builder) -> None:
-    """`1 - erf`, which GELU needs."""
-    op.become("Sub", op.constant(1), op("Erf", *op.inputs))
-
-
-def _log1p(op: Builder) -> None:
-    """Corrected for the rounding of `1 + x`, in which a small `x` would lose its digits."""
-    (x,), one = op.inputs, op.constant(1)
-    total = op("Add", one, x)
-    ratio = op("Where", op("Less", x, one), op("Div", x, op("Sub", total, one)), one)
-    op.become("Where", op("Equal", total, one), x, op("Mul", op("Log", total), ratio))
-
-
-def _sign_bit(op: Builder) -> None:
-    """A bit cast, if only its sign is read, as in Keras's `argmax`. ONNX has no other."""
-    (x,), sign = op.inputs, np.iinfo(np.int32).min
-    readers = op.graph.find_output_consumers(op.node.output[0])
-    masks = [node.inputs[1] for node in readers if node.type == "BitwiseAnd"]
-    kept = [mask.get_tensor_value() for mask in masks if mask.is_const()]
-    if op.dtypes[0] == np.float32 and kept == [sign] * len(readers):
-        # The reciprocal tells -0 from 0.
-        negative = op("Less", op("Add", x, op("Reciprocal", x)), op.constant(0))
-        op.become("Mul", op.cast(negative, np.int32), op.constant(sign, np.int32))
-        for node in readers:
-            Builder(op.graph, node).become("Identity", op.node.output[0])
-
-
-def _sigmoid(op: Builder) -> None:
-    """ONNX Runtime's is right to about 1e-7: enough for a gate, not for a small probability."""
-    readers = [node.type for node in op.graph.find_output_consumers(op.node.output[0])]
-    if "Mul" not in readers:
-        op.become("Reciprocal", op("Add", op.constant(1), op("Exp", op("Neg", *op.inputs))))
-
-
-def _one_hot(op: Builder) -> None:
-    """ONNX's own would count a negative index from the end."""
-    ids, depth, on, off = op.inputs
-    axis, rank = op.node.get_attr_value("axis", -1), op.graph.get_rank(ids)
-    axis = axis - rank - 1 if axis >= 0 else axis
-    zero, one = (op.constant(n, np.int64) for n in (0, 1))
-    classes = op("Range", zero, op.cast(depth, np.int64), one)
-    classes = op("Reshape", classes, op.constant([-1] + [1] * (-1 - axis), np.int64))
-    ids = op("Unsqueeze", op.cast(ids, np.int64), op.constant([axis], np.int64))
-    op.become(
-        "Gather",
-        op("Concat", *(op("Reshape", x, op.constant([1], np.int64)) for x in (off, on)), axis=0),
-        op.cast(op("Equal", ids, classes), np.int64),
-    )
-
-
-def _divide(op: Builder, floor: bool, remainder: bool) -> None:
-    """For integers ONNX rounds towards zero, and its runtime dies of a division by zero."""
-    a, b = op.inputs
-    if op.dtypes[0].kind not in "iu":
-        quotient = op("Div", a, b)
-        if not remainder:
-            return op.become("Floor" if floor else "Identity", quotient)
-        rest = op("Mod", a, b, fmod=1)
+def _remainder(node: NodeEditor, rounds_down: bool) -> None:
+    """Translate the remainder of a division that rounds down, or towards zero."""
+    _, divisor = node.inputs
+    if node.dtypes[0].kind in "iu":
+        _, remainder = _truncated_division(node)
     else:
-        wide = op.cast(b, np.int64)
-        zero, minus = (op("Equal", wide, op.constant(n, np.int64)) for n in (0, -1))
-        one = op.one_unless(zero, "an integer must not be divided by zero")  # as in TensorFlow
-        safe = op.cast(op("Where", op("Or", zero, minus), one, wide), op.dtypes[0])
-        quotient = op(
-            "Mul", op("Div", a, safe), op.cast(op("Where", minus, wide, one), op.dtypes[0])
-        )
-        rest = op("Sub", a, op("Mul", quotient, b))
-    if not floor:
-        return op.become("Identity", rest if remainder else quotient)
-    nought = op.constant(0)
-    unlike = op("Xor", op("Less", rest, nought), op("Less", b, nought))
-    below = op.cast(op("And", unlike, op("Not", op("Equal", rest, nought))), op.dtypes[0])
-    return (
-        op.become("Add", rest, op("Mul", below, b))
-        if remainder
-        else op.become("Sub", quotient, below)
-    )
+        remainder = node.add("Mod", *node.inputs, fmod=1)
+    if rounds_down:
+        node.replace("Add", remainder, node.add("Mul", _was_rounded_up(node, remainder), divisor))
+    else:
+        node.replace("Identity", remainder)
 
 
-def _handler(convert: Callable[[Builder], None]) -> Callable[..., None]:
-    return lambda graph, node, *_: convert(Builder(graph, node))
+def _truncated_division(node: NodeEditor) -> tuple[str, str]:
+    """Return the quotient of two integers, rounded towards zero, and the remainder.
+
+    ONNX Runtime's process dies if it divides by zero, or the least integer by -1. So zero is an
+    error here, as in TensorFlow, and -1 multiplies.
+    """
+    dividend, divisor = node.inputs
+    dtype = node.dtypes[0]
+    wide_divisor = node.cast(divisor, np.int64)
+    is_zero = node.add("Equal", wide_divisor, node.constant(0, np.int64))
+    is_minus_one = node.add("Equal", wide_divisor, node.constant(-1, np.int64))
+    one = _one_or_fail(node, is_zero, "an integer must not be divided by zero")
+    safe_divisor = node.add("Where", node.add("Or", is_zero, is_minus_one), one, wide_divisor)
+    sign = node.add("Where", is_minus_one, wide_divisor, one)
+    quotient = node.add("Div", dividend, node.cast(safe_divisor, dtype))
+    quotient = node.add("Mul", quotient, node.cast(sign, dtype))
+    return quotient, node.add("Sub", dividend, node.add("Mul", quotient, divisor))
 
 
-HANDLERS = {
-    "SelectV2": _handler(_select),
-    "Erfc": _handler(_erfc),
-    "Log1p": _handler(_log1p),
-    "Bitcast": _handler(_sign_bit),
-    "Sigmoid": _handler(_sigmoid),
-    "OneHot": _handler(_one_hot),
-    "FloorDiv": _handler(partial(_divide, floor=True, remainder=False)),
-    "FloorMod": _handler(partial(_divide, floor=True, remainder=True)),
-    "TruncateDiv": _handler(partial(_divide, floor=False, remainder=False)),
-    "TruncateMod": _handler(partial(_divide, floor=False, remainder=True)),
+def _was_rounded_up(node: NodeEditor, remainder: str) -> str:
+    """Return 1 where the quotient is negative and inexact, and 0 elsewhere, in its dtype."""
+    _, divisor = node.inputs
+    zero = node.constant(0)
+    signs = [node.add("Less", x, zero) for x in (remainder, divisor)]
+    is_inexact = node.add("Not", node.add("Equal", remainder, zero))
+    return node.cast(node.add("And", node.add("Xor", *signs), is_inexact), node.dtypes[0])
+
+
+def _one_or_fail(node: NodeEditor, faults: str, message: str) -> str:
+    """Return an int64 1, which fails to compute if any fault is True.
+
+    This is `ops.assertions.with_assertion` in ONNX's nodes: one value fills no 2 by 2 matrix.
+    """
+    integers = partial(node.constant, dtype=np.int64)
+    flags = node.add("Reshape", node.cast(faults, np.int64), integers([-1]))
+    # The zero gives an empty tensor a largest value.
+    flags = node.add("Concat", flags, integers([0]), axis=0)
+    shape = node.add("Add", integers([1, 1]), node.add("ReduceMax", flags, keepdims=0))
+    matrix = node.add("Reshape", integers([1]), shape, name=to_node_name(message))
+    return node.add("ReduceMax", matrix, keepdims=0)
+
+
+HANDLERS: dict[str, Handler] = {
+    "SelectV2": _select,
+    "Less": _compare,
+    "Greater": _compare,
+    "Erfc": _erfc,
+    "Log1p": _log1p,
+    "Bitcast": _bitcast,
+    "Sigmoid": _sigmoid,
+    "OneHot": _one_hot,
+    "FloorDiv": partial(_divide, rounds_down=True),
+    "FloorMod": partial(_remainder, rounds_down=True),
+    "TruncateDiv": partial(_divide, rounds_down=False),
+    "TruncateMod": partial(_remainder, rounds_down=False),
 }
