@@ -48,7 +48,7 @@ def baselines(feed, y):
 
 def scores(feed, y=None):
     """The RMSE of the best baseline, the linear part and the whole; its coverage and seasons."""
-    y, linear, finish = feed.rows[:, 0] if y is None else y, [], Ensemble.forecasts
+    y, linear, finish = feed.rows[:, 0] if y is None else y, [], Ensemble.make_forecasts
 
     def noted(ensemble, examples, outputs):
         linear.append(np.maximum(examples.linear, examples.floor[:, None]))
@@ -61,7 +61,10 @@ def scores(feed, y=None):
         return float(np.sqrt(np.nanmean((made(forecasts) - y[feed.start :]) ** 2)))
 
     forecaster = rb.OnlineForecaster(feed.horizon)
-    with mock.patch.object(Ensemble, "forecasts", noted), warnings.catch_warnings(action="ignore"):
+    with (
+        mock.patch.object(Ensemble, "make_forecasts", noted),
+        warnings.catch_warnings(action="ignore"),
+    ):
         found = forecaster.update(pd.DataFrame(feed.rows, feed.times), feed.known, interval=True)
     forecast, lower, upper = (x[:, -1, 0] for x in found)
     within = ((made(lower) <= y[feed.start :]) & (y[feed.start :] <= made(upper)))[

@@ -37,9 +37,9 @@ def check_same_index(what: str, a: Index, b: Index) -> None:
 
 def parse_together(past: Times, future: Times) -> tuple[Times, Times]:
     """Both, read together, since more labels tell better whether the day or the month is first."""
-    if not (past.spellings and future.spellings and past.labels.dtype == future.labels.dtype):
+    if not (past.formats and future.formats and past.labels.dtype == future.labels.dtype):
         return past, future
-    both = parse_times(past.labels.append(future.labels), past.spellings)
+    both = parse_times(past.labels.append(future.labels), past.formats)
     count = len(past.labels)
     return (both.take(slice(count)), both.take(slice(count, None))) if both else (past, future)
 
@@ -95,7 +95,7 @@ def next_labels(past: Times, count: int, fitted: Spacing | None) -> Index:
         return coming.to_period(past.labels.freq)
     if past.labels.inferred_type == "date":
         return make_index(coming.date, coming.name)
-    return restore_numeric_format(coming, past.spellings)
+    return restore_numeric_format(coming, past.formats)
 
 
 def continued(past: Times, count: int, fitted: Spacing | None) -> Index:

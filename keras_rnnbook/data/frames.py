@@ -3,13 +3,23 @@
 from collections.abc import Sequence
 from decimal import Decimal
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import narwhals as nw
 import numpy as np
+from numpy.typing import ArrayLike
 
 from keras_rnnbook.data import time_columns
 from keras_rnnbook.data.times import Index, Times, parse_times
+
+
+class NativeTable(Protocol):
+    """A data frame or a series of pandas, Polars, Arrow or another library that Narwhals reads."""
+
+    def __getattr__(self, name: str) -> Any: ...
+
+
+TableLike: TypeAlias = ArrayLike | NativeTable
 
 
 class TableForm(NamedTuple):

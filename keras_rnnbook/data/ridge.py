@@ -47,6 +47,24 @@ def solve_ridge(
     return np.linalg.solve(add_penalty(gram, penalty), cross)
 
 
+def ridge_posterior(
+    gram: np.ndarray, cross: np.ndarray, penalty: ArrayLike
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the weights of ridge regressions on one target, and their posterior covariance.
+
+    Args:
+        gram: `xᵀx`, of shape `(..., regressors, regressors)`.
+        cross: `xᵀy`, of shape `(..., regressors)`.
+        penalty: A number, or an array that broadcasts to `(..., regressors)`.
+
+    Returns:
+        The weights in the shape of `cross`, and their covariance in the shape of `gram` and in
+        units of the noise variance.
+    """
+    covariance = np.linalg.inv(add_penalty(gram, penalty))
+    return (covariance @ cross[..., None])[..., 0], covariance
+
+
 def add_penalty(gram: np.ndarray, penalty: ArrayLike) -> np.ndarray:
     """Return `gram` with the penalty added to its diagonal.
 

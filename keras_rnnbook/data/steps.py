@@ -81,8 +81,8 @@ def check_order(name: str, found: np.ndarray, places: "GapLocator", advice: str 
     remedy = "Drop the repeated rows" if found[first] == 0 else "Sort them, as `.sort_index()` does"
     raise ValueError(
         f"Expected each row of `{name}` once, in order of time, with the oldest first. Received "
-        f"{places.of(first)}, which {cause} the row before. {advice}{remedy}. If the clocks went "
-        "back, use UTC."
+        f"{places.describe(first)}, which {cause} the row before. {advice}{remedy}. If the clocks "
+        "went back, use UTC."
     )
 
 
@@ -96,13 +96,13 @@ def check_rate(name: str, ratios: np.ndarray, places: "GapLocator") -> None:
     if (faster | slower).any():
         first = int((faster | slower).argmax())
         raise ValueError(
-            f"Expected one sampling rate in `{name}`. From {places.of(first)} on, the rows are "
-            f"{windows[first].mean():.2g} times as far apart as the others. Resample them, as "
+            f"Expected one sampling rate in `{name}`. From {places.describe(first)} on, the rows "
+            f"are {windows[first].mean():.2g} times as far apart as the others. Resample them, as "
             f"`.resample(...).mean()` does, or {BY_POSITION}"
         )
 
 
-def whole_steps(ratios: np.ndarray, late: float = 0.0) -> tuple[np.ndarray, float]:
+def round_to_steps(ratios: np.ndarray, late: float = 0.0) -> tuple[np.ndarray, float]:
     """The steps from each row to the next. A row that comes too early for a step gets zero.
 
     `late` is how far the row before was past its step. That of the last row is returned too.
@@ -121,12 +121,13 @@ def describe_irregular_rows(name: str, counts: np.ndarray, places: "GapLocator")
     if (counts > 1).any():
         found.append(
             f"{np.sum(counts[counts > 1] - 1)} row(s) of `{name}` are missing, the first before "
-            f"{places.of(int((counts > 1).argmax()))}. Each is taken as a step without a reading"
+            f"{places.describe(int((counts > 1).argmax()))}. Each is taken as a step without "
+            "a reading"
         )
     if (counts == 0).any():
         found.append(
             f"Left out {np.sum(counts == 0)} row(s) of `{name}` that came less than half a step "
-            f"after the row before, first {places.of(int((counts == 0).argmax()))}"
+            f"after the row before, first {places.describe(int((counts == 0).argmax()))}"
         )
     return found
 
@@ -137,7 +138,7 @@ class GapLocator(NamedTuple):
     times: Times
     rows: np.ndarray  # for each gap; negative if it ended in an earlier call
 
-    def of(self, gap: int) -> str:
+    def describe(self, gap: int) -> str:
         row = int(self.rows[gap])
         return self.times.describe(row) if row >= 0 else f"{-row} row(s) before this call"
 
@@ -161,7 +162,7 @@ def record_steps(
             if dated.dtype.kind == "M" and type(dated)(dated, freq="infer").freq:
                 ratios = np.ones(len(found))
         check_rate(name, ratios, places)
-        counts, _ = whole_steps(ratios)
+        counts, _ = round_to_steps(ratios)
         for note in describe_irregular_rows(name, counts, places):
             _checks.warn(f"{note}.")
     steps = np.full(len(values), LEFT_OUT)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 Index: TypeAlias = "pd.Index"
 BY_POSITION = "pass `.to_numpy()` to take each row as one step."
 DAY = 86_400
-_SAMPLE = 1000  # labels, which decide between spellings
+_SAMPLE = 1000  # labels, which decide between formats
 _YEARS = 1500, 2200
 _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 _EPOCH = 1e8, 5e9  # seconds, from 1973 to 2128
@@ -36,7 +36,7 @@ _SPELLINGS: dict[str, dict[str, Any]] = {
 class Times(NamedTuple):
     labels: Index  # as the table has them
     values: Index  # dates, durations or numbers, with NaT or NaN for a label that is none
-    spellings: tuple[str, ...] = ()  # those that suit the labels best; the first was used
+    formats: tuple[str, ...] = ()  # those that suit the labels best; the first was used
     ambiguous: bool = False  # whether those give different dates
     row_numbers: bool = False  # whether the labels may only count the rows
 
@@ -56,7 +56,7 @@ class Times(NamedTuple):
         if self.ambiguous:
             raise ValueError(
                 f"Expected dates that can be read in one way. Received {self.labels[-1]!r}, which "
-                f"may be {' or '.join(self.spellings)}. Parse them with "
+                f"may be {' or '.join(self.formats)}. Parse them with "
                 "`pd.to_datetime(..., format=...)`."
             )
 
@@ -67,12 +67,12 @@ def make_index(labels: Sequence[Any] | np.ndarray, name: Any = None) -> Index:
     return pd.Index(labels, name=name)
 
 
-def parse_times(labels: Index, spellings: Sequence[str] = ()) -> Times | None:
-    """None if the labels are no times. `spellings` are those that earlier labels have left."""
+def parse_times(labels: Index, formats: Sequence[str] = ()) -> Times | None:
+    """None if the labels are no times. `formats` are those that earlier labels have left."""
     import pandas as pd
 
     if labels.nlevels > 1:
-        levels = (parse_times(labels.get_level_values(i), spellings) for i in range(labels.nlevels))
+        levels = (parse_times(labels.get_level_values(i), formats) for i in range(labels.nlevels))
         dated = [times for times in levels if times and times.unit == "seconds"]
         return dated[0] if len(dated) == 1 else None
     if isinstance(labels, pd.PeriodIndex):
@@ -88,12 +88,12 @@ def parse_times(labels: Index, spellings: Sequence[str] = ()) -> Times | None:
         return Times(labels, _dates(labels, "year first"))
     numbers = pd.to_numeric(labels, errors="coerce")
     if pd.notna(numbers).mean() > 0.5:
-        return _parse_numbers(labels, pd.Index(numbers), spellings)
+        return _parse_numbers(labels, pd.Index(numbers), formats)
     text = labels.astype(object).astype(str).str.strip()
     typical = str(text[(len(text) - 1) // 2])
     if text.str.fullmatch(r"\d{4}-?Q\d").all():
         return Times(labels, pd.PeriodIndex(text, freq="Q").to_timestamp(), ("year first",))
-    return _most_even(labels, text, _narrowed(_spellings_of_text(typical), spellings))
+    return _most_even(labels, text, _narrowed(_spellings_of_text(typical), formats))
 
 
 def to_numbers(values: Index) -> np.ndarray:
@@ -113,9 +113,9 @@ def time_gaps(values: Index) -> np.ndarray:
     )
 
 
-def restore_numeric_format(values: Index, spellings: Sequence[str]) -> Index:
+def restore_numeric_format(values: Index, formats: Sequence[str]) -> Index:
     """Dates as numbers again, if that is how they came."""
-    spelling = spellings[0] if spellings else None
+    spelling = formats[0] if formats else None
     if spelling in (*_DIGITS.values(), "%G%V"):
         return values.strftime(spelling).astype("int64")
     if spelling in _PER_SECOND:
@@ -133,7 +133,7 @@ def are_years(values: Index) -> bool:
     )
 
 
-def _parse_numbers(labels: Index, values: Index, spellings: Sequence[str]) -> Times:
+def _parse_numbers(labels: Index, values: Index, formats: Sequence[str]) -> Times:
     typical = np.nanmedian(to_numbers(values))
     found = [unit for unit, k in _PER_SECOND.items() if _EPOCH[0] < typical / k < _EPOCH[1]]
     whole = bool(np.all(to_numbers(values.dropna()) % 1 == 0))
@@ -141,7 +141,7 @@ def _parse_numbers(labels: Index, values: Index, spellings: Sequence[str]) -> Ti
     if whole and len(digits) in _DIGITS and _YEARS[0] <= int(digits[:4]) <= _YEARS[1]:
         forms = [_DIGITS[len(digits)], *["%G%V"] * (len(digits) == 6)]
         found = [form for form in forms if _dates(values.dropna(), form).notna().all()][:1] or found
-    dates = _most_even(labels, values, _narrowed(found, spellings))
+    dates = _most_even(labels, values, _narrowed(found, formats))
     counting = values.dtype.kind in "iu" and labels.name is None and not are_years(values)
     return dates or Times(labels, values, row_numbers=counting)
 
@@ -162,15 +162,15 @@ def _narrowed(possible: Sequence[str], earlier: Sequence[str]) -> Sequence[str]:
     return [spelling for spelling in earlier if spelling in possible] or possible
 
 
-def _most_even(labels: Index, given: Index, spellings: Sequence[str]) -> Times | None:
+def _most_even(labels: Index, given: Index, formats: Sequence[str]) -> Times | None:
     """01/02/2024 is read in the way that spaces the rows most evenly."""
-    if not spellings:
+    if not formats:
         return None
     sample = given[:: len(given) // _SAMPLE + 1]
-    tried = {spelling: _dates(sample, spelling) for spelling in spellings}
+    tried = {spelling: _dates(sample, spelling) for spelling in formats}
     scores = {spelling: _unevenness(dates) for spelling, dates in tried.items()}
     least = min(score[:-1] for score in scores.values())
-    best = sorted((key for key in spellings if scores[key][:-1] == least), key=scores.__getitem__)
+    best = sorted((key for key in formats if scores[key][:-1] == least), key=scores.__getitem__)
     values = tried[best[0]] if len(sample) == len(given) else _dates(given, best[0])
     if values.notna().mean() < 0.5:
         return None

@@ -1,43 +1,51 @@
-"""Forecasts of a raw feed, in one line."""
+"""The online forecaster. `online/forecasting/__init__.py` says what happens to its rows."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import keras
 import numpy as np
 
 from keras_rnnbook import _checks, _files
-from keras_rnnbook._types import ArrayLike, Config
+from keras_rnnbook._types import Config
+from keras_rnnbook.data.frames import NativeTable, TableLike
 from keras_rnnbook.data.intervals import PredictionInterval
 from keras_rnnbook.data.outliers import ErrorCodes, read_error_codes
 from keras_rnnbook.online.atomic import Atomic
-from keras_rnnbook.online.forecasting.ensemble import Ensemble
-from keras_rnnbook.online.forecasting.session import ForecastSession, bounded
+from keras_rnnbook.online.forecasting.clock import TimeLabel
+from keras_rnnbook.online.forecasting.ensemble import check_memory
+from keras_rnnbook.online.forecasting.migration import StoredLayout
+from keras_rnnbook.online.forecasting.session import ForecastSession
 from keras_rnnbook.online.learning import storage
 from keras_rnnbook.online.scores import RunningError
 
-_Held = tuple[Config | list[Any] | None, Mapping[str, np.ndarray]]  # the layout, and all else
+_StoredState = tuple[StoredLayout | None, Mapping[str, np.ndarray]]
 
 
 class OnlineForecaster:
-    """Forecasts every channel of a feed after each row, and learns as the rows come true.
+    """Forecasts every channel of a feed after each row, and learns as the forecasts come true.
 
-    It blends linear regressions by how each has fared, and a recurrent network corrects them. No
-    forecast depends on a later row, and how the feed is cut into calls makes no difference.
+    It blends linear regressions by their past errors, and a recurrent network corrects them. No
+    forecast depends on a later row, and how the feed is cut into calls makes no difference. A call
+    takes effect whole or not at all.
 
     Args:
         horizon: How many time steps ahead to forecast.
         model: A compiled causal model to use as the network. In standard units, it maps a row and
-            the known inputs of the next `horizon` rows to `horizon * channels` changes.
-        season: The steps in a season, or a list of such numbers. By default they are found from
-            the times and the values. An empty list means none.
-        update_every: The steps between the network's updates, as for `rb.OnlineLearner`.
+            the known inputs of the next `horizon` time steps to `horizon * channels` changes.
+        season: The time steps in a season, or a list of such numbers. By default they are found
+            from the times and the values. An empty list means none.
+        update_every: The time steps between the network's updates, as for `rb.OnlineLearner`.
         coverage: The share of readings that the intervals are to hold.
         guard: Whether to leave out error codes and outliers.
         error_codes: Values that stand for a missing reading, besides those that the guard
             recognises. With False, it recognises none.
-        seed: That of the default network's first weights.
+        seed: The seed for the default network's first weights.
+
+    Raises:
+        ValueError: If the model is not compiled or not causal, an option is out of range, or the
+            horizon or a season would take over 2 GiB.
 
     >>> forecaster = rb.OnlineForecaster(horizon=3)
     >>> forecaster.update(np.sin(np.arange(200).reshape(100, 2))).shape
@@ -58,61 +66,73 @@ class OnlineForecaster:
     ) -> None:
         self._horizon = _checks.integer("horizon", horizon)
         self._options: Config = {
-            "season": _checked_seasons(season),
+            "season": _read_seasons(season),
             "error_codes": read_error_codes(error_codes),
             "update_every": _checks.optional_integer("update_every", update_every),
             "coverage": _checks.fraction("coverage", coverage),
             "guard": bool(_checks.choice("guard", guard, (False, True))),
             "seed": _checks.integer("seed", seed, 0),
         }
-        Ensemble.check_size(self._horizon, 1, 0, self._options["season"])
+        # The first rows repeat this check with their width.
+        check_memory(self._horizon, channels=1, known_inputs=0, seasons=self._options["season"])
         self._session = Atomic(ForecastSession(self._horizon, model, self._options), model)
 
     def update(
-        self, rows: ArrayLike, known: ArrayLike | None = None, *, interval: bool = False
-    ) -> Any:
-        """Takes the next rows, and returns `(time, horizon, channels)` forecasts in their units.
-
-        Entry `t` is for the `horizon` time steps after row `t`, and is made from the rows up to it.
+        self, rows: TableLike, known: TableLike | None = None, *, interval: bool = False
+    ) -> np.ndarray | PredictionInterval:
+        """Take the next rows of the feed, learn from them, and forecast from each.
 
         Args:
             rows: An array or a frame, `(time, channels)`, with NaN for a missing reading.
             known: Inputs known in advance, such as a calendar, for these rows and the `horizon`
                 after them: `(time + horizon, inputs)`.
             interval: Whether to return `(prediction, lower, upper)`.
+
+        Returns:
+            The forecasts in the units of the rows, `(time, horizon, channels)`. Entry `t` is for
+            the `horizon` time steps after row `t`, and is made from the rows up to it.
+
+        Raises:
+            ValueError: If the columns or the times do not go on from those of earlier calls,
+                `known` does not cover the horizon, or the model does not suit the feed. Nothing
+                has changed.
         """
-        result, warnings = self._session.change(lambda x: x.update(rows, known, interval))
+        result, warnings = self._session.change(
+            lambda session: session.update(rows, known, interval)
+        )
         warnings.emit(self.model)
-        return PredictionInterval(*result) if interval else result[0]
+        return result
 
-    def forecast(self, *, interval: bool = False) -> Any:
-        """The latest forecast, `(horizon, channels)`, in the form of the latest rows.
-
-        A frame or a series has the feed's columns, and the times that the forecast is for.
+    def forecast(self, *, interval: bool = False) -> np.ndarray | NativeTable | PredictionInterval:
+        """Return the latest forecast, in the form of the latest rows.
 
         Args:
             interval: Whether to return `(prediction, lower, upper)`.
+
+        Returns:
+            `(horizon, channels)`, or `(horizon,)` if the rows were a vector. A frame or a series
+            has the feed's columns, and the times that the forecast is for.
+
+        Raises:
+            ValueError: Before the first rows, or if their dates can be read in two ways.
         """
         session = self._session.state
-        layout, latest = session.layout, session.ensemble
-        if not (layout and latest):
+        if not (session.layout and session.ensemble):
             raise ValueError("Expected a forecaster that has had rows. Call `update` first.")
-        bounds = bounded(latest.forecast.copy(), latest.radius, latest.floor)
-        return (
-            PredictionInterval(*map(layout.labelled, bounds))
-            if interval
-            else layout.labelled(bounds[0])
-        )
+        latest = session.ensemble.latest_forecast()
+        if interval:
+            return PredictionInterval(*map(session.layout.label_forecast, latest))
+        return session.layout.label_forecast(latest.prediction)
 
     @property
     def rows_seen(self) -> int:
         """How many rows it has taken, which is where a feed resumes."""
         layout = self._session.state.layout
-        return layout.rows if layout else 0
+        return layout.rows_seen if layout else 0
 
     @property
-    def last_time(self) -> Any:
-        """That of the last row, which the feed's index compares with. None without times.
+    def last_time(self) -> TimeLabel | None:
+        """The time of the last row, which the feed's index compares with, or None without times.
 
         It is ISO text or a number. Text such as 31/01/2026 does not sort by time, so for that it is
         a `pd.Timestamp`, to compare with the parsed index.
@@ -122,12 +142,13 @@ class OnlineForecaster:
 
     @property
     def seasons(self) -> list[int]:
-        """Those in use, in steps. One is taken up after one and a half to three cycles."""
+        """The seasons in use, in time steps. Each is taken up after 1.5 to 3 cycles."""
         ensemble = self._session.state.ensemble
         return ensemble.linear.regression.seasons.tolist() if ensemble else []
 
     @property
     def horizon(self) -> int:
+        """How many time steps ahead it forecasts."""
         return self._horizon
 
     @property
@@ -143,43 +164,67 @@ class OnlineForecaster:
         return ensemble.error() if ensemble else RunningError(np.nan, np.nan)
 
     def save(self, path: _files.PathLike) -> None:
-        """Writes everything needed to continue exactly to one file, replaced atomically."""
-        layout, arrays = self._held(with_model=True)
-        if "network/model" in arrays and (network := self._session.state.network):
-            stored = _files.arrays_under(arrays, "network")
-            storage.check_loads(network.model, network.compiled.options, stored)
+        """Write everything needed to continue exactly, the network included, to one file.
+
+        Args:
+            path: The `.npz` file, which is replaced atomically.
+
+        Raises:
+            ValueError: If the network could not be loaded again. The old file stays.
+        """
+        layout, arrays = self._stored_state(with_model=True)
+        network = self._session.state.network
+        if network and "network/model" in arrays:
+            network_arrays = _files.arrays_under(arrays, "network")
+            storage.check_loads(network.model, network.compiled.options, network_arrays)
         header = {"horizon": self._horizon, "options": self._options, "layout": layout}
         _files.save_archive(path, "forecaster", arrays, header)
 
     @classmethod
     def load(
         cls, path: _files.PathLike, custom_objects: Config | None = None, *, safe_mode: bool = True
-    ) -> "OnlineForecaster":
-        """Opens a saved forecaster. `safe_mode` is as for `rb.OnlineLearner.load`."""
+    ) -> Self:
+        """Open a saved forecaster.
+
+        Args:
+            path: A file that `save` wrote, in this release or an earlier one.
+            custom_objects: As in Keras, for the classes and functions of your own in the network.
+            safe_mode: As in Keras. False lets a `lambda` in the file run, so trust the file.
+
+        Returns:
+            A forecaster that continues as the saved one would have.
+
+        Raises:
+            ValueError: If the file is damaged, foreign, oversized or in a newer format.
+        """
         arrays, header = _files.load_archive(path, "forecaster", "horizon", "options", "layout")
-        stored, model = arrays.get("network/model"), None
-        if stored is not None:
-            model = storage.unpack_model(stored, path, custom_objects, safe_mode)
+        model = None
+        if "network/model" in arrays:
+            model = storage.unpack_model(arrays["network/model"], path, custom_objects, safe_mode)
         forecaster = cls(header["horizon"], model, **header["options"])
         forecaster.__setstate__((header["layout"], arrays))
         return forecaster
 
     def __reduce__(self) -> tuple[Any, ...]:
-        held = self._held(with_model=False)
-        return partial(type(self), **self._options), (self._horizon, self.model), held
+        state = self._stored_state(with_model=False)
+        return partial(type(self), **self._options), (self._horizon, self.model), state
 
-    def __setstate__(self, held: _Held) -> None:
-        self._session.change(lambda session: session.restore(*held))
+    def __setstate__(self, state: _StoredState) -> None:
+        self._session.change(lambda session: session.restore(*state))
 
-    def _held(self, with_model: bool) -> _Held:
+    def _stored_state(self, with_model: bool) -> _StoredState:
+        """Return the layout and the arrays, once those have followed what was set on the model."""
+
         def follow_model() -> None:
-            self._session.change(ForecastSession.follow_model).emit(self.model)
+            warnings = self._session.change(ForecastSession.follow_model)
+            warnings.emit(self.model)
 
         return self._session.read(lambda session: session.to_arrays(with_model), follow_model)
 
 
-def _checked_seasons(season: int | Sequence[int] | None) -> list[int] | None:
+def _read_seasons(season: int | Sequence[int] | None) -> list[int] | None:
+    """Check the `season` argument, and return its lengths in rising order."""
     if season is None:
         return None
-    given = np.ravel(season).tolist()
-    return sorted({_checks.integer("season", steps, 2) for steps in given})
+    lengths = np.ravel(season).tolist()
+    return sorted({_checks.integer("season", length, 2) for length in lengths})

@@ -66,8 +66,8 @@ def fed(*calls, horizon=2):
     """The calls' steps joined, and the layout after them. That passes through JSON each time."""
     layout, steps = None, []
     for rows in calls:
-        call = tables.read(rows, None, horizon, layout)
-        layout = tables.Layout.from_json(json.loads(json.dumps(call.layout.to_json())))
+        call = tables.read_chunk(rows, None, horizon, layout)
+        layout = tables.FeedLayout.from_json(json.loads(json.dumps(call.layout.to_json())))
         steps.append(call.values)
     return np.vstack(steps), layout
 
@@ -102,18 +102,21 @@ def test_a_forecast_is_labelled_as_the_feed_was(name):
     table = FORMS[name](TABLE)
     _, layout = fed(table.iloc[:30], table.iloc[31:70])
     pd.testing.assert_frame_equal(
-        layout.labelled(VALUES[70:]), table.iloc[70:], check_index_type=False, check_freq=False
+        layout.label_forecast(VALUES[70:]),
+        table.iloc[70:],
+        check_index_type=False,
+        check_freq=False,
     )
     assert (table.index > layout.clock.last_time).sum() == 2
 
 
 def test_a_forecast_takes_the_form_of_any_table():
-    found = fed(FORMS["polars"](TABLE[:70]))[1].labelled(VALUES[70:])
+    found = fed(FORMS["polars"](TABLE[:70]))[1].label_forecast(VALUES[70:])
     assert found.rows() == FORMS["polars"](TABLE[70:]).rows()
-    found = fed(FORMS["day first"](TABLE["a"][:70]))[1].labelled(VALUES[70:, :1])
+    found = fed(FORMS["day first"](TABLE["a"][:70]))[1].label_forecast(VALUES[70:, :1])
     assert (found.name, found.to_dict()) == ("a", TABLE["a"][70:].to_dict())
-    assert fed(VALUES[:, 0])[1].labelled(VALUES[70:, :1]).shape == (2,)
-    assert list(fed(pd.DataFrame(VALUES))[1].labelled(VALUES[70:]).index) == [72, 73]
+    assert fed(VALUES[:, 0])[1].label_forecast(VALUES[70:, :1]).shape == (2,)
+    assert list(fed(pd.DataFrame(VALUES))[1].label_forecast(VALUES[70:]).index) == [72, 73]
 
 
 @pytest.mark.parametrize(
@@ -141,7 +144,7 @@ def test_years_months_and_working_days(labels):
 
 def test_a_feed_of_working_days_is_forecast_for_working_days():
     days = pd.bdate_range("2024-01-01", periods=12)
-    assert list(fed(TABLE[:10].set_axis(days[:10]))[1].labelled(VALUES[:2]).index) == list(
+    assert list(fed(TABLE[:10].set_axis(days[:10]))[1].label_forecast(VALUES[:2]).index) == list(
         days[10:]
     )
 
@@ -149,7 +152,10 @@ def test_a_feed_of_working_days_is_forecast_for_working_days():
 def test_dates_that_may_be_read_in_two_ways_are_refused_where_that_matters():
     model, day = rb.models.AR(1), FORMS["day first"](TABLE[12:30])  # all on 01/02/2024
     model.identify(None, day)
-    for label in lambda: model.forecast(None, day, 2), lambda: fed(day)[1].labelled(VALUES[:2]):
+    for label in (
+        lambda: model.forecast(None, day, 2),
+        lambda: fed(day)[1].label_forecast(VALUES[:2]),
+    ):
         with pytest.raises(ValueError, match="month first or day first"):
             label()
 
@@ -219,10 +225,12 @@ def test_a_gap_past_the_limit_is_refused_before_it_is_filled():
 def test_known_inputs_are_placed_by_time_or_else_with_their_rows():
     rows = TABLE.iloc[KEPT[KEPT < 70]]
     for known, expected in (TABLE, VALUES), (TABLE.iloc[KEPT], GAPPED), (VALUES[KEPT], GAPPED):
-        np.testing.assert_array_equal(tables.read(rows, known, 2, None).known, expected)
-    layout = tables.read(TABLE[:40], TABLE, 2, None).layout
-    np.testing.assert_array_equal(tables.read(TABLE[43:70], TABLE, 2, layout).known, VALUES[40:])
-    found = tables.read(TABLE[43:70], VALUES[43:], 2, layout).known
+        np.testing.assert_array_equal(tables.read_chunk(rows, known, 2, None).known, expected)
+    layout = tables.read_chunk(TABLE[:40], TABLE, 2, None).layout
+    np.testing.assert_array_equal(
+        tables.read_chunk(TABLE[43:70], TABLE, 2, layout).known, VALUES[40:]
+    )
+    found = tables.read_chunk(TABLE[43:70], VALUES[43:], 2, layout).known
     np.testing.assert_array_equal(found, np.r_[VALUES[40:42], GAPPED[42:]])
 
 
@@ -238,14 +246,14 @@ def test_known_inputs_are_placed_by_time_or_else_with_their_rows():
 )
 def test_rows_that_do_not_go_on_from_those_before(rows, known, match):
     with pytest.raises(ValueError, match=match):
-        tables.read(rows, known, 2, fed(TABLE[:2])[1])
+        tables.read_chunk(rows, known, 2, fed(TABLE[:2])[1])
 
 
 def test_known_inputs_must_cover_the_rows_and_the_horizon():
     with pytest.raises(ValueError, match=r"2 after them, 4 in all. Received 2"):
-        tables.read(TABLE[:2], VALUES[:2], 2, None)
+        tables.read_chunk(TABLE[:2], VALUES[:2], 2, None)
     with pytest.raises(ValueError, match="lacks 2024-01-31 12:00"):
-        tables.read(TABLE[:1], TABLE[1:], 2, None)
+        tables.read_chunk(TABLE[:1], TABLE[1:], 2, None)
 
 
 def test_times_are_instants_through_a_change_of_the_clocks():
@@ -257,7 +265,8 @@ def test_times_are_instants_through_a_change_of_the_clocks():
 
 
 def test_a_warning_names_the_time_and_the_column_and_the_loss_of_times():
-    call = tables.read(TABLE.iloc[KEPT], None, 2, None)
-    assert call.places(40)[0](3, 1) == f"{HOURS[43]}, 'b'"
-    call = tables.read(VALUES, None, 2, call.layout)
-    assert "no times" in call.notes[0] and call.places(0)[0](1, 1) == "row 70, 'b'"
+    call = tables.read_chunk(TABLE.iloc[KEPT], None, 2, None)
+    assert call.make_describer(40, call.layout.names)(3, 1) == f"{HOURS[43]}, 'b'"
+    call = tables.read_chunk(VALUES, None, 2, call.layout)
+    assert "no times" in call.messages[0]
+    assert call.make_describer(0, call.layout.names)(1, 1) == "row 70, 'b'"

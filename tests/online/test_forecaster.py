@@ -174,26 +174,65 @@ def test_a_horizon_past_the_limit_is_refused_before_it_is_allocated():
         rb.OnlineForecaster(1).update(np.zeros((2, 10**5)))
 
 
-def test_ctrl_c_and_a_thread_that_saves_get_whole_rows(run, traced, ctrl_c, monkeypatch, tmp_path):
-    (x, known), forecaster, forecast = feed(30), traced[0], session.run_network
-    expected = run(x, known)[0, 19:]
+HOURS = pd.date_range("2026", periods=40, freq="h")
+
+
+def everything(forecaster):
+    variables = forecaster.model.weights + forecaster.model.optimizer.variables
+    return forecaster.__reduce__()[2], [variable.numpy() for variable in variables]
+
+
+def after_the_network(event, patch):
+    """Make the event happen each time that the network has learned from a block of time steps."""
+    run_network = session.run_network
+
+    def run_and_disturb(*arguments):
+        outputs = run_network(*arguments)
+        event()
+        return outputs
+
+    patch.setattr(session, "run_network", run_and_disturb)
+
+
+def test_an_interrupted_update_is_as_if_never_made(run, traced, ctrl_c, monkeypatch):
+    forecaster = traced[0]
+    x, known = feed(40)
+    rows = pd.DataFrame(x, HOURS)
+
+    def start():
+        run(x[:10], known)
+        forecaster.update(rows[10:20], known[10:23])
+
+    start()
+    expected = forecaster.update(rows[20:], known[20:], interval=True), everything(forecaster)
+    start()
+    before = everything(forecaster)
+    events = iter([lambda: None, ctrl_c])  # The second block begins at step 24.
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        after_the_network(lambda: next(events)(), patch)
+        forecaster.update(rows[20:] + 1, known[20:])
+    assert (forecaster.rows_seen, forecaster.last_time) == (20, "2026-01-01 19:00:00")
+    np.testing.assert_equal(everything(forecaster), before)
+
+    assert forecaster.update(rows[:0], known[:HORIZON]).shape == (0, HORIZON, 2)
+    found = forecaster.update(rows[rows.index > forecaster.last_time], known[20:], interval=True)
+    np.testing.assert_equal((found, everything(forecaster)), expected)
+
+
+def test_a_thread_that_saves_waits_for_the_update(run, traced, monkeypatch, tmp_path):
+    forecaster = traced[0]
+    x, known = feed(20)
     run(x[:10], known)
     saving = threading.Thread(target=forecaster.save, args=[tmp_path / "f.npz"])
 
-    def disturbed(*arguments):
+    def save_meanwhile():
         saving.start()
-        saving.join(0.5)
-        ctrl_c()
-        return forecast(*arguments)
+        saving.join(0.2)
+        assert saving.is_alive()
 
-    rows = pd.DataFrame(x, pd.date_range("2026", periods=30, freq="h"))
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(session, "run_network", disturbed)
-        forecaster.update(rows[10:20], known[10:23])
+    after_the_network(save_meanwhile, monkeypatch)
+    forecaster.update(x[10:], known[10:])
     saving.join()
-    assert (forecaster.rows_seen, forecaster.last_time) == (20, "2026-01-01 19:00:00")
-    saved, held = np.load(tmp_path / "f.npz"), forecaster.__reduce__()[2][1]
-    np.testing.assert_equal({name: saved[name] for name in held}, held)
-    assert forecaster.update(rows[:0], known[:HORIZON]).shape == (0, HORIZON, 2)
-    found = forecaster.update(rows[rows.index > forecaster.last_time], known[20:])
-    np.testing.assert_array_equal(found, expected)
+    _, arrays = forecaster.__reduce__()[2]
+    with np.load(tmp_path / "f.npz") as saved:
+        np.testing.assert_equal({key: saved[key] for key in arrays}, arrays)

@@ -1,6 +1,8 @@
 """The forecaster without its network, which needs no compiling: seasons, inputs and outages."""
 
+from itertools import pairwise
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -11,10 +13,11 @@ from training.support import normal
 
 import keras_rnnbook as rb
 from keras_rnnbook import _blas
-from keras_rnnbook.online.component import Component
-from keras_rnnbook.online.forecasting import regression, seasons
+from keras_rnnbook.online.component import Component, DelayBuffer
+from keras_rnnbook.online.forecasting import history, regression, seasons
 from keras_rnnbook.online.forecasting import session as module
 from keras_rnnbook.online.forecasting.blend import Blend
+from keras_rnnbook.online.forecasting.history import History
 from keras_rnnbook.online.learning.session import Warnings
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*The learner goes on")
@@ -47,14 +50,14 @@ def test_seasons_are_found_from_the_values(periods, size):
     x = sum(np.resize(noise(period), size) for period in periods) + 0.3 * noise(size)
     x = x + np.arange(size) / 50
     x[::29] = np.nan
-    assert seasons.found_in(x[:, None], []) == periods
+    assert seasons.find_seasons(x[:, None], []) == periods
 
 
 @pytest.mark.parametrize(("day", "weeks"), [(24, 4), (48, 4), (48, 6), (96, 6)])
 def test_a_smooth_day_with_quiet_weekends_gives_the_exact_week(day, weeks):
     t = np.arange(int(7 * day * weeks))
     x = np.where(t // day % 7 < 5, 2, 1) * (1 + np.sin(2 * np.pi * t / day)) + 0.1 * noise(len(t))
-    assert seasons.found_in(x[:, None], []) in ([day, 7 * day], [7 * day])
+    assert seasons.find_seasons(x[:, None], []) in ([day, 7 * day], [7 * day])
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -63,14 +66,14 @@ def test_the_ripples_of_a_weekends_own_shape_do_not_hide_the_week(seed):
     waves = np.exp(2j * np.pi * np.outer(t, np.arange(1, 6)) / 48)
     workday, weekend = (waves @ (random.normal(size=(5, 2, 2)) @ [1, 1j])).real.T
     x = np.where(t // 48 % 7 < 5, workday, weekend) + 0.2 * random.normal(size=len(t))
-    assert 336 in seasons.found_in(x[:, None], [])
+    assert 336 in seasons.find_seasons(x[:, None], [])
 
 
 @pytest.mark.parametrize("pole", [0, 0.9, 1])
-def test_none_is_found_in_noise(pole):
-    assert seasons.found_in(lfilter([1], [1, -pole], noise(2000, 4), axis=0), []) == []
+def test_none_is_find_seasons_noise(pole):
+    assert seasons.find_seasons(lfilter([1], [1, -pole], noise(2000, 4), axis=0), []) == []
     rain = np.random.default_rng(int(10 * pole)).gamma(0.03, size=(2000, 4))
-    assert seasons.found_in(rain, []) == []
+    assert seasons.find_seasons(rain, []) == []
 
 
 @pytest.mark.parametrize(
@@ -78,7 +81,7 @@ def test_none_is_found_in_noise(pole):
     [("30min", [48, 336]), ("D", [7, 364]), ("B", [5, 260]), ("W", [52]), ("MS", [12])],
 )
 def test_seasons_are_found_from_the_times(step, expected):
-    size, forecaster = seasons.first_usable(expected[-1]), rb.OnlineForecaster(1)
+    size, forecaster = seasons.min_feed_length(expected[-1]), rb.OnlineForecaster(1)
     forecaster.update(pd.Series(noise(size), pd.date_range("2020-01-01", periods=size, freq=step)))
     assert forecaster.seasons == expected
 
@@ -174,7 +177,7 @@ def test_missing_rows_give_what_rows_of_nan_give_and_the_latest_forecast_is_labe
 
 
 def test_past_its_budget_the_regression_leaves_the_far_steps_to_the_others(monkeypatch):
-    monkeypatch.setattr(regression, "_BUDGET", 2 * regression.size_of_lead(1, 1))
+    monkeypatch.setattr(regression, "_MAX_BYTES", 2 * regression.bytes_per_lead(1, 1))
     u = noise(405)
     y = 3 * np.sin(np.arange(400) / 2) + u[:400] + 0.1 * noise(400)[::-1]
     ahead = rb.OnlineForecaster(5).update(y, u)[300:-5, :, 0]
@@ -184,29 +187,89 @@ def test_past_its_budget_the_regression_leaves_the_far_steps_to_the_others(monke
 
 def test_the_blend_finds_the_weights_with_the_least_error():
     blend = Blend(3, 1, 1)
-    blend.take(np.array([-1]))
+    blend.select(np.array([-1]))
     for a, b, c in noise(3000, 3):
         blend(np.reshape([a, 2 * b, 3 * a + c], (3, 1, 1)), np.zeros(1))
     np.testing.assert_allclose(blend.weights.ravel(), [0.8, 0.2, 0], atol=0.03)
 
 
-def test_every_array_that_changes_is_stored():
-    def arrays(memory):
-        yield from (
-            (memory, key, x) for key, x in vars(memory).items() if isinstance(x, np.ndarray)
-        )
-        for value in vars(memory).values():
-            if isinstance(value, Component):
-                yield from arrays(value)
+@pytest.fixture
+def eventful_calls(monkeypatch):
+    """Calls of 1 to 40 rows that pass through every branch, with a history that soon is full."""
+    monkeypatch.setattr(history, "_MIN_CAPACITY", 100)
+    monkeypatch.setattr(history, "_MIN_SPARE_STEPS", 8)
+    y = 20 + 3 * np.resize(noise(6), 220) + 0.1 * noise(220)
+    y[2] = 9e4  # It starts afresh.
+    y[[70, 76, 82]] = 90  # The first is left out, and enters the history later.
+    y[100:110] = np.nan
+    y[120] = -9999
+    known = noise(222)
+    edges = [*range(12), 40, *range(68, 86), 105, 106, 140, 180, 220]
+    return [(y[a:b], known[a : b + 2]) for a, b in pairwise(edges)]
 
+
+def components(component):
+    """Yield this one and all that it holds, also in a list, a tuple or a dictionary."""
+    yield component
+    for value in vars(component).values():
+        items = value.values() if isinstance(value, dict) else [value]
+        for item in value if isinstance(value, list | tuple) else items:
+            if isinstance(item, Component):
+                yield from components(item)
+
+
+def test_a_call_leaves_the_committed_state_as_it_was(eventful_calls):
+    first, *calls = eventful_calls
     forecaster = rb.OnlineForecaster(2)
-    forecaster.update(noise(1, 2), noise(3))
-    before = [
-        (memory, key, x.copy()) for memory, key, x in arrays(forecaster._session.state.ensemble)
-    ]
-    forecaster.update(noise(60, 2), noise(62))
-    for memory, key, x in before:
-        assert key in memory.arrays() or np.array_equal(x, getattr(memory, key)), key
+    forecaster.update(*first)
+    amend = mock.patch.object(History, "amend", autospec=True, side_effect=History.amend)
+    with amend as amended, pytest.warns(RuntimeWarning) as warned:
+        for rows, known in calls:
+            committed = forecaster._session.state
+            before = committed.ensemble.arrays()
+            for component in components(committed.ensemble):
+                if not isinstance(component, History | DelayBuffer):  # These append in place.
+                    for x in vars(component).values():
+                        if isinstance(x, np.ndarray):
+                            x.flags.writeable = False
+
+            expected, _ = committed.copy().update(rows, known, interval=True)
+            committed.copy().update(rows + 1, -known, interval=False)
+            np.testing.assert_equal(forecaster.update(rows, known, interval=True), expected)
+            np.testing.assert_equal(committed.ensemble.arrays(), before)
+
+    messages = " ".join(str(warning.message) for warning in warned)
+    assert all(cause in messages for cause in ("afresh", "outlier", "error code"))
+    assert amended.called and 6 in forecaster.seasons
+
+
+def test_a_copy_has_one_new_component_for_each_of_the_original():
+    forecaster = rb.OnlineForecaster(2)
+    forecaster.update(noise(1), noise(3))
+    ensemble = forecaster._session.state.ensemble
+    both = [*components(ensemble), *components(ensemble.copy())]
+    assert len(set(map(id, both))) == len(both)
+
+
+def test_the_stored_arrays_hold_everything_that_changes(eventful_calls):
+    forecaster = rb.OnlineForecaster(2)
+    for rows, known in eventful_calls:
+        restored = forecaster._session.state.copy()
+        if restored.ensemble:
+            arrays = restored.ensemble.arrays()
+            restored.ensemble = restored._new_ensemble(restored.layout)
+            restored.ensemble.restore(arrays)
+        expected = forecaster.update(rows, known, interval=True)
+        np.testing.assert_equal(restored.update(rows, known, interval=True)[0], expected)
+
+
+def test_a_full_history_is_stored_as_a_ring(monkeypatch):
+    monkeypatch.setattr(history, "_MIN_CAPACITY", 3)
+    held = History(horizon=1, channels=1, known_inputs=0, longest_season=0)
+    for step in range(7):
+        held.append(np.array([step]), np.array([True]), np.zeros((2, 0)))
+    assert held.values_at(np.arange(7)).ravel().tolist() == [3, 3, 3, 3, 4, 5, 6]
+    assert held.arrays()["values"].ravel().tolist() == [5, 6, 0, 3, 4]
 
 
 def test_linear_algebra_runs_on_one_thread_and_the_limit_is_put_back():

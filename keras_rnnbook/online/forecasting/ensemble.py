@@ -9,17 +9,17 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from keras_rnnbook._types import Config
 from keras_rnnbook.data import outliers
+from keras_rnnbook.data.intervals import PredictionInterval
 from keras_rnnbook.online.component import NEW, Component, DelayBuffer, check_size
-from keras_rnnbook.online.forecasting import outage
 from keras_rnnbook.online.forecasting.autoregression import Autoregression
 from keras_rnnbook.online.forecasting.blend import Blend
 from keras_rnnbook.online.forecasting.history import History
 from keras_rnnbook.online.forecasting.known_inputs import KnownInputs
 from keras_rnnbook.online.forecasting.linear_part import LinearPart
 from keras_rnnbook.online.forecasting.naive import NaiveForecasts
-from keras_rnnbook.online.forecasting.outage import Outage
-from keras_rnnbook.online.forecasting.regression import size_of_lead
-from keras_rnnbook.online.forecasting.robust_scale import ChangeSize
+from keras_rnnbook.online.forecasting.outage import Outage, find_outages
+from keras_rnnbook.online.forecasting.regression import bytes_per_lead
+from keras_rnnbook.online.forecasting.robust_scale import RobustScale
 from keras_rnnbook.online.preprocessing.array_preprocessor import ArrayPreprocessor
 from keras_rnnbook.online.preprocessing.guard import GuardOptions
 from keras_rnnbook.online.preprocessing.preprocessor import (
@@ -30,196 +30,303 @@ from keras_rnnbook.online.preprocessing.preprocessor import (
 )
 from keras_rnnbook.online.scores import ConformalRadii, ErrorSums, RunningError
 
-_CHECKS = 8, 24  # steps
-_LIMIT = 2**31  # bytes
-_HEAD_START = 30  # steps, by which the linear part is ahead of the network at first
-_LARGEST_INPUT = 8  # standard deviations
+# The network has two heads. One corrects the last value, and the other the linear part's forecast.
+HEADS = 2
+_LAST_VALUE_HEAD = 0
+_LINEAR_HEAD = 1
+
+_EARLY_CHECKS = 8, 24  # After so many time steps, the first readings are searched for an outlier.
+_MAX_BYTES = 2**31
+_PENDING_COPIES = 20  # about the number of forms in which a forecast waits for its last reading
+_LINEAR_HEAD_START = 30  # time steps, by which the linear part is ahead of the network at first
+_MAX_INPUT = 8  # standard deviations
 
 
 class Examples(NamedTuple):
-    """For each of some steps: what the network learns from, and what the blend needs after it.
+    """For some time steps: what the network learns from, and what the blend needs after it.
 
-    The network has two heads. One corrects the latest row, and the other the linear part's
-    forecast. `targets`, `bases` and `units` are `(time, heads, horizon, channels)`.
+    Attributes:
+        inputs: `(time, features)`: the level, the coming known inputs and the linear part's next
+            change, in standard units.
+        targets: `(time, heads, horizon, channels)`: the errors of the base forecasts whose horizon
+            ends at each time step, in units of `scales`.
+        bases: The forecasts that the heads correct, in the shape of `targets`.
+        scales: The usual size of each correction, in the shape of `targets`.
+        naive: `(2, time, horizon, channels)`: the last value, and the last season's.
+        readings: `(time, channels)`, with NaN for a gap, an error code or an outlier.
+        with_outliers: The same, but with the outliers.
+        floor: `(time, channels)`: zero for a channel that has never been negative, or else `-inf`.
+        outages: Those at each time step.
     """
 
-    inputs: np.ndarray  # the row, the known inputs, and the linear part's next change
-    targets: np.ndarray  # for the horizon that ends here
-    bases: np.ndarray  # the forecasts that the heads correct
-    units: np.ndarray  # the usual size of each correction
-    naive: np.ndarray  # the last value and the last season's, `(2, time, horizon, channels)`
-    readings: np.ndarray  # the good ones
-    real: np.ndarray  # with the outliers too
-    floor: np.ndarray  # zero for a channel that has never been negative
+    inputs: np.ndarray
+    targets: np.ndarray
+    bases: np.ndarray
+    scales: np.ndarray
+    naive: np.ndarray
+    readings: np.ndarray
+    with_outliers: np.ndarray
+    floor: np.ndarray
     outages: list[list[Outage]]
 
     @property
     def linear(self) -> np.ndarray:
-        return self.bases[:, 1]
+        """The linear part's forecasts, `(time, horizon, channels)`."""
+        return self.bases[:, _LINEAR_HEAD]
 
 
 class Ensemble(Component):
+    """All of a forecaster's statistics but the network's.
+
+    Time steps pass through `make_examples`, then the network, and then `make_forecasts`.
+
+    Args:
+        horizon: How many time steps ahead to forecast.
+        channels: How many are forecast.
+        known_inputs: How many inputs are known in advance.
+        options: The keyword arguments of `OnlineForecaster`.
+    """
+
     keys: ClassVar = {
-        "forecast": "forecast",
-        "radius": "radius",
-        "recent": "recent",
-        "recent_real": "recent_real",
+        "forecast": "_latest_forecast",
+        "radius": "_latest_radius",
+        "recent": "_recent_readings",
+        "recent_real": "_recent_with_outliers",
     }
 
-    def __init__(self, horizon: int, channels: int, known: int, options: Config) -> None:
-        self.check_size(horizon, channels, known, options["season"])
-        shape, self._horizon = (horizon, channels), horizon
-        self._quantile = NormalDist().inv_cdf((1 + options["coverage"]) / 2)
-        guard = GuardOptions(options["guard"], options["guard"], options["error_codes"])
-        self._rows = ArrayPreprocessor(
-            Preprocessor(channels, guard._replace(role="measured"), True)
+    def __init__(self, horizon: int, channels: int, known_inputs: int, options: Config) -> None:
+        check_memory(horizon, channels, known_inputs, options["season"])
+        shape = horizon, channels
+        self._horizon = horizon
+
+        guard = GuardOptions(
+            find_codes=options["guard"],
+            find_outliers=options["guard"],
+            codes=options["error_codes"],
         )
-        self._known = KnownInputs(horizon, known, guard)
-        self.linear = LinearPart(horizon, channels, known, options["season"])
-        self._naive = NaiveForecasts(*shape)
+        preprocessor = Preprocessor(channels, guard._replace(role="measured"), standardize=True)
+        self._preprocessor = ArrayPreprocessor(preprocessor)
+        self._known_inputs = KnownInputs(horizon, known_inputs, guard)
+        self.linear = LinearPart(horizon, channels, known_inputs, options["season"])
+        self._naive = NaiveForecasts(horizon, channels)
 
-        self._origins = DelayBuffer(horizon, (channels,))
-        self._linear_forecasts = DelayBuffer(horizon, shape)
-        self._changes, self._misses = ChangeSize(*shape), ChangeSize(*shape)
-        self._expected = ChangeSize(channels)
-        self._blend = Blend(3, *shape, head_start=_HEAD_START)
+        # These make the network's inputs and targets.
+        self._next_change_scale = RobustScale(channels)
+        self._recent_readings = np.full((horizon - 1, channels), np.nan)
+        self._pending_levels = DelayBuffer(horizon, (channels,))
+        self._pending_linear = DelayBuffer(horizon, shape)
+        self._change_scale = RobustScale(*shape)
+        self._linear_error_scale = RobustScale(*shape)
 
-        self.recent, self.recent_real = np.full((2, horizon - 1, channels), np.nan)
-        self._errors, self._season_errors = ErrorSums(shape, horizon), ErrorSums(shape, horizon, 1)
-        self._intervals = ConformalRadii(shape, horizon, options["coverage"])
-        self._widening = DelayBuffer(horizon, shape, fresh_value=1)
-        self.forecast, self.radius = np.full((2, *shape), np.nan)  # the latest
-        self.select(np.array([NEW]))
+        # These make the forecasts, and score them.
+        self._blend = Blend(1 + HEADS, horizon, channels, head_start=_LINEAR_HEAD_START)
+        self._recent_with_outliers = np.full((horizon - 1, channels), np.nan)
+        self._errors = ErrorSums(shape, horizon)
+        self._last_season_errors = ErrorSums(shape, horizon, forecasts=1)
+        self._radii = ConformalRadii(shape, horizon, options["coverage"])
+        self._normal_quantile = NormalDist().inv_cdf((1 + options["coverage"]) / 2)
+        self._pending_widening = DelayBuffer(horizon, shape, fresh_value=1)
+        self._latest_forecast = np.full(shape, np.nan)
+        self._latest_radius = np.full(shape, np.nan)
+
+        self.select(np.array([NEW]))  # The feed is the one batch element of the parts.
 
     def parts(self) -> Mapping[str, Component]:
         return {
-            "rows/": self._rows,
-            "known/": self._known,
+            "rows/": self._preprocessor,
+            "known/": self._known_inputs,
             "linear/": self.linear,
             "naive/": self._naive,
-            "origin/": self._origins,
-            "linear_forecasts/": self._linear_forecasts,
-            "changes/": self._changes,
-            "misses/": self._misses,
-            "expected/": self._expected,
+            "origin/": self._pending_levels,
+            "linear_forecasts/": self._pending_linear,
+            "changes/": self._change_scale,
+            "misses/": self._linear_error_scale,
+            "expected/": self._next_change_scale,
             "blend/": self._blend,
             "errors/": self._errors,
-            "season_errors/": self._season_errors,
-            "intervals/": self._intervals,
-            "widening/": self._widening,
+            "season_errors/": self._last_season_errors,
+            "intervals/": self._radii,
+            "widening/": self._pending_widening,
         }
 
-    @staticmethod
-    def check_size(horizon: int, channels: int, known: int, seasons: Sequence[int] | None) -> None:
-        # Each forecast waits, in some twenty forms, until its last row has come.
-        size = 8 * horizon**2 * (20 * channels + known) + Autoregression.size(horizon, channels)
-        size += size_of_lead(channels, known)
-        advice = f"That is for {channels} channel(s). Use fewer, or a coarser step"
-        check_size(size, "horizon", horizon, advice, _LIMIT)
-        longest = max(seasons or [0])
-        size = History.capacity_for(horizon, longest) * (9 * channels + 8 * known)
-        check_size(size, "season", longest, advice, _LIMIT)
-
-    @property
-    def floor(self) -> np.ndarray:
-        return np.where(self.linear.low >= 0, 0, -np.inf)
-
-    def steps_to_check(self) -> int | None:
-        """Until its first readings are next looked at again. None once they have passed."""
-        steps = int(self.linear.history.steps)
-        return min((check - steps for check in _CHECKS if check > steps), default=None)
-
-    def began_with_outlier(self) -> bool:
-        """No guard can judge the first readings, and a wild one would stay in every statistic."""
-        history = self.linear.history
-        if history.steps not in _CHECKS:
-            return False
-        readings = history.readings(_CHECKS[-1])
-        return self._rows.preprocessor.guard.find_outliers and outliers.has_outlier(readings)
+    def latest_forecast(self) -> PredictionInterval:
+        """Return the forecast from the latest time step, as new arrays `(horizon, channels)`."""
+        return _make_interval(self._latest_forecast.copy(), self._latest_radius, self._floor())
 
     def error(self) -> RunningError:
-        result = RunningError(*self._errors.rmse())
-        result.last_season = self._season_errors.rmse()[0]
-        return result
+        """Return the running RMSE of the forecasts, and those of the naive ones."""
+        error = RunningError(*self._errors.rmse())
+        error.last_season = self._last_season_errors.rmse()[0]
+        return error
 
-    def examples(
+    def steps_to_early_check(self) -> int | None:
+        """Return the time steps until `began_with_outlier` is next due, or None if it never is."""
+        steps = int(self.linear.history.steps)
+        return min((check - steps for check in _EARLY_CHECKS if check > steps), default=None)
+
+    def began_with_outlier(self) -> bool:
+        """Return whether a check is due now, and finds an outlier among the first readings.
+
+        No guard can judge those as they come, and an outlier would stay in every statistic.
+        """
+        history = self.linear.history
+        is_guarded = self._preprocessor.preprocessor.guard.find_outliers
+        if not is_guarded or int(history.steps) not in _EARLY_CHECKS:
+            return False
+        return outliers.has_outlier(history.latest_readings(_EARLY_CHECKS[-1]))
+
+    def make_examples(
         self,
         x: np.ndarray,
         known: np.ndarray,
-        calendars: Sequence[Sequence[int]],
-        places: tuple[DescribePlace, DescribePlace],
+        calendar_seasons: Sequence[Sequence[int]],
+        describe_reading: DescribePlace,
+        describe_known: DescribePlace,
     ) -> tuple[Examples, list[str]]:
-        """Advances over some steps. `known` is `(time, 1 + horizon, inputs)`, from each step on.
+        """Advance the guard and the linear part over some time steps.
 
-        Also returns what to warn of, which the `places` name for the rows and the known inputs.
+        Args:
+            x: The raw readings, `(time, channels)`.
+            known: The known inputs from each time step on, `(time, 1 + horizon, inputs)`.
+            calendar_seasons: For each time step, the seasons that the feed's times suggest.
+            describe_reading: Names a time step and a channel of `x` in a warning.
+            describe_known: The same for a known input.
+
+        Returns:
+            The examples for the network, and what to warn of.
         """
-        coming = self._known(known, places[1])
-        read = self._rows(x, coming.announcing)
-        readings, real = (np.where(flags, x, np.nan) for flags in (read.is_good, read.is_real))
+        prepared = self._known_inputs(known, describe_known)
+        guarded = self._preprocessor(x, prepared.expects_outlier)
+        readings = np.where(guarded.is_good, x, np.nan)
+        with_outliers = np.where(guarded.is_real, x, np.nan)
 
-        bases = np.empty((len(x), 2, self._horizon, x.shape[1]))
-        naive, floor, outages = np.empty_like(bases).swapaxes(0, 1), np.empty(x.shape), []
-        for t in range(len(x)):
-            bases[t, 1] = self.linear(readings[t], real[t], coming.values[t], calendars[t])
-            bases[t, 0], floor[t] = self.linear.level, self.floor
-            season = int(self.linear.regression.seasons.max(initial=0))
-            naive[:, t] = self._naive(real[t], self.linear.history, season)
-            outages.append(outage.current(self.linear, season))
+        steps, channels = x.shape
+        bases = np.empty((steps, HEADS, self._horizon, channels))
+        naive = np.empty((2, steps, self._horizon, channels))
+        floor = np.empty((steps, channels))
+        outages = []
+        for t in range(steps):
+            bases[t, _LINEAR_HEAD] = self.linear(
+                readings[t], with_outliers[t], prepared.values[t], calendar_seasons[t]
+            )
+            bases[t, _LAST_VALUE_HEAD] = self.linear.level
+            floor[t] = self._floor()
+            season = self.linear.regression.longest_season
+            naive[:, t] = self._naive(with_outliers[t], self.linear.history, season)
+            outages.append(find_outages(self.linear, season))
 
-        level = bases[:, 0, 0]
-        inputs = self._inputs(read, level, coming.standard, bases[:, 1, 0] - level)
-        targets, units = self._targets(readings, bases)
-        examples = Examples(inputs, targets, bases, units, naive, readings, real, floor, outages)
-        return examples, describe_events(
-            read.events[None], x[None], "`rows`", places[0]
-        ) + coming.notes
+        levels = bases[:, _LAST_VALUE_HEAD, 0]
+        linear = bases[:, _LINEAR_HEAD]
+        inputs = self._make_inputs(guarded, levels, prepared.standard, linear[:, 0] - levels)
+        targets, scales = self._make_targets(readings, levels, linear)
+        examples = Examples(
+            inputs, targets, bases, scales, naive, readings, with_outliers, floor, outages
+        )
+        messages = describe_events(guarded.events[None], x[None], "`rows`", describe_reading)
+        return examples, messages + prepared.messages
 
-    def forecasts(self, examples: Examples, network: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """From the network's outputs for the examples. Also returns the intervals' radii."""
-        corrected = examples.bases + np.where(np.isfinite(network), network, 0) * examples.units
-        members = np.concatenate([examples.linear[:, None], corrected], axis=1)
+    def make_forecasts(self, examples: Examples, outputs: np.ndarray) -> PredictionInterval:
+        """Blend the linear part with the network's corrections, and score what has come true.
+
+        Args:
+            examples: What `make_examples` has just returned.
+            outputs: The network's outputs for them, `(time, heads, horizon, channels)`.
+
+        Returns:
+            The forecasts and their bounds, each `(time, horizon, channels)`.
+        """
+        corrections = np.where(np.isfinite(outputs), outputs, 0) * examples.scales
+        members = np.concatenate([examples.linear[:, None], examples.bases + corrections], axis=1)
         forecasts = np.array(list(map(self._blend, members, examples.readings)))
-        forecasts = np.maximum(forecasts, examples.floor[:, None])
+        floor = examples.floor[:, None]
+        forecasts = np.maximum(forecasts, floor)
 
-        outcomes, self.recent_real = self._windows(self.recent_real, examples.real)
-        errors = self._errors([forecasts[None], examples.naive[:1]], outcomes[None])[0]
-        self._season_errors([examples.naive[1:]], outcomes[None])
-        radii = np.array(list(map(self._radius, errors, examples.outages)))
-        self.forecast, self.radius = forecasts[-1].copy(), radii[-1].copy()
-        return forecasts, radii
+        outcomes, self._recent_with_outliers = self._horizon_windows(
+            self._recent_with_outliers, examples.with_outliers
+        )
+        last_value, last_season = examples.naive
+        errors = self._errors([forecasts[None], last_value[None]], outcomes[None])[0]
+        self._last_season_errors([last_season[None]], outcomes[None])
+        radii = np.array(list(map(self._next_radius, errors, examples.outages)))
+        self._latest_forecast = forecasts[-1].copy()
+        self._latest_radius = radii[-1].copy()
+        return _make_interval(forecasts, radii, floor)
 
-    def _inputs(
-        self, read: Preprocessed, level: np.ndarray, known: np.ndarray, change: np.ndarray
+    def _floor(self) -> np.ndarray:
+        """Return the least forecast of each channel: zero if it has never been negative."""
+        return np.where(self.linear.low >= 0, 0, -np.inf)
+
+    def _make_inputs(
+        self,
+        guarded: Preprocessed,
+        levels: np.ndarray,
+        standard_known: np.ndarray,
+        next_changes: np.ndarray,
     ) -> np.ndarray:
-        mean, deviation = np.asarray(read.mean), np.asarray(read.deviation)
-        row = (level - mean) / np.where(deviation > 0, deviation, np.inf)
-        expected = [self._expected.standard(self._expected(x)) for x in change]
-        inputs = np.nan_to_num(np.hstack([row, known, expected]))
-        return inputs.clip(-_LARGEST_INPUT, _LARGEST_INPUT)
+        """Return the network's inputs, `(time, features)`, in standard units."""
+        deviation = np.asarray(guarded.deviation)
+        centred = levels - np.asarray(guarded.mean)
+        standard_levels = centred / np.where(deviation > 0, deviation, np.inf)
+        scale = self._next_change_scale
+        standard_changes = [scale.standardize(scale.update(change)) for change in next_changes]
+        inputs = np.hstack([standard_levels, standard_known, standard_changes])
+        return np.nan_to_num(inputs).clip(-_MAX_INPUT, _MAX_INPUT)
 
-    def _targets(self, readings: np.ndarray, bases: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """What each base missed by, in its usual size. Also returns those sizes."""
-        outcomes, self.recent = self._windows(self.recent, readings)
-        changes = outcomes - self._origins(bases[None, :, 0, 0])[0, :, None]
-        misses = outcomes - self._linear_forecasts(bases[None, :, 1])[0]
-        targets, units = np.empty((2, *bases.shape))
-        for head, (size, errors) in enumerate([(self._changes, changes), (self._misses, misses)]):
+    def _make_targets(
+        self, readings: np.ndarray, levels: np.ndarray, linear: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the standardised errors of the base forecasts that end here, and their scales."""
+        outcomes, self._recent_readings = self._horizon_windows(self._recent_readings, readings)
+        changes = outcomes - self._pending_levels(levels[None])[0, :, None]
+        linear_errors = outcomes - self._pending_linear(linear[None])[0]
+        targets = np.empty((len(readings), HEADS, *linear.shape[1:]))
+        scales = np.empty_like(targets)
+        for head, scale, errors in (
+            (_LAST_VALUE_HEAD, self._change_scale, changes),
+            (_LINEAR_HEAD, self._linear_error_scale, linear_errors),
+        ):
             for t, error in enumerate(errors):
-                targets[t, head], units[t, head] = size.standard(size(error)), size.size
-        return targets, units
+                targets[t, head] = scale.standardize(scale.update(error))
+                scales[t, head] = scale.scale
+        return targets, scales
 
-    def _radius(self, errors: np.ndarray, outages: list[Outage]) -> np.ndarray:
-        """The intervals are calibrated on errors as they would have been without the outages."""
-        widening = self._widening.held[0, 0]
-        usual = self._intervals((errors / widening)[None, None])[0, 0]
+    def _next_radius(self, errors: np.ndarray, outages: list[Outage]) -> np.ndarray:
+        """Take one time step's errors, `(horizon, channels)`, and return its intervals' radii."""
+        # The intervals are calibrated on the errors as they would have been without outages.
+        past_widening = self._pending_widening.held[0, 0]
+        usual = self._radii((errors / past_widening)[None, None])[0, 0]
         radius = usual.copy()
-        for own in outages:
-            radius[:, own.channel] = own.widened(usual[:, own.channel], self._quantile)
+        for outage in outages:
+            channel = outage.channel
+            radius[:, channel] = outage.widen(usual[:, channel], self._normal_quantile)
         with np.errstate(invalid="ignore", divide="ignore"):
-            self._widening(np.where(radius > usual, radius / usual, 1)[None, None])
+            widening = np.where(radius > usual, radius / usual, 1)
+        self._pending_widening(widening[None, None])
         return radius
 
-    def _windows(self, recent: np.ndarray, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The horizon that ends at each step of `x`, and the steps to keep for the next call."""
+    def _horizon_windows(self, recent: np.ndarray, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the horizon that ends at each time step of `x`, and the next call's `recent`."""
         joined = np.vstack([recent, x])
-        return sliding_window_view(joined, self._horizon, axis=0).swapaxes(1, 2), joined[len(x) :]
+        windows = sliding_window_view(joined, self._horizon, axis=0).swapaxes(1, 2)
+        return windows, joined[len(x) :]
+
+
+def check_memory(
+    horizon: int, channels: int, known_inputs: int, seasons: Sequence[int] | None
+) -> None:
+    """Refuse a horizon or a season at which an `Ensemble` would take too much memory."""
+    advice = f"That is for {channels} channel(s). Use fewer, or a coarser step"
+    size = 8 * horizon**2 * (_PENDING_COPIES * channels + known_inputs)
+    size += Autoregression.bytes_for(horizon, channels) + bytes_per_lead(channels, known_inputs)
+    check_size(size, "horizon", horizon, advice, _MAX_BYTES)
+
+    longest_season = max(seasons or [0])
+    bytes_per_step = 9 * channels + 8 * known_inputs  # A reading is a float64 and a flag.
+    size = History.capacity_for(horizon, longest_season) * bytes_per_step
+    check_size(size, "season", longest_season, advice, _MAX_BYTES)
+
+
+def _make_interval(
+    forecast: np.ndarray, radius: np.ndarray, floor: np.ndarray
+) -> PredictionInterval:
+    return PredictionInterval(forecast, np.maximum(forecast - radius, floor), forecast + radius)

@@ -5,30 +5,39 @@ from typing import ClassVar
 import numpy as np
 
 from keras_rnnbook.online.component import Component
-from keras_rnnbook.online.forecasting.history import History
+from keras_rnnbook.online.forecasting.history import History, same_phase_steps
 
-_CYCLES = 4  # that are searched for a reading
+_SEARCHED_CYCLES = 4  # how far back a reading in the same phase is sought
 
 
 class NaiveForecasts(Component):
-    keys: ClassVar = {"latest": "latest"}
+    """Repeats readings. Unlike the linear part, it never fills a gap with a forecast."""
+
+    keys: ClassVar = {"latest": "_last_reading"}
 
     def __init__(self, horizon: int, channels: int) -> None:
-        self.latest, self._leads = np.full(channels, np.nan), np.arange(1, horizon + 1)
+        self._last_reading = np.full(channels, np.nan)
+        self._leads = np.arange(1, horizon + 1)
 
-    def __call__(self, row: np.ndarray, history: History, season: int) -> np.ndarray:
-        """`(2, horizon, channels)` after `row`, which is the history's latest."""
-        self.latest = np.where(np.isnan(row), self.latest, row)
-        found = np.full((2, len(self._leads), len(row)), np.nan)
-        found[0] = self.latest
+    def __call__(self, readings: np.ndarray, history: History, season: int) -> np.ndarray:
+        """Return both forecasts, `(2, horizon, channels)`, with NaN where there is none.
+
+        Args:
+            readings: Those of the history's latest time step, `(channels,)`, with NaN for a gap.
+            history: The feed so far.
+            season: Its length in time steps, or zero for none.
+        """
+        self._last_reading = np.where(np.isnan(readings), self._last_reading, readings)
+        forecasts = np.full((2, len(self._leads), len(readings)), np.nan)
+        forecasts[0] = self._last_reading
         if season:
-            steps = (
-                history.same_phase(history.now, season, self._leads)
-                - season * np.arange(_CYCLES)[:, None]
-            )
-            measured = history.at(history.measured, steps) & (steps >= history.oldest)[..., None]
-            values = np.where(measured, history.at(history.values, steps), np.nan)
-            found[1] = (
-                history.first + np.take_along_axis(values, measured.argmax(axis=0)[None], 0)[0]
-            )
-        return found
+            forecasts[1] = self._last_season(history, season)
+        return forecasts
+
+    def _last_season(self, history: History, season: int) -> np.ndarray:
+        cycles = np.arange(_SEARCHED_CYCLES)[:, None]
+        steps = same_phase_steps(history.latest, self._leads, season) - season * cycles
+        is_measured = history.is_measured_at(steps) & (steps >= history.oldest)[..., None]
+        values = np.where(is_measured, history.values_at(steps), np.nan)
+        latest_cycle = is_measured.argmax(axis=0)
+        return history.offset + np.take_along_axis(values, latest_cycle[None], axis=0)[0]

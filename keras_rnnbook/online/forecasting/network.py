@@ -7,47 +7,58 @@ import numpy as np
 
 from keras_rnnbook.layers import LSTM
 from keras_rnnbook.online.atomic import model_lock
+from keras_rnnbook.online.forecasting.ensemble import HEADS
 from keras_rnnbook.online.learning.options import read_options
 from keras_rnnbook.online.learning.session import Session
 from keras_rnnbook.training import Model
 
-_UNITS, _HEAD_UNITS = 16, 32
-_FIRST_RATE, _LAST_RATE = 0.006, 0.001
-_SETTLING = 5000  # steps, over which the learning rate falls
-_HEADS = 2  # for the changes, and for what the linear part misses
+_LSTM_UNITS = 16
+_HIDDEN_UNITS = 32
+_FIRST_LEARNING_RATE = 0.006
+_LAST_LEARNING_RATE = 0.001
+_DECAY_STEPS = 5000
 
 
-def default_network(horizon: int, channels: int, known: int, seed: int) -> keras.Model:
-    """An LSTM, and a head that sets each coming row's known inputs beside the LSTM's output."""
+def default_network(horizon: int, channels: int, known_inputs: int, seed: int) -> keras.Model:
+    """Return a compiled LSTM, with a hidden layer that reads each lead's known inputs beside it.
+
+    Its inputs are those of `Examples`, and its outputs `(batch, time, horizon, heads * channels)`.
+    They start at zero, so at first it corrects nothing.
+    """
     seeds = iter(np.random.default_rng(seed).integers(2**30, size=4).tolist())
 
-    def random() -> keras.Initializer:
+    def glorot() -> keras.Initializer:
         return keras.initializers.GlorotUniform(next(seeds))
 
-    def unfolded(x: keras.KerasTensor) -> keras.KerasTensor:
+    def split_by_lead(x: keras.KerasTensor) -> keras.KerasTensor:
         return keras.layers.Reshape((-1, horizon, x.shape[-1] // horizon), dtype="float32")(x)
 
-    def dense(units: int, start: keras.Initializer | str = "zeros") -> keras.Layer:
-        return keras.layers.Dense(units, kernel_initializer=start, dtype="float32")
+    def dense(units: int, initializer: keras.Initializer | str = "zeros") -> keras.Layer:
+        return keras.layers.Dense(units, kernel_initializer=initializer, dtype="float32")
 
-    x = keras.Input((None, 2 * channels + horizon * known), dtype="float32")
-    near = keras.ops.concatenate([x[..., : channels + known], x[..., -channels:]], axis=-1)
-    h = LSTM(
-        _UNITS,
+    inputs = keras.Input((None, 2 * channels + horizon * known_inputs), dtype="float32")
+    level_and_next_known = inputs[..., : channels + known_inputs]
+    next_change = inputs[..., -channels:]
+    lstm = LSTM(
+        _LSTM_UNITS,
         return_sequences=True,
-        kernel_initializer=random(),
+        kernel_initializer=glorot(),
         recurrent_initializer=keras.initializers.Orthogonal(seed=next(seeds)),
         dtype="float32",
-    )(near)
-    y = unfolded(dense(horizon * _HEADS * channels)(h))
-    if known:
-        coming = dense(_HEAD_UNITS, random())(unfolded(x[..., channels:-channels]))
-        y += dense(_HEADS * channels)(
-            keras.ops.silu(coming + dense(_HEAD_UNITS, random())(h)[:, :, None])
-        )
-    model = Model(x, y)
-    rate = keras.optimizers.schedules.PolynomialDecay(_FIRST_RATE, _SETTLING, _LAST_RATE, power=2)
-    model.compile(keras.optimizers.Adam(rate), "mse", gradient="rtrl", auto_scale_loss=False)
+    )
+    states = lstm(keras.ops.concatenate([level_and_next_known, next_change], axis=-1))
+    outputs = split_by_lead(dense(horizon * HEADS * channels)(states))
+    if known_inputs:
+        known = split_by_lead(inputs[..., channels:-channels])
+        from_known = dense(_HIDDEN_UNITS, glorot())(known)
+        from_states = dense(_HIDDEN_UNITS, glorot())(states)[:, :, None]
+        outputs += dense(HEADS * channels)(keras.ops.silu(from_known + from_states))
+
+    model = Model(inputs, outputs)
+    schedule = keras.optimizers.schedules.PolynomialDecay(
+        _FIRST_LEARNING_RATE, _DECAY_STEPS, _LAST_LEARNING_RATE, power=2
+    )
+    model.compile(keras.optimizers.Adam(schedule), "mse", gradient="rtrl", auto_scale_loss=False)
     return model
 
 
@@ -58,37 +69,49 @@ def make_session(model: keras.Model, update_every: int | None, horizon: int) -> 
         return Session(model, options)
 
 
-def check_network(network: Session, horizon: int, channels: int, known: int) -> None:
+def check_network(network: Session, horizon: int, channels: int, known_inputs: int) -> None:
     """Refuse a model that does not suit the feed."""
     model = network.compiled.model
-    width = channels + horizon * known
-    inputs = [x.shape for x in model.graph.inputs]
-    outputs = [y.shape for y in model.graph.outputs]
-    output_shapes = (horizon * channels,), (horizon, channels), (horizon, _HEADS * channels)
+    input_shapes = [x.shape for x in model.graph.inputs]
+    output_shapes = [y.shape for y in model.graph.outputs]
+    width = channels + horizon * known_inputs
+    # The last of each is that of the default network.
+    valid_inputs = [(width,), (width + channels,)]
+    valid_outputs = [(horizon * channels,), (horizon, channels), (horizon, HEADS * channels)]
     fits = (
         model.at_input_rate
-        and [x[2:] for x in inputs] in ([(width,)], [(width + channels,)])
-        and [y[2:] for y in outputs] in [[shape] for shape in output_shapes]
+        and len(input_shapes) == len(output_shapes) == 1
+        and input_shapes[0][2:] in valid_inputs
+        and output_shapes[0][2:] in valid_outputs
     )
     if not fits:
         raise ValueError(
             f"Expected a model from (batch, time, {width}) to (batch, time, "
             f"{horizon * channels}), step for step: it reads {channels} channel(s) and "
-            f"{known} known input(s) for each of {horizon} coming row(s), and forecasts each "
-            f"channel in each. Received one from {inputs} to {outputs}."
+            f"{known_inputs} known input(s) for each of {horizon} coming row(s), and forecasts "
+            f"each channel in each. Received one from {input_shapes} to {output_shapes}."
         )
 
 
 def run_network(network: Session, inputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """Predict and learn. `targets` is `(time, heads, horizon, channels)`, and so is the result.
+    """Predict and learn over some time steps.
 
-    A head that the model lacks gives zeros.
+    A user's model may read only the first features, and may have only the first head.
+
+    Args:
+        network: The learner.
+        inputs: `(time, features)`.
+        targets: `(time, heads, horizon, channels)`.
+
+    Returns:
+        The outputs in the shape of `targets`, with zeros for a head that the model lacks.
     """
     graph = network.compiled.model.graph
-    (x,), (y,) = graph.inputs, graph.outputs
-    heads = math.prod(y.shape[2:]) // targets[0, 0].size
-    used = targets[:, :heads].swapaxes(1, 2)
-    flat = network.learn(inputs[None, :, : x.shape[-1]], used.reshape(1, -1, *y.shape[2:]))
+    width = graph.inputs[0].shape[-1]
+    output_shape = graph.outputs[0].shape[2:]
+    heads = math.prod(output_shape) // targets[0, 0].size
+    by_lead = targets[:, :heads].swapaxes(1, 2)
+    predictions = network.learn(inputs[None, :, :width], by_lead.reshape(1, -1, *output_shape))
     outputs = np.zeros(targets.shape)
-    outputs[:, :heads] = keras.tree.flatten(flat)[0].reshape(used.shape).swapaxes(1, 2)
+    outputs[:, :heads] = keras.tree.flatten(predictions)[0].reshape(by_lead.shape).swapaxes(1, 2)
     return outputs

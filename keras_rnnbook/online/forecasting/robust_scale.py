@@ -1,4 +1,4 @@
-"""The usual size of a feed's changes, by which the forecaster scales its targets."""
+"""The usual size of a feed's changes or errors, by which the forecaster standardises them."""
 
 from typing import ClassVar
 
@@ -7,34 +7,47 @@ import numpy as np
 from keras_rnnbook.data.scaling import running_rate, running_variance
 from keras_rnnbook.online.component import Component
 
-_CHANGE_MEMORY, _CLIPPING_MEMORY = 1000, 200  # steps
-_LARGEST = 5  # usual sizes
+_SCALE_MEMORY = 1000  # time steps
+_CLIPPED_SHARE_MEMORY = 200  # time steps
+_CLIP = 5  # times the scale
 
 
-class ChangeSize(Component):
-    """A root mean square which one large change hardly moves, and which many soon do."""
+class RobustScale(Component):
+    """A running root mean square, which one large value hardly moves, and which many soon do.
 
-    keys: ClassVar = {"count": "count", "size": "size", "clipping": "clipping"}
+    Attributes:
+        scale: The root mean square, in the shape of the values. It is zero until one was not.
+    """
+
+    keys: ClassVar = {"count": "_count", "size": "scale", "clipping": "_clipped_share"}
 
     def __init__(self, *shape: int) -> None:
-        self.count, self.size, self.clipping = np.zeros((3, *shape))  # The last is a share.
+        self.scale = np.zeros(shape)
+        self._count = np.zeros(shape)
+        self._clipped_share = np.zeros(shape)
 
-    def __call__(self, x: np.ndarray, counted: np.ndarray | bool = True) -> np.ndarray:
-        """Counts `x`, and returns it without its excess over a few usual sizes."""
-        x, whole = self.clipped(x), x
-        large = abs(x) < abs(whole)
-        self.clipping = self.clipping + counted * (large - self.clipping) / _CLIPPING_MEMORY
-        moved = counted & (abs(x) > 0)  # A stuck sensor says nothing about its changes.
-        # No true size lets more than this share be large (Chebyshev), so it must catch up.
-        hurry = large & (self.clipping > 1 / _LARGEST**2)
-        rate = np.maximum(running_rate(self.count, _CHANGE_MEMORY), hurry / _LARGEST**2)
-        variance = running_variance(self.size**2, rate, 0, x**2)
-        self.count, self.size = self.count + moved, np.where(moved, np.sqrt(variance), self.size)
-        return x
+    def update(self, x: np.ndarray, counts: np.ndarray | bool = True) -> np.ndarray:
+        """Take in the values of `x` for which `counts` is True, and return all of `x` clipped."""
+        clipped = self.clip(x)
+        is_clipped = abs(clipped) < abs(x)
+        share_change = counts * (is_clipped - self._clipped_share) / _CLIPPED_SHARE_MEMORY
+        self._clipped_share = self._clipped_share + share_change
 
-    def clipped(self, x: np.ndarray) -> np.ndarray:
-        limit = np.where(self.size > 0, _LARGEST * self.size, np.inf)
+        # No true scale has more than this share clipped (Chebyshev), so it must then catch up.
+        is_too_small = is_clipped & (self._clipped_share > 1 / _CLIP**2)
+        rate = np.maximum(running_rate(self._count, _SCALE_MEMORY), is_too_small / _CLIP**2)
+        variance = running_variance(self.scale**2, rate, 0, clipped**2)
+
+        is_used = counts & (abs(clipped) > 0)  # A stuck sensor says nothing about its changes.
+        self._count = self._count + is_used
+        self.scale = np.where(is_used, np.sqrt(variance), self.scale)
+        return clipped
+
+    def clip(self, x: np.ndarray) -> np.ndarray:
+        """Return `x` without its excess over a few times the scale."""
+        limit = np.where(self.scale > 0, _CLIP * self.scale, np.inf)
         return np.minimum(np.maximum(x, -limit), limit)
 
-    def standard(self, x: np.ndarray) -> np.ndarray:
-        return x / np.where(self.size > 0, self.size, np.inf)
+    def standardize(self, x: np.ndarray) -> np.ndarray:
+        """Return `x` in units of the scale, or zero while there is none."""
+        return x / np.where(self.scale > 0, self.scale, np.inf)
