@@ -215,9 +215,9 @@ class _LossProbe:
         is_local = has_step_values and self._ignores_other_steps()
         if is_local and _overrides_dunder_call(self._loss):
             is_local = passes(self._reduces_as_keras_does)
-        stepwise, time_invariant = (
-            self._ignores_length_and_position() if is_local else (False, False)
-        )
+        stepwise = time_invariant = False
+        if is_local:
+            stepwise, time_invariant = self._ignores_length_and_position()
 
         same_shape = self._y.shape == self._y_pred.shape
         is_scalar = not self._values.shape

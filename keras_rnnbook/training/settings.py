@@ -119,10 +119,8 @@ def _collect_settings(
 
     if parent is not None and layer.trainable != parent.trainable:
         # A graph's config holds those of its layers, which say whether they are frozen.
-        config_says_so = (
-            type(parent).__name__ in ("Sequential", "Functional") and not layer.trainable
-        )
-        if not config_says_so:
+        parent_is_graph = type(parent).__name__ in ("Sequential", "Functional")
+        if layer.trainable or not parent_is_graph:
             settings["trainable"] = layer.trainable
     return settings
 

@@ -7,10 +7,11 @@ import tensorflow as tf
 from reference import catalogue, networks
 from reference.tools import MASK
 from reference.user_cells import DiagonalCell
-from training.support import assert_close, chain, gradient, normal, randomised
+from training.support import assert_close, chain, exact_gradient, gradient, normal, randomised
 
 import keras_rnnbook as rb
 from keras_rnnbook.engines import UnrollPolicy, unrolls, use_policy
+from keras_rnnbook.gradients import PureModel
 from keras_rnnbook.ops import device
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -64,10 +65,10 @@ def padded(steps=9):
     return x
 
 
-def row_size(model, method="rtrl"):
-    """The numbers that a learner keeps of each row's influence."""
+def influence_size(model, method="rtrl"):
+    """The number of values in the influence of one batch element."""
     model.compile("sgd", "mse", gradient=method)
-    shapes = rb.OnlineLearner(model)._session.state.compiled.update.influence.shapes
+    shapes = model.gradient.make_influence(PureModel(model, "A test")).shapes
     return sum(map(np.prod, shapes))
 
 
@@ -84,8 +85,8 @@ def row_size(model, method="rtrl"):
 def test_rtrl_equals_bptt_with_an_influence_the_size_of_the_weights(layer, block, size):
     model = chain(rb.layers.MaskNaN(), layer(return_sequences=True), L.Dense(1))
     x, y = padded(), normal(3, 9, 1)
-    assert_close(gradient(model, rb.RTRL(block=block), x, y)[0], gradient(model, "bptt", x, y)[0])
-    assert row_size(model) == size
+    assert_close(gradient(model, rb.RTRL(block=block), x, y)[0], exact_gradient(model, x, y)[0])
+    assert influence_size(model) == size
 
 
 @pytest.mark.slow
@@ -94,25 +95,25 @@ def test_a_read_out_that_is_held_over_padding_keeps_its_gradient():
     both = L.Concatenate()([shared(rb.layers.MaskNaN()(x)) for x in inputs])
     model = randomised(rb.Model(inputs, L.Dense(1)(both)))
     x, y = [padded(), normal(3, 9, 2, seed=1)], normal(3, 1)
-    assert_close(gradient(model, rb.RTRL(block=2), x, y)[0], gradient(model, "bptt", x, y)[0])
-    assert row_size(model) == 2 * (2 * (8 + 6) + 3)
+    assert_close(gradient(model, rb.RTRL(block=2), x, y)[0], exact_gradient(model, x, y)[0])
+    assert influence_size(model) == 2 * (2 * (8 + 6) + 3)
 
 
 def test_weights_before_the_layer_are_named_as_the_cause_of_a_large_influence():
     model = chain(L.Dense(64), rb.layers.MinGRU(2048, return_sequences=True), L.Dense(1))
     with pytest.raises(ValueError, match=r"4\.07 GiB") as error:  # 2,048 × 266,432 doubles
-        row_size(model)
+        influence_size(model)
     assert "before the layer" in str(error.value)
-    assert row_size(model, "snap1") == 65 * 4096
+    assert influence_size(model, "snap1") == 65 * 4096
     model.layers[0].trainable = False
-    assert row_size(model) == 65 * 4096
+    assert influence_size(model) == 65 * 4096
 
 
 @pytest.mark.slow
 def test_snap1_is_exact_for_the_last_layer_of_a_stack():
     layers = [kind(3, return_sequences=True) for kind in (rb.layers.MinGRU, rb.layers.LRU)]
     model, x, y = chain(*layers), normal(2, 6, 2), normal(2, 6, 3)
-    sparse, exact = gradient(model, "snap1", x, y)[0], gradient(model, "bptt", x, y)[0]
+    sparse, exact = gradient(model, "snap1", x, y)[0], exact_gradient(model, x, y)[0]
     assert_close(sparse[2:], exact[2:])
     assert not np.allclose(sparse[0], exact[0])
 
@@ -122,7 +123,7 @@ def test_a_false_claim_is_refused_before_it_is_used(cell, fault):
     model = chain(rb.layers.RNN(cell(), return_sequences=True))
     for method in "rtrl", "snap1":
         with pytest.raises(ValueError, match=fault):
-            row_size(model, method)
+            influence_size(model, method)
     with use_policy(Parallel()), pytest.raises(ValueError, match=fault):
         model(normal(2, 5, 2))
 

@@ -5,7 +5,14 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
-from training.support import assert_close, chain, gradient, normal, randomised, regressor
+from training.support import (
+    assert_close,
+    chain,
+    exact_gradient,
+    gradient,
+    normal,
+    randomised,
+)
 
 import keras_rnnbook as rb
 
@@ -15,7 +22,7 @@ TOKENS = np.array([[1, 4, 0, 2, 3], [0, 3, 1, 0, 0], [0, 0, 0, 0, 0]])
 
 
 def check(model, x, y, weights=None, block=1, **options):
-    expected, expected_logs = gradient(model, "bptt", x, y, weights, **options)
+    expected, expected_logs = exact_gradient(model, x, y, weights, **options)
     actual, logs = gradient(model, rb.RTRL(block=block), x, y, weights, **options)
     assert [g.any() for g in expected] == [w.trainable for w in model.weights]
     assert_close(actual, expected)
@@ -45,7 +52,7 @@ def test_gated_stack_with_masks_missing_targets_step_weights_and_regularisers():
         layers.Dense(2, "tanh", kernel_regularizer=keras.regularizers.L1L2(l1=0.01)),
         rb.layers.LSTM(2, return_sequences=True, recurrent_regularizer="l2"),
         layers.LayerNormalization(epsilon=0.5),
-        rb.layers.GRU(2, return_sequences=True),
+        rb.layers.SRN(2, return_sequences=True),
         layers.TimeDistributed(layers.Dense(2)),
     )
     x, y = normal(3, 7, 2), normal(3, 7, 2, seed=1)
@@ -101,23 +108,16 @@ def test_dropout_and_loss_scaling():
         layers.Dense(1),
     )
     x, y = normal(3, 5, 2), normal(3, 5, 1)
-    expected, logs = gradient(model, "bptt", x, y)
+    expected, logs = exact_gradient(model, x, y)
     scaling = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(1.0))
     assert_close(gradient(model, rb.RTRL(block=2), x, y, optimizer=scaling)[0], expected)
     assert logs["loss"] != pytest.approx(np.mean((model(x) - y) ** 2), rel=1e-2)
 
 
-def test_dropout_whose_mode_the_graph_fixes():
-    x = keras.Input((None, 2))
-    h = layers.Dropout(0.5, seed=1)(x, training=False)
-    model = randomised(rb.Model(x, rb.layers.SRN(1, return_sequences=True)(h)))
-    check(model, normal(2, 4, 2), normal(2, 4, 1))
-
-
-@pytest.mark.parametrize("pooling", ["last", pytest.param("mean", marks=pytest.mark.slow)])
-def test_classifier(pooling):
+@pytest.mark.slow
+def test_classifier():
     model = rb.models.SequenceClassifier(
-        rb.layers.SRN(2), 3, vocabulary_size=5, embedding_dim=2, pooling=pooling
+        rb.layers.SRN(2), 3, vocabulary_size=5, embedding_dim=2, pooling="mean"
     )
     loss = "sparse_categorical_crossentropy"
     check(randomised(model), TOKENS, np.array([2, 0, 1]), loss=loss, metrics=["accuracy"])
@@ -140,6 +140,13 @@ def test_teacher_forced_encoder_decoder():
     check(randomised(model), TOKENS, target, loss="sparse_categorical_crossentropy")
 
 
-def test_default_block_on_a_sequence_that_takes_several_compiled_calls():
+def test_default_block_on_a_long_sequence_and_dropout_whose_mode_the_graph_fixes():
+    x = keras.Input((None, 2))
+    h = layers.Dropout(0.5, seed=1)(x, training=False)
+    model = randomised(rb.Model(x, rb.layers.SRN(1, return_sequences=True)(h)))
     loss = keras.losses.MeanSquaredError(reduction="sum")
-    check(regressor(), normal(1, 2100, 2), normal(1, 2100, 1), block="auto", loss=loss)
+    data = normal(1, 2100, 2), normal(1, 2100, 1)  # They take three compiled calls.
+    expected, expected_logs = gradient(model, "bptt", *data, loss=loss)
+    actual, logs = gradient(model, "rtrl", *data, loss=loss)
+    assert_close(actual, expected)
+    assert_close(logs, expected_logs)

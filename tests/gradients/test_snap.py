@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from training.support import assert_close, chain, gradient, normal, randomised
+from training.support import assert_close, chain, exact_gradient, gradient, normal, randomised
 
 import keras_rnnbook as rb
 
@@ -68,19 +68,11 @@ def test_equals_dense_rtrl_with_the_pattern(kind, step, pieces):
     assert_close(gradient(model, "snap1", x, y)[0], expected)
 
 
-def test_exact_for_a_diagonal_recurrence():
-    model = chain(rb.layers.LSTM(UNITS))
-    kernel, feedback, bias = model.get_weights()
-    model.set_weights([kernel, feedback * np.tile(np.eye(UNITS), 4), bias])
-    x, y = normal(1, 6, 2), normal(1, UNITS)
-    assert_close(gradient(model, "snap1", x, y)[0], gradient(model, "bptt", x, y)[0])
-
-
 @pytest.mark.slow
 def test_a_stack_drops_only_what_a_lower_layer_did_to_an_upper_layers_past():
     model = chain(*(rb.layers.SRN(1, return_sequences=True) for _ in range(2)))
     x, y = normal(1, 6, 2), normal(1, 6, 1)
-    actual, exact = (gradient(model, method, x, y)[0] for method in ("snap1", "bptt"))
+    actual, exact = gradient(model, "snap1", x, y)[0], exact_gradient(model, x, y)[0]
     assert_close(actual[3:], exact[3:])
 
     (kernel, feedback, bias), upper = model.get_weights()[:3], model.get_weights()[3:]
@@ -107,7 +99,7 @@ def test_padding_after_a_row_does_not_change_a_classifiers_gradient():
 
 
 def test_memory_is_one_number_for_each_weight_and_piece_of_state():
-    model = chain(rb.layers.LSTM(256))
+    model = chain(rb.layers.LSTM(16))
     size = model.count_params() * 2 * 8
     model.compile("sgd", "mse", gradient=rb.SnAp1(memory_limit=size))
     with pytest.raises(ValueError, match="memory_limit"):

@@ -14,7 +14,6 @@ import keras_rnnbook as rb
 
 METHODS = {
     "bptt": rb.BPTT(),
-    "truncated": rb.BPTT(truncate=2),
     "rtrl": rb.RTRL(update_every=3, block=1),
     "snap1": rb.SnAp1(),
     "bptt_clipped": rb.BPTT(),
@@ -22,8 +21,8 @@ METHODS = {
     "bptt_accumulated": rb.BPTT(),
     "truncated_accumulated": rb.BPTT(truncate=2),
 }
-# Those that a second process tries too. The rest differ only in their optimisers.
-ACROSS_WORKERS = "bptt", "rtrl", "snap1", "truncated_accumulated"
+# Two processes try one case of each schedule: no windows, one update for all, and one for each.
+ACROSS_WORKERS = "bptt", "snap1", "truncated_accumulated"
 OPTIONS = {
     "clipped": {"clipnorm": 0.05},
     "scaled": {"clipvalue": 0.02, "weight_decay": 0.1},

@@ -38,6 +38,11 @@ def gradient(model, method, x, y, sample_weight=None, loss="mse", optimizer=None
     return moves, logs
 
 
+def exact_gradient(model, *data, **options):
+    """The result of `gradient` under BPTT. As a reference it runs eagerly, which costs a third."""
+    return gradient(model, "bptt", *data, run_eagerly=True, jit_compile=False, **options)
+
+
 def assert_close(actual, expected, tolerance=1e-9):
     """Compares two lists of arrays, or two sets of logs. NaN never passes."""
     if isinstance(expected, dict):

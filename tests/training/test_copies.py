@@ -1,6 +1,7 @@
 """A copy gives the same next output and makes the same next update."""
 
 import copy
+import functools
 import pickle
 
 import keras
@@ -29,7 +30,8 @@ class Gain(layers.Layer):
 
 def tinkered(kind):
     """With everything that a config leaves out."""
-    parts = [gain := Gain(), TDNN(2, 1), layers.Dense(2, trainable=False), layers.Dense(1)]
+    frozen = layers.Dense(2, kernel_initializer=keras.initializers.HeNormal(0), trainable=False)
+    parts = [gain := Gain(), TDNN(2, 1), frozen, layers.Dense(1)]
     x = y = keras.Input((None, 2))
     for layer in parts:
         y = layer(y)
@@ -38,8 +40,18 @@ def tinkered(kind):
     parts[1].cell.kernel.trainable = False
     optimizer = keras.optimizers.AdamW(0.1, 0.5)
     optimizer.exclude_from_weight_decay(var_names=["bias"])
-    model.compile(optimizer, "mse", gradient=rb.BPTT(3))
+    model.compile(optimizer, "mse", gradient=rb.BPTT(3), jit_compile=False)
     return model
+
+
+def after_one_update(model):
+    model.train_on_batch(X, Y)
+    return [model(X), *model.get_weights()]
+
+
+@functools.cache
+def original_after_one_update(kind):
+    return after_one_update(tinkered(kind))
 
 
 def saved(model, folder):
@@ -66,11 +78,9 @@ def cloned(model, _):
 )
 def test_what_was_set_afterwards_is_kept(kind, duplicate, tmp_path):
     model = tinkered(kind)
-    twin = duplicate(model, tmp_path)
-    assert type(twin) is type(model) and twin.gradient == model.gradient
-    for each in model, twin:
-        each.train_on_batch(X, Y)
-    assert_close([twin(X), *twin.get_weights()], [model(X), *model.get_weights()], 0)
+    copied = duplicate(model, tmp_path)
+    assert type(copied) is type(model) and copied.gradient == model.gradient
+    assert_close(after_one_update(copied), original_after_one_update(kind), 0)
 
 
 def test_a_config_that_was_edited_is_obeyed_and_keras_still_reads_it():
@@ -87,8 +97,8 @@ def test_an_optimiser_keeps_its_moments_after_a_layer_is_frozen(tmp_path):
     model.compile("adam", "mse")
     model.train_on_batch(X, Y)
     model.layers[0].trainable = False
-    twin = saved(model, tmp_path)
-    assert_close(list(twin.optimizer.variables), list(model.optimizer.variables), 0)
+    copied = saved(model, tmp_path)
+    assert_close(list(copied.optimizer.variables), list(model.optimizer.variables), 0)
 
 
 def test_clones_of_subclasses_keep_their_class():
@@ -117,8 +127,8 @@ def test_a_pickled_model_keeps_its_state_its_seeds_and_unregistered_classes():
     parts = [Unregistered(), layers.Dropout(0.5), GRU(2, stateful=True)]
     model = randomise(rb.Sequential([keras.Input(batch_shape=X.shape), *parts]))
     model(X, training=True)
-    twin = pickle.loads(pickle.dumps(model))
-    assert_close(twin(X, training=True), model(X, training=True), 0)
+    copied = pickle.loads(pickle.dumps(model))
+    assert_close(copied(X, training=True), model(X, training=True), 0)
 
 
 @pytest.mark.slow_after(1)
@@ -129,9 +139,9 @@ def test_streams_and_learners_go_on_exactly(duplicate):
     model.compile("adam", "mse", gradient=rb.BPTT(2))
     learner, stream = rb.OnlineLearner(model), rb.Stream(model)
     learner.learn(X, Y), stream(X)
-    twins = duplicate((learner, stream))
-    assert twins[0].model is twins[1].model is not model
-    assert_close([twins[0].learn(X, Y), twins[1](X)], [learner.learn(X, Y), stream(X)], 0)
+    copies = duplicate((learner, stream))
+    assert copies[0].model is copies[1].model is not model
+    assert_close([copies[0].learn(X, Y), copies[1](X)], [learner.learn(X, Y), stream(X)], 0)
 
 
 @pytest.mark.parametrize("policies", [("mixed_float16", "float32"), ("float32", "mixed_float16")])
@@ -141,12 +151,12 @@ def test_the_dtype_policy_at_loading_changes_nothing(policies, tmp_path):
         model = randomise(rb.Model(x := keras.Input((None, 2)), layers.Dense(1)(Gain()(x))))
         model.compile("adam", "mse")
         keras.config.set_dtype_policy(policies[1])
-        twin = saved(model, tmp_path)
+        copied = saved(model, tmp_path)
         assert keras.config.dtype_policy().name == policies[1]
     finally:
         keras.config.set_dtype_policy("float32")
-    assert type(twin.optimizer) is type(model.optimizer)
-    assert_close(twin(X), model(X), 0)
+    assert type(copied.optimizer) is type(model.optimizer)
+    assert_close(copied(X), model(X), 0)
 
 
 def test_an_h5_file_keeps_the_class_unless_it_would_lose_the_method(tmp_path):

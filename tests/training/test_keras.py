@@ -13,16 +13,16 @@ import keras_rnnbook as rb
 RTRL = rb.RTRL(block=1)
 
 
-def stock_twin(model, **options):
+def stock_copy(model, **options):
     srn = layers.SimpleRNN(3, return_sequences=True, **options)
-    twin = keras.Sequential([keras.Input(batch_shape=model.inputs[0].shape), srn, layers.Dense(1)])
-    twin.set_weights(model.get_weights())
-    return twin
+    stock = keras.Sequential([keras.Input(batch_shape=model.inputs[0].shape), srn, layers.Dense(1)])
+    stock.set_weights(model.get_weights())
+    return stock
 
 
-def same_as_stock(train, model, twin, method):
-    assert_close(train(model, gradient=method), train(twin), 1e-5)
-    assert_close(model.get_weights(), twin.get_weights(), 1e-5)
+def same_as_stock(train, model, stock, method):
+    assert_close(train(model, gradient=method), train(stock), 1e-5)
+    assert_close(model.get_weights(), stock.get_weights(), 1e-5)
 
 
 @pytest.mark.slow_after(1)
@@ -42,10 +42,10 @@ def test_callbacks_metrics_validation_weights_and_a_short_last_batch(method):
         return model.fit(data, epochs=9, verbose=0, **options).history
 
     model = regressor(kernel_regularizer="l2")
-    same_as_stock(train, model, stock_twin(model, kernel_regularizer="l2"), method)
+    same_as_stock(train, model, stock_copy(model, kernel_regularizer="l2"), method)
 
 
-@pytest.mark.parametrize("method", ["bptt", RTRL])
+@pytest.mark.parametrize("method", ["bptt", rb.BPTT(truncate=4)])
 def test_a_stateful_layer_carries_its_state_between_batches(method):
     def train(model, **method):
         model.compile(keras.optimizers.SGD(0.1), "mse", **method)
@@ -54,7 +54,7 @@ def test_a_stateful_layer_carries_its_state_between_batches(method):
 
     srn = rb.layers.SRN(3, return_sequences=True, stateful=True)
     model = randomised(rb.Sequential([keras.Input((4, 2), 2), srn, layers.Dense(1)]))
-    same_as_stock(train, model, stock_twin(model, stateful=True), method)
+    same_as_stock(train, model, stock_copy(model, stateful=True), method)
 
 
 @pytest.mark.slow
@@ -63,7 +63,7 @@ def test_class_weights_on_a_model_that_is_built_by_fit():
     x, y = normal(4, 3, 2), np.array([0, 1, 1, 0])
     results = []
     for kind, srn, method in [
-        (rb.Sequential, rb.layers.SRN, {"gradient": RTRL}),
+        (rb.Sequential, rb.layers.SRN, {"gradient": rb.BPTT(truncate=3)}),
         (keras.Sequential, layers.SimpleRNN, {}),
     ]:
         names = ["kernel_initializer", "recurrent_initializer", "bias_initializer"]
@@ -75,15 +75,16 @@ def test_class_weights_on_a_model_that_is_built_by_fit():
     assert_close(*results, 1e-5)
 
 
-@pytest.mark.parametrize("mode", ["jit_compile", "run_eagerly"])
+@pytest.mark.slow_after(3)
 @pytest.mark.parametrize(
-    ("name", "method"),
+    ("mode", "name", "method"),
     [
-        ("rtrl", rb.BPTT()),
-        ("rtrl", rb.RTRL(2)),
-        pytest.param("rtrl", RTRL, marks=pytest.mark.slow),
-        pytest.param("bptt", rb.BPTT(2), marks=pytest.mark.slow),
-        pytest.param("snap1", rb.SnAp1(2), marks=pytest.mark.slow),
+        ("jit_compile", "rtrl", rb.BPTT()),
+        ("run_eagerly", "rtrl", rb.BPTT()),
+        ("run_eagerly", "bptt", rb.BPTT(2)),
+        ("jit_compile", "rtrl", rb.RTRL(2)),
+        ("run_eagerly", "rtrl", RTRL),
+        ("jit_compile", "snap1", rb.SnAp1(2)),
     ],
 )
 def test_modes_of_execution(mode, name, method):
@@ -154,8 +155,10 @@ def test_masked_steps_and_missing_targets_count_in_neither_loss_nor_metrics():
     assert all(np.isfinite(w).all() for w in model.get_weights())
 
 
-@pytest.mark.parametrize("method", [rb.BPTT(), rb.BPTT(7), rb.RTRL(3, 2, 1e6), rb.SnAp1(4)])
-@pytest.mark.parametrize("functional", [False, True])
+@pytest.mark.parametrize(
+    ("method", "functional"),
+    [(rb.BPTT(), False), (rb.BPTT(7), True), (rb.RTRL(3, 2, 1e6), False), (rb.SnAp1(4), True)],
+)
 def test_a_saved_model_remembers_its_method(method, functional, tmp_path):
     x = keras.Input((None, 2))
     model = rb.Model(x, rb.layers.SRN(2)(x)) if functional else chain(rb.layers.SRN(2))

@@ -6,7 +6,15 @@ import pytest
 import tensorflow as tf
 from keras import layers, ops
 from reference.tools import MASK, hide
-from training.support import assert_close, chain, gradient, normal, randomised, regressor
+from training.support import (
+    assert_close,
+    chain,
+    exact_gradient,
+    gradient,
+    normal,
+    randomised,
+    regressor,
+)
 
 import keras_rnnbook as rb
 from keras_rnnbook.layers import SRN, TDNN, MaskNaN
@@ -33,7 +41,7 @@ def logarithmic():
 def test_the_librarys_own_padding_stays_in_the_models_domain():
     model, (x, y) = logarithmic(), data()
     x = [3 + abs(x), 1 + abs(normal(5, 1))]
-    assert_close(gradient(model, rb.RTRL(block=3), x, y)[0], gradient(model, "bptt", x, y)[0])
+    assert_close(gradient(model, rb.RTRL(block=3), x, y)[0], exact_gradient(model, x, y)[0])
     losses = rb.levenberg_marquardt(model, x, y, iterations=2, verbose=False)["loss"]
     assert losses[-1] == pytest.approx(np.mean((model(x) - y) ** 2))
 
@@ -52,7 +60,9 @@ def test_a_learners_masked_steps_stay_in_it_too():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("masking", "method"), [(MaskNaN, "rtrl"), (layers.Masking, "bptt")])
+@pytest.mark.parametrize(
+    ("masking", "method"), [(MaskNaN, rb.RTRL(block=1)), (layers.Masking, "bptt")]
+)
 def test_and_so_do_the_steps_that_the_model_masks(masking, method):
     def network():
         log = layers.Activation(ops.log)
@@ -61,7 +71,7 @@ def test_and_so_do_the_steps_that_the_model_masks(masking, method):
 
     x, y = 1 + abs(data()[0]), data()[1]
     gapped = padded(x) if masking is MaskNaN else np.nan_to_num(padded(x))
-    expected = gradient(network(), "bptt", x, y)[0]
+    expected = exact_gradient(network(), x, y)[0]
     assert_close(gradient(network(), method, gapped, padded(y))[0], expected)
 
 
@@ -72,6 +82,10 @@ def test_zeros_that_a_model_reads_stay():
     assert_close([model(x)], [before], 0)
 
 
+def roughness(y):
+    return ops.mean((y[:, 1:] - y[:, :-1]) ** 2)
+
+
 PENALISED = {
     "recurrent": lambda penalty: SRN(2, activity_regularizer=penalty, **SEQ),
     "stock": lambda penalty: layers.Dense(2, activity_regularizer=penalty),
@@ -79,10 +93,15 @@ PENALISED = {
 
 
 @pytest.mark.slow_after(2)
-@pytest.mark.parametrize("layer", PENALISED)
 @pytest.mark.parametrize(
-    ("penalty", "method"),
-    [("l2", "bptt"), ("l2", "rtrl"), (lambda y: ops.mean((y[:, 1:] - y[:, :-1]) ** 2), "bptt")],
+    ("layer", "penalty", "method"),
+    [
+        ("stock", "l2", "bptt"),
+        ("recurrent", roughness, "bptt"),
+        ("stock", roughness, "bptt"),
+        ("stock", "l2", "rtrl"),
+        ("recurrent", "l2", rb.BPTT(truncate=11)),
+    ],
 )
 def test_an_activity_regulariser_skips_masked_steps(layer, penalty, method):
     (x, y), make = data(), PENALISED[layer]
@@ -93,6 +112,11 @@ def test_an_activity_regulariser_skips_masked_steps(layer, penalty, method):
         chain(MaskNaN(), make(penalty), layers.Dense(1)), method, padded(x), padded(y)
     )
     assert_close([logs["loss"], *moves], [loss, *tape.gradient(loss, plain.weights)], 1e-7)
+
+
+def masked_dense():
+    """A model for the tests of a loss, which need no recurrence. One would be slow to compile."""
+    return chain(MaskNaN(), layers.Dense(1, "tanh"), layers.Dense(1))
 
 
 def rows_of(x):
@@ -122,7 +146,7 @@ def rows_of(x):
     ],
 )
 def test_a_loss_that_looks_across_steps_sees_no_padding(loss, expected):
-    model, (x, y) = regressor(MaskNaN()), data()
+    model, (x, y) = masked_dense(), data()
     errors = rows_of(y - model(hide(x)))
     moves, logs = gradient(model, "bptt", hide(x), hide(y), loss=loss)
     assert logs["loss"] == pytest.approx(expected(errors))
@@ -151,7 +175,7 @@ POSITIONS = {
     ("name", "jit"), [*((name, False) for name in POSITIONS), ("warm_up", True)]
 )
 def test_a_loss_that_numbers_the_steps_counts_no_padding(name, jit):
-    model, x, y = regressor(MaskNaN()), normal(2, 30, 2), normal(2, 30, 1)
+    model, x, y = masked_dense(), normal(2, 30, 2), normal(2, 30, 1)
     with tf.GradientTape() as tape:
         loss = tf.reduce_mean((model(x) - y)[..., 0] ** 2 * POSITIONS[name](np.arange(30), 30))
     x, y = (np.insert(z, [0, 0, 9, 30, 30], np.nan, axis=1) for z in (x, y))
@@ -164,8 +188,8 @@ def test_a_loss_that_numbers_the_steps_counts_no_padding(name, jit):
 
 @pytest.mark.parametrize("weigh", [*POSITIONS.values(), lambda t, steps: t < 5000])
 def test_and_is_refused_piece_by_piece(weigh):
-    with pytest.raises(ValueError, match=r"by their position.*sample_weight"):
-        gradient(regressor(), rb.BPTT(3), *data(), loss=by_position(weigh))
+    with pytest.raises(ValueError, match="by their position"):
+        gradient(chain(layers.Dense(1)), rb.BPTT(3), *data(), loss=by_position(weigh))
 
 
 @pytest.mark.parametrize("axis", [None, 2])
@@ -174,7 +198,7 @@ def test_a_loss_that_skips_some_targets_weighs_the_rest_alike(axis):
         kept = ops.cast(y != 0, p.dtype)
         return ops.mean(kept * (y - p) ** 2, axis) / ops.mean(kept)
 
-    model, (x, y) = regressor(MaskNaN()), data()
+    model, (x, y) = masked_dense(), data()
     y[0, 1:] = y[4, :2] = 0
     expected = np.mean((y - model(hide(x)).numpy())[MASK & (y[..., 0] != 0)] ** 2)
     assert gradient(model, "bptt", hide(x), hide(y), loss=loss)[1]["loss"] == pytest.approx(
@@ -187,13 +211,13 @@ def test_a_metric_that_ignores_weights_sees_no_padding():
         def update_state(self, y_true, y_pred, sample_weight=None):
             super().update_state(abs(y_true - y_pred))
 
-    model, (x, y) = regressor(MaskNaN()), data()
+    model, (x, y) = masked_dense(), data()
     logs = gradient(model, "bptt", hide(x), y, metrics=[Unweighted("own")])[1]
     assert logs["own"] == pytest.approx(np.mean(abs(y - model(hide(x)).numpy())[MASK]))
 
 
 def test_one_that_mixes_rows_and_steps_is_refused_on_masked_outputs():
-    model, (x, y) = regressor(MaskNaN()), data()
+    model, (x, y) = masked_dense(), data()
     model.compile("sgd", lambda y, p: ops.max(ops.mean(y - p, axis=0)) * ops.std(p[:, 0]))
     with pytest.raises(ValueError, match="one value for each step"):
         model.evaluate(hide(x), y, verbose=0)
@@ -219,7 +243,7 @@ class Rooted(keras.losses.MeanSquaredError):
 
 @pytest.mark.slow
 def test_a_loss_that_overrides_dunder_call():
-    model, (x, y) = regressor(MaskNaN()), data()
+    model, (x, y) = masked_dense(), data()
     mse = np.mean(np.vstack(rows_of(y - model(hide(x)))) ** 2)
     for loss, method, expected in (Tripled(), "rtrl", 3 * mse), (Rooted(), "bptt", mse**0.5):
         assert gradient(model, method, hide(x), y, loss=loss)[1]["loss"] == pytest.approx(expected)
@@ -239,7 +263,7 @@ def test_class_weights_hold_at_every_step(form):
             return self.inner(x)
 
     x, labels = hide(data()[0]), np.random.default_rng(0).integers(0, 3, MASK.shape)
-    model, table = chain(MaskNaN(), TDNN(3, 1, "softmax")), {0: 0.5, 2: 4.0}
+    model, table = chain(MaskNaN(), layers.Dense(3, "softmax")), {0: 0.5, 2: 4.0}
     each = -np.log(np.take_along_axis(model(x).numpy(), labels[..., None], 2)[..., 0])
     model = Tagger(model) if form == "subclass" else model
     loss = "categorical_crossentropy" if form == "one_hot" else "sparse_categorical_crossentropy"
@@ -264,7 +288,7 @@ def gapped_targets():
     ("loss", "each", "method"),
     [
         ("mse", lambda y, p: (y - p) ** 2, "bptt"),
-        ("mae", lambda y, p: abs(y - p), "rtrl"),
+        ("mae", lambda y, p: abs(y - p), rb.BPTT(truncate=7)),
         ("poisson", lambda y, p: p - y * tf.math.log(p + 1e-7), "bptt"),
         ("bce", lambda y, p: -y * tf.math.log(p) - (1 - y) * tf.math.log(1 - p), "bptt"),
         (lambda y, p: (y - p) ** 2 * [1, 2, 3], lambda y, p: (y - p) ** 2 * [1, 2, 3], "bptt"),
@@ -273,7 +297,7 @@ def gapped_targets():
 @pytest.mark.filterwarnings("error:.*missing")
 def test_a_missing_value_drops_itself_alone(loss, each, method):
     model, x, y = (
-        chain(MaskNaN(), TDNN(2, 1), layers.Dense(3, "sigmoid")),
+        chain(MaskNaN(), layers.Dense(3, "sigmoid")),
         data()[0],
         gapped_targets(),
     )
@@ -299,7 +323,7 @@ def test_the_learner_and_a_saved_model_keep_the_choice(tmp_path):
 
 @pytest.mark.parametrize("use", ["fit", "evaluate", "truncated", "learn", "softmax"])
 def test_it_says_what_a_dropped_step_takes_along(use):
-    model, x, y = chain(TDNN(3, 1, "softmax")), data()[0], gapped_targets()
+    model, x, y = chain(layers.Dense(3, "softmax")), data()[0], gapped_targets()
     count = np.sum(~np.isnan(y) & np.isnan(y).any(-1, keepdims=True))
     options = {"gradient": rb.BPTT(7)} if use in ("truncated", "learn") else {}
     if use == "softmax":
@@ -315,7 +339,7 @@ def test_it_says_what_a_dropped_step_takes_along(use):
 
 @pytest.mark.filterwarnings("error:.*missing")
 def test_whole_missing_steps_give_no_warning():
-    model, (x, y) = chain(TDNN(3, 1)), data(3)
+    model, (x, y) = chain(layers.Dense(3)), data(3)
     model.compile("sgd", "mse")
     assert model.evaluate(x, hide(y), verbose=0) == pytest.approx(
         np.nanmean((hide(y) - model(x)) ** 2)

@@ -76,15 +76,16 @@ def test_a_target_is_not_spread_along_the_wrong_axis():
         model.test_on_batch(X[:4], np.ones(4))
 
 
-@pytest.mark.parametrize("labels", [[1, 4], [1] * 10])
-def test_a_wrapped_ctc_checks_its_labels(labels):
+def test_a_wrapped_ctc_checks_its_labels():
     model = model_of()
     model.compile("sgd", lambda y, p: 2 * keras.losses.ctc(y, p))
     right = np.array([[1, 3]])
     expected = 2 * keras.losses.ctc(right, model(X[:1]))[0]
     assert_close(np.float32(model.test_on_batch(X[:1], right)), expected)
-    with pytest.raises(tf.errors.InvalidArgumentError, match="CTC labels"):
-        model.test_on_batch(X[:1], np.array([labels]))
+    # The first holds an unknown class, and the second needs three frames.
+    for x, labels in (X[:1], [1, 4]), (hide(X[:1], np.arange(X.shape[1])[None] < 2), [1, 1]):
+        with pytest.raises(tf.errors.InvalidArgumentError, match="CTC labels"):
+            model.test_on_batch(x, np.array([labels]))
 
 
 def test_a_metric_of_a_layer():

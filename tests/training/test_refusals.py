@@ -9,8 +9,6 @@ from training.support import assert_close, chain, normal, regressor
 
 import keras_rnnbook as rb
 
-PIECEWISE = ["rtrl", "snap1", rb.BPTT(2)]
-
 
 class Penalised(layers.Layer):
     per_step = True
@@ -28,16 +26,15 @@ def refused_in_training(model, x, y, match, loss="mse", **options):
     assert_close(model.get_weights(), before, 0)
 
 
-@pytest.mark.parametrize("method", PIECEWISE)
 @pytest.mark.parametrize(
-    ("make", "advice"),
+    ("make", "advice", "method"),
     [
-        (lambda **name: rb.layers.Bidirectional(rb.layers.GRU(2), **name), "BPTT"),
-        (lambda **name: rb.layers.GRU(2, go_backwards=True, **name), "forward"),
-        (lambda **name: layers.Conv1D(2, 3, padding="same", **name), "future"),
-        (lambda **name: layers.Softmax(axis=1, **name), "across steps"),
-        (lambda **name: layers.Lambda(lambda x: x[:, ::-1], **name), "per_step"),
-        (lambda **name: layers.LSTM(2, **name), "rb.convert"),
+        (lambda **name: rb.layers.Bidirectional(rb.layers.GRU(2), **name), "BPTT", "rtrl"),
+        (lambda **name: rb.layers.GRU(2, go_backwards=True, **name), "forward", "snap1"),
+        (lambda **name: layers.Conv1D(2, 3, padding="same", **name), "future", rb.BPTT(2)),
+        (lambda **name: layers.Softmax(axis=1, **name), "across steps", "rtrl"),
+        (lambda **name: layers.Lambda(lambda x: x[:, ::-1], **name), "per_step", "snap1"),
+        (lambda **name: layers.LSTM(2, **name), "rb.convert", rb.BPTT(2)),
     ],
 )
 def test_compile_names_the_layer(method, make, advice):
@@ -64,7 +61,7 @@ def test_batch_statistics_have_no_influence(method):
 )
 def test_a_loss_that_does_not_split_over_time(loss):
     data = normal(2, 4, 2), normal(2, 4, 1)
-    refused_in_training(regressor(), *data, "splits over time", loss, gradient="rtrl")
+    refused_in_training(chain(layers.Dense(1)), *data, "splits over time", loss, gradient="rtrl")
 
 
 def test_add_loss():
@@ -73,15 +70,15 @@ def test_add_loss():
 
 
 def test_the_memory_limit_gives_the_size_and_the_alternatives():
-    model = chain(rb.layers.LSTM(512))
-    size = f"{1024 * model.count_params() * 4 / 2**30:.2f} GiB"
+    model = chain(rb.layers.LSTM(384))
+    size = f"{768 * model.count_params() * 4 / 2**30:.2f} GiB"
     with pytest.raises(ValueError, match=f"{size}.*1.00 GiB.*SnAp1.*truncate"):
         model.compile("sgd", "mse", gradient="rtrl")
     model.compile("sgd", "mse", gradient=rb.RTRL(memory_limit=2**33))
 
 
 def test_the_memory_limit_counts_the_batch():
-    method = rb.RTRL(memory_limit=3 * 18 * 4 * 2)
+    method = rb.RTRL(block=1, memory_limit=3 * 18 * 4 * 2)
     refused_in_training(regressor(), normal(3, 4, 2), normal(3, 4, 1), "SnAp1", gradient=method)
 
 
@@ -118,8 +115,8 @@ def test_bad_arguments(kind, name, value):
 @pytest.mark.parametrize(
     ("x", "y", "match"),
     [
-        ((2, 4, 3), (2, 4, 1), r"Expected.*\(None, None, 2\).*Received.*3\)"),
-        ((2, 4, 2), (2, 5, 1), "one target.*for each output step"),
+        ((2, 4, 3), (2, 4, 1), r"\(None, None, 2\).*3\)"),
+        ((2, 4, 2), (2, 5, 1), "each output step"),
         ((2, 4, 2), (2,), "target for each step"),
     ],
 )

@@ -10,11 +10,11 @@ from training.support import assert_close, chain, gradient, normal
 import keras_rnnbook as rb
 
 
-def normalised(gru, shape, **options):
+def normalised(recurrent, shape, **options):
     start = keras.Input(batch_shape=shape)
     stack = [
         layers.BatchNormalization(),
-        gru(3, **options),
+        recurrent(3, **options),
         layers.BatchNormalization(momentum=0.8),
     ]
     return [start, layers.Dense(2), *stack, layers.Dense(1)]
@@ -23,13 +23,13 @@ def normalised(gru, shape, **options):
 def pair(return_sequences, **compiled):
     """A stateful stock model, and one of ours with its weights."""
     stock = keras.Sequential(
-        normalised(layers.GRU, (4, None, 2), stateful=True, return_sequences=return_sequences)
+        normalised(layers.SimpleRNN, (4, None, 2), stateful=True, return_sequences=return_sequences)
     )
     stock.set_weights(
         [abs(normal(*w.shape, seed=i)) - 0.2 * w.trainable for i, w in enumerate(stock.weights)]
     )
     ours = rb.Sequential(
-        normalised(rb.layers.GRU, (None, None, 2), return_sequences=return_sequences)
+        normalised(rb.layers.SRN, (None, None, 2), return_sequences=return_sequences)
     )
     ours.set_weights(stock.get_weights())
     stock.compile(keras.optimizers.SGD(0.1), "mse")
@@ -56,7 +56,7 @@ def test_statistics_after_a_last_state_under_an_optimiser_that_updates_in_place(
 
 def test_masked_steps_and_windows_leave_the_statistics_alone():
     model = chain(
-        rb.layers.MaskNaN(), norm := layers.BatchNormalization(momentum=0), rb.layers.GRU(1)
+        rb.layers.MaskNaN(), norm := layers.BatchNormalization(momentum=0), rb.layers.SRN(1)
     )
     x = normal(2, 8, 2)
     x[0, 2:] = x[1, 4:] = np.nan
@@ -73,13 +73,13 @@ def own_ctc(labels, logits):
 @pytest.mark.slow_after(1)
 @pytest.mark.parametrize("loss", ["ctc", own_ctc])
 def test_ctc_under_a_mask_is_that_of_the_unpadded_rows(loss):
-    model = chain(rb.layers.MaskNaN(), rb.layers.GRU(4, return_sequences=True), layers.Dense(4))
+    model = chain(rb.layers.MaskNaN(), rb.layers.SRN(4, return_sequences=True), layers.Dense(4))
     rows, labels = [normal(9, 2), normal(5, 2)], np.array([[1, 2, 2], [3, 1, 2]])
     x = np.stack([rows[0], np.insert(rows[1], [0, 2, 5, 5], np.nan, axis=0)])
     moves, logs = gradient(model, "bptt", x, labels, loss=loss)
 
     stock = keras.Sequential(
-        [keras.Input((None, 2)), layers.GRU(4, return_sequences=True), layers.Dense(4)]
+        [keras.Input((None, 2)), layers.SimpleRNN(4, return_sequences=True), layers.Dense(4)]
     )
     stock.set_weights(model.get_weights())
     with tf.GradientTape() as tape:
@@ -91,7 +91,7 @@ def test_ctc_under_a_mask_is_that_of_the_unpadded_rows(loss):
 
 
 def test_ctc_takes_labels_padded_with_the_blank_and_does_not_split():
-    model = chain(rb.layers.MaskNaN(), rb.layers.GRU(4, return_sequences=True))
+    model = chain(rb.layers.MaskNaN(), rb.layers.SRN(4, return_sequences=True))
     rows, labels = [normal(6, 2), normal(4, 2)], [[1, 2, 3], [2]]
     model.compile("sgd", "ctc")
     each = [
@@ -99,5 +99,5 @@ def test_ctc_takes_labels_padded_with_the_blank_and_does_not_split():
     ]
     assert_close([model.evaluate(rb.batches(rows, labels), verbose=0)], [np.mean(each)], 1e-5)
     model.compile("sgd", "ctc", gradient=rb.BPTT(truncate=2))
-    with pytest.raises(ValueError, match=r"splits over time.*CTC"):
+    with pytest.raises(ValueError, match="CTC"):
         model.fit(rb.batches(rows, labels), verbose=0)

@@ -8,14 +8,14 @@ import pytest
 import tensorflow as tf
 from keras import layers
 from reference.fronts import FRONTS, model_on
-from training.support import assert_close, chain, gradient, normal, randomised
+from training.support import assert_close, chain, exact_gradient, gradient, normal, randomised
 
 import keras_rnnbook as rb
-from keras_rnnbook.layers import GRU
+from keras_rnnbook.layers import SRN
 
 slow = pytest.mark.slow
 QUICK = [("separable", rb.BPTT(truncate=32))]
-LONG = [(name, rb.RTRL(block=2)) for name in ("two strides", "pyramid", "frames")]
+LONG = [("two strides", rb.RTRL(block=2)), ("pyramid", rb.RTRL(block=1)), ("frames", rb.BPTT(32))]
 
 
 @pytest.mark.parametrize(("front", "method"), QUICK + [pytest.param(*x, marks=slow) for x in LONG])
@@ -25,20 +25,20 @@ def test_the_gradient_and_the_logs_are_those_of_bptt(float64, front, method):
     x = normal(3, 18 + (front not in ("pyramid", "frames")), 4)
     y = normal(*model(x).shape)
     given = x, y, abs(normal(*y.shape[:2]))
-    found, expected = (gradient(model, m, *given, metrics=["mae"]) for m in (method, "bptt"))
+    found = gradient(model, method, *given, metrics=["mae"])
+    expected = exact_gradient(model, *given, metrics=["mae"])
     assert_close(found[0], expected[0])
     assert_close(found[1], expected[1], 1e-6)
 
 
 def test_a_summary_is_scored_in_the_last_window_that_reaches_it(float64):
-    model = chain(layers.MaxPooling1D(2), GRU(3), layers.Dense(1))
+    model = chain(layers.MaxPooling1D(2), SRN(3), layers.Dense(1))
     x, y = normal(3, 9, 2), normal(3, 1)  # Pooling drops the ninth step.
-    found, expected = (gradient(model, m, x, y)[0] for m in (rb.BPTT(truncate=7), "bptt"))
-    assert_close(found, expected)
+    assert_close(gradient(model, rb.BPTT(truncate=7), x, y)[0], exact_gradient(model, x, y)[0])
 
 
 @pytest.mark.slow_after(1)
-@pytest.mark.parametrize("summary", [lambda: GRU(3), layers.GlobalAveragePooling1D])
+@pytest.mark.parametrize("summary", [lambda: SRN(3), layers.GlobalAveragePooling1D])
 def test_a_padded_row_that_ends_within_a_hop_is_scored_at_its_end(float64, summary):
     model = chain(rb.layers.MaskNaN(), layers.Conv1D(2, 3, 2), summary(), layers.Dense(1))
     x, y = normal(4, 13, 2), normal(4, 1)
@@ -54,20 +54,18 @@ def test_a_padded_row_that_ends_within_a_hop_is_scored_at_its_end(float64, summa
 def test_outputs_at_two_rates_and_a_running_maximum(float64):
     inputs, x = keras.Input((None, 2)), normal(2, 11, 2)
     fast = layers.Conv1D(2, 2)(inputs)
-    coarse = GRU(2, return_sequences=True)(layers.AveragePooling1D(3)(fast))
+    coarse = SRN(2, return_sequences=True)(layers.AveragePooling1D(3)(fast))
     model = randomised(rb.Model(inputs, [fast, coarse, layers.GlobalMaxPooling1D()(coarse)]))
     y, weights = [normal(*y.shape) for y in model(x)], abs(normal(2))
-    found, expected = (
-        gradient(model, m, x, y, [weights] * 3, ["mse"] * 3)[0] for m in (rb.RTRL(block=2), "bptt")
-    )
-    assert_close(found, expected)
+    given = x, y, [weights] * 3, ["mse"] * 3
+    assert_close(gradient(model, rb.RTRL(block=1), *given)[0], exact_gradient(model, *given)[0])
 
 
 def test_a_logarithm_after_the_warm_up_has_a_finite_gradient(float64):
     inputs, x = keras.Input((None, 2)), normal(2, 8, 2)
     energy = layers.AveragePooling1D(2, 1)(keras.ops.square(layers.Conv1D(2, 3)(inputs)))
-    model, y = randomised(rb.Model(inputs, GRU(1)(keras.ops.log(energy)))), normal(2, 1)
-    assert_close(*(gradient(model, m, x, y)[0] for m in (rb.BPTT(truncate=8), "bptt")))
+    model, y = randomised(rb.Model(inputs, SRN(1)(keras.ops.log(energy)))), normal(2, 1)
+    assert_close(gradient(model, rb.BPTT(truncate=8), x, y)[0], exact_gradient(model, x, y)[0])
 
 
 @pytest.mark.parametrize(
@@ -82,8 +80,8 @@ def test_lengths_on_which_windows_would_differ_from_the_whole(front, steps, mess
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", [rb.BPTT(7), pytest.param(rb.RTRL(update_every=7), marks=slow)])
-def test_the_learner_follows_fit_however_the_stream_is_cut(float64, method):
+def test_the_learner_follows_fit_however_the_stream_is_cut(float64):
+    method = rb.RTRL(update_every=7, block=1)
     fitted, model = model_on("overlapping"), model_on("overlapping")
     x, (_, hop, latency) = normal(2, 24, 4), FRONTS["overlapping"]
     y, untrained = normal(2, (24 - latency) // hop, 2), model(x)

@@ -17,7 +17,12 @@ ERRORS = ValueError, tf.errors.InvalidArgumentError
 
 
 def tagger(width=2, sequences=True):
-    layers = R.MaskNaN(), R.SRN(3, return_sequences=sequences), K.Dense(width)
+    """It has no recurrence, which these tests do not need and which is slow to compile."""
+    layers = (
+        R.MaskNaN(),
+        K.Dense(3, "tanh") if sequences else K.GlobalMaxPooling1D(),
+        K.Dense(width),
+    )
     return randomise(rb.Sequential([keras.Input((None, 3)), *layers]))
 
 
@@ -94,18 +99,16 @@ def test_a_loss_is_not_known_by_its_name():
         assert_close(*weights)
 
 
-@pytest.mark.parametrize("labels", [[1, 3, 0], [1, -1, 0], [1, 0, 2], [1.5, 0, 0], [1, 1, 2]])
-def test_bad_ctc_labels(labels, xla=False):
-    (model := tagger(3)).compile("sgd", "ctc", jit_compile=xla, run_eagerly=not xla)
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize("xla", [False, True])
+def test_bad_ctc_labels(xla):
+    model = tagger(3)
+    model.compile("sgd", "ctc", jit_compile=xla)
     before = model.get_weights()
-    with pytest.raises(ERRORS, match="CTC labels"):
-        model.train_on_batch(hide(X)[1:3], np.float32([[1, 2, 0], labels]))
+    for labels in [1, 3, 0], [1, -1, 0], [1, 0, 2], [1.5, 0, 0], [1, 1, 2]:
+        with pytest.raises(ERRORS, match="CTC labels"):
+            model.train_on_batch(hide(X)[1:3], np.float32([[1, 2, 0], labels]))
     assert_close(model.get_weights(), before, 0)
-
-
-@pytest.mark.slow
-def test_bad_ctc_labels_under_xla():
-    test_bad_ctc_labels([1, 3, 0], xla=True)
 
 
 def whole_sentences(y, p):

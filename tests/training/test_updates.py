@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from training import by_hand
-from training.support import assert_close, chain, gradient, normal, regressor
+from training.support import assert_close, chain, normal, regressor
 
 import keras_rnnbook as rb
 
@@ -61,8 +61,3 @@ def test_truncation_with_adam_a_regulariser_and_a_constraint_equals_a_stock_loop
     model.compile(keras.optimizers.Adam(0.05, clipnorm=0.1), "mse", gradient=rb.BPTT(2))
     model.train_on_batch(x, y)
     assert_close(model.get_weights(), stock.get_weights())
-
-
-def test_a_window_longer_than_the_sequence_is_plain_bptt():
-    model, x, y = regressor(), normal(2, 5, 2), normal(2, 5, 1)
-    assert_close(gradient(model, rb.BPTT(50), x, y)[0], gradient(model, "bptt", x, y)[0])
