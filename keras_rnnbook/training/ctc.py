@@ -73,7 +73,9 @@ def check_labels(loss: tf.Tensor, labels: tf.Tensor, logits: tf.Tensor) -> tf.Te
     message += ["of classes", class_count]
     assertion = tf.debugging.Assert(~tf.reduce_any(invalid), message, summarize=50)
     with tf.control_dependencies([assertion]):
-        return tf.identity(loss)
+        one = tf.identity(tf.ones((), loss.dtype))
+    # As a factor, the assertion also comes before the gradient, so no weight changes.
+    return loss * one
 
 
 @lru_cache(256)
