@@ -64,7 +64,7 @@ def check_cell(
         checks["reference"] = partial(checker.check_reference, reference)
     checks |= {
         "chunks": checker.check_chunks,
-        "rows": checker.check_batch_elements,
+        "batch_elements": checker.check_batch_elements,
         "padding": checker.check_padding,
         "gradients": checker.check_gradients,
         "rtrl": checker.check_rtrl,

@@ -60,7 +60,7 @@ class FileVerifier:
             return None
         with failing_as(_STAGE):
             try:
-                verdict = verifier.verify(
+                passed = verifier.verify(
                     exported.step,
                     exported.reference,
                     exported.make_cases(),
@@ -71,14 +71,14 @@ class FileVerifier:
             except verifier.VerificationError as failure:
                 raise ExportError(self._explain(failure)) from failure.__cause__
             if exported.check_final_state is not None:
-                for result in verdict.results:
+                for result in passed.results:
                     exported.check_final_state(result.state)
-        if not verdict.compared_values:
+        if not passed.compared_values:
             raise ExportError(
                 "Keras gives no finite output to compare. Check the weights, and that `samples=` "
                 "holds inputs which the model takes."
             )
-        return verdict.error
+        return passed.error
 
     def _explain(self, failure: verifier.VerificationError) -> str:
         """Return the message that tells the user what has failed, and what to do about it."""

@@ -70,7 +70,7 @@ class HiddenNaNError(VerificationError):
         self.output = output
 
 
-class Verdict(NamedTuple):
+class VerificationResult(NamedTuple):
     """What `verify` has found for a step function that passes.
 
     Attributes:
@@ -92,7 +92,7 @@ def verify(
     run: RunStep | None = None,
     tolerance: float | None = None,
     default_tolerance: float = FULL_PRECISION_TOLERANCE,
-) -> Verdict:
+) -> VerificationResult:
     """Run a step function on each case in chunks, and compare the results with a reference.
 
     Args:
@@ -119,17 +119,17 @@ def verify(
         if both is None:
             continue
         result, correct = both
-        pair = _Pair(step, case, result, correct)
-        first_expected = first_expected or pair.expected
-        pair.check_shapes()
+        tensors = _CaseTensors(step, case, result, correct)
+        first_expected = first_expected or tensors.expected
+        tensors.check_shapes()
         if case.compares_nans:
-            pair.check_nans(first_expected)
+            tensors.check_nans(first_expected)
         else:
-            error = pair.check_values(reference, first_expected, tolerance, default_tolerance)
+            error = tensors.check_values(reference, first_expected, tolerance, default_tolerance)
             largest_error = max(largest_error, error)
         results.append(result)
-        compared_values |= any(is_text(y) or np.isfinite(y).any() for y in pair.expected)
-    return Verdict(largest_error, results, compared_values)
+        compared_values |= any(is_text(y) or np.isfinite(y).any() for y in tensors.expected)
+    return VerificationResult(largest_error, results, compared_values)
 
 
 def _run_both(
@@ -157,7 +157,7 @@ def _run_both(
         return None
 
 
-class _Pair:
+class _CaseTensors:
     """The actual and the expected tensors for one case: the outputs, and then any of the state."""
 
     def __init__(
@@ -177,8 +177,8 @@ class _Pair:
                 raise ShapeMismatchError(self.case, name, actual.shape, expected.shape)
 
     def check_nans(self, expected_without_nan: Arrays) -> None:
-        tensors = zip(self.names, self.actual, self.expected, expected_without_nan, strict=True)
-        for name, actual, expected, without_nan in tensors:
+        entries = zip(self.names, self.actual, self.expected, expected_without_nan, strict=True)
+        for name, actual, expected, without_nan in entries:
             if actual.dtype.kind != "f":
                 continue
             must_be_nan = np.isnan(expected)

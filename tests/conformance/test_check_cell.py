@@ -57,7 +57,7 @@ def test_good_cell_passes_and_is_left_alone():
 
 @pytest.mark.slow
 def test_mixing_batch_elements_and_a_false_elementwise_declaration_are_named():
-    assert {"rows", "recurrence"} <= faults(MixesBatchElementsAndUnits())
+    assert {"batch_elements", "recurrence"} <= faults(MixesBatchElementsAndUnits())
 
 
 @pytest.mark.slow

@@ -1,9 +1,13 @@
+"""Helpers for the export tests, which get them through the fixture `kit`."""
+
 from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
+
+import keras_rnnbook as rb
 
 
 def randomised(model):
@@ -13,7 +17,7 @@ def randomised(model):
 
 
 def padded(features=3):
-    """Rows that are whole, padded on the right, on the left with a hole, and empty."""
+    """Return sequences that are whole, padded on the right, on the left with a hole, and empty."""
     x = np.random.default_rng(2).normal(size=(4, 11, features)).astype("float32")
     x[1, 6:] = x[2, :3] = x[2, 7] = x[3] = np.nan
     return x
@@ -36,6 +40,17 @@ def run(path, **inputs):
     return dict(zip(names, session.run(None, inputs), strict=True))
 
 
+def unverified_onnx(model, path, **options):
+    """Export in half the time, for a test that compares the file with Keras by itself."""
+    return rb.export.to_onnx(model, path, verify=False, **options)
+
+
 @pytest.fixture(scope="session")
 def kit():
-    return SimpleNamespace(randomised=randomised, padded=padded, operators=operators, run=run)
+    return SimpleNamespace(
+        randomised=randomised,
+        padded=padded,
+        operators=operators,
+        run=run,
+        unverified_onnx=unverified_onnx,
+    )

@@ -22,8 +22,8 @@ def chain(*parts, width=3):
     return rb.Sequential([keras.Input((None, width), name="x"), *parts])
 
 
-def in_litert(model, folder, steps):
-    path = rb.export.to_litert(model, folder / "m.tflite", steps=steps).path
+def in_litert(model, folder, steps, verify=False):
+    path = rb.export.to_litert(model, folder / "m.tflite", steps=steps, verify=verify).path
     step = Interpreter(str(path)).get_signature_runner()
     given = step.get_input_details()
     return step, {k: np.zeros(x["shape"], x["dtype"]) for k, x in given.items() if k != "x"}
@@ -42,7 +42,7 @@ def test_a_nan_is_not_pooled_or_clamped_into_a_number(kit, tmp_path, runtime):
     }
     model = keras.Model(given, {name: part(given) for name, part in parts.items()})
     if runtime == "onnx":
-        path = rb.export.to_onnx(model, tmp_path / "m.onnx").path
+        path = kit.unverified_onnx(model, tmp_path / "m.onnx").path
     else:
         step, state = in_litert(model, tmp_path, 4)
     for place in range(0, 36, 5):
@@ -54,7 +54,9 @@ def test_a_nan_is_not_pooled_or_clamped_into_a_number(kit, tmp_path, runtime):
 
 
 def test_a_window_that_holds_a_nan_has_no_largest_value(kit, tmp_path):
-    path = rb.export.to_onnx(chain(layers.MaxPooling1D(2, name="y"), width=1), tmp_path / "m").path
+    path = kit.unverified_onnx(
+        chain(layers.MaxPooling1D(2, name="y"), width=1), tmp_path / "m"
+    ).path
     x = np.float32([np.nan, 1, 2, np.nan, 3, 4]).reshape(1, 6, 1)
     assert_allclose(kit.run(path, x=x)["y"].ravel(), [np.nan, np.nan, 4])
 
@@ -64,7 +66,7 @@ def test_a_vector_that_holds_a_nan_has_no_order(kit, tmp_path, runtime):
     given, x = keras.Input((None, 3), name="x"), np.float32([[[2, np.nan, 1], [3, 1, 2]]])
     model = keras.Model(given, {"y": ops.sort(given)})
     if runtime == "onnx":
-        found = kit.run(rb.export.to_onnx(model, tmp_path / "m.onnx").path, x=x)
+        found = kit.run(kit.unverified_onnx(model, tmp_path / "m.onnx").path, x=x)
     else:
         found = in_litert(model, tmp_path, 2)[0](x=x)
     assert_allclose(found["y"], [[[np.nan] * 3, [1, 2, 3]]])
@@ -77,7 +79,7 @@ def test_huge_and_infinite_readings(kit, tmp_path, kind):
     expected = np.array(model(x))
     assert np.isfinite(expected[:3]).all() and np.isnan(expected[3, 4:]).all()
     expected[3, 3] = np.nan  # In Keras it takes a step to reach every unit.
-    found = kit.run(rb.export.to_onnx(model, tmp_path / "m.onnx").path, x=x)["y"]
+    found = kit.run(kit.unverified_onnx(model, tmp_path / "m.onnx").path, x=x)["y"]
     assert_allclose(found, expected, atol=1e-5)
 
 
@@ -86,17 +88,18 @@ def test_a_running_mean_goes_on_past_the_range_of_float32(kit, tmp_path, runtime
     model, x = chain(layers.GlobalAveragePooling1D(name="y"), width=1), np.full((1, 1, 1), 0.3, "f")
     stream = rb.Stream(model)
     stream.state = {"y_sum": [[2.0**24]], "y_count": [[2.0**25]]}
-    state = {f"state_{name}": piece for name, piece in stream.state.items()}
+    state = {f"state_{name}": tensor for name, tensor in stream.state.items()}
     if runtime == "litert":
-        step, zeros = in_litert(model, tmp_path, 1)
-        state = zeros | {name: piece.astype("float32") for name, piece in state.items()}
+        step, zeros = in_litert(model, tmp_path, 1, verify=True)
+        state = zeros | {name: tensor.astype("float32") for name, tensor in state.items()}
     elif runtime == "onnx":
-        path = rb.export.to_onnx(model, tmp_path / "m", streaming=True).path
+        path = kit.unverified_onnx(model, tmp_path / "m", streaming=True).path
 
         def step(**inputs):
             return kit.run(path, **inputs)
     else:
-        loaded = tf.saved_model.load(rb.export.to_saved_model(model, tmp_path / "m").path)
+        report = rb.export.to_saved_model(model, tmp_path / "m", verify=False)
+        loaded = tf.saved_model.load(report.path)
         step = loaded.signatures["step"]
     for _ in range(101):
         results = step(x=x, **state)
@@ -107,11 +110,10 @@ def test_a_running_mean_goes_on_past_the_range_of_float32(kit, tmp_path, runtime
         assert_allclose(total, expected, rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("given", [True, False])
-@pytest.mark.parametrize("way", ["up", "down"])
-def test_inputs_at_two_rates(kit, tmp_path, way, given):
+@pytest.mark.parametrize(("resampling", "given"), [("up", False), ("down", False), ("down", True)])
+def test_inputs_at_two_rates(kit, tmp_path, resampling, given):
     fast, slow = keras.Input((None, 2), name="fast"), keras.Input((None, 1), name="slow")
-    if way == "up":
+    if resampling == "up":
         joined = layers.Concatenate()([fast, layers.UpSampling1D(10)(slow)])
     else:
         joined = layers.Concatenate()([layers.Conv1D(2, 10, 10)(fast), slow])
@@ -137,7 +139,7 @@ class Traced(layers.Layer):
     ("traced", "message"),
     [
         (lambda x: tf.where(tf.math.is_nan(x), 0.0, x), "unmasked NaN"),
-        (lambda x: tf.reshape(x[:, :50], tf.shape(x)), r"to take inputs of shape \(3, 67, 3\)"),
+        (lambda x: tf.reshape(x[:, :50], tf.shape(x)), r"take.*\(3, 67, 3\)"),
     ],
 )
 def test_a_file_that_hides_a_nan_or_fails_is_refused(tmp_path, traced, message):

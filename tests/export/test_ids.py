@@ -1,5 +1,7 @@
 """An id outside the vocabulary is an error in every file, raised by the file's own check."""
 
+from functools import partial
+
 import keras
 import numpy as np
 import onnxruntime
@@ -16,33 +18,43 @@ REFUSALS = ERRORS.Fail, ERRORS.RuntimeException, ERRORS.InvalidArgument, tf.erro
 DTYPES = {"tensor(float)": "float32", "tensor(int64)": "int64", "tensor(double)": "float64"}
 
 
-def in_onnx(model, folder, **options):
-    session = onnxruntime.InferenceSession(rb.export.to_onnx(model, folder / "m", **options).path)
-    pieces = [x for x in session.get_inputs() if x.name.startswith("state_")]
-    sizes = [[n if isinstance(n, int) else 1 for n in x.shape] for x in pieces]
-    state = {x.name: np.zeros(n, DTYPES[x.type]) for x, n in zip(pieces, sizes, strict=True)}
+def in_onnx(model, folder, verify=False, **options):
+    path = rb.export.to_onnx(model, folder / "m", verify=verify, **options).path
+    session = onnxruntime.InferenceSession(path)
+    state = {}
+    for x in session.get_inputs():
+        if x.name.startswith("state_"):
+            shape = [size if isinstance(size, int) else 1 for size in x.shape]
+            state[x.name] = np.zeros(shape, DTYPES[x.type])
     return lambda **inputs: session.run(None, inputs | state)[0]
 
 
-def in_litert(model, folder):
-    run = Interpreter(str(rb.export.to_litert(model, folder / "m", steps=2).path))
-    step = run.get_signature_runner()
+def in_litert(model, folder, verify=False):
+    path = rb.export.to_litert(model, folder / "m", steps=2, verify=verify).path
+    step = Interpreter(str(path)).get_signature_runner()
     state = {k: np.zeros(x["shape"], x["dtype"]) for k, x in step.get_input_details().items()}
     return lambda **inputs: step(**state | inputs)["y"]
 
 
-def in_saved_model(model, folder, signature="serving_default"):
-    loaded = tf.saved_model.load(rb.export.to_saved_model(model, folder / "m").path)
-    state = loaded.signatures["initial_state"](batch_size=1) if signature == "step" else {}
-    return lambda **inputs: loaded.signatures[signature](**inputs, **state)["y"]
+def in_saved_model(model, folder, verify=False):
+    """Return a callable for each signature that takes ids: the default one, and any step."""
+    loaded = tf.saved_model.load(rb.export.to_saved_model(model, folder / "m", verify=verify).path)
+
+    def run(name, **inputs):
+        signature = loaded.signatures[name]
+        if any(key.startswith("state_") for key in signature.structured_input_signature[1]):
+            inputs |= loaded.signatures["initial_state"](batch_size=1)
+        return signature(**inputs)["y"]
+
+    return [partial(run, name) for name in ("serving_default", "step") if name in loaded.signatures]
 
 
+# Each gives the callables of one export.
 FILES = {
-    "onnx": in_onnx,
-    "litert": in_litert,
+    "onnx": lambda *args: [in_onnx(*args)],
+    "litert": lambda *args: [in_litert(*args)],
     "saved model": in_saved_model,
-    "onnx step": lambda *args: in_onnx(*args, streaming=True),
-    "saved step": lambda *args: in_saved_model(*args, "step"),
+    "onnx step": lambda *args: [in_onnx(*args, streaming=True)],
 }
 
 
@@ -61,10 +73,11 @@ def refuses(run, rule="Expected.the.ids.for", **inputs):
 @pytest.mark.parametrize("file", FILES)
 def test_in_each_kind_of_file(tmp_path, file, kind):
     model = reader(layers.Embedding(5, 2), kind)
-    run, good = FILES[file](model, tmp_path), np.int32([[0, 4]])
-    for wrong in -1, -6, 5:
-        refuses(run, x=np.int32([[1, wrong]]))
-    assert_allclose(run(x=good), model(good), atol=1e-6)
+    good = np.int32([[0, 4]])
+    for run in FILES[file](model, tmp_path):
+        for wrong in -1, -6, 5:
+            refuses(run, x=np.int32([[1, wrong]]))
+        assert_allclose(run(x=good), model(good), atol=1e-6)
 
 
 class FromOne(layers.Embedding):
@@ -88,7 +101,9 @@ class FromOne(layers.Embedding):
 @pytest.mark.parametrize("kind", [keras.Model, rb.Model])
 def test_wherever_the_ids_come_from(tmp_path, kind, front, shape, dtype, good, bad):
     model = reader(front, kind, shape, dtype)
-    run, good = in_onnx(model, tmp_path), np.array([[good]], dtype)
+    # The verification must find valid ids by itself, and does so alike for both classes.
+    run = in_onnx(model, tmp_path, verify=kind is keras.Model)
+    good = np.array([[good]], dtype)
     assert_allclose(run(x=good), model(good), atol=1e-6)
     refuses(run, x=np.array([[bad]], dtype))
     assert run(x=good[:0]).shape == (0, 1, 3)
@@ -99,7 +114,7 @@ def test_wherever_the_ids_come_from(tmp_path, kind, front, shape, dtype, good, b
 @pytest.mark.parametrize("file", ["litert", "onnx"])
 def test_ids_of_any_dtype(tmp_path, file, dtype):
     model, good = reader(layers.Embedding(5, 2), dtype=dtype), np.array([[0, 4]], dtype)
-    run = FILES[file](model, tmp_path)
+    (run,) = FILES[file](model, tmp_path, dtype == "uint8")
     assert_allclose(run(x=good), model(good), atol=1e-6)
     refuses(run, x=good + 1)
 
@@ -117,14 +132,15 @@ def test_ragged_ids_within_a_model(tmp_path):
             return tf.reduce_sum(self.words(tf.ragged.boolean_mask(x, x != 0)), 1)
 
     x, good = keras.Input((None,), dtype="int32", name="x"), np.int32([[4, 0, 1]])
-    run = in_saved_model(model := keras.Model(x, Bag()(x)), tmp_path)
+    model = keras.Model(x, Bag()(x))
+    (run,) = in_saved_model(model, tmp_path, verify=True)
     assert_allclose(run(x=good), model(good), atol=1e-6)
     refuses(run, x=-good)
 
 
 def test_a_subclass_is_checked_on_the_ids_that_it_looks_up(tmp_path):
     model, good = reader(layer := FromOne(5, 2)), np.int32([[-1, 3]])
-    run = in_onnx(model, tmp_path, samples=good)
+    run = in_onnx(model, tmp_path, verify=True, samples=good)
     assert_allclose(run(x=good), model(good), atol=1e-6)
     refuses(run, x=good - 1)
     assert type(layer) is FromOne
@@ -134,7 +150,7 @@ def test_a_subclass_is_checked_on_the_ids_that_it_looks_up(tmp_path):
 def test_an_embedding_that_is_also_the_head(tmp_path):
     x, words = keras.Input((None,), dtype="int32", name="x"), layers.ReversibleEmbedding(5, 2)
     model, good = keras.Model(x, words(words(x), reverse=True)), np.int32([[0, 4]])
-    run = in_onnx(model, tmp_path)
+    run = in_onnx(model, tmp_path, verify=True)
     assert_allclose(run(x=good), model(good), atol=1e-6)
     refuses(run, x=good - 1)
 
@@ -152,12 +168,13 @@ def test_both_sides_of_an_encoder_decoder(tmp_path):
 
 
 @pytest.mark.slow_after(1)
-@pytest.mark.parametrize("file", ["onnx", "saved step"])
+@pytest.mark.parametrize("file", ["onnx", "saved model"])
 def test_a_learner_checks_ids_and_classes(tmp_path, file):
     model = reader(layers.Embedding(5, 2), rb.Model)
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=-1)
     model.compile("sgd", loss, gradient="rtrl")
-    run, x = FILES[file](rb.OnlineLearner(model), tmp_path), np.int32([[1, 4]])
+    run, *_ = FILES[file](rb.OnlineLearner(model), tmp_path, file == "onnx")
+    x = np.int32([[1, 4]])
     assert_allclose(run(x=x, target=np.float32([[np.nan, -1]])), model(x), atol=1e-6)
     for wrong in -1, 5:
         refuses(run, x=np.int32([[1, wrong]]), target=np.float32([[0, 2]]))

@@ -52,7 +52,7 @@ def test_native_nodes_give_keras_values_at_every_masked_position(kit, tmp_path, 
 def test_a_wide_srn_gives_the_same_values_by_node_and_by_loop(kit, tmp_path, streaming):
     model = kit.randomised(masked(L.SRN(16, return_sequences=True), L.SRN(20, name="y")))
     model.set_weights([w / 2 for w in model.get_weights()])
-    report = rb.export.to_onnx(model, path := tmp_path / "m.onnx", streaming=streaming)
+    report = kit.unverified_onnx(model, path := tmp_path / "m.onnx", streaming=streaming)
     assert [kit.operators(path).count(op) for op in ("If", "RNN", "Loop")] == [2, 2, 2]
     assert "a Loop for more than 32 row(s)" in str(report)
     for rows in (4, 28, 40):
@@ -62,12 +62,12 @@ def test_a_wide_srn_gives_the_same_values_by_node_and_by_loop(kit, tmp_path, str
         assert_allclose(kit.run(path, x=x, **state)["y"], model(x), atol=1e-5)
 
 
-def test_an_unnamed_input_has_one_name_when_built_loaded_or_converted(tmp_path):
+def test_an_unnamed_input_has_one_name_when_built_loaded_or_converted(kit, tmp_path):
     x = keras.Input((None, 3))
     model = keras.Model(x, K.GRU(2)(x))
     model.save(tmp_path / "m.keras")
     for same in model, keras.saving.load_model(tmp_path / "m.keras"), rb.convert(model):
-        rb.export.to_onnx(same, path := tmp_path / "m.onnx")
+        kit.unverified_onnx(same, path := tmp_path / "m.onnx")
         assert [port.name for port in onnx.load(path).graph.input] == [model.layers[0].name]
 
 
@@ -138,7 +138,7 @@ def test_a_stateful_model_exports_only_with_explicit_state(kit, tmp_path, layer)
     first, held = model(x[:, :4]), [v.numpy() for v in lstm.states]
     with pytest.raises(ValueError, match="streaming=True"):
         rb.export.to_onnx(model, path := tmp_path / "m.onnx")
-    rb.export.to_onnx(model, path, streaming=True)
+    rb.export.to_onnx(model, path, streaming=True, verify=layer is K.LSTM)
     assert_allclose([v.numpy() for v in lstm.states], held)
     zeros = np.zeros((1, 2), "float32")
     results = kit.run(path, x=x[:, :8], state_y_h=zeros, state_y_c=zeros)
@@ -186,7 +186,7 @@ def test_a_length_that_the_model_needs_stays_fixed(kit, tmp_path):
 
 def test_a_mean_classifier_with_padding(kit, tmp_path):
     model = rb.models.SequenceClassifier(L.GRU(3), 4, vocabulary_size=9, pooling="mean")
-    rb.export.to_onnx(kit.randomised(model), path := tmp_path / "m.onnx")
+    kit.unverified_onnx(kit.randomised(model), path := tmp_path / "m.onnx")
     ids = rb.pad([[3, 8, 1], [2], []]).astype("int32")
     assert_allclose(kit.run(path, tokens=ids)["probabilities"], model(ids), atol=1e-5)
 
@@ -198,18 +198,18 @@ def test_an_encoder_decoder_whole_and_in_parts(kit, tmp_path, target):
         L.Bidirectional(L.GRU(2)), L.LSTM(3), source_vocabulary_size=9, embedding_dim=3, **target
     )
     kit.randomised(model)
+    has_ids = "target_vocabulary_size" in target
     for part in ("generate", "encoder", "decoder"):
-        rb.export.to_onnx(model, tmp_path / part, part=part)
+        rb.export.to_onnx(model, tmp_path / part, part=part, verify=has_ids or part == "decoder")
     source = rb.pad([[3, 8, 1, 4], [2]]).astype("int32")
     expected = model.generate(source, 9)
     generated = kit.run(tmp_path / "generate", source=source, max_length=np.array(9, "int32"))
     assert_allclose(generated["target"], expected, atol=1e-5)
 
-    ids = expected.ndim == 2
-    previous = np.ones(2, "int32") if ids else np.zeros((2, 2), "float32")
+    previous = np.ones(2, "int32") if has_ids else np.zeros((2, 2), "float32")
     state = kit.run(tmp_path / "encoder", source=source)
     scores = kit.run(tmp_path / "decoder", previous=previous, **state)["next"]
-    assert_allclose(scores.argmax(1) if ids else scores, expected[:, 0], atol=1e-5)
+    assert_allclose(scores.argmax(1) if has_ids else scores, expected[:, 0], atol=1e-5)
 
 
 @pytest.mark.slow
@@ -226,7 +226,7 @@ def test_a_convolutional_front_with_normalisation(kit, tmp_path):
     scale.adapt(3 * kit.padded()[:1] + 1)
     front = [scale, K.Conv1D(3, 4, activation="gelu"), K.MaxPooling1D(3)]
     model = keras.Sequential([keras.Input((None, 3), name="x"), *front, K.GRU(2, name="y")])
-    rb.export.to_onnx(model, path := tmp_path / "m.onnx")
+    kit.unverified_onnx(model, path := tmp_path / "m.onnx")
     assert_allclose(kit.run(path, x=kit.padded()[:1])["y"], model(kit.padded()[:1]), atol=1e-5)
 
 
@@ -261,7 +261,7 @@ def test_a_layer_is_native_by_whatever_route_a_model_calls_it(kit, tmp_path, rou
 
     model, x = Own(), kit.padded()[:1]
     model(x)
-    rb.export.to_onnx(kit.randomised(model), path := tmp_path / "m.onnx")
+    kit.unverified_onnx(kit.randomised(model), path := tmp_path / "m.onnx")
     assert "GRU" in kit.operators(path)
     (y,) = kit.run(path, **{onnx.load(path).graph.input[0].name: x}).values()
     assert_allclose(y, model(x), atol=1e-5)

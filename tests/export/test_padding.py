@@ -25,7 +25,7 @@ CAUSAL = "valid convolution", "gru", "maximum", "dense"
 
 
 def by_onnx(model, x, folder):
-    rb.export.to_onnx(model, folder / "m.onnx")
+    rb.export.to_onnx(model, folder / "m.onnx", verify=False)
     session = onnxruntime.InferenceSession(folder / "m.onnx")
     return session.run(None, {session.get_inputs()[0].name: x})[0]
 
@@ -37,12 +37,16 @@ def by_saved_model(model, x, folder):
 
 
 @pytest.mark.slow_after(1)
-@pytest.mark.parametrize("names", MODELS, ids=", ".join)
-@pytest.mark.parametrize("run", [by_onnx, by_saved_model])
+@pytest.mark.parametrize(
+    ("run", "names"),
+    # A SavedModel holds the very operations that Keras runs, so two models are enough for it.
+    [(by_onnx, names) for names in MODELS] + [(by_saved_model, names) for names in MODELS[::3]],
+    ids=lambda x: ", ".join(x) if isinstance(x, tuple) else x.__name__,
+)
 def test_whole_sequences(run, names, tmp_path):
     model = model_of(*map(PARTS.get, names))
     stock = without_masker(model)
-    expected = [stock(row[own][None]) for row, own in zip(X, MASK, strict=True)]
+    expected = [stock(x[valid][None]) for x, valid in zip(X, MASK, strict=True)]
     assert_close(run(model, hide(X, MASK), tmp_path), np.concatenate(expected), 1e-4)
 
 
@@ -51,8 +55,8 @@ def test_a_streaming_file_skips_whole_hops_and_fails_on_a_split_one(tmp_path):
     model = model_of(PARTS["causal stride"], PARTS["lstm"])
     rb.export.to_onnx(model, tmp_path / "m.onnx", streaming=True)
     session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
-    first, *pieces = session.get_inputs()
-    state = {x.name: np.zeros((1, x.shape[1]), "float32") for x in pieces}
+    first, *state_inputs = session.get_inputs()
+    state = {x.name: np.zeros((1, x.shape[1]), "float32") for x in state_inputs}
     x = X[:1, :12].copy()
     x[:, 2:6] = np.nan
     expected = without_masker(model)(np.delete(x, np.s_[2:6], axis=1))

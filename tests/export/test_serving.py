@@ -46,7 +46,7 @@ def stream(kit, tmp_path, without, client, path):
 
 
 def test_the_onnx_client_needs_no_tensorflow(kit, model, tmp_path):
-    path = rb.export.to_onnx(model, tmp_path / "m.onnx", streaming=True).path
+    path = kit.unverified_onnx(model, tmp_path / "m.onnx", streaming=True).path
     y = stream(kit, tmp_path, "keras,keras_rnnbook,tensorflow,onnx", "onnx_stream.py", path)
     assert_allclose(y, model(kit.padded()), atol=1e-5)
 

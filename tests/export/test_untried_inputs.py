@@ -24,8 +24,8 @@ def normal(*shape):
     return np.random.default_rng(shape).normal(size=shape).astype("float32")
 
 
-def exported(kit, model, folder, **options):
-    path = rb.export.to_onnx(model, folder / "m.onnx", **options).path
+def exported(kit, model, folder, verify=False, **options):
+    path = rb.export.to_onnx(model, folder / "m.onnx", verify=verify, **options).path
     return lambda **inputs: list(kit.run(path, **inputs).values())
 
 
@@ -52,7 +52,7 @@ def test_an_override_is_exported(kit, tmp_path, form):
         with pytest.raises(ValueError, match="Called"):
             exported(kit, model, tmp_path, streaming=True)
     else:
-        exported(kit, model, tmp_path, streaming=True)
+        exported(kit, model, tmp_path, streaming=True, verify=True)
 
 
 class Unfaithful(layers.Layer):
@@ -76,7 +76,7 @@ def on_shape(axis, holds):
         (lambda x: 1e-6 * x, lambda x: 0 * x),
         (tf.identity, lambda x: tf.clip_by_value(x, -10, 10)),
         (tf.identity, on_shape(1, lambda steps: steps > 50)),
-        (tf.identity, on_shape(0, lambda rows: rows > 32)),
+        (tf.identity, on_shape(0, lambda batch_size: batch_size > 32)),
     ],
 )
 def test_a_fault_at_another_scale_or_size_is_caught(tmp_path, functions):
@@ -98,14 +98,14 @@ def test_samples_say_which_values_matter(tmp_path):
 def test_small_probabilities_keep_their_digits(kit, tmp_path):
     rare = layers.Dense(1, "sigmoid", bias_initializer=keras.initializers.Constant(-16))
     model, x = chain(GRU(2), rare), normal(4, 5, 3)
-    assert_allclose(exported(kit, model, tmp_path)(x=x)[0], model(x), 1e-4)
+    assert_allclose(exported(kit, model, tmp_path, verify=True)(x=x)[0], model(x), 1e-4)
 
 
 def test_compressed_energies_and_their_largest(kit, tmp_path):
     given = keras.Input((None, 3), name="x")
     model = rb.Model(given, [ops.log1p(given), ops.argmax(given, axis=-1)])
     x = np.array([[[-0.0, 0, -0.5], [1e-9, 3e-6, -1e-4], [7, 1e30, np.inf]]], "float32")
-    logarithms, places = exported(kit, model, tmp_path, samples=x[:, :2])(x=x)
+    logarithms, places = exported(kit, model, tmp_path, samples=x[:, :2], verify=True)(x=x)
     assert_allclose(logarithms, np.log1p(x), 1e-6)
     assert_array_equal(places, [[1, 1, 2]])
 
@@ -191,9 +191,9 @@ def test_labels_as_text(tmp_path):
     assert_array_equal(loaded.signatures["serving_default"](x=x)["label"], model(x))
 
 
-def test_an_untrained_stock_model_streams(tmp_path):
+def test_an_untrained_stock_model_streams(kit, tmp_path):
     model = chain(layers.GRU(2, name="gru"), kind=keras.Sequential)
-    assert "state_gru_h" in rb.export.to_onnx(model, tmp_path / "m.onnx", streaming=True).inputs
+    assert "state_gru_h" in kit.unverified_onnx(model, tmp_path / "m.onnx", streaming=True).inputs
 
 
 def test_a_stride_past_the_kernel_keeps_the_size_of_a_fixed_axis(kit, tmp_path):

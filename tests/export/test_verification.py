@@ -85,7 +85,7 @@ def test_the_command_exports_both_kinds(tmp_path, capsys):
     model_of(rb.layers.GRU(2, name="gru")).save(source := str(tmp_path / "m.keras"))
     assert main([source, str(tmp_path / "m.onnx"), "--streaming"]) == 0
     assert "next_state_gru_h" in capsys.readouterr().out
-    assert main([source, str(tmp_path / "served"), "--version", "3"]) == 0
+    assert main([source, str(tmp_path / "served"), "--version", "3", "--no-verify"]) == 0
     assert (tmp_path / "served/3/saved_model.pb").is_file()
 
 

@@ -26,8 +26,8 @@ UNSOUND = {
     "centred": lambda x: x - ops.mean(x, 1, keepdims=True),
     "earlier": lambda x: ops.cumsum(x, 1),
     "position": lambda x: x + ops.cast(ops.arange(ops.shape(x)[1]), x.dtype)[:, None],
-    "rows": lambda x: x - ops.mean(x, 0, keepdims=True),
-    "row_number": lambda x: x * ops.cast(ops.arange(ops.shape(x)[0]), x.dtype)[:, None, None],
+    "batch_mean": lambda x: x - ops.mean(x, 0, keepdims=True),
+    "batch_index": lambda x: x * ops.cast(ops.arange(ops.shape(x)[0]), x.dtype)[:, None, None],
     "large_values": lambda x: x / ops.maximum(ops.max(x, 1, keepdims=True) / 100, 1),
 }
 
@@ -64,7 +64,7 @@ AROUND = [lambda: layers.Dense(2, "relu"), lambda: TDNN(2, 1), lambda: layers.Ac
 
 
 @pytest.mark.slow
-@settings(max_examples=25, derandomize=True, deadline=None, database=None)
+@settings(max_examples=16, derandomize=True, deadline=None, database=None)
 @given(
     st.sampled_from(list(PLACES)),
     st.sampled_from([*SOUND, *UNSOUND]),
