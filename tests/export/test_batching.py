@@ -43,7 +43,7 @@ def test_streams_of_unequal_chunks(kit, tmp_path):
         rb.Sequential([keras.Input((None, 3), name="x"), rb.layers.SRN(2, name="y")])
     )
     loaded = served(model, tmp_path, verify=False)
-    state = loaded.signatures["batched_initial_state"](replys=np.zeros(4, "int32"))
+    state = loaded.signatures["batched_initial_state"](rows=np.zeros(4, "int32"))
     for _ in range(2):
         results = loaded.signatures["batched_step"](x=JOINED, x_length=LENGTHS, **state)
         state = {"state_y_h": results["next_state_y_h"]}

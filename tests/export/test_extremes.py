@@ -117,7 +117,7 @@ def test_inputs_at_two_rates(kit, tmp_path, resampling, given):
         joined = layers.Concatenate()([fast, layers.UpSampling1D(10)(slow)])
     else:
         joined = layers.Concatenate()([layers.Conv1D(2, 10, 10)(fast), slow])
-    model = keras.Model([fast, slow], layers.GRU(2, name="y")(joined))
+    model = keras.Model([fast, slow], layers.Dense(2, name="y")(joined))
     samples = [normal(2, 30, 2), normal(2, 3, 1)] if given else None
     path = rb.export.to_onnx(model, tmp_path / "m.onnx", samples=samples).path
     x = {"fast": normal(1, 50, 2), "slow": normal(1, 5, 1)}
