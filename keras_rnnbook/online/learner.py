@@ -16,7 +16,8 @@ from keras_rnnbook.online.component import NEW
 from keras_rnnbook.online.learning import storage
 from keras_rnnbook.online.learning.options import read_options
 from keras_rnnbook.online.learning.predictions import Predictions
-from keras_rnnbook.online.learning.session import Session, Warnings
+from keras_rnnbook.online.learning.reporting import Warnings
+from keras_rnnbook.online.learning.session import Session
 from keras_rnnbook.online.scores import RunningError
 
 

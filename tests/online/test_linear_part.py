@@ -18,7 +18,7 @@ from keras_rnnbook.online.forecasting import history, regression, seasons
 from keras_rnnbook.online.forecasting import session as module
 from keras_rnnbook.online.forecasting.blend import Blend
 from keras_rnnbook.online.forecasting.history import History
-from keras_rnnbook.online.learning.session import Warnings
+from keras_rnnbook.online.learning.reporting import Warnings
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*The learner goes on")
 

@@ -23,7 +23,8 @@ from keras_rnnbook.online.forecasting.network import (
 )
 from keras_rnnbook.online.forecasting.tables import FeedChunk, FeedLayout
 from keras_rnnbook.online.learning import storage
-from keras_rnnbook.online.learning.session import Session, Warnings
+from keras_rnnbook.online.learning.reporting import Warnings
+from keras_rnnbook.online.learning.session import Session
 
 _BLOCK_STEPS = 512  # at a time, so that a long call takes little more memory than its result
 _RESTART_MESSAGE = "Starting afresh, as one of the first rows has proved an outlier"

@@ -9,8 +9,10 @@ The learner's step is one pure function of tensors, which runs in Python and in 
 
 The rest runs it on the user's arrays:
 
+- `options` checks the constructor's arguments.
 - `session` checks a chunk, has the step run, and returns the predictions.
-- `compiled` runs the step under XLA, a block of time steps at a time.
-- `scoring` keeps the running error and the intervals.
+- `stream_state` keeps the step's state between calls, and cuts a chunk into blocks.
+- `compiled` runs the step on one block, under XLA.
+- `predictions`, `scoring` and `reporting` make the user's results, errors and warnings of it.
 - `storage` and `migration` write a learner's arrays, and read those of every release.
 """

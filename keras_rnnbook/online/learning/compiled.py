@@ -145,7 +145,7 @@ class CompiledLearner:
                     partial(_without_padding, length=hops, padded_length=block_hops), prepared
                 )
             )
-        return tf.nest.map_structure(lambda *parts: np.concatenate(parts, axis=1), *blocks)
+        return join_blocks(blocks)
 
     def _trace_block(
         self, state: NamedState, block: Steps, hop_by_hop: bool
@@ -194,6 +194,13 @@ class CompiledLearner:
         return lambda *arguments: unflatten(structures[-1], program(*flatten(arguments)))
 
 
+def join_blocks(blocks: list[T]) -> T:
+    """Join the nested arrays of consecutive blocks along time."""
+    if len(blocks) == 1:
+        return blocks[0]
+    return tf.nest.map_structure(lambda *arrays: np.concatenate(arrays, axis=1), *blocks)
+
+
 def _pad(steps: Steps, length: int) -> Steps:
     """Append masked hops without a target."""
 
@@ -211,8 +218,8 @@ def _pad(steps: Steps, length: int) -> Steps:
 
 def _without_padding(x: tf.Tensor, length: int, padded_length: int) -> np.ndarray:
     """Return the first `length` hops of a result, which may have several time steps in each."""
-    array = x.numpy()
-    return array[:, : array.shape[1] // padded_length * length]
+    array = np.asarray(x)
+    return array[:, : array.shape[1] // padded_length * length].copy()
 
 
 def _specs_of(structure: T) -> T:

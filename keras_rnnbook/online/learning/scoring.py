@@ -27,14 +27,14 @@ class OutputScores(Component):
 
     def __init__(self, shape: tuple[int, ...], delay: int, coverage: float | None) -> None:
         self.radii = ConformalRadii(shape, delay, coverage) if coverage else None
-        self._errors = ErrorSums(shape, delay)
+        self.errors = ErrorSums(shape, delay)
         self._latest = np.zeros((0, *shape))  # the last real target
         # Without a delay, a time step's own target comes too late to be repeated.
         self._latest_known = DelayBuffer(0 if delay else 1, shape)
         self._unscored: tuple[tuple[np.ndarray, np.ndarray], ...] = ()
 
     def parts(self) -> Mapping[str, Component | None]:
-        return {"errors/": self._errors, "intervals/": self.radii, "known/": self._latest_known}
+        return {"errors/": self.errors, "intervals/": self.radii, "known/": self._latest_known}
 
     def __call__(self, predictions: np.ndarray, targets: np.ndarray) -> np.ndarray | None:
         """Take a chunk's predictions and late targets, and return the radii of its intervals.
@@ -43,21 +43,21 @@ class OutputScores(Component):
             predictions: `(batch, hops, *shape)`, with NaN where none was made.
             targets: The same, with NaN where none is to be scored.
         """
-        self._unscored += ((predictions.astype(float), targets.copy()),)
+        self._unscored += ((predictions.astype(float), targets),)
         if self.radii:
-            return self.radii(self._score())
+            return self.radii(self.score_gathered())
         count = len(self._unscored)
         if count >= _MAX_UNSCORED_CHUNKS or count * targets.size >= _MAX_UNSCORED_VALUES:
-            self._score()
+            self.score_gathered()
         return None
 
     def error(self) -> RunningError:
         """Return the RMSEs, each of the shape of one hop."""
-        return RunningError(*self._up_to_date()._errors.rmse())  # noqa: SLF001
+        return RunningError(*self._up_to_date().errors.rmse())
 
     def select(self, elements: np.ndarray) -> None:
         if self._unscored:
-            self._score()
+            self.score_gathered()
         super().select(elements)
 
     def arrays(self) -> dict[str, np.ndarray]:
@@ -70,13 +70,13 @@ class OutputScores(Component):
     def _up_to_date(self) -> "OutputScores":
         scores = self.copy()
         if self._unscored:
-            scores._score()  # noqa: SLF001
+            scores.score_gathered()
         return scores
 
-    def _score(self) -> np.ndarray:
+    def score_gathered(self) -> np.ndarray:
         """Score the chunks that have been gathered, and return the predictions' errors."""
         predictions, targets = (np.concatenate(x, 1) for x in zip(*self._unscored, strict=True))
         self._unscored = ()
         latest = forward_fill(targets, self._latest)
         self._latest = latest[:, -1].copy()
-        return self._errors([predictions, self._latest_known(latest)], targets)
+        return self.errors([predictions, self._latest_known(latest)], targets)

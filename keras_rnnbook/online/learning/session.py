@@ -3,13 +3,13 @@
 import copy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import keras
 import numpy as np
 
 from keras_rnnbook import _checks, _compat
-from keras_rnnbook._types import ArrayLike, Arrays, Data
+from keras_rnnbook._types import ArrayLike, Data
 from keras_rnnbook.graph import Batch, reading
 from keras_rnnbook.online.atomic import Variables
 from keras_rnnbook.online.component import NEW, check_size, nan_unless
@@ -21,27 +21,13 @@ from keras_rnnbook.online.learning.predictions import (
     present,
     warm_up_flags,
 )
+from keras_rnnbook.online.learning.reporting import Warnings, describe_readings, describe_updates
 from keras_rnnbook.online.learning.scoring import OutputScores
-from keras_rnnbook.online.learning.step import StepCounts, StepResult
+from keras_rnnbook.online.learning.step import StepResult
 from keras_rnnbook.online.learning.steps import Steps, shape_in_hop
 from keras_rnnbook.online.learning.stream_state import StreamState
-from keras_rnnbook.online.preprocessing.preprocessor import describe_events
 from keras_rnnbook.online.scores import RunningError
-from keras_rnnbook.training import compile_state, read_targets
-
-
-class Warnings(NamedTuple):
-    """What a call has to warn of. It does so last, so that all is in order even if that raises."""
-
-    messages: tuple[str, ...] = ()
-    discarded_values: int = 0
-
-    def emit(self, model: keras.Model | None) -> None:
-        """Issue the warnings of a learner with this model."""
-        for message in self.messages:
-            _checks.warn(f"{message}. The learner goes on.", RuntimeWarning)
-        if self.discarded_values:
-            compile_state(model).warn_about_discarded(self.discarded_values)
+from keras_rnnbook.training import read_targets
 
 
 class Session:
@@ -107,10 +93,12 @@ class Session:
         with self.following_model():
             steps, last_steps = self._read_chunk(chunk, targets, mask)
             result, counts = self.stream.run(steps)
-        self._warn_of_readings(
-            steps, result.nonfinite_steps[0], result.input_events, result.target_events
+        (nonfinite,) = result.nonfinite_steps
+        messages = describe_readings(
+            self.compiled, steps, nonfinite, result.input_events, result.target_events
         )
-        self._warn_of_updates(counts)
+        messages += describe_updates(counts)
+        self._warnings = self._warnings.extended(messages, int(counts.discarded_values))
         radii = self._score(result, last_steps)
         return present(
             self.compiled.model,
@@ -136,7 +124,8 @@ class Session:
                 stream = stream.copy()
                 stream.select(np.array([NEW]))
             outputs, past_warm_up, prepared = predict_candidates(stream, steps, elements)
-        self._warn_of_readings(steps, prepared.nonfinite, prepared.events, [])
+        messages = describe_readings(self.compiled, steps, prepared.nonfinite, prepared.events, [])
+        self._warnings = self._warnings.extended(messages)
         radii = None
         if interval:
             scored = elements if self.stream.batch_size else np.full_like(elements, NEW)
@@ -166,7 +155,7 @@ class Session:
             hidden = reading.read_state(self.compiled.model, state)
             batch_size = len(hidden[0]) if hidden else 0
             self.check_batch_size(batch_size)
-            self._warn_of_updates(self.stream.close_window())
+            self._close_window()
         self.stream.restart(batch_size, hidden)
         for scores in self.scores.values():
             scores.select(np.full(batch_size, NEW))
@@ -175,7 +164,7 @@ class Session:
         """Close the window, and go on with these batch elements, among which may be `NEW`."""
         self.check_batch_size(len(elements))
         with self.following_model():
-            self._warn_of_updates(self.stream.close_window())
+            self._close_window()
         self._select(elements)
 
     def take_warnings(self) -> Warnings:
@@ -192,7 +181,7 @@ class Session:
             if self.compiled.is_stale:
                 self.check_setup()
                 # Time steps that wait were predicted by the model as it was, so that learns them.
-                self._warn_of_updates(self.stream.close_window())
+                self._close_window()
                 self.stream.compiled = CompiledLearner(self.model, self.compiled.options)
             yield
 
@@ -286,37 +275,6 @@ class Session:
                 radii[output] = radius
         return radii
 
-    def _warn_of_readings(
-        self, steps: Steps, nonfinite: np.ndarray, input_events: Arrays, target_events: Arrays
-    ) -> None:
-        model = self.compiled.model
-        feed = self.compiled.feed
-        messages = []
-        if nonfinite.any():
-            scope = ", each with its hop" if model.clock.hop > 1 else ""
-            messages.append(f"Skipping {reading.describe_nonfinite(nonfinite)}{scope}")
-        for i, events in zip(feed.inputs, input_events, strict=False):
-            source = f"input '{model.graph.inputs[i].name}'"
-            messages += describe_events(events, steps.inputs[i].reshape(events.shape), source)
-        for i, events in zip(feed.targets, target_events, strict=False):
-            source = f"target '{model.graph.output_names[feed.measured[i]]}'"
-            messages += describe_events(events, steps.targets[i].reshape(events.shape), source)
-        self._add_warnings(messages, 0)
-
-    def _warn_of_updates(self, counts: StepCounts) -> None:
-        messages = []
-        if count := counts.nonfinite_updates:
-            messages.append(
-                f"Left out a gradient, state or influence that was not finite in {count} update(s)"
-            )
-        if count := counts.diverging_updates:
-            messages.append(
-                f"Held back {count} diverging update(s). If that goes on, lower the learning rate"
-            )
-        self._add_warnings(messages, int(counts.discarded_values))
-
-    def _add_warnings(self, messages: list[str], discarded_values: int) -> None:
-        before = self._warnings
-        self._warnings = Warnings(
-            (*before.messages, *messages), before.discarded_values + discarded_values
-        )
+    def _close_window(self) -> None:
+        counts = self.stream.close_window()
+        self._warnings = self._warnings.extended(describe_updates(counts))

@@ -38,6 +38,8 @@ class Steps(NamedTuple):
 
     def between(self, start: int, stop: int) -> "Steps":
         """Return the time steps from `start` up to `stop`."""
+        if start == 0 and stop >= self.mask.shape[1]:
+            return self
         return self.map(lambda x: x[:, start:stop])
 
     def take(self, start: tf.Tensor, count: int) -> "Steps":

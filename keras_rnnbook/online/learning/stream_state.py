@@ -9,7 +9,7 @@ import numpy as np
 
 from keras_rnnbook.graph import NamedState
 from keras_rnnbook.online.component import NEW, DelayBuffer, select_elements
-from keras_rnnbook.online.learning.compiled import CompiledLearner
+from keras_rnnbook.online.learning.compiled import CompiledLearner, join_blocks
 from keras_rnnbook.online.learning.feed import PreprocessorStates
 from keras_rnnbook.online.learning.step import StepCounts, StepResult
 from keras_rnnbook.online.learning.steps import Steps, blank_steps
@@ -24,6 +24,7 @@ class StreamState:
     Attributes:
         compiled: The programs that it is run by.
         batch_size: The number of streams. It is zero before the first chunk.
+        long_delays: For each delayed tensor that is longer than a block, its later time steps.
     """
 
     def __init__(self, compiled: CompiledLearner) -> None:
@@ -34,13 +35,13 @@ class StreamState:
     def copy(self) -> Self:
         """Return a state that goes on from here without affecting this one."""
         clone = copy.copy(self)
-        clone._long_delays = {name: x.copy() for name, x in self._long_delays.items()}  # noqa: SLF001
+        clone.long_delays = {name: x.copy() for name, x in self.long_delays.items()}
         return clone
 
     def arrays(self) -> dict[str, np.ndarray]:
         """Return a copy of each state tensor, by name."""
         arrays = {name: np.array(x) for name, x in self._tensors.items()}
-        for name, buffer in self._long_delays.items():
+        for name, buffer in self.long_delays.items():
             arrays[name] = np.concatenate([arrays[name], buffer.held], axis=1)
         return arrays
 
@@ -51,12 +52,12 @@ class StreamState:
             name: np.array(arrays[name]) for name in to_names(self.compiled.empty_state)
         }
         # The step copies its delay buffer at each call, so it gets only what a block can reach.
-        self._long_delays: dict[str, DelayBuffer] = {}
+        self.long_delays: dict[str, DelayBuffer] = {}
         reach = self.compiled.block_hops
         for name, x in self._tensors.items():
             if name.startswith("delayed/") and x.shape[1] > reach:
                 self._tensors[name] = x[:, :reach].copy()
-                buffer = self._long_delays[name] = DelayBuffer(x.shape[1] - reach, x.shape[2:])
+                buffer = self.long_delays[name] = DelayBuffer(x.shape[1] - reach, x.shape[2:])
                 buffer.held = x[:, reach:]
 
     def hidden(self) -> NamedState:
@@ -80,7 +81,7 @@ class StreamState:
         while start < length:
             # Each block ends with a window, so only the chunk's last time steps have to wait.
             stop = start + self.compiled.block_hops - self._waiting_count()
-            block = chunk if stop - start >= length and not start else chunk.between(start, stop)
+            block = chunk.between(start, stop)
             hop_by_hop = self._changes_within_window(block)
             result, block_counts = self._run_block(
                 block, counts.final_targets > 0, stop >= length, hop_by_hop
@@ -88,12 +89,7 @@ class StreamState:
             results.append(result)
             counts = StepCounts(*(block_counts + counts))
             start = stop
-        if len(results) == 1:
-            return results[0], counts
-        fields = zip(*results, strict=True)
-        return StepResult(
-            *([np.concatenate(x, 1) for x in zip(*field, strict=True)] for field in fields)
-        ), counts
+        return join_blocks(results), counts
 
     def close_window(self) -> StepCounts:
         """Learn from the time steps that wait for their window to fill."""
@@ -144,7 +140,7 @@ class StreamState:
             self._tensors, block, had_final_target, is_last, hop_by_hop
         )
         length = block.mask.shape[1]
-        for name, buffer in self._long_delays.items():
+        for name, buffer in self.long_delays.items():
             # The newest time steps go to the back of the queue, and those at its front move up.
             near = tensors[name].numpy()
             newest = near[:, near.shape[1] - length :]
