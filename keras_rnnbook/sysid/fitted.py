@@ -1,7 +1,7 @@
 """What NARX and the state-space model share: they are fitted by iteration, to free runs."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -17,6 +17,14 @@ from keras_rnnbook.sysid.preparation.signals import Pair
 
 if TYPE_CHECKING:
     import pandas as pd
+
+
+class ModelDraft(NamedTuple):
+    """A model's network, which `select` fits any number of times before the model takes it."""
+
+    estimator: Estimator
+    # This gives the model the network, a fit's result and the table of trials, and returns it.
+    finish: Callable[[FitResult, list[Config]], "FittedModel"]
 
 
 class FittedModel(DynamicModel):
@@ -94,16 +102,15 @@ class FittedModel(DynamicModel):
             config["trials"] = self._trials.value
         return config
 
-    def _adopt_fit(
-        self,
-        network: PlantNetwork,
-        columns: tuple[Columns, Columns],
-        result: FitResult,
-        trials: list[Config],
-    ) -> None:
-        """Become the model of a network that was fitted apart from it."""
-        self._attach_network(network, *columns, self._has_residual_model)
-        self._set_result(result, trials)
+    def _make_draft(self, columns: tuple[Columns, Columns]) -> ModelDraft:
+        network = self._make_network(*columns)
+
+        def finish(result: FitResult, trials: list[Config]) -> FittedModel:
+            self._attach_network(network, *columns, self._has_residual_model)
+            self._set_result(result, trials)
+            return self
+
+        return ModelDraft(Estimator(network, self._fit_class), finish)
 
     def _set_result(self, result: FitResult, trials: list[Config]) -> None:
         self._errors.value = result.forecast_errors
@@ -129,17 +136,6 @@ class FittedModel(DynamicModel):
         return errors.take(unmeasured_steps + np.arange(steps), axis=0, mode="clip")
 
 
-def make_estimator(model: FittedModel, columns: tuple[Columns, Columns]) -> Estimator:
-    """Return an estimator with a new network of the model's sizes. The model does not change."""
-    return Estimator(model._make_network(*columns), model._fit_class)  # noqa: SLF001
-
-
-def adopt_fit(
-    model: FittedModel,
-    network: PlantNetwork,
-    columns: tuple[Columns, Columns],
-    result: FitResult,
-    trials: list[Config],
-) -> None:
-    """Give the model a network that an estimator has fitted, as if `identify` had done so."""
-    model._adopt_fit(network, columns, result, trials)  # noqa: SLF001
+def make_draft(model: FittedModel, columns: tuple[Columns, Columns]) -> ModelDraft:
+    """Return a draft of the model for these inputs and outputs. The model does not change yet."""
+    return model._make_draft(columns)  # noqa: SLF001

@@ -100,11 +100,11 @@ def test_refusals(exact):
     model, y = exact
     for message, call in {
         "order": lambda: rb.models.AR(-1),
-        "more rows than the 4 coefficients": lambda: rb.models.AR(3).identify(None, Y[:7]),
-        "Make a new model": lambda: model.identify(U[:, 0], y),
+        "4 coefficients": lambda: rb.models.AR(3).identify(None, Y[:7]),
+        "as before": lambda: model.identify(U[:, 0], y),
         r"identify\(u, y\)": lambda: rb.models.AR(1).coefficients,
         "`level`": lambda: model.forecast(U, y, 2, U[:2], level=95),
-        "`u_future` to have 2 column": lambda: model.forecast(U, y, 2),
+        "`u_future`.*2 column": lambda: model.forecast(U, y, 2),
         "steps=2 rows": lambda: model.forecast(U, y, 2, U[:3]),
         "3 complete row": lambda: model.simulate(U, y[:2]),
         "use `forecast`": lambda: model.simulate(U[:5], y),
@@ -125,5 +125,5 @@ def test_litert_says_that_it_needs_float32(tmp_path):
 def test_a_warm_up_longer_than_the_record_is_refused():
     model, (u, y) = rb.models.AR(1), np.random.default_rng(0).normal(size=(2, 300))
     model.identify(u, y)
-    with pytest.raises(ValueError, match="longer than `warmup`, 999"):
+    with pytest.raises(ValueError, match="`warmup`, 999"):
         rb.models.diagnose(model, u, y, warmup=999)

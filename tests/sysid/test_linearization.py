@@ -22,13 +22,13 @@ MODELS = {
 def test_the_matrices_agree_with_finite_differences_of_a_stream(name):
     keras.utils.set_random_seed(0)
     model = MODELS[name]()
-    model.identify(U, Y, iterations=4, verbose=False)
+    model.identify(U, Y, horizon=16, iterations=4, weight_decay=1.0, verbose=False)
     linear = model.linearize({"pump": POINT[1], "valve": POINT[0]})
-    # Each row settles at the point, and then one input steps up or down a little.
-    nudges, drive = 1e-5 * np.diag(U.std()), np.tile(POINT, (4, 500, 1))
-    drive[:, 470:] += np.r_[nudges, -nudges][:, None]
+    # Each batch element settles at the point, and then one input steps up or down a little.
+    changes, drive = 1e-5 * np.diag(U.std()), np.tile(POINT, (4, 500, 1))
+    drive[:, 470:] += np.r_[changes, -changes][:, None]
     run = rb.Stream(model)(drive)
-    expected = (run[:2, 470:] - run[2:, 470:]).swapaxes(0, 1) / (2 * np.diag(nudges)[:, None])
+    expected = (run[:2, 470:] - run[2:, 470:]).swapaxes(0, 1) / (2 * np.diag(changes)[:, None])
     assert linear.steady
     np.testing.assert_allclose(linear.y, run[0, 469])
     np.testing.assert_allclose(linear.step_response(30), expected, rtol=1e-5, atol=1e-6)

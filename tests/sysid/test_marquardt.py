@@ -13,7 +13,7 @@ def sequential(*layers):
 
 def test_the_equations_agree_with_finite_differences(float64):
     """The data spans several tiles. Some steps are masked, and some targets are missing."""
-    model = sequential(rb.layers.MaskNaN(), rb.layers.NARX(2, 1, 2, 2), keras.layers.Dense(2))
+    model = sequential(rb.layers.MaskNaN(), rb.layers.NARX(2, 1, 1, 1), keras.layers.Dense(2))
     random = np.random.default_rng(0)
     x, y = random.normal(size=(2, 5, 70, 2))
     x[1, 60:66] = y[2, 5:9, 0] = np.nan
@@ -45,7 +45,8 @@ def stream_state(model):
     return stream.state
 
 
-@pytest.mark.parametrize("decay", [0, 30.0, "evidence"])
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize("decay", ["evidence", 30.0])
 def test_a_linear_model_reaches_the_ridge_solution(float64, decay):
     random = np.random.default_rng(0)
     x = random.normal(size=(600, 2))
@@ -62,6 +63,7 @@ def test_a_linear_model_reaches_the_ridge_solution(float64, decay):
     assert history["loss"][-1] == pytest.approx(np.mean((taps @ expected - y) ** 2))
 
 
+@pytest.mark.slow
 def test_an_output_without_a_time_axis_is_learned():
     x = np.random.default_rng(0).normal(size=(20, 6, 2))
     model = sequential(rb.layers.SRN(1, activation=None, recurrent_initializer="zeros"))

@@ -75,20 +75,23 @@ def test_saving_keeps_scaling_and_intervals(model, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("closed", [True, False])
-def test_fit_and_the_learner_train_either_loop(model, closed):
-    trained, x = (model, U[None]) if closed else (model.open_loop(), [U[None], Y[None]])
+def test_fit_trains_the_closed_loop_alike_by_either_gradient(model):
     target, start, steps = Y[None] + SPREAD / 2, model.get_weights(), []
     for gradient in "bptt", "rtrl":
         model.set_weights(start)
-        trained.compile(keras.optimizers.SGD(1e-5), "mse", gradient=gradient)
-        losses = trained.fit(x, target, epochs=2, verbose=0).history["loss"]
+        model.compile(keras.optimizers.SGD(1e-5), "mse", gradient=gradient)
+        losses = model.fit(U[None], target, epochs=2, verbose=0).history["loss"]
         assert losses[1] < losses[0]
         moves = [(a - b).ravel() for a, b in zip(model.get_weights(), start, strict=True)]
         steps.append(np.concatenate(moves))
     np.testing.assert_allclose(*steps, atol=1e-3 * abs(steps[0]).max())
-    trained.compile(keras.optimizers.Adam(2e-3), "mse", gradient="rtrl")
-    before, after = trained(x).numpy(), rb.OnlineLearner(trained).learn(x, target)
+
+
+@pytest.mark.slow
+def test_the_learner_trains_the_open_loop(model):
+    opened, x, target = model.open_loop(), [U[None], Y[None]], Y[None] + SPREAD / 2
+    opened.compile(keras.optimizers.Adam(2e-3), "mse", gradient="rtrl")
+    before, after = opened(x).numpy(), rb.OnlineLearner(opened).learn(x, target)
     before, after = (np.mean((y - target)[0, -100:] ** 2) for y in (before, after))
     assert after < before / 4
 

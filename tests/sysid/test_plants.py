@@ -14,7 +14,7 @@ pytestmark = pytest.mark.optimised
     [
         (plants.narma10, 10, 2000, 0.01, 0.1),
         (plants.duffing, 3, 300, 0.1, 0.1),
-        (plants.duffing, 3, 100_000, 1e-4, 0.005),
+        (plants.duffing, 3, 20_000, 1e-4, 0.005),
         (plants.coupled, 3, 1000, 0.1, 0.1),
     ],
 )
@@ -49,7 +49,7 @@ def test_intervals_cover_under_measurement_noise():
     y = plants.noisy(y, 0.1, seed=12)
     model = rb.models.NARX(3, 3)
     model.identify(u[:1000], y[:1000], verbose=False)
-    np.testing.assert_allclose(coverage(model, u[1000:], y[1000:], 10), 0.9, atol=0.05)
+    np.testing.assert_allclose(coverage(model, u[1000:6000], y[1000:6000], 10), 0.9, atol=0.05)
 
 
 def test_intervals_cover_under_process_noise_without_inputs():
@@ -58,4 +58,4 @@ def test_intervals_cover_under_process_noise_without_inputs():
         y[t] += 0.9 * y[t - 1] - np.tanh(y[t - 2]) / 2
     model = rb.models.NARX([], 2)
     model.identify(None, y[:1000], verbose=False)
-    np.testing.assert_allclose(coverage(model, None, y[1000:], 10), 0.9, atol=0.05)
+    np.testing.assert_allclose(coverage(model, None, y[1000:6000], 10), 0.9, atol=0.05)

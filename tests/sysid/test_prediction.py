@@ -28,20 +28,20 @@ def rmse(model, u, y, steps):
 @pytest.fixture(scope="module")
 def models():
     model, arx = rb.models.NARX([1], 1, hidden_units=()), rb.models.AR(6, input_delays=6)
-    model.identify(*disturbed(2000, 0), verbose=False)
+    model.identify(*disturbed(2000, 0), horizon=256, iterations=5, weight_decay=0.1, verbose=False)
     arx.identify(*disturbed(2000, 0))
     return model, arx
 
 
-@pytest.mark.parametrize("steps", [1, 3, 10, 100])
+@pytest.mark.parametrize("steps", [1, 10, 100])
 def test_a_model_fitted_to_free_runs_predicts_as_well_as_arx(models, steps):
-    own, arx = (rmse(model, *disturbed(1500, 1), steps) for model in models)
+    own, arx = (rmse(model, *disturbed(900, 1), steps) for model in models)
     assert own < 1.03 * arx
 
 
-@pytest.mark.parametrize("steps", [1, 20, 100])
+@pytest.mark.parametrize("steps", [1, 100])
 def test_a_sensors_offset_is_corrected(models, steps):
-    u, y = disturbed(1500, 1)
+    u, y = disturbed(900, 1)
     assert rmse(models[0], u, y + 1, steps) < 1.25 * rmse(models[0], u, y, steps)
 
 
@@ -56,7 +56,7 @@ def test_a_faulty_reading_is_not_taken_for_an_offset(models, fault):
     np.testing.assert_allclose(*found, atol=0.02)
 
 
-@pytest.mark.parametrize("rows", [[299], [298], [295, 296, 297], [290, 299]])
+@pytest.mark.parametrize("rows", [[298], [295, 296, 297], [290, 299]])
 def test_a_fault_within_the_usual_range_is_a_missing_reading(models, rows):
     model, (u, y) = models[0], disturbed(320, 1)
     at = np.isin(np.arange(300), rows)

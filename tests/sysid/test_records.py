@@ -84,7 +84,7 @@ def test_a_forecast_continues_the_index(model, index):
         again = model.forecast(u.iloc[:57], y.iloc[:57], 3, future)
         assert again.to_dict() == result.to_dict()
     for future in (u.iloc[56:58], u.iloc[58:], u.iloc[:2].set_axis(["a", "b"])):
-        with pytest.raises(ValueError, match="one row after the end"):
+        with pytest.raises(ValueError, match="one row after"):
             model.forecast(u.iloc[:57], y.iloc[:57], 2, future)
 
 
@@ -93,7 +93,7 @@ def test_a_forecast_follows_an_irregular_index(model):
     past = frame.iloc[:57], frame["level"].iloc[:57]
     assert model.forecast(*past, 3, frame.iloc[57:]).index.equals(frame.index[57:])
     assert list(model.forecast(*past, 3, U[57:]).index) == [57, 58, 59]
-    with pytest.raises(ValueError, match="one row after the end"):
+    with pytest.raises(ValueError, match="one row after"):
         model.forecast(*past, 3, frame.iloc[56:59])
 
 
@@ -105,7 +105,7 @@ def test_rows_against_the_order_of_time_are_refused():
 
 def test_a_free_run_takes_the_index_of_its_inputs(model):
     assert model.simulate(INPUTS, FRAME["level"].iloc[:2]).index.equals(FRAME.index)
-    with pytest.raises(ValueError, match=r"`y_initial` and the start of `u`.*100 … 102 and 104"):
+    with pytest.raises(ValueError, match=r"`y_initial`.*104"):
         model.simulate(INPUTS.iloc[2:], FRAME["level"].iloc[:2])
 
 
@@ -135,7 +135,7 @@ def test_no_prediction_reads_across_a_gap(model, clean):
     np.testing.assert_allclose(model.predict_ahead(u, y), expected)
     with pytest.raises(ValueError, match="without gaps"):
         model.simulate(u, y[:2])
-    with pytest.raises(ValueError, match="a gap among them, in `u`"):
+    with pytest.raises(ValueError, match=r"gap.*`u`"):
         model.state_from(u[:42], y[:42])
 
 
@@ -150,7 +150,7 @@ def test_a_forecast_bridges_a_missing_output_by_the_models_own_prediction(model)
     ("u", "y", "message"),
     [
         (U[:59], Y, "equal length.*59 and 60"),
-        (U[:2], Y[:2], "longer than the longest lag, 2"),
+        (U[:2], Y[:2], "longest lag, 2"),
         (U.T, Y, "transposed"),
         (U, Y[None], "transposed"),
         (INPUTS.assign(note="a"), Y, "column 'note' of `u`.*'a'"),

@@ -11,11 +11,12 @@ from keras_rnnbook.sysid.least_squares.runs import FreeRunProblem, Runs
 
 CELLS = {
     "narx": lambda: rb.cells.NARXCell(2, [[0, 2], [1]], [[1, 3], [2]], (3, 2)),
-    "many lags": lambda: rb.cells.NARXCell(2, 0, 17, ()),
     "state space": lambda: StateSpaceCell(2, 3, 2, input_delays=[1]),
+    "many lags": lambda: rb.cells.NARXCell(2, 0, 17, ()),
 }
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize("name", CELLS)
 def test_the_equations_agree_with_finite_differences(float64, name):
     """The runs begin and end within the loop's chunks, and some targets are missing."""

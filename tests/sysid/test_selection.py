@@ -69,8 +69,8 @@ def test_it_beats_the_linear_model_in_time_and_keeps_its_table(clock, tmp_path, 
     records = [plants.exchanger(300, seed) for seed in range(4)]
     u = [pd.DataFrame({"valve": u}) for u, _ in records]
     y = [1e-9 * plants.noisy(y, 0.02, seed) for seed, (_, y) in enumerate(records)]
-    model = rb.models.select(u, y, seconds=60)
-    assert next(clock) < 63 and "Chosen" in capsys.readouterr().out
+    model = rb.models.select(u, y, seconds=40)
+    assert next(clock) < 42 and "Chosen" in capsys.readouterr().out
     table, (new_u, new_y) = model.trials, plants.exchanger(1000, seed=9)
     assert set(table.model) == {"NARX", "StateSpace"} and table.chosen.sum() == 1
     linear = table.held_out_error[(table.hidden_units == 0) & (table.data == "training")]
@@ -136,7 +136,7 @@ def test_ctrl_c_keeps_the_best_so_far(monkeypatch):
         second = search.trials and rest[-1] == "training"
         return attempt(search, candidate, fit, broken() if second else steps, *rest)
 
-    monkeypatch.setattr(model_search.Search, "_run_trial", interrupted)
+    monkeypatch.setattr(ModelSearch, "_run_trial", interrupted)
     u, y = plants.resonances(400, seed=0)
     with pytest.warns(match="interrupted"), pytest.warns(match="Only linear"):
         model = rb.models.select(np.tanh(u), y + 1e6, verbose=False)

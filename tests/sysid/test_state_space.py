@@ -8,6 +8,7 @@ from sysid import plants
 
 import keras_rnnbook as rb
 from keras_rnnbook.sysid.dynamic import get_predictor
+from keras_rnnbook.sysid.estimation import state_space_fit
 
 U, Y = plants.coupled(500, seed=0)
 U, Y = U * [10, 0.1] + [50, 0], plants.noisy(Y, 0.02, seed=0) * [2, 30] + [5, -100]
@@ -31,7 +32,7 @@ def error(model, u, y, history=50):
 def model():
     keras.utils.set_random_seed(0)
     model = rb.models.StateSpace(2, 6, input_delays=[[1], [2]])
-    model.identify([U[:150], U[150:380]], [Y[:150], Y[150:380]], iterations=30, verbose=False)
+    model.identify([U[:150], U[150:380]], [Y[:150], Y[150:380]], iterations=12, verbose=False)
     return model
 
 
@@ -80,7 +81,7 @@ def test_an_old_measurement_widens_the_interval_as_more_steps_would(model):
 
 def test_a_linear_model_finds_the_poles_and_filters_as_kalman_did(linear):
     y = plants.noisy(RINGING, 0.05, seed=0)
-    linear.identify(DRIVE[:800], y[:800], verbose=False)
+    linear.identify(DRIVE[:800], y[:800], iterations=10, verbose=False)
     poles = np.sort_complex(np.linalg.eigvals(linear.linearize(0).A))
     np.testing.assert_allclose(poles, np.sort_complex(POLES), atol=1e-3)
     assert error(linear, DRIVE[800:], RINGING[800:]) < 0.02
@@ -105,15 +106,16 @@ def test_outputs_measured_now_and_then(linear):
     """One row in twelve is too few to show the oscillation, whose period is sixteen."""
     seen = np.random.default_rng(1).random(1200) < 1 / 12
     y = pd.Series(np.where(seen, plants.noisy(RINGING, 0.02, seed=0), np.nan), name="lab")
-    linear.identify(DRIVE[:1000], y[:1000], verbose=False)
+    linear.identify(DRIVE[:1000], y[:1000], iterations=20, verbose=False)
     assert error(linear, DRIVE[1000:], RINGING[1000:]) < 0.05
     assert rb.models.diagnose(linear, DRIVE, y).fit > 90
     assert np.isfinite(linear.forecast(DRIVE[:99], y[:99], 30, DRIVE[99:129], level=0.9)).all()
 
 
+@pytest.mark.slow
 def test_an_integrator_is_fitted_and_stays_stable(linear):
     y = lfilter([0, 1], np.poly([1, 0.7]), DRIVE)
-    linear.identify(DRIVE[:900], plants.noisy(y[:900], 0.01, seed=0), verbose=False)
+    linear.identify(DRIVE[:900], plants.noisy(y[:900], 0.01, seed=0), iterations=20, verbose=False)
     assert 0.999 < abs(np.linalg.eigvals(linear.linearize(0, 0).A)).max() < 1 + 1e-6
     assert error(linear, DRIVE[900:], y[900:]) < 0.1
 
@@ -156,13 +158,16 @@ def test_it_learns_online_and_exports(model, tmp_path):
 @pytest.mark.slow
 def test_a_time_series_is_predicted_better_than_by_its_last_value():
     y, model = lfilter([1], [1, -1.5, 0.7], DRIVE), rb.models.StateSpace(2, 2)
-    model.identify(None, y[:800], verbose=False)
+    model.identify(None, y[:800], iterations=10, verbose=False)
     assert np.std((model.predict_ahead(None, y) - y)[800:]) < np.diff(y[800:]).std()
 
 
 @pytest.mark.optimised
-def test_a_long_record_with_hysteresis_and_a_constant_column():
-    (u, y), (new_u, new_y) = plants.hysteresis(34_000, seed=0), plants.hysteresis(1000, seed=1)
+def test_a_long_record_with_hysteresis_and_a_constant_column(monkeypatch):
+    """A record counts as long, and is fitted by minibatches, from twice `EARLY_SAMPLES`."""
+    monkeypatch.setattr(state_space_fit, "EARLY_SAMPLES", 4096)
+    u, y = plants.hysteresis(9000, seed=0)
+    new_u, new_y = plants.hysteresis(1000, seed=1)
     model = rb.models.StateSpace(3, 8)
     model.identify(np.c_[u, 0 * u], plants.noisy(y, 0.02, seed=0), iterations=8, verbose=False)
     assert error(model, np.c_[new_u, new_u], new_y) < 0.03

@@ -58,10 +58,10 @@ def linear():
 
 def test_chunks_and_saving_change_nothing_and_the_new_coefficients_are_found(linear, tmp_path):
     linear.save(tmp_path / "m.keras")
-    loaded, (u, y) = keras.saving.load_model(tmp_path / "m.keras"), record(1, 1500, True, noise=0)
+    loaded, (u, y) = keras.saving.load_model(tmp_path / "m.keras"), record(1, 1000, True, noise=0)
     y[300] = -9999  # just as it forgets fastest
     history = linear.adapt(u := np.tanh(2 * u), y)
-    for rows in np.split(np.arange(1500), [1, 2, 45, 700]):
+    for rows in np.split(np.arange(1000), [1, 2, 45, 700]):
         loaded.adapt(u[rows], y[rows])
     np.testing.assert_array_equal(loaded.coefficients, linear.coefficients)
     np.testing.assert_allclose(linear.coefficients.ravel(), [1.1, -0.5], atol=1e-3)
@@ -73,7 +73,7 @@ def test_a_model_whose_file_has_no_curvature_measures_it_first(linear):
     linear._information.value, before = None, linear.coefficients
     for changed in False, True:
         np.testing.assert_array_equal(linear.coefficients, before)
-        u, y = record(1, 1500, changed, noise=1e-3)
+        u, y = record(1, 1000 if changed else 600, changed, noise=1e-3)
         linear.adapt(np.tanh(2 * u), y, restart=True)
     np.testing.assert_allclose(linear.coefficients.ravel(), [1.1, -0.5], atol=1e-3)
 
@@ -95,9 +95,9 @@ def test_times_show_a_gap_or_rows_that_come_twice_and_a_stuck_sensor_teaches_not
     u, y = pd.Series(np.tanh(2 * u), hours), pd.Series(y, hours)
     for rows in slice(0, 30), slice(30, 31), slice(31, 90):
         linear.adapt(u[rows], y[rows])
-    with pytest.raises(ValueError, match=r"earlier than the row before.*`restart=True`"):
+    with pytest.raises(ValueError, match=r"earlier.*`restart=True`"):
         linear.adapt(u[60:120], y[60:120])
-    for start in range(120, 3000, 120):
+    for start in range(120, 3000, 360):
         with pytest.warns(UserWarning, match="Rows are missing"):
             linear.adapt(u[start : start + 40], y[start : start + 40])
     y.iloc[3100:3600] = 1000

@@ -45,7 +45,7 @@ _MINIBATCH_ITERATION_FACTOR = 3  # times `iterations`, for all minibatches toget
 _MAX_STALLED_MINIBATCHES = 3  # in succession
 
 
-class _Snapshot(NamedTuple):
+class _FitSnapshot(NamedTuple):
     """The attributes of a `StateSpaceFit` that its stages change."""
 
     prior: Prior
@@ -170,7 +170,7 @@ class StateSpaceFit(Fit):
         yield from self._fit_short_runs(min(iterations, EARLY_ITERATIONS), fixed_decay)
         yield from self._fit_full_runs(iterations, decay)
 
-    def _restart_network(self, linear: _Snapshot, iterations: int) -> Iterations:
+    def _restart_network(self, linear: _FitSnapshot, iterations: int) -> Iterations:
         """Fit the network once more with a weaker decay, and keep it if that halves the loss."""
         first = self._snapshot()
         self._restore(linear)
@@ -294,12 +294,12 @@ class StateSpaceFit(Fit):
         if indices is not None and iterate.data is not None:
             state[indices] = iterate.data.state
         best = iterate._replace(weights=self.prior.weights(iterate.weights))
-        self._restore(_Snapshot(self.prior, iterate, best, self.full_runs._replace(state=state)))
+        self._restore(_FitSnapshot(self.prior, iterate, best, self.full_runs._replace(state=state)))
 
-    def _snapshot(self) -> _Snapshot:
-        return _Snapshot(self.prior, self.deviations, self.best, self.full_runs)
+    def _snapshot(self) -> _FitSnapshot:
+        return _FitSnapshot(self.prior, self.deviations, self.best, self.full_runs)
 
-    def _restore(self, snapshot: _Snapshot) -> None:
+    def _restore(self, snapshot: _FitSnapshot) -> None:
         # One assignment, so that Ctrl-C cannot leave weights with another iterate's states.
         self.prior, self.deviations, self.best, self.full_runs = snapshot
 

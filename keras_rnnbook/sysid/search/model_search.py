@@ -7,7 +7,7 @@ from time import monotonic
 from keras_rnnbook import _checks
 from keras_rnnbook.data.outliers import ErrorCodes
 from keras_rnnbook.sysid.estimation.fitting import Estimator, Fit, Iterations
-from keras_rnnbook.sysid.fitted import FittedModel, adopt_fit, make_estimator
+from keras_rnnbook.sysid.fitted import FittedModel, ModelDraft, make_draft
 from keras_rnnbook.sysid.least_squares.solver import MAX_WEIGHTS, WeightDecay
 from keras_rnnbook.sysid.preparation.records import Records
 from keras_rnnbook.sysid.preparation.signals import Pair
@@ -71,8 +71,7 @@ class ModelSearch:
         self._verbose = verbose
         self.experiment = Experiment(u, y, error_codes)
         self.trials: list[Trial] = []
-        self._models: dict[Candidate, FittedModel] = {}
-        self._estimators: dict[Candidate, Estimator] = {}
+        self._drafts: dict[Candidate, ModelDraft] = {}
         self._forecasts: dict[Trial, HeldOutForecasts] = {}
         self._scoring_seconds = 0.0  # that the latest trial took
 
@@ -146,20 +145,18 @@ class ModelSearch:
             trial.to_row(experiment.input_count) | {"chosen": trial is chosen}
             for trial in self.trials
         ]
-        model = self._models[chosen.candidate]
-        adopt_fit(model, fit.network, experiment.columns, result, table)
-        return model
+        return self._drafts[chosen.candidate].finish(result, table)
 
     def _get_estimator(self, candidate: Candidate) -> Estimator:
         """Return the candidate's estimator. All its trials share it, so it is compiled once."""
-        if candidate not in self._estimators:
-            self._models[candidate] = candidate.make_model(self.experiment.dtype)
-            estimator = make_estimator(self._models[candidate], self.experiment.columns)
-            if candidate.is_structured:
-                estimator = estimator._replace(fit_class=STRUCTURED_FITS[candidate.form])
-            estimator.network.adapt_scaling(self.experiment.training_parts)
-            self._estimators[candidate] = estimator
-        return self._estimators[candidate]
+        if candidate not in self._drafts:
+            draft = make_draft(candidate.make_model(self.experiment.dtype), self.experiment.columns)
+            draft.estimator.network.adapt_scaling(self.experiment.training_parts)
+            self._drafts[candidate] = draft
+        estimator = self._drafts[candidate].estimator
+        if candidate.is_structured:
+            return estimator._replace(fit_class=STRUCTURED_FITS[candidate.form])
+        return estimator
 
     def _is_feasible(self, candidate: Candidate) -> bool:
         """Return whether a candidate is small enough for the records and for the time."""
