@@ -70,7 +70,7 @@ def test_gradient_of_a_gradient_penalty_with_padding(name):
 @pytest.mark.slow
 @pytest.mark.parametrize(("jit", "mask"), [(False, MASK), (True, MASK), (True, None)])
 def test_gradient_penalty_in_a_traced_function_equals_the_eager_one(jit, mask):
-    layer = shared("lstm")
+    layer = shared("srn")
 
     def gradients(x):
         with tf.GradientTape() as outer:

@@ -55,8 +55,10 @@ def test_fit_learns_the_same_in_the_form_for_a_gpu(monkeypatch, gradient):
     x, y = ([normal(n, width) for n in lengths] for width in (2, 1))
     x[1][5:9] = np.nan
 
+    kind = L.LSTM if gradient == "bptt" else L.SRN  # One case has two state tensors.
+
     def fitted():
-        layers = [L.MaskNaN(), L.LSTM(2, return_sequences=True)]
+        layers = [L.MaskNaN(), kind(2, return_sequences=True)]
         model = randomise(rb.Sequential([keras.Input((None, 2)), *layers, keras.layers.Dense(1)]))
         model.compile(keras.optimizers.SGD(0.5), "mse", gradient=gradient)
         history = model.fit(rb.batches(x, y, 2, shuffle=False), verbose=0)

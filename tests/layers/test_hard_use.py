@@ -134,6 +134,13 @@ def test_what_bptt_keeps_of_a_narx_layer_does_not_grow_with_its_lag(lags):
     sizes = [y.shape.num_elements() or 0 for op in graph.get_operations() for y in op.outputs]
     assert max(sizes) < 10 * steps
 
-    with tf.GradientTape() as tape:
-        y = keras.layers.RNN(layer.cell, return_sequences=True)(x)
-    assert_close(gradient(x), tape.gradient(y, layer.weights), 1e-3)
+    stock = keras.layers.RNN(layer.cell, return_sequences=True)
+    stock.build(x.shape)
+
+    @tf.function
+    def stock_gradient(x):
+        with tf.GradientTape() as tape:
+            y = stock(x)
+        return tape.gradient(y, layer.weights)
+
+    assert_close(gradient(x), stock_gradient(x), 1e-3)

@@ -14,6 +14,7 @@ X = normal(*MASK.shape, 2, dtype="float32")
 Y = normal(*MASK.shape, 2, seed=1, dtype="float32")
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     "make",
     [

@@ -29,7 +29,7 @@ def test_srn_gradient_equals_the_closed_form():
 
 
 def test_jacobian_equals_that_of_the_stock_layer():
-    ours, stock = (randomise(m.GRU(2), 2) for m in (rb.layers, keras.layers))
+    ours, stock = (randomise(kind(2), 2) for kind in (rb.layers.SRN, keras.layers.SimpleRNN))
     x = tf.constant(normal(2, 3, 2, dtype="float32"))
 
     def jacobian(layer):
