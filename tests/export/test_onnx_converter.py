@@ -30,7 +30,8 @@ def assert_agrees(model, function, counts=(0, 2, 5)):
     for n in counts:
         actual = session.run(None, {"x": X, "n": np.array(n, np.int32)})
         for y, expected in zip(actual, reference(tf.constant(X), tf.constant(n)), strict=True):
-            np.testing.assert_allclose(y, expected.numpy(), rtol=1e-12, strict=True)
+            assert (y.shape, y.dtype) == (expected.shape, expected.dtype.as_numpy_dtype)
+            np.testing.assert_allclose(y, expected.numpy(), rtol=1e-12)
 
 
 def operators(graph):

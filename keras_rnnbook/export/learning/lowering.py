@@ -171,7 +171,10 @@ def _max_pool_grad(
     x: tf.Tensor, y: tf.Tensor, dy: tf.Tensor, ksize: Sequence[int], **attributes: Any
 ) -> tf.Tensor:
     """Pass the gradient to the first largest value of each window, as TensorFlow does."""
-    windows = partial(_extract_patches, window=ksize[1:3], **attributes)
+
+    def windows(image: tf.Tensor) -> tf.Tensor:
+        return _extract_patches(image, ksize[1:3], **attributes)
+
     is_inside = windows(tf.ones_like(x))
     is_largest = is_inside * tf.cast(windows(x) == tf.expand_dims(y, _WINDOW_AXIS), x.dtype)
     is_first = is_largest * tf.cast(tf.cumsum(is_largest, _WINDOW_AXIS) == 1, x.dtype)

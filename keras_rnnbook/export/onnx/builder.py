@@ -72,7 +72,7 @@ class GraphBuilder:
         value = ir.Value(
             name=self._new_name(),
             type=ir.TensorType(tensor.dtype),
-            shape=ir.Shape(tensor.shape),
+            shape=ir.Shape(tensor.shape.numpy()),
             const_value=tensor,
         )
         self.main.register_initializer(value)
@@ -88,6 +88,11 @@ class GraphBuilder:
 
     def _new_name(self) -> str:
         return f"rnnbook_{next(self._numbers)}"
+
+
+def given_inputs(node: ir.Node) -> list[ir.Value]:
+    """Return a node's inputs, without the optional ones that are left out."""
+    return [value for value in node.inputs if value is not None]
 
 
 def scalar_constant(value: ir.Value) -> object:

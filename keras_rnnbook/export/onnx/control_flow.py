@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import onnx
 import onnx_ir as ir
 
-from keras_rnnbook.export.onnx.builder import GraphBuilder, scalar_constant
+from keras_rnnbook.export.onnx.builder import GraphBuilder, given_inputs, scalar_constant
 from keras_rnnbook.export.onnx.tensor_lists import BlockWrite, TensorList, Write, are_equal
 from keras_rnnbook.export.onnx.tf2onnx_adapter import TENSORFLOW_DOMAIN, Translation
 
@@ -85,11 +85,12 @@ class _Iteration(NamedTuple):
                 return None
             if first_node.op_type != "Less" or later_node.op_type != "Less":
                 return None
-            counter, bound = later_node.inputs
+            counter, bound = given_inputs(later_node)
+            _, first_bound = given_inputs(first_node)
             # The bound is the same before the loop and within it only if it never changes.
-            if counter not in counters or not are_equal(bound, first_node.inputs[1]):
+            if counter not in counters or not are_equal(bound, first_bound):
                 return None
-            bounds.append(first_node.inputs[1])
+            bounds.append(first_bound)
         return bounds[0] if all(are_equal(bound, bounds[0]) for bound in bounds) else None
 
 
@@ -215,11 +216,11 @@ class _Assembler:
 
             carried = [i for i, before in enumerate(iteration.before) if before is not initial[i]]
             for i in carried:
-                body.inputs.append(iteration.before[i])
+                body.inputs.append(_tensor(iteration.before[i]))
                 builder.add_output(_tensor(iteration.after[i]), output_types[i])
             writes = _list_writes(iteration)
             for list_write in writes:
-                builder.add_output(list_write.write.index, _scalar(ir.DataType.INT32))
+                builder.add_output(list_write.write.place, _scalar(ir.DataType.INT32))
                 builder.add_output(list_write.write.element, list_write.write.declared)
 
         inputs = [None, first_condition, *(_tensor(initial[i]) for i in carried)]
@@ -233,7 +234,7 @@ class _Assembler:
         for position, write, grows in writes:
             block = BlockWrite(indices=next(outputs), elements=next(outputs))
             tensor_list = _tensor_list(final[position])
-            is_in_order = iteration.counts_from_zero(write.index)
+            is_in_order = iteration.counts_from_zero(write.place)
             if is_in_order and tensor_list.is_filled_by(num_iterations, grows):
                 block = block._replace(indices=None)
             final[position] = tensor_list.after(block, grows)
@@ -293,7 +294,7 @@ def _is_increment(after: ir.Value, before: ir.Value) -> bool:
     node = after.producer()
     if node is None or node.op_type != "Add" or before not in node.inputs:
         return False
-    return any(scalar_constant(x) == 1 for x in node.inputs)
+    return any(scalar_constant(x) == 1 for x in given_inputs(node))
 
 
 def _conjuncts(condition: ir.Value) -> list[ir.Value]:
@@ -301,7 +302,7 @@ def _conjuncts(condition: ir.Value) -> list[ir.Value]:
     node = condition.producer()
     if node is None or node.op_type != "And":
         return [condition]
-    return [part for x in node.inputs for part in _conjuncts(x)]
+    return [part for x in given_inputs(node) for part in _conjuncts(x)]
 
 
 def _tensor(operand: Operand) -> ir.Value:

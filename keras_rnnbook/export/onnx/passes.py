@@ -7,6 +7,8 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
+from keras_rnnbook.export.onnx.builder import given_inputs
+
 # A Loop and its body take the trip count or the iteration, and the condition, before the carry.
 _LOOP_INPUTS_BEFORE_CARRY = 2
 # The body gives the condition before the carry.
@@ -42,18 +44,21 @@ def _fold_constants(graph: ir.Graph) -> None:
     A runtime would do so on loading, but tools such as quantisers need to see a constant.
     """
     for node in graph.all_nodes():
-        if node.op_type not in _FOLDED or any(x.const_value is None for x in node.inputs):
+        if node.op_type not in _FOLDED:
             continue
-        folded = _evaluate(node)
+        inputs = given_inputs(node)
+        tensors = [x.const_value for x in inputs if x.const_value is not None]
+        if len(tensors) < len(inputs):
+            continue
+        folded = _evaluate(node, *(tensor.numpy() for tensor in tensors))
         if folded is not None:
             constant = ir.val(node.outputs[0].name, const_value=ir.Tensor(folded))
             graph.register_initializer(constant)
             ir.convenience.replace_all_uses_with(node.outputs[0], constant)
 
 
-def _evaluate(node: ir.Node) -> np.ndarray | None:
+def _evaluate(node: ir.Node, x: np.ndarray, *operands: np.ndarray) -> np.ndarray | None:
     """Return the output of a node whose inputs are constants, or None if NumPy might differ."""
-    x, *operands = (value.const_value.numpy() for value in node.inputs)
     if x.dtype.kind not in "biuf" or x.size == 0:
         return None
     if node.op_type == "Cast":
@@ -76,18 +81,18 @@ def _cancel_squeezes(graph: ir.Graph) -> None:
     for node in graph.all_nodes():
         if node.op_type not in _SQUEEZES:
             continue
-        previous = node.inputs[0].producer()
+        previous = given_inputs(node)[0].producer()
         if previous is None or {node.op_type, previous.op_type} != _SQUEEZES:
             continue
         # Equal axes are one value, as the constants have been deduplicated.
         if node.inputs[1:] == previous.inputs[1:]:
-            ir.convenience.replace_all_uses_with(node.outputs[0], previous.inputs[0])
+            ir.convenience.replace_all_uses_with(node.outputs[0], given_inputs(previous)[0])
 
 
 def _prune_control_flow(graph: ir.Graph) -> None:
     """Remove the results of loops and conditions that no output of the graph needs."""
     needed: set[ir.Value] = set()
-    pending = list(graph.outputs)
+    pending: list[ir.Value | None] = list(graph.outputs)
     carry_outputs = _carry_outputs(graph)
     while pending:
         value = pending.pop()
@@ -105,7 +110,7 @@ def _prune_control_flow(graph: ir.Graph) -> None:
 
 def _carry_outputs(graph: ir.Graph) -> dict[ir.Value, ir.Value]:
     """Map each input that a loop's body carries to the loop's output for the same variable."""
-    outputs = {}
+    outputs: dict[ir.Value, ir.Value] = {}
     for node in graph.all_nodes():
         if node.op_type == "Loop":
             (body,) = _subgraphs(node)
@@ -119,7 +124,7 @@ def _dependencies(value: ir.Value) -> Iterator[ir.Value | None]:
     node = value.producer()
     if node is None:
         return
-    position = value.index()
+    position = node.outputs.index(value)
     if node.op_type == "Loop":
         (body,) = _subgraphs(node)
         yield from node.inputs[:_LOOP_INPUTS_BEFORE_CARRY]
@@ -159,7 +164,7 @@ def _keep_outputs(node: ir.Node, kept: list[int]) -> None:
     new_outputs = [ir.Value(name=output.name) for output in old_outputs]
     attributes = list(node.attributes.values())
     pruned = ir.Node("", node.op_type, inputs, attributes, outputs=new_outputs, name=node.name)
-    node.graph.insert_before(node, pruned)
+    node.prepend(pruned)
     ir.convenience.replace_all_uses_with(old_outputs, new_outputs)
     # What still reads the old node is unused too, and is removed with it.
     node.attributes.clear()

@@ -17,12 +17,12 @@ class Write(NamedTuple):
     """One element written to a list.
 
     Attributes:
-        index: Its place, a scalar.
+        place: Its index, a scalar.
         element: Its value.
         declared: A value that stands only for the element's dtype and shape.
     """
 
-    index: ir.Value
+    place: ir.Value
     element: ir.Value
     declared: ir.Value
 
@@ -124,7 +124,7 @@ def are_equal(a: ir.Value, b: ir.Value) -> bool:
 def _as_block(builder: GraphBuilder, write: Write | BlockWrite) -> tuple[ir.Value, ir.Value]:
     """Return the int64 indices, `(count,)`, and the elements, `(count, ...)`, of any write."""
     if isinstance(write, Write):
-        index = builder.to_int64(write.index)
+        index = builder.to_int64(write.place)
         return _add_axis(builder, index), _add_axis(builder, write.element)
     if write.indices is None:
         return _range(builder, _length(builder, write.elements)), write.elements
