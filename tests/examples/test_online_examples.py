@@ -1,10 +1,6 @@
 """The online examples run from end to end, on made-up data."""
 
-import os
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -12,23 +8,16 @@ import pytest
 
 pytestmark = pytest.mark.slow
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
 
-
-def run(name, folder):
-    """Returns the figure that the example prints for each row of its table."""
-    command = [sys.executable, EXAMPLES / f"{name}.py", "--quick", "--output", folder]
-    environment = os.environ | {"RNNBOOK_DATA": str(folder)}
-    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
-    assert result.returncode == 0, result.stderr
-    assert (folder / f"{name}.png").read_bytes().startswith(b"\x89PNG")
-    rows = re.findall(r"^(.+?) {2,}([\d.]+)%?$", result.stdout, re.MULTILINE)
+def read_table(output):
+    """Return the figure that an example printed in each row of its table."""
+    rows = re.findall(r"^(.+?) {2,}([\d.]+)%?$", output, re.MULTILINE)
     return {row: float(value) for row, value in rows}
 
 
 @pytest.fixture
 def table(tmp_path):
-    """Of bike rentals, whose demand triples at the new year."""
+    """Write and return a table of bike rentals, whose demand triples at the new year."""
     generator = np.random.default_rng(0)
     hours = pd.date_range("2011-11-15", "2012-02-15", freq="h")
     table = pd.DataFrame({"dteday": hours.date, "yr": hours.year - 2011, "hr": hours.hour})
@@ -41,8 +30,8 @@ def table(tmp_path):
     return table
 
 
-def test_bikes(table, tmp_path):
-    errors = run("bikes", tmp_path)
+def test_bikes(run_example, table):
+    errors = read_table(run_example("bikes"))
     previous = (table.cnt.diff()[table.yr == 1] ** 2).mean() ** 0.5
     assert errors["Previous hour"] == pytest.approx(previous, abs=0.06)
     for name in ("Online linear", "RTRL", "SnAp1", "BPTT(truncate=8)", "OnlineForecaster"):
@@ -50,27 +39,27 @@ def test_bikes(table, tmp_path):
     assert 85 < errors["Within its 90% interval"] < 95
 
 
-def test_bikes_on_device(table, tmp_path):
-    errors = run("bikes_on_device", tmp_path)
+def test_bikes_on_device(run_example, table):
+    errors = read_table(run_example("bikes_on_device"))
     assert errors["Learning file"] < errors["Frozen file"] / 2
     assert errors["Learning file"] == pytest.approx(errors["RTRL in Python"], abs=0.011)
     assert errors["Furthest apart"] < 1e-4 * table.cnt.max()
 
 
-def test_recall(tmp_path):
-    errors = run("recall", tmp_path)
+def test_recall(run_example):
+    errors = read_table(run_example("recall"))
     assert errors["Always zero"] == pytest.approx(3**-0.5, abs=0.05)
     assert errors["RTRL"] < errors["Always zero"] / 2 < errors["BPTT(truncate=32)"]
 
 
-def test_ett(tmp_path):
+def test_ett(run_example, tmp_path):
     t, generator = np.arange(1800)[:, None], np.random.default_rng(0)
     x = 30 + 5 * np.sin(t * np.pi / 12 + [0, 1]) + generator.normal(size=(1800, 2))
     (tmp_path / "ett").mkdir()
     hours = pd.date_range("2016-07-01", periods=1800, freq="h", name="date")
     pd.DataFrame(x, hours, ["HUFL", "OT"]).to_csv(tmp_path / "ett" / "ETTh2.csv")
 
-    errors, z = run("ett", tmp_path), x / x[:360].std(axis=0)
+    errors, z = read_table(run_example("ett")), x / x[:360].std(axis=0)
     last = np.mean([(z[t + 1 : t + 25] - z[t]) ** 2 for t in range(449, 1776)])
     assert errors["Last value"] == pytest.approx(last, abs=6e-4)
     # No honest forecast is below the noise.
@@ -79,8 +68,8 @@ def test_ett(tmp_path):
     assert 85 < errors["Within its 90% interval"] < 95
 
 
-def test_reber(tmp_path):
-    shares = run("reber", tmp_path)
+def test_reber(run_example):
+    shares = read_table(run_example("reber"))
     # A short run learns that a `T` or a `P` is due, though not yet which.
     assert list(shares) == ["Chance", "RTRL", "BPTT(truncate=2)"]
     assert min(shares.values()) > 25

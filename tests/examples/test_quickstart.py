@@ -1,3 +1,5 @@
+"""The first example, which runs as a process of its own, just as a user starts it."""
+
 import re
 import subprocess
 import sys

@@ -1,10 +1,6 @@
 """Each task example, run as a script with `--quick`, must learn what its baseline cannot."""
 
-import os
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,39 +8,31 @@ import pytest
 pytestmark = pytest.mark.slow
 
 
-def run(example, folder, *flags):
-    """The example's output, and the percentage that it printed for each method."""
-    script = Path(__file__).parents[2] / "examples" / f"{example}.py"
-    result = subprocess.run(
-        [sys.executable, script, "--quick", "--output", folder / "plots", *flags],
-        env=os.environ | {"RNNBOOK_DATA": str(folder)},
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
-    assert result.returncode == 0, result.stderr
-    assert (folder / "plots" / f"{example}.png").read_bytes().startswith(b"\x89PNG")
-    scores = re.findall(r"^(.+): ([\d.]+)%", result.stdout, re.MULTILINE)
-    return result.stdout, {method: float(score) for method, score in scores}
+def read_scores(output):
+    """Return the percentage that an example printed for each method."""
+    scores = re.findall(r"^(.+): ([\d.]+)%", output, re.MULTILINE)
+    return {method: float(score) for method, score in scores}
 
 
 @pytest.mark.optimised
-def test_vowels_beats_the_mean_frame(tmp_path):
+def test_vowels_beats_the_mean_frame(run_example):
     """The real utterances come inside sktime, so none need making up."""
-    output, scores = run("vowels", tmp_path, "--validate")
+    output = run_example("vowels", "--validate")
+    scores = read_scores(output)
     assert "of 90 held-out utterances" in output
     assert scores["Bidirectional LSTM"] > scores["Nearest mean frame"] > 70
 
 
-def test_appliances_gives_the_stock_models_answers_frame_by_frame(tmp_path):
-    output, scores = run("appliances", tmp_path, "--validate")
+def test_appliances_gives_the_stock_models_answers_frame_by_frame(run_example):
+    output = run_example("appliances", "--validate")
+    scores = read_scores(output)
     streamed = [score for method, score in scores.items() if "frame by frame" in method]
     assert streamed == [scores["Stock model, whole window"]] * 3
     assert streamed[0] > 10  # by chance
     assert max(map(float, re.findall(r"within (\S+);", output))) < 1e-4
 
 
-def test_atis_uses_later_words_and_survives_new_words_and_tags(tmp_path):
+def test_atis_uses_later_words_and_survives_new_words_and_tags(run_example, tmp_path):
     def write(split, sentences):
         lines = []
         for sentence in sentences:
@@ -63,14 +51,15 @@ def test_atis_uses_later_words_and_survives_new_words_and_tags(tmp_path):
     (tmp_path / "ud_english_atis").mkdir()
     write("train", sentences(range(200)))
     write("test", [*sentences(range(200, 228)), "book/VERB flights/SYM"])
-    output, scores = run("atis", tmp_path)
+    output = run_example("atis")
+    scores = read_scores(output)
     # The model misses only the tag that training lacks.
     assert "Bidirectional LSTM: 99.00% of 100 test words, 28 of 28 unknown ones" in output
     assert scores["Most frequent tag"] < 90
 
 
 @pytest.mark.optimised
-def test_cmudict_learns_a_spelling_rule_and_accepts_any_variant(tmp_path):
+def test_cmudict_learns_a_spelling_rule_and_accepts_any_variant(run_example, tmp_path):
     random = np.random.default_rng(0)
     sounds = {"a": "AA", "b": "B", "i": "IY", "o": "OW", "t": "T", "x": "K S"}
     words = sorted({"".join(random.choice(list(sounds), n)) for n in random.integers(3, 6, 2500)})
@@ -85,7 +74,8 @@ def test_cmudict_learns_a_spelling_rule_and_accepts_any_variant(tmp_path):
     (tmp_path / "cmudict").mkdir()
     (tmp_path / "cmudict" / "cmudict.dict").write_text("\n".join(lines) + "\n")
 
-    output, scores = run("cmudict", tmp_path, "--epochs", "12")
+    output = run_example("cmudict", "--epochs", "12")
+    scores = read_scores(output)
     counts = re.search(r"([\d,]+) training words, (\d+) test words", output).groups()
     assert 0.95 * len(words) < sum(int(n.replace(",", "")) for n in counts) < len(words)
     assert scores["Letter by letter"] > 50

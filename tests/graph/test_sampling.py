@@ -1,5 +1,7 @@
 """A stream of a language model feeds its tokens back."""
 
+from functools import cache
+
 import keras
 import numpy as np
 import pytest
@@ -9,16 +11,17 @@ from reference.tools import randomise
 import keras_rnnbook as rb
 
 
-def language_model(one_hot=False, **head):
+@cache
+def language_model(one_hot, activation):
     front = [keras.Input((None,), dtype="int32"), layers.Embedding(6, 4, mask_zero=True)]
     front = [keras.Input((None, 6))] if one_hot else front
-    body = [rb.layers.LSTM(8, return_sequences=not one_hot), layers.Dense(6, **head)]
+    body = [rb.layers.LSTM(8, return_sequences=not one_hot), layers.Dense(6, activation)]
     return randomise(rb.Sequential(front + body), seed=3, scale=1.5)
 
 
 @pytest.mark.parametrize("one_hot", [False, True])
 def test_greedy_tokens_are_those_of_calling_the_model_again_and_again(one_hot):
-    model, text = language_model(one_hot), np.array([[3, 1, 4], [5, 2, 2]])
+    model, text = language_model(one_hot, None), np.array([[3, 1, 4], [5, 2, 2]])
     code = (lambda ids: np.eye(6)[ids]) if one_hot else (lambda ids: ids)
     stream = rb.Stream(model)
     first = stream.generate(code(text), 4)
@@ -33,7 +36,7 @@ def test_greedy_tokens_are_those_of_calling_the_model_again_and_again(one_hot):
 
 @pytest.mark.parametrize("activation", [None, "softmax"])
 def test_samples_follow_the_tempered_distribution(activation):
-    model, prompts = language_model(activation=activation), np.tile([[3, 1, 0]], (8000, 1))
+    model, prompts = language_model(False, activation), np.tile([[3, 1, 0]], (8000, 1))
     stream = rb.Stream(model)
     tokens = stream.generate(prompts, 1, temperature=2, seed=0)
     scores = np.array(model(prompts[:1, :2]))[0, -1, 1:]
@@ -45,11 +48,22 @@ def test_samples_follow_the_tempered_distribution(activation):
 
 
 def test_what_is_no_language_model_is_refused():
-    stream = rb.Stream(language_model(one_hot=True))
-    with pytest.raises(ValueError, match="Expected a language model"):
+    stream = rb.Stream(language_model(True, None))
+    with pytest.raises(ValueError, match="language model"):
         stream.generate(np.full((1, 2, 6), 0.3), 3)
     with pytest.raises(ValueError, match=r"ids in \[0, 6\)"):
         stream.generate([[1, -1]], 3)
     with pytest.raises(ValueError, match="positive temperature"):
         stream.generate(np.eye(6)[None], 3, temperature=0)
+    assert stream.state == {}
+
+
+def test_a_short_prompt_and_scores_of_nan_are_refused():
+    model = rb.Sequential([keras.Input((None, 3)), layers.Conv1D(3, 2)])
+    stream = rb.Stream(model)
+    with pytest.raises(ValueError, match="latency"):
+        stream.generate([[1]], 3)
+    model.weights[-1].assign([0, np.nan, 0])
+    with pytest.raises(ValueError, match="NaN"):
+        stream.generate([[1, 2]], 3)
     assert stream.state == {}

@@ -1,3 +1,4 @@
+import functools
 import itertools
 
 import keras
@@ -26,7 +27,7 @@ def model():
     return model
 
 
-class Plain:
+class Reference:
     """The model on one source, in NumPy."""
 
     def __init__(self, model, source):
@@ -36,15 +37,19 @@ class Plain:
         _, *state = networks.call(model.get_layer("encoder"), x[None], source[None] > 0)
         bridges = [self.weights[f"bridge_{name}"] for name in ("0_h", "0_inputs", "1_h")]
         self.state = [np.hstack(state)[0] @ kernel + bias for kernel, bias in bridges]
+        self._logs = functools.cache(self._compute_logs)
 
     def logs(self, tokens):
-        """Log-probabilities after the start, and after each of the tokens."""
+        """Return the log-probabilities after the start, and after each of the tokens."""
+        return self._logs(tuple(tokens))
+
+    def _compute_logs(self, tokens):
         x = self.weights["target_embedding"][0][[START, *tokens]]
         kernel, bias = self.weights["next"]
         return np.log(softmax(networks.run(self.decoder, x, self.state)[0] @ kernel + bias))
 
     def score(self, tokens):
-        return self.logs(tokens)[range(len(tokens)), tokens].sum()
+        return self.logs(tokens[:-1])[range(len(tokens)), tokens].sum()
 
     def beam(self, length, width, penalty):
         beams = [[]]
@@ -55,43 +60,46 @@ class Plain:
         return beams[0]
 
 
+@pytest.fixture(scope="module")
+def references(model):
+    return [Reference(model, source) for source in SOURCE]
+
+
 def assert_tokens(actual, expected):
     np.testing.assert_array_equal(actual, rb.pad(expected))
 
 
 @pytest.mark.parametrize(("width", "penalty"), [(1, 1.0), (2, 0.0), (2, 1.0), (2, 2.0)])
-def test_greedy_and_beam_search_equal_a_plain_search(model, width, penalty):
-    expected = [Plain(model, row).beam(6, width, penalty) for row in SOURCE]
+def test_greedy_and_beam_search_equal_a_plain_search(model, references, width, penalty):
+    expected = [reference.beam(6, width, penalty) for reference in references]
     assert_tokens(model.generate(SOURCE, 6, beam_width=width, length_penalty=penalty), expected)
 
 
 @pytest.mark.parametrize("penalty", [0.0, 0.7, 2.0])
-def test_beam_that_holds_everything_equals_brute_force(model, penalty):
+def test_beam_that_holds_everything_equals_brute_force(model, references, penalty):
     every = [
         list(tokens)
         for n in (1, 2, 3)
         for tokens in itertools.product(range(1, IDS), repeat=n)
         if END not in tokens[:-1] and (n == 3 or tokens[-1] == END)
     ]
-    plains = [Plain(model, row) for row in SOURCE]
-    best = [max(every, key=lambda t, p=p: p.score(t) / len(t) ** penalty) for p in plains]
+    best = [max(every, key=lambda t, p=p: p.score(t) / len(t) ** penalty) for p in references]
     assert_tokens(model.generate(SOURCE, 3, beam_width=64, length_penalty=penalty), best)
 
 
-def test_the_searches_have_something_to_find(model):
-    plains = [Plain(model, row) for row in SOURCE]
-    greedy, short, long = ([p.beam(6, *s) for p in plains] for s in [(1, 1), (2, 0), (2, 2)])
+def test_the_searches_have_something_to_find(references):
+    greedy, short, long = ([p.beam(6, *s) for p in references] for s in [(1, 1), (2, 0), (2, 2)])
     assert greedy != short != long != greedy
     assert len(set(map(len, greedy))) > 1
 
 
 @pytest.mark.parametrize("temperature", [1.0, 3.0])
-def test_samples_follow_the_tempered_distribution(model, temperature):
-    source, plain = np.repeat(SOURCE[:1], 4000, 0), Plain(model, SOURCE[0])
+def test_samples_follow_the_tempered_distribution(model, references, temperature):
+    source = np.repeat(SOURCE[:1], 4000, 0)
     samples = model.generate(source, 2, temperature=temperature, seed=0)
 
     def chances(tokens):
-        return softmax(plain.logs(tokens)[-1, 1:] / temperature)
+        return softmax(references[0].logs(tokens)[-1, 1:] / temperature)
 
     expected = np.zeros((IDS, IDS))
     for first, chance in enumerate(chances([]), 1):
@@ -113,17 +121,17 @@ def test_sampling_without_a_seed_follows_the_global_one(model):
 
 
 @pytest.mark.parametrize("side", ["right", "left"])
-def test_teacher_forcing_ignores_padding(model, side):
+def test_teacher_forcing_ignores_padding(model, references, side):
     targets = [[3, 4, END], [END], [4, 4, 3, END], [3, END], [1, END]]
-    total = sum(Plain(model, row).score(t) for row, t in zip(SOURCE, targets, strict=True))
+    total = sum(x.score(t) for x, t in zip(references, targets, strict=True))
     loss = model.evaluate(SOURCE, rb.pad(targets, side=side), verbose=0)
     assert_close(loss, -total / sum(map(len, targets)))
 
 
-def test_saved_model_generates_the_same(model, tmp_path):
+def test_saved_model_generates_the_same(model, references, tmp_path):
     model.save(tmp_path / "model.keras")
     loaded = keras.saving.load_model(tmp_path / "model.keras")
-    assert_tokens(loaded.generate(SOURCE, 6), [Plain(model, row).beam(6, 1, 1) for row in SOURCE])
+    assert_tokens(loaded.generate(SOURCE, 6), [x.beam(6, 1, 1) for x in references])
 
 
 def test_forecasts_feed_back_their_own_values_and_ignore_padding():
@@ -151,7 +159,9 @@ def test_it_learns_to_reverse_words():
     sizes = {"source_vocabulary_size": 6, "target_vocabulary_size": 6, "embedding_dim": 8}
     model = EncoderDecoder(LSTM(24), LSTM(24), **sizes)
     model.compile(keras.optimizers.Adam(0.02), "sparse_categorical_crossentropy")
-    model.fit(rb.batches(words * 16, targets * 16, batch_size=39), epochs=15, verbose=0)
+    # With one shape of batch, the training step is compiled only once.
+    source, target = rb.pad(words * 16), rb.pad(targets * 16)
+    model.fit(source, target, batch_size=len(words), epochs=15, verbose=0)
     assert_tokens(model.generate(rb.pad(words), 9, beam_width=3), targets)
 
 
@@ -189,8 +199,8 @@ def test_one_layer_cannot_be_both_encoder_and_decoder():
 
 
 def test_empty_source_and_empty_batch(model):
-    assert_tokens(model.generate(SOURCE[:1, :0], 6), [Plain(model, SOURCE[0, :0]).beam(6, 1, 1)])
-    try:
-        assert len(model.generate(SOURCE[:0], 6)) == 0
-    except ValueError as error:
-        assert "Expected" in str(error)
+    assert_tokens(
+        model.generate(SOURCE[:1, :0], 6), [Reference(model, SOURCE[0, :0]).beam(6, 1, 1)]
+    )
+    with pytest.raises(ValueError, match="at least one source"):
+        model.generate(SOURCE[:0], 6)

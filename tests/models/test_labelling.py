@@ -62,6 +62,7 @@ def test_taggers_accuracy_does_not_depend_on_batching_or_padding(tagger):
     assert_close(tagger.evaluate(rb.batches(words, tags, batch_size=1), verbose=0)[1], expected)
 
 
+@pytest.mark.slow_after(4)
 @pytest.mark.parametrize("wrong", [6, -1])
 @pytest.mark.parametrize("method", ["predict_on_batch", "test_on_batch", "train_on_batch"])
 def test_token_out_of_range_is_refused(tagger, method, wrong):
@@ -87,6 +88,7 @@ def test_saved_classifier_keeps_its_settings(tmp_path):
     assert_close(loaded(hide(X)), model(hide(X)), 1e-12)
 
 
+@pytest.mark.slow
 def test_classifier_learns_the_first_token_through_padding():
     random = np.random.default_rng(0)
     words = [random.integers(1, 4, random.integers(1, 6)) for _ in range(320)]
