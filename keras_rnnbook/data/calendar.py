@@ -1,6 +1,10 @@
-"""The times that follow a table's last row, which label a forecast."""
+"""Continues the times of a table past its last row, to label a forecast.
 
-from typing import Any
+An argument named `fitted` is the spacing that a model or a feed has had so far. It takes precedence
+over what a few rows suggest.
+"""
+
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
@@ -19,48 +23,68 @@ from keras_rnnbook.data.times import (
     to_numbers,
 )
 
+if TYPE_CHECKING:
+    import pandas as pd
+
+_Frequency: TypeAlias = "pd.DateOffset | pd.Timedelta"
+
 _MONTH = 30.44 * DAY
+_MONTHLY_DAYS = 25  # A longer step is taken for whole months.
+_RECENT_DATES = 100  # which decide between frequencies
 
 
-def check_same_index(what: str, a: Index, b: Index) -> None:
-    """Times may be in any form or zone."""
-    if a is None or b is None or a.equals(b):
+def check_same_index(description: str, first: Index, second: Index) -> None:
+    """Refuse two indexes unless they are equal, or are the same times in another form or zone."""
+    if first is None or second is None or first.equals(second):
         return
-    first, second = parse_times(a), parse_times(b)
-    dated = first and second and first.unit == second.unit == "seconds"
-    if not (first and second and dated and _same_instants(first, second)):
+    if not _are_same_instants(parse_times(first), parse_times(second)):
         raise ValueError(
-            f"Expected {what} to have the same index. Received {a[0]} … {a[-1]} and "
-            f"{b[0]} … {b[-1]}. Align them, or {BY_POSITION}"
+            f"Expected {description} to have the same index. Received {first[0]} … {first[-1]} and "
+            f"{second[0]} … {second[-1]}. Align them, or {BY_POSITION}"
         )
 
 
 def parse_together(past: Times, future: Times) -> tuple[Times, Times]:
-    """Both, read together, since more labels tell better whether the day or the month is first."""
+    """Parse both again as one, since more labels show better whether the day is first."""
     if not (past.formats and future.formats and past.labels.dtype == future.labels.dtype):
         return past, future
-    both = parse_times(past.labels.append(future.labels), past.formats)
+    together = parse_times(past.labels.append(future.labels), past.formats)
+    if together is None:
+        return past, future
     count = len(past.labels)
-    return (both.take(slice(count)), both.take(slice(count, None))) if both else (past, future)
+    return together.take(slice(count)), together.take(slice(count, None))
 
 
 def follows(past: Times, future: Times, fitted: Spacing | None) -> bool:
-    """Whether one begins a step after the end of the other."""
+    """Return whether `future` begins one time step after the end of `past`."""
     past, future = parse_together(past, future)
     if (past.unit == "seconds") != (future.unit == "seconds"):
         return False
-    last, first = to_numbers(past.values.dropna()[-1:]), to_numbers(future.values[:1])
-    if (coming := continued(past, 2, fitted)) is None:
+    last = to_numbers(past.values.dropna()[-1:])
+    first = to_numbers(future.values[:1])
+    next_two = _next_times(past, 2, fitted)
+    if next_two is None:
         return bool(first > last)
-    return bool(abs(np.r_[last, to_numbers(coming)] - first).argmin() == 1)
+    # It must be nearer to the next time than to the last one, or to the one after the next.
+    candidates = np.r_[last, to_numbers(next_two)]
+    return bool(abs(candidates - first).argmin() == 1)
 
 
 def forecast_labels(past: Table, future: Table, fitted: Spacing | None) -> tuple[Index, Index]:
-    """Its index and its times: those of its inputs, or the past's continued, or row numbers."""
-    rows, count = len(past.values), len(future.values)
+    """Return a forecast's index and its times, either of which may be None.
+
+    They are those of the future inputs, or else those of the past continued, or else row numbers.
+
+    Args:
+        past: The measured outputs.
+        future: The inputs at the time steps that are forecast.
+        fitted: The spacing that the model was fitted on.
+    """
+    count = len(future.values)
     past_index = None if past.index is None else parse_times(past.index)
     times = _times_of_inputs(past, future, fitted)
-    if future.index is not None and not future.index.equals(make_index(range(count))):
+    has_default_index = future.index is None or future.index.equals(make_index(range(count)))
+    if not has_default_index:
         if past_index:
             _check_follows(past_index, parse_times(future.index), future.index[0], fitted)
         return future.index, times
@@ -69,14 +93,37 @@ def forecast_labels(past: Table, future: Table, fitted: Spacing | None) -> tuple
 
     if times is None and past.times:
         times = next_labels(past.times, count, fitted)
-    # Beside a column of times, the index goes on by itself.
-    separate = past.form.time_column is not None
-    index = next_labels(past_index, count, None) if separate and past_index else times
-    return make_index(range(rows, rows + count)) if index is None else index, times
+    index = times
+    if past.form.time_column is not None and past_index:
+        index = next_labels(past_index, count, None)  # It goes on apart from the column of times.
+    if index is None:
+        index = make_index(range(len(past.values), len(past.values) + count))
+    return index, times
+
+
+def next_labels(past: Times, count: int, fitted: Spacing | None) -> Index:
+    """Return the next labels in the form of the past ones, or None if those keep to no rule."""
+    import pandas as pd
+
+    past.check_unambiguous()
+    times = _next_times(past, count, fitted)
+    if times is None:
+        return None
+    if isinstance(past.labels, pd.PeriodIndex):
+        return times.to_period(past.labels.freq)
+    if past.labels.inferred_type == "date":
+        return make_index(times.date, times.name)
+    return restore_numeric_format(times, past.formats)
+
+
+def _are_same_instants(first: Times | None, second: Times | None) -> bool:
+    if not (first and second and first.unit == second.unit == "seconds"):
+        return False
+    return np.array_equal(to_numbers(first.values), to_numbers(second.values), equal_nan=True)
 
 
 def _times_of_inputs(past: Table, future: Table, fitted: Spacing | None) -> Index:
-    """None unless they have dates, or a column of times."""
+    """Return the future inputs' labels if they are dates or a column of times, or else None."""
     if not future.times or (future.form.time_column is None and future.times.unit != "seconds"):
         return None
     if past.times and not past.times.row_numbers:
@@ -84,82 +131,101 @@ def _times_of_inputs(past: Table, future: Table, fitted: Spacing | None) -> Inde
     return future.times.labels
 
 
-def next_labels(past: Times, count: int, fitted: Spacing | None) -> Index:
-    """The next labels in the form of the past ones, or None if those keep to no rule."""
-    import pandas as pd
-
-    past.check_unambiguous()
-    if (coming := continued(past, count, fitted)) is None:
-        return None
-    if isinstance(past.labels, pd.PeriodIndex):
-        return coming.to_period(past.labels.freq)
-    if past.labels.inferred_type == "date":
-        return make_index(coming.date, coming.name)
-    return restore_numeric_format(coming, past.formats)
-
-
-def continued(past: Times, count: int, fitted: Spacing | None) -> Index:
-    """The next times of rows that are regular but for some missing ones, or else None."""
-    import pandas as pd
-
-    own, ahead = past.values.dropna(), np.arange(1, count + 1)
-    usual = fitted if fitted and fitted.unit == past.unit != "rows" else steps.spacing_of(past)
-    if isinstance(own, pd.RangeIndex) and (past.row_numbers or not usual):
-        return make_index(own[-1] + own.step * ahead, own.name)
-    if not usual or (past.row_numbers and not np.mean(time_gaps(own) == usual.step) > 0.5):
-        return None
-    if own.dtype.kind == "m":
-        return make_index(own[-1] + pd.to_timedelta(usual.step * ahead, unit="s"), own.name)
-    if own.dtype.kind != "M":
-        whole = own.dtype.kind in "iu" and float(usual.step).is_integer()
-        return make_index(
-            own[-1].item() + (int(usual.step) if whole else usual.step) * ahead, own.name
-        )
-    if (rule := _rule(own, usual)) is None:
-        return None
-    return pd.date_range(own[-1], periods=count + 1, freq=rule, name=own.name)[1:]
-
-
-def _check_follows(past: Times, future: Times | None, first: Any, fitted: Spacing | None) -> None:
+def _check_follows(
+    past: Times, future: Times | None, first_label: object, fitted: Spacing | None
+) -> None:
     if not (future and follows(past, future, fitted)):
         raise ValueError(
             f"Expected `u_future` to begin one row after the end of `y`, which is "
-            f"{past.labels[-1]}. Received an index from {first}. Align them, or {BY_POSITION}"
+            f"{past.labels[-1]}. Received an index from {first_label}. Align them, or {BY_POSITION}"
         )
 
 
-def _rule(dates: Index, usual: Spacing) -> Any:
-    """The pandas offset that best gives the latest dates. None if they keep to none."""
+def _next_times(past: Times, count: int, fitted: Spacing | None) -> Index:
+    """Return the next times of rows that are regular but for some missing ones, or else None."""
     import pandas as pd
 
-    offsets, days, months = pd.offsets, usual.step / DAY, round(usual.step / _MONTH)
-    plain = pd.DateOffset(days=int(days)) if days.is_integer() else pd.Timedelta(seconds=usual.step)
-    if steps.is_daily(dates, usual.step):
-        had = np.any(steps.weekend_days(dates), axis=0)
-        had[0] |= not steps.days_off(dates, [False, True, True]).any()  # Most work on Fridays.
-        if had.all() or (usual.gapless and dates.freqstr != "B"):
-            return plain
-        return offsets.CustomBusinessDay(weekmask=np.r_[np.ones(4, bool), had].tolist())
+    values = past.values.dropna()
+    leads = np.arange(1, count + 1)
+    fitted_applies = fitted and fitted.unit == past.unit and past.unit != "rows"
+    spacing = fitted if fitted_applies else steps.spacing_of(past)
+    if isinstance(values, pd.RangeIndex) and (past.row_numbers or not spacing):
+        return make_index(values[-1] + values.step * leads, values.name)
+    if not spacing:
+        return None
+    if past.row_numbers and not np.mean(time_gaps(values) == spacing.step) > 0.5:
+        return None
+
+    if values.dtype.kind == "m":
+        return make_index(values[-1] + pd.to_timedelta(spacing.step * leads, unit="s"), values.name)
+    if values.dtype.kind != "M":
+        stays_integer = values.dtype.kind in "iu" and float(spacing.step).is_integer()
+        step = int(spacing.step) if stays_integer else spacing.step
+        return make_index(values[-1].item() + step * leads, values.name)
+    frequency = _infer_frequency(values, spacing)
+    if frequency is None:
+        return None
+    return pd.date_range(values[-1], periods=count + 1, freq=frequency, name=values.name)[1:]
+
+
+def _infer_frequency(dates: Index, spacing: Spacing) -> "_Frequency | None":
+    """Return the pandas frequency that best gives the latest dates, or None if none does."""
+    import pandas as pd
+
+    days = spacing.step / DAY
+    # Unlike a fixed duration, whole days keep the clock time when the clocks change.
+    even = (
+        pd.DateOffset(days=int(days)) if days.is_integer() else pd.Timedelta(seconds=spacing.step)
+    )
+    if steps.is_daily(dates, spacing.step):
+        return _working_days(dates, spacing) or even
     if days < 1:
-        return plain
-    rules = [plain, offsets.SemiMonthBegin(), offsets.SemiMonthEnd()]
-    rules += map(offsets.BusinessDay, range(2, 5))
-    if days > 25:
-        ends = offsets.MonthEnd, offsets.BMonthEnd, offsets.BMonthBegin
-        rules = [pd.DateOffset(months=months), *(end(months) for end in ends), plain]
+        return even
+
+    offsets = pd.offsets
+    if days > _MONTHLY_DAYS:
+        months = round(spacing.step / _MONTH)
         if dates.is_month_end.all():
             return offsets.MonthEnd(months)
-    recent = dates[-100:].tz_localize(None).normalize()
+        candidates = [
+            pd.DateOffset(months=months),
+            offsets.MonthEnd(months),
+            offsets.BMonthEnd(months),
+            offsets.BMonthBegin(months),
+            even,
+        ]
+    else:
+        candidates = [even, offsets.SemiMonthBegin(), offsets.SemiMonthEnd()]
+        candidates += map(offsets.BusinessDay, range(2, 5))
 
-    def fit(rule: Any) -> float:
-        grid = pd.date_range(end=recent[-1], periods=len(recent), freq=rule)
-        own, given = (set(x[x >= max(grid[0], recent[0])]) for x in (recent, grid))
-        return len(own & given) / len(own | given)
-
-    best = max(rules, key=fit)
-    # Clock times that jitter have no exact rule.
-    return best if fit(best) > 0.5 else plain if len(set(dates[-100:].time)) > 1 else None
+    recent = dates[-_RECENT_DATES:]
+    best = max(candidates, key=lambda frequency: _agreement(recent, frequency))
+    if _agreement(recent, best) > 0.5:
+        return best
+    has_jitter = len(set(recent.time)) > 1  # Such times keep to no exact frequency.
+    return even if has_jitter else None
 
 
-def _same_instants(a: Times, b: Times) -> bool:
-    return np.array_equal(to_numbers(a.values), to_numbers(b.values), equal_nan=True)
+def _working_days(dates: Index, spacing: Spacing) -> "_Frequency | None":
+    """Return the frequency of daily dates that pause at weekends, or None if they do not."""
+    import pandas as pd
+
+    weekend_worked = np.any(steps.weekend_days(dates), axis=0)
+    skips_a_friday = steps.days_off(dates, [False, True, True]).any()
+    weekend_worked[0] |= not skips_a_friday  # Most work on Fridays.
+    if weekend_worked.all() or (spacing.gapless and dates.freqstr != "B"):
+        return None
+    monday_to_thursday = [True] * 4
+    return pd.offsets.CustomBusinessDay(weekmask=monday_to_thursday + weekend_worked.tolist())
+
+
+def _agreement(dates: Index, frequency: _Frequency) -> float:
+    """Return the share of days that the dates and the frequency have in common, where both run."""
+    import pandas as pd
+
+    days = dates.tz_localize(None).normalize()
+    grid = pd.date_range(end=days[-1], periods=len(days), freq=frequency)
+    start = max(grid[0], days[0])
+    actual = set(days[days >= start])
+    expected = set(grid[grid >= start])
+    return len(actual & expected) / len(actual | expected)

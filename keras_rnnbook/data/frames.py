@@ -1,4 +1,4 @@
-"""Data frames and series of any library, through Narwhals."""
+"""Reads arrays, and the data frames and series of any library, through Narwhals."""
 
 from collections.abc import Sequence
 from decimal import Decimal
@@ -9,7 +9,7 @@ import narwhals as nw
 import numpy as np
 from numpy.typing import ArrayLike
 
-from keras_rnnbook.data import time_columns
+from keras_rnnbook.data.time_columns import find_time_columns
 from keras_rnnbook.data.times import Index, Times, parse_times
 
 
@@ -23,92 +23,122 @@ TableLike: TypeAlias = ArrayLike | NativeTable
 
 
 class TableForm(NamedTuple):
-    """How a table was given, so that results can be given alike."""
+    """How a table was given, so that results can be returned alike.
 
-    rank: int  # 1 for a vector or a series
-    library: str | None = None  # None for an array
+    Attributes:
+        rank: 1 for a vector or a series, and 2 for a matrix or a frame.
+        library: The name that Narwhals has for it, or None for an array.
+        columns: The names of the channels.
+        time_column: The name of the column that held the times, if one did.
+    """
+
+    rank: int
+    library: str | None = None
     columns: Sequence[Any] = ()
     time_column: Any = None
 
-    def make_table(self, values: np.ndarray, index: Index, times: Index = None) -> Any:
-        """`(time, channels)` in this form. A library without an index gets a column of `times`."""
+    def make_table(
+        self, values: np.ndarray, index: Index, times: Index = None
+    ) -> np.ndarray | NativeTable:
+        """Return `(time, channels)` in this form.
+
+        Args:
+            values: The table's numbers.
+            index: Its index, if the library has such a thing, or None for the default one.
+            times: Otherwise, these fill the time column, if the form has one.
+        """
         if self.library is None:
             return values[:, 0] if self.rank == 1 else values
         backend: Any = nw.Implementation(self.library)
-        indexed = backend.is_pandas_like()
+        has_index = backend.is_pandas_like()
         if self.rank == 1:
-            result = nw.new_series(self.columns[0], values[:, 0], backend=backend).to_native()
+            table = nw.new_series(self.columns[0], values[:, 0], backend=backend).to_native()
         else:
             columns = dict(zip(self.columns, values.T, strict=True))
-            if not indexed and self.time_column is not None and times is not None:
+            if not has_index and self.time_column is not None and times is not None:
                 columns = {self.time_column: times.tolist()} | columns
-            result = nw.from_dict(columns, backend=backend).to_native()
-        if indexed and index is not None:
-            result.index = index
-        return result
+            table = nw.from_dict(columns, backend=backend).to_native()
+        if has_index and index is not None:
+            table.index = index
+        return table
 
 
 class Table(NamedTuple):
-    values: np.ndarray  # (rows, channels), float64
+    """A table as it was read.
+
+    Attributes:
+        values: `(rows, channels)` in float64, with NaN for a missing value.
+        form: How it was given.
+        index: Its index, if its library has such a thing.
+        times: Those of its rows, from the index or from some columns, if it has any.
+    """
+
+    values: np.ndarray
     form: TableForm
     index: Index = None
-    times: Times | None = None  # from a column of times, or else from the index
+    times: Times | None = None
 
     @property
     def names(self) -> list[str] | None:
-        named = self.form.library is not None and self.form.rank == 2
-        return list(map(str, self.form.columns)) if named else None
+        """Those of a frame's channels, as text. Other tables have none."""
+        is_frame = self.form.library is not None and self.form.rank == 2
+        return list(map(str, self.form.columns)) if is_frame else None
 
 
 def to_narwhals(
-    x: Any, what: str, names: Sequence[str] | None = None
+    x: Any, description: str, names: Sequence[str] | None = None
 ) -> nw.DataFrame[Any] | nw.Series[Any] | None:
-    """None for anything else. A frame must have each of the `names` once, or else each column."""
+    """Return a frame or a series wrapped by Narwhals, or None for anything else.
+
+    Args:
+        x: What the user gave.
+        description: Names it in a message.
+        names: The columns that a frame must have exactly once. By default that is all of them.
+    """
     try:
-        found = nw.from_native(x, allow_series=True, pass_through=True)
+        wrapped = nw.from_native(x, allow_series=True, pass_through=True)
     except nw.exceptions.DuplicateError:
         present = list(map(str, x.columns))
         if not names or any(present.count(name) != 1 for name in names):
-            raise _not_once(what, names or sorted(set(present)), present) from None
-        return to_narwhals(x[[column for column in x.columns if str(column) in names]], what)
-    if isinstance(found, nw.LazyFrame):
-        return found.collect()
-    return found if isinstance(found, nw.DataFrame | nw.Series) else None
+            raise _columns_error(description, names or sorted(set(present)), present) from None
+        wanted = [column for column in x.columns if str(column) in names]
+        return to_narwhals(x[wanted], description)
+    if isinstance(wrapped, nw.LazyFrame):
+        return wrapped.collect()
+    return wrapped if isinstance(wrapped, nw.DataFrame | nw.Series) else None
 
 
-def select_columns(frame: nw.DataFrame[Any], what: str, names: Sequence[str]) -> nw.DataFrame[Any]:
+def select_columns(
+    frame: nw.DataFrame[Any], description: str, names: Sequence[str]
+) -> nw.DataFrame[Any]:
+    """Return the columns of these names, in this order. The frame must have each exactly once."""
     present = list(map(str, frame.columns))
     if any(present.count(name) != 1 for name in names):
-        raise _not_once(what, names, present)
+        raise _columns_error(description, names, present)
     return frame[:, [present.index(name) for name in names]]
 
 
 def read_table(name: str, given: Any, names: Sequence[str] | None, inputs: bool = False) -> Table:
-    """An array or a table, cut to the columns of these `names`.
+    """Read an array, a series or a frame.
 
-    Among `inputs`, columns of years or months also stay inputs, as for a trend or a season.
+    Args:
+        name: That of the argument, for messages.
+        given: What the user gave.
+        names: The columns to take from a frame. By default those are all but the times.
+        inputs: Whether it holds inputs. Columns of years or months then also stay channels, as
+            for a trend or a season.
     """
-    what = f"`{name}`"
-    found = to_narwhals(given, what, names)
-    index = None if found is None else nw.maybe_get_index(found)
+    description = f"`{name}`"
+    wrapped = to_narwhals(given, description, names)
+    index = None if wrapped is None else nw.maybe_get_index(wrapped)
     times = None if index is None else parse_times(index)
-    if isinstance(found, nw.DataFrame):
-        present, time_column = found.columns, None
-        undated = times is None or times.unit != "seconds"
-        if undated and (own := time_columns.find(found, names)):
-            times, time_column = own.times, own.times.labels.name
-            present = [
-                key for key in present if key not in own.columns or (inputs and own.calendar)
-            ]
-        found = select_columns(found, what, names or list(map(str, present)))
-        parts = [_numbers(f"column '{x.name}' of {what}", x) for x in found.iter_columns()]
-        values = np.column_stack(parts) if parts else np.zeros((0, 0))
-        form = TableForm(2, found.implementation.value, found.columns, time_column)
-    elif found is not None:
-        values = _numbers(what, found)
-        form = TableForm(1, found.implementation.value, [found.name])
+    if isinstance(wrapped, nw.DataFrame):
+        values, form, times = _read_frame(wrapped, description, names, inputs, times)
+    elif wrapped is not None:
+        values = _to_floats(wrapped, description)
+        form = TableForm(1, wrapped.implementation.value, [wrapped.name])
     else:
-        values = _numbers(what, given)
+        values = _to_floats(given, description)
         form = TableForm(values.ndim)
     if values.ndim not in (1, 2) or not values.size:
         raise ValueError(
@@ -118,26 +148,54 @@ def read_table(name: str, given: Any, names: Sequence[str] | None, inputs: bool 
     return Table(values.reshape(len(values), -1), form, index, times)
 
 
-def _not_once(what: str, names: Sequence[str], present: list[str]) -> ValueError:
+def _read_frame(
+    frame: nw.DataFrame[Any],
+    description: str,
+    names: Sequence[str] | None,
+    inputs: bool,
+    index_times: Times | None,
+) -> tuple[np.ndarray, TableForm, Times | None]:
+    """Return a frame's values, form and times. Dates in the index take precedence over columns."""
+    index_has_dates = index_times is not None and index_times.unit == "seconds"
+    time_columns = None if index_has_dates else find_time_columns(frame, names)
+    times = index_times
+    time_column = None
+    channels = frame.columns
+    if time_columns:
+        times = time_columns.times
+        time_column = times.labels.name
+        if not (inputs and time_columns.may_be_inputs):
+            channels = [name for name in channels if name not in time_columns.names]
+
+    frame = select_columns(frame, description, names or list(map(str, channels)))
+    columns = [_to_floats(x, f"column '{x.name}' of {description}") for x in frame.iter_columns()]
+    values = np.column_stack(columns) if columns else np.zeros((0, 0))
+    return values, TableForm(2, frame.implementation.value, frame.columns, time_column), times
+
+
+def _columns_error(description: str, names: Sequence[str], present: list[str]) -> ValueError:
     return ValueError(
-        f"Expected {what} to have each of the columns {list(names)} once. Received: {present}. "
-        "Pass `.to_numpy()` to match columns by position."
+        f"Expected {description} to have each of the columns {list(names)} once. "
+        f"Received: {present}. Pass `.to_numpy()` to match columns by position."
     )
 
 
-def _numbers(what: str, given: Any) -> np.ndarray:
+def _to_floats(given: Any, description: str) -> np.ndarray:
+    """Return a series or anything like an array in float64, with NaN for a missing value."""
     if isinstance(given, nw.Series):
-        numeric = given.dtype.is_numeric() or given.dtype == nw.Boolean
-        given = (given.cast(nw.Float64) if numeric else given).to_numpy()
+        if given.dtype.is_numeric() or given.dtype == nw.Boolean:
+            given = given.cast(nw.Float64)
+        given = given.to_numpy()
     try:
         array = np.asanyarray(given)
     except ValueError:
-        raise ValueError(f"Expected the rows of {what} to be of one length.") from None
+        raise ValueError(f"Expected the rows of {description} to be of one length.") from None
     if array.dtype.kind not in "biuf":
         for item in array.flat:
-            if array.dtype != object or not (item is None or isinstance(item, Real | Decimal)):
+            is_number_or_missing = item is None or isinstance(item, Real | Decimal)
+            if array.dtype != object or not is_number_or_missing:
                 raise ValueError(
-                    f"Expected {what} to hold real numbers. Received {item!r}. "
+                    f"Expected {description} to hold real numbers. Received {item!r}. "
                     "Drop or encode text and dates, or make them NaN by `pd.to_numeric`. If it is "
                     "the row's time, parse it by `pd.to_datetime`. Pass one row as `.iloc[[i]]`."
                 )

@@ -1,5 +1,6 @@
-"""The one check of time: at which time step each row of a table stands."""
+"""Places the rows of a table on evenly spaced time steps, and checks their times."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,192 +9,265 @@ from numpy.lib.stride_tricks import sliding_window_view
 from keras_rnnbook import _checks
 from keras_rnnbook.data.times import BY_POSITION, DAY, Index, Times, time_gaps
 
-LEFT_OUT = -1  # the step of a row that stands at none
-_JITTER = 0.2  # of a step
-_PHASE_MEMORY = 0.8  # how much of a row's lateness the next one is expected to make up
-_OTHER_RATE = 6  # gaps in a row that are too short, or too long for one step and too short for two
+LEFT_OUT = -1  # in the place of a time step, for a row that has none
+
+_JITTER = 0.2  # the share of a step by which a gap may be off
+_LATENESS_MEMORY = 0.8  # how much of a row's lateness the next one is expected to make up
+_OTHER_RATE_GAPS = 6  # So many successive gaps of a wrong length show another sampling rate.
+_MAX_FILLED_GAP = 1024  # time steps. A model of a plant has forgotten by then.
+_MONTHLY_STEP = 12 * DAY  # Longer steps follow the months, which differ in length.
+
+# A step that is estimated from times that jitter is rounded to one of these seconds, if it is near.
 _ROUND_STEPS = np.outer([1e-3, 1, 60], [1, 2, 3, 5, 10, 15, 20, 30, 50, 60, 100, 120]).ravel()
-_LONGEST_GAP = 1024  # steps. A model of a plant has forgotten by then, so no more are filled in.
+_RATE_TOLERANCE = 0.03
+_SINGLE_STEP_TOLERANCE = 0.6  # the share of a step within which a gap counts in that estimate
+# A few rows say little about their rate, as all their gaps may span a weekend or jitter.
+_FEW_GAPS = 20
+_WIDE_RATE_TOLERANCE = 0.12
+
+_WEEKEND = {"Fri": 4, "Sat": 5, "Sun": 6}  # Any of these may be a day off.
 
 
 class Spacing(NamedTuple):
-    step: float  # the usual distance between rows
-    unit: str  # "seconds"; "rows" for plain row numbers; or else "labels"
-    gapless: bool = False  # whether the rows go on without a pause, such as a weekend
+    """How far apart the rows of a table are.
+
+    Attributes:
+        step: The usual gap between rows.
+        unit: That of the step, as `Times.unit` gives it.
+        gapless: Whether the rows go on without a pause, such as a weekend.
+    """
+
+    step: float
+    unit: str
+    gapless: bool = False
 
 
-def usual_step(found: np.ndarray) -> float:
-    """From the gaps between rows, most of which may span missing rows."""
-    short = np.sort(found)[len(found) // 4]
-    single = found[(found > 0.7 * short) & (found < 1.5 * short)]
-    if np.mean(single == np.median(single)) < 0.5 and short < 12 * DAY:  # The times jitter.
-        step = found[abs(found / np.median(single) - 1) < 0.6].mean()
+class GapLocator(NamedTuple):
+    """Names, in a message, the row at which a gap ends.
+
+    Attributes:
+        times: Those of the table's rows.
+        rows: The row at the end of each gap. It is negative if that came in an earlier call.
+    """
+
+    times: Times
+    rows: np.ndarray
+
+    def describe(self, gap: int) -> str:
+        """Name the row at the end of the gap of this index."""
+        row = int(self.rows[gap])
+        return self.times.describe(row) if row >= 0 else f"{-row} row(s) before this call"
+
+
+def usual_step(gaps: np.ndarray) -> float:
+    """Return the length of a time step from the gaps between rows, most of which may be longer."""
+    short_gap = np.sort(gaps)[len(gaps) // 4]
+    single_steps = gaps[(gaps > 0.7 * short_gap) & (gaps < 1.5 * short_gap)]
+    if short_gap > _MONTHLY_STEP:
+        return float(single_steps.mean())
+    median = np.median(single_steps)
+    has_jitter = np.mean(single_steps == median) < 0.5
+    if has_jitter and short_gap < _MONTHLY_STEP:
+        step = gaps[abs(gaps / median - 1) < _SINGLE_STEP_TOLERANCE].mean()
         nearest = _ROUND_STEPS[abs(_ROUND_STEPS - step).argmin()]
-        return float(nearest if abs(nearest / step - 1) < 0.03 else step)
-    if short > 12 * DAY:  # Months differ in length.
-        return float(single.mean())
-    return float(np.sort(single)[(len(single) - 1) // 2])
+        return float(nearest if abs(nearest / step - 1) < _RATE_TOLERANCE else step)
+    return float(np.sort(single_steps)[(len(single_steps) - 1) // 2])
 
 
 def spacing_of(times: Times | None) -> Spacing | None:
-    found = np.zeros(0) if times is None else time_gaps(times.values)
-    if times is None or not (found > 0).any():
+    """Return the spacing of these times, or None unless some of them rise."""
+    if times is None:
         return None
-    step = usual_step(found[found > 0])
-    weekends = is_daily(times.values, step) and weekend_days(times.values).any(axis=0).all()
-    return Spacing(step, times.unit, bool(weekends or (found < 1.5 * step).all()))
+    gaps = time_gaps(times.values)
+    if not (gaps > 0).any():
+        return None
+    step = usual_step(gaps[gaps > 0])
+    has_whole_weekend = is_daily(times.values, step) and weekend_days(times.values).any(0).all()
+    return Spacing(step, times.unit, gapless=bool(has_whole_weekend or (gaps < 1.5 * step).all()))
 
 
-def is_daily(values: Index, step: Any) -> Any:
+def is_daily(values: Index, step: float | np.ndarray) -> Any:
+    """Return whether these are dates with a step of a day, as one flag for each given step."""
     return (values.dtype.kind == "M") & (abs(step / DAY - 1) < _JITTER)
 
 
 def weekend_days(dates: Index) -> np.ndarray:
-    """`(time, 3)`: whether each date is a Friday, a Saturday or a Sunday. Any may be a day off."""
-    return np.asarray(dates.day_of_week)[:, None] == [4, 5, 6]
+    """Return `(time, 3)`: whether each date is a Friday, a Saturday or a Sunday."""
+    return np.asarray(dates.day_of_week)[:, None] == list(_WEEKEND.values())
 
 
-def days_off(dates: Index, worked: Any) -> np.ndarray:
-    """How many lie between each date and the next. `worked` flags the weekend days that count."""
+def days_off(dates: Index, weekend_worked: Sequence[bool] | np.ndarray | np.bool_) -> np.ndarray:
+    """Return how many days off lie between each date and the next.
+
+    Args:
+        dates: Rising dates.
+        weekend_worked: Whether Friday, Saturday and Sunday are working days, `(3,)` or `(gaps, 3)`.
+    """
     days = dates.tz_localize(None).to_numpy().astype("datetime64[D]")
-    counts = [np.busday_count(days[:-1] + 1, days[1:], day) for day in ("Fri", "Sat", "Sun")]
-    return (np.stack(counts, axis=1).clip(0) * ~np.asarray(worked)).sum(axis=1)
+    counts = [np.busday_count(days[:-1] + 1, days[1:], weekday) for weekday in _WEEKEND]
+    return (np.stack(counts, axis=1).clip(0) * ~np.asarray(weekend_worked)).sum(axis=1)
 
 
 def rows_with_times(name: str, times: Times, values: np.ndarray) -> np.ndarray:
-    """Blank lines are passed over, and other rows without a time are refused."""
-    untimed = np.asarray(times.values.isna())
-    if (filled := untimed & ~np.isnan(values).all(axis=1)).any():
-        row = int(filled.argmax())
+    """Return the indices of the rows that have a time. All others must be blank lines."""
+    lacks_time = np.asarray(times.values.isna())
+    is_refused = lacks_time & ~np.isnan(values).all(axis=1)
+    if is_refused.any():
+        row = int(is_refused.argmax())
         raise ValueError(
             f"Expected a time in each row of `{name}`. Received {times.labels[row]!r} in row "
             f"{row}. Drop such rows as totals and notes, or {BY_POSITION}"
         )
-    return np.flatnonzero(~untimed)
+    return np.flatnonzero(~lacks_time)
 
 
-def check_order(name: str, found: np.ndarray, places: "GapLocator", advice: str = "") -> None:
-    """`found` are the gaps, and `places` names the row at which each ends."""
-    if not (found <= 0).any():
+def check_order(name: str, gaps: np.ndarray, locator: GapLocator, advice: str = "") -> None:
+    """Refuse times that do not rise. The message gives the `advice` first."""
+    if not (gaps <= 0).any():
         return
-    first = int((found <= 0).argmax())
-    cause = "repeats the time of" if found[first] == 0 else "is earlier than"
-    remedy = "Drop the repeated rows" if found[first] == 0 else "Sort them, as `.sort_index()` does"
+    first = int((gaps <= 0).argmax())
+    if gaps[first] == 0:
+        cause = "repeats the time of"
+        remedy = "Drop the repeated rows"
+    else:
+        cause = "is earlier than"
+        remedy = "Sort them, as `.sort_index()` does"
     raise ValueError(
         f"Expected each row of `{name}` once, in order of time, with the oldest first. Received "
-        f"{places.describe(first)}, which {cause} the row before. {advice}{remedy}. If the clocks "
+        f"{locator.describe(first)}, which {cause} the row before. {advice}{remedy}. If the clocks "
         "went back, use UTC."
     )
 
 
-def check_rate(name: str, ratios: np.ndarray, places: "GapLocator") -> None:
-    """`ratios` are the gaps in steps. Rows at a half or a third of the rate are missing rows."""
-    if len(ratios) < _OTHER_RATE:
+def check_rate(name: str, gaps_in_steps: np.ndarray, locator: GapLocator) -> None:
+    """Refuse a change of the sampling rate. A half or a third of it passes as missing rows."""
+    if len(gaps_in_steps) < _OTHER_RATE_GAPS:
         return
-    windows = sliding_window_view(ratios, _OTHER_RATE)
-    faster = (windows < 1 - _JITTER).all(axis=1)
-    slower = (abs(windows - 1.5) < 0.5 - _JITTER).all(axis=1)
-    if (faster | slower).any():
-        first = int((faster | slower).argmax())
+    windows = sliding_window_view(gaps_in_steps, _OTHER_RATE_GAPS)
+    are_under_one = (windows < 1 - _JITTER).all(axis=1)
+    are_between_one_and_two = (abs(windows - 1.5) < 0.5 - _JITTER).all(axis=1)
+    has_other_rate = are_under_one | are_between_one_and_two
+    if has_other_rate.any():
+        first = int(has_other_rate.argmax())
         raise ValueError(
-            f"Expected one sampling rate in `{name}`. From {places.describe(first)} on, the rows "
+            f"Expected one sampling rate in `{name}`. From {locator.describe(first)} on, the rows "
             f"are {windows[first].mean():.2g} times as far apart as the others. Resample them, as "
             f"`.resample(...).mean()` does, or {BY_POSITION}"
         )
 
 
-def round_to_steps(ratios: np.ndarray, late: float = 0.0) -> tuple[np.ndarray, float]:
-    """The steps from each row to the next. A row that comes too early for a step gets zero.
+def round_to_steps(gaps_in_steps: np.ndarray, lateness: float = 0.0) -> tuple[np.ndarray, float]:
+    """Round the gaps between rows to whole time steps.
 
-    `late` is how far the row before was past its step. That of the last row is returned too.
+    Args:
+        gaps_in_steps: The gaps, in units of a time step.
+        lateness: How far the row before the first gap was past its time step, in those units.
+
+    Returns:
+        The time steps in each gap, which are zero if a row comes too early for one of its own, and
+        the lateness of the last row.
     """
-    counts = np.floor(ratios + 0.5).astype(int)
-    if late or (ratios != counts).any():
-        for row, ratio in enumerate(ratios.tolist()):
-            counts[row] = count = max(int(late + ratio + 0.5), 0)
-            late = (late + ratio - count) * (_PHASE_MEMORY if count else 1)
-    return counts, late
+    counts = np.floor(gaps_in_steps + 0.5).astype(int)
+    if lateness or (gaps_in_steps != counts).any():
+        for index, gap in enumerate(gaps_in_steps.tolist()):
+            count = max(int(lateness + gap + 0.5), 0)
+            counts[index] = count
+            lateness = lateness + gap - count
+            if count:
+                lateness *= _LATENESS_MEMORY
+    return counts, lateness
 
 
-def describe_irregular_rows(name: str, counts: np.ndarray, places: "GapLocator") -> list[str]:
-    """What to warn of."""
-    found = []
-    if (counts > 1).any():
-        found.append(
-            f"{np.sum(counts[counts > 1] - 1)} row(s) of `{name}` are missing, the first before "
-            f"{places.describe(int((counts > 1).argmax()))}. Each is taken as a step without "
-            "a reading"
+def describe_irregular_rows(name: str, step_counts: np.ndarray, locator: GapLocator) -> list[str]:
+    """Return the warnings for missing rows and for rows left out, from the steps in each gap."""
+    messages = []
+    has_missing = step_counts > 1
+    if has_missing.any():
+        first = locator.describe(int(has_missing.argmax()))
+        messages.append(
+            f"{np.sum(step_counts[has_missing] - 1)} row(s) of `{name}` are missing, the first "
+            f"before {first}. Each is taken as a step without a reading"
         )
-    if (counts == 0).any():
-        found.append(
-            f"Left out {np.sum(counts == 0)} row(s) of `{name}` that came less than half a step "
-            f"after the row before, first {places.describe(int((counts == 0).argmax()))}"
+    is_early = step_counts == 0
+    if is_early.any():
+        first = locator.describe(int(is_early.argmax()))
+        messages.append(
+            f"Left out {is_early.sum()} row(s) of `{name}` that came less than half a step after "
+            f"the row before, first {first}"
         )
-    return found
-
-
-class GapLocator(NamedTuple):
-    """Names the row at which a gap ends."""
-
-    times: Times
-    rows: np.ndarray  # for each gap; negative if it ended in an earlier call
-
-    def describe(self, gap: int) -> str:
-        row = int(self.rows[gap])
-        return self.times.describe(row) if row >= 0 else f"{-row} row(s) before this call"
+    return messages
 
 
 def record_steps(
     name: str, times: Times | None, values: np.ndarray, fitted: Spacing | None
 ) -> np.ndarray:
-    """The step of each row of a whole record. `fitted` is the spacing that a model is for."""
+    """Return the time step of each row of a whole record, or `LEFT_OUT`, and warn of odd rows.
+
+    Args:
+        name: That of the argument, for messages.
+        times: Those of the rows. Without any, each row is one time step.
+        values: The rows, `(rows, channels)`, by which blank lines are recognised.
+        fitted: The spacing of the records that a model was fitted on, which this must have too.
+    """
     if times is None:
         return np.arange(len(values))
     rows = rows_with_times(name, times, values)
-    dated, places = times.values[rows], GapLocator(times, rows[1:])
-    found, counts = time_gaps(dated), np.ones(len(rows) - 1, int)
-    if len(found) and not (times.row_numbers and not _is_regular(found)):
-        check_order(name, found, places)
-        step = _step_for(name, times, usual_step(found), found, fitted)
-        ratios = found / step
-        if not (fitted and fitted.gapless):
-            if is_daily(dated, step):
-                ratios -= days_off(dated, weekend_days(dated).any(axis=0))
-            if dated.dtype.kind == "M" and type(dated)(dated, freq="infer").freq:
-                ratios = np.ones(len(found))
-        check_rate(name, ratios, places)
-        counts, _ = round_to_steps(ratios)
-        for note in describe_irregular_rows(name, counts, places):
-            _checks.warn(f"{note}.")
-    steps = np.full(len(values), LEFT_OUT)
-    steps[rows] = np.cumsum(np.r_[0, counts.clip(max=_LONGEST_GAP)])
-    steps[rows[1:][counts == 0]] = LEFT_OUT
-    return steps
+    step_counts = _count_steps(name, times, rows, fitted)
+    row_steps = np.full(len(values), LEFT_OUT)
+    row_steps[rows] = np.cumsum(np.r_[0, step_counts.clip(max=_MAX_FILLED_GAP)])
+    row_steps[rows[1:][step_counts == 0]] = LEFT_OUT
+    return row_steps
 
 
-def place_rows(values: np.ndarray, steps: np.ndarray) -> np.ndarray:
-    """A row for each step, with NaN where a row is missing."""
-    result = np.full((steps.max(initial=LEFT_OUT) + 1, values.shape[1]), np.nan)
-    result[steps[steps != LEFT_OUT]] = values[steps != LEFT_OUT]
-    return result
+def place_rows(values: np.ndarray, row_steps: np.ndarray) -> np.ndarray:
+    """Return `(time, channels)`: each row at its time step, and NaN where there is none."""
+    is_placed = row_steps != LEFT_OUT
+    placed = np.full((row_steps.max(initial=LEFT_OUT) + 1, values.shape[1]), np.nan)
+    placed[row_steps[is_placed]] = values[is_placed]
+    return placed
 
 
-def _is_regular(found: np.ndarray) -> bool:
-    """Sorting or joining tables leaves row numbers that say nothing about time."""
-    return bool((found > 0).all() and np.mean(found == found.min()) > 0.5)
+def _count_steps(name: str, times: Times, rows: np.ndarray, fitted: Spacing | None) -> np.ndarray:
+    """Return the time steps from each of these rows of a record to the next."""
+    values = times.values[rows]
+    gaps = time_gaps(values)
+    if not len(gaps) or (times.row_numbers and not _is_regular(gaps)):
+        return np.ones(len(rows) - 1, int)
+    locator = GapLocator(times, rows[1:])
+    check_order(name, gaps, locator)
+
+    step = _choose_step(name, times, gaps, fitted)
+    gaps_in_steps = gaps / step
+    if not (fitted and fitted.gapless):
+        if is_daily(values, step):
+            gaps_in_steps -= days_off(values, weekend_days(values).any(axis=0))
+        # Dates that keep to a rule of pandas, such as business hours, lack no row.
+        if values.dtype.kind == "M" and type(values)(values, freq="infer").freq:
+            gaps_in_steps = np.ones(len(gaps))
+    check_rate(name, gaps_in_steps, locator)
+
+    step_counts, _ = round_to_steps(gaps_in_steps)
+    for message in describe_irregular_rows(name, step_counts, locator):
+        _checks.warn(f"{message}.")
+    return step_counts
 
 
-def _step_for(
-    name: str, times: Times, own: float, found: np.ndarray, fitted: Spacing | None
-) -> float:
+def _is_regular(gaps: np.ndarray) -> bool:
+    """Return whether row numbers rise evenly, unlike those that sorting or joining leaves."""
+    return bool((gaps > 0).all() and np.mean(gaps == gaps.min()) > 0.5)
+
+
+def _choose_step(name: str, times: Times, gaps: np.ndarray, fitted: Spacing | None) -> float:
+    """Return the model's time step if the record must have that, and otherwise the record's."""
+    step = usual_step(gaps)
     if not fitted or times.row_numbers or fitted.unit != times.unit:
-        return own
-    # A few rows say little about their rate, as all their gaps may span a weekend or jitter.
-    slack = 0.12 if own > 12 * DAY or len(found) < 20 else 0.03
-    if abs(own / fitted.step - 1) > slack and len(found) > 2:
+        return step
+    is_uncertain = step > _MONTHLY_STEP or len(gaps) < _FEW_GAPS
+    tolerance = _WIDE_RATE_TOLERANCE if is_uncertain else _RATE_TOLERANCE
+    if abs(step / fitted.step - 1) > tolerance and len(gaps) > 2:
         raise ValueError(
             f"Expected `{name}` at the model's sampling rate, a row every {fitted.step:g} "
-            f"{fitted.unit}. Received one every {own:g}, from {times.describe(0)} on. The model's "
+            f"{fitted.unit}. Received one every {step:g}, from {times.describe(0)} on. The model's "
             "lags count rows, so resample the record to that rate."
         )
     return fitted.step

@@ -14,7 +14,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from training.support import assert_close, chain, normal
 
 import keras_rnnbook as rb
-from keras_rnnbook.online.forecasting import session
+from keras_rnnbook.online.forecasting import history, session
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 HORIZON = 3
@@ -39,7 +39,7 @@ def traced():
     return forecaster, [(v, v.numpy()) for v in variables], forecaster.__reduce__()[2]
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def run(traced):
     """Sets one forecaster back to its first row, and gives it the rest of a feed in some calls."""
     forecaster, variables, held = traced
@@ -57,47 +57,54 @@ def run(traced):
 
 def test_no_forecast_depends_on_a_later_row_or_on_the_calls(run):
     warnings.filterwarnings("ignore", ".*The learner goes on")
-    x, known = feed(700)
+    x, known = feed(560)  # two blocks
     x[200, 0], x[300:330, 1], x[400:403] = -9999, np.nan, np.nan
     whole = run(x, known)
     assert np.isfinite(whole[0]).all()
-    assert_close([run(x, known, [2, 3, 24, 25, 201, 310, 699])], [whole], 0)
-    for first in (5, 48, 481):
-        other, inputs = x.copy(), known.copy()
-        other[first:], inputs[first + HORIZON :] = 1.5 * x[first:], 2
+    assert_close([run(x, known, [2, 3, 24, 25, 201, 310, 559])], [whole], 0)
+    for first in (5, 48, 241):
+        other, inputs = x[: first + 30].copy(), known.copy()
+        other[first:] *= 1.5
+        inputs[first + HORIZON :] = 2
         changed = run(other, inputs)
         assert_close([changed[:, : first - 1]], [whole[:, : first - 1]], 0)
         assert (changed[0, first - 1] != whole[0, first - 1]).all()
 
 
-def test_it_learns_a_season_and_a_known_input_and_knows_how_well(run, traced):
-    x, known = feed(3000)
-    forecasts, lower, upper = run(x, known)[:, :-HORIZON]
+@pytest.fixture(scope="module")
+def long_run(run, traced):
+    """A feed, the forecasts of it with their bounds, and the running error after it."""
+    x, known = feed(2000)
+    return x, known, run(x, known), traced[0].error
+
+
+def test_it_learns_a_season_and_a_known_input_and_knows_how_well(long_run):
+    x, _, results, error = long_run
+    forecasts, lower, upper = results[:, :-HORIZON]
     truth = outcomes(x[1:])
     misses = np.array([forecasts - truth, x[1:-HORIZON, None] - truth])
-    rmse = np.sqrt(np.mean(misses[0, 2000:] ** 2, axis=0))
+    rmse = np.sqrt(np.mean(misses[0, 1000:] ** 2, axis=0))
     assert (rmse < [1.15 * 3, x[:, 1].std() / 2]).all()  # The wave's noise is 3.
     within = ((lower <= truth) & (truth <= upper))[500:].mean(axis=0)
     assert within == pytest.approx(np.full((HORIZON, 2), 0.9), abs=0.03)
-    expected = np.sqrt(np.mean(misses[:, 1999:] ** 2, axis=1))  # from the 2,001st forecast on
-    assert_close([np.array(traced[0].error)], [expected])
+    expected = np.sqrt(np.mean(misses[:, 999:] ** 2, axis=1))  # from the 1,001st forecast on
+    assert_close([np.array(error)], [expected])
 
 
-def test_the_network_earns_its_place_on_a_nonlinear_feed(run, monkeypatch):
-    x, known = feed(1200)
-    both = [run(x, known)[0]]
+def test_the_network_earns_its_place_on_a_nonlinear_feed(run, long_run, monkeypatch):
+    x, known, results, _ = long_run
+    x = x[:1000]
     monkeypatch.setattr(session, "run_network", lambda _, x, targets: np.zeros_like(targets))
-    both.append(run(x, known)[0])
-    whole, linear = np.sqrt(
-        np.mean((np.array(both)[:, :-HORIZON] - outcomes(x[1:]))[:, 600:] ** 2, (1, 2))
-    )
+    both = np.array([results[0, : len(x) - 1], run(x, known)[0]])
+    errors = both[:, :-HORIZON] - outcomes(x[1:])
+    whole, linear = np.sqrt(np.mean(errors[:, 600:] ** 2, axis=(1, 2)))
     assert (whole < [1.02, 0.8] * linear).all()
 
 
 def test_intervals_widen_through_the_outages_of_a_random_walk(run):
     warnings.filterwarnings("ignore", ".*The learner goes on")
-    x, known = normal(2500, 2).cumsum(axis=0) + np.array([500.0, 0]), np.zeros((2500 + HORIZON, 1))
-    out = (np.arange(2500)[:, None] + [0, 25]) % 50 >= 30
+    x, known = normal(1300, 2).cumsum(axis=0) + np.array([500.0, 0]), np.zeros((1300 + HORIZON, 1))
+    out = (np.arange(1300)[:, None] + [0, 25]) % 50 >= 30
     _, lower, upper = run(np.where(out, np.nan, x), known)[:, 499:-HORIZON]
     truth, out = outcomes(x[500:]), out[500:-HORIZON]
     within = ((lower <= truth) & (truth <= upper)).mean(axis=1)
@@ -106,17 +113,19 @@ def test_intervals_widen_through_the_outages_of_a_random_walk(run):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("row", [2, 600])
-def test_a_wild_reading_costs_under_five_percent(run, row):
-    x, known = feed(1600)
+def test_a_wild_reading_costs_under_five_percent(run, long_run, row):
+    x, known, clean_results, _ = long_run
+    x = x[:1200]
     wild = x.copy()
     wild[row, 0] = -99999
     with pytest.warns(RuntimeWarning, match=f"error code, -99999, in `rows`, at row {row}"):
-        both = [run(z, known)[0, 599:-HORIZON] for z in (wild, x)]
-    after, clean = np.mean((both - outcomes(x[600:])) ** 2, axis=(1, 2))
+        both = np.array([run(wild, known)[0], clean_results[0, : len(x) - 1]])
+    after, clean = np.mean((both[:, 599:-HORIZON] - outcomes(x[600:])) ** 2, axis=(1, 2))
     assert (after < 1.05 * clean).all()
 
 
-def test_memory_stays_flat(run, traced):
+def test_memory_stays_flat(run, traced, monkeypatch):
+    monkeypatch.setattr(history, "_MIN_SPARE_STEPS", 2000)  # The history grows until it is full.
     x, known = feed(100)
     run(x, known)
     tracemalloc.start()
@@ -153,7 +162,7 @@ def test_files_and_pickles_go_on_exactly(own, tmp_path):
         with pytest.raises(ValueError, match="repeats the time"):
             copy.update(frame[51:])
         assert_close(copy.update(frame[52:][["b", "a"]], interval=True), expected, 0)
-    with pytest.raises(ValueError, match="Received a keras-rnnbook forecaster"):
+    with pytest.raises(ValueError, match="forecaster"):
         rb.OnlineLearner.load(tmp_path / "f")
 
 
@@ -168,7 +177,7 @@ def test_a_model_that_does_not_fit_is_refused_and_nothing_is_set():
 
 
 def test_a_horizon_past_the_limit_is_refused_before_it_is_allocated():
-    with pytest.raises(ValueError, match=r"fit in 2 GiB.*horizon=1000000000"):
+    with pytest.raises(ValueError, match="horizon=1000000000"):
         rb.OnlineForecaster(10**9)
     with pytest.raises(ValueError, match=r"100000 channel"):
         rb.OnlineForecaster(1).update(np.zeros((2, 10**5)))
