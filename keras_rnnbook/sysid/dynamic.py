@@ -135,7 +135,7 @@ class DynamicModel(PlantModel):
         pairs = predictor.read(u, y)
         futures = records.read_inputs("u_future", u_future, predictor.inputs, [steps] * len(pairs))
         forecast_std = cache(partial(self._forecast_std, steps))
-        results = []
+        results: list[Prediction] = []
         for (u_record, y_record), future in zip(pairs, futures, strict=True):
             if len(future.steps) != steps:
                 raise ValueError(
