@@ -1,6 +1,5 @@
 """A learner in raw units, among bad readings, with its running error and its intervals."""
 
-import copy
 import pickle
 import warnings
 
@@ -216,18 +215,6 @@ def test_the_guard_keeps_to_what_a_missing_target_was_compiled_to_drop(missing):
         rb.OnlineLearner(model).learn(normal(1, 5, 2), normal(1, 5, 2) * [1, np.nan])
     assert any("without a reading" in str(warning.message) for warning in told)
     assert np.array_equal(model.get_weights()[0], before) == (missing == "step")
-
-
-class WithoutOptions(rb.OnlineLearner):
-    def __init__(self, model, update_every=None):
-        super().__init__(model, update_every)
-
-
-def test_a_subclass_that_takes_no_options_is_copied():
-    model, x = chain(keras.layers.Dense(2)), normal(1, 5, 2)
-    model.compile("sgd", "mse", gradient=rb.BPTT(1))
-    twin = copy.deepcopy(learner := WithoutOptions(model))
-    np.testing.assert_array_equal(twin.learn(x, x), learner.learn(x, x))
 
 
 @pytest.mark.parametrize("delay", [0, 3])

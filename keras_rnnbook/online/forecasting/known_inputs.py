@@ -19,7 +19,7 @@ _ANNOUNCING_GROWTH = 1.5
 _ANNOUNCED_STEPS = 16
 
 
-class PreparedInputs(NamedTuple):
+class PreparedKnownInputs(NamedTuple):
     """The known inputs for some time steps.
 
     Attributes:
@@ -52,11 +52,11 @@ class KnownInputs(Component):
     def parts(self) -> Mapping[str, Component]:
         return {"ahead/": self._future, "present/": self._present}
 
-    def __call__(self, known: np.ndarray, describe_place: DescribePlace) -> PreparedInputs:
+    def __call__(self, known: np.ndarray, describe_place: DescribePlace) -> PreparedKnownInputs:
         """Advance over some time steps. `known` is `(time, 1 + horizon, inputs)`, from each on."""
         steps = len(known)
         if not known.size:
-            return PreparedInputs(known, np.zeros((steps, 0)), np.zeros(steps, bool), [])
+            return PreparedKnownInputs(known, np.zeros((steps, 0)), np.zeros(steps, bool), [])
         present = self._present(known[:, 0])
         future = self._future(known[:, 1:].reshape(steps, -1))
         future_values = np.where(future.is_good, future.values, np.nan).reshape(known[:, 1:].shape)
@@ -64,7 +64,7 @@ class KnownInputs(Component):
         messages = describe_events(
             present.events[None], known[None, :, 0], "`known`", describe_place
         )
-        return PreparedInputs(
+        return PreparedKnownInputs(
             values=np.concatenate([present.values[:, None], future_values], axis=1),
             standard=np.asarray(future.standard),
             expects_outlier=self._track_announcements(present.values),

@@ -28,7 +28,9 @@ def to_arrays(session: Session, with_model: bool = False) -> dict[str, np.ndarra
 
     Args:
         session: The learner's state.
-        with_model: Whether to add the bytes of the model's `.keras` file, as `model`.
+        with_model: Whether to add the bytes of the model's `.keras` file, as `model`. Otherwise the
+            values of the variables that learn are added, since a pickle takes the model itself only
+            later, when another call may have changed it.
     """
     reading.check_storable(list(session.stream.hidden().values()), "the learner")
     arrays = {f"step/{name}": x for name, x in session.stream.arrays().items()}
@@ -39,6 +41,9 @@ def to_arrays(session: Session, with_model: bool = False) -> dict[str, np.ndarra
     arrays["format"] = np.array(_files.FORMAT_VERSION)  # A pickle has no header to say it.
     if not session.has_same_setup():  # What it holds must suit the model as that now is.
         restore(Session(session.model, session.compiled.options), arrays)
+    elif not with_model:
+        values = session.variables.read()
+        arrays |= {f"variables/{i}": np.array(x) for i, x in enumerate(values)}
     if with_model:
         arrays["model"] = _pack_model(session.model)
     return arrays
@@ -62,6 +67,8 @@ def restore(session: Session, arrays: Mapping[str, np.ndarray]) -> None:
     session.stream.assign(state, batch_size)
     for i, scores in session.scores.items():
         scores.restore(arrays, f"scores/{i}/")
+    if values := _files.arrays_under(arrays, "variables"):
+        session.variables.write([values[str(i)] for i in range(len(values))])
     for i, seed in enumerate(compiled.seeds):
         seed.assign(stored_array(arrays, f"seeds/{i}"))
 

@@ -38,7 +38,7 @@ class WindowState(NamedTuple):
     waiting_count: tf.Tensor  # how many of those, at the end, belong to the unfinished window
 
 
-class WindowResult(NamedTuple):
+class WindowLoopResult(NamedTuple):
     outputs: Tensors  # the predictions for the chunk, `(batch, time, ...)`, each before its update
     nonfinite_updates: tf.Tensor  # how many were left out for a NaN or an infinity
     diverging_updates: tf.Tensor  # how many the guard has held back
@@ -77,7 +77,7 @@ class WindowLoop:
         due: Steps,
         length: tf.Tensor | int,
         closes: tf.Tensor,
-    ) -> tuple[WindowState, WindowResult]:
+    ) -> tuple[WindowState, WindowLoopResult]:
         """Predict the `present` time steps, and learn from as many that are `due`.
 
         Args:
@@ -123,7 +123,7 @@ class WindowLoop:
         first: tf.Tensor | int,
         length: tf.Tensor | int,
         count: tf.Tensor | int,
-    ) -> tuple[WindowState, WindowResult]:
+    ) -> tuple[WindowState, WindowLoopResult]:
         """Run `count` windows of the sequence, of which the first starts at position `first`."""
         size = self._size
 
@@ -136,7 +136,7 @@ class WindowLoop:
         (train, hidden), (faults, *outputs) = _repeat(run, carried, count, max_count, dtypes)
         state = state._replace(train=train, hidden=hidden)
         nonfinite, diverging = tf.unstack(tf.reduce_sum(faults, axis=0), 2)
-        return state, WindowResult([join_time(y) for y in outputs], nonfinite, diverging)
+        return state, WindowLoopResult([join_time(y) for y in outputs], nonfinite, diverging)
 
     def _run_window(
         self,
