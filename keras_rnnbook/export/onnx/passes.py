@@ -1,6 +1,7 @@
 """The passes that tidy an assembled ONNX model. Those that `onnx-ir` lacks are here."""
 
 import sys
+from collections import defaultdict
 from collections.abc import Iterator, MutableSequence
 
 import numpy as np
@@ -13,6 +14,8 @@ from keras_rnnbook.export.onnx.builder import given_inputs
 _LOOP_INPUTS_BEFORE_CARRY = 2
 # The body gives the condition before the carry.
 _BODY_OUTPUTS_BEFORE_CARRY = 1
+# A constant with more values than this is not copied into each subgraph that reads it.
+_LARGEST_COPIED_CONSTANT = 1024
 _SQUEEZES = {"Squeeze", "Unsqueeze"}
 _FOLDED = {"Cast", "Reshape", "Transpose", *_SQUEEZES}
 
@@ -28,6 +31,7 @@ def optimize(model: ir.Model) -> None:
     for graph in list(model.graphs()):
         common.CommonSubexpressionEliminationPass()(ir.Model(graph, ir_version=model.ir_version))
     common.IdentityEliminationPass()(model)
+    _localize_constants(model.graph)
 
 
 def name_interface(model: ir.Model, input_names: list[str], output_names: list[str]) -> None:
@@ -87,6 +91,26 @@ def _cancel_squeezes(graph: ir.Graph) -> None:
         # Equal axes are one value, as the constants have been deduplicated.
         if node.inputs[1:] == previous.inputs[1:]:
             ir.convenience.replace_all_uses_with(node.outputs[0], given_inputs(previous)[0])
+
+
+def _localize_constants(main: ir.Graph) -> None:
+    """Put constants into the subgraphs that read them, as outer values cost at each iteration."""
+    for constant in list(main.initializers.values()):
+        tensor = constant.const_value
+        uses_by_graph = defaultdict(list)
+        for use in constant.uses():
+            uses_by_graph[use.node.graph].append(use)
+        if tensor is None or (len(uses_by_graph) > 1 and tensor.size > _LARGEST_COPIED_CONSTANT):
+            continue
+        for graph, uses in uses_by_graph.items():
+            if graph is None or graph is main:
+                continue
+            copy = ir.val(f"{constant.name}_{graph.name}", const_value=tensor)
+            graph.register_initializer(copy)
+            for node, position in uses:
+                node.replace_input_with(position, copy)
+        if not constant.uses():
+            del main.initializers[str(constant.name)]
 
 
 def _prune_control_flow(graph: ir.Graph) -> None:
