@@ -228,7 +228,8 @@ class EncoderDecoder(TaskModel):
             return data
         if y is None:
             raise ValueError("Expected `[source, previous]`. For a source alone, call `generate`.")
-        inputs.append(self._delay_target(y))
+        # An eager step gets the source as an array, which Keras would not take beside a tensor.
+        inputs = [keras.ops.convert_to_tensor(inputs[0]), self._delay_target(y)]
         return keras.utils.pack_x_y_sample_weight(inputs, y, sample_weight)
 
     def _delay_target(self, target: tf.Tensor) -> tf.Tensor:
