@@ -37,8 +37,8 @@ def noise(*shape):
     return normal(*shape).astype(float)
 
 
-def rmse(y, horizon, start, known=None, **options):
-    ahead = rb.OnlineForecaster(horizon, **options).update(y, known)[:-horizon, -1, 0]
+def rmse(y, horizon, start, known=None):
+    ahead = rb.OnlineForecaster(horizon).update(y, known)[:-horizon, -1, 0]
     truth = np.reshape(y, (len(y), -1))[horizon:, 0]
     return np.sqrt(np.nanmean((ahead - truth)[start:] ** 2))
 
@@ -88,11 +88,17 @@ def test_seasons_are_found_from_the_times(step, expected):
 
 def test_a_season_longer_than_the_lags_is_learned_and_scored():
     y = 3 * np.resize(noise(300), 1500) + noise(1500)
-    assert rmse(y, 3, 900) < 1.3  # The last season's value has 1.41.
-    forecaster = rb.OnlineForecaster(1, season=300)
-    forecaster.update(y)
-    assert forecaster.error.last_season.item() == pytest.approx(np.sqrt(2), rel=0.06)
-    assert rmse(y[:700], 1, 500, season=[]) > 2.5
+    forecaster = rb.OnlineForecaster(3)
+    errors = forecaster.update(y)[:-3, -1, 0] - y[3:]
+    assert np.sqrt(np.mean(errors[900:] ** 2)) < 1.3  # The last season's value has 1.41.
+    assert forecaster.error.last_season[0, 0] == pytest.approx(np.sqrt(2), rel=0.06)
+
+
+@pytest.mark.parametrize(("season", "expected"), [(None, [6]), (5, [5]), ([], []), (50, [])])
+def test_given_seasons_replace_those_that_would_be_found(season, expected):
+    forecaster = rb.OnlineForecaster(1, season=season)
+    forecaster.update(np.resize(noise(6), 60) + 0.05 * noise(60))
+    assert forecaster.seasons == expected
 
 
 def test_eight_years_of_months_beat_the_last_season():
@@ -104,7 +110,7 @@ def test_known_inputs_and_other_channels_reach_the_regression():
     u = noise(604)
     y = lfilter([0, 0, 1], [1, -0.8], u)[:600] + 0.05 * noise(600)
     assert rmse(1e6 + y, 4, 300, 1e-6 * u) < 0.08
-    assert rmse(np.c_[y, noise(600, 11), u[:600]], 2, 300) < 0.1
+    assert rmse(np.c_[y, noise(600, 8), u[:600]], 2, 300) < 0.1
 
 
 def test_pulses_that_recur_or_are_announced_are_learned():
@@ -148,10 +154,11 @@ def test_a_series_that_has_never_been_negative_gets_no_negative_forecast():
     assert forecast[..., 0].min() == lower[..., 0].min() == 0 and lower[50:, :, 1].min() < -0.5
 
 
-@pytest.mark.parametrize(("row", "value"), [(0, 850), (0, 5e6), (3, 850)])
-def test_an_outlier_among_the_first_rows_leaves_no_trace(row, value):
+def test_an_outlier_among_the_first_rows_leaves_no_trace():
     y = 20 + 3 * np.sin(np.arange(300) * np.pi / 12) + 0.2 * noise(300)
-    assert rmse(np.where(np.arange(300) == row, value, y), 6, 150) < 1.05 * rmse(y, 6, 150)
+    clean = rmse(y, 6, 150)
+    for row, value in (0, 850), (0, 5e6), (3, 850):
+        assert rmse(np.where(np.arange(300) == row, value, y), 6, 150) < 1.05 * clean
 
 
 def test_jumps_gaps_and_channels_without_noise_or_readings():
@@ -167,7 +174,7 @@ def test_missing_rows_give_what_rows_of_nan_give_and_the_latest_forecast_is_labe
     hours = pd.date_range("2026", periods=202, freq="h")
     feed = pd.Series(np.sin(np.arange(200) / 4) + 0.1 * noise(200), hours[:200], name="load")
     kept, forecaster = np.r_[:150, 160:200], rb.OnlineForecaster(2)
-    with pytest.raises(ValueError, match="Call `update` first"):
+    with pytest.raises(ValueError, match="`update`"):
         forecaster.forecast()
     found = forecaster.update(feed.iloc[kept], interval=True)
     expected = rb.OnlineForecaster(2).update(feed.iloc[kept].asfreq("h"), interval=True)

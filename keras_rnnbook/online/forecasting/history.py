@@ -28,6 +28,12 @@ class History(Component):
         known_since: The first time step with known inputs. Release 0.2 did not store any.
     """
 
+    _values: np.ndarray
+    _measured: np.ndarray
+    _known: np.ndarray
+    _first_step: int  # the time step at index zero of those three buffers
+    _shares_buffers: bool
+
     keys: ClassVar = {
         "steps": "steps",
         "first": "offset",
@@ -162,7 +168,7 @@ class History(Component):
         return slice(step - self._first_step, int(self.steps) - self._first_step)
 
     def _ring_indices(self) -> np.ndarray:
-        return np.arange(self.oldest, self.steps) % self.capacity
+        return np.arange(self.oldest, int(self.steps)) % self.capacity
 
 
 def whole_seasons(steps: np.ndarray, season: int) -> np.ndarray:

@@ -188,7 +188,7 @@ class Regression(Component):
     def _widen_range(self, x: np.ndarray, is_used: np.ndarray) -> None:
         """Take the regressors of new samples into their range, which is zero before any."""
         had_samples = (self._products[..., 0, 0] > 0)[..., None]
-        has_samples = is_used.any(axis=0)[..., None]
+        has_samples = is_used[..., None].any(axis=0)
         low = np.where(is_used[..., None], x, np.inf).min(axis=0)
         high = np.where(is_used[..., None], x, -np.inf).max(axis=0)
         first_low = np.where(has_samples, low, 0)
