@@ -95,6 +95,8 @@ def to_narwhals(
         description: Names it in a message.
         names: The columns that a frame must have exactly once. By default that is all of them.
     """
+    if isinstance(x, np.ndarray):  # Narwhals would try each library in turn.
+        return None
     try:
         wrapped = nw.from_native(x, allow_series=True, pass_through=True)
     except nw.exceptions.DuplicateError:
