@@ -11,6 +11,8 @@ Array = TypeVar("Array", np.ndarray, tf.Tensor)
 
 def namespace_of(x: object) -> ModuleType:
     """Return `np` or `tf`, in which `where`, `minimum`, `maximum` and `tile` mean the same."""
+    if isinstance(x, np.ndarray):  # `tf.is_tensor` is slow to say no.
+        return np
     return tf if tf.is_tensor(x) else np
 
 

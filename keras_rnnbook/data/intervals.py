@@ -2,6 +2,9 @@
 
 from typing import Any, NamedTuple
 
+from keras_rnnbook._types import Outputs
+from keras_rnnbook.data.frames import NativeTable
+
 
 class PredictionInterval(NamedTuple):
     """`(prediction, lower, upper)`: a prediction, and the bounds of its interval.
@@ -19,6 +22,6 @@ class PredictionInterval(NamedTuple):
     upper: Any
 
     @property
-    def mean(self) -> Any:
+    def mean(self) -> Outputs | NativeTable:
         """The `prediction`, by the name that system identification gives it."""
         return self.prediction
