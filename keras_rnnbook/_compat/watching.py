@@ -75,6 +75,10 @@ class AttributeWatcher:
         self._roots = roots
         self._snapshot = _Snapshot(roots)
 
+    def has_changed(self) -> bool:
+        """Return whether anything was set since the last block of `changes`."""
+        return self._snapshot.is_stale()
+
     @contextmanager
     def changes(self) -> Iterator[bool]:
         """Yield whether anything was set since the last block. What a block sets is no change."""

@@ -1,12 +1,13 @@
 """NumPy state that passes from call to call, and a delay line that is made of it."""
 
-import copy
 import math
 from collections.abc import Mapping
 from typing import ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
+
+from keras_rnnbook._types import T
 
 MAX_DELAY_BYTES = 2**30  # for all the time steps that wait for their targets
 NEW = -1  # Among the indices of batch elements, this stands for a new one.
@@ -34,7 +35,7 @@ class Component:
 
     def copy(self) -> Self:
         """Return a component that goes on from here without affecting this one."""
-        clone = copy.copy(self)
+        clone = shallow_copy(self)
         for name, value in vars(self).items():
             if isinstance(value, Component):
                 setattr(clone, name, value.copy())
@@ -120,6 +121,13 @@ class DelayBuffer(Component):
         buffer = np.empty((len(held), self._delay + spare, *held.shape[2:]), held.dtype)
         buffer[:, : self._delay] = held
         self.held = buffer
+
+
+def shallow_copy(original: T) -> T:
+    """Return what `copy.copy` would, in a fraction of its time. Each call makes several."""
+    clone = object.__new__(type(original))
+    vars(clone).update(vars(original))
+    return clone
 
 
 def stored_array(arrays: Mapping[str, np.ndarray], key: str) -> np.ndarray:

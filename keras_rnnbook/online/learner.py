@@ -118,7 +118,11 @@ class OnlineLearner:
             ValueError: On a wrong shape, an id or a `row` out of range, or `interval` without a
                 `coverage`.
         """
-        return self._change(lambda session: session.predict(chunk, mask, row, interval))
+        predictions, warnings = self._read_current(
+            lambda session: session.predict(chunk, mask, row, interval)
+        )
+        warnings.emit(self.model)
+        return predictions
 
     @property
     def error(self) -> RunningError:
@@ -259,7 +263,12 @@ class OnlineLearner:
 
     def _read_current(self, function: Callable[[Session], T]) -> T:
         """Call `function` on the session, once that has followed what was set on the model."""
-        return self._session.read(function, prepare=lambda: self._change(Session.follow_model))
+
+        def follow_model() -> None:
+            if self._session.state.model_has_changed():
+                self._change(Session.follow_model)
+
+        return self._session.read(function, prepare=follow_model)
 
     def _keyword_options(self) -> Config:
         options = self._session.state.compiled.options._asdict()

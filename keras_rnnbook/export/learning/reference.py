@@ -18,7 +18,6 @@ from keras_rnnbook.online.component import NEW
 from keras_rnnbook.online.learning import storage
 from keras_rnnbook.online.learning.session import Session
 from keras_rnnbook.online.named_state import to_names
-from keras_rnnbook.online.preprocessing.scaler import ScalerState
 from keras_rnnbook.verification import Case, Perturbation
 from keras_rnnbook.verification.chunks import (
     ArrayState,
@@ -215,18 +214,20 @@ class LearnerReference:
             feed.append(y)
 
         with self._snapshot.learning() as session:
-            states = session.stream.input_states()
-            states |= {len(inputs) + i: x for i, x in session.stream.target_states().items()}
-        for i, state in states.items():
-            if state.scaler is not None:
-                feed[i] = _in_raw_units(feed[i], state.scaler)
+            for i, preprocessor in compiled.feed.inputs.items():
+                if preprocessor.standardize:
+                    feed[i] = _in_raw_units(feed[i], *session.stream.scaling("inputs", i))
+            for i, preprocessor in compiled.feed.targets.items():
+                if preprocessor.standardize:
+                    at = len(inputs) + i
+                    feed[at] = _in_raw_units(feed[at], *session.stream.scaling("targets", i))
         return feed
 
 
-def _in_raw_units(x: np.ndarray, scaler: ScalerState) -> np.ndarray:
-    channels = x.reshape(len(x), -1, scaler.mean.shape[1])
-    raw = scaler.mean + np.sqrt(scaler.variance) * channels
-    return np.where(scaler.variance > 0, raw, channels).reshape(x.shape).astype(x.dtype)
+def _in_raw_units(x: np.ndarray, mean: np.ndarray, deviation: np.ndarray) -> np.ndarray:
+    channels = x.reshape(len(x), -1, len(mean))
+    raw = np.where(deviation > 0, mean + deviation * channels, channels)
+    return raw.reshape(x.shape).astype(x.dtype)
 
 
 def _shape_of(step_input: Input, length: int | str) -> tuple[Any, ...]:

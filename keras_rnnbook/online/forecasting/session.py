@@ -1,6 +1,5 @@
 """A forecaster's whole state, and what it does with a call."""
 
-import copy
 from collections.abc import Mapping
 from typing import Self
 
@@ -13,6 +12,7 @@ from keras_rnnbook._types import Config
 from keras_rnnbook.data.frames import TableLike
 from keras_rnnbook.data.intervals import PredictionInterval
 from keras_rnnbook.online.atomic import Variables
+from keras_rnnbook.online.component import shallow_copy
 from keras_rnnbook.online.forecasting import migration, tables
 from keras_rnnbook.online.forecasting.ensemble import Ensemble
 from keras_rnnbook.online.forecasting.network import (
@@ -55,7 +55,7 @@ class ForecastSession:
 
     def copy(self) -> Self:
         """Return a session that goes on from here, and shares only the model with this one."""
-        clone = copy.copy(self)
+        clone = shallow_copy(self)
         clone.ensemble = self.ensemble.copy() if self.ensemble else None
         clone.network = self.network.copy() if self.network else None
         return clone

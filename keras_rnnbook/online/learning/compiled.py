@@ -4,7 +4,6 @@ XLA compiles for one shape, so a chunk is cut into blocks and each is padded to 
 chunks then run through the same program, and how they are cut cannot change even the rounding.
 """
 
-from collections.abc import Callable
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -18,7 +17,7 @@ from keras_rnnbook.engines import use_policy
 from keras_rnnbook.gradients import PureModel
 from keras_rnnbook.graph import ModelStep, NamedState, StepRunner
 from keras_rnnbook.online.atomic import Variables
-from keras_rnnbook.online.learning.feed import Feed, PreparedInputs, PreprocessorStates
+from keras_rnnbook.online.learning.feed import Feed, PreparedInputs
 from keras_rnnbook.online.learning.options import LearnerOptions
 from keras_rnnbook.online.learning.state import LearnerState, fresh_state
 from keras_rnnbook.online.learning.step import LearnerStep, StepResult
@@ -85,6 +84,11 @@ class CompiledLearner:
         """A state with no batch elements, which shows the structure and what has a batch axis."""
         return fresh_state(self.update, self.feed, self.options, 0)
 
+    @cached_property
+    def input_state_names(self) -> list[str]:
+        """The names of the state tensors of the inputs' preprocessors."""
+        return list(to_names({"inputs": self.empty_state.inputs}))
+
     def run_block(
         self,
         state: NamedState,
@@ -121,30 +125,32 @@ class CompiledLearner:
         return self._programs.get(key, lambda: self._trace_block(state, block, hop_by_hop))
 
     def prepare_inputs(
-        self, states: PreprocessorStates, steps: Steps, as_candidates: bool = False
+        self, state: NamedState, steps: Steps, as_candidates: bool = False
     ) -> PreparedInputs:
         """Return a whole chunk's inputs as the model would get them, and change nothing.
 
-        Candidates may well lie outside the range so far, so none of them is an outlier.
+        Args:
+            state: Holds at least the `input_state_names`.
+            steps: The raw inputs.
+            as_candidates: Whether they are only tried. Then none is an outlier, as a candidate may
+                well lie outside the range so far.
         """
-        feed = self.feed.without_outliers() if as_candidates else self.feed
+        tensors = [state[name] for name in self.input_state_names]
         batch_size, length = steps.mask.shape
         block_hops = 1 if length == 1 else _BLOCK_HOPS
         blocks = []
         for start in range(0, length, block_hops):
             block = steps.between(start, start + block_hops)
             hops = block.mask.shape[1]
-            given = states, _pad(block, block_hops), np.array(hops, np.int32)
-            key = "inputs", batch_size, block_hops, as_candidates
-            program = self._programs.get(
-                key, partial(self._trace_nested, feed.prepare_inputs, given)
-            )
-            states, prepared = program(*given)
-            blocks.append(
-                map_tensors(
-                    partial(_without_padding, length=hops, padded_length=block_hops), prepared
-                )
-            )
+            padded = _pad(block, block_hops)
+            trace = partial(self._trace_inputs, tensors, padded, as_candidates)
+            program = self._programs.get(("inputs", batch_size, block_hops, as_candidates), trace)
+            results = program(*tensors, *padded.inputs, padded.mask, np.array(hops, np.int32))
+            arrays = [_without_padding(y, hops, block_hops) for y in results[len(tensors) :]]
+            tensors = results[: len(tensors)]
+            mask, nonfinite, *rest = arrays
+            inputs, events = partition(rest, [len(steps.inputs), len(self.feed.inputs)])
+            blocks.append(PreparedInputs(Steps(inputs, mask, []), events, nonfinite))
         return join_blocks(blocks)
 
     def _trace_block(
@@ -182,16 +188,18 @@ class CompiledLearner:
         specs = _specs_of([list(state.values()), padded, np.zeros(3, np.int32)])
         return _compat.trace_flat(run, specs, self.model.use_xla), result_sizes
 
-    def _trace_nested(self, function: Callable[..., T], example: tuple) -> Callable[..., T]:
-        """Compile a function for arguments like these. It takes and gives nested tensors."""
-        structures = []
+    def _trace_inputs(
+        self, tensors: Tensors, padded: Steps, as_candidates: bool
+    ) -> _compat.FlatFunction:
+        feed = self.feed.without_outliers() if as_candidates else self.feed
 
-        def run(*arguments: object) -> T:
-            structures.append(result := function(*arguments))
-            return result
+        def run(tensors: Tensors, block: Steps, length: tf.Tensor) -> Tensors:
+            before = unflatten(self.empty_state.inputs, tensors)
+            after, (steps, events, nonfinite) = feed.prepare_inputs(before, block, length)
+            return [*flatten(after), steps.mask, nonfinite, *steps.inputs, *events]
 
-        program = _compat.trace_flat(run, _specs_of(example), self.model.use_xla)
-        return lambda *arguments: unflatten(structures[-1], program(*flatten(arguments)))
+        specs = _specs_of([tensors, padded, np.zeros((), np.int32)])
+        return _compat.trace_flat(run, specs, self.model.use_xla)
 
 
 def join_blocks(blocks: list[T]) -> T:

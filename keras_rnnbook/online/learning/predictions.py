@@ -10,7 +10,6 @@ from keras_rnnbook.graph import CausalModel, Signal
 from keras_rnnbook.online.learning.feed import PreparedInputs
 from keras_rnnbook.online.learning.steps import Steps
 from keras_rnnbook.online.learning.stream_state import StreamState
-from keras_rnnbook.ops import map_tensors
 
 Predictions = Nested[np.ndarray] | PredictionInterval
 
@@ -44,11 +43,10 @@ def predict_candidates(
             flags = model.past_warm_up(batch, signal, model.hops_seen(list(hidden.values())))
             past_warm_up.append(model.clock.fold(flags.numpy(), signal.timing))
 
-    for i, state in stream.target_states().items():
-        if state.scaler is not None:
+    for i, preprocessor in compiled.feed.targets.items():
+        if preprocessor.standardize:
             y = outputs[compiled.feed.measured[i]]
-            mean = np.reshape(state.scaler.mean, y.shape[2:])
-            deviation = np.sqrt(state.scaler.variance).reshape(y.shape[2:])
+            mean, deviation = (x.reshape(y.shape[2:]) for x in stream.scaling("targets", i))
             outputs[compiled.feed.measured[i]] = mean + deviation * y
     return outputs, past_warm_up, prepared
 
@@ -108,10 +106,12 @@ def _prepare_candidates(stream: StreamState, steps: Steps, elements: np.ndarray)
     count = len(elements)
     padded = np.minimum(np.arange(2 ** (count - 1).bit_length()), count - 1)
 
-    def for_each_candidate(x: np.ndarray) -> np.ndarray:
-        # What the batch elements share has a single entry, which each candidate gets for itself.
-        return np.asarray(x).take(elements[padded], axis=0, mode="clip")
-
-    states = map_tensors(for_each_candidate, stream.input_states())
-    prepared = compiled.prepare_inputs(states, steps.map(lambda x: x[padded]), as_candidates=True)
-    return map_tensors(lambda x: x[:count], prepared)
+    # What the batch elements share has a single entry, which each candidate gets for itself.
+    state = {
+        name: np.asarray(stream.tensors[name]).take(elements[padded], axis=0, mode="clip")
+        for name in compiled.input_state_names
+    }
+    prepared = compiled.prepare_inputs(state, steps.map(lambda x: x[padded]), as_candidates=True)
+    events = [x[:count] for x in prepared.events]
+    inputs = prepared.steps.map(lambda x: x[:count])
+    return PreparedInputs(inputs, events, prepared.nonfinite[:count])

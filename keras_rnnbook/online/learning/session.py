@@ -1,6 +1,5 @@
 """A learner's calls: each checks the chunk, has the step run, and returns the result."""
 
-import copy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Self
@@ -12,7 +11,7 @@ from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import ArrayLike, Data
 from keras_rnnbook.graph import Batch, reading
 from keras_rnnbook.online.atomic import Variables
-from keras_rnnbook.online.component import NEW, check_size, nan_unless
+from keras_rnnbook.online.component import NEW, check_size, nan_unless, shallow_copy
 from keras_rnnbook.online.learning.compiled import CompiledLearner
 from keras_rnnbook.online.learning.options import LearnerOptions
 from keras_rnnbook.online.learning.predictions import (
@@ -79,7 +78,7 @@ class Session:
 
     def copy(self) -> Self:
         """Return a session that goes on from here, and shares only the model with this one."""
-        clone = copy.copy(self)
+        clone = shallow_copy(self)
         clone.stream = self.stream.copy()
         clone.scores = {i: scores.copy() for i, scores in self.scores.items()}
         return clone
@@ -108,15 +107,19 @@ class Session:
             last_steps,
         )
 
-    def predict(self, chunk: Data, mask: Data, element: int | None, interval: bool) -> Predictions:
-        """See `OnlineLearner.predict`."""
+    def predict(
+        self, chunk: Data, mask: Data, element: int | None, interval: bool
+    ) -> tuple[Predictions, Warnings]:
+        """See `OnlineLearner.predict`. It changes nothing, so `follow_model` must come first."""
         self._check_interval(interval)
         count = max(self.stream.batch_size, 1)
         if element is not None and _checks.integer("row", element, 0) >= count:
             raise ValueError(f"Expected `row` below {count}. Received: row={element}")
         if count == 1:
             element = 0
-        with self.following_model():
+        with self._watching_model():
+            if self.compiled.is_stale:
+                self.check_setup()
             steps = self._read_inputs(chunk, mask, count if element is None else None)
             elements = np.arange(count) if element is None else np.full(len(steps.mask), element)
             stream = self.stream
@@ -125,7 +128,6 @@ class Session:
                 stream.select(np.array([NEW]))
             outputs, past_warm_up, prepared = predict_candidates(stream, steps, elements)
         messages = describe_readings(self.compiled, steps, prepared.nonfinite, prepared.events, [])
-        self._warnings = self._warnings.extended(messages)
         radii = None
         if interval:
             scored = elements if self.stream.batch_size else np.full_like(elements, NEW)
@@ -135,7 +137,8 @@ class Session:
                 if scores.radii
             }
         last_steps = np.ones((len(elements), 1), bool)
-        return present(self.compiled.model, outputs, radii, past_warm_up, last_steps)
+        predictions = present(self.compiled.model, outputs, radii, past_warm_up, last_steps)
+        return predictions, Warnings(tuple(messages))
 
     def error(self) -> RunningError:
         """See `OnlineLearner.error`."""
@@ -175,9 +178,7 @@ class Session:
     @contextmanager
     def following_model(self) -> Iterator[None]:
         """Read the model again first, if a layer, a loss or the optimiser has changed."""
-        with self._watcher.changes() as changed:
-            # The watcher reports a change once, so it is noted where a failed call leaves it.
-            self.compiled.is_stale |= changed
+        with self._watching_model():
             if self.compiled.is_stale:
                 self.check_setup()
                 # Time steps that wait were predicted by the model as it was, so that learns them.
@@ -190,6 +191,10 @@ class Session:
         if self.has_same_setup():
             with self.following_model():
                 pass
+
+    def model_has_changed(self) -> bool:
+        """Return whether something was set on the model that has not been followed yet."""
+        return self.compiled.is_stale or self._watcher.has_changed()
 
     def has_same_setup(self, weights: list[keras.Variable] | None = None) -> bool:
         """Return whether the model is still compiled as it was, with the same weights frozen."""
@@ -211,6 +216,14 @@ class Session:
             size += sum(scores.bytes_per_element() for scores in self.scores.values())
             advice = f"That is for {batch_size} row(s). Use fewer rows, or a coarser step"
             check_size(batch_size * size, "delay", delay, advice)
+
+    @contextmanager
+    def _watching_model(self) -> Iterator[None]:
+        """Note a change to the model. What tracing sets on its layers meanwhile is none."""
+        with self._watcher.changes() as changed:
+            # The watcher reports a change once, so it is noted where a failed call leaves it.
+            self.compiled.is_stale |= changed
+            yield
 
     def _select(self, elements: np.ndarray) -> None:
         self.stream.select(elements)
@@ -248,7 +261,7 @@ class Session:
         last_steps = hops_seen = None
         if model.clock.latency or not all(y.is_sequence for y in model.graph.outputs):
             # Where a target belongs then depends on which time steps the guard lets through.
-            batch = compiled.prepare_inputs(self.stream.input_states(), steps).steps.to_batch(model)
+            batch = compiled.prepare_inputs(self.stream.tensors, steps).steps.to_batch(model)
             last_steps = reading.find_last_steps(model, batch)
             hops_seen = model.hops_seen(list(self.stream.hidden().values()))
         batch = read_targets(

@@ -1,19 +1,17 @@
 """Keeps the state of a learner's step between calls, and runs whole chunks through the step."""
 
-import copy
 import math
 from collections.abc import Mapping
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
 
 from keras_rnnbook.graph import NamedState
-from keras_rnnbook.online.component import NEW, DelayBuffer, select_elements
+from keras_rnnbook.online.component import NEW, DelayBuffer, select_elements, shallow_copy
 from keras_rnnbook.online.learning.compiled import CompiledLearner, join_blocks
-from keras_rnnbook.online.learning.feed import PreprocessorStates
 from keras_rnnbook.online.learning.step import StepCounts, StepResult
 from keras_rnnbook.online.learning.steps import Steps, blank_steps
-from keras_rnnbook.online.named_state import from_names, to_names
+from keras_rnnbook.online.named_state import to_names
 
 _WAITING_COUNT = "waiting_count"
 
@@ -24,6 +22,7 @@ class StreamState:
     Attributes:
         compiled: The programs that it is run by.
         batch_size: The number of streams. It is zero before the first chunk.
+        tensors: What the step takes and gives, by name. The mapping is replaced, never changed.
         long_delays: For each delayed tensor that is longer than a block, its later time steps.
     """
 
@@ -34,13 +33,13 @@ class StreamState:
 
     def copy(self) -> Self:
         """Return a state that goes on from here without affecting this one."""
-        clone = copy.copy(self)
+        clone = shallow_copy(self)
         clone.long_delays = {name: x.copy() for name, x in self.long_delays.items()}
         return clone
 
     def arrays(self) -> dict[str, np.ndarray]:
         """Return a copy of each state tensor, by name."""
-        arrays = {name: np.array(x) for name, x in self._tensors.items()}
+        arrays = {name: np.array(x) for name, x in self.tensors.items()}
         for name, buffer in self.long_delays.items():
             arrays[name] = np.concatenate([arrays[name], buffer.held], axis=1)
         return arrays
@@ -48,29 +47,27 @@ class StreamState:
     def assign(self, arrays: Mapping[str, np.ndarray], batch_size: int) -> None:
         """Go on from a state as `arrays` returns it."""
         self.batch_size = batch_size
-        self._tensors = {
+        self.tensors = {
             name: np.array(arrays[name]) for name in to_names(self.compiled.empty_state)
         }
         # The step copies its delay buffer at each call, so it gets only what a block can reach.
         self.long_delays: dict[str, DelayBuffer] = {}
         reach = self.compiled.block_hops
-        for name, x in self._tensors.items():
+        for name, x in self.tensors.items():
             if name.startswith("delayed/") and x.shape[1] > reach:
-                self._tensors[name] = x[:, :reach].copy()
+                self.tensors[name] = x[:, :reach].copy()
                 buffer = self.long_delays[name] = DelayBuffer(x.shape[1] - reach, x.shape[2:])
                 buffer.held = x[:, reach:]
 
     def hidden(self) -> NamedState:
         """Return the model's state, from which it predicts, by the model's names."""
-        return {name: self._tensors[f"hidden/{name}"] for name in self.compiled.model.state_specs}
+        return {name: self.tensors[f"hidden/{name}"] for name in self.compiled.model.state_specs}
 
-    def input_states(self) -> PreprocessorStates:
-        """Return the states of the inputs' preprocessors."""
-        return self._part("inputs")
-
-    def target_states(self) -> PreprocessorStates:
-        """Return the states of the targets' preprocessors."""
-        return self._part("targets")
+    def scaling(self, part: Literal["inputs", "targets"], index: int) -> tuple[np.ndarray, ...]:
+        """Return the mean and the deviation, `(channels,)`, of a standardised input or target."""
+        mean = np.asarray(self.tensors[f"{part}/{index}/scaler/mean"])
+        variance = np.asarray(self.tensors[f"{part}/{index}/scaler/variance"])
+        return mean[0], np.sqrt(variance[0])
 
     def run(self, chunk: Steps) -> tuple[StepResult, StepCounts]:
         """Predict a chunk and learn from it, block by block. The model's variables change."""
@@ -94,7 +91,7 @@ class StreamState:
     def close_window(self) -> StepCounts:
         """Learn from the time steps that wait for their window to fill."""
         count = self._waiting_count()
-        if not count or not np.asarray(self._tensors["waiting/mask"])[:, -count:].any():
+        if not count or not np.asarray(self.tensors["waiting/mask"])[:, -count:].any():
             return StepCounts(0, 0, 0, 0)
         nothing = self._empty_block()
         # The model may have changed since, so a program that is traced already must do it.
@@ -106,7 +103,7 @@ class StreamState:
 
     def trace(self) -> None:
         """Run the Python code of the model and its losses, and change nothing."""
-        self.compiled.trace_block(self._tensors, self._empty_block(), hop_by_hop=False)
+        self.compiled.trace_block(self.tensors, self._empty_block(), hop_by_hop=False)
 
     def select(self, elements: np.ndarray) -> None:
         """Go on with the batch elements of these indices, among which may be `NEW`."""
@@ -121,12 +118,12 @@ class StreamState:
     def restart(self, batch_size: int, hidden: list[np.ndarray]) -> None:
         """Start so many new streams, from a state of the model or from zeros if that is empty."""
         self.select(np.full(batch_size, NEW))
-        tensors = dict(self._tensors)
+        tensors = dict(self.tensors)
         for i, (name, x) in enumerate(zip(self.compiled.model.state_specs, hidden, strict=False)):
             tensors[f"hidden/{name}"] = tensors[f"carry/state/{i}"] = x
         if _WAITING_COUNT in tensors:
             tensors[_WAITING_COUNT] = np.asarray(self.compiled.empty_state.waiting_count)
-        self._tensors = tensors
+        self.tensors = tensors
 
     def delay_bytes_per_element(self) -> int:
         """Return the memory that each batch element takes for its delayed inputs."""
@@ -137,7 +134,7 @@ class StreamState:
         self, block: Steps, had_final_target: bool, is_last: bool, hop_by_hop: bool
     ) -> tuple[StepResult, np.ndarray]:
         tensors, result, counts = self.compiled.run_block(
-            self._tensors, block, had_final_target, is_last, hop_by_hop
+            self.tensors, block, had_final_target, is_last, hop_by_hop
         )
         length = block.mask.shape[1]
         for name, buffer in self.long_delays.items():
@@ -146,7 +143,7 @@ class StreamState:
             newest = near[:, near.shape[1] - length :]
             newest[:] = buffer(newest)
             tensors[name] = near
-        self._tensors = tensors
+        self.tensors = tensors
         self._hop_by_hop = hop_by_hop
         return result, counts
 
@@ -157,9 +154,9 @@ class StreamState:
             if signal.is_sequence or window_size == 1:
                 continue
             due = block.inputs[i]
-            if (delayed := self._tensors.get(f"delayed/inputs/{i}")) is not None:
+            if (delayed := self.tensors.get(f"delayed/inputs/{i}")) is not None:
                 due = np.concatenate([delayed, due], axis=1)[:, : due.shape[1]]
-            waiting = np.asarray(self._tensors[f"waiting/inputs/{i}"])
+            waiting = np.asarray(self.tensors[f"waiting/inputs/{i}"])
             x = np.concatenate([waiting[:, window_size - 1 - self._waiting_count() :], due], axis=1)
             is_inside = np.arange(1, x.shape[1]) % window_size != 0
             if (x[:, 1:] != x[:, :-1])[:, is_inside].any():
@@ -175,8 +172,4 @@ class StreamState:
         return Steps(inputs, mask, targets)
 
     def _waiting_count(self) -> int:
-        return int(self._tensors.get(_WAITING_COUNT, 0))
-
-    def _part(self, field: str) -> PreprocessorStates:
-        structure = {field: getattr(self.compiled.empty_state, field)}
-        return from_names(structure, self._tensors)[field]
+        return int(self.tensors.get(_WAITING_COUNT, 0))

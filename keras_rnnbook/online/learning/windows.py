@@ -191,7 +191,7 @@ class WindowLoop:
         any_valid = tf.reduce_any(window.mask)
         carry = tf.nest.map_structure(partial(tf.where, any_valid), after.carry, before.carry)
         faults = tf.cast(tf.stack([~result.is_finite, result.diverged]) & any_valid, tf.int32)
-        return after._replace(carry=carry), result.outputs, faults
+        return after._replace(carry=carry), _with_size(result.outputs, window), faults
 
     def _predict(self, weights: Values, hidden: State, steps: Steps) -> tuple[State, Tensors]:
         """Run the model without noise. A batch element whose state overflows keeps its old one."""
@@ -200,7 +200,7 @@ class WindowLoop:
         batch = steps._replace(targets=[]).to_batch(model).zero_masked_inputs()
         result = model.apply(weights, batch, hidden, training=False)
         after, _ = keep_finite_carry(Carry(hidden, []), Carry(result.state, []), batch_size)
-        return after.state, model.fold_outputs(result.outputs, length)
+        return after.state, _with_size(model.fold_outputs(result.outputs, length), steps)
 
 
 def final_targets(objective: Objective, steps: Steps) -> Tensors:
@@ -236,6 +236,11 @@ def _fill_masked_inputs(model: PureModel, window: Steps) -> Steps:
             x = masks.select(tf.math.is_finite(x), x, filling)
         inputs.append(x)
     return window._replace(inputs=inputs)
+
+
+def _with_size(outputs: Tensors, steps: Steps) -> Tensors:
+    """Declare the outputs' batch size and length, which a loop inside the model hides."""
+    return [tf.ensure_shape(y, [*steps.mask.shape, *y.shape[2:]]) for y in outputs]
 
 
 def _repeat(
