@@ -17,10 +17,11 @@ FEED_PREFIXES = ("inputs/", "targets/", "delayed/", "update_stats/")
 
 def upgrade_learner(session: Session, old: Stored) -> dict[str, np.ndarray]:
     """Return the arrays in the present format, and give the session the settings that it had."""
-    if "usual/0" in old:
+    had_guard = "usual/0" in old  # It was off by default, and defaults were not stored.
+    options = session.compiled.options
+    if had_guard:
         compile_state(session.model).missing = "value"  # The guard then implied it.
-    elif session.compiled.options.guard:  # It was off by default, and defaults were not stored.
-        session.start(session.compiled.options._replace(guard=False))
+    session.start(options if had_guard else options._replace(guard=False))
 
     with_batch_axis = [x for key, x in old.items() if key.startswith(("state/", "waiting/"))]
     batch_size = int(old.get("rows", len(with_batch_axis[0]) if with_batch_axis else 0))
