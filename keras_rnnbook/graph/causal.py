@@ -106,20 +106,20 @@ class CausalModel:
         Masked steps are computed too, so a gradient needs inputs there that the model can take.
         If `transitions` is given, the recurrent layers record in it how their states moved.
         """
-        seen = self.hops_seen(state)
+        hops_seen = self.hops_seen(state)
         batch = self.input_masking.add_model_masks(batch)
         valid_hops = mask_by_hop(reduce(masks.union, batch.masks))
         tensors = self._input_tensors(batch, valid_hops)
         next_state: State = []
         for rule, rule_state in self.split_by_rule(state):
             next_state += self._run_rule(
-                rule, tensors, rule_state, batch, seen, training, transitions
+                rule, tensors, rule_state, batch, hops_seen, training, transitions
             )
-        if seen is not None:
+        if hops_seen is not None:
             counted = self._all_hops_valid(batch) if valid_hops is None else valid_hops
-            next_state.append(self.clock.count_hops(seen, counted))
+            next_state.append(self.clock.count_hops(hops_seen, counted))
         next_state = [tf.cast(new, old.dtype) for new, old in zip(next_state, state, strict=True)]
-        return ChunkResult([tensors[y] for y in self.graph.outputs], next_state, tensors, seen)
+        return ChunkResult([tensors[y] for y in self.graph.outputs], next_state, tensors, hops_seen)
 
     def run_sequences(self, inputs: Tensors, training: bool = False) -> Tensors:
         """Return what the model's `call` gives on whole sequences of any length."""
@@ -221,44 +221,46 @@ class CausalModel:
             samples.append(sample)
         return samples
 
-    def mask_of(self, batch: Batch, part: Signal | Call, seen: tf.Tensor | None = None) -> Mask:
-        """Return the batch's mask at the steps of a signal or a call. `seen` masks the warm-up."""
+    def mask_of(
+        self, batch: Batch, part: Signal | Call, hops_seen: tf.Tensor | None = None
+    ) -> Mask:
+        """Return the mask of a signal or a call. Given `hops_seen`, it masks the warm-up too."""
         batch = self.input_masking.add_model_masks(batch)
         mask = None
         for signal, input_mask in zip(self.graph.inputs, batch.masks, strict=True):
             if signal in part.aligned_with:
                 mask = masks.intersect(mask, input_mask)
         mask = self.clock.mask_at(mask, part.timing)
-        if seen is None or not part.timing.warm_up:
+        if hops_seen is None or not part.timing.warm_up:
             return mask
-        return masks.intersect(mask, self.past_warm_up(batch, part, seen))
+        return masks.intersect(mask, self.past_warm_up(batch, part, hops_seen))
 
-    def past_warm_up(self, batch: Batch, part: Signal | Call, seen: tf.Tensor) -> tf.Tensor:
+    def past_warm_up(self, batch: Batch, part: Signal | Call, hops_seen: tf.Tensor) -> tf.Tensor:
         """Flag the steps of a signal or a call, `(batch, time)`, that come after its warm-up."""
         valid = self.mask_of(batch, part)
         if valid is None:
             batch_size, hops = keras.ops.shape(self._all_hops_valid(batch))
             valid = tf.ones((batch_size, hops * self.clock.steps_per_hop(part.timing)), tf.bool)
-        return self.clock.past_warm_up(valid, part.timing, seen)
+        return self.clock.past_warm_up(valid, part.timing, hops_seen)
 
-    def warm_up_steps(self, batch: Batch, output: Signal, seen: tf.Tensor) -> tf.Tensor | int:
+    def warm_up_steps(self, batch: Batch, output: Signal, hops_seen: tf.Tensor) -> tf.Tensor | int:
         """Return how many of an output's steps in this chunk are warm-up in every batch element."""
         if not (output.is_sequence and output.timing.warm_up):
             return 0
-        is_past = tf.cast(self.past_warm_up(batch, output, seen), tf.int32)
+        is_past = tf.cast(self.past_warm_up(batch, output, hops_seen), tf.int32)
         any_is_past = tf.minimum(tf.reduce_sum(is_past, axis=0), 1)
         return tf.reduce_sum(1 - any_is_past)
 
     def hide_warm_up(
-        self, outputs: Tensors, batch: Batch, seen: tf.Tensor, cut: bool = True
+        self, outputs: Tensors, batch: Batch, hops_seen: tf.Tensor, cut: bool = True
     ) -> Tensors:
         """Zero the outputs in their warm-up. `cut` also drops the steps that are all warm-up."""
         outputs = list(outputs)
         for i, signal in enumerate(self.graph.outputs):
             if signal.is_sequence and signal.timing.warm_up:
-                is_past = self.past_warm_up(batch, signal, seen)
+                is_past = self.past_warm_up(batch, signal, hops_seen)
                 y = masks.select(is_past, tf.convert_to_tensor(outputs[i]))
-                outputs[i] = y[:, self.warm_up_steps(batch, signal, seen) :] if cut else y
+                outputs[i] = y[:, self.warm_up_steps(batch, signal, hops_seen) :] if cut else y
         return outputs
 
     def valid_steps(self, batch: Batch, phase: int = 0) -> tf.Tensor:
@@ -320,14 +322,14 @@ class CausalModel:
         tensors: MaskedValues,
         state: State,
         batch: Batch,
-        seen: tf.Tensor | None,
+        hops_seen: tf.Tensor | None,
         training: bool,
         transitions: Transitions,
     ) -> State:
         """Run one rule under its mask, add its outputs to `tensors`, and return its next state."""
         call = rule.call
         inputs, options = substitute((rule.inputs, rule.options), tensors.seen_by(call).__getitem__)
-        mask = self.mask_of(batch, call, seen)
+        mask = self.mask_of(batch, call, hops_seen)
         if rule.zeros_warm_up and call.timing.warm_up:
             inputs = [masks.select(mask, inputs[0])]
             mask = self.mask_of(batch, call)
@@ -340,13 +342,15 @@ class CausalModel:
         outputs, next_state = rule.stream_call(inputs, state, context, **options)
         for signal, y in zip(call.outputs, keras.tree.flatten(outputs), strict=True):
             if carried is not None and signal.is_sequence and not rule.mask_rule:
-                onward = self.mask_of(batch, signal, seen) if changes_timing(call) else carried
+                onward = self.mask_of(batch, signal, hops_seen) if changes_timing(call) else carried
                 y = _compat.replace_mask(y, masks.intersect(_compat.get_mask(y), onward))
                 if rule.zeros_warm_up:
                     y = zero_masked_steps(y, onward)
             if training and signal.timing.delay > call.timing.delay:
                 # Ones fill the warm-up, as a later logarithm has no finite gradient at zero.
-                filled = masks.select(self.mask_of(batch, signal, seen), y, tf.ones((), y.dtype))
+                filled = masks.select(
+                    self.mask_of(batch, signal, hops_seen), y, tf.ones((), y.dtype)
+                )
                 y = _compat.set_mask(filled, _compat.get_mask(y))
             tensors[signal] = y
         return next_state

@@ -103,7 +103,7 @@ def read_targets(
     batch: Batch,
     targets: Data,
     last: Mask,
-    seen: tf.Tensor = 0,
+    hops_seen: tf.Tensor = 0,
     raw: Collection[int] = (),
 ) -> Batch:
     """Check a user's targets, and return the batch with one array of them for each loss.
@@ -113,7 +113,7 @@ def read_targets(
         batch: The inputs and masks, as arrays `(batch, time, ...)`.
         targets: The targets, nested like the outputs. None means that all are missing.
         last: Flags `(batch, time)` for the hop at which an output without a time axis is scored.
-        seen: The number of hops before this batch, if the model has a warm-up.
+        hops_seen: The number of hops before this batch, if the model has a warm-up.
         raw: The indices of the losses whose targets are yet to be standardised. Those are read as
             float64, to keep all their digits.
 
@@ -134,7 +134,7 @@ def read_targets(
         if term_index in raw:
             expected = replace(expected, dtype="float64")
         target = by_output[term.output]
-        array = reading.read_target(model, expected, target, description, batch, last, seen)
+        array = reading.read_target(model, expected, target, description, batch, last, hops_seen)
         if expected_format.is_class_id:
             _check_classes(array, term.loss, signal, description)
         arrays.append(array)

@@ -13,6 +13,7 @@ from numpy.testing import assert_array_equal
 
 import keras_rnnbook as rb
 from keras_rnnbook.export import host
+from keras_rnnbook.online.learning.session import Session
 
 ROOT = Path(__file__).parents[2]
 SWITCH = "ORT_DISABLE_TELEMETRY"
@@ -68,7 +69,7 @@ def test_the_root_logger_is_left_alone(tmp_path, monkeypatch, export):
 
 def test_a_learners_variables_never_move(tmp_path, monkeypatch):
     (live := model()).compile("adam", "mse", gradient="rtrl")
-    learner, seen, learn = rb.OnlineLearner(live), [], rb.OnlineLearner.learn
+    learner, seen, learn = rb.OnlineLearner(live), [], Session.learn
     variables = [v.value for v in live.weights + live.optimizer.variables]
 
     def values():
@@ -80,7 +81,7 @@ def test_a_learners_variables_never_move(tmp_path, monkeypatch):
         return outputs
 
     before = values()
-    monkeypatch.setattr(rb.OnlineLearner, "learn", watched)
+    monkeypatch.setattr(Session, "learn", watched)
     rb.export.to_onnx(learner, tmp_path / "m.onnx")
     assert len(seen) > 1
     for during in seen:

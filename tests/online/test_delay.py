@@ -189,3 +189,20 @@ def test_a_delay_past_the_limit_is_refused_before_it_is_allocated(learner):
     for wrong in (-1, 1.5, None):
         with pytest.raises(ValueError, match="`delay` to be an integer"):
             rb.OnlineLearner(learner.model, delay=wrong)
+
+
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize(("delay", "update_every"), [(4, 6), (0, 2)])
+def test_targets_of_the_warm_up_reach_neither_the_scaling_nor_the_error(delay, update_every):
+    model = chain(keras.layers.AveragePooling1D(5, 2), keras.layers.Dense(2))
+    model.compile("sgd", "mse", gradient="rtrl")
+    learner = rb.OnlineLearner(model, update_every, delay=delay, standardize=True)
+    start, x, results = learner.__reduce__()[2], 100 + normal(1, 40, 2), []
+    for filling in np.nan, 0:
+        y = x[:, 1::2].copy()
+        y[:, delay // 2 : delay // 2 + 2] = filling
+        learner.__setstate__(start)
+        outputs = [learner.learn(x[:, t : t + 2], y[:, t // 2, None]) for t in range(0, 40, 2)]
+        results.append([np.hstack(outputs), *learner.error])
+    np.testing.assert_equal(*results)
+    assert abs(results[0][0][0, -5:] - 100).max() < 5

@@ -243,5 +243,7 @@ def test_a_thread_that_saves_waits_for_the_update(run, traced, monkeypatch, tmp_
     forecaster.update(x[10:], known[10:])
     saving.join()
     _, arrays = forecaster.__reduce__()[2]
+    # A file holds the variables inside the model's bytes.
+    arrays = {key: x for key, x in arrays.items() if not key.startswith("network/variables/")}
     with np.load(tmp_path / "f.npz") as saved:
         np.testing.assert_equal({key: saved[key] for key in arrays}, arrays)

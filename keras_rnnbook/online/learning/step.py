@@ -124,6 +124,7 @@ class LearnerStep(StepFunction):
         due, delayed = _delay(state.delayed, inputs.steps, hops)
 
         # 3. Guard and standardise the targets.
+        due = self._drop_warm_up_targets(due, state)
         target_states, targets = self.feed.prepare_targets(state.targets, due, length)
         due = targets.steps
         final_target_count = _count_numbers(final_targets(self.update.objective, due))
@@ -274,6 +275,25 @@ class LearnerStep(StepFunction):
                 all_flags.append(model.clock.fold(flags, signal.timing))
                 outputs[i] = masks.select(all_flags[-1], outputs[i])
         return outputs, all_flags
+
+    def _drop_warm_up_targets(self, due: Steps, state: LearnerState) -> Steps:
+        """Drop the targets of outputs that the model does not give, so that they scale nothing."""
+        model = self.model
+        hops_seen = model.hops_seen(state.carry.state)
+        if hops_seen is None:
+            return due
+        if state.waiting is not None:  # The carry has not read the time steps that wait.
+            size = self.window_size - 1
+            waiting = state.waiting.keep(tf.range(size)[None] >= size - state.waiting_count)
+            batch = model.input_masking.add_model_masks(waiting.to_batch(model))
+            hops_seen = model.clock.count_hops(hops_seen, batch.mask)
+        targets = list(due.targets)
+        for i, term in enumerate(self.update.objective.terms):
+            signal = model.graph.outputs[term.output]
+            if signal.is_sequence and signal.timing.warm_up:
+                flags = model.past_warm_up(due.to_batch(model), signal, hops_seen)
+                targets[i] = nan_unless(model.clock.fold(flags, signal.timing), targets[i])
+        return due._replace(targets=targets)
 
     def _count_discarded_values(self, due: Steps) -> tf.Tensor:
         count = tf.constant(0)
