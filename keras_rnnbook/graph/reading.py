@@ -224,6 +224,8 @@ def read_target(
     left_out = int(model.warm_up_steps(batch, output, hops_seen))
     if left_out and (y is None or np.shape(y)[1:2] == (length,)):
         left_out = 0
+    if left_out:
+        what = f"{what}, unless it has all {length} time steps with those of the warm-up, to be"
     shape = (batch_size, length - left_out, *output.step_shape)
     targets = read_array(np.full(shape, np.nan) if y is None else y, what, shape, dtype)
     if left_out:

@@ -25,7 +25,8 @@ class Streamable:
     The two are compared on random numbers before a stream is used, and a difference is an error.
 
     The layer then works in `rb.Stream`, truncated BPTT, RTRL, the online learner and streaming
-    export. For a recurrence that goes one time step at a time, an `rb.cells.Cell` is less work.
+    export. RTRL cannot differentiate a TensorFlow loop such as `tf.scan`, so write a recurrence
+    that goes one time step at a time as an `rb.cells.Cell`.
 
     Attributes:
         stream_hop: For a layer that cuts frames, the input time steps for each output. Chunks and

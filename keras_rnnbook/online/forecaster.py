@@ -155,7 +155,7 @@ class OnlineForecaster:
     def model(self) -> keras.Model | None:
         """The network. The default one is made by the first `update`."""
         network = self._session.state.network
-        return network.model if network else None
+        return network.keras_model if network else None
 
     @property
     def error(self) -> RunningError:
@@ -176,7 +176,7 @@ class OnlineForecaster:
         network = self._session.state.network
         if network and "network/model" in arrays:
             network_arrays = _files.arrays_under(arrays, "network")
-            storage.check_loads(network.model, network.compiled.options, network_arrays)
+            storage.check_loads(network.keras_model, network.compiled.options, network_arrays)
         header = {"horizon": self._horizon, "options": self._options, "layout": layout}
         _files.save_archive(path, "forecaster", arrays, header)
 

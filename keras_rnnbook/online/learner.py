@@ -90,11 +90,12 @@ class OnlineLearner:
 
         Returns:
             The predictions, each made before its own update, as NumPy arrays in the structure
-            and the shapes of a stream's outputs.
+            and the shapes of a stream's outputs. Standardised ones are 0 until a target has come.
 
         Raises:
             ValueError: On a wrong shape, an id or a class out of range, `interval` without a
                 `coverage`, or a model that was compiled again. Nothing has changed.
+            RuntimeWarning: If warnings are errors. It comes last, so the chunk has been learned.
         """
         return self._change(lambda session: session.learn(chunk, targets, mask, interval))
 
@@ -123,6 +124,11 @@ class OnlineLearner:
         )
         warnings.emit(self.model)
         return predictions
+
+    @property
+    def steps_seen(self) -> int:
+        """The time steps that `learn` has taken, so whether an interrupted call counted."""
+        return self._session.state.steps_seen
 
     @property
     def error(self) -> RunningError:

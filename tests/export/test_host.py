@@ -67,6 +67,7 @@ def test_the_root_logger_is_left_alone(tmp_path, monkeypatch, export):
     assert (logging.root.handlers, logging.root.level) == ([], level)
 
 
+@pytest.mark.slow
 def test_a_learners_variables_never_move(tmp_path, monkeypatch):
     (live := model()).compile("adam", "mse", gradient="rtrl")
     learner, seen, learn = rb.OnlineLearner(live), [], Session.learn

@@ -65,10 +65,6 @@ class Device:
         return np.concatenate(parts, 1)
 
 
-def variables(learner):
-    return [v.numpy() for v in learner.model.weights + learner.model.optimizer.variables]
-
-
 def assert_close(found, expected, tolerance=1e-4):
     assert np.isfinite(expected).all()
     np.testing.assert_allclose(found, expected, 0, tolerance * abs(expected).max())
@@ -76,10 +72,15 @@ def assert_close(found, expected, tolerance=1e-4):
 
 @pytest.fixture(scope="module")
 def exported(tmp_path_factory):
-    """An LSTM that is exported in the middle of its stream, and a copy from before that."""
+    """An LSTM that is exported in the middle of its stream, and a way to a copy from before."""
     learner = small(rb.layers.LSTM, optimizer=optimizers.Adam(0.01, clipnorm=0.5))
     learner.learn(*(x[:, :10] for x in feed(210)))
-    before = copy.deepcopy(learner)
+    copied, stored = copy.deepcopy(learner), learner.__reduce__()[2]
+
+    def before():  # Each new copy would compile again.
+        copied.__setstate__(stored)
+        return copied
+
     return learner, before, rb.export.to_onnx(learner, tmp_path_factory.mktemp("a") / "a.onnx")
 
 
@@ -87,7 +88,7 @@ def test_200_updates_follow_the_learner(exported, kit):
     _, before, report = exported
     x, y = (a[:, 10:] for a in feed(240))
     assert np.isfinite(y).sum() >= 200
-    learner, device = copy.deepcopy(before), Device(report.path)
+    learner, device = before(), Device(report.path)
     frozen, expected = learner.predict(x), learner.learn(x, y)
     assert abs(expected - frozen).max() > 0.3
     assert_close(device(x, y, 1), expected)
@@ -98,8 +99,8 @@ def test_200_updates_follow_the_learner(exported, kit):
 
 def test_export_leaves_the_learner_as_it_was(exported):
     (learner, before, _), (x, y) = exported, feed(5)
-    np.testing.assert_equal(variables(learner), variables(before))
-    np.testing.assert_array_equal(*(copy.deepcopy(a).learn(x, y) for a in (learner, before)))
+    np.testing.assert_equal(learner.__reduce__()[2], before().__reduce__()[2])
+    np.testing.assert_array_equal(learner.learn(x, y), before().learn(x, y))
 
 
 def test_targets_of_another_length_are_an_error(exported):
@@ -111,8 +112,8 @@ def test_targets_of_another_length_are_an_error(exported):
 
 def test_a_refused_state_changes_nothing(exported):
     _, before, report = exported
-    learner, device = copy.deepcopy(before), Device(report.path)
-    zeros = device.state
+    learner, device = before(), Device(report.path)
+    zeros, unchanged = device.state, learner.__reduce__()[2]
     device(*feed(3))
     good = device.state
     for state, message in [
@@ -124,7 +125,7 @@ def test_a_refused_state_changes_nothing(exported):
     ]:
         with pytest.raises(ValueError, match=message):
             rb.export.load_state(learner, state)
-    np.testing.assert_equal([variables(learner), learner.state], [variables(before), before.state])
+    np.testing.assert_equal(learner.__reduce__()[2], unchanged)
 
 
 def test_the_client_goes_on_after_a_restart_with_no_tensorflow(exported, tmp_path):
@@ -138,9 +139,9 @@ def test_the_client_goes_on_after_a_restart_with_no_tensorflow(exported, tmp_pat
         arguments = CLIENT, report.path, "state.npz", "x.npy", "y.npy", "out.npy"
         subprocess.run([sys.executable, "-c", start, *arguments], cwd=tmp_path, check=True)
         parts.append(np.load(tmp_path / "out.npy"))
-    rb.export.load_state(home := copy.deepcopy(before), np.load(tmp_path / "state.npz"))
+    rb.export.load_state(home := before(), np.load(tmp_path / "state.npz"))
     parts.append(home.learn(x[:, 20:], y[:, 20:]))
-    assert_close(np.hstack(parts), copy.deepcopy(before).learn(x, y))
+    assert_close(np.hstack(parts), before().learn(x, y))
 
     other = tmp_path / "other.onnx"
     other.write_bytes(report.path.read_bytes().replace(b"learner_weights", b"learner_Weights"))

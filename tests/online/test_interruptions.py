@@ -63,7 +63,9 @@ def test_an_interrupted_call_is_as_if_never_made(learner, ctrl_c, monkeypatch, p
         after(*place, ctrl_c, patch)
         learner.learn(X[::-1], Y)
     assert_equal(everything(learner), before)
+    steps_seen = learner.steps_seen
     assert_equal((learner.learn(X, Y), everything(learner)), expected)
+    assert learner.steps_seen == steps_seen + X.shape[1]
 
 
 def test_so_is_a_change_of_the_batch_elements_that_fails(learner, monkeypatch):

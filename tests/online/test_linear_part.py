@@ -25,7 +25,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*The learner goes on")
 
 @pytest.fixture(autouse=True)
 def without_network(monkeypatch):
-    silent = SimpleNamespace(variables=None, take_warnings=Warnings, model=None)
+    silent = SimpleNamespace(variables=None, take_warnings=Warnings, keras_model=None)
     silent.copy = lambda: silent
     monkeypatch.setattr(module, "make_session", lambda *_: silent)
     monkeypatch.setattr(module, "default_network", lambda *_: None)

@@ -64,7 +64,7 @@ def _load(session: Session, given: dict[str, ArrayLike]) -> None:
 
     for i, variable in enumerate(compiled.model.trainable):
         variable.assign(state[f"weights/{i}"])
-    for i, variable in enumerate(session.model.optimizer.variables):
+    for i, variable in enumerate(session.keras_model.optimizer.variables):
         variable.assign(state[f"optimizer/{i}"])
     session.stream.assign(state, batch_size)
     for scores in session.scores.values():

@@ -56,7 +56,7 @@ class LearnerSnapshot:
     """
 
     def __init__(self, original: Session, batch_size: int) -> None:
-        model = original.model
+        model = original.keras_model
         self.batch_size = batch_size
         self._variables = model.variables + model.optimizer.variables
         self._values = {id(variable): variable.numpy() for variable in self._variables}
@@ -71,7 +71,7 @@ class LearnerSnapshot:
     def state(self) -> dict[str, np.ndarray]:
         """Return the state of the learner's step, with the weights and the optimiser."""
         weights = self.values_of(self.session.compiled.model.trainable)
-        optimizer = self.values_of(self.session.model.optimizer.variables)
+        optimizer = self.values_of(self.session.keras_model.optimizer.variables)
         with self.learning() as session:
             return session.stream.arrays() | to_names({"weights": weights, "optimizer": optimizer})
 

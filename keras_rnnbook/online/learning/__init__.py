@@ -5,7 +5,7 @@ The learner's step is one pure function of tensors, which runs in Python and in 
 - `step` is that function, and says in order what happens to a chunk.
 - `feed` guards and standardises the inputs and the targets.
 - `windows` cuts the stream into windows, updates the weights after each, and predicts.
-- `state` is what it remembers, and `steps` the form in which time steps travel and wait.
+- `state` is what it remembers, and `time_steps` the form in which time steps travel and wait.
 
 The rest runs it on the user's arrays:
 

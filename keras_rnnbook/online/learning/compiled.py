@@ -1,7 +1,8 @@
 """Runs a learner's step on arrays, under XLA, with the model's variables as its weights.
 
 XLA compiles for one shape, so a chunk is cut into blocks and each is padded to one length. All
-chunks then run through the same program, and how they are cut cannot change even the rounding.
+chunks then run through the same program, so that the weights do not depend on how they were cut.
+Only the predictions for an unfinished window may differ in their rounding.
 """
 
 from functools import cached_property, partial
@@ -21,7 +22,7 @@ from keras_rnnbook.online.learning.feed import Feed, PreparedInputs
 from keras_rnnbook.online.learning.options import LearnerOptions
 from keras_rnnbook.online.learning.state import LearnerState, fresh_state
 from keras_rnnbook.online.learning.step import LearnerStep, StepResult
-from keras_rnnbook.online.learning.steps import Steps
+from keras_rnnbook.online.learning.time_steps import Steps
 from keras_rnnbook.online.named_state import from_names, to_names
 from keras_rnnbook.ops import flatten, map_tensors, partition, unflatten
 from keras_rnnbook.training import UpdateStep, build_objective
@@ -93,7 +94,7 @@ class CompiledLearner:
         self,
         state: NamedState,
         block: Steps,
-        had_final_target: bool,
+        had_summary_target: bool,
         is_last: bool,
         hop_by_hop: bool,
     ) -> BlockResult:
@@ -102,14 +103,14 @@ class CompiledLearner:
         Args:
             state: The state after the block before.
             block: The raw inputs and targets.
-            had_final_target: See `LearnerStep.advance`.
+            had_summary_target: See `LearnerStep.advance`.
             is_last: Whether this block ends its chunk.
             hop_by_hop: Whether an input without a time axis changes within a window.
         """
         length = block.mask.shape[1]
         padded = _pad(block, self.block_hops)
         program, result_sizes = self.trace_block(state, block, hop_by_hop)
-        controls = np.array([length, had_final_target, is_last], np.int32)
+        controls = np.array([length, had_summary_target, is_last], np.int32)
         counts, *tensors = program(
             *state.values(), *padded.inputs, padded.mask, *padded.targets, controls
         )
@@ -169,7 +170,7 @@ class CompiledLearner:
         def run(
             tensors: Tensors, block: Steps, controls: tf.Tensor
         ) -> tuple[tf.Tensor, Tensors, StepResult]:
-            length, had_final_target, is_last = tf.unstack(controls, 3)
+            length, had_summary_target, is_last = tf.unstack(controls, 3)
             before = from_names(structure, dict(zip(names, tensors, strict=True)))
             weights, optimizer = update.read_variables()
             before = before._replace(
@@ -178,7 +179,7 @@ class CompiledLearner:
             frozen = [tf.convert_to_tensor(variable.value) for variable in step.variables]
             with use_policy(self.model.unroll_policy):
                 after, result, counts = step.advance(
-                    frozen, before, block, length, had_final_target > 0, is_last > 0
+                    frozen, before, block, length, had_summary_target > 0, is_last > 0
                 )
             update.write_variables(step.train_state(frozen, after))
             result_sizes[:] = map(len, result)

@@ -16,7 +16,7 @@ from keras_rnnbook.gradients import PureModel
 from keras_rnnbook.graph import Signal, padding_value, vocabulary_size
 from keras_rnnbook.graph.nonfinite import nonfinite_steps
 from keras_rnnbook.online.learning.options import LearnerOptions
-from keras_rnnbook.online.learning.steps import Steps, nan_unless, shape_in_hop
+from keras_rnnbook.online.learning.time_steps import Steps, nan_unless, shape_in_hop
 from keras_rnnbook.online.preprocessing.guard import GuardOptions
 from keras_rnnbook.online.preprocessing.preprocessor import (
     Preprocessed,

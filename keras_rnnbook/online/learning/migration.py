@@ -20,7 +20,7 @@ def upgrade_learner(session: Session, old: Stored) -> dict[str, np.ndarray]:
     had_guard = "usual/0" in old  # It was off by default, and defaults were not stored.
     options = session.compiled.options
     if had_guard:
-        compile_state(session.model).missing = "value"  # The guard then implied it.
+        compile_state(session.keras_model).missing = "value"  # The guard then implied it.
     session.start(options if had_guard else options._replace(guard=False))
 
     with_batch_axis = [x for key, x in old.items() if key.startswith(("state/", "waiting/"))]
@@ -44,7 +44,7 @@ def upgrade_learner(session: Session, old: Stored) -> dict[str, np.ndarray]:
             stored = scores.arrays()
         arrays |= {f"scores/{i}/{key}": x for key, x in stored.items()}
     arrays |= {key: x for key, x in old.items() if key.startswith("seeds/")}
-    return arrays | {"rows": np.array(batch_size)}
+    return arrays | {"rows": np.array(batch_size), "steps_seen": np.array(0)}
 
 
 def upgrade_feed_tensor(

@@ -8,8 +8,8 @@ from keras_rnnbook._types import Arrays, Nested
 from keras_rnnbook.data.intervals import PredictionInterval
 from keras_rnnbook.graph import CausalModel, Signal
 from keras_rnnbook.online.learning.feed import PreparedInputs
-from keras_rnnbook.online.learning.steps import Steps
 from keras_rnnbook.online.learning.stream_state import StreamState
+from keras_rnnbook.online.learning.time_steps import Steps
 
 Predictions = Nested[np.ndarray] | PredictionInterval
 
@@ -51,7 +51,7 @@ def predict_candidates(
     return outputs, past_warm_up, prepared
 
 
-def present(
+def to_model_structure(
     model: CausalModel,
     outputs: Arrays,
     radii: dict[int, np.ndarray] | None,

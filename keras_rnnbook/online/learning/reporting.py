@@ -10,7 +10,7 @@ from keras_rnnbook._types import Arrays
 from keras_rnnbook.graph import reading
 from keras_rnnbook.online.learning.compiled import CompiledLearner
 from keras_rnnbook.online.learning.step import StepCounts
-from keras_rnnbook.online.learning.steps import Steps
+from keras_rnnbook.online.learning.time_steps import Steps
 from keras_rnnbook.online.preprocessing.preprocessor import describe_events
 from keras_rnnbook.training import compile_state
 

@@ -17,14 +17,14 @@ from keras_rnnbook.online.learning.options import LearnerOptions
 from keras_rnnbook.online.learning.predictions import (
     Predictions,
     predict_candidates,
-    present,
+    to_model_structure,
     warm_up_flags,
 )
 from keras_rnnbook.online.learning.reporting import Warnings, describe_readings, describe_updates
 from keras_rnnbook.online.learning.scoring import OutputScores
 from keras_rnnbook.online.learning.step import StepResult
-from keras_rnnbook.online.learning.steps import Steps, shape_in_hop
 from keras_rnnbook.online.learning.stream_state import StreamState
+from keras_rnnbook.online.learning.time_steps import Steps, shape_in_hop
 from keras_rnnbook.online.scores import RunningError
 from keras_rnnbook.training import read_targets
 
@@ -33,15 +33,16 @@ class Session:
     """A learner's whole state, and its calls. `OnlineLearner` makes each call on a copy of it.
 
     Attributes:
-        model: The Keras model.
+        keras_model: The user's model. `compiled.model` is that as a pure function.
         stream: The state of the learner's step.
+        steps_seen: The input time steps that `learn` has taken.
         scores: Those of each output whose loss is a distance, by the index of the loss.
     """
 
     def __init__(
         self, model: keras.Model, options: LearnerOptions, with_noise: bool = True
     ) -> None:
-        self.model = model
+        self.keras_model = model
         self._weights = model.weights  # Keras takes long to list them.
         self._setup = self._read_setup(self._weights)
         self._warnings = Warnings()
@@ -49,7 +50,7 @@ class Session:
 
     def start(self, options: LearnerOptions, with_noise: bool = True) -> None:
         """Read the model, and start afresh with these settings."""
-        compiled = CompiledLearner(self.model, options, with_noise)
+        compiled = CompiledLearner(self.keras_model, options, with_noise)
         terms = compiled.objective.terms
         if options.coverage and not compiled.feed.measured:
             raise ValueError(
@@ -57,13 +58,15 @@ class Session:
                 f"around a value. Received: {[term.loss.name for term in terms]}"
             )
         self.stream = StreamState(compiled)
+        self.steps_seen = 0
         self.scores = {}
         delay = compiled.model.clock.hops(options.delay)
         for i, output in compiled.feed.measured.items():
             shape = shape_in_hop(compiled.model, compiled.model.graph.outputs[output])
             self.scores[i] = OutputScores(shape, delay, options.coverage)
         losses = [term.loss for term in terms]
-        self._watcher = _compat.AttributeWatcher(self.model, self.model.optimizer, *losses)
+        model = self.keras_model
+        self._watcher = _compat.AttributeWatcher(model, model.optimizer, *losses)
         self.check_batch_size(1)
 
     @property
@@ -92,6 +95,7 @@ class Session:
         with self.following_model():
             steps, last_steps = self._read_chunk(chunk, targets, mask)
             result, counts = self.stream.run(steps)
+        self.steps_seen += steps.mask.shape[1] * self.compiled.model.clock.hop
         (nonfinite,) = result.nonfinite_steps
         messages = describe_readings(
             self.compiled, steps, nonfinite, result.input_events, result.target_events
@@ -99,7 +103,7 @@ class Session:
         messages += describe_updates(counts)
         self._warnings = self._warnings.extended(messages, int(counts.discarded_values))
         radii = self._score(result, last_steps)
-        return present(
+        return to_model_structure(
             self.compiled.model,
             result.outputs,
             radii if interval else None,
@@ -137,7 +141,8 @@ class Session:
                 if scores.radii
             }
         last_steps = np.ones((len(elements), 1), bool)
-        predictions = present(self.compiled.model, outputs, radii, past_warm_up, last_steps)
+        model = self.compiled.model
+        predictions = to_model_structure(model, outputs, radii, past_warm_up, last_steps)
         return predictions, Warnings(tuple(messages))
 
     def error(self) -> RunningError:
@@ -183,7 +188,7 @@ class Session:
                 self.check_setup()
                 # Time steps that wait were predicted by the model as it was, so that learns them.
                 self._close_window()
-                self.stream.compiled = CompiledLearner(self.model, self.compiled.options)
+                self.stream.compiled = CompiledLearner(self.keras_model, self.compiled.options)
             yield
 
     def follow_model(self) -> None:
@@ -198,7 +203,7 @@ class Session:
 
     def has_same_setup(self, weights: list[keras.Variable] | None = None) -> bool:
         """Return whether the model is still compiled as it was, with the same weights frozen."""
-        return self._read_setup(weights or self.model.weights) == self._setup
+        return self._read_setup(weights or self.keras_model.weights) == self._setup
 
     def check_setup(self, weights: list[keras.Variable] | None = None) -> None:
         """Refuse a model that was compiled again, or whose weights were frozen or thawed."""
@@ -232,7 +237,7 @@ class Session:
 
     def _read_setup(self, weights: list[keras.Variable]) -> list[object]:
         trainable = [variable.trainable for variable in weights]
-        return [self.model.optimizer, _compat.compile_token(self.model), *trainable]
+        return [self.keras_model.optimizer, _compat.compile_token(self.keras_model), *trainable]
 
     def _check_interval(self, interval: bool) -> None:
         if interval and not self.compiled.options.coverage:
@@ -249,7 +254,7 @@ class Session:
     def _read_chunk(
         self, chunk: Data, targets: Data, mask: Data
     ) -> tuple[Steps, np.ndarray | None]:
-        """Check a chunk and lay it out by hops. Also flag where final outputs are scored."""
+        """Check a chunk and lay it out by hops. Also flag where summaries are scored."""
         steps = self._read_inputs(chunk, mask, self.stream.batch_size or None)
         if not self.stream.batch_size:
             self.check_batch_size(len(steps.mask))

@@ -10,7 +10,7 @@ from keras_rnnbook._types import Values
 from keras_rnnbook.gradients import Carry
 from keras_rnnbook.online.learning.feed import Feed, PreprocessorStates
 from keras_rnnbook.online.learning.options import LearnerOptions
-from keras_rnnbook.online.learning.steps import Steps, blank_steps
+from keras_rnnbook.online.learning.time_steps import Steps, blank_steps
 from keras_rnnbook.ops import map_tensors
 from keras_rnnbook.training import UpdateStats, UpdateStep
 
@@ -45,7 +45,8 @@ def fresh_state(
     waiting = waiting_count = delayed = None
     if window_size > 1:
         waiting = blank_steps(update.objective, batch_size, window_size - 1)
-        # Masked time steps lead in, so that a window begins with the first target.
+        # The first `delay` time steps that fall due are masked. More masked ones lead in, so that a
+        # window begins with the first target: one, for a delay of 2 and a window of 3.
         waiting_count = np.array(-delay % window_size, np.int32)
     if delay:
         blank = blank_steps(update.objective, 1, 1)._replace(targets=[])

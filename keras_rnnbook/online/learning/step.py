@@ -19,8 +19,8 @@ from keras_rnnbook.graph.step import timing_of
 from keras_rnnbook.online.learning.feed import Feed
 from keras_rnnbook.online.learning.options import LearnerOptions
 from keras_rnnbook.online.learning.state import LearnerState, fresh_state
-from keras_rnnbook.online.learning.steps import Steps, nan_unless
-from keras_rnnbook.online.learning.windows import WindowLoop, WindowState, final_targets
+from keras_rnnbook.online.learning.time_steps import Steps, nan_unless
+from keras_rnnbook.online.learning.windows import WindowLoop, WindowState, summary_targets
 from keras_rnnbook.online.named_state import from_names, to_names
 from keras_rnnbook.ops import accumulation_dtype, flatten, map_tensors, masks, scan, swap_batch_time
 from keras_rnnbook.training import TrainState, UpdateStats, UpdateStep, target_format
@@ -47,7 +47,7 @@ class StepCounts(NamedTuple):
     nonfinite_updates: tf.Tensor
     diverging_updates: tf.Tensor
     discarded_values: tf.Tensor  # targets that gave no loss, as their time step also held a NaN
-    final_targets: tf.Tensor  # values of the targets of outputs without a time axis
+    summary_targets: tf.Tensor  # values of the targets of outputs without a time axis
 
 
 class LearnerStep(StepFunction):
@@ -100,7 +100,7 @@ class LearnerStep(StepFunction):
         state: LearnerState,
         chunk: Steps,
         length: tf.Tensor | None,
-        had_final_target: tf.Tensor,
+        had_summary_target: tf.Tensor,
         is_last: tf.Tensor,
     ) -> tuple[LearnerState, StepResult, StepCounts]:
         """Predict a block of a chunk's hops, and learn from them.
@@ -110,7 +110,7 @@ class LearnerStep(StepFunction):
             state: The state after the block before.
             chunk: The block's raw inputs and targets. Its length is known in the trace.
             length: How many of its hops count, if the rest is masked padding.
-            had_final_target: Whether an earlier block of this chunk had a target for an output
+            had_summary_target: Whether an earlier block of this chunk had a target for an output
                 without a time axis. Such a target closes the window at the chunk's end.
             is_last: Whether this block ends the chunk.
         """
@@ -127,10 +127,10 @@ class LearnerStep(StepFunction):
         due = self._drop_warm_up_targets(due, state)
         target_states, targets = self.feed.prepare_targets(state.targets, due, length)
         due = targets.steps
-        final_target_count = _count_numbers(final_targets(self.update.objective, due))
+        summary_target_count = _count_numbers(summary_targets(self.update.objective, due))
 
         # 4. Predict each time step, and update the weights after each whole window.
-        closes = is_last & (had_final_target | (final_target_count > 0))
+        closes = is_last & (had_summary_target | (summary_target_count > 0))
         hidden = [state.hidden[name] for name in self.model.state_specs]
         train = self.train_state(weights, state)
         before = WindowState(train, hidden, state.waiting, state.waiting_count)
@@ -167,7 +167,7 @@ class LearnerStep(StepFunction):
             learned.nonfinite_updates,
             learned.diverging_updates,
             self._count_discarded_values(due),
-            final_target_count,
+            summary_target_count,
         )
         return state, result, counts
 
@@ -181,14 +181,14 @@ class LearnerStep(StepFunction):
         dtypes = [y.dtype for y in signals]
 
         def run_hop(carried: _Carried, hop: tuple[Steps, tf.Tensor]) -> tuple[_Carried, Tensors]:
-            named, had_final_target = carried
+            named, had_summary_target = carried
             state = from_names(start, named)
             steps, is_last = hop
             state, result, counts = self.advance(
-                frozen, state, steps, None, had_final_target, is_last[0, 0]
+                frozen, state, steps, None, had_summary_target, is_last[0, 0]
             )
-            had_final_target |= counts.final_targets > 0
-            return (to_names(state), had_final_target), list(map(tf.cast, result.outputs, dtypes))
+            had_summary_target |= counts.summary_targets > 0
+            return (to_names(state), had_summary_target), list(map(tf.cast, result.outputs, dtypes))
 
         is_last = masks.last_step_mask(tf.ones_like(steps.mask))
         carried = to_names(start), tf.constant(False)

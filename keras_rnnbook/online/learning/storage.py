@@ -38,14 +38,15 @@ def to_arrays(session: Session, with_model: bool = False) -> dict[str, np.ndarra
         arrays |= {f"scores/{i}/{key}": x for key, x in scores.arrays().items()}
     arrays |= {f"seeds/{i}": np.array(seed) for i, seed in enumerate(session.compiled.seeds)}
     arrays["rows"] = np.array(session.stream.batch_size)
+    arrays["steps_seen"] = np.array(session.steps_seen)
     arrays["format"] = np.array(_files.FORMAT_VERSION)  # A pickle has no header to say it.
     if not session.has_same_setup():  # What it holds must suit the model as that now is.
-        restore(Session(session.model, session.compiled.options), arrays)
+        restore(Session(session.keras_model, session.compiled.options), arrays)
     elif not with_model:
         values = session.variables.read()
         arrays |= {f"variables/{i}": np.array(x) for i, x in enumerate(values)}
     if with_model:
-        arrays["model"] = _pack_model(session.model)
+        arrays["model"] = _pack_model(session.keras_model)
     return arrays
 
 
@@ -65,6 +66,7 @@ def restore(session: Session, arrays: Mapping[str, np.ndarray]) -> None:
     if batch_size:
         reading.read_state(compiled.model, _files.arrays_under(state, "hidden"))
     session.stream.assign(state, batch_size)
+    session.steps_seen = int(stored_array(arrays, "steps_seen"))
     for i, scores in session.scores.items():
         scores.restore(arrays, f"scores/{i}/")
     if values := _files.arrays_under(arrays, "variables"):

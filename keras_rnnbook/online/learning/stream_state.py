@@ -10,7 +10,7 @@ from keras_rnnbook.graph import NamedState
 from keras_rnnbook.online.component import NEW, DelayBuffer, select_elements, shallow_copy
 from keras_rnnbook.online.learning.compiled import CompiledLearner, join_blocks
 from keras_rnnbook.online.learning.step import StepCounts, StepResult
-from keras_rnnbook.online.learning.steps import Steps, blank_steps
+from keras_rnnbook.online.learning.time_steps import Steps, blank_steps
 from keras_rnnbook.online.named_state import to_names
 
 _WAITING_COUNT = "waiting_count"
@@ -81,7 +81,7 @@ class StreamState:
             block = chunk.between(start, stop)
             hop_by_hop = self._changes_within_window(block)
             result, block_counts = self._run_block(
-                block, counts.final_targets > 0, stop >= length, hop_by_hop
+                block, counts.summary_targets > 0, stop >= length, hop_by_hop
             )
             results.append(result)
             counts = StepCounts(*(block_counts + counts))
@@ -131,10 +131,10 @@ class StreamState:
         return sum(x.itemsize * math.prod(x.shape[1:]) for x in delayed)
 
     def _run_block(
-        self, block: Steps, had_final_target: bool, is_last: bool, hop_by_hop: bool
+        self, block: Steps, had_summary_target: bool, is_last: bool, hop_by_hop: bool
     ) -> tuple[StepResult, np.ndarray]:
         tensors, result, counts = self.compiled.run_block(
-            self.tensors, block, had_final_target, is_last, hop_by_hop
+            self.tensors, block, had_summary_target, is_last, hop_by_hop
         )
         length = block.mask.shape[1]
         for name, buffer in self.long_delays.items():

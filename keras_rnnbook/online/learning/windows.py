@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from keras_rnnbook._types import State, T, Tensors, Values
 from keras_rnnbook.gradients import Carry, PureModel
-from keras_rnnbook.online.learning.steps import Steps, take_steps
+from keras_rnnbook.online.learning.time_steps import Steps, take_steps
 from keras_rnnbook.ops import (
     ensure_shapes_like,
     flatten,
@@ -203,8 +203,8 @@ class WindowLoop:
         return after.state, _with_size(model.fold_outputs(result.outputs, length), steps)
 
 
-def final_targets(objective: Objective, steps: Steps) -> Tensors:
-    """Return the targets of the outputs that have no time axis."""
+def summary_targets(objective: Objective, steps: Steps) -> Tensors:
+    """Return the targets of the summaries, which are the outputs that have no time axis."""
     outputs = objective.model.graph.outputs
     pairs = zip(objective.terms, steps.targets, strict=True)
     return [y for term, y in pairs if not outputs[term.output].is_sequence]
@@ -213,7 +213,7 @@ def final_targets(objective: Objective, steps: Steps) -> Tensors:
 def _scored_steps(objective: Objective, window: Steps) -> tf.Tensor:
     """Flag where outputs without a time axis are scored: at their target, or else at the end."""
     scored = masks.last_step_mask(window.mask) & window.mask
-    for y in final_targets(objective, window):
+    for y in summary_targets(objective, window):
         has_target = ~tf.reduce_all(tf.math.is_nan(y), axis=list(range(2, y.shape.rank)))
         scored = masks.select(tf.reduce_any(has_target, axis=1), has_target, scored)
     return scored
