@@ -11,7 +11,7 @@ from typing import NamedTuple
 import keras
 import tensorflow as tf
 
-from keras_rnnbook import _checks
+from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import Mask, T, Tensors, Values
 from keras_rnnbook.gradients import PureModel
 from keras_rnnbook.graph import Chunk, Input, NamedState, StepFunction
@@ -176,7 +176,7 @@ class LearnerStep(StepFunction):
     ) -> tuple[NamedState, Tensors]:
         frozen = [tf.convert_to_tensor(weight) for weight in weights]
         start = from_names(self._state_specs, state)
-        steps, last_steps = self._read_chunk(start, chunk)
+        steps, last_steps = self._read_chunk(frozen, start, chunk)
         signals = self.model.graph.outputs
         dtypes = [y.dtype for y in signals]
 
@@ -231,7 +231,7 @@ class LearnerStep(StepFunction):
             state = self._initial_state(self.batch_size)
         return map_tensors(lambda x: tf.TensorSpec(x.shape, x.dtype), state)
 
-    def _read_chunk(self, state: LearnerState, chunk: Chunk) -> tuple[Steps, Mask]:
+    def _read_chunk(self, frozen: Values, state: LearnerState, chunk: Chunk) -> tuple[Steps, Mask]:
         """Lay a chunk out by hops. Also flag where outputs without a time axis are scored."""
         model = self.model
         signals = model.graph.inputs
@@ -249,7 +249,9 @@ class LearnerStep(StepFunction):
         if not all(y.is_sequence for y in model.graph.outputs):
             # They depend on which time steps the guard lets through, so that is run ahead.
             _, prepared = self.feed.prepare_inputs(state.inputs, steps, None)
-            last_steps = model.last_steps(prepared.steps.to_batch(model).zero_masked_inputs())
+            weights = self.train_state(frozen, state).weights
+            with _compat.StatelessScope(list(zip(model.variables, weights, strict=True))):
+                last_steps = model.last_steps(prepared.steps.to_batch(model).zero_masked_inputs())
 
         targets = []
         for term, y in zip(self.update.objective.terms, chunk.inputs[len(signals) :], strict=True):
