@@ -93,6 +93,7 @@ from keras_rnnbook._compat.tracing import (
     inside_xla,
     operation_types,
     optimization_barrier,
+    runs_loop,
     tape_is_recording,
 )
 from keras_rnnbook._compat.trainer import TrainerHooks

@@ -101,6 +101,18 @@ def operation_types(traced: tf.types.experimental.ConcreteFunction) -> Counter[s
     return counts
 
 
+def runs_loop(operation: tf.Operation) -> bool:
+    """Return whether an operation is a loop, or calls a function that has one."""
+
+    def has_loop(node: tf.compat.v1.NodeDef) -> bool:
+        if node.op.endswith("PartitionedCall"):
+            called = operation.graph._get_function(node.attr["f"].func.name)
+            return any(map(has_loop, called.cached_definition.node_def))
+        return node.op.endswith("While")
+
+    return has_loop(operation.node_def)
+
+
 def inside_xla() -> bool:
     """Return whether the function that is being traced is compiled by XLA."""
     return tf.__internal__.get_enclosing_xla_context() is not None

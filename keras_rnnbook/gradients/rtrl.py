@@ -13,7 +13,8 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from keras_rnnbook._types import State, Tensors, Values
+from keras_rnnbook import _compat
+from keras_rnnbook._types import State, T, Tensors, Values
 from keras_rnnbook.engines import StaticUnrollPolicy, Transition, use_policy
 from keras_rnnbook.gradients.influence import (
     Block,
@@ -43,6 +44,20 @@ _MAX_AUTO_BLOCK_SIZE = 256
 
 def _select_state(result: ChunkResult) -> Tensors:
     return result.state
+
+
+def _backward_pass(tape: tf.GradientTape, target: tf.Tensor, sources: T, cotangent: tf.Tensor) -> T:
+    """Return the dense gradients, and refuse a loop in them, which TensorFlow cannot vectorise."""
+    graph = tf.compat.v1.get_default_graph()
+    earlier = len(graph.get_operations())
+    gradients = tape.gradient(target, sources, cotangent)
+    if any(map(_compat.runs_loop, graph.get_operations()[earlier:])):
+        raise ValueError(
+            "Expected layers without a TensorFlow loop, as RTRL cannot differentiate one. Received "
+            "a model that uses `tf.scan`, `tf.map_fn` or `tf.while_loop`. Write a recurrence as an "
+            "`rb.cells.Cell`, or train by `rb.BPTT(truncate=k)`."
+        )
+    return densify_gradients(gradients, sources)
 
 
 class ExactInfluence(Influence):
@@ -171,7 +186,7 @@ class ExactInfluence(Influence):
                 next_state = self._run_hop(block.weights, state, hop, _select_state)
 
             def backpropagate(cotangent: tf.Tensor) -> tf.Tensor:
-                return densify_gradients(tape.gradient(next_state, state, cotangent), state)
+                return _backward_pass(tape, next_state, state, cotangent)
 
             return vectorized_map(backpropagate, cotangents), [cotangents]
 
@@ -216,8 +231,7 @@ class ExactInfluence(Influence):
                 results = self._run_hop(block.weights, states, hops, select)
 
             def backpropagate(cotangent: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-                by_sources = tape.gradient(results, sources, cotangent)
-                by_states, by_weights = densify_gradients(by_sources, sources)
+                by_states, by_weights = _backward_pass(tape, results, sources, cotangent)
                 flat = [tf.reshape(tf.cast(g, self.dtype), [-1]) for g in by_weights]
                 return by_states[0], tf.concat(flat, axis=0)
 

@@ -55,6 +55,22 @@ def test_rtrl_through_the_layer_equals_the_tape_through_its_call():
     assert_close(gradient(model, rb.RTRL(block=2), X, Y)[0], expected, 1e-9)
 
 
+class Looping(Integrator):
+    def stream_call(self, x, state, context):
+        if context.mask is not None:
+            x = tf.where(context.mask[..., None], x, tf.zeros_like(x))
+        sums = tf.scan(tf.add, tf.transpose(x * self.gain, [1, 0, 2]), state[0])
+        return tf.transpose(sums, [1, 0, 2]), [sums[-1]]
+
+
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize(("batch_size", "block"), [(1, 1), (2, 2)])
+def test_rtrl_names_a_loop_as_what_it_cannot_differentiate(batch_size, block):
+    model = chain(Looping(), keras.layers.Dense(1))
+    with pytest.raises(ValueError, match=r"tf\.scan.*rb\.cells\.Cell"):
+        gradient(model, rb.RTRL(block=block), X[:batch_size], Y[:batch_size])
+
+
 @pytest.mark.slow
 @pytest.mark.usefixtures("float64")
 def test_a_saved_learner_goes_on_as_fit_does(tmp_path):
