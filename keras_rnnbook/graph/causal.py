@@ -1,7 +1,7 @@
 """The state-passing form of a causal model: `(batch, state) -> (outputs, next state)`."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial, reduce
+from functools import cached_property, partial, reduce
 from itertools import compress
 from typing import NamedTuple, Self
 
@@ -140,6 +140,12 @@ class CausalModel:
     def at_input_rate(self) -> bool:
         """Whether every sequence in the model has exactly the time steps of the inputs."""
         return self.clock.hop == 1 and not self.clock.latency
+
+    @cached_property
+    def per_step_lookups(self) -> list[Signal]:
+        """The hidden lookups whose ids depend on one time step alone, and so need no state."""
+        with_memory = [x.call for x in self.rules if x.state_sizes or changes_timing(x.call)]
+        return self.input_masking.find_hidden_lookups([call.name for call in with_memory])
 
     def require_one_phase(self) -> Self:
         """Return the model, or raise `NotCausalError` if it does not read all inputs together."""

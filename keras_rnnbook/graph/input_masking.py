@@ -4,7 +4,7 @@ Where every signal has the time steps of the inputs, masks simply travel on the 
 and unpadded windows count steps, so a model that has them can only skip whole hops of its inputs.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property, reduce
 
 import numpy as np
@@ -173,9 +173,13 @@ class InputMasking:
         ]
         self._masked_graph.assert_ids(valid_steps)
 
-    def run_hidden_lookups(self, inputs: Tensors) -> Tensors:
-        """Return tensors that fail on an unknown id which only the model's own lookup can see."""
-        return self._masked_graph.run_hidden_lookups(inputs)
+    def find_hidden_lookups(self, not_after: Collection[str] = ()) -> list[Signal]:
+        """See `MaskedGraph.find_hidden_lookups`."""
+        return self._masked_graph.find_hidden_lookups(not_after)
+
+    def run_lookups(self, inputs: Tensors, lookups: list[Signal]) -> Tensors:
+        """Return tensors that fail on an unknown id in these lookups, to run before XLA does."""
+        return self._masked_graph.run_lookups(inputs, lookups)
 
     @cached_property
     def _computes_ids(self) -> bool:

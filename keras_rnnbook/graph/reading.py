@@ -14,6 +14,7 @@ from keras_rnnbook.graph.batch import Batch
 from keras_rnnbook.graph.calls import Signal, vocabulary_size
 from keras_rnnbook.graph.causal import CausalModel
 from keras_rnnbook.graph.nonfinite import nonfinite_steps
+from keras_rnnbook.graph.timing import Timing
 from keras_rnnbook.ops import accumulation_dtype
 
 # An expected shape. None stands for any size, and so does a word, which messages then show.
@@ -149,6 +150,7 @@ def read_finite_batch(
                 f"{masking.requirement} Received padding beside step {step} of row {element}. "
                 "Mask all of that hop, or fill its gap. Nothing has changed."
             )
+    check_hidden_ids(model, batch)
     return batch
 
 
@@ -163,6 +165,19 @@ def check_ids(signal: Signal, x: np.ndarray) -> None:
             f"Expected the ids in input '{signal.name}' to lie in [0, {size}). "
             f"Received {unknown[0]}."
         )
+
+
+def check_hidden_ids(model: CausalModel, batch: Batch) -> None:
+    """Raise `ValueError` for an unknown id that is computed with weights, or inside a layer."""
+    if not model.per_step_lookups or not batch.mask.any():
+        return
+    try:
+        _evaluate(model, _look_up_hidden_ids, batch)
+    except tf.errors.InvalidArgumentError as error:
+        raise ValueError(
+            "Expected the ids that the model computes to lie in their vocabulary. Nothing has "
+            f"changed. The lookup failed with: {error.message.splitlines()[-1].strip()}"
+        ) from error
 
 
 def find_nonfinite_steps(model: CausalModel, batch: Batch) -> np.ndarray | None:
@@ -340,6 +355,19 @@ def _evaluate(
 
 def _last_steps(model: CausalModel, batch: Batch) -> tf.Tensor:
     return model.last_steps(batch.zero_masked_inputs())
+
+
+def _look_up_hidden_ids(model: CausalModel, batch: Batch) -> tf.Tensor:
+    """Run each valid time step as a sequence of its own. The result only keeps the lookups live."""
+    positions = tf.where(model.clock.unfold(batch.step_mask, Timing()))
+    inputs = [
+        tf.gather_nd(model.clock.unfold(x, signal.timing), positions)[:, None]
+        if signal.is_sequence
+        else tf.gather(x[:, 0], positions[:, 0])
+        for signal, x in zip(model.graph.inputs, batch.inputs, strict=True)
+    ]
+    outputs = model.input_masking.run_lookups(inputs, model.per_step_lookups)
+    return tf.stack([tf.reduce_any(tf.cast(y, tf.bool)) for y in outputs])
 
 
 def _dropped_steps(model: CausalModel, batch: Batch) -> Mask:

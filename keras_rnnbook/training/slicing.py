@@ -39,7 +39,8 @@ class WindowSlicer:
         maximum = tf.maximum if tf.is_tensor(self.batch_size) else max
         self.padded_batch_size = maximum(self.batch_size, 1)
         # The windows run under XLA, which would clamp an id that untruncated BPTT refuses.
-        lookups = model.input_masking.run_hidden_lookups([tf.identity(x) for x in inputs])
+        masking = model.input_masking
+        lookups = masking.run_lookups(list(map(tf.identity, inputs)), masking.find_hidden_lookups())
         with tf.control_dependencies(self._assert_lengths() + lookups):
             batch = model.make_ragged_batch([tf.identity(x) for x in inputs])
 

@@ -1,5 +1,7 @@
 """What a method cannot do is refused before any weight moves, with a way out."""
 
+import warnings
+
 import keras
 import numpy as np
 import pytest
@@ -173,6 +175,32 @@ def test_every_method_refuses_the_same_ids(embed, method, refused):
         with pytest.raises(tf.errors.InvalidArgumentError, match=r"in \[0, 5\)"):
             model.train_on_batch(np.float32([[[1], [token], [padding]]]), y)
     assert_close(model.get_weights(), before, 0)
+
+
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize(
+    ("embed", "refused"), [(ids_after_weights, [-1, 5]), (lambda x: ClippedBelow()(x), [5])]
+)
+def test_streams_and_learners_refuse_those_ids_too(embed, refused):
+    x = keras.Input((None, 1))
+    model = rb.Model(x, rb.layers.SRN(1, return_sequences=True)(embed(x)))
+    model.compile("sgd", "mse", gradient=rb.BPTT(1))
+    stream, learner = rb.Stream(model), rb.OnlineLearner(model)
+    before, y = model.get_weights(), normal(2, 2, 1)
+    for token in refused:
+        chunk = np.float32([[[1], [2]], [[3], [token]]])
+        for call in stream, learner.predict, lambda x: learner.learn(x, y):
+            with pytest.raises(ValueError, match=r"ids.*in \[0, 5\)"):
+                call(chunk)
+    assert_close(model.get_weights(), before, 0)
+
+    # No id is read at a masked time step, nor at one that the learner skips.
+    mask = np.array([[True, True], [True, False]])
+    expected = model(np.minimum(chunk, 4)).numpy()
+    assert_close(stream(chunk, mask=mask)[mask], expected[mask], 1e-6)
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+        predicted = learner.learn(np.where(mask[..., None], chunk, np.nan), y)
+    assert_close(predicted[:, 0], expected[:, 0], 1e-6)
 
 
 @pytest.mark.slow_after(1)

@@ -1,6 +1,6 @@
 """Runs a graph under its mask rules, so that padding changes nothing."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property, reduce
 
 import keras
@@ -144,27 +144,36 @@ class MaskedGraph:
                 checked += rule.assert_ids(without_masks([values[x] for x in rule.call.inputs]))
         return checked
 
-    def run_hidden_lookups(self, xs: Tensors) -> Tensors:
+    def find_hidden_lookups(self, not_after: Collection[str] = ()) -> list[Signal]:
         """Return the outputs of the embeddings whose ids `assert_ids` may not see.
 
-        Those ids are computed with weights, or inside a layer. Only the lookup itself checks them,
-        so a step that runs it under XLA calls this beforehand. It has no effect on a variable.
+        Those ids are computed with weights, or inside a layer. Only the lookup itself checks them.
+
+        Args:
+            not_after: The names of some calls. A lookup that depends on one is left out.
         """
         rules = self._rules_without_masks
         outputs: list[Signal] = []
         for rule in rules:
-            # A recurrent layer runs under XLA here too, so it would check nothing.
+            # A recurrent layer always runs under XLA, so it would check nothing.
             if not holds_embeddings(rule.operation) or isinstance(rule.operation, Recurrent):
                 continue
-            is_inside_layer = not embedding_of(rule.operation)
-            if is_inside_layer or _have_variables(rules_leading_to(rules, rule.call.inputs)):
+            earlier_rules = rules_leading_to(rules, rule.call.inputs)
+            if any(x.call.name in not_after for x in [*earlier_rules, rule]):
+                continue
+            if not embedding_of(rule.operation) or _have_variables(earlier_rules):
                 outputs += rule.call.outputs
-        if not outputs:
+        return outputs
+
+    def run_lookups(self, xs: Tensors, lookups: list[Signal]) -> Tensors:
+        """Return the tensors of these signals, and have no effect on a variable."""
+        if not lookups:
             return []
-        call_indices = [rules.index(rule) for rule in rules_leading_to(rules, outputs)]
+        rules = self._rules_without_masks
+        call_indices = [rules.index(rule) for rule in rules_leading_to(rules, lookups)]
         with _compat.without_effects():
             values = self._run(xs, False, call_indices)
-        return [values[y] for y in outputs]
+        return [values[y] for y in lookups]
 
     def _masks_from_values(self, inputs: TensorsBySignal) -> dict[Signal, Mask]:
         """Return the inputs' masks by value. A step is padding if all its masking layers agree."""

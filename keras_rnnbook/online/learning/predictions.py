@@ -6,7 +6,7 @@ import numpy as np
 
 from keras_rnnbook._types import Arrays, Nested
 from keras_rnnbook.data.intervals import PredictionInterval
-from keras_rnnbook.graph import CausalModel, Signal
+from keras_rnnbook.graph import CausalModel, Signal, reading
 from keras_rnnbook.online.learning.feed import PreparedInputs
 from keras_rnnbook.online.learning.stream_state import StreamState
 from keras_rnnbook.online.learning.time_steps import Steps
@@ -32,6 +32,7 @@ def predict_candidates(
     model = compiled.model
     prepared = _prepare_candidates(stream, steps, elements)
     batch = prepared.steps.to_batch(model)
+    reading.check_hidden_ids(model, batch)
     hidden = {name: np.asarray(x)[elements] for name, x in stream.hidden().items()}
     _, results = compiled.predict(hidden, compiled.model_step.to_chunk(batch))
 

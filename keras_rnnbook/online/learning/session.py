@@ -264,9 +264,11 @@ class Session:
         model = compiled.model
         batch = Batch(steps.inputs, [steps.mask])
         last_steps = hops_seen = None
-        if model.clock.latency or not all(y.is_sequence for y in model.graph.outputs):
-            # Where a target belongs then depends on which time steps the guard lets through.
+        has_summaries = not all(y.is_sequence for y in model.graph.outputs)
+        if model.clock.latency or has_summaries or model.per_step_lookups:
+            # The ids, and where a target belongs, then depend on what the guard lets through.
             batch = compiled.prepare_inputs(self.stream.tensors, steps).steps.to_batch(model)
+            reading.check_hidden_ids(model, batch)
             last_steps = reading.find_last_steps(model, batch)
             hops_seen = model.hops_seen(list(self.stream.hidden().values()))
         batch = read_targets(
