@@ -111,7 +111,18 @@ def arrays(x, n):
     return [fill(overwrite, size=1).read(0), grown.stack(), grown.size(), tf.map_fn(tf.square, x)]
 
 
-@pytest.mark.parametrize("function", [scans, nested_loops, other_dtypes, arrays])
+def ragged_rows(x, n):
+    """Rows of unequal lengths, of which one may be empty, are read and made by `tf.map_fn`."""
+    rows = tf.RaggedTensor.from_row_splits(x, tf.stack([0, n, 5]), validate=False)
+    sums = tf.map_fn(lambda row: tf.reduce_sum(row, 0), rows, fn_output_signature=x.dtype)
+    spec = tf.RaggedTensorSpec([None, 3], x.dtype, ragged_rank=0)
+    tails = tf.map_fn(lambda row: 2 * row[1:], rows, fn_output_signature=spec)
+    heads = tf.map_fn(lambda i: x[: i + n], tf.range(3), fn_output_signature=spec)
+    values = [tf.ensure_shape(y, [None, 3]) for y in (sums, tails.values, heads.values)]
+    return [*values, *(tf.ensure_shape(y.row_splits, [None]) for y in (tails, heads))]
+
+
+@pytest.mark.parametrize("function", [scans, nested_loops, other_dtypes, arrays, ragged_rows])
 @pytest.mark.parametrize("num_steps", [None, len(X)])
 def test_a_function_gives_tensorflows_values_for_any_trip_count(function, num_steps):
     assert_agrees(convert(function, num_steps, opset=18 if num_steps else 13), function)

@@ -8,6 +8,7 @@ import onnx
 import onnx_ir as ir
 
 from keras_rnnbook.export.onnx.builder import GraphBuilder, given_inputs, scalar_constant
+from keras_rnnbook.export.onnx.ragged import RaggedRows, collect_row
 from keras_rnnbook.export.onnx.tensor_lists import BlockWrite, TensorList, Write, are_equal
 from keras_rnnbook.export.onnx.tf2onnx_adapter import TENSORFLOW_DOMAIN, Translation
 
@@ -21,11 +22,12 @@ _LIST_OPERATIONS = (
     "TensorListStack",
     "TensorListLength",
 )
+_RAGGED_OPERATIONS = ("RaggedTensorToVariant", "RaggedTensorFromVariant")
 # The TensorFlow operations that this module converts, and that tf2onnx must leave alone.
-OPERATIONS = (*_CONDITIONS, *_LOOPS, *_LIST_OPERATIONS)
+OPERATIONS = (*_CONDITIONS, *_LOOPS, *_LIST_OPERATIONS, *_RAGGED_OPERATIONS)
 
 # What a TensorFlow tensor has become.
-Operand: TypeAlias = ir.Value | TensorList
+Operand: TypeAlias = ir.Value | TensorList | RaggedRows
 Scope: TypeAlias = MutableMapping[str, Operand]
 
 
@@ -127,6 +129,8 @@ class _Assembler:
         inputs = []
         for name in node.input:
             operand = scope[name] if name else None
+            if isinstance(operand, RaggedRows):  # `tf.map_fn` asks for their shape.
+                operand = operand.starts(self._builder)
             # An operation on a list that was not converted is reported later, by its type.
             inputs.append(operand.size if isinstance(operand, TensorList) else operand)
         attributes = []
@@ -157,10 +161,35 @@ class _Assembler:
             return self._convert_condition(node, inputs, output_types)
         if node.op_type in _LOOPS:
             return self._convert_loop(node, inputs, output_types)
+        if node.op_type == "RaggedTensorToVariant":
+            return [self._pack_rows(node, inputs)]
+        if node.op_type == "RaggedTensorFromVariant":
+            return self._unpack_rows(inputs[0], output_types)
         return [self._convert_list_operation(node, inputs)]
+
+    def _pack_rows(self, node: onnx.NodeProto, inputs: list[Operand]) -> Operand:
+        *splits, values = map(_tensor, inputs)
+        if len(splits) != _attribute(node, "batched_input"):
+            raise ValueError("ONNX can map only over the rows of a tensor with one ragged axis")
+        if splits:
+            return RaggedRows(self._builder.to_int64(splits[0]), values)
+        row = self._builder.add("Identity", values)
+        row.dtype = ir.DataType(_attribute(node, "Tvalues"))
+        return row
+
+    def _unpack_rows(self, packed: Operand, output_types: list[ir.Value]) -> list[Operand]:
+        if not isinstance(packed, RaggedRows):
+            return [_tensor(packed)]
+        splits = self._builder.add("Cast", packed.splits, to=int(output_types[0].dtype or 0))
+        return [splits, packed.values]
 
     def _convert_list_operation(self, node: onnx.NodeProto, inputs: list[Operand]) -> Operand:
         builder = self._builder
+        if isinstance(rows := inputs[0], RaggedRows):
+            if node.op_type == "TensorListGetItem":
+                return rows.row(builder, _tensor(inputs[1]))
+            if node.op_type in ("TensorListFromTensor", "TensorListStack"):
+                return rows
         if node.op_type == "TensorListReserve":
             _, size = inputs
             return TensorList(ir.DataType(_attribute(node, "element_dtype")), _tensor(size))
@@ -218,12 +247,14 @@ class _Assembler:
             for i in carried:
                 body.inputs.append(_tensor(iteration.before[i]))
                 builder.add_output(_tensor(iteration.after[i]), output_types[i])
-            writes = _list_writes(iteration)
+            writes, row_writes = _list_writes(iteration)
+            dtypes = [x for w in row_writes for x in collect_row(builder, body, w.write.element)]
             for list_write in writes:
                 builder.add_output(list_write.write.place, _scalar(ir.DataType.INT32))
                 builder.add_output(list_write.write.element, list_write.write.declared)
 
         inputs = [None, first_condition, *(_tensor(initial[i]) for i in carried)]
+        inputs += [builder.add("SequenceEmpty", dtype=int(dtype)) for dtype in dtypes]
         num_outputs = len(body.outputs) - 1  # The body also gives the condition.
         loop = builder.node("Loop", inputs, [ir.AttrGraph("body", body)], num_outputs, node.name)
         outputs = iter(loop)
@@ -231,6 +262,11 @@ class _Assembler:
         for i in carried:
             final[i] = next(outputs)
         num_iterations = iteration.num_iterations(first_condition, condition)
+        for position, write, grows in row_writes:
+            is_filled = _tensor_list(initial[position]).is_filled_by(num_iterations, grows)
+            if not (is_filled and iteration.counts_from_zero(write.place)):
+                raise ValueError("ONNX can collect ragged rows only in order, as `tf.map_fn` does")
+            final[position] = RaggedRows.from_sequences(builder, next(outputs), next(outputs))
         for position, write, grows in writes:
             block = BlockWrite(indices=next(outputs), elements=next(outputs))
             tensor_list = _tensor_list(final[position])
@@ -275,9 +311,10 @@ def _changed_positions(function: onnx.GraphProto) -> list[int]:
     return positions
 
 
-def _list_writes(iteration: _Iteration) -> list[_ListWrite]:
-    """Return what one iteration writes to lists."""
-    writes = []
+def _list_writes(iteration: _Iteration) -> tuple[list[_ListWrite], list[_ListWrite]]:
+    """Return what one iteration writes to lists of tensors, and to lists of ragged rows."""
+    writes: list[_ListWrite] = []
+    row_writes: list[_ListWrite] = []
     for i, (before, after) in enumerate(zip(iteration.before, iteration.after, strict=True)):
         if not isinstance(before, TensorList):
             continue
@@ -286,8 +323,9 @@ def _list_writes(iteration: _Iteration) -> list[_ListWrite]:
         for write in after.writes[len(before.writes) :]:
             if not isinstance(write, Write):
                 raise ValueError("ONNX cannot write to one TensorArray in two nested loops")
-            writes.append(_ListWrite(i, write, after.grows))
-    return writes
+            holds_rows = after.dtype == ir.DataType.UNDEFINED  # ONNX has no dtype for those.
+            (row_writes if holds_rows else writes).append(_ListWrite(i, write, after.grows))
+    return writes, row_writes
 
 
 def _is_increment(after: ir.Value, before: ir.Value) -> bool:
@@ -306,7 +344,7 @@ def _conjuncts(condition: ir.Value) -> list[ir.Value]:
 
 
 def _tensor(operand: Operand) -> ir.Value:
-    if isinstance(operand, TensorList):
+    if not isinstance(operand, ir.Value):
         raise ValueError("ONNX cannot return a TensorArray from a condition or a model")
     return operand
 
