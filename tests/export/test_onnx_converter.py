@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from keras_rnnbook.export.onnx import converter
 from keras_rnnbook.export.onnx.native import NativeNodes
+from keras_rnnbook.export.report import ExportError
 from keras_rnnbook.ops import scan
 
 X = np.random.default_rng(0).normal(size=(5, 3))
@@ -111,6 +112,20 @@ def arrays(x, n):
     return [fill(overwrite, size=1).read(0), grown.stack(), grown.size(), tf.map_fn(tf.square, x)]
 
 
+def lengths_within_loops(x, n):
+    def fill(condition, place):
+        def body(i, array):
+            return i + 1, array.write(place(i, array), x[i] * tf.cast(array.size(), x.dtype))
+
+        array = tf.TensorArray(x.dtype, 0, dynamic_size=True, element_shape=[3]).write(0, x[4])
+        return tf.while_loop(condition, body, (0, array))[1].stack()
+
+    appended = fill(lambda _, array: array.size() <= n, lambda _, array: array.size())
+    # Only the first of these writes makes the list longer.
+    backwards = fill(lambda i, array: (i < n) & (i < array.size()), lambda i, _: n - i)
+    return [appended, backwards]
+
+
 def ragged_rows(x, n):
     """Rows of unequal lengths, of which one may be empty, are read and made by `tf.map_fn`."""
     rows = tf.RaggedTensor.from_row_splits(x, tf.stack([0, n, 5]), validate=False)
@@ -122,7 +137,9 @@ def ragged_rows(x, n):
     return [*values, *(tf.ensure_shape(y.row_splits, [None]) for y in (tails, heads))]
 
 
-@pytest.mark.parametrize("function", [scans, nested_loops, other_dtypes, arrays, ragged_rows])
+@pytest.mark.parametrize(
+    "function", [scans, nested_loops, other_dtypes, arrays, lengths_within_loops, ragged_rows]
+)
 @pytest.mark.parametrize("num_steps", [None, len(X)])
 def test_a_function_gives_tensorflows_values_for_any_trip_count(function, num_steps):
     assert_agrees(convert(function, num_steps, opset=18 if num_steps else 13), function)
@@ -207,3 +224,23 @@ def test_a_list_that_is_read_in_the_loop_that_writes_it_is_refused():
 
     with pytest.raises(ValueError, match="TensorArray"):
         convert(function)
+
+
+def test_so_is_one_that_the_loops_condition_reads():
+    def function(x, n):
+        def goes_on(i, array):
+            return (i < n) & (array.read(0)[0] < 9)
+
+        array = tf.TensorArray(x.dtype, n + 1, clear_after_read=False).write(0, x[0])
+        return [tf.while_loop(goes_on, lambda i, a: (i + 1, a.write(i, x[i])), (0, array))[0]]
+
+    with pytest.raises(ValueError, match="TensorArray"):
+        convert(function)
+
+
+@pytest.mark.parametrize("factor", [tf.constant, tf.Variable])
+def test_a_lookup_table_is_named_as_what_onnx_lacks(factor):
+    table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer([1, 2], [3, 4]), 0)
+    factor = factor(2.0, dtype=tf.float64)
+    with pytest.raises(ExportError, match=r"no operator for.*LookupTableFind"):
+        convert(lambda x, n: [x * factor, table.lookup(n)])

@@ -2,6 +2,7 @@
 
 from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
 import onnx
@@ -44,11 +45,10 @@ def assemble(translation: Translation, opset: int) -> ir.Graph:
 
 
 class _ListWrite(NamedTuple):
-    """A write to the list that is the loop variable at `position`, which may make it grow."""
+    """A write to the list that is the loop variable at `position`."""
 
     position: int
     write: Write
-    grows: bool
 
 
 class _Iteration(NamedTuple):
@@ -201,10 +201,11 @@ class _Assembler:
             _, index, element = inputs
             declared = _declared(onnx.ValueInfoProto(type=_attribute(node, "element_type")))
             grows = bool(_attribute(node, "resize_if_index_out_of_bounds"))
-            return tensor_list.after(Write(_tensor(index), _tensor(element), declared), grows)
-        self._lists_read.append(tensor_list)
+            write = Write(_tensor(index), _tensor(element), declared, grows)
+            return tensor_list.after(builder, write)
         if node.op_type == "TensorListLength":
-            return tensor_list.length(builder)
+            return builder.add("Cast", tensor_list.size, to=int(ir.DataType.INT32))
+        self._lists_read.append(tensor_list)
         if node.op_type == "TensorListGetItem":
             return builder.add("Gather", tensor_list.stack(builder), _tensor(inputs[1]))
         return tensor_list.stack(builder)
@@ -231,50 +232,64 @@ class _Assembler:
         """Append a `Loop`, and return the final value of each of TensorFlow's loop variables.
 
         A tensor that an iteration changes is carried. One that it leaves as it is, such as the
-        sequence, is read from outside. What it writes to a list is a scan output.
+        sequence, is read from outside. What it writes to a list is a scan output, and the list's
+        length is carried.
         """
         builder = self._builder
         test = self._function(node, "cond")
         first_condition = _tensor(self.inline(test, initial)[0])
+        num_read_earlier = len(self._lists_read)
         with builder.subgraph() as body:
             iteration = self._inline_body(self._function(node, "body"), initial, output_types)
             condition = _tensor(self.inline(test, iteration.after)[0])
+            _refuse_reading_what_is_written(iteration, self._lists_read[num_read_earlier:])
             body.inputs.append(builder.value(_scalar(ir.DataType.INT64)))
             body.inputs.append(builder.value(_scalar(ir.DataType.BOOL)))
             builder.add_output(condition, _scalar(ir.DataType.BOOL))
 
             carried = [i for i, before in enumerate(iteration.before) if before is not initial[i]]
             for i in carried:
-                body.inputs.append(_tensor(iteration.before[i]))
-                builder.add_output(_tensor(iteration.after[i]), output_types[i])
+                before = _carried_value(iteration.before[i])
+                body.inputs.append(before)
+                builder.add_output(_carried_value(iteration.after[i]), before)
             writes, row_writes = _list_writes(iteration)
             dtypes = [x for w in row_writes for x in collect_row(builder, body, w.write.element)]
             for list_write in writes:
                 builder.add_output(list_write.write.place, _scalar(ir.DataType.INT32))
                 builder.add_output(list_write.write.element, list_write.write.declared)
 
-        inputs = [None, first_condition, *(_tensor(initial[i]) for i in carried)]
+        inputs = [None, first_condition, *(self._first_carried(initial[i]) for i in carried)]
         inputs += [builder.add("SequenceEmpty", dtype=int(dtype)) for dtype in dtypes]
         num_outputs = len(body.outputs) - 1  # The body also gives the condition.
         loop = builder.node("Loop", inputs, [ir.AttrGraph("body", body)], num_outputs, node.name)
         outputs = iter(loop)
+        last_carried = {i: next(outputs) for i in carried}
         final = list(initial)
-        for i in carried:
-            final[i] = next(outputs)
         num_iterations = iteration.num_iterations(first_condition, condition)
-        for position, write, grows in row_writes:
-            is_filled = _tensor_list(initial[position]).is_filled_by(num_iterations, grows)
-            if not (is_filled and iteration.counts_from_zero(write.place)):
+
+        def fills_list(position: int, write: Write) -> bool:
+            is_filled = _tensor_list(final[position]).is_filled_by(num_iterations, write.grows)
+            return is_filled and iteration.counts_from_zero(write.place)
+
+        for position, write in row_writes:
+            if not fills_list(position, write):
                 raise ValueError("ONNX can collect ragged rows only in order, as `tf.map_fn` does")
             final[position] = RaggedRows.from_sequences(builder, next(outputs), next(outputs))
-        for position, write, grows in writes:
+        for position, write in writes:
             block = BlockWrite(indices=next(outputs), elements=next(outputs))
-            tensor_list = _tensor_list(final[position])
-            is_in_order = iteration.counts_from_zero(write.place)
-            if is_in_order and tensor_list.is_filled_by(num_iterations, grows):
+            if fills_list(position, write):
                 block = block._replace(indices=None)
-            final[position] = tensor_list.after(block, grows)
+            tensor_list = _tensor_list(final[position]).after(builder, block)
+            size = last_carried[position] if write.grows else tensor_list.size
+            final[position] = replace(tensor_list, size=size)
+        for i in carried:
+            if isinstance(initial[i], ir.Value):
+                final[i] = last_carried[i]
         return final
+
+    def _first_carried(self, initial: Operand) -> ir.Value:
+        value = _carried_value(initial)
+        return self._builder.to_int64(value) if isinstance(initial, TensorList) else value
 
     def _inline_body(
         self, function: onnx.GraphProto, initial: list[Operand], types: list[ir.Value]
@@ -282,17 +297,12 @@ class _Assembler:
         """Append a loop's body, in which a variable that it does not change is the initial one."""
         before = list(initial)
         for i in _changed_positions(function):
-            if isinstance(initial[i], ir.Value):
+            variable = initial[i]
+            if isinstance(variable, ir.Value):
                 before[i] = self._builder.value(types[i])
-        num_read_earlier = len(self._lists_read)
-        after = self.inline(function, before)
-        lists_read = self._lists_read[num_read_earlier:]
-        for old, new in zip(before, after, strict=True):
-            if not isinstance(old, TensorList) or new is old:
-                continue
-            if any(tensor_list.descends_from(old) for tensor_list in lists_read):
-                raise ValueError("ONNX cannot read a TensorArray in the loop that writes it")
-        return _Iteration(initial, before, after)
+            elif isinstance(variable, TensorList):
+                before[i] = replace(variable, size=self._builder.value(_scalar(ir.DataType.INT64)))
+        return _Iteration(initial, before, self.inline(function, before))
 
     def _function(self, node: onnx.NodeProto, attribute: str) -> onnx.GraphProto:
         return self._functions[_attribute(node, attribute).decode()]
@@ -324,8 +334,21 @@ def _list_writes(iteration: _Iteration) -> tuple[list[_ListWrite], list[_ListWri
             if not isinstance(write, Write):
                 raise ValueError("ONNX cannot write to one TensorArray in two nested loops")
             holds_rows = after.dtype == ir.DataType.UNDEFINED  # ONNX has no dtype for those.
-            (row_writes if holds_rows else writes).append(_ListWrite(i, write, after.grows))
+            (row_writes if holds_rows else writes).append(_ListWrite(i, write))
     return writes, row_writes
+
+
+def _refuse_reading_what_is_written(iteration: _Iteration, lists_read: list[TensorList]) -> None:
+    """An iteration cannot see what the earlier ones wrote, as that is a scan output."""
+    for before, after in zip(iteration.before, iteration.after, strict=True):
+        is_written = isinstance(before, TensorList) and after is not before
+        if is_written and any(x.descends_from(_tensor_list(before)) for x in lists_read):
+            raise ValueError("ONNX cannot read a TensorArray in the loop that writes it")
+
+
+def _carried_value(operand: Operand) -> ir.Value:
+    """Return what a loop carries of a variable, which for a list is its length."""
+    return operand.size if isinstance(operand, TensorList) else _tensor(operand)
 
 
 def _is_increment(after: ir.Value, before: ir.Value) -> bool:

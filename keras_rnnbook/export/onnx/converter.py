@@ -69,8 +69,10 @@ def convert(function: TracedFunction, opset: int, native: NativeNodes) -> "Model
     from keras_rnnbook.export.onnx import control_flow, operators, passes, tf2onnx_adapter
 
     traced = function.function
+    graph_def = _compat.freeze_graph(traced)
+    _refuse_operations(_readers_of_resources(graph_def), opset)
     translation = tf2onnx_adapter.translate(
-        _compat.freeze_graph(traced),
+        graph_def,
         inputs=[x.name for x in traced.inputs[: len(function.inputs)]],
         outputs=[y.name for y in traced.outputs],
         opset=opset,
@@ -85,10 +87,24 @@ def convert(function: TracedFunction, opset: int, native: NativeNodes) -> "Model
 
     # tf2onnx only logs an operation that it cannot translate, and leaves it in the graph.
     unknown = {x.op_type for x in graph.all_nodes() if x.domain or not onnx.defs.has(x.op_type)}
-    if unknown:
-        raise ExportError(
-            f"ONNX has no operator for {sorted(unknown)} at opset {opset}. Replace the layer that "
-            f"uses it, or export a SavedModel. {translation.first_error}"
-        )
+    _refuse_operations(unknown, opset, translation.first_error)
     passes.name_interface(model, list(function.inputs), list(function.outputs))
     return ir.to_proto(model)
+
+
+def _readers_of_resources(graph_def: tf.compat.v1.GraphDef) -> set[str]:
+    """Return the types of the operations that read a resource, such as a lookup table."""
+    resources = {
+        node.name
+        for node in graph_def.node
+        if node.op == "Placeholder" and node.attr["dtype"].type == tf.resource.as_datatype_enum
+    }
+    return {node.op for node in graph_def.node if resources.intersection(node.input)}
+
+
+def _refuse_operations(op_types: set[str], opset: int, cause: str = "") -> None:
+    if op_types:
+        raise ExportError(
+            f"ONNX has no operator for {sorted(op_types)} at opset {opset}. Replace the layer that "
+            f"uses it, or export a SavedModel. {cause}".rstrip()
+        )

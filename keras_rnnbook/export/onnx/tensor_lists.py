@@ -20,11 +20,13 @@ class Write(NamedTuple):
         place: Its index, a scalar.
         element: Its value.
         declared: A value that stands only for the element's dtype and shape.
+        grows: Whether the list gets longer if that index is past its end.
     """
 
     place: ir.Value
     element: ir.Value
     declared: ir.Value
+    grows: bool
 
 
 class BlockWrite(NamedTuple):
@@ -45,16 +47,14 @@ class TensorList:
 
     Attributes:
         dtype: The dtype of the elements.
-        size: The length with which it was made, a scalar.
+        size: Its present length, a scalar.
         writes: What has been written, the earliest first.
-        grows: Whether a write past its end makes it longer.
         origin: What the list has in common with those that writes make of it.
     """
 
     dtype: ir.DataType
     size: ir.Value
     writes: tuple[Write | BlockWrite, ...] = ()
-    grows: bool = False
     origin: object = field(default_factory=object)
 
     @classmethod
@@ -62,9 +62,13 @@ class TensorList:
         """Return the list of a tensor's slices along its first axis."""
         return cls(dtype, _length(builder, tensor), (BlockWrite(None, tensor),))
 
-    def after(self, write: Write | BlockWrite, grows: bool) -> Self:
-        """Return the list after one more write."""
-        return replace(self, writes=(*self.writes, write), grows=self.grows or grows)
+    def after(self, builder: GraphBuilder, write: Write | BlockWrite) -> Self:
+        """Return the list after one more write. A loop sets the size after its block itself."""
+        size = self.size
+        if isinstance(write, Write) and write.grows:
+            end = builder.add("Add", builder.to_int64(write.place), builder.integers(1))
+            size = builder.add("Max", builder.to_int64(size), end)
+        return replace(self, size=size, writes=(*self.writes, write))
 
     def descends_from(self, other: Self) -> bool:
         """Return whether this is the other list, or has come of it by writes."""
@@ -97,23 +101,10 @@ class TensorList:
             "Add", _range(builder, _length(builder, indices)), builder.integers(1)
         )
         unwritten = builder.add(
-            "Expand", builder.integers(0), _add_axis(builder, self._size_after(builder, indices))
+            "Expand", builder.integers(0), _add_axis(builder, builder.to_int64(self.size))
         )
         sources = builder.add("ScatterElements", unwritten, indices, numbers)
         return builder.add("Gather", _prepend_zeros(builder, elements, self.dtype), sources)
-
-    def length(self, builder: GraphBuilder) -> ir.Value:
-        """Return the number of elements, as an int32 scalar."""
-        size = _length(builder, self.stack(builder)) if self.grows else self.size
-        return builder.add("Cast", size, to=int(ir.DataType.INT32))
-
-    def _size_after(self, builder: GraphBuilder, indices: ir.Value) -> ir.Value:
-        size = builder.to_int64(self.size)
-        if not self.grows:
-            return size
-        ends = builder.add("Add", indices, builder.integers(1))
-        candidates = builder.add("Concat", _add_axis(builder, size), ends, axis=0)
-        return builder.add("ReduceMax", candidates, keepdims=0)
 
 
 def are_equal(a: ir.Value, b: ir.Value) -> bool:
