@@ -130,6 +130,17 @@ def test_a_flat_function_takes_and_gives_flat_tensors_and_reads_variables_afresh
     assert float(run(tf.constant(5.0), tf.constant(2.0))[0]) == 13
 
 
+def test_values_that_were_read_together_outlast_a_write_under_xla():
+    weight, count = tf.Variable([1.0, 2.0]), tf.Variable(3, dtype=tf.int64)
+    with tf.distribute.MirroredStrategy(["/cpu:0"]).scope():
+        mirrored = tf.Variable(4.0)
+    read = _compat.variable_reader([weight, count, mirrored])
+    before = read()
+    _compat.trace_flat(lambda: [weight.assign_add([1, 1]), count.assign_add(1)], [], True)()
+    assert [x.numpy().tolist() for x in before] == [[1, 2], 3, 4]
+    assert [x.numpy().tolist() for x in read()] == [[2, 3], 4, 4]
+
+
 @pytest.mark.parametrize("looping", [False, True])
 def test_a_serial_flat_function_takes_arrays_outlives_its_trace_and_reports_errors(looping):
     def body(x, flag):

@@ -25,6 +25,7 @@ from keras_rnnbook._compat.dispatch import (
     cache_traces,
     flatten_with_tuple_paths,
     trace_flat,
+    variable_reader,
 )
 from keras_rnnbook._compat.freezing import freeze_graph
 from keras_rnnbook._compat.graphs import (

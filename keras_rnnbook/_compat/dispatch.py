@@ -48,6 +48,28 @@ def trace_flat(
     return run
 
 
+def variable_reader(variables: Sequence[tf.Variable]) -> Callable[[], Tensors]:
+    """Return a function that reads these variables, in one eager operation for each device."""
+    runtime = context.context()
+    # A variable of a distribution strategy has the same value on each replica.
+    variables = [getattr(variable, "values", [variable])[0] for variable in variables]
+    reads = []
+    for device in {variable.device for variable in variables}:
+        indices = [i for i, variable in enumerate(variables) if variable.device == device]
+        handles = [variables[i].handle for i in indices]
+        dtypes = [variables[i].dtype.as_datatype_enum for i in indices]
+        reads.append((indices, handles, ("N", len(handles), "dtypes", dtypes)))
+
+    def read() -> Tensors:
+        values: dict[int, tf.Tensor] = {}
+        for indices, handles, attributes in reads:
+            tensors = quick_execute("_ReadVariablesOp", len(handles), handles, attributes, runtime)
+            values.update(zip(indices, tensors, strict=True))
+        return [values[i] for i in range(len(variables))]
+
+    return read
+
+
 def _can_run_serially(traced: tf.types.experimental.ConcreteFunction) -> bool:
     """Return whether there is one device and no control flow, as the serial executor needs."""
     if len(tf.config.list_logical_devices()) > 1:

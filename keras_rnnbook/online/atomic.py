@@ -17,7 +17,7 @@ from keras_rnnbook._types import T, Tensors
 
 
 class Variables:
-    """Reads or writes some variables in a single operation, which no signal can split."""
+    """Reads some variables, or writes them in a single operation, which no signal can split."""
 
     def __init__(self, variables: Sequence[keras.Variable]) -> None:
         self._variables = variables
@@ -25,17 +25,14 @@ class Variables:
 
     def read(self) -> Tensors:
         """Return their values. Nothing is copied until a variable is next written."""
-        return self._traces.get("read", self._trace_read)()
+        return self._traces.get("read", self._make_reader)()
 
     def write(self, values: Tensors) -> None:
         """Assign what `read` has returned."""
         self._traces.get("write", self._trace_write)(*values)
 
-    def _trace_read(self) -> _compat.FlatFunction:
-        def read() -> Tensors:
-            return [tf.convert_to_tensor(variable.value) for variable in self._variables]
-
-        return _compat.trace_flat(read, [], serial=True)
+    def _make_reader(self) -> Callable[[], Tensors]:
+        return _compat.variable_reader([variable.value for variable in self._variables])
 
     def _trace_write(self) -> _compat.FlatFunction:
         def write(values: Tensors) -> None:
