@@ -33,13 +33,11 @@ def stream_step(stock=False):
     return partial(model.predict, x, verbose=0) if stock else partial(rb.Stream(model), x)
 
 
-def learner_step(stock=False):
+def learner_step(guard, stock=False):
     one = networks.data("LSTM", 1, 1, 4)
     if not stock:
-        return partial(
-            rb.OnlineLearner(networks.build("LSTM", 4, 16, gradient="rtrl"), guard=False).learn,
-            *one,
-        )
+        model = networks.build("LSTM", 4, 16, gradient="rtrl")
+        return partial(rb.OnlineLearner(model, guard=guard).learn, *one)
     lstm = keras.layers.LSTM(16, return_sequences=True, stateful=True)
     model = keras.Sequential([keras.Input(batch_shape=(1, 1, 4)), lstm, keras.layers.Dense(1)])
     model.compile("adam", "mse")
@@ -85,7 +83,8 @@ def methods():
 def single_calls():
     jobs = {
         "Stream, LSTM(64)": (stream_step,),
-        "learn, LSTM(16)": (learner_step,),
+        "learn, LSTM(16)": (partial(learner_step, False),),
+        "The same with the default guard": (partial(learner_step, True),),
         "RTRL, LSTM(32), 2,048 steps": (step, "RTRL", 1, 2048, 32),
     }
     harness.header("One call", "ms", "In the runtime", "× stock")
