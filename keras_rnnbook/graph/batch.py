@@ -7,6 +7,8 @@ import numpy as np
 import tensorflow as tf
 
 from keras_rnnbook._types import Mask, Tensors
+from keras_rnnbook.graph.calls import Signal
+from keras_rnnbook.graph.timing import HopClock
 from keras_rnnbook.ops import masks, pad_to
 
 
@@ -44,6 +46,13 @@ class Batch(NamedTuple):
     def mask(self) -> tf.Tensor:
         """The mask of the first sequence with one flag for each hop, `(batch, hops)`."""
         return mask_by_hop(self.step_mask)
+
+    def unfolded_inputs(self, signals: Sequence[Signal], clock: HopClock) -> Tensors:
+        """Return the inputs as the model's `call` takes them, given its input signals."""
+        return [
+            clock.unfold(x, signal.timing) if signal.is_sequence else x[:, 0]
+            for signal, x in zip(signals, self.inputs, strict=True)
+        ]
 
     def flatten(self) -> Tensors:
         """Return the arrays of all fields in one list, leaving out None."""

@@ -143,7 +143,7 @@ class CausalModel:
 
     @cached_property
     def per_step_lookups(self) -> list[Signal]:
-        """The hidden lookups whose ids depend on one time step alone, and so need no state."""
+        """The outputs of embeddings whose ids one time step gives, by weights or inside a layer."""
         with_memory = [x.call for x in self.rules if x.state_sizes or changes_timing(x.call)]
         return self.input_masking.find_hidden_lookups([call.name for call in with_memory])
 

@@ -97,11 +97,7 @@ class InputMasking:
 
     def masks_of_batch(self, batch: Batch) -> list[Mask]:
         """Return the mask that the model makes of each input of a batch, unfolded."""
-        inputs = [
-            self._clock.unfold(x, signal.timing) if signal.is_sequence else x[:, 0]
-            for signal, x in zip(self._graph.inputs, batch.inputs, strict=True)
-        ]
-        return self.masks_of_inputs(inputs)
+        return self.masks_of_inputs(batch.unfolded_inputs(self._graph.inputs, self._clock))
 
     def add_model_masks(self, batch: Batch) -> Batch:
         """Return the batch with each hop masked in which the model would mask a time step."""

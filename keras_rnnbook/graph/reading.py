@@ -358,15 +358,15 @@ def _last_steps(model: CausalModel, batch: Batch) -> tf.Tensor:
 
 
 def _look_up_hidden_ids(model: CausalModel, batch: Batch) -> tf.Tensor:
-    """Run each valid time step as a sequence of its own. The result only keeps the lookups live."""
+    """Run each valid time step as a sequence of its own, so that an unknown id raises."""
     positions = tf.where(model.clock.unfold(batch.step_mask, Timing()))
+    signals = model.graph.inputs
     inputs = [
-        tf.gather_nd(model.clock.unfold(x, signal.timing), positions)[:, None]
-        if signal.is_sequence
-        else tf.gather(x[:, 0], positions[:, 0])
-        for signal, x in zip(model.graph.inputs, batch.inputs, strict=True)
+        tf.gather_nd(x, positions)[:, None] if signal.is_sequence else tf.gather(x, positions[:, 0])
+        for signal, x in zip(signals, batch.unfolded_inputs(signals, model.clock), strict=True)
     ]
     outputs = model.input_masking.run_lookups(inputs, model.per_step_lookups)
+    # TensorFlow would leave out a lookup on which no result depends.
     return tf.stack([tf.reduce_any(tf.cast(y, tf.bool)) for y in outputs])
 
 

@@ -183,10 +183,7 @@ class ModelStep(StepFunction):
     def to_chunk(self, batch: Batch) -> Chunk:
         """Return the chunk that a batch holds, which undoes `CausalModel.batch`."""
         clock = self.model.clock
-        inputs = [
-            clock.unfold(x, signal.timing) if signal.is_sequence else x[:, 0]
-            for signal, x in zip(self.model.graph.inputs, batch.inputs, strict=True)
-        ]
+        inputs = batch.unfolded_inputs(self.model.graph.inputs, clock)
         return Chunk(inputs, clock.unfold(batch.step_mask, Timing()))
 
 

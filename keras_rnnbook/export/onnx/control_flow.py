@@ -1,16 +1,24 @@
 """Joins translated graphs into one, with ONNX's `If` and `Loop` for TensorFlow's control flow."""
 
 from collections import ChainMap
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import onnx
 import onnx_ir as ir
 
-from keras_rnnbook.export.onnx.builder import GraphBuilder, given_inputs, scalar_constant
+from keras_rnnbook.export.onnx.builder import GraphBuilder
+from keras_rnnbook.export.onnx.loops import (
+    Iteration,
+    carried_value,
+    changed_positions,
+    list_writes,
+    refuse_reading_what_is_written,
+)
+from keras_rnnbook.export.onnx.operands import Operand, as_tensor, as_tensor_list
 from keras_rnnbook.export.onnx.ragged import RaggedRows, collect_row
-from keras_rnnbook.export.onnx.tensor_lists import BlockWrite, TensorList, Write, are_equal
+from keras_rnnbook.export.onnx.tensor_lists import BlockWrite, TensorList, Write
 from keras_rnnbook.export.onnx.tf2onnx_adapter import TENSORFLOW_DOMAIN, Translation
 
 _CONDITIONS = ("If", "StatelessIf")
@@ -27,8 +35,6 @@ _RAGGED_OPERATIONS = ("RaggedTensorToVariant", "RaggedTensorFromVariant")
 # The TensorFlow operations that this module converts, and that tf2onnx must leave alone.
 OPERATIONS = (*_CONDITIONS, *_LOOPS, *_LIST_OPERATIONS, *_RAGGED_OPERATIONS)
 
-# What a TensorFlow tensor has become.
-Operand: TypeAlias = ir.Value | TensorList | RaggedRows
 Scope: TypeAlias = MutableMapping[str, Operand]
 
 
@@ -40,60 +46,8 @@ def assemble(translation: Translation, opset: int) -> ir.Graph:
     builder.main.inputs.extend(inputs)
     results = _Assembler(builder, translation.functions).inline(main, inputs)
     for result, info in zip(results, main.output, strict=True):
-        builder.add_output(_tensor(result), _declared(info))
+        builder.add_output(as_tensor(result), _declared(info))
     return builder.main
-
-
-class _ListWrite(NamedTuple):
-    """A write to the list that is the loop variable at `position`."""
-
-    position: int
-    write: Write
-
-
-class _Iteration(NamedTuple):
-    """The body of a loop, as it has been inlined. Each list has one entry for each loop variable.
-
-    Attributes:
-        initial: What the variable is before the loop.
-        before: What it is at the start of an iteration.
-        after: What it is at the end of an iteration.
-    """
-
-    initial: list[Operand]
-    before: list[Operand]
-    after: list[Operand]
-
-    def counts_from_zero(self, value: ir.Value) -> bool:
-        """Return whether a value within the body is 0, 1, 2... in the successive iterations."""
-        for initial, before, after in zip(*self, strict=True):
-            if before is value:
-                starts_at_zero = scalar_constant(_tensor(initial)) == 0
-                return starts_at_zero and _is_increment(_tensor(after), value)
-        return False
-
-    def num_iterations(self, first_condition: ir.Value, condition: ir.Value) -> ir.Value | None:
-        """Return `n` if the loop's only conditions are of the form `counter < n`, or else None."""
-        counters = [
-            after
-            for before, after in zip(self.before, self.after, strict=True)
-            if isinstance(before, ir.Value) and self.counts_from_zero(before)
-        ]
-        bounds = []
-        for first, later in zip(_conjuncts(first_condition), _conjuncts(condition), strict=False):
-            first_node = first.producer()
-            later_node = later.producer()
-            if first_node is None or later_node is None:
-                return None
-            if first_node.op_type != "Less" or later_node.op_type != "Less":
-                return None
-            counter, bound = given_inputs(later_node)
-            _, first_bound = given_inputs(first_node)
-            # The bound is the same before the loop and within it only if it never changes.
-            if counter not in counters or not are_equal(bound, first_bound):
-                return None
-            bounds.append(first_bound)
-        return bounds[0] if all(are_equal(bound, bounds[0]) for bound in bounds) else None
 
 
 class _Assembler:
@@ -151,7 +105,7 @@ class _Assembler:
             copy.inputs.extend(self._builder.value(_declared(info)) for info in graph.input)
             results = self.inline(graph, list(copy.inputs), outer)
             for result, info in zip(results, graph.output, strict=True):
-                self._builder.add_output(_tensor(result), _declared(info))
+                self._builder.add_output(as_tensor(result), _declared(info))
         return copy
 
     def _convert(
@@ -168,7 +122,7 @@ class _Assembler:
         return [self._convert_list_operation(node, inputs)]
 
     def _pack_rows(self, node: onnx.NodeProto, inputs: list[Operand]) -> Operand:
-        *splits, values = map(_tensor, inputs)
+        *splits, values = map(as_tensor, inputs)
         if len(splits) != _attribute(node, "batched_input"):
             raise ValueError("ONNX can map only over the rows of a tensor with one ragged axis")
         if splits:
@@ -179,7 +133,7 @@ class _Assembler:
 
     def _unpack_rows(self, packed: Operand, output_types: list[ir.Value]) -> list[Operand]:
         if not isinstance(packed, RaggedRows):
-            return [_tensor(packed)]
+            return [as_tensor(packed)]
         splits = self._builder.add("Cast", packed.splits, to=int(output_types[0].dtype or 0))
         return [splits, packed.values]
 
@@ -187,27 +141,27 @@ class _Assembler:
         builder = self._builder
         if isinstance(rows := inputs[0], RaggedRows):
             if node.op_type == "TensorListGetItem":
-                return rows.row(builder, _tensor(inputs[1]))
+                return rows.row(builder, as_tensor(inputs[1]))
             if node.op_type in ("TensorListFromTensor", "TensorListStack"):
                 return rows
         if node.op_type == "TensorListReserve":
             _, size = inputs
-            return TensorList(ir.DataType(_attribute(node, "element_dtype")), _tensor(size))
+            return TensorList(ir.DataType(_attribute(node, "element_dtype")), as_tensor(size))
         if node.op_type == "TensorListFromTensor":
             dtype = ir.DataType(_attribute(node, "element_dtype"))
-            return TensorList.from_tensor(builder, _tensor(inputs[0]), dtype)
-        tensor_list = _tensor_list(inputs[0])
+            return TensorList.from_tensor(builder, as_tensor(inputs[0]), dtype)
+        tensor_list = as_tensor_list(inputs[0])
         if node.op_type == "TensorListSetItem":
             _, index, element = inputs
             declared = _declared(onnx.ValueInfoProto(type=_attribute(node, "element_type")))
             grows = bool(_attribute(node, "resize_if_index_out_of_bounds"))
-            write = Write(_tensor(index), _tensor(element), declared, grows)
+            write = Write(as_tensor(index), as_tensor(element), declared, grows)
             return tensor_list.after(builder, write)
         if node.op_type == "TensorListLength":
             return builder.add("Cast", tensor_list.size, to=int(ir.DataType.INT32))
         self._lists_read.append(tensor_list)
         if node.op_type == "TensorListGetItem":
-            return builder.add("Gather", tensor_list.stack(builder), _tensor(inputs[1]))
+            return builder.add("Gather", tensor_list.stack(builder), as_tensor(inputs[1]))
         return tensor_list.stack(builder)
 
     def _convert_condition(
@@ -219,10 +173,10 @@ class _Assembler:
             with self._builder.subgraph() as branch:
                 results = self.inline(self._function(node, name), arguments)
                 for result, declared in zip(results, output_types, strict=True):
-                    self._builder.add_output(_tensor(result), declared)
+                    self._builder.add_output(as_tensor(result), declared)
             branches.append(ir.AttrGraph(name, branch))
         outputs = self._builder.node(
-            "If", [_tensor(condition)], branches, len(output_types), node.name
+            "If", [as_tensor(condition)], branches, len(output_types), node.name
         )
         return list(outputs)
 
@@ -237,22 +191,22 @@ class _Assembler:
         """
         builder = self._builder
         test = self._function(node, "cond")
-        first_condition = _tensor(self.inline(test, initial)[0])
+        first_condition = as_tensor(self.inline(test, initial)[0])
         num_read_earlier = len(self._lists_read)
         with builder.subgraph() as body:
             iteration = self._inline_body(self._function(node, "body"), initial, output_types)
-            condition = _tensor(self.inline(test, iteration.after)[0])
-            _refuse_reading_what_is_written(iteration, self._lists_read[num_read_earlier:])
+            condition = as_tensor(self.inline(test, iteration.after)[0])
+            refuse_reading_what_is_written(iteration, self._lists_read[num_read_earlier:])
             body.inputs.append(builder.value(_scalar(ir.DataType.INT64)))
             body.inputs.append(builder.value(_scalar(ir.DataType.BOOL)))
             builder.add_output(condition, _scalar(ir.DataType.BOOL))
 
-            carried = [i for i, before in enumerate(iteration.before) if before is not initial[i]]
+            carried = iteration.carried_positions()
             for i in carried:
-                before = _carried_value(iteration.before[i])
+                before = carried_value(iteration.before[i])
                 body.inputs.append(before)
-                builder.add_output(_carried_value(iteration.after[i]), before)
-            writes, row_writes = _list_writes(iteration)
+                builder.add_output(carried_value(iteration.after[i]), before)
+            writes, row_writes = list_writes(iteration)
             dtypes = [x for w in row_writes for x in collect_row(builder, body, w.write.element)]
             for list_write in writes:
                 builder.add_output(list_write.write.place, _scalar(ir.DataType.INT32))
@@ -262,13 +216,22 @@ class _Assembler:
         inputs += [builder.add("SequenceEmpty", dtype=int(dtype)) for dtype in dtypes]
         num_outputs = len(body.outputs) - 1  # The body also gives the condition.
         loop = builder.node("Loop", inputs, [ir.AttrGraph("body", body)], num_outputs, node.name)
-        outputs = iter(loop)
+        num_iterations = iteration.num_iterations(first_condition, condition)
+        return self._final_variables(iteration, iter(loop), num_iterations)
+
+    def _final_variables(
+        self, iteration: Iteration, outputs: Iterator[ir.Value], num_iterations: ir.Value | None
+    ) -> list[Operand]:
+        """Return what each loop variable is afterwards, given the outputs of the `Loop`."""
+        builder = self._builder
+        initial = iteration.initial
+        carried = iteration.carried_positions()
+        writes, row_writes = list_writes(iteration)
         last_carried = {i: next(outputs) for i in carried}
         final = list(initial)
-        num_iterations = iteration.num_iterations(first_condition, condition)
 
         def fills_list(position: int, write: Write) -> bool:
-            is_filled = _tensor_list(final[position]).is_filled_by(num_iterations, write.grows)
+            is_filled = as_tensor_list(final[position]).is_filled_by(num_iterations, write.grows)
             return is_filled and iteration.counts_from_zero(write.place)
 
         for position, write in row_writes:
@@ -279,7 +242,7 @@ class _Assembler:
             block = BlockWrite(indices=next(outputs), elements=next(outputs))
             if fills_list(position, write):
                 block = block._replace(indices=None)
-            tensor_list = _tensor_list(final[position]).after(builder, block)
+            tensor_list = as_tensor_list(final[position]).after(builder, block)
             size = last_carried[position] if write.grows else tensor_list.size
             final[position] = replace(tensor_list, size=size)
         for i in carried:
@@ -288,94 +251,24 @@ class _Assembler:
         return final
 
     def _first_carried(self, initial: Operand) -> ir.Value:
-        value = _carried_value(initial)
+        value = carried_value(initial)
         return self._builder.to_int64(value) if isinstance(initial, TensorList) else value
 
     def _inline_body(
         self, function: onnx.GraphProto, initial: list[Operand], types: list[ir.Value]
-    ) -> _Iteration:
+    ) -> Iteration:
         """Append a loop's body, in which a variable that it does not change is the initial one."""
         before = list(initial)
-        for i in _changed_positions(function):
+        for i in changed_positions(function):
             variable = initial[i]
             if isinstance(variable, ir.Value):
                 before[i] = self._builder.value(types[i])
             elif isinstance(variable, TensorList):
                 before[i] = replace(variable, size=self._builder.value(_scalar(ir.DataType.INT64)))
-        return _Iteration(initial, before, self.inline(function, before))
+        return Iteration(initial, before, self.inline(function, before))
 
     def _function(self, node: onnx.NodeProto, attribute: str) -> onnx.GraphProto:
         return self._functions[_attribute(node, attribute).decode()]
-
-
-def _changed_positions(function: onnx.GraphProto) -> list[int]:
-    """Return the positions at which a function's output is not simply its input."""
-    sources = {x.output[0]: x.input[0] for x in function.node if x.op_type == "Identity"}
-    positions = []
-    for i, output in enumerate(function.output):
-        name = output.name
-        while name in sources:
-            name = sources[name]
-        if name != function.input[i].name:
-            positions.append(i)
-    return positions
-
-
-def _list_writes(iteration: _Iteration) -> tuple[list[_ListWrite], list[_ListWrite]]:
-    """Return what one iteration writes to lists of tensors, and to lists of ragged rows."""
-    writes: list[_ListWrite] = []
-    row_writes: list[_ListWrite] = []
-    for i, (before, after) in enumerate(zip(iteration.before, iteration.after, strict=True)):
-        if not isinstance(before, TensorList):
-            continue
-        if not (isinstance(after, TensorList) and after.descends_from(before)):
-            raise ValueError("ONNX cannot replace a TensorArray within a loop")
-        for write in after.writes[len(before.writes) :]:
-            if not isinstance(write, Write):
-                raise ValueError("ONNX cannot write to one TensorArray in two nested loops")
-            holds_rows = after.dtype == ir.DataType.UNDEFINED  # ONNX has no dtype for those.
-            (row_writes if holds_rows else writes).append(_ListWrite(i, write))
-    return writes, row_writes
-
-
-def _refuse_reading_what_is_written(iteration: _Iteration, lists_read: list[TensorList]) -> None:
-    """An iteration cannot see what the earlier ones wrote, as that is a scan output."""
-    for before, after in zip(iteration.before, iteration.after, strict=True):
-        is_written = isinstance(before, TensorList) and after is not before
-        if is_written and any(x.descends_from(_tensor_list(before)) for x in lists_read):
-            raise ValueError("ONNX cannot read a TensorArray in the loop that writes it")
-
-
-def _carried_value(operand: Operand) -> ir.Value:
-    """Return what a loop carries of a variable, which for a list is its length."""
-    return operand.size if isinstance(operand, TensorList) else _tensor(operand)
-
-
-def _is_increment(after: ir.Value, before: ir.Value) -> bool:
-    node = after.producer()
-    if node is None or node.op_type != "Add" or before not in node.inputs:
-        return False
-    return any(scalar_constant(x) == 1 for x in given_inputs(node))
-
-
-def _conjuncts(condition: ir.Value) -> list[ir.Value]:
-    """Return the conditions that `And` nodes have joined into this one."""
-    node = condition.producer()
-    if node is None or node.op_type != "And":
-        return [condition]
-    return [part for x in given_inputs(node) for part in _conjuncts(x)]
-
-
-def _tensor(operand: Operand) -> ir.Value:
-    if not isinstance(operand, ir.Value):
-        raise ValueError("ONNX cannot return a TensorArray from a condition or a model")
-    return operand
-
-
-def _tensor_list(operand: Operand) -> TensorList:
-    if not isinstance(operand, TensorList):
-        raise ValueError("ONNX has only TensorArrays that start empty or as an unstacked tensor")
-    return operand
 
 
 def _attribute(node: onnx.NodeProto, name: str) -> Any:
