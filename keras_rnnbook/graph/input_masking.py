@@ -163,11 +163,17 @@ class InputMasking:
         """Raise `ValueError` for an unknown id that is computed from the inputs, as by a slice."""
         if not self._computes_ids:
             return
-        valid_steps = [
-            tf.cast(x[valid][None] if signal.is_sequence else x[:1], signal.dtype)
-            for signal, x in zip(self._graph.inputs, inputs, strict=True)
-        ]
-        self._masked_graph.assert_ids(valid_steps)
+        signals = self._graph.inputs
+        # The valid time steps run as one sequence, unless each batch element has inputs of its own.
+        groups = [slice(None)]
+        if not all(signal.is_sequence for signal in signals):
+            groups = [slice(i, i + 1) for i in range(len(valid))]
+        for group in groups:
+            valid_steps = []
+            for signal, x in zip(signals, inputs, strict=True):
+                part = x[group][valid[group]][None] if signal.is_sequence else x[group]
+                valid_steps.append(tf.cast(part, signal.dtype))
+            self._masked_graph.assert_ids(valid_steps)
 
     def find_hidden_lookups(self, not_after: Collection[str] = ()) -> list[Signal]:
         """See `MaskedGraph.find_hidden_lookups`."""

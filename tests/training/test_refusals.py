@@ -203,6 +203,21 @@ def test_streams_and_learners_refuse_those_ids_too(embed, refused):
     assert_close(predicted[:, 0], expected[:, 0], 1e-6)
 
 
+def test_an_id_from_an_input_without_a_time_axis_is_checked_in_every_batch_element():
+    x, keys = keras.Input((None, 1)), keras.Input((2,), dtype="int32")
+    start = layers.Embedding(5, 2)(keys[:, 0])
+    model = rb.Model([x, keys], rb.layers.GRU(2, return_sequences=True)(x, initial_state=start))
+    model.compile("sgd", "mse", gradient=rb.BPTT(1))
+    stream, learner, x = rb.Stream(model), rb.OnlineLearner(model), normal(2, 3, 1)
+    for token in -1, 5:
+        for call in stream, lambda chunk: learner.learn(chunk, normal(2, 3, 2)):
+            with pytest.raises(ValueError, match=r"in \[0, 5\)"):
+                call([x, np.int32([[1, 0], [token, 0]])])
+    chunk = [x, np.int32([[1, 9], [4, 9]])]
+    mask = np.array([[True] * 3, [False] * 3])
+    assert_close(stream(chunk, mask=mask)[0], model(chunk)[0], 1e-6)
+
+
 @pytest.mark.slow_after(1)
 @pytest.mark.parametrize(("token", "options"), [(5, {}), (-1, {"jit_compile": True})])
 def test_token_ids_out_of_range(token, options):
