@@ -81,3 +81,19 @@ def test_training_gives_the_same_weights(gradient):
         return model.get_weights()
 
     assert_close(trained(deferred_layer), trained(lambda: None))
+
+
+def test_an_lru_that_is_built_late_gets_the_gains_of_its_own_radii():
+    class Tagger(rb.Model):
+        def __init__(self):
+            super().__init__()
+            self.recurrent = rb.layers.LRU(4)
+
+        def call(self, x):
+            return self.recurrent(x)
+
+    model = Tagger()
+    assert_close(model(X), model(X))
+    cell = model.recurrent.cell
+    radius = np.exp(-np.exp(cell.nu.numpy().astype(float)))
+    assert_close(np.exp(cell.log_gamma.numpy()), np.sqrt(1 - radius**2))

@@ -75,8 +75,14 @@ class LRUCell(ElementwiseCell):
         features = input_shape[-1]
         units = self.units
         self.kernel = self._add_weight_as("kernel", "kernel", (features, 2 * units))
-        self.nu = self._add_log_weight("nu", self._sample_decay_rates)
-        self.theta = self._add_log_weight("theta", self._sample_phases)
+        # Keras may run an initialiser late and more than once, so these are drawn from fixed seeds.
+        for_nu, for_theta = (
+            keras.initializers.RandomUniform(_RANGE_MARGIN, 1 - _RANGE_MARGIN) for _ in range(2)
+        )
+        self.nu = self._add_log_weight("nu", lambda: self._decay_rates(for_nu((units,), "float64")))
+        self.theta = self._add_log_weight(
+            "theta", lambda: self.max_phase * for_theta((units,), "float64")
+        )
         self.log_gamma = self._add_log_weight("log_gamma", self._compute_input_gains)
         self.output_kernel = self._add_weight_as("kernel", "output_kernel", (2 * units, units))
         self.skip_kernel = self._add_weight_as("kernel", "skip_kernel", (features, units))
@@ -121,18 +127,11 @@ class LRUCell(ElementwiseCell):
 
         return self.add_weight(name=name, shape=(self.units,), initializer=initialize)
 
-    def _sample_decay_rates(self) -> tf.Tensor:
-        """Return initial values of `e^ν`, which is `-log |λ|`."""
-        squared_radius = self._sample_uniform(self.min_radius**2, self.max_radius**2)
-        return -tf.math.log(squared_radius) / 2
-
-    def _sample_phases(self) -> tf.Tensor:
-        return self._sample_uniform(0, self.max_phase)
+    def _decay_rates(self, fractions: tf.Tensor) -> tf.Tensor:
+        """Return `e^ν`, which is `-log |λ|`, at these fractions of the range of `|λ|²`."""
+        low, high = self.min_radius**2, self.max_radius**2
+        return -tf.math.log(low + (high - low) * fractions) / 2
 
     def _compute_input_gains(self) -> tf.Tensor:
         """Return `γ = √(1 - |λ|²)`, which gives each unit the variance of its input."""
         return tf.sqrt(-tf.math.expm1(-2 * tf.exp(self.nu)))
-
-    def _sample_uniform(self, low: float, high: float) -> tf.Tensor:
-        fraction = keras.random.uniform((self.units,), _RANGE_MARGIN, 1 - _RANGE_MARGIN, "float64")
-        return low + (high - low) * fraction
