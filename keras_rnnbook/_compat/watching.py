@@ -53,7 +53,14 @@ _PRIVATE_BOOKKEEPING = (
     "_trainable",
 )
 _PRIVATE_SETTINGS = ("_functional", "_dtype_policy")  # of Keras's, which are watched all the same
-# An object from one of these modules is not searched for settings.
+_WATCHED_CLASSES = (
+    keras.Layer,
+    keras.Loss,
+    keras.Optimizer,
+    keras.Regularizer,
+    keras.constraints.Constraint,
+)
+# Any other object from one of these modules is not searched for settings.
 _FOREIGN_MODULES = ("builtins", "functools", "keras", "logging", "tensorflow")
 _MAX_ITEMS = 1024  # A larger list, dictionary or array would take too long to compare at each step.
 _ABSENT = object()
@@ -145,7 +152,7 @@ class _Snapshot:
         elif isinstance(value, list) and len(value) <= _MAX_ITEMS:
             self._lists.append(value)
             self._sized.append(value)
-        elif isinstance(value, keras.Layer | keras.Optimizer | keras.Loss) or _is_plain(value):
+        elif isinstance(value, _WATCHED_CLASSES) or _is_plain(value):
             self._visit_attributes(value)
 
     def _visit_attributes(self, instance: object) -> None:

@@ -201,3 +201,16 @@ def test_a_running_mean_counts_past_the_range_of_float32(tmp_path):
     assert y == np.float32(2**24 / (2**24 + 100)) < 1
     stream.save(tmp_path / "state")
     assert rb.Stream.load(tmp_path / "state", stream.model).state["mean_count"] == 2**24 + 100
+
+
+def test_a_learner_follows_the_settings_of_a_regulariser():
+    regulariser = keras.regularizers.L2(1e-12)
+    head = keras.layers.Dense(1, kernel_initializer="ones", kernel_regularizer=regulariser)
+    model = rb.Sequential([keras.Input((None, 1)), head])
+    model.compile(keras.optimizers.SGD(0.1), "mse", gradient="rtrl")
+    learner = rb.OnlineLearner(model, guard=False)
+    zeros = np.zeros((1, 1, 1))
+    learner.learn(zeros, zeros)
+    head.kernel_regularizer.l2 = 1.0
+    learner.learn(zeros, zeros)
+    np.testing.assert_allclose(head.kernel.numpy(), 1 - 0.1 * 2, rtol=1e-6)
