@@ -336,6 +336,18 @@ def test_a_substitute_takes_the_place_of_an_operation_in_a_trace_alone():
     assert kinds.count("Mul") == 1
 
 
+def test_scopes_of_substitutes_nest():
+    @tf.function(autograph=False)
+    def body(x):
+        with (
+            _compat.substitute_operations({"Relu": lambda x, **_: 2 * x}),
+            _compat.substitute_operations({"Tanh": lambda x, **_: 3 * x}),
+        ):
+            return tf.tanh(tf.nn.relu(x))
+
+    assert float(body(tf.constant(1.0))) == 6
+
+
 def test_leaves_are_listed_with_their_paths():
     found = _compat.flatten_with_tuple_paths({"b": [1, 2], "a": 3})
     assert found == [(("a",), 3), (("b", 0), 1), (("b", 1), 2)]

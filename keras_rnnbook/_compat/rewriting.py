@@ -23,8 +23,10 @@ def substitute_operations(bodies: Mapping[str, Callable[..., Any]]) -> Iterator[
         graph: tf.Graph | None = None,
     ) -> Tensors | None:
         is_eager = graph is None
-        if is_eager or op_type not in bodies:
+        if is_eager:
             return None
+        if op_type not in bodies:
+            return outputs  # The callback of a nested scope gets this result as its `outputs`.
         operation = outputs[0].op
         attributes = {name: operation.get_attr(name) for name in operation.node_def.attr}
         results = tf.nest.flatten(bodies[op_type](*inputs, **attributes))

@@ -74,8 +74,10 @@ class ShallowCopier:
         attributes = {"call": original.call} | vars(original)
         vars(layer).update(self(attributes))
         vars(layer).update(_losses=[], _loss_ids=set())
-        # A model's nodes are shared, and still name the original operations.
-        vars(layer)["_get_operation_for_node"] = lambda node: self(node.operation)
+        # A model's nodes are shared, and still name the original operations. The copy of a copy
+        # must go by way of that copy's operations, or it would lose what was changed in those.
+        operation_of = vars(original).get("_get_operation_for_node", lambda node: node.operation)
+        vars(layer)["_get_operation_for_node"] = lambda node: self(operation_of(node))
         return layer
 
     def _copy_function(self, original: FunctionType) -> FunctionType:
