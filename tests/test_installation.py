@@ -21,6 +21,7 @@ model.fit(np.ones((2, 40, 1)), np.ones((2, 2)), verbose=0)
 model.save("model.keras")
 x, stream = np.random.rand(1, 4, 1), rb.Stream(model)
 assert np.allclose([stream(x[:, :1]), stream(x[:, 1:])][1], model(x), atol=1e-5)
+assert np.allclose(rb.Stream(model, native=True)(x), model(x), atol=1e-5)
 assert rb.export.to_litert(model, "model.tflite").error < 1e-4
 """
 
@@ -55,7 +56,7 @@ def test_a_wheel_and_a_git_url_install_the_same_package_which_does_the_job_quiet
     url = f"git+{(tmp_path / 'source').as_uri()}"
     assert installed(wheel, "installed") == installed(url, "cloned")
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "installed")}
-    trained = run(sys.executable, "-c", JOB, env=environment)
+    trained = run(sys.executable, "-c", JOB, env=environment | {"PATH": ""})  # with no `cc`
     assert trained.returncode == 0, trained.stderr
     assert "Warning" not in trained.stderr and "retracing" not in trained.stderr
 

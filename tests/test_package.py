@@ -31,6 +31,7 @@ ORDER = [
     "models",
     "testing",
     "export",
+    "native",
 ]
 PUBLIC = dict(reference.public()) | {cls.__name__: cls for cls in reference.HANDED}
 
@@ -179,6 +180,8 @@ def test_imports_run_one_way():
         if part == "verification" and path.stem in ("chunks", "verifier"):
             part = "graph"  # This upper tier runs step functions.
         allowed = [] if part.startswith("_") else ORDER[: ORDER.index(part) + 1]
+        if path.stem in ("stream", "learner"):  # They import it only for `native=True`.
+            allowed.append("native")
         for imported in imported_parts(path):
             assert imported.startswith("_") or imported in allowed, f"{path} imports {imported}"
 

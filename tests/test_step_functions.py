@@ -20,9 +20,11 @@ from numpy.testing import assert_allclose, assert_equal
 from training.support import normal, randomised
 
 import keras_rnnbook as rb
+from keras_rnnbook.export.c.compiled import CompiledStep
+from keras_rnnbook.export.c.library import generate_library
 from keras_rnnbook.export.learning import prepare_learner
 from keras_rnnbook.export.litert import write_litert
-from keras_rnnbook.export.onnx import write_onnx
+from keras_rnnbook.export.onnx import convert_step, write_onnx
 from keras_rnnbook.export.saved_model import write_saved_model
 from keras_rnnbook.export.source import Source
 from keras_rnnbook.export.streaming import fixed_shape_step, streaming_step
@@ -132,10 +134,16 @@ def traced(name):
     return lambda state, chunk: tf.nest.map_structure(np.asarray, function(state, chunk.inputs))
 
 
+def in_c(name):
+    step = subject(name).step
+    return CompiledStep(generate_library(step, convert_step(step, native_nodes=False), "step")).run
+
+
 BACK_ENDS = {
     "tensorflow": lambda name, _: traced(name),
     "onnx": lambda name, folder: write_onnx(subject(name).step, folder / "step.onnx").run,
     "litert": lambda name, folder: write_litert(subject(name).step, folder / "step.tflite").run,
+    "c": lambda name, _: in_c(name),
     "saved model": lambda name, folder: (
         write_saved_model({"step": subject(name).step}, folder)["step"].run
     ),
@@ -214,6 +222,7 @@ def slow(*values):
         slow("stock model for files", "onnx"),
         slow("stock model for files", "saved model"),
         slow("fixed shape", "onnx"),
+        slow("fixed shape", "c"),
         slow("fixed shape", "saved model"),
         slow("decoder", "saved model"),
         slow("learner", "tensorflow"),

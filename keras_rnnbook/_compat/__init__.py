@@ -22,6 +22,8 @@ from keras_rnnbook._compat.compiled import (
 from keras_rnnbook._compat.deep_copies import DeepCopier, replay_graph
 from keras_rnnbook._compat.dispatch import (
     FlatFunction,
+    array_reader,
+    array_writer,
     cache_traces,
     flatten_with_tuple_paths,
     trace_flat,
@@ -60,6 +62,7 @@ from keras_rnnbook._compat.layers import (
     generator_states,
     sublayers,
 )
+from keras_rnnbook._compat.libraries import load_library
 from keras_rnnbook._compat.masks import (
     get_mask,
     map_prediction,

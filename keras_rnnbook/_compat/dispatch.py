@@ -10,6 +10,7 @@ from tensorflow.python.eager import context
 from tensorflow.python.eager.execute import quick_execute
 from tensorflow.python.eager.polymorphic_function.atomic_function import InterpolateRuntimeError
 from tensorflow.python.framework.ops import EagerTensor
+from tensorflow.python.pywrap_tfe import TFE_Py_FastPathExecute
 from tensorflow.python.util.nest import flatten_with_tuple_paths
 
 from keras_rnnbook._compat.tracing import TRACING_LOCK, function, operation_types
@@ -68,6 +69,30 @@ def variable_reader(variables: Sequence[tf.Variable]) -> Callable[[], Tensors]:
         return [values[i] for i in range(len(variables))]
 
     return read
+
+
+def array_reader(variables: Sequence[tf.Variable]) -> Callable[[], list[np.ndarray]]:
+    """Return a function that gives views of these variables' values. They must not be changed."""
+    read = variable_reader(variables)
+    return lambda: [x._numpy() for x in read()]
+
+
+def array_writer(variables: Sequence[tf.Variable]) -> Callable[[Sequence[np.ndarray]], None]:
+    """Return a function that assigns arrays, which must have these variables' shapes and dtypes.
+
+    It runs on the calling thread. A traced function waits for another, which is slow under load.
+    """
+    runtime = context.context()
+    cpu = tf.config.list_logical_devices("CPU")[0].name
+    handles = [variable.handle for variable in variables]
+
+    def write(arrays: Sequence[np.ndarray]) -> None:
+        for handle, x in zip(handles, arrays, strict=True):
+            # A tensor may share the memory of an array, so it gets a copy.
+            value = EagerTensor(np.array(x), cpu)
+            TFE_Py_FastPathExecute(runtime, "AssignVariableOp", None, handle, value)
+
+    return write
 
 
 def _can_run_serially(traced: tf.types.experimental.ConcreteFunction) -> bool:

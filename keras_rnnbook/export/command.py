@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 import keras
+import numpy as np
 
 from keras_rnnbook import _files
 from keras_rnnbook._types import Config
-from keras_rnnbook.export import Report, to_litert, to_onnx, to_saved_model
+from keras_rnnbook.export import Report, to_c, to_litert, to_onnx, to_saved_model
 from keras_rnnbook.export.source import Source
 from keras_rnnbook.online.learner import OnlineLearner
 
@@ -23,11 +24,12 @@ class _FileFormat(NamedTuple):
     flags: tuple[str, ...]  # those of `_FORMAT_FLAGS` that apply to it
 
 
-_FORMAT_FLAGS = ("part", "opset", "steps", "version", "rows")
-_ONNX = _FileFormat("ONNX", ("part", "opset", "steps", "rows"))
-_LITERT = _FileFormat("LiteRT", ("steps",))
+_FORMAT_FLAGS = ("part", "opset", "steps", "version", "rows", "quantize")
+_ONNX = _FileFormat("ONNX", ("part", "opset", "steps", "rows", "quantize"))
+_LITERT = _FileFormat("LiteRT", ("steps", "quantize"))
+_C = _FileFormat("C", ("rows", "quantize"))
 _SAVED_MODEL = _FileFormat("a SavedModel", ("version", "rows"))
-_FORMAT_OF_SUFFIX = {".onnx": _ONNX, ".tflite": _LITERT}
+_FORMAT_OF_SUFFIX = {".onnx": _ONNX, ".tflite": _LITERT, ".c": _C, ".h": _C}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -47,14 +49,20 @@ def _make_parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("model", type=Path, help="a .keras file or a saved learner, opened in safe mode")
-    add("target", type=Path, help="a file ending in .onnx or .tflite, or else a SavedModel folder")
+    add("target", type=Path, help="a .onnx, .tflite or .c file, or else a SavedModel folder")
     add("--streaming", action="store_true", help="require explicit state inputs and outputs")
     add("--part", choices=["generate", "encoder", "decoder"], help="ONNX: of an EncoderDecoder")
     add("--opset", type=int, help="ONNX: the operator set (default 17)")
     add("--steps", type=int, help="the fixed length of a chunk (LiteRT's default: one hop)")
     add("--rows", type=int, help="for a learner that has seen no chunk: its streams (default 1)")
     add("--version", type=int, help="SavedModel: write to TARGET/VERSION")
-    add("--tolerance", type=float, help="the largest error allowed (default 1e-4)")
+    add("--quantize", choices=["int8"], help="store the weights in 8 bits; needs --samples")
+    add(
+        "--samples",
+        type=Path,
+        help="a model's inputs: a .npy file, or a .npz file with their names",
+    )
+    add("--tolerance", type=float, help="the largest error allowed (default 1e-4; int8: 0.05)")
     add("--no-verify", action="store_true", help="skip the comparison with Keras")
     return parser
 
@@ -63,6 +71,12 @@ def _export(options: argparse.Namespace) -> Report:
     file_format = _FORMAT_OF_SUFFIX.get(options.target.suffix.lower(), _SAVED_MODEL)
     arguments = _exporter_arguments(options, file_format)
     model = _load(options.model)
+    if options.samples:
+        if isinstance(model, OnlineLearner):
+            raise ValueError("--samples does not apply to a learner.")
+        arguments["samples"] = _load_samples(options.samples)
+    if file_format is _C:
+        return to_c(model, options.target, **arguments)
     if file_format is _LITERT:
         return to_litert(model, options.target, **arguments)
     if file_format is _ONNX:
@@ -86,9 +100,30 @@ def _exporter_arguments(options: argparse.Namespace, file_format: _FileFormat) -
     return arguments
 
 
-def _load(path: Path) -> keras.Model | OnlineLearner:
+def _check_is_file(path: Path) -> None:
     if not _files.local_path(path).is_file():
         raise ValueError(f"there is no file '{path}'.")
+
+
+def _load_samples(path: Path) -> np.ndarray | dict[str, np.ndarray]:
+    _check_is_file(path)
+    refusal = f"'{path}' is not a .npy or .npz file of numbers, or is damaged."
+    try:
+        loaded = np.load(_files.local_path(path), allow_pickle=False)
+        if isinstance(loaded, np.ndarray):
+            return loaded
+        with loaded:
+            arrays = dict(loaded)
+    except (ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise ValueError(refusal) from error
+    # NumPy opens any archive, and gives the bytes of a member that is no array.
+    if not all(isinstance(x, np.ndarray) for x in arrays.values()):
+        raise ValueError(refusal)
+    return arrays
+
+
+def _load(path: Path) -> keras.Model | OnlineLearner:
+    _check_is_file(path)
     if _files.is_archive(path):
         return OnlineLearner.load(path)
     # The suffix keeps Keras from its older loaders, which have no safe mode.

@@ -1,6 +1,7 @@
 """The public exporters. Each chooses the step functions, calls its back end, and verifies."""
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -14,7 +15,13 @@ from keras_rnnbook.export.batching import needs_batched_form
 from keras_rnnbook.export.generation import encoder_decoder_steps
 from keras_rnnbook.export.learning import is_learner, prepare_learner
 from keras_rnnbook.export.litert import write_litert
-from keras_rnnbook.export.onnx import DEFAULT_OPSET, OPSETS, OnnxModel, write_onnx
+from keras_rnnbook.export.onnx import DEFAULT_OPSET, OPSETS, OnnxModel, convert_step, save_onnx
+from keras_rnnbook.export.quantization import (
+    Int8Verifier,
+    check_quantize,
+    convert_to_int8_onnx,
+    write_int8_litert,
+)
 from keras_rnnbook.export.report import Report, describe_specs
 from keras_rnnbook.export.saved_model import find_foreign_files, write_saved_model
 from keras_rnnbook.export.source import Source
@@ -38,6 +45,7 @@ def to_onnx(
     steps: int | None = None,
     part: Literal["generate", "encoder", "decoder"] | None = None,
     opset: int = DEFAULT_OPSET,
+    quantize: Literal["int8"] | None = None,
     samples: Data = None,
     tolerance: float | None = None,
     verify: bool = True,
@@ -60,10 +68,12 @@ def to_onnx(
             which makes a call cheaper. As in LiteRT, the warm-up then comes out as zeros.
         part: For an `EncoderDecoder`: "generate" (the default), "encoder" or "decoder".
         opset: The version of the ONNX operator set, from 13 to 18.
+        quantize: "int8" stores the weights in 8 bits and multiplies integers, while the state stays
+            in float32. It needs `samples`, to calibrate on and to verify over 1,000 time steps.
         samples: A batch of inputs, each `(batch, ...)`, on which to verify the file instead of
             random ones. For a learner it is `(inputs, targets)`.
         tolerance: The largest error allowed, as a share of each output's largest value. The
-            default is 1e-4, or more for half precision.
+            default is 1e-4, or more for half precision, and 0.05 for int8.
         verify: False skips the comparison with Keras.
         rows: For a learner that has seen no chunk: how many streams the file takes. One by default.
 
@@ -83,17 +93,21 @@ def to_onnx(
     _files.check_not_directory(path)
     if part is not None and not isinstance(model, EncoderDecoder):
         raise ValueError(f"Expected `part` only for an EncoderDecoder. Received: part={part!r}")
+    is_int8 = check_quantize(quantize, model, samples)
     if is_learner(model, rows):
         verifier = FileVerifier(tolerance, default_tolerance(model.model), verify)
         exported, layers = prepare_learner(model, samples, steps, rows)
-        written, error = _export_onnx(exported, path, opset, verifier)
+        written = convert_step(exported.step, opset)
     else:
         limits.check_variables(getattr(model, "weights", []), "Export a SavedModel")
         source = Source(model, samples)
-        verifier = FileVerifier(tolerance, source.tolerance, verify)
+        verifier = _choose_verifier(source, is_int8, tolerance, verify)
         exported = _choose_onnx_step(source, streaming, steps, part)
-        written, error = _export_onnx(exported, path, opset, verifier)
+        convert = partial(convert_to_int8_onnx, source) if is_int8 else convert_step
+        written = convert(exported.step, opset)
         layers = _onnx_layer_outcomes(source, written, is_whole_model=part is None)
+    with _files.replace_atomically(path) as draft:
+        error = verifier.verify(exported, save_onnx(exported.step, written, draft).run)
     inputs = describe_specs(written.inputs)
     return Report(Path(path), layers, inputs, describe_specs(written.outputs), (), error)
 
@@ -103,6 +117,7 @@ def to_litert(
     path: _files.PathLike,
     *,
     steps: int | None = None,
+    quantize: Literal["int8"] | None = None,
     samples: Data = None,
     tolerance: float | None = None,
     verify: bool = True,
@@ -117,10 +132,12 @@ def to_litert(
         model: A causal Keras model, on this library's layers or on stock ones.
         path: The file to write.
         steps: The length of a chunk: a multiple of the model's hop, and by default one hop.
+        quantize: "int8" stores the weights in 8 bits and multiplies integers, while the state stays
+            in float32. It needs `samples`, to calibrate on and to verify over 1,000 time steps.
         samples: A batch of inputs, each `(batch, ...)`, on which to verify the file instead of
             random ones.
         tolerance: The largest error allowed, as a share of each output's largest value. The
-            default is 1e-4, or more for half precision.
+            default is 1e-4, or more for half precision, and 0.05 for int8.
         verify: False skips the comparison with Keras.
 
     Returns:
@@ -135,14 +152,16 @@ def to_litert(
     {'x': 'float32 (1, 4, 3)', 'state_gru_h': 'float32 (1, 4)'}
     """
     _files.check_not_directory(path)
+    is_int8 = check_quantize(quantize, model, samples)
     limits.check_variables(getattr(model, "weights", []), "Export a SavedModel")
     source = Source(model, samples)
     _check_no_float64(source)
-    verifier = FileVerifier(tolerance, source.tolerance, verify)
+    verifier = _choose_verifier(source, is_int8, tolerance, verify)
     exported = fixed_shape_step(source, steps)
     exported = exported._replace(step=Float32Totals(exported.step))
+    write = partial(write_int8_litert, source) if is_int8 else write_litert
     with _files.replace_atomically(path) as draft:
-        file = write_litert(exported.step, draft)
+        file = write(exported.step, draft)
         error = verifier.verify(exported, file.run)
     layers = dict.fromkeys(source.leaves(), "built-in operators, no loop")
     inputs = describe_specs(file.inputs)
@@ -235,13 +254,12 @@ def _choose_onnx_step(
     return whole_sequence_step(source)
 
 
-def _export_onnx(
-    exported: StepWithReference, path: _files.PathLike, opset: int, verifier: FileVerifier
-) -> tuple[OnnxModel, float | None]:
-    """Write and verify an ONNX file. Return what it holds, and its largest error."""
-    with _files.replace_atomically(path) as draft:
-        file = write_onnx(exported.step, draft, opset)
-        return file.model, verifier.verify(exported, file.run)
+def _choose_verifier(
+    source: Source, is_int8: bool, tolerance: float | None, verify: bool
+) -> FileVerifier:
+    if is_int8:
+        return Int8Verifier(source, tolerance, verify)
+    return FileVerifier(tolerance, source.tolerance, verify)
 
 
 def _onnx_layer_outcomes(

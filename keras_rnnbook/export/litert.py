@@ -1,5 +1,6 @@
 """The LiteRT back end: one step function as a `.tflite` file, for phones and small devices."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -48,10 +49,13 @@ class _LoopFreePolicy(StaticUnrollPolicy):
         return unroll
 
 
-def write_litert(step: StepFunction, path: Path) -> LiteRTFile:
+def write_litert(
+    step: StepFunction, path: Path, rewrite: Callable[[bytes], bytes] | None = None
+) -> LiteRTFile:
     """Write a step function to a file with built-in operators only, and load that.
 
     The step function must have fixed shapes and no float64. See `Float32Totals` for the latter.
+    If `rewrite` is given, the file holds what that makes of the converter's result.
 
     Raises:
         ExportError: If the conversion fails, or the interpreter cannot load its result.
@@ -63,6 +67,8 @@ def write_litert(step: StepFunction, path: Path) -> LiteRTFile:
         with use_policy(policy), nans.propagated_in_litert(), ignore_mask_warnings():
             traced = signatures.trace_signature(step, step.variables)
         content = _convert(traced)
+    if rewrite is not None:
+        content = rewrite(content)
     path.write_bytes(content)
     with failing_as("LiteRT cannot load the converted model"):
         signature = Interpreter(model_content=content).get_signature_runner()

@@ -22,12 +22,41 @@ class ExportError(RuntimeError):
     """
 
 
+@dataclass(frozen=True)
+class Footprint:
+    """What the C code of a step needs. Sizes are in bytes.
+
+    Attributes:
+        constants: The weights and the other constants.
+        code: The machine code, as estimated for a Cortex-M4 at `-Os`, without libm.
+        state: The struct of one stream.
+        stack: The local variables of a step, if none is kept in a register.
+        operations: The most arithmetic operations in a step. A multiply-add counts as two.
+    """
+
+    constants: int
+    code: int
+    state: int
+    stack: int
+    operations: int
+
+    @property
+    def flash(self) -> int:
+        """The constants and the code together."""
+        return self.constants + self.code
+
+    @property
+    def ram(self) -> int:
+        """The state and the stack together."""
+        return self.state + self.stack
+
+
 @dataclass(frozen=True, repr=False)
 class Report:
     """Describes the file that an export has written. It prints as a table.
 
     Attributes:
-        path: The file, or the folder of a SavedModel.
+        path: The file, the folder of a SavedModel, or the `.c` file beside its header.
         layers: What each recurrent layer became, by its name.
         inputs: The dtype and shape of each input, by name. For a SavedModel they are those of
             `serving_default`.
@@ -35,6 +64,7 @@ class Report:
         signatures: The names of a SavedModel's signatures. It is empty for other files.
         error: The largest difference from Keras, as a share of that output's largest value, apart
             from what rounding alone explains. None if the verification was skipped.
+        footprint: For C, the flash, the RAM and the operations of a step. None for other files.
 
     >>> model = rb.Sequential([keras.Input((None, 3)), rb.layers.GRU(4, name="gru")])
     >>> rb.export.to_onnx(model, "model.onnx").layers
@@ -47,6 +77,7 @@ class Report:
     outputs: dict[str, str]
     signatures: tuple[str, ...]
     error: float | None
+    footprint: Footprint | None = None
 
     def __repr__(self) -> str:
         rows = self._table_rows()
@@ -55,6 +86,12 @@ class Report:
         lines += [f"{group:<7} {name:<{width}}  {text}" for group, name, text in rows]
         if self.signatures:
             lines.append(f"signatures: {', '.join(self.signatures)}")
+        if size := self.footprint:
+            lines += [
+                f"flash: about {size.flash:,} bytes, of which {size.constants:,} are constants",
+                f"RAM: {size.ram:,} bytes, of which {size.stack:,} are stack",
+                f"operations in a step: {size.operations:,}",
+            ]
         error = "not checked" if self.error is None else f"{self.error:.1e}"
         lines.append(f"largest error against Keras: {error}")
         return "\n  ".join(lines)

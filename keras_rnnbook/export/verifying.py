@@ -80,6 +80,14 @@ class FileVerifier:
             )
         return passed.error
 
+    def _mismatch_advice(self) -> str:
+        """Return why a file may be past the tolerance, and what to do then."""
+        return (
+            "A layer may be random or converted wrongly. If the model is chaotic, pass shorter "
+            "`samples=`, or a larger `tolerance=`. If these inputs were made up and it never meets "
+            "their like, pass its own."
+        )
+
     def _explain(self, failure: verifier.VerificationError) -> str:
         """Return the message that tells the user what has failed, and what to do about it."""
         case = failure.case
@@ -99,9 +107,7 @@ class FileVerifier:
                 return (
                     f"The exported output '{failure.output}', of shape {failure.shape}, differs "
                     f"from Keras by {failure.error:.2e} of its scale on {case}, over the tolerance "
-                    f"of {self._tolerance:.2e}. A layer may be random or converted wrongly. If the "
-                    "model is chaotic, pass shorter `samples=`, or a larger `tolerance=`. If these "
-                    "inputs were made up and it never meets their like, pass its own."
+                    f"of {self._tolerance:.2e}. {self._mismatch_advice()}"
                 )
             case verifier.RunError() if case.optional:
                 cause = str(failure.__cause__)[:MAX_CAUSE_LENGTH]

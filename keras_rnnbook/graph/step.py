@@ -102,8 +102,8 @@ class StepFunction(ABC):
         """Return the state with which a stream starts. It is all zeros unless overridden."""
         state = {}
         for name, spec in self.state.items():
-            leading_size = batch_size if spec.shape[0] is None else spec.shape[0]
-            state[name] = tf.zeros((leading_size, *spec.shape[1:]), spec.dtype)
+            shape = [batch_size if size is None else size for size in spec.shape]
+            state[name] = tf.zeros(shape, spec.dtype)
         return state
 
     def reading(self, weights: Sequence[tf.Tensor]) -> AbstractContextManager[object]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import keras
@@ -9,18 +10,18 @@ import numpy as np
 import tensorflow as tf
 
 from keras_rnnbook import _checks, _compat, _files
-from keras_rnnbook._types import ArrayLike, Data, Nested
+from keras_rnnbook._types import ArrayLike, Arrays, Data, Nested
 from keras_rnnbook.graph import reading
 from keras_rnnbook.graph.causal import CausalModel
 from keras_rnnbook.graph.sampling import Sampler
-from keras_rnnbook.graph.step import ModelStep, NamedState, StepRunner
+from keras_rnnbook.graph.step import ModelStep, StepRunner
 from keras_rnnbook.ops import masks
 
 
 class _Position(NamedTuple):
     """Where a stream stands. A call replaces it in one assignment, or not at all."""
 
-    state: NamedState  # empty before the first chunk
+    state: Mapping[str, tf.Tensor]  # empty before the first chunk
     batch_size: int | None
 
 
@@ -28,16 +29,23 @@ class Stream:
     """Carries a causal model's state from call to call, so that the chunks equal the whole.
 
     Each batch element is a stream of its own. The first chunk fixes their number, until a full
-    `reset`. The model is used as it is at each call, and the model itself holds no state.
+    `reset`. Unless the stream is native, the model is used as it is at each call. The model itself
+    holds no state.
 
     Args:
         model: A built causal model.
+        native: Whether to run each step as generated C, which is compiled now. A native stream
+            keeps the weights and the settings that the model has now, so make a new one after
+            training.
 
     Attributes:
         model: That model.
+        native: Whether it runs as C.
 
     Raises:
         ValueError: If the model is not causal. The message names the layer.
+        ExportError: If `native` meets an operator that has no C.
+        ImportError: If `native` finds no compiler.
 
     >>> model = rb.Sequential([keras.Input((None, 3)), rb.layers.GRU(4, return_sequences=True)])
     >>> stream, x = rb.Stream(model), np.ones((2, 5, 3))
@@ -48,11 +56,24 @@ class Stream:
 
     _step: ModelStep
 
-    def __init__(self, model: keras.Model) -> None:
+    def __init__(self, model: keras.Model, *, native: bool = False) -> None:
         self.model = model
+        self.native = bool(_checks.choice("native", native, (False, True)))
         self._position = _Position({}, None)
+        self._source = model  # what is run, checked against and pickled
+        self._native_runner = None
         self._read_model()
-        self._watch = _compat.AttributeWatcher(model)
+        if native:
+            from keras_rnnbook.native.stream import NativeRunner
+
+            self._native_runner = NativeRunner(model)
+            self._source = _compat.DeepCopier()(model)
+            self._read_model()
+        self._watch = _compat.AttributeWatcher(self._source)
+
+    def __repr__(self) -> str:
+        note = ", native, with the weights that it was made with" if self.native else ""
+        return f"<Stream of '{self.model.name}'{note}>"
 
     def __call__(self, chunk: Data, mask: Data = None) -> Nested[np.ndarray]:
         """Advance over a chunk, and return its outputs.
@@ -70,12 +91,18 @@ class Stream:
             ValueError: On a wrong shape, an id out of range, or an unmasked NaN or infinity. The
                 state stays as it was.
         """
-        with self._following_model():
-            model = self._step.model
-            batch = reading.read_finite_batch(model, chunk, mask, self._position.batch_size)
-            state, outputs = self._run(self._position.state, self._step.to_chunk(batch))
-        self._position = _Position(state, len(batch.mask))
-        return model.graph.pack_outputs(outputs)
+        state, batch_size = self._position
+        native = self._native_runner
+        result: tuple[Mapping[str, tf.Tensor], Arrays] | None
+        result = native.run_plain(state, batch_size, chunk) if native and mask is None else None
+        if result is None:
+            with self._following_model():
+                batch = reading.read_finite_batch(self._step.model, chunk, mask, batch_size)
+                result = (native or self._run)(state, self._step.to_chunk(batch))
+            batch_size = len(batch.mask)
+        state, outputs = result
+        self._position = _Position(state, batch_size)
+        return self._step.model.graph.pack_outputs(outputs)
 
     @property
     def hop(self) -> int:
@@ -119,7 +146,7 @@ class Stream:
             state, batch_size = self._position
             prompt = self._sampler.encode_prompt(prompt)
             batch = reading.read_finite_batch(model, prompt, None, batch_size)
-            state, tokens = self._sampler.generate(batch, state, length, temperature, seed)
+            state, tokens = self._sampler.generate(batch, dict(state), length, temperature, seed)
         self._position = _Position(state, len(tokens))
         return tokens
 
@@ -152,7 +179,7 @@ class Stream:
             self._position = _Position({}, None)
         elif batch_size is not None:
             keep = tf.constant(reading.unselected_elements(rows, batch_size))
-            state = {name: masks.select(keep, x) for name, x in state.items()}
+            state = {name: masks.select(keep, tf.constant(x)) for name, x in state.items()}
             self._position = _Position(state, batch_size)
 
     def save(self, path: _files.PathLike) -> None:
@@ -168,12 +195,13 @@ class Stream:
         _files.save_archive(path, "stream", arrays, {})
 
     @classmethod
-    def load(cls, path: _files.PathLike, model: keras.Model) -> Self:
+    def load(cls, path: _files.PathLike, model: keras.Model, *, native: bool = False) -> Self:
         """Open a saved stream.
 
         Args:
             path: A file that `save` wrote.
             model: The model that the saved stream ran.
+            native: Whether to go on in C. A file is the same however its stream ran.
 
         Returns:
             A stream that continues from the saved state.
@@ -182,12 +210,13 @@ class Stream:
             ValueError: If the file is damaged, or its state does not suit the model.
         """
         arrays, _ = _files.load_archive(path, "stream")
-        stream = cls(model)
+        stream = cls(model, native=native) if native else cls(model)
         stream.state = _files.arrays_under(arrays, "state")
         return stream
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.model,), {"state": self._finite_state()}
+        make = partial(type(self), native=True) if self.native else type(self)
+        return make, (self._source,), {"state": self._finite_state()}
 
     def __setstate__(self, stored: Mapping[str, Any]) -> None:
         self.state = stored["state"]
@@ -206,7 +235,7 @@ class Stream:
             yield
 
     def _read_model(self) -> None:
-        step = ModelStep(CausalModel(self.model, "Streaming"))
+        step = ModelStep(CausalModel(self._source, "Streaming"))
         if self._position.state and step.state != self._step.state:
             raise ValueError(
                 f"Expected the model to keep the state {list(self._step.state)}. It has changed "

@@ -14,6 +14,7 @@ from keras_rnnbook.graph import reading
 from keras_rnnbook.online.atomic import Atomic, model_lock
 from keras_rnnbook.online.component import NEW
 from keras_rnnbook.online.learning import storage
+from keras_rnnbook.online.learning.compiled import CompiledLearner
 from keras_rnnbook.online.learning.options import read_options
 from keras_rnnbook.online.learning.predictions import Predictions
 from keras_rnnbook.online.learning.reporting import Warnings
@@ -40,14 +41,18 @@ class OnlineLearner:
         coverage: The share of targets that intervals are to hold, such as 0.9.
         error_codes: Values that stand for a missing reading, besides those that the guard
             recognises. With False, it recognises none.
+        native: Whether to learn in generated C, which is compiled for the first chunk. That covers
+            RTRL and SnAp-1 with SGD, RMSprop or Adam, and no dropout.
 
     Attributes:
         model: The model, whose weights are updated in place.
         update_every: The time steps between updates.
+        native: Whether it learns in C.
 
     Raises:
         ValueError: If the model is not compiled or not causal, its loss does not split over time,
             or it does not suit an option. The message says what to change.
+        ImportError: If `native` finds no compiler.
 
     >>> model = rb.Sequential([keras.Input((None, 3)), rb.layers.GRU(2, return_sequences=True)])
     >>> model.compile("adam", "mse", gradient="rtrl")
@@ -66,14 +71,21 @@ class OnlineLearner:
         guard: bool | Literal["updates"] = True,
         coverage: float | None = None,
         error_codes: ErrorCodes = None,
+        native: bool = False,
     ) -> None:
         options = read_options(
             model, update_every, delay, standardize, guard, coverage, error_codes
         )
         self.model = model
         self.update_every = options.update_every
+        self.native = bool(_checks.choice("native", native, (False, True)))
+        kind = CompiledLearner
+        if native:
+            from keras_rnnbook.native.learner import NativeLearner
+
+            kind = NativeLearner
         with model_lock(model):  # Keras builds the losses and the optimiser on first use.
-            self._session = Atomic(Session(model, options), model)
+            self._session = Atomic(Session(model, options, compile_learner=kind), model)
 
     def learn(
         self, chunk: Data, targets: Data, mask: Data = None, *, interval: bool = False
@@ -225,7 +237,12 @@ class OnlineLearner:
 
     @classmethod
     def load(
-        cls, path: _files.PathLike, custom_objects: Config | None = None, *, safe_mode: bool = True
+        cls,
+        path: _files.PathLike,
+        custom_objects: Config | None = None,
+        *,
+        safe_mode: bool = True,
+        native: bool = False,
     ) -> Self:
         """Open a saved learner.
 
@@ -233,6 +250,7 @@ class OnlineLearner:
             path: A file that `save` wrote, in this release or an earlier one.
             custom_objects: As in Keras, for the classes and functions of your own in the model.
             safe_mode: As in Keras. False lets a `lambda` in the file run, so trust the file.
+            native: Whether to go on in C. A file is the same however it was learned.
 
         Returns:
             A learner that continues as the saved one would have.
@@ -242,14 +260,14 @@ class OnlineLearner:
         """
         arrays, header = _files.load_archive(path, "learner", "model", "update_every")
         model = storage.unpack_model(arrays["model"], path, custom_objects, safe_mode)
-        learner = cls(model, header["update_every"], **header.get("options", {}))
+        learner = cls(model, header["update_every"], **header.get("options", {}), native=native)
         learner.__setstate__(arrays)
         return learner
 
     def __reduce__(self) -> tuple[Any, ...]:
         arrays = self._read_current(storage.to_arrays)
         return (
-            partial(type(self), **self._keyword_options()),
+            partial(type(self), **self._keyword_options(), native=self.native),
             (self.model, self.update_every),
             arrays,
         )

@@ -1,10 +1,15 @@
 """Assertions on values that still hold in a traced function and in an exported file."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import tensorflow as tf
 
 from keras_rnnbook import _compat
+
+_are_skipped = ContextVar("assertions_are_skipped", default=False)
 
 
 def with_assertion(holds: tf.Tensor, x: tf.Tensor, message: str, portable: bool) -> tf.Tensor:
@@ -20,6 +25,8 @@ def with_assertion(holds: tf.Tensor, x: tf.Tensor, message: str, portable: bool)
         portable: Use only operators that ONNX and LiteRT have. Neither has an assertion, so the
             message becomes the name of the node that fails.
     """
+    if _are_skipped.get():
+        return tf.identity(x)
     if _compat.inside_xla():
         if not x.dtype.is_floating:
             return x
@@ -28,6 +35,16 @@ def with_assertion(holds: tf.Tensor, x: tf.Tensor, message: str, portable: bool)
         return _with_portable_assertion(holds, x, message)
     with tf.control_dependencies([tf.debugging.Assert(holds, [message])]):
         return tf.identity(x)
+
+
+@contextmanager
+def assertions_skipped() -> Iterator[None]:
+    """Open a scope without assertions, for time steps that are all masked and hold filler."""
+    token = _are_skipped.set(True)
+    try:
+        yield
+    finally:
+        _are_skipped.reset(token)
 
 
 def to_node_name(message: str) -> str:

@@ -192,3 +192,21 @@ def test_a_column_of_ids_in_a_nested_model_step_by_step(tmp_path, learns):
     run = in_onnx(rb.OnlineLearner(model) if learns else model, tmp_path, streaming=True)
     assert_allclose(run(x=x, **target), model(x), atol=1e-6)
     refuses(run, x=x - 5, **target)
+
+
+def test_a_negative_id_inside_a_time_distributed_block_is_refused(tmp_path):
+    block = keras.Sequential([keras.layers.Embedding(5, 2), keras.layers.Flatten()])
+    ids = keras.Input((None, 3), dtype="int32", name="x")
+    model = rb.Sequential([ids, keras.layers.TimeDistributed(block), rb.layers.GRU(2)])
+    x = np.array([[[1, -1, 2]]], "int32")
+    for run in model, rb.Stream(model):
+        with pytest.raises(ValueError, match="to lie in"):
+            run(x)
+    session = onnxruntime.InferenceSession(rb.export.to_onnx(model, tmp_path / "m.onnx").path)
+    np.testing.assert_allclose(session.run(None, {"x": abs(x)})[0], model(abs(x)), atol=1e-6)
+    with pytest.raises(Exception, match="to_lie_in"):
+        session.run(None, {"x": x})
+    native = rb.Stream(model, native=True)
+    native(abs(x))  # From the second chunk on, only the C code checks.
+    with pytest.raises(ValueError, match="to lie in"):
+        native(x)

@@ -6,7 +6,9 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from keras_rnnbook._types import ArrayLike
+from keras_rnnbook.export.c.layout import StateLayout
 from keras_rnnbook.export.learning.file_state import FileState
+from keras_rnnbook.export.learning.step import without_empty
 from keras_rnnbook.export.signatures import signature_keys, state_input_names
 from keras_rnnbook.graph import read_array
 from keras_rnnbook.online.component import NEW
@@ -16,9 +18,10 @@ from keras_rnnbook.online.learning.session import Session
 from keras_rnnbook.online.learning.step import LearnerStep
 
 _MOST_NAMES_SHOWN = 4
+_Bytes = bytes | bytearray | memoryview
 
 
-def load_state(learner: OnlineLearner, state: Mapping[str, ArrayLike]) -> None:
+def load_state(learner: OnlineLearner, state: Mapping[str, ArrayLike] | bytes) -> None:
     """Have a learner go on from where a file that was exported from it, or from its like, now is.
 
     It takes the weights, the optimiser, the state, the influence, the scaling, the guards and the
@@ -28,6 +31,7 @@ def load_state(learner: OnlineLearner, state: Mapping[str, ArrayLike]) -> None:
         learner: The learner that was exported, or one with the same model, layer names, optimiser
             and options.
         state: The file's `state_*` inputs or `next_state_*` outputs, by name, in their shapes.
+            For C code, the bytes of its stored state or of its whole struct.
 
     Raises:
         ValueError: If the state is not one of such a file, is not finite, or is still the zeros
@@ -37,11 +41,15 @@ def load_state(learner: OnlineLearner, state: Mapping[str, ArrayLike]) -> None:
     >>> model.compile("adam", "mse", gradient="rtrl")
     >>> rb.export.load_state(rb.OnlineLearner(model), np.load("state.npz"))  # doctest: +SKIP
     """
-    if not isinstance(learner, OnlineLearner) or not isinstance(state, Mapping):
+    if not isinstance(learner, OnlineLearner) or not isinstance(state, Mapping | _Bytes):
         raise ValueError(
-            "Expected an `OnlineLearner`, and a mapping from names to arrays. Received "
-            f"{type(learner).__name__} and {type(state).__name__}."
+            "Expected an `OnlineLearner`, and a mapping from names to arrays or the bytes of a C "
+            f"state. Received {type(learner).__name__} and {type(state).__name__}."
         )
+    if not isinstance(state, Mapping):
+        stored = bytes(state)
+        change_session(learner, lambda session: _load(session, _read_c_state(session, stored)))
+        return
     inputs = {name: state[name] for name in state if name.startswith("state_")}
     outputs = {name: state[name] for name in state if name.startswith("next_state_")}
     given = inputs | {name.removeprefix("next_"): x for name, x in outputs.items()}
@@ -56,7 +64,7 @@ def _load(session: Session, given: dict[str, ArrayLike]) -> None:
     batch_size = max(np.shape(given.get("state_learner_started", 0))[:1], default=0) or 1
     session.check_batch_size(batch_size)
     compiled = session.compiled
-    step = LearnerStep(compiled.update, compiled.feed, compiled.options, batch_size)
+    step = _make_step(session, batch_size)
     file_state = FileState(step)
     if "state_learner_count" in given:
         given = _upgrade(given, step, file_state)
@@ -69,6 +77,32 @@ def _load(session: Session, given: dict[str, ArrayLike]) -> None:
     session.stream.assign(state, batch_size)
     for scores in session.scores.values():
         scores.select(np.full(batch_size, NEW))
+
+
+def _make_step(session: Session, batch_size: int) -> LearnerStep:
+    compiled = session.compiled
+    return LearnerStep(compiled.update, compiled.feed, compiled.options, batch_size)
+
+
+def _read_c_state(session: Session, stored: bytes) -> dict[str, ArrayLike]:
+    """Return the bytes of a C struct as the state of a file."""
+    session.check_setup()
+    session.follow_model()
+    batch_size = StateLayout.batch_size_of(stored)
+    # Each stream takes some bytes, so this keeps a damaged count from being tried.
+    if 0 < batch_size < len(stored):
+        session.check_batch_size(batch_size)
+        step = _make_step(session, batch_size)
+        layout = StateLayout(without_empty(step.state), batch_size)
+        if (state := layout.read(stored)) is not None:
+            file_state = FileState(step)
+            keys = _keys_of(file_state)
+            return {keys[name]: x.numpy() for name, x in file_state.encode(state).items()}
+    raise ValueError(
+        "Expected the whole stored state of C code with this learner's model, layer names, "
+        f"optimiser and options. Received {len(stored)} bytes that are not. Load the learner that "
+        "was exported."
+    )
 
 
 def _keys_of(file_state: FileState) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """Turns a learner into a step function to export, or says what no file can cover."""
 
 import dataclasses
+from functools import partial
 from typing import TypeGuard
 
 import keras
@@ -10,7 +11,7 @@ from keras_rnnbook._types import Data
 from keras_rnnbook.export import limits, signatures
 from keras_rnnbook.export.ids import embeddings, id_checking_copier
 from keras_rnnbook.export.learning.reference import LearnerReference, LearnerSnapshot
-from keras_rnnbook.export.learning.step import LearnerFileStep
+from keras_rnnbook.export.learning.step import CheckedLearnerStep, LearnerFileStep
 from keras_rnnbook.export.streaming import read_chunk_length
 from keras_rnnbook.export.verifying import StepWithReference
 from keras_rnnbook.gradients import BPTT, RTRL
@@ -22,6 +23,7 @@ from keras_rnnbook.online.learning.session import Session
 from keras_rnnbook.online.learning.step import LearnerStep
 from keras_rnnbook.training import UpdateStep
 
+_FILE = "A file that learns"
 _OPTIMIZERS = keras.optimizers.SGD, keras.optimizers.RMSprop, keras.optimizers.Adam
 
 
@@ -35,23 +37,27 @@ def is_learner(source: object, rows: int | None) -> TypeGuard[OnlineLearner]:
 
 
 def prepare_learner(
-    learner: OnlineLearner, samples: Data, steps: int | None, rows: int | None
+    learner: OnlineLearner,
+    samples: Data,
+    steps: int | None,
+    rows: int | None,
+    kind: type[CheckedLearnerStep] = LearnerFileStep,
 ) -> tuple[StepWithReference, dict[str, str]]:
     """Return the step to export from where the learner now stands, and what each layer becomes.
 
-    The learner does not change, and may go on learning meanwhile.
+    The learner does not change, and may go on learning meanwhile. `kind` sets the state's form.
     """
 
     def take_snapshot(session: Session) -> LearnerSnapshot:
         session.check_setup()
-        _check_covered(session.compiled)
+        _check_file_covers(session.compiled)
         return LearnerSnapshot(session, _read_batch_size(session, rows))
 
     snapshot = read_session(learner, take_snapshot)
     compiled = snapshot.session.compiled
     length = steps if steps is None else read_chunk_length(compiled.model.clock.hop, steps)
-    step = _make_step(compiled, snapshot.batch_size, length)
-    file_step = LearnerFileStep(step, snapshot.values_of(step.variables), snapshot.state())
+    step = make_step(compiled, snapshot.batch_size, length)
+    file_step = kind(step, snapshot.values_of(step.variables), snapshot.state())
     signatures.check_input_names(file_step)
     reference = LearnerReference(snapshot, file_step, samples)
 
@@ -60,7 +66,8 @@ def prepare_learner(
     return StepWithReference(file_step, reference, reference.cases, reference.check_weights), layers
 
 
-def _make_step(compiled: CompiledLearner, batch_size: int, length: int | None) -> LearnerStep:
+def make_step(compiled: CompiledLearner, batch_size: int, length: int | None) -> LearnerStep:
+    """Return a learner's step in the form that can be converted to ONNX."""
     model = compiled.keras_model
     method = model.gradient
     if isinstance(method, RTRL):  # Blocks of one hop give the same gradient, and need no loop.
@@ -85,30 +92,37 @@ def _read_batch_size(session: Session, rows: int | None) -> int:
     return batch_size or _checks.optional_integer("rows", rows) or 1
 
 
-def _check_covered(compiled: CompiledLearner) -> None:
+def check_covered(compiled: CompiledLearner, subject: str) -> None:
+    """Raise a ValueError, which starts with `subject`, unless the step can leave TensorFlow."""
+    refusal = partial(_refusal, subject=subject)
     model = compiled.keras_model
     optimizer = model.optimizer
     if isinstance(model.gradient, BPTT):
-        raise _refusal("truncated BPTT", 'Compile with `gradient="rtrl"` or `"snap1"`')
+        raise refusal("truncated BPTT", 'Compile with `gradient="rtrl"` or `"snap1"`')
     for layer in _compat.sublayers(model):
         if layer.compute_dtype in ("float16", "bfloat16"):
-            raise _refusal(f"{layer.compute_dtype}, as in {_checks.describe(layer)}", "Use float32")
+            raise refusal(f"{layer.compute_dtype}, as in {_checks.describe(layer)}", "Use float32")
     if type(optimizer) not in _OPTIMIZERS:
         advice = "Use SGD, RMSprop or Adam, each of which takes `weight_decay`"
-        raise _refusal(f"the optimiser {type(optimizer).__name__}", advice)
+        raise refusal(f"the optimiser {type(optimizer).__name__}", advice)
     for option in "gradient_accumulation_steps", "ema_overwrite_frequency":
         if getattr(optimizer, option):
-            raise _refusal(f"an optimiser with `{option}`", "Use `update_every` for fewer updates")
-    if compiled.options.coverage:
-        raise _refusal("intervals, which `coverage` asks for", "Make the learner without it")
+            raise refusal(f"an optimiser with `{option}`", "Use `update_every` for fewer updates")
     for signal in compiled.model.graph.inputs:
         if signal.dtype == "string":
-            raise _refusal(f"text, as in input '{signal.name}'", "Let the model start from ids")
+            raise refusal(f"text, as in input '{signal.name}'", "Let the model start from ids")
     for rule in compiled.model.random_rules:
-        raise _refusal(f"the noise of {rule.call}", "Leave that layer out")
+        raise refusal(f"the noise of {rule.call}", "Leave that layer out")
+
+
+def _check_file_covers(compiled: CompiledLearner) -> None:
+    check_covered(compiled, _FILE)
+    if compiled.options.coverage:
+        raise _refusal("intervals, which `coverage` asks for", "Make the learner without it")
+    model = compiled.keras_model
     # They are constants of the graph, in a SavedModel too.
     advice = "Use a smaller model, or export it frozen as a SavedModel"
-    limits.check_variables(model.weights + optimizer.variables, advice)
+    limits.check_variables(model.weights + model.optimizer.variables, advice)
     if compiled.model.noises:
         rule, _ = compiled.model.noises[0]
         _checks.warn(
@@ -117,5 +131,5 @@ def _check_covered(compiled: CompiledLearner) -> None:
         )
 
 
-def _refusal(what: str, advice: str) -> ValueError:
-    return ValueError(f"A file that learns does not cover {what}. {advice}.")
+def _refusal(what: str, advice: str, subject: str = _FILE) -> ValueError:
+    return ValueError(f"{subject} does not cover {what}. {advice}.")

@@ -10,12 +10,13 @@ import numpy as np
 import tensorflow as tf
 
 from keras_rnnbook._types import Arrays, Data
-from keras_rnnbook.export.learning.step import LearnerFileStep
+from keras_rnnbook.export.learning.step import CheckedLearnerStep
 from keras_rnnbook.export.report import ExportError
 from keras_rnnbook.export.samples import Samples
-from keras_rnnbook.graph import Chunk, Input, match_names, read_array
+from keras_rnnbook.graph import Chunk, Input, StepFunction, match_names, read_array
 from keras_rnnbook.online.component import NEW
 from keras_rnnbook.online.learning import storage
+from keras_rnnbook.online.learning.compiled import CompiledLearner
 from keras_rnnbook.online.learning.session import Session
 from keras_rnnbook.online.named_state import to_names
 from keras_rnnbook.verification import Case, Perturbation
@@ -96,7 +97,7 @@ class LearnerReference:
         samples: The user's `(inputs, targets)`, or None for a random feed.
     """
 
-    def __init__(self, snapshot: LearnerSnapshot, step: LearnerFileStep, samples: Data) -> None:
+    def __init__(self, snapshot: LearnerSnapshot, step: CheckedLearnerStep, samples: Data) -> None:
         self._snapshot = snapshot
         self._step = step
         self._compiled = snapshot.session.compiled
@@ -122,13 +123,13 @@ class LearnerReference:
     def check_weights(self, file_state: ArrayState) -> None:
         """Compare the final weights. At a low learning rate predictions hide a wrong gradient."""
         trainable = self._compiled.model.trainable
-        state = self._step.file_state.decode(file_state)
-        start = _as_vector(self._snapshot.values_of(trainable))
-        actual = _as_vector([state[f"weights/{i}"] for i in range(len(trainable))])
-        expected = _as_vector(self._unperturbed[1] if self._unperturbed else [])
-        difference = np.linalg.norm(actual - expected)
-        update = np.linalg.norm(expected - start)
-        if not difference <= _WEIGHT_TOLERANCE * update + _WEIGHT_ROUNDING * np.linalg.norm(start):
+        state = self._step.decode(file_state)
+        start = self._snapshot.values_of(trainable)
+        actual = [state[f"weights/{i}"] for i in range(len(trainable))]
+        expected = self._unperturbed[1] if self._unperturbed else []
+        if not weights_agree(start, actual, expected):
+            difference = np.linalg.norm(_as_vector(actual) - _as_vector(expected))
+            update = np.linalg.norm(_as_vector(expected) - _as_vector(start))
             raise ExportError(
                 f"The learner's weights moved by {update:.2e}, and the file's ended "
                 f"{difference:.2e} from them. A gradient may be converted wrongly. If learning is "
@@ -195,33 +196,48 @@ class LearnerReference:
         )
         length += -length % self._unit
 
-        # Of three generated batch elements, the second has padding if the model masks.
-        elements = np.arange(1, self._snapshot.batch_size + 1) % 3
-        inputs = Samples(compiled.keras_model, None).generate(3, length)
-        feed = [
-            x[elements, :length] if signal.is_sequence else x[elements]
-            for signal, x in zip(self._graph.inputs, inputs, strict=True)
-        ]
-        generator = InputGenerator()
-        targets = list(self._step.inputs.values())[len(inputs) :]
-        for term, target in zip(compiled.objective.terms, targets, strict=True):
-            output = self._graph.outputs[term.output]
-            shape = _shape_of(target, length // output.timing.hop)
-            class_count = output.shape[-1] if len(shape) < len(output.shape) else None
-            y = generator.sample(shape, target.spec.dtype, FRACTIONS, class_count)
-            if output.is_sequence:
-                y[:, _MISSING_TARGET_PERIOD - 1 :: _MISSING_TARGET_PERIOD] = np.nan
-            feed.append(y)
-
+        feed = random_feed(compiled, self._step, length)
         with self._snapshot.learning() as session:
             for i, preprocessor in compiled.feed.inputs.items():
                 if preprocessor.standardize:
                     feed[i] = _in_raw_units(feed[i], *session.stream.scaling("inputs", i))
             for i, preprocessor in compiled.feed.targets.items():
                 if preprocessor.standardize:
-                    at = len(inputs) + i
+                    at = len(self._graph.inputs) + i
                     feed[at] = _in_raw_units(feed[at], *session.stream.scaling("targets", i))
         return feed
+
+
+def random_feed(compiled: CompiledLearner, step: StepFunction, length: int) -> Arrays:
+    """Return random inputs and targets with gaps, for a learner's step."""
+    graph = compiled.model.graph
+    batch_size = next(iter(step.inputs.values())).spec.shape[0]
+    # Of three generated batch elements, the second has padding if the model masks.
+    elements = np.arange(1, batch_size + 1) % 3
+    inputs = Samples(compiled.keras_model, None).generate(3, length)
+    feed = [
+        x[elements, :length] if signal.is_sequence else x[elements]
+        for signal, x in zip(graph.inputs, inputs, strict=True)
+    ]
+    generator = InputGenerator()
+    targets = list(step.inputs.values())[len(inputs) :]
+    for term, target in zip(compiled.objective.terms, targets, strict=True):
+        output = graph.outputs[term.output]
+        shape = _shape_of(target, length // output.timing.hop)
+        class_count = output.shape[-1] if len(shape) < len(output.shape) else None
+        y = generator.sample(shape, target.spec.dtype, FRACTIONS, class_count)
+        if output.is_sequence:
+            y[:, _MISSING_TARGET_PERIOD - 1 :: _MISSING_TARGET_PERIOD] = np.nan
+        feed.append(y)
+    return feed
+
+
+def weights_agree(start: Arrays, actual: Arrays, expected: Arrays) -> bool:
+    """Return whether two sets of weights have moved alike from the same start."""
+    before, ours, theirs = map(_as_vector, (start, actual, expected))
+    update = np.linalg.norm(theirs - before)
+    allowed = _WEIGHT_TOLERANCE * update + _WEIGHT_ROUNDING * np.linalg.norm(before)
+    return bool(np.linalg.norm(ours - theirs) <= allowed)
 
 
 def _in_raw_units(x: np.ndarray, mean: np.ndarray, deviation: np.ndarray) -> np.ndarray:

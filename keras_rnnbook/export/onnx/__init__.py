@@ -6,5 +6,7 @@ from keras_rnnbook.export.onnx.writing import (
     OnnxFile,
     OnnxModel,
     convert_step,
+    open_session,
+    save_onnx,
     write_onnx,
 )

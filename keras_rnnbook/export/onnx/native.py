@@ -54,12 +54,16 @@ _UNROLLS_WITHOUT_LOOP = {
 class NativeNodes(UnrollPolicy):
     """The unroll policy of an ONNX export, which uses a native node wherever one fits.
 
+    Args:
+        enabled: False uses none, so that each cell becomes plain products, in a Loop if need be.
+
     Attributes:
         outcomes: For each cell that has been traced, what it became.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, enabled: bool = True) -> None:
         super().__init__(portable=True)
+        self._enabled = enabled
         self.outcomes: dict[Cell, str] = {}
         self._placeholders: dict[str, tuple[Cell, Arrays]] = {}
 
@@ -68,6 +72,9 @@ class NativeNodes(UnrollPolicy):
         reported = unwrap_cell(inputs.cell)
         if usual in _UNROLLS_WITHOUT_LOOP:
             self.outcomes[reported] = _UNROLLS_WITHOUT_LOOP[usual]
+            return usual
+        if not self._enabled:
+            self.outcomes[reported] = "Loop of matrix products"
             return usual
         cells = _unstack(inputs.cell)
         for cell in cells:

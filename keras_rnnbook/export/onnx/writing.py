@@ -20,6 +20,7 @@ from keras_rnnbook.verification.chunks import RunStep
 
 if TYPE_CHECKING:
     from onnx import ModelProto
+    from onnxruntime import InferenceSession
 
 OPSETS = range(13, 19)  # tf2onnx goes no higher.
 DEFAULT_OPSET = 17
@@ -57,23 +58,31 @@ class OnnxFile(NamedTuple):
     model: OnnxModel
 
 
-def convert_step(step: StepFunction, opset: int = DEFAULT_OPSET) -> OnnxModel:
+def convert_step(
+    step: StepFunction, opset: int = DEFAULT_OPSET, native_nodes: bool = True
+) -> OnnxModel:
     """Return a step function as an ONNX model, with the current weights as its constants.
+
+    Args:
+        step: The step function.
+        opset: The version of ONNX's standard operator set.
+        native_nodes: False uses no RNN, LSTM or GRU node. Each cell then becomes plain matrix
+            products, in a Loop unless a chunk is one time step.
 
     Raises:
         ExportError: If the step function cannot be traced, or ONNX lacks one of its operations.
     """
-    native_nodes = NativeNodes()
+    policy = NativeNodes(native_nodes)
     function = signatures.flat_function(step, step.variables)
     inputs = signatures.input_specs(step)
     nan_scope = nans.propagated_in_onnx() if step.propagates_nan else nullcontext()
     with failing_as("Converting the model failed", _ADVICE):
-        with use_policy(native_nodes), ignore_mask_warnings(), nan_scope:
+        with use_policy(policy), ignore_mask_warnings(), nan_scope:
             traced = converter.trace(function, inputs, signatures.output_names(step))
-        proto = converter.convert(traced, opset, native_nodes)
+        proto = converter.convert(traced, opset, policy)
         _name_free_axes(proto, step)
         proto.metadata_props.add(key=METADATA_KEY, value=json.dumps(_metadata(step)))
-    return OnnxModel(proto, inputs, traced.outputs, native_nodes.outcomes)
+    return OnnxModel(proto, inputs, traced.outputs, policy.outcomes)
 
 
 def write_onnx(step: StepFunction, path: Path, opset: int = DEFAULT_OPSET) -> OnnxFile:
@@ -82,21 +91,34 @@ def write_onnx(step: StepFunction, path: Path, opset: int = DEFAULT_OPSET) -> On
     Raises:
         ExportError: If the conversion fails, or its result is not valid.
     """
-    model = convert_step(step, opset)
+    return save_onnx(step, convert_step(step, opset), path)
+
+
+def save_onnx(step: StepFunction, model: OnnxModel, path: Path) -> OnnxFile:
+    """Write the ONNX model of a step function to a file, check that, and load it.
+
+    Raises:
+        ExportError: If the model is not valid.
+    """
     import onnx
 
-    onnxruntime = host.import_onnx_runtime()
     with failing_as("The converted model is not valid ONNX"):
         path.write_bytes(model.proto.SerializeToString())
         onnx.checker.check_model(path)
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = _LOG_ONLY_FATAL_ERRORS
-        session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+        session = open_session(path)
 
     def run_file(inputs: Arrays) -> Arrays:
         return session.run(list(model.outputs), dict(zip(model.inputs, inputs, strict=True)))
 
     return OnnxFile(signatures.as_run_step(step, run_file), model)
+
+
+def open_session(model: Path | bytes) -> "InferenceSession":
+    """Load an ONNX file, or its content, into ONNX Runtime on the CPU."""
+    onnxruntime = host.import_onnx_runtime()
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = _LOG_ONLY_FATAL_ERRORS
+    return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
 
 
 def _name_free_axes(proto: "ModelProto", step: StepFunction) -> None:
@@ -119,9 +141,10 @@ def _metadata(step: StepFunction) -> Config:
     state = []
     for name, input_name, output_name in zip(step.state, input_names, output_names, strict=True):
         spec = step.state[name]
-        entry = {"name": name, "input": input_name, "output": output_name, "size": spec.shape[1]}
-        if spec.shape[0]:
-            entry["rows"] = spec.shape[0]
+        size = spec.shape[1:].num_elements()
+        entry = {"name": name, "input": input_name, "output": output_name, "size": size}
+        if rows := spec.shape[:1].num_elements():
+            entry["rows"] = rows
         entry["dtype"] = spec.dtype.name
         state.append(entry)
     metadata = {"version": _METADATA_VERSION, "state": state}

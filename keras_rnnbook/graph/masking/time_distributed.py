@@ -11,7 +11,7 @@ from keras_rnnbook import _compat, verification
 from keras_rnnbook._types import Mask, Tensors
 from keras_rnnbook.graph.calls import Call, Signal, Signals
 from keras_rnnbook.graph.masking.base import Training, mask_of, masking_error, without_masks
-from keras_rnnbook.graph.masking.inner_layers import makes_masks
+from keras_rnnbook.graph.masking.inner_layers import holds_embeddings, makes_masks
 from keras_rnnbook.graph.masking.per_step import PerStepRule
 from keras_rnnbook.layers.time_distributed import restore_time_axis
 from keras_rnnbook.ops import masks, merge_leading_axes, pad_to
@@ -36,6 +36,7 @@ class TimeDistributedRule(PerStepRule):
         self._index = self.data_indices[0]
 
     def call_masked(self, xs: Tensors, training: Training) -> Tensors:
+        xs = self._with_checked_ids(xs)
         x = xs[self._index]
         mask = self.input_mask(xs)
         if self.searched_indices:
@@ -69,6 +70,13 @@ class TimeDistributedRule(PerStepRule):
 
     def assert_ids(self, xs: Tensors) -> Tensors:
         return self._inner_graph.assert_ids([merge_leading_axes(xs[self._index])])
+
+    def _with_checked_ids(self, xs: Tensors) -> Tensors:
+        """Return the inputs once the inner layer's ids are known. Keras wraps a negative one."""
+        if not self.checks_ids or not holds_embeddings(self.operation):
+            return xs
+        with tf.control_dependencies(self.assert_ids(xs)):
+            return [_compat.set_mask(tf.identity(x), _compat.get_mask(x)) for x in xs]
 
     def _call_inner_graph(self, x: tf.Tensor, mask: tf.Tensor, training: Training) -> tf.Tensor:
         """Run the inner layer by its rules, on all time steps as one batch."""

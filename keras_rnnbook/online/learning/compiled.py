@@ -108,7 +108,7 @@ class CompiledLearner:
             hop_by_hop: Whether an input without a time axis changes within a window.
         """
         length = block.mask.shape[1]
-        padded = _pad(block, self.block_hops)
+        padded = block.padded_to(self.block_hops)
         program, result_sizes = self.trace_block(state, block, hop_by_hop)
         controls = np.array([length, had_summary_target, is_last], np.int32)
         counts, *tensors = program(
@@ -143,7 +143,7 @@ class CompiledLearner:
         for start in range(0, length, block_hops):
             block = steps.between(start, start + block_hops)
             hops = block.mask.shape[1]
-            padded = _pad(block, block_hops)
+            padded = block.padded_to(block_hops)
             trace = partial(self._trace_inputs, tensors, padded, as_candidates)
             program = self._programs.get(("inputs", batch_size, block_hops, as_candidates), trace)
             results = program(*tensors, *padded.inputs, padded.mask, np.array(hops, np.int32))
@@ -157,7 +157,7 @@ class CompiledLearner:
     def _trace_block(
         self, state: NamedState, block: Steps, hop_by_hop: bool
     ) -> tuple[_compat.FlatFunction, list[int]]:
-        padded = _pad(block, self.block_hops)
+        padded = block.padded_to(self.block_hops)
         update = self.update
         if hop_by_hop:
             objective = self.objective._replace(model=self.model.hop_by_hop())
@@ -208,21 +208,6 @@ def join_blocks(blocks: list[T]) -> T:
     if len(blocks) == 1:
         return blocks[0]
     return tf.nest.map_structure(lambda *arrays: np.concatenate(arrays, axis=1), *blocks)
-
-
-def _pad(steps: Steps, length: int) -> Steps:
-    """Append masked hops without a target."""
-
-    def pad(x: np.ndarray, value: object) -> np.ndarray:
-        padded = np.empty((len(x), length, *x.shape[2:]), x.dtype)
-        padded[:, : x.shape[1]] = x
-        padded[:, x.shape[1] :] = value
-        return padded
-
-    if steps.mask.shape[1] == length:
-        return steps
-    inputs = [pad(x, b"" if x.dtype == object else 0) for x in steps.inputs]
-    return Steps(inputs, pad(steps.mask, False), [pad(y, np.nan) for y in steps.targets])
 
 
 def _without_padding(x: tf.Tensor, length: int, padded_length: int) -> np.ndarray:

@@ -40,8 +40,13 @@ class Session:
     """
 
     def __init__(
-        self, model: keras.Model, options: LearnerOptions, with_noise: bool = True
+        self,
+        model: keras.Model,
+        options: LearnerOptions,
+        with_noise: bool = True,
+        compile_learner: type[CompiledLearner] = CompiledLearner,
     ) -> None:
+        self._compile = compile_learner
         self.keras_model = model
         self._weights = model.weights  # Keras takes long to list them.
         self._setup = self._read_setup(self._weights)
@@ -50,7 +55,7 @@ class Session:
 
     def start(self, options: LearnerOptions, with_noise: bool = True) -> None:
         """Read the model, and start afresh with these settings."""
-        compiled = CompiledLearner(self.keras_model, options, with_noise)
+        compiled = self._compile(self.keras_model, options, with_noise)
         terms = compiled.objective.terms
         if options.coverage and not compiled.feed.measured:
             raise ValueError(
@@ -188,7 +193,7 @@ class Session:
                 self.check_setup()
                 # Time steps that wait were predicted by the model as it was, so that learns them.
                 self._close_window()
-                self.stream.compiled = CompiledLearner(self.keras_model, self.compiled.options)
+                self.stream.compiled = self._compile(self.keras_model, self.compiled.options)
             yield
 
     def follow_model(self) -> None:

@@ -139,10 +139,10 @@ class StreamState:
         length = block.mask.shape[1]
         for name, buffer in self.long_delays.items():
             # The newest time steps go to the back of the queue, and those at its front move up.
-            near = tensors[name].numpy()
+            near = np.array(tensors[name])
             newest = near[:, near.shape[1] - length :]
             newest[:] = buffer(newest)
-            tensors[name] = near
+            tensors = {**tensors, name: near}
         self.tensors = tensors
         self._hop_by_hop = hop_by_hop
         return result, counts

@@ -42,6 +42,20 @@ class Steps(NamedTuple):
             return self
         return self.map(lambda x: x[:, start:stop])
 
+    def padded_to(self, length: int) -> "Steps":
+        """Return the arrays followed by masked hops without a target."""
+
+        def pad(x: np.ndarray, value: object) -> np.ndarray:
+            padded = np.empty((len(x), length, *x.shape[2:]), x.dtype)
+            padded[:, : x.shape[1]] = x
+            padded[:, x.shape[1] :] = value
+            return padded
+
+        if self.mask.shape[1] == length:
+            return self
+        inputs = [pad(x, b"" if x.dtype == object else 0) for x in self.inputs]
+        return Steps(inputs, pad(self.mask, False), [pad(y, np.nan) for y in self.targets])
+
     def take(self, start: tf.Tensor, count: int) -> "Steps":
         """Return `count` time steps from `start`. One outside the ends repeats the nearest."""
         if count == self.mask.shape[1] == 1:

@@ -97,10 +97,13 @@ class WindowLoop:
         first = -state.waiting_count
         total = state.waiting_count + length
         window_count = tf.where(closes, total + size - 1, total) // size
+        end = first + window_count * size
+        if self._skips_empty_window(present):
+            any_valid = tf.reduce_any(self._window_at(sequence, first, length).mask)
+            window_count = tf.where(any_valid, window_count, 0)
         state, result = self._run_windows(state, present, sequence, first, length, window_count)
 
-        end = first + window_count * size
-        rest_start = tf.maximum(end, 0)
+        rest_start = tf.maximum(first + window_count * size, 0)
         state, rest = self._predict_rest(state, present, rest_start, length - rest_start)
         is_in_window = tf.range(capacity)[None] < rest_start
         outputs = [
@@ -114,6 +117,20 @@ class WindowLoop:
         waiting = sequence.take(length, size - 1)
         state = state._replace(waiting=waiting, waiting_count=tf.maximum(length - end, 0))
         return state, result._replace(outputs=outputs)
+
+    def _skips_empty_window(self, present: Steps) -> bool:
+        """Return whether a window without a valid time step is left out, rather than undone.
+
+        A single hop ends one window at most, in a branch that can as well test for this. There is
+        then no need to keep the old influence, so an exported step can overwrite it.
+        """
+        return self._size > 1 and present.mask.shape[1] == 1
+
+    def _window_at(self, sequence: Steps, start: tf.Tensor | int, length: tf.Tensor | int) -> Steps:
+        """Return the window that begins at position `start`, masked from position `length` on."""
+        size = self._size
+        window = sequence.take(start + size - 1, size)
+        return window.keep(start + tf.range(size)[None] < length) if size > 1 else window
 
     def _run_windows(
         self,
@@ -149,13 +166,16 @@ class WindowLoop:
     ) -> tuple[_Carried, Tensors]:
         """Learn from the window that begins at position `start`, and predict its hops."""
         size = self._size
-        positions = start + tf.range(size)[None]
-        window = sequence.take(start + size - 1, size)
-        if size > 1:
-            window = window.keep(positions < length)
+        window = self._window_at(sequence, start, length)
         after, outputs, faults = self._learn(before, window)
+        if not self._skips_empty_window(present):
+            # A window without a valid time step has run on zeros, which the model may not take.
+            keep = partial(tf.where, tf.reduce_any(window.mask))
+            after = after._replace(carry=tf.nest.map_structure(keep, after.carry, before.carry))
+            faults = keep(faults, 0)
 
         if self._is_late:
+            positions = start + tf.range(size)[None]
             # Those that came in an earlier chunk are in the hidden state already.
             steps = present.take(start, size).keep((positions >= 0) & (positions < length))
             hidden, outputs = self._predict(before.weights, hidden, steps)
@@ -186,12 +206,8 @@ class WindowLoop:
         batch = _fill_masked_inputs(self._model, window).to_batch(self._model)
         batch = batch._replace(noise=noise, last_steps=[last])
         after, result = self._update(before, batch, batch_size, size)
-
-        # A window without a valid time step has run on zeros, which the model may not take.
-        any_valid = tf.reduce_any(window.mask)
-        carry = tf.nest.map_structure(partial(tf.where, any_valid), after.carry, before.carry)
-        faults = tf.cast(tf.stack([~result.is_finite, result.diverged]) & any_valid, tf.int32)
-        return after._replace(carry=carry), _with_size(result.outputs, window), faults
+        faults = tf.cast(tf.stack([~result.is_finite, result.diverged]), tf.int32)
+        return after, _with_size(result.outputs, window), faults
 
     def _predict(self, weights: Values, hidden: State, steps: Steps) -> tuple[State, Tensors]:
         """Run the model without noise. A batch element whose state overflows keeps its old one."""

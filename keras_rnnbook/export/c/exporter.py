@@ -1,0 +1,146 @@
+"""`to_c`, which writes a model or a learner as a header and a source file."""
+
+import math
+import re
+from pathlib import Path
+from typing import Literal
+
+import keras
+
+from keras_rnnbook import _files
+from keras_rnnbook._types import Data
+from keras_rnnbook.export import limits
+from keras_rnnbook.export.c.compiled import CompiledStep, find_compiler
+from keras_rnnbook.export.c.library import generate_library
+from keras_rnnbook.export.c.steps import Int32Ids, one_hop_step
+from keras_rnnbook.export.learning import is_learner, prepare_learner
+from keras_rnnbook.export.learning.step import CheckedLearnerStep
+from keras_rnnbook.export.onnx import convert_step
+from keras_rnnbook.export.quantization import Int8Verifier, check_quantize, convert_to_int8_onnx
+from keras_rnnbook.export.report import Report, describe_specs
+from keras_rnnbook.export.source import Source
+from keras_rnnbook.export.verifying import FileVerifier
+from keras_rnnbook.graph import CausalModel, StepFunction, padding_value, vocabulary_size
+from keras_rnnbook.online.learner import OnlineLearner, read_session
+from keras_rnnbook.verification import default_tolerance
+
+SUFFIXES = (".h", ".c")
+# A header with one of these names would be included in the place of the standard one.
+_STANDARD_HEADERS = (
+    *("assert", "complex", "ctype", "errno", "features", "fenv", "float", "inttypes", "limits"),
+    *("locale", "math", "setjmp", "signal", "stdarg", "stdbool", "stddef", "stdint", "stdio"),
+    *("stdlib", "string", "tgmath", "time", "wchar", "wctype"),
+)
+
+
+def to_c(
+    model: keras.Model | OnlineLearner,
+    path: _files.PathLike,
+    *,
+    quantize: Literal["int8"] | None = None,
+    samples: Data = None,
+    tolerance: float | None = None,
+    verify: bool = True,
+    rows: int | None = None,
+) -> Report:
+    """Write one hop of a stream as C99 that needs only libm, in `<path>.h` and `<path>.c`.
+
+    For the path `out/spotter`, the header declares the struct `spotter_state` and the functions
+    `spotter_reset`, `spotter_step` and `spotter_restore`, and says what each argument holds. The
+    files take their places only once the code has been compiled and has agreed with Keras.
+
+    An `rb.OnlineLearner` gives code that predicts and then learns, as its `learn` does. Its step
+    takes the targets after the inputs, and `reset` starts it from where the learner stands.
+
+    Args:
+        model: A causal Keras model, on this library's layers or on stock ones, or a learner.
+        path: The two files without their suffix. Its last part starts each name in the code.
+        quantize: "int8" stores a model's weights in 8 bits and multiplies them as integers. It
+            needs `samples`, on which it is calibrated.
+        samples: A batch of inputs, each `(batch, ...)`, on which to verify the code instead of
+            random ones. For a learner it is `(inputs, targets)`.
+        tolerance: The largest error allowed, as a share of each output's largest value. The
+            default is 1e-4, or more for half precision and for int8.
+        verify: False skips compiling and the comparison with Keras.
+        rows: For a learner that has seen no chunk: how many streams a step takes. One by default.
+
+    Returns:
+        A `Report` of the step's arguments, of its error, and of its flash, RAM and operations.
+
+    Raises:
+        ValueError: If an argument is invalid, or the model is not causal or is too large.
+        ExportError: If there is no C for an operator, or the code disagrees with Keras.
+        ImportError: If there is no compiler with which to verify the code.
+
+    >>> model = rb.Sequential([keras.Input((None, 3), name="x"), rb.layers.GRU(4)])
+    >>> rb.export.to_c(model, "spotter").inputs
+    {'x': 'float32 (1, 1, 3)'}
+    """
+    header_path, source_path = _read_path(path)
+    is_int8 = check_quantize(quantize, model, samples)
+    if verify:
+        find_compiler()
+    if is_learner(model, rows):
+        limits.check_c_variables(model.model.weights)
+        verifier = FileVerifier(tolerance, default_tolerance(model.model), verify)
+        causal: CausalModel = read_session(model, lambda session: session.compiled.model)
+        exported, layers = prepare_learner(
+            model, samples, causal.clock.hop, rows, CheckedLearnerStep
+        )
+        step = Int32Ids(exported.step, causal)
+        limits.check_c_state(step.state.values())
+        converted = convert_step(step, native_nodes=False)
+    else:
+        limits.check_c_variables(getattr(model, "weights", []))
+        source = Source(model, samples)
+        exported, causal = one_hop_step(source)
+        step = Int32Ids(exported.step, causal)
+        layers = dict.fromkeys(source.leaves(), "int8 products" if is_int8 else "plain C")
+        if is_int8:
+            verifier = Int8Verifier(source, tolerance, verify)
+            converted = convert_to_int8_onnx(source, step)
+        else:
+            verifier = FileVerifier(tolerance, source.tolerance, verify)
+            converted = convert_step(step, native_nodes=False)
+
+    library = generate_library(step, converted, source_path.stem, _notes(step, causal))
+    error = verifier.verify(exported, CompiledStep(library).run) if verify else None
+    with (
+        _files.replace_atomically(header_path) as header_draft,
+        _files.replace_atomically(source_path) as source_draft,
+    ):
+        header_draft.write_text(library.header)
+        source_draft.write_text(library.source)
+    specs = describe_specs(library.inputs), describe_specs(library.outputs)
+    return Report(source_path, layers, *specs, (), error, library.footprint)
+
+
+def _read_path(path: _files.PathLike) -> list[Path]:
+    """Return the paths of the header and of the source file."""
+    given = _files.local_path(path)
+    name = given.stem if given.suffix in SUFFIXES else given.name
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]*", name) or name.lower() in _STANDARD_HEADERS:
+        raise ValueError(
+            "Expected `path` to end in a name for the C code: a letter, and then letters, digits, "
+            f"`_` or `-`, and not that of a standard header. Received: {name!r}"
+        )
+    paths = [given.with_name(name + suffix) for suffix in SUFFIXES]
+    for file in paths:
+        _files.check_not_directory(file)
+    return paths
+
+
+def _notes(step: StepFunction, model: CausalModel) -> dict[str, str]:
+    """Return what the header says of each input, and under "" of the whole."""
+    learns = len(step.inputs) > len(model.graph.inputs)
+    notes = dict.fromkeys(step.inputs, "It is a target, or NaN for none. A class is its number.")
+    notes[""] = "one step that predicts and then learns." if learns else "one step of a stream."
+    for name, signal in zip(step.inputs, model.graph.inputs, strict=False):
+        sentences = []
+        if size := vocabulary_size(signal):
+            sentences.append(f"It holds ids from 0 to {size - 1}.")
+        if (padding := padding_value(signal)) is not None:
+            values = "any value is NaN" if math.isnan(padding) else f"every value is {padding:g}"
+            sentences.append(f"A time step is padding if {values}.")
+        notes[name] = " ".join(sentences)
+    return notes

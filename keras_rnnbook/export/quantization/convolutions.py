@@ -1,0 +1,59 @@
+"""Makes each convolution a matrix product with its windows, while the model is traced.
+
+The runtimes' integer convolutions take one scale for a whole chunk. In a product each window has
+its own.
+"""
+
+from collections.abc import Sequence
+from itertools import product
+from typing import Any
+
+import tensorflow as tf
+
+from keras_rnnbook import _compat
+from keras_rnnbook._types import Tensors
+from keras_rnnbook.graph import Chunk, NamedState, StepWrapper
+
+_SPATIAL_AXES = (1, 2)
+
+
+class ConvolutionsAsProducts(StepWrapper):
+    """Traces a step function with matrix products for its ungrouped 1D and 2D convolutions."""
+
+    def __call__(
+        self, weights: Sequence[tf.Tensor], state: NamedState, chunk: Chunk
+    ) -> tuple[NamedState, Tensors]:
+        # TensorFlow runs a 1D convolution as a 2D one.
+        with _compat.substitute_operations({"Conv2D": _convolve}):
+            return self.wrapped(weights, state, chunk)
+
+
+def _convolve(x: tf.Tensor, kernel: tf.Tensor, **attributes: Any) -> tf.Tensor:
+    strides, dilations = attributes["strides"], attributes["dilations"]
+    padding = attributes["padding"].decode()
+    is_plain = attributes["data_format"] == b"NHWC" and padding != "EXPLICIT"
+    if not (is_plain and kernel.shape.is_fully_defined() and x.shape[-1] == kernel.shape[2]):
+        attributes.pop("T")
+        return tf.raw_ops.Conv2D(input=x, filter=kernel, **attributes)
+
+    # For each spatial axis: how far the last tap lies from the first, and the slice of each tap.
+    reaches = [(kernel.shape[axis - 1] - 1) * dilations[axis] for axis in _SPATIAL_AXES]
+    taps = [
+        [slice(i, i - reach or None, strides[axis]) for i in range(0, reach + 1, dilations[axis])]
+        for axis, reach in zip(_SPATIAL_AXES, reaches, strict=True)
+    ]
+    if padding == "SAME":
+        x = _pad_same(x, reaches, strides)
+    windows = tf.concat([x[:, rows, columns] for rows, columns in product(*taps)], axis=-1)
+    return tf.matmul(windows, tf.reshape(kernel, (-1, kernel.shape[-1])))
+
+
+def _pad_same(x: tf.Tensor, reaches: list[int], strides: list[int]) -> tf.Tensor:
+    margins = [[0, 0]] * 4
+    for axis, reach in zip(_SPATIAL_AXES, reaches, strict=True):
+        total = reach
+        if strides[axis] > 1:
+            total -= ((x.shape[axis] or tf.shape(x)[axis]) - 1) % strides[axis]
+            total = tf.maximum(total, 0) if tf.is_tensor(total) else max(total, 0)
+        margins[axis] = [total // 2, total - total // 2]
+    return tf.pad(x, margins)
