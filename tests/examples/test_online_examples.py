@@ -1,6 +1,7 @@
 """The online examples run from end to end, on made-up data."""
 
 import re
+import shutil
 
 import numpy as np
 import pandas as pd
@@ -39,11 +40,13 @@ def test_bikes(run_example, table):
     assert 85 < errors["Within its 90% interval"] < 95
 
 
+@pytest.mark.skipif(not all(map(shutil.which, ["make", "cc"])), reason="needs make and cc")
 def test_bikes_on_device(run_example, table):
     errors = read_table(run_example("bikes_on_device"))
-    assert errors["Learning file"] < errors["Frozen file"] / 2
-    assert errors["Learning file"] == pytest.approx(errors["RTRL in Python"], abs=0.011)
-    assert errors["Furthest apart"] < 1e-4 * table.cnt.max()
+    for name, furthest in [("Learning file", "The file"), ("Learning in C", "The C")]:
+        assert errors[name] < errors["Frozen file"] / 2
+        assert errors[name] == pytest.approx(errors["RTRL in Python"], abs=0.011)
+        assert errors[furthest] < 1e-4 * table.cnt.max()
 
 
 def test_recall(run_example):

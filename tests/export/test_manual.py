@@ -20,14 +20,17 @@ from keras_rnnbook.export import command
 KIT = ROOT / "export"
 # `.ci/run` makes these installs, MLflow has its own test, and TensorFlow Serving is not at hand.
 ELSEWHERE = "(cd export", "micromamba", "python export/serving", "mlflow", "docker", "curl", "cp"
+ELSEWHERE += "sudo apt-get", "pip", "python -m http.server"  # The last would never end.
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(
     not (
-        shutil.which("node") and (KIT / "node_modules").exists() and "LIBTENSORFLOW" in os.environ
+        all(map(shutil.which, ["node", "arm-none-eabi-gcc", "qemu-system-arm"]))
+        and (KIT / "node_modules").exists()
+        and "LIBTENSORFLOW" in os.environ
     ),
-    reason="needs node and libtensorflow, as `.ci/run` installs them",
+    reason="needs node, libtensorflow and the Cortex-M4 tools, as `.ci/run` installs them",
 )
 def test_every_block_runs(kit, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -36,13 +39,15 @@ def test_every_block_runs(kit, tmp_path, monkeypatch):
     for target in KIT, KIT / "onnx_stream.mjs", KIT / "node_modules":
         Path(target.name).symlink_to(target)
     Path("libtensorflow").symlink_to(os.environ["LIBTENSORFLOW"])
-    layers = rb.layers.SRN(2, return_sequences=True), keras.layers.Dense(1, name="forecast")
+    layers = rb.layers.SRN(4, return_sequences=True), keras.layers.Dense(1, name="forecast")
     model = kit.randomised(rb.Sequential([keras.Input((None, 2), name="sensors"), *layers]))
     model.compile("sgd", "mse", gradient="rtrl")
     model.save("model.keras")
     rb.OnlineLearner(model).save("learner.npz")
     x = np.random.default_rng(0).standard_normal((1, 25, 2), "float32")
     np.save("inputs.npy", x)
+    np.save("x.npy", x)
+    x.tofile("inputs.bin")
     np.save("targets.npy", y := x[..., :1])
 
     text = "".join(blocks(KIT / "README.md", "sh") + blocks(ROOT / "docs/deployment.md", "sh"))
@@ -52,13 +57,20 @@ def test_every_block_runs(kit, tmp_path, monkeypatch):
         elif not line.startswith(ELSEWHERE):
             subprocess.run(line, shell=True, check=True, timeout=300)
     assert_allclose(np.load("outputs.npy"), model(x), atol=1e-5)
+    # The three targets have each read the inputs, and have handed one stream on by its state.
+    continued = model(np.tile(x, (1, 3, 1)))[0, -x.shape[1] :, 0]
+    assert_allclose(np.fromfile("outputs.bin", "float32"), continued, atol=1e-5)
     assert_allclose(np.load("predictions.npy")[:, 0], model(x)[:, 0], atol=1e-5)
 
     (program,), names = blocks(KIT / "README.md", "py"), {"x": x, "y": y}
     exec(program, names)
     assert names["forecast"].shape == y.shape
-    (script,) = blocks(KIT / "README.md", "js")
+    script, for_wasm = blocks(KIT / "README.md", "js")
     shown = subprocess.check_output(["node", "--input-type=module", "-e", script], text=True)
     assert shown.startswith("[ 1, 3, 1 ]")
+    from_disk = 'const fetch = async (x) => new Response((await import("fs")).readFileSync(x));'
+    script = f"{from_disk}{for_wasm}console.log(forecast[0]);"
+    shown = subprocess.check_output(["node", "--input-type=module", "-e", script], cwd="build/wasm")
+    assert_allclose(float(shown), model(np.array([[[0.1, 0.2]]]))[0, 0, 0], atol=1e-5)
     (import_map,) = blocks(KIT / "README.md", "html")
     assert Path(re.search(r'"(\./.+)"', import_map)[1]).is_file()
