@@ -115,6 +115,16 @@ def test_other_bytes_are_not_taken_for_a_state(spotter):
     assert device(x, reset=False).statuses[1:] == [BAD_STATE, BAD_STATE]
 
 
+def test_a_state_belongs_to_the_weights_that_were_exported(tmp_path):
+    model, x = model_of(layers.Dropout(0.5), rb.layers.SRN(2)), normal(1, 2, 4)
+    stored = device_of(model, tmp_path, "old")(x).states[-1]
+    model.save(tmp_path / "model.keras")
+    model = keras.models.load_model(tmp_path / "model.keras")
+    assert device_of(model, tmp_path, "same")(x, stored=stored).statuses[0] == OK
+    model.weights[-1].assign_add([0, 1e-3])
+    assert device_of(model, tmp_path, "new")(x, stored=stored).statuses[0] == BAD_STATE
+
+
 def test_it_needs_only_libm_and_has_no_variables_of_its_own(spotter, tmp_path):
     report = spotter[1].report
     flags = "-O2", "-fno-stack-protector", "-U_FORTIFY_SOURCE", "-fstack-usage"

@@ -12,6 +12,7 @@ from reference.tools import normal, randomise
 
 import keras_rnnbook as rb
 from keras_rnnbook.export import command, limits
+from keras_rnnbook.export.c.library import Status
 
 pytestmark = [
     c_program.needs_gcc,
@@ -69,6 +70,16 @@ def test_it_learns_across_a_restart_and_comes_back(exported):
         rb.export.load_state(home := as_exported(), stored)
         parts = first.joined(), second.joined(), home.learn(x[:, 200:], y[:, 200:])
         assert_close(np.hstack(parts), expected)
+
+
+def test_an_old_state_does_not_replace_the_weights_of_a_new_export(exported, tmp_path):
+    (as_exported, old), (x, y) = exported, feed(20)
+    stored = old(x, y).states[-1]
+    learner = as_exported()
+    learner.model.set_weights([w / 2 for w in learner.model.get_weights()])
+    run = Device(rb.export.to_c(learner, tmp_path / "learner", verify=False))(x, y, stored=stored)
+    assert run.statuses[0] == Status.BAD_STATE
+    assert_close(run.joined(), learner.learn(x, y))
 
 
 def test_bytes_that_are_no_state_change_nothing(exported):

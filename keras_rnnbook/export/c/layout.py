@@ -1,5 +1,6 @@
 """The C struct that holds a step function's state. Its bytes are also the stored form."""
 
+import hashlib
 import re
 import sys
 import zlib
@@ -30,24 +31,38 @@ class StateLayout:
     A signature comes first. The tensors follow with the widest dtype first, so that no compiler
     puts padding between them.
 
+    Args:
+        specs: The dtype and the shape of each tensor, by name.
+        batch_size: The number of streams that a step takes.
+        exported: The values that tell one export from another: the weights and the first state.
+
     Attributes:
         dtype: The stored part of the struct, as a NumPy record with the signature and each tensor.
         members: The name in C of each tensor, in the order of the struct.
-        signature: Two 32-bit words: a hash of the tensors' names, dtypes and shapes, and the number
-            of streams that a step takes.
+        signature: Four 32-bit words. The first is a hash of `specs`, the second is `batch_size`,
+            and the other two are a hash of `exported`.
     """
 
-    def __init__(self, specs: Mapping[str, tf.TensorSpec], batch_size: int) -> None:
+    def __init__(
+        self,
+        specs: Mapping[str, tf.TensorSpec],
+        batch_size: int,
+        exported: Iterable[ArrayLike] = (),
+    ) -> None:
         names = sorted(specs, key=lambda name: -specs[name].dtype.size)
         self.members = dict(zip(names, identifiers("state", names), strict=True))
         fields = [
             (member, specs[name].dtype.as_numpy_dtype, tuple(specs[name].shape))
             for name, member in self.members.items()
         ]
-        self.dtype = np.dtype([(SIGNATURE, np.uint32, (2,)), *fields])
         described = [(name, specs[name].dtype.name, specs[name].shape.as_list()) for name in names]
         digest = zlib.crc32(ascii(described).encode())
-        self.signature = np.array([digest, batch_size], np.uint32)
+        values = hashlib.blake2b(digest_size=8)
+        for x in exported:
+            values.update(np.asarray(x).tobytes())
+        value_words = np.frombuffer(values.digest(), np.uint32)
+        self.signature = np.array([digest, batch_size, *value_words], np.uint32)
+        self.dtype = np.dtype([(SIGNATURE, np.uint32, self.signature.shape), *fields])
 
     @staticmethod
     def batch_size_of(stored: bytes) -> int:
@@ -55,8 +70,11 @@ class StateLayout:
         return int.from_bytes(stored[4:8], sys.byteorder)
 
     def read(self, stored: bytes) -> dict[str, np.ndarray] | None:
-        """Return the state at the start of some bytes, or None if it has another layout."""
-        if len(stored) < self.dtype.itemsize or not stored.startswith(self.signature.tobytes()):
+        """Return the state at the start of some bytes, or None if it has another layout.
+
+        It may come from any export, as a learner takes a state back after it has gone on learning.
+        """
+        if len(stored) < self.dtype.itemsize or not stored.startswith(self.signature[:2].tobytes()):
             return None
         return self.unpack(np.frombuffer(stored, self.dtype, 1))
 

@@ -36,7 +36,7 @@ class Status(IntEnum):
 
 _STATUS_TEXTS = {
     Status.OK: "success",
-    Status.BAD_STATE: "the state was never reset, or is not one of this model",
+    Status.BAD_STATE: "the state was never reset, or belongs to another export",
     Status.NOT_FINITE: "an input is NaN or infinite, and no mask hides it",
     Status.BAD_ID: "an id lies outside its vocabulary or its table",
     Status.BAD_CLASS: "a target is a class that the output lacks",
@@ -103,7 +103,13 @@ class _Writer:
         self._macro = self._prefix.upper()
         first_input = next(iter(step.inputs.values()))
         state_specs = {name: _as_held(spec) for name, spec in step.state.items()}
-        self._layout = StateLayout(state_specs, first_input.spec.shape[0])
+        initial = step.initial_state(1)
+        self._initial = {
+            name: np.asarray(initial[name], spec.dtype.as_numpy_dtype)
+            for name, spec in state_specs.items()
+        }
+        exported = [*step.variables, *self._initial.values()]
+        self._layout = StateLayout(state_specs, first_input.spec.shape[0], exported)
         self._input_specs = {name: _as_held(model.inputs[name]) for name in step.inputs}
         self._inputs = _arguments("input", self._input_specs)
         self._state = {
@@ -125,9 +131,7 @@ class _Writer:
 
     def library(self) -> Library:
         function = self._function
-        initial = self._step.initial_state(1)
-        start = {name: np.asarray(initial[name], x.dtype) for name, x in self._state.items()}
-        start = {name: x for name, x in start.items() if x.any()}
+        start = {name: x for name, x in self._initial.items() if x.any()}
         alignment = max([4, *(x.dtype.itemsize for x in self._state.values())])
         size = self._layout.dtype.itemsize
         for dtype, length in function.workspace.values():
@@ -212,8 +216,8 @@ class _Writer:
             prototypes["step"] + ";",
             "",
             *_comment(
-                f"Goes on from stored bytes. If they are not a state of {prefix}, it returns "
-                f"{macro}_BAD_STATE and changes nothing."
+                f"Goes on from stored bytes. If they are not a state of {prefix}, with the weights "
+                f"of this export, it returns {macro}_BAD_STATE and changes nothing."
             ),
             prototypes["restore"] + ";",
             "",
@@ -226,7 +230,8 @@ class _Writer:
         ]
 
     def _struct(self) -> list[str]:
-        members = ["uint32_t signature[2]; /* shows that the rest is a state of this model */"]
+        words = len(self._layout.signature)
+        members = [f"uint32_t signature[{words}]; /* shows that the rest belongs to this export */"]
         for name, member in self._layout.members.items():
             dtype, shape = self._state[name][1:]
             members.append(f"{c_type(dtype)} {member}[{math.prod(shape)}]; /* {_quoted(name)} */")
