@@ -195,7 +195,6 @@ def quantised(g):
         g.MatMulInteger(rounded, levels(40, 19), zero, zero),
         g.MatMulInteger(rounded, levels(40, 3)),
         g.MatMulInteger(rounded, g.input(levels(40, 2)), np.uint8(3), np.uint8(250)),
-        g.ConvInteger(g.input(levels(1, 3, 6)), levels(4, 3, 2), zero, zero, pads=[1, 0]),
     ]
 
 

@@ -1,7 +1,7 @@
 """The code generator: from an ONNX model of fixed shapes to the body of one C function.
 
-1. `importing` reads the ONNX graph into the nodes of `nodes`, by the translations in `operators`
-   and `products`. Constants are folded, and an operator that only moves data becomes a view.
+1. `importing` reads the ONNX graph into the nodes of `nodes`, by the translations in `operators`,
+   `products` and `indexing`. Constants are folded, and what only moves data becomes a view.
 2. `fusion` decides which nodes get an array, and in which branch or loop each is computed. The
    others are computed inside the loops that read them.
 3. `lowering` has `kernels` and `matmul` write a statement for each array, and orders those.

@@ -1,4 +1,4 @@
-"""Reads an ONNX graph into nodes: its control flow, its run-time checks and its indexing."""
+"""Reads an ONNX graph into nodes, with its branches, its loops and its run-time checks."""
 
 import math
 from collections import ChainMap
@@ -11,21 +11,12 @@ import onnx
 from onnx.numpy_helper import to_array
 from onnx.reference import ReferenceEvaluator
 
-from keras_rnnbook.export.c.generator import nodes, operators, products
-from keras_rnnbook.export.c.generator.building import (
-    apply,
-    cast,
-    clip,
-    copy,
-    look_up,
-    rearrange,
-    reduce,
-)
+from keras_rnnbook.export.c.generator import indexing, nodes, operators, products
+from keras_rnnbook.export.c.generator.building import apply, copy, rearrange, reduce
 from keras_rnnbook.export.c.generator.nodes import Block, Node, Tensor, UnsupportedError, constant
 
 Scope = MutableMapping[str, Tensor]
 
-INDEX_MESSAGE = "an index must lie within its table"
 _TRANSLATIONS = operators.TRANSLATIONS | products.TRANSLATIONS
 _MAX_ITERATIONS = 2**16
 # An array with this many values is large enough that a second copy of it is worth avoiding.
@@ -89,11 +80,11 @@ class _Importer:
         if operator == "Reshape" and inputs[0].size == 1 and inputs[1].value is None:
             return self._assertion(inputs[0], inputs[1], node.name)
         if operator in ("Gather", "GatherElements", "GatherND") and inputs[1].value is None:
-            return self._gather(operator, *inputs, **attributes)
+            return indexing.gather(self._check, operator, *inputs, **attributes)
         if operator == "ReverseSequence" and inputs[1].value is None:
-            return self._reverse(*inputs, **attributes)
+            return indexing.reverse(self._check, *inputs, **attributes)
         if operator == "ScatterND" and (inputs[1].value is None or _combines(attributes)):
-            return self._scatter(*inputs, **attributes)
+            return indexing.scatter(self._check, *inputs, **attributes)
         if operator in operators.MOVING_OPERATORS:
             return self._move(node, inputs, operators.MOVING_OPERATORS[operator])
         if operator in ("ScatterElements", "ScatterND") and not _combines(attributes):
@@ -140,76 +131,6 @@ class _Importer:
         message = name.rpartition("/")[2]  # The scopes of the layers come before it.
         self._check(apply("Equal", shape, 1), message.replace("_", " "))
         return one.reshape([1] * shape.size)
-
-    def _checked_index(self, index: Tensor, length: int) -> Tensor:
-        low, high = index.node.bounds
-        if low >= 0 and high < length:
-            return index
-        self._check(apply("GreaterOrEqual", index, -length), INDEX_MESSAGE)
-        self._check(apply("Less", index, length), INDEX_MESSAGE)
-        index = apply("Where", apply("Less", index, 0), apply("Add", index, length), index)
-        return clip(index, 0, length - 1)  # The read may come before the check.
-
-    def _gather(
-        self, operator: str, table: Tensor, indices: Tensor, axis: int = 0, batch_dims: int = 0
-    ) -> Tensor:
-        """Translate a gather whose indices are known only at run time."""
-        positions = np.arange(table.size, dtype=np.int32).reshape(table.shape)
-
-        def start_along(index: Tensor, axis: int) -> Tensor:
-            index = cast(self._checked_index(index, table.shape[axis]), np.int32)
-            return apply("Mul", index, math.prod(table.shape[axis:][1:]))
-
-        if operator == "GatherND":
-            count = indices.shape[-1]
-            starts = [start_along(indices[..., i], batch_dims + i) for i in range(count)]
-            start = _TRANSLATIONS["Sum"](*starts)
-            offsets = positions[(slice(None),) * batch_dims + (0,) * count]
-            new_axes = range(batch_dims, len(start.shape))
-        elif operator == "Gather":
-            axis %= len(table.shape)
-            start = start_along(indices, axis)[(None,) * axis]
-            offsets = positions.take([0], axis).squeeze(axis)
-            new_axes = range(axis, len(start.shape))
-        else:
-            start = start_along(indices, axis)
-            offsets = positions.take([0], axis)[tuple(map(slice, indices.shape))]
-            new_axes = range(0)
-        offsets = np.expand_dims(offsets, tuple(new_axes))
-        start = start.reshape([*start.shape, *[1] * (offsets.ndim - len(start.shape))])
-        return look_up(table, start, offsets)
-
-    def _reverse(
-        self, x: Tensor, lengths: Tensor, batch_axis: int = 1, time_axis: int = 0
-    ) -> Tensor:
-        """Translate `ReverseSequence` with lengths that are known only at run time."""
-        self._check(apply("GreaterOrEqual", lengths, 0), INDEX_MESSAGE)
-        lengths = cast(self._checked_index(lengths, x.shape[time_axis] + 1), np.int32)
-        lengths = lengths.reshape(operators.count_along(x, batch_axis).shape)
-        times = operators.count_along(x, time_axis)
-        mirrored = apply("Sub", apply("Sub", lengths, 1), times)
-        indices = apply("Where", apply("Less", times, lengths), mirrored, times)
-        # A negative length fails its check, but the read may come before that.
-        return operators.take_along(x, apply("Max", indices, 0), time_axis)
-
-    def _scatter(
-        self, table: Tensor, indices: Tensor, updates: Tensor, reduction: bytes = b"none"
-    ) -> Tensor:
-        """Translate `ScatterND` as one selection over the whole table for each update."""
-        depth = indices.shape[-1]
-        indices = indices.reshape([-1, depth])
-        updates = updates.reshape([-1, *table.shape[depth:]])
-        hits = constant(True)
-        for axis in range(depth):
-            index = cast(self._checked_index(indices[:, axis], table.shape[axis]), np.int32)
-            index = index.reshape([-1, *[1] * len(table.shape)])
-            hits = apply("And", hits, apply("Equal", index, operators.count_along(table, axis)))
-        for i in range(len(updates.positions)):
-            update = updates[i]
-            if reduction != b"none":
-                update = apply(reduction.decode().title(), table, update)
-            table = apply("Where", hits[i], update, table)
-        return table
 
     def _branch(
         self,

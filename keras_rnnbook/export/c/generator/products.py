@@ -149,7 +149,7 @@ def _windows(x: Tensor, window: Sequence[int], padding: float, **attributes: Any
     return padded.view(positions[steps])
 
 
-def _convolve(x: Tensor, kernel: Tensor, product: Product, **attributes: Any) -> Tensor:
+def _conv(x: Tensor, kernel: Tensor, bias: Tensor | None = None, **attributes: Any) -> Tensor:
     groups = attributes.get("group", 1)
     filters, channels, *window = kernel.shape
     windows = _windows(x, window, 0, **attributes)
@@ -160,14 +160,10 @@ def _convolve(x: Tensor, kernel: Tensor, product: Product, **attributes: Any) ->
     patches = windows.reshape([batch, groups, channels, -1, taps]).transpose(1, 0, 3, 4, 2)
     matrices = kernel.reshape([groups, -1, channels, taps]).transpose(0, 3, 2, 1)
     depth = taps * channels
-    y = product(patches.reshape([groups, -1, depth]), matrices.reshape([groups, depth, -1]))
+    y = _float_product(patches.reshape([groups, -1, depth]), matrices.reshape([groups, depth, -1]))
     y = y.reshape([groups, batch, -1, filters // groups]).transpose(1, 0, 3, 2)
-    return y.reshape([batch, filters, *space])
-
-
-def _conv(x: Tensor, kernel: Tensor, bias: Tensor | None = None, **attributes: Any) -> Tensor:
-    y = _convolve(x, kernel, _float_product, **attributes)
-    return y if bias is None else apply("Add", y, bias.reshape([-1, *[1] * len(y.shape[2:])]))
+    y = y.reshape([batch, filters, *space])
+    return y if bias is None else apply("Add", y, bias.reshape([-1, *[1] * len(space)]))
 
 
 def _conv_transpose(
@@ -199,19 +195,6 @@ def _conv_transpose(
     return _conv(padded, mirrored, bias, dilations=dilations)
 
 
-def _conv_integer(
-    x: Tensor,
-    kernel: Tensor,
-    x_zero: Tensor | None = None,
-    kernel_zero: Tensor | None = None,
-    **attributes: Any,
-) -> Tensor:
-    if kernel_zero is not None:
-        kernel_zero = kernel_zero.reshape([-1, *[1] * len(kernel.shape[1:])])
-    centred = _centred(x, x_zero), _centred(kernel, kernel_zero)
-    return _convolve(*centred, _integer_product, **attributes)
-
-
 def _pool(operator: str, padding: float, x: Tensor, **attributes: Any) -> Tensor:
     windows = _windows(x, attributes["kernel_shape"], padding, **attributes)
     rank = len(x.shape)
@@ -231,7 +214,6 @@ TRANSLATIONS: dict[str, Translation] = {
     "Einsum": _einsum,
     "Conv": _conv,
     "ConvTranspose": _conv_transpose,
-    "ConvInteger": _conv_integer,
     "MaxPool": partial(_pool, "Max", -np.inf),
     "AveragePool": _average_pool,
 }
