@@ -17,8 +17,8 @@ from keras_rnnbook.export.learning import is_learner, prepare_learner
 from keras_rnnbook.export.litert import write_litert
 from keras_rnnbook.export.onnx import DEFAULT_OPSET, OPSETS, OnnxModel, convert_step, save_onnx
 from keras_rnnbook.export.quantization import (
-    Int8Verifier,
     check_quantize,
+    choose_verifier,
     convert_to_int8_onnx,
     write_int8_litert,
 )
@@ -101,7 +101,7 @@ def to_onnx(
     else:
         limits.check_variables(getattr(model, "weights", []), "Export a SavedModel")
         source = Source(model, samples)
-        verifier = _choose_verifier(source, is_int8, tolerance, verify)
+        verifier = choose_verifier(source, is_int8, tolerance, verify)
         exported = _choose_onnx_step(source, streaming, steps, part)
         convert = partial(convert_to_int8_onnx, source) if is_int8 else convert_step
         written = convert(exported.step, opset)
@@ -156,7 +156,7 @@ def to_litert(
     limits.check_variables(getattr(model, "weights", []), "Export a SavedModel")
     source = Source(model, samples)
     _check_no_float64(source)
-    verifier = _choose_verifier(source, is_int8, tolerance, verify)
+    verifier = choose_verifier(source, is_int8, tolerance, verify)
     exported = fixed_shape_step(source, steps)
     exported = exported._replace(step=Float32Totals(exported.step))
     write = partial(write_int8_litert, source) if is_int8 else write_litert
@@ -252,14 +252,6 @@ def _choose_onnx_step(
             "between calls. Pass `streaming=True`, which makes the state an input and an output."
         )
     return whole_sequence_step(source)
-
-
-def _choose_verifier(
-    source: Source, is_int8: bool, tolerance: float | None, verify: bool
-) -> FileVerifier:
-    if is_int8:
-        return Int8Verifier(source, tolerance, verify)
-    return FileVerifier(tolerance, source.tolerance, verify)
 
 
 def _onnx_layer_outcomes(

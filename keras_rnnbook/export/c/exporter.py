@@ -16,7 +16,7 @@ from keras_rnnbook.export.c.steps import Int32Ids, one_hop_step
 from keras_rnnbook.export.learning import is_learner, prepare_learner
 from keras_rnnbook.export.learning.step import CheckedLearnerStep
 from keras_rnnbook.export.onnx import convert_step
-from keras_rnnbook.export.quantization import Int8Verifier, check_quantize, convert_to_int8_onnx
+from keras_rnnbook.export.quantization import check_quantize, choose_verifier, convert_to_int8_onnx
 from keras_rnnbook.export.report import Report, describe_specs
 from keras_rnnbook.export.source import Source
 from keras_rnnbook.export.verifying import FileVerifier
@@ -96,11 +96,10 @@ def to_c(
         exported, causal = one_hop_step(source)
         step = Int32Ids(exported.step, causal)
         layers = dict.fromkeys(source.leaves(), "int8 products" if is_int8 else "plain C")
+        verifier = choose_verifier(source, is_int8, tolerance, verify)
         if is_int8:
-            verifier = Int8Verifier(source, tolerance, verify)
             converted = convert_to_int8_onnx(source, step)
         else:
-            verifier = FileVerifier(tolerance, source.tolerance, verify)
             converted = convert_step(step, native_nodes=False)
 
     library = generate_library(step, converted, source_path.stem, _notes(step, causal))

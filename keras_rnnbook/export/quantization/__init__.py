@@ -11,6 +11,6 @@
 | `checks.py` | Checks the arguments before, and verifies the file afterwards |
 """
 
-from keras_rnnbook.export.quantization.checks import Int8Verifier, check_quantize
+from keras_rnnbook.export.quantization.checks import check_quantize, choose_verifier
 from keras_rnnbook.export.quantization.litert_graph import write_int8_litert
 from keras_rnnbook.export.quantization.onnx_graph import convert_to_int8_onnx

@@ -108,3 +108,12 @@ class Int8Verifier(FileVerifier):
             "an output such as an argmax jumps. Leave out `quantize`; or pass a larger "
             "`tolerance=`, and check your own metric on the file."
         )
+
+
+def choose_verifier(
+    source: Source, is_int8: bool, tolerance: float | None, verify: bool
+) -> FileVerifier:
+    """Return the verifier of a model's file, in int8 or not."""
+    if is_int8:
+        return Int8Verifier(source, tolerance, verify)
+    return FileVerifier(tolerance, source.tolerance, verify)
