@@ -87,3 +87,11 @@ def test_a_learners_variables_never_move(tmp_path, monkeypatch):
     assert len(seen) > 1
     for during in seen:
         assert_array_equal(during, before)
+
+
+def test_an_export_that_succeeds_logs_no_failure(tmp_path, caplog):
+    """tf2onnx lacks `Expm1` and does not rewrite float64 products, but C has both."""
+    x = keras.Input((None, 2), dtype="float64")
+    y = keras.layers.Dense(2, keras.ops.expm1, dtype="float64")(x)
+    assert rb.export.to_c(rb.Model(x, y), tmp_path / "model").error < 1e-9
+    assert not [record for record in caplog.records if record.name.startswith("tf2onnx")]

@@ -249,24 +249,21 @@ def _value_info(graph: _Graph, name: str) -> onnx.ValueInfoProto:
 
 @contextmanager
 def _collect_errors() -> Iterator[list[logging.LogRecord]]:
-    """Collect tf2onnx's errors, which it only logs."""
+    """Collect tf2onnx's errors, which it only logs.
 
-    def is_relevant(record: logging.LogRecord) -> bool:
-        # The placeholders of the native nodes have no shapes, and need none.
-        return "PyFunc" not in record.getMessage()
-
+    Its log is kept from the user, since later stages make up for much of what it reports.
+    """
     logger = logging.getLogger("tf2onnx")
-    shape_logger = logger.getChild("shape_inference")
     handler = BufferingHandler(sys.maxsize)
     handler.setLevel(logging.ERROR)
     logger.addHandler(handler)
-    shape_logger.addFilter(is_relevant)
+    did_propagate, logger.propagate = logger.propagate, False
     records = handler.buffer
     try:
         yield records
     finally:
         logger.removeHandler(handler)
-        shape_logger.removeFilter(is_relevant)
+        logger.propagate = did_propagate
 
 
 def _first_cause(errors: list[logging.LogRecord]) -> str:
