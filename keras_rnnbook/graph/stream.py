@@ -38,10 +38,6 @@ class Stream:
             keeps the weights and the settings that the model has now, so make a new one after
             training.
 
-    Attributes:
-        model: That model.
-        native: Whether it runs as C.
-
     Raises:
         ValueError: If the model is not causal. The message names the layer.
         ExportError: If `native` meets an operator that has no C.
@@ -57,8 +53,8 @@ class Stream:
     _step: ModelStep
 
     def __init__(self, model: keras.Model, *, native: bool = False) -> None:
-        self.model = model
-        self.native = bool(_checks.choice("native", native, (False, True)))
+        _checks.choice("native", native, (False, True))
+        self._model = model
         self._position = _Position({}, None)
         self._source = model  # what is run, checked against and pickled
         self._native_runner = None
@@ -103,6 +99,16 @@ class Stream:
         state, outputs = result
         self._position = _Position(state, batch_size)
         return self._step.model.graph.pack_outputs(outputs)
+
+    @property
+    def model(self) -> keras.Model:
+        """The model that it was made with."""
+        return self._model
+
+    @property
+    def native(self) -> bool:
+        """Whether it runs as C."""
+        return self._native_runner is not None
 
     @property
     def hop(self) -> int:

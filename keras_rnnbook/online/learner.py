@@ -44,11 +44,6 @@ class OnlineLearner:
         native: Whether to learn in generated C, which is compiled for the first chunk. That covers
             RTRL and SnAp-1 with SGD, RMSprop or Adam, and no dropout.
 
-    Attributes:
-        model: The model, whose weights are updated in place.
-        update_every: The time steps between updates.
-        native: Whether it learns in C.
-
     Raises:
         ValueError: If the model is not compiled or not causal, its loss does not split over time,
             or it does not suit an option. The message says what to change.
@@ -76,9 +71,7 @@ class OnlineLearner:
         options = read_options(
             model, update_every, delay, standardize, guard, coverage, error_codes
         )
-        self.model = model
-        self.update_every = options.update_every
-        self.native = bool(_checks.choice("native", native, (False, True)))
+        self._native = bool(_checks.choice("native", native, (False, True)))
         kind = CompiledLearner
         if native:
             from keras_rnnbook.native.learner import NativeLearner
@@ -136,6 +129,21 @@ class OnlineLearner:
         )
         warnings.emit(self.model)
         return predictions
+
+    @property
+    def model(self) -> keras.Model:
+        """The model, whose weights are updated in place."""
+        return self._session.state.keras_model
+
+    @property
+    def update_every(self) -> int:
+        """The time steps between updates. For another number, make a new learner."""
+        return self._session.state.compiled.options.update_every
+
+    @property
+    def native(self) -> bool:
+        """Whether it learns in C."""
+        return self._native
 
     @property
     def steps_seen(self) -> int:

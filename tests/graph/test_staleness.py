@@ -214,3 +214,18 @@ def test_a_learner_follows_the_settings_of_a_regulariser():
     head.kernel_regularizer.l2 = 1.0
     learner.learn(zeros, zeros)
     np.testing.assert_allclose(head.kernel.numpy(), 1 - 0.1 * 2, rtol=1e-6)
+
+
+def test_what_is_fixed_at_the_start_cannot_be_assigned(tmp_path):
+    model, other = regressor(), regressor()
+    model.compile("sgd", "mse", gradient="rtrl")
+    learner, stream = rb.OnlineLearner(model, update_every=3), rb.Stream(model)
+    with pytest.raises(AttributeError, match="update_every"):
+        learner.update_every = 2
+    for runner in learner, stream:
+        for name, value in ("model", other), ("native", True):
+            with pytest.raises(AttributeError, match=name):
+                setattr(runner, name, value)
+        assert runner.model is model and not runner.native
+    learner.save(tmp_path / "learner")
+    assert rb.OnlineLearner.load(tmp_path / "learner").update_every == 3
