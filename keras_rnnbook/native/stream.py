@@ -36,7 +36,7 @@ _TRUE = b"\x01"
 
 class _Output(NamedTuple):
     field: str  # in the records that the code gives
-    is_sequence: bool
+    shape: tuple[int, ...] | None  # for one batch element, or None without a time axis
     past_warm_up_field: str | None
     dtype: np.dtype
 
@@ -105,7 +105,7 @@ class NativeRunner:
         self._outputs = [
             _Output(
                 field,
-                y.is_sequence,
+                (-1, *code.output_dtype[field].shape[2:]) if y.is_sequence else None,
                 next(fields) if y in step.delayed else None,
                 _output_dtype(y, code.output_dtype[field].base),
             )
@@ -160,13 +160,13 @@ class NativeRunner:
             before = code.pack(state or zeros, batch_size)
         after, records = code(before, hops, *inputs)
         outputs = []
-        for field, is_sequence, flags, dtype in self._outputs:
+        for field, shape, flags, dtype in self._outputs:
             y = records[field]  # (batch, hops, 1, ...)
-            y = y.reshape((batch_size, -1, *y.shape[4:])) if is_sequence else y[:, -1, 0]
+            y = y.reshape((batch_size, *shape)) if shape else y[:, -1, 0]
             if flags:
                 has_started = records[flags].reshape(batch_size, -1).any(axis=0)
                 y = y[:, np.count_nonzero(~has_started) :]
-            outputs.append(y.astype(dtype))
+            outputs.append(np.ascontiguousarray(y, dtype))
         return PackedState(code, after, self._tensors), outputs
 
     def _verify(self, source: Source, exported: StepWithReference) -> None:

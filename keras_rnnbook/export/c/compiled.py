@@ -120,11 +120,13 @@ class CompiledStep:
             StatusError: If the code refuses an input.
         """
         streams = len(state) // self._state_size
-        for x, size in zip(inputs, self._input_sizes, strict=True):
-            if len(x) != streams * hops * size:  # The code would read past its end.
-                raise TypeError(f"Expected {size} bytes for each hop. Received {len(x)} in all.")
+        count = streams * hops
+        for i, size in enumerate(self._input_sizes):  # A strict `zip` takes longer than a step.
+            given = len(inputs[i])
+            if given != count * size:  # The code would read past its end.
+                raise TypeError(f"Expected {size} bytes for each hop. Received {given} in all.")
         after = type(state)()
-        outputs: Buffer = (ctypes.c_char * (streams * hops * self._output_size))()
+        outputs: Buffer = (ctypes.c_char * (count * self._output_size))()
         if status := self._run(state, after, streams, hops, outputs, *inputs):
             raise StatusError(status)
         return after, np.ndarray((streams, hops), self.output_dtype, outputs)
