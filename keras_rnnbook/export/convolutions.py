@@ -1,5 +1,6 @@
 """Other `call` methods for the stock convolutions that would not survive an export as they are."""
 
+from collections.abc import Sequence
 from functools import partial
 from types import MethodType
 
@@ -44,11 +45,18 @@ def _may_pad_negatively(layer: keras.Layer) -> bool:
 
 def _call_with_explicit_padding(layer: keras.Layer, x: tf.Tensor, **_: object) -> tf.Tensor:
     """Pad as "same" does, and then run the convolution without padding."""
+    padded = pad_same(x, [size - 1 for size in layer.kernel_size], layer.strides)
+    return type(layer).call(_compat.view_of(layer, padding="valid"), padded)
+
+
+def pad_same(x: tf.Tensor, reaches: Sequence[int], strides: Sequence[int]) -> tf.Tensor:
+    """Pad `(batch, *space, channels)` as "same" does. A reach is a window's span less one."""
     margins = [[0, 0]] * x.shape.rank
-    for axis, (size, stride) in enumerate(zip(layer.kernel_size, layer.strides, strict=True), 1):
-        total = size - 1 - (keras.ops.shape(x)[axis] - 1) % stride
-        # This stays in Python where it can, so that later layers still know the axis's size.
-        total = tf.maximum(total, 0) if tf.is_tensor(total) else max(total, 0)
+    for axis, (reach, stride) in enumerate(zip(reaches, strides, strict=True), 1):
+        total = reach
+        if stride > 1:
+            total -= ((x.shape[axis] or tf.shape(x)[axis]) - 1) % stride
+            # This stays in Python where it can, so that later layers still know the axis's size.
+            total = tf.maximum(total, 0) if tf.is_tensor(total) else max(total, 0)
         margins[axis] = [total // 2, total - total // 2]
-    unpadded = _compat.view_of(layer, padding="valid")
-    return type(layer).call(unpadded, tf.pad(x, margins))
+    return tf.pad(x, margins)

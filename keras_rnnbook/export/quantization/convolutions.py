@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from keras_rnnbook import _compat
 from keras_rnnbook._types import Tensors
+from keras_rnnbook.export.convolutions import pad_same
 from keras_rnnbook.graph import Chunk, NamedState, StepWrapper
 
 _SPATIAL_AXES = (1, 2)
@@ -43,17 +44,6 @@ def _convolve(x: tf.Tensor, kernel: tf.Tensor, **attributes: Any) -> tf.Tensor:
         for axis, reach in zip(_SPATIAL_AXES, reaches, strict=True)
     ]
     if padding == "SAME":
-        x = _pad_same(x, reaches, strides)
+        x = pad_same(x, reaches, strides[1:-1])
     windows = tf.concat([x[:, rows, columns] for rows, columns in product(*taps)], axis=-1)
     return tf.matmul(windows, tf.reshape(kernel, (-1, kernel.shape[-1])))
-
-
-def _pad_same(x: tf.Tensor, reaches: list[int], strides: list[int]) -> tf.Tensor:
-    margins = [[0, 0]] * 4
-    for axis, reach in zip(_SPATIAL_AXES, reaches, strict=True):
-        total = reach
-        if strides[axis] > 1:
-            total -= ((x.shape[axis] or tf.shape(x)[axis]) - 1) % strides[axis]
-            total = tf.maximum(total, 0) if tf.is_tensor(total) else max(total, 0)
-        margins[axis] = [total // 2, total - total // 2]
-    return tf.pad(x, margins)
