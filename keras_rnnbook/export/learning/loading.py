@@ -46,21 +46,24 @@ def load_state(learner: OnlineLearner, state: Mapping[str, ArrayLike] | bytes) -
             "Expected an `OnlineLearner`, and a mapping from names to arrays or the bytes of a C "
             f"state. Received {type(learner).__name__} and {type(state).__name__}."
         )
-    if not isinstance(state, Mapping):
-        stored = bytes(state)
-        change_session(learner, lambda session: _load(session, _read_c_state(session, stored)))
-        return
+    given = _by_input_key(state) if isinstance(state, Mapping) else bytes(state)
+    change_session(learner, lambda session: _load(session, given))
+
+
+def _by_input_key(state: Mapping[str, ArrayLike]) -> dict[str, ArrayLike]:
+    """Return a file's state inputs or outputs under the keys of its inputs."""
     inputs = {name: state[name] for name in state if name.startswith("state_")}
     outputs = {name: state[name] for name in state if name.startswith("next_state_")}
     given = inputs | {name.removeprefix("next_"): x for name, x in outputs.items()}
     # A SavedModel allows fewer characters in a name.
-    given = dict(zip(signature_keys(given), given.values(), strict=True))
-    change_session(learner, lambda session: _load(session, given))
+    return dict(zip(signature_keys(given), given.values(), strict=True))
 
 
-def _load(session: Session, given: dict[str, ArrayLike]) -> None:
+def _load(session: Session, given: dict[str, ArrayLike] | bytes) -> None:
     session.check_setup()
     session.follow_model()
+    if isinstance(given, bytes):
+        given = _read_c_state(session, given)
     batch_size = max(np.shape(given.get("state_learner_started", 0))[:1], default=0) or 1
     session.check_batch_size(batch_size)
     compiled = session.compiled
@@ -86,8 +89,6 @@ def _make_step(session: Session, batch_size: int) -> LearnerStep:
 
 def _read_c_state(session: Session, stored: bytes) -> dict[str, ArrayLike]:
     """Return the bytes of a C struct as the state of a file."""
-    session.check_setup()
-    session.follow_model()
     batch_size = StateLayout.batch_size_of(stored)
     # Each stream takes some bytes, so this keeps a damaged count from being tried.
     if 0 < batch_size < len(stored):
