@@ -24,7 +24,7 @@ from keras_rnnbook.export.c.compiled import CompiledStep
 from keras_rnnbook.export.c.library import generate_library
 from keras_rnnbook.export.learning import prepare_learner
 from keras_rnnbook.export.litert import write_litert
-from keras_rnnbook.export.onnx import convert_step, write_onnx
+from keras_rnnbook.export.onnx import convert_step, save_onnx
 from keras_rnnbook.export.saved_model import write_saved_model
 from keras_rnnbook.export.source import Source
 from keras_rnnbook.export.streaming import fixed_shape_step, streaming_step
@@ -134,6 +134,11 @@ def traced(name):
     return lambda state, chunk: tf.nest.map_structure(np.asarray, function(state, chunk.inputs))
 
 
+def in_onnx(name, folder):
+    step = subject(name).step
+    return save_onnx(step, convert_step(step), folder / "step.onnx")
+
+
 def in_c(name):
     step = subject(name).step
     return CompiledStep(generate_library(step, convert_step(step, native_nodes=False), "step")).run
@@ -141,7 +146,7 @@ def in_c(name):
 
 BACK_ENDS = {
     "tensorflow": lambda name, _: traced(name),
-    "onnx": lambda name, folder: write_onnx(subject(name).step, folder / "step.onnx").run,
+    "onnx": in_onnx,
     "litert": lambda name, folder: write_litert(subject(name).step, folder / "step.tflite").run,
     "c": lambda name, _: in_c(name),
     "saved model": lambda name, folder: (

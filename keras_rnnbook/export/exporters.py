@@ -107,7 +107,7 @@ def to_onnx(
         written = convert(exported.step, opset)
         layers = _onnx_layer_outcomes(source, written, is_whole_model=part is None)
     with _files.replace_atomically(path) as draft:
-        error = verifier.verify(exported, save_onnx(exported.step, written, draft).run)
+        error = verifier.verify(exported, save_onnx(exported.step, written, draft))
     inputs = describe_specs(written.inputs)
     return Report(Path(path), layers, inputs, describe_specs(written.outputs), (), error)
 

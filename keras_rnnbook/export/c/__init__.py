@@ -5,5 +5,4 @@ around that, and `compiled` builds and loads the result, to verify it and for `n
 """
 
 from keras_rnnbook.export.c.compiled import CompiledStep, StatusError
-from keras_rnnbook.export.c.layout import StateLayout
 from keras_rnnbook.export.c.library import Library, generate_library

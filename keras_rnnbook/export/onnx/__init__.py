@@ -3,10 +3,8 @@
 from keras_rnnbook.export.onnx.writing import (
     DEFAULT_OPSET,
     OPSETS,
-    OnnxFile,
     OnnxModel,
     convert_step,
     open_session,
     save_onnx,
-    write_onnx,
 )

@@ -46,18 +46,6 @@ class OnnxModel(NamedTuple):
     cell_outcomes: dict[keras.Layer, str]
 
 
-class OnnxFile(NamedTuple):
-    """An ONNX file that has been written and loaded.
-
-    Attributes:
-        run: Runs it in ONNX Runtime, on the CPU.
-        model: What it holds.
-    """
-
-    run: RunStep
-    model: OnnxModel
-
-
 def convert_step(
     step: StepFunction, opset: int = DEFAULT_OPSET, native_nodes: bool = True
 ) -> OnnxModel:
@@ -85,17 +73,8 @@ def convert_step(
     return OnnxModel(proto, inputs, traced.outputs, policy.outcomes)
 
 
-def write_onnx(step: StepFunction, path: Path, opset: int = DEFAULT_OPSET) -> OnnxFile:
-    """Write a step function to an ONNX file, check that, and load it.
-
-    Raises:
-        ExportError: If the conversion fails, or its result is not valid.
-    """
-    return save_onnx(step, convert_step(step, opset), path)
-
-
-def save_onnx(step: StepFunction, model: OnnxModel, path: Path) -> OnnxFile:
-    """Write the ONNX model of a step function to a file, check that, and load it.
+def save_onnx(step: StepFunction, model: OnnxModel, path: Path) -> RunStep:
+    """Write the ONNX model of a step function to a file, check that, and return what runs it.
 
     Raises:
         ExportError: If the model is not valid.
@@ -110,7 +89,7 @@ def save_onnx(step: StepFunction, model: OnnxModel, path: Path) -> OnnxFile:
     def run_file(inputs: Arrays) -> Arrays:
         return session.run(list(model.outputs), dict(zip(model.inputs, inputs, strict=True)))
 
-    return OnnxFile(signatures.as_run_step(step, run_file), model)
+    return signatures.as_run_step(step, run_file)
 
 
 def open_session(model: Path | bytes) -> "InferenceSession":

@@ -42,7 +42,7 @@ _FLOATS = {name: name.lower() + "{f}({0})" for name in _LIBM_FUNCTIONS} | {
     "Max": "(({0} > {1}) | ({0} != {0})) ? {0} : {1}",
     "Min": "(({0} < {1}) | ({0} != {0})) ? {0} : {1}",
 }
-# A compiler can vectorise these, and not libm's. `function.py` defines them.
+# A compiler can vectorise these, and not libm's. `helpers.h` defines them.
 _FLOAT32 = {"Exp": "rb_exp({0})", "Tanh": "rb_tanh({0})", "Sigmoid": "rb_sigmoid({0})"}
 # Signed overflow is undefined, so these compute in `{u}`, an unsigned type, and wrap around.
 _INTEGERS = {
