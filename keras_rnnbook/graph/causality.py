@@ -36,6 +36,8 @@ def annotate_outputs(rule: StreamRule) -> None:
         NotCausalError: If the call reads the future through an input, or its sequences do not fit.
     """
     call = rule.call
+    if rule.reads_only_batch_size:
+        return
     aligned_with = call.aligned_with
     if aligned_with:
         initial_state = signals(rule.options.get("initial_state")) if rule.state_sizes else []

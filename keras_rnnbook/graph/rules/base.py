@@ -41,12 +41,15 @@ class StreamRule(Streamable):
         zeros_warm_up: Whether the rule takes the warm-up of its input as steps of zeros. Otherwise
             those steps are masked.
         needs_whole_hops: Whether the rule is right only for a sequence that ends with a whole hop.
+        reads_only_batch_size: Whether the outputs depend on nothing of the sequences but their
+            number, as a learned first state does. Such outputs have no time axis.
     """
 
     calls_layer = True
     float64_state = False
     zeros_warm_up = False
     needs_whole_hops = False
+    reads_only_batch_size = False
 
     def __init__(self, call: Call) -> None:
         self.call = call
