@@ -12,6 +12,7 @@ from keras_rnnbook.export.signatures import state_input_names
 from keras_rnnbook.export.source import Source
 from keras_rnnbook.export.verifying import StepWithReference
 from keras_rnnbook.graph import CausalModel, Chunk, Input, NamedState, StepFunction
+from keras_rnnbook.graph.sequences import run_sequences
 from keras_rnnbook.verification import Case, Perturbation
 from keras_rnnbook.verification.chunks import RunResult
 
@@ -96,6 +97,6 @@ def _call_copy(source: Source, *inputs: tf.Tensor) -> Tensors:
 
 def _call_from_zero_state(model: CausalModel, *inputs: tf.Tensor) -> Tensors:
     if not model.at_input_rate:
-        return model.run_sequences(list(inputs))
+        return run_sequences(model, list(inputs))
     state = model.initial_state(tf.shape(inputs[0])[0])
     return model(model.make_batch(inputs, None), state).outputs

@@ -16,7 +16,10 @@ from keras_rnnbook.export.samples import FreeAxes
 from keras_rnnbook.export.signatures import check_input_names
 from keras_rnnbook.export.source import Source
 from keras_rnnbook.export.verifying import StepWithReference
-from keras_rnnbook.graph import Batch, CausalModel, Chunk, ModelStep, NamedState
+from keras_rnnbook.graph import Batch, CausalModel, Chunk, ModelStep, NamedState, StepFunction
+from keras_rnnbook.graph.sequences import run_sequences
+from keras_rnnbook.graph.step import ENDING, STEPS_LEFT
+from keras_rnnbook.ops import masks
 from keras_rnnbook.ops.assertions import with_assertion
 from keras_rnnbook.verification import Case, Perturbation, run_isolated
 from keras_rnnbook.verification.chunks import RunResult, sequence_length, with_leading_zeros
@@ -47,24 +50,31 @@ class CheckedModelStep(ModelStep):
     def __call__(
         self, weights: Sequence[tf.Tensor], state: NamedState, chunk: Chunk
     ) -> tuple[NamedState, Tensors]:
-        inputs = [
-            x if step_input.timing is None else assert_whole_hops(x, self.hop)
-            for x, step_input in zip(chunk.inputs, self.inputs.values(), strict=True)
-        ]
+        inputs = assert_same_whole_hops(self, chunk.inputs)
         with self.reading(weights):
-            checked = self._assert_padding_in_whole_hops(Chunk(inputs, chunk.mask))
-            return super().__call__(self.variables, state, checked)
+            chunk = self._assert_valid_end(state, Chunk(inputs, chunk.mask))
+            chunk = self._assert_padding_in_whole_hops(state, chunk)
+            return super().__call__(self.variables, state, chunk)
 
-    def _assert_padding_in_whole_hops(self, chunk: Chunk) -> Chunk:
+    def _assert_padding_in_whole_hops(self, state: NamedState, chunk: Chunk) -> Chunk:
         masking = self.model.input_masking
         if not masking.masks_whole_hops:
             return chunk
-        dropped = masking.dropped_steps(self.model.make_batch(chunk.inputs, chunk.mask))
+        batch, _ = self.read_chunk(state, chunk)
+        dropped = masking.dropped_steps(batch)
         if dropped is None:
             return chunk
-        holds = ~tf.reduce_any(dropped)
-        check = partial(with_assertion, holds, message=masking.requirement, portable=True)
-        return chunk._replace(inputs=[check(x) for x in chunk.inputs])
+        return _with_assertion(~tf.reduce_any(dropped), chunk, masking.requirement)
+
+    def _assert_valid_end(self, state: NamedState, chunk: Chunk) -> Chunk:
+        """Have the file fail if a stream is to end at a length that the model does not take."""
+        lengths = self.model.lengths
+        if self.tail is None or lengths.remainders.all():
+            return chunk
+        # The count turns negative past the end, and runtimes differ on the `%` of such numbers.
+        remainder = state[STEPS_LEFT] - tf.floor(state[STEPS_LEFT] / self.hop) * self.hop
+        holds = (state[ENDING] <= 0) | lengths.takes_each(tf.cast(remainder, tf.int32))
+        return _with_assertion(tf.reduce_all(holds), chunk, f"Expected {lengths.expected}.")
 
 
 def streaming_step(
@@ -99,19 +109,35 @@ def read_chunk_length(hop: int, steps: int | None) -> int:
     return length
 
 
-def assert_whole_hops(sequence: tf.Tensor, hop: int) -> tf.Tensor:
-    """Return the sequence, with a run-time check that its length is a multiple of the hop."""
-    if hop == 1 or sequence.shape[1] is not None:
-        return sequence
-    holds = tf.shape(sequence)[1] % hop == 0
-    return assert_length(holds, sequence, "length must be a multiple of the hop")
+def assert_same_whole_hops(step: StepFunction, inputs: Sequence[tf.Tensor]) -> Tensors:
+    """Return the inputs, with run-time checks that all sequences span the same whole hops."""
+    inputs = list(inputs)
+    timings = {i: x.timing for i, x in enumerate(step.inputs.values()) if x.timing is not None}
+    first, *others = sorted(timings, key=lambda i: timings[i].hop != 1)
+    if inputs[first].shape[1] is not None:
+        return inputs
+    length = tf.shape(inputs[first])[1]
+    for i in others:
+        is_equal = tf.shape(inputs[i])[1] == timings[i].chunk_steps(length)
+        inputs[first] = _assert_length(
+            is_equal, inputs[first], "sequences must span the same steps"
+        )
+    if step.hop > 1:
+        holds = length % step.hop == 0
+        inputs[first] = _assert_length(holds, inputs[first], "length must be a multiple of the hop")
+    return inputs
 
 
-def assert_length(holds: tf.Tensor, sequence: tf.Tensor, message: str) -> tf.Tensor:
+def _assert_length(holds: tf.Tensor, sequence: tf.Tensor, message: str) -> tf.Tensor:
     """Return the sequence if `holds`, and otherwise fail at run time with the message."""
     # The check is attached to the length, as the sequence itself may be text.
     length = with_assertion(holds, tf.shape(sequence)[1], message, portable=True)
     return sequence[:, :length]
+
+
+def _with_assertion(holds: tf.Tensor, chunk: Chunk, message: str) -> Chunk:
+    inputs = [with_assertion(holds, x, message, portable=True) for x in chunk.inputs]
+    return chunk._replace(inputs=inputs)
 
 
 def _with_reference(source: Source, step: ModelStep, length: int | None) -> StepWithReference:
@@ -132,8 +158,10 @@ def _expected_result(
         outputs = source.expected(case.inputs, perturb)
     else:
         # The model's `call` takes one length only. The probe has verified this form at that length.
-        outputs = source.evaluate(lambda *xs: model.run_sequences(list(xs)), case.inputs, perturb)
-    if model.input_masking.masks_whole_hops and model.clock.latency:
+        outputs = source.evaluate(lambda *xs: run_sequences(model, list(xs)), case.inputs, perturb)
+    masking = model.input_masking
+    has_late_sequence = any(y.is_sequence and y.timing.warm_up for y in model.graph.outputs)
+    if masking.masks_whole_hops and has_late_sequence and not model.needs_end:
         return RunResult(run_isolated(lambda: _zero_prolonged_warm_up(model, case.inputs, outputs)))
     return RunResult(outputs)
 
@@ -143,7 +171,7 @@ def _zero_prolonged_warm_up(model: CausalModel, inputs: Arrays, outputs: Arrays)
     warm_ups = [x.timing.warm_up if x.is_sequence else 0 for x in model.graph.outputs]
     streamed = list(map(with_leading_zeros, outputs, warm_ups))
     no_hops_seen = tf.zeros((len(inputs[0]), 1))
-    hidden = model.hide_warm_up(streamed, _to_batch(model, inputs), no_hops_seen, False)
+    hidden = model.hide_outside(streamed, _to_batch(model, inputs), no_hops_seen, False)
     return [
         np.asarray(y)[:, warm_up:] if warm_up else y
         for y, warm_up in zip(hidden, warm_ups, strict=True)
@@ -151,18 +179,22 @@ def _zero_prolonged_warm_up(model: CausalModel, inputs: Arrays, outputs: Arrays)
 
 
 def _in_whole_chunks(step: ModelStep, case: Case, chunk_length: int | None) -> Case:
-    """Return the case with its sequences repeated until they fill whole chunks past the warm-up."""
-    unit = chunk_length or step.hop
+    """Return the case with its sequences repeated until they fill whole chunks past the warm-up.
+
+    A step function that can be told of the end takes any length that the model does.
+    """
     length = sequence_length(step, case.inputs) or 0
     needed = max(length, step.model.clock.latency + 1)
-    needed += -needed % unit
-    if needed == length:
-        return case
+    if step.tail is None:
+        needed += -needed % (chunk_length or step.hop)
+    else:
+        needed = step.model.lengths.next_valid(needed)
     inputs = [
-        x if step_input.timing is None else resized(x, needed, axis=1)
-        for x, step_input in zip(case.inputs, step.inputs.values(), strict=True)
+        x if timing is None else resized(x, timing.chunk_steps(needed), axis=1)
+        for x, (_, timing) in zip(case.inputs, step.inputs.values(), strict=True)
     ]
-    return case._replace(inputs=inputs)
+    is_unchanged = [x.shape for x in inputs] == [x.shape for x in case.inputs]
+    return case if is_unchanged else case._replace(inputs=inputs)
 
 
 def _with_padding_in_whole_hops(model: CausalModel, cases: list[Case]) -> list[Case]:
@@ -170,26 +202,41 @@ def _with_padding_in_whole_hops(model: CausalModel, cases: list[Case]) -> list[C
     if not model.input_masking.masks_whole_hops:
         return cases
     cases = [case._replace(inputs=_fill_split_hops(model, case.inputs)) for case in cases]
-    return [x for x in cases if not x.optional or not _dropped_steps(model, x.inputs).any()]
+    return [x for x in cases if not x.optional or not _find_split_hops(model, x.inputs)[0].any()]
 
 
 def _fill_split_hops(model: CausalModel, inputs: Arrays) -> Arrays:
-    """Return the inputs with each hop that padding splits filled with its first time step."""
-    hop = model.clock.hop
+    """Return the inputs with a valid time step all over each hop whose padding a file refuses."""
+    is_split, is_valid = _find_split_hops(model, inputs)
+    if not (is_split.any() and is_valid.any()):
+        return inputs
     filled = [x.copy() for x in inputs]
-    signals = model.graph.inputs
-    sequences = [x for x, signal in zip(filled, signals, strict=True) if signal.is_sequence]
-    for element, time_step in np.argwhere(_dropped_steps(model, inputs)):
-        start = time_step - time_step % hop
-        for sequence in sequences:
-            sequence[element, start : start + hop] = sequence[element, start]
+    for x, signal in zip(filled, model.graph.inputs, strict=True):
+        if signal.is_sequence:
+            valid_steps = x[signal.timing.at_own_rate(is_valid)]
+            is_filled = signal.timing.at_own_rate(is_split)
+            x[is_filled] = resized(valid_steps, is_filled.sum(), axis=0)
     return filled
 
 
-def _dropped_steps(model: CausalModel, inputs: Arrays) -> np.ndarray:
-    """Return a `(batch, time)` flag for each valid time step that shares a hop with padding."""
-    dropped = run_isolated(lambda: model.input_masking.dropped_steps(_to_batch(model, inputs)))
-    return np.zeros((1, 1), bool) if dropped is None else np.asarray(dropped)
+def _find_split_hops(model: CausalModel, inputs: Arrays) -> tuple[np.ndarray, np.ndarray]:
+    """Flag the steps, `(batch, time)`, of the hops that a file refuses, and the valid steps."""
+    masking = model.input_masking
+    hop = model.clock.hop
+    tensors = list(map(tf.convert_to_tensor, inputs, [x.dtype for x in model.graph.inputs]))
+    input_masks = run_isolated(lambda: masking.masks_at_input_rate(tensors))
+    unpadded = [np.asarray(masks.to_step_mask(mask)) for mask in input_masks if mask is not None]
+    if not unpadded:
+        return np.zeros((1, 1), bool), np.ones((1, 1), bool)
+    is_valid = np.all(unpadded, axis=0)
+    length = is_valid.shape[1]
+    hop_starts = np.arange(0, length, hop)
+    is_split = ~np.logical_and.reduceat(is_valid, hop_starts, axis=1)
+    if not masking.shifts_outputs:
+        can_be_skipped = ~np.logical_or.reduceat(np.any(unpadded, axis=0), hop_starts, axis=1)
+        can_be_skipped[:, length // hop :] = False
+        is_split &= ~can_be_skipped
+    return is_split.repeat(hop, axis=1)[:, :length], is_valid
 
 
 def _to_batch(model: CausalModel, inputs: Arrays) -> Batch:

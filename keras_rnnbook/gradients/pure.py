@@ -231,7 +231,7 @@ class PureModel(CausalModel):
             return result.state, values + full_masks
 
         hops_seen = self.hops_seen(state)
-        hops = Batch(batch.inputs, batch.masks, batch.noise).map(lambda x: split_time(x, 1))
+        hops = batch.without_targets().map(lambda x: split_time(x, 1))
         dtypes = [signal.dtype for signal in signals] + [tf.bool] * len(signals)
         state, stacked = scan(run_hop, state, hops, dtypes, taped=True)
         joined = [join_time(x) for x in stacked]

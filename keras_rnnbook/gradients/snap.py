@@ -79,8 +79,9 @@ class SparseInfluence(Influence):
                 self._track_cell(cell, input_width, rule.operation)
                 if cell in self._tracked and model.clock.steps_per_hop(rule.call.timing) > 1:
                     raise ValueError(
-                        f"SnAp1 takes one step at a time, but {rule.call} comes before a "
-                        "stride, and takes several. Use RTRL or `rb.BPTT(truncate=k)`."
+                        f"SnAp1 takes one step at a time, but {rule.call} takes several in "
+                        "a hop, as it comes before a stride or after an upsampling. Use RTRL "
+                        "or `rb.BPTT(truncate=k)`."
                     )
 
     def block_size(self, window_length: int) -> int:

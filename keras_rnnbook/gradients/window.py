@@ -189,7 +189,7 @@ class WindowGradient(NamedTuple):
             loss_sums = self.compute_loss_sums(forward, batch)
 
         # The influence depends on the inputs alone, and not on the targets.
-        inputs_only = block._replace(batch=Batch(batch.inputs, batch.masks, batch.noise))
+        inputs_only = block._replace(batch=batch.without_targets())
         update = self.influence.advance(influence, inputs_only, transitions)
 
         sources = trainable, update.states

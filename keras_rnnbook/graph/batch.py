@@ -22,12 +22,16 @@ class Batch(NamedTuple):
     Attributes:
         inputs: One for each input of the model.
         masks: One for each input, False at the time steps to skip besides those that the model
-            masks itself. It is None for an input without a time axis.
+            masks itself. It is None for an input without a time axis. Every mask has the time
+            steps of the fastest input, and skips whole hops.
         noise: In training, one sample for each of the model's noise sources.
         targets: One for each loss, with NaN where there is no target.
         sample_weights: One for each loss.
         last_steps: One for each phase, True at the time step at which the outputs without a time
             axis are scored.
+        steps_left: One tensor `(batch, hops)` if the sequences may end in this batch, and else
+            none. It holds how many input steps are left at the start of each hop, which past the
+            end is zero or less. It need be exact only where it is less than a hop.
     """
 
     inputs: Sequence[tf.Tensor]
@@ -36,6 +40,7 @@ class Batch(NamedTuple):
     targets: Sequence[tf.Tensor] = ()
     sample_weights: Sequence[tf.Tensor] = ()
     last_steps: Sequence[Mask] = ()
+    steps_left: Sequence[tf.Tensor] = ()
 
     @property
     def step_mask(self) -> tf.Tensor:
@@ -53,6 +58,10 @@ class Batch(NamedTuple):
             clock.unfold(x, signal.timing) if signal.is_sequence else x[:, 0]
             for signal, x in zip(signals, self.inputs, strict=True)
         ]
+
+    def without_targets(self) -> "Batch":
+        """Return just what the model reads."""
+        return self._replace(targets=(), sample_weights=(), last_steps=())
 
     def flatten(self) -> Tensors:
         """Return the arrays of all fields in one list, leaving out None."""
@@ -114,6 +123,7 @@ class Batch(NamedTuple):
         """
 
         def zero_masked(x: tf.Tensor, mask: Mask) -> tf.Tensor:
+            mask = mask_by_hop(mask)
             if mask is None and x.dtype.is_floating:
                 mask = tf.math.is_finite(x)
             return masks.select(mask, x)

@@ -32,7 +32,8 @@ class Signal:
         aligned_with: The input sequences whose time steps the signal has.
         depends_on: All the input sequences from which the signal is computed.
         first_phase: For an input, the number of phases that must end before it is read.
-        timing: When the signal's time steps fall, relative to those of the inputs.
+        timing: When the signal's time steps fall, relative to those of the inputs. Without a time
+            axis, it is that of the step from which the signal is known, if it is a first step's.
     """
 
     name: str
@@ -56,8 +57,9 @@ class Signal:
         return self.shape[2:] if self.is_sequence else self.shape[1:]
 
     def spec(self, batch_size: int | None, length: int | None) -> tf.TensorSpec:
-        """Return the signal's spec for a batch size and, if it is a sequence, a length."""
-        leading = (batch_size, length) if self.is_sequence else (batch_size,)
+        """Return the signal's spec for a batch size and a chunk of `length` input steps."""
+        steps = length and self.timing.chunk_steps(length)
+        leading = (batch_size, steps) if self.is_sequence else (batch_size,)
         return tf.TensorSpec((*leading, *self.step_shape), self.dtype)
 
 
@@ -98,11 +100,8 @@ class Call:
 
     @property
     def timing(self) -> Timing:
-        """The timing of the sequences that the call reads.
-
-        They may differ only in which input step of a hop completes them, so the latest counts.
-        """
-        return max((x.timing for x in self.inputs if x.is_sequence), default=Timing())
+        """The timing of the sequences that the call reads, once they have been aligned."""
+        return next((x.timing for x in self.inputs if x.is_sequence), Timing())
 
     def __str__(self) -> str:
         place = f" in the `call` of {_checks.describe(self.owner)}" if self.owner else ""

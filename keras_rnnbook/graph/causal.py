@@ -1,7 +1,7 @@
 """The state-passing form of a causal model: `(batch, state) -> (outputs, next state)`."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property, partial, reduce
+from functools import cached_property, reduce
 from itertools import compress
 from typing import NamedTuple, Self
 
@@ -11,15 +11,17 @@ import tensorflow as tf
 from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import Mask, State, T, Tensors
 from keras_rnnbook.engines import Context, Transitions, policy_for
+from keras_rnnbook.graph.alignment import AlignedRules
 from keras_rnnbook.graph.batch import Batch, mask_by_hop
 from keras_rnnbook.graph.calls import Call, Signal, Substitution, signals, substitute
-from keras_rnnbook.graph.causality import annotate_inputs, annotate_outputs, reduces_time
+from keras_rnnbook.graph.causality import annotate_inputs, reduces_time
 from keras_rnnbook.graph.flat_graph import Graph
 from keras_rnnbook.graph.input_masking import InputMasking, carried_mask, changes_timing
+from keras_rnnbook.graph.lengths import ValidLengths
 from keras_rnnbook.graph.masking.base import zero_masked_steps
 from keras_rnnbook.graph.masking.masked_graph import MaskedValues
 from keras_rnnbook.graph.probe import probe_call, probe_model
-from keras_rnnbook.graph.rules import NoiseRule, StreamRule, find_rule
+from keras_rnnbook.graph.rules import NoiseRule, StreamRule
 from keras_rnnbook.graph.timing import Count, HopClock, Timing
 from keras_rnnbook.layers.streamable import NotCausalError
 from keras_rnnbook.layers.substitution import StockSubstitutes
@@ -62,6 +64,7 @@ class CausalModel:
         sequence_inputs: The inputs that are read step by step.
         phases: The phases in which the inputs are read. An encoder and its decoder take two.
         latency: The number of input steps before every output has its first step.
+        lengths: The lengths of whole sequences that the model takes.
         noises: Each noise source with its rule, in the order of `Batch.noise`.
 
     Raises:
@@ -83,12 +86,11 @@ class CausalModel:
         if substitution is None:
             self._verdicts = vars(model).setdefault("_probed", self._verdicts)
         self.mask_traces = _compat.Cache()  # for `reading`, which checks masks of NumPy batches
-        self.rules: list[StreamRule] = []
         self.state_specs: dict[str, tf.TensorSpec] = {}
         try:
             self.sequence_inputs = annotate_inputs(self.graph)
-            for call in self.graph.calls:
-                self._add_rule(find_rule(call))
+            self.rules = AlignedRules(self.graph).rules
+            self._declare_state()
             self.phases = range(max(x.phase for x in self.sequence_inputs) + 1)
             self._set_clock()
             self.noises = [(rule, source) for rule in self.rules for source in rule.noises]
@@ -116,30 +118,21 @@ class CausalModel:
                 rule, tensors, rule_state, batch, hops_seen, training, transitions
             )
         if hops_seen is not None:
-            counted = self._all_hops_valid(batch) if valid_hops is None else valid_hops
+            counted = self.all_hops(batch) if valid_hops is None else valid_hops
             next_state.append(self.clock.count_hops(hops_seen, counted))
         next_state = [tf.cast(new, old.dtype) for new, old in zip(next_state, state, strict=True)]
         return ChunkResult([tensors[y] for y in self.graph.outputs], next_state, tensors, hops_seen)
 
-    def run_sequences(self, inputs: Tensors, training: bool = False) -> Tensors:
-        """Return what the model's `call` gives on whole sequences of any length."""
-        batch = self.make_ragged_batch(inputs)
-        batch_size = tf.shape(inputs[0])[0]
-        length = tf.shape(self._first_sequence(inputs))[1]
-        if training:
-            noise = self.sample_noise(batch_size, self.clock.hops(length), length)
-            batch = batch._replace(noise=noise)
-        outputs = self(batch, self.initial_state(batch_size), training).outputs
-        for i, signal in enumerate(self.graph.outputs):
-            if signal.is_sequence and not self.at_input_rate:
-                trim = partial(self.clock.trim, timing=signal.timing, length=length)
-                outputs[i] = _compat.map_with_mask(outputs[i], trim)
-        return outputs
-
-    @property
+    @cached_property
     def at_input_rate(self) -> bool:
         """Whether every sequence in the model has exactly the time steps of the inputs."""
-        return self.clock.hop == 1 and not self.clock.latency
+        signals = [y for call in self.graph.calls for y in call.outputs]
+        return all(y.timing.hop == 1 and not (y.timing.warm_up or y.timing.tail) for y in signals)
+
+    @property
+    def needs_end(self) -> bool:
+        """Whether a stream in whole hops must be told of its end to give all that `call` gives."""
+        return bool(self.clock.tail) or not self.lengths.takes(0)
 
     @cached_property
     def per_step_lookups(self) -> list[Signal]:
@@ -179,30 +172,16 @@ class CausalModel:
         """Return a batch of inputs as `call` takes them, in whole hops, under one shared mask."""
         folded_mask = self.clock.fold(mask, Timing())
         folded_inputs = [
-            self.clock.fold(x, Timing()) if signal.is_sequence else x[:, None]
+            self.clock.fold(x, signal.timing) if signal.is_sequence else x[:, None]
             for signal, x in zip(self.graph.inputs, inputs, strict=True)
         ]
         input_masks = [folded_mask if x.is_sequence else None for x in self.graph.inputs]
         return Batch(folded_inputs, input_masks)
 
-    def make_ragged_batch(self, inputs: Sequence[tf.Tensor], mask: Mask = None) -> Batch:
-        """Return a batch of whole sequences of any lengths. Masked steps fill up the last hop."""
-        inputs = list(inputs)
-        masking = self.input_masking
-        model_masks = masking.masks_of_inputs(inputs) if masking.masks_whole_hops else []
-        mask = reduce(masks.intersect, map(masks.to_step_mask, model_masks), mask)
-        input_masks: list[Mask] = []
-        for i, (signal, x) in enumerate(zip(self.graph.inputs, inputs, strict=True)):
-            input_mask = masks.materialize(mask, x) if signal.is_sequence else None
-            if signal.is_sequence and self.clock.hop > 1:
-                length = keras.ops.shape(x)[1]
-                padded_length = self.clock.hops(length) * self.clock.hop
-                inputs[i] = tf.gather(x, tf.minimum(tf.range(padded_length), length - 1), axis=1)
-                input_mask = self.clock.fold(pad_to(input_mask, padded_length), Timing())
-            input_masks.append(input_mask)
-        batch = self.make_batch(inputs, None)._replace(masks=input_masks)
-        needs_whole_hops = any(rule.needs_whole_hops for rule in self.rules)
-        return masking.check_sequences(batch, model_masks, needs_whole_hops)
+    def all_hops(self, batch: Batch) -> tf.Tensor:
+        """Return a mask, `(batch, hops)`, that skips nothing."""
+        first_sequence = batch.inputs[self.graph.inputs.index(self.sequence_inputs[0])]
+        return tf.ones(keras.ops.shape(first_sequence)[:2], tf.bool)
 
     def sample_noise(
         self, batch_size: Count, hops: Count, length: Count | None = None
@@ -231,42 +210,48 @@ class CausalModel:
         self, batch: Batch, part: Signal | Call, hops_seen: tf.Tensor | None = None
     ) -> Mask:
         """Return the mask of a signal or a call. Given `hops_seen`, it masks the warm-up too."""
-        batch = self.input_masking.add_model_masks(batch)
-        mask = None
-        for signal, input_mask in zip(self.graph.inputs, batch.masks, strict=True):
-            if signal in part.aligned_with:
-                mask = masks.intersect(mask, input_mask)
-        mask = self.clock.mask_at(mask, part.timing)
-        if hops_seen is None or not part.timing.warm_up:
+        mask = self._running_steps(batch, part)
+        if batch.steps_left and part.aligned_with:
+            mask = masks.intersect(mask, self.clock.before_end(batch.steps_left[0], part.timing))
+        if hops_seen is None or not (part.timing.warm_up and part.aligned_with):
             return mask
         return masks.intersect(mask, self.past_warm_up(batch, part, hops_seen))
 
     def past_warm_up(self, batch: Batch, part: Signal | Call, hops_seen: tf.Tensor) -> tf.Tensor:
         """Flag the steps of a signal or a call, `(batch, time)`, that come after its warm-up."""
-        valid = self.mask_of(batch, part)
-        if valid is None:
-            batch_size, hops = keras.ops.shape(self._all_hops_valid(batch))
-            valid = tf.ones((batch_size, hops * self.clock.steps_per_hop(part.timing)), tf.bool)
-        return self.clock.past_warm_up(valid, part.timing, hops_seen)
+        running = self._running_steps(batch, part)
+        if running is None:
+            running = self.clock.spread(self.all_hops(batch), part.timing)
+        return self.clock.past_warm_up(running, part.timing, hops_seen)
 
     def warm_up_steps(self, batch: Batch, output: Signal, hops_seen: tf.Tensor) -> tf.Tensor | int:
         """Return how many of an output's steps in this chunk are warm-up in every batch element."""
         if not (output.is_sequence and output.timing.warm_up):
             return 0
-        is_past = tf.cast(self.past_warm_up(batch, output, hops_seen), tf.int32)
-        any_is_past = tf.minimum(tf.reduce_sum(is_past, axis=0), 1)
-        return tf.reduce_sum(1 - any_is_past)
+        is_past = self.past_warm_up(batch, output, hops_seen)
+        return tf.shape(is_past)[1] - _count_flagged_steps(is_past)
 
-    def hide_warm_up(
+    def hide_outside(
         self, outputs: Tensors, batch: Batch, hops_seen: tf.Tensor, cut: bool = True
     ) -> Tensors:
-        """Zero the outputs in their warm-up. `cut` also drops the steps that are all warm-up."""
+        """Zero the outputs in their warm-up and past their end.
+
+        `cut` also drops the steps that are so in every batch element.
+        """
         outputs = list(outputs)
         for i, signal in enumerate(self.graph.outputs):
-            if signal.is_sequence and signal.timing.warm_up:
-                is_past = self.past_warm_up(batch, signal, hops_seen)
-                y = masks.select(is_past, tf.convert_to_tensor(outputs[i]))
-                outputs[i] = y[:, self.warm_up_steps(batch, signal, hops_seen) :] if cut else y
+            if not signal.is_sequence:
+                continue
+            y = outputs[i]
+            if signal.timing.warm_up:
+                y = masks.select(self.past_warm_up(batch, signal, hops_seen), y)
+            if batch.steps_left:
+                before_end = self.clock.before_end(batch.steps_left[0], signal.timing)
+                y = masks.select(before_end, y)
+                y = y[:, : _count_flagged_steps(before_end)] if cut else y
+            if signal.timing.warm_up and cut:
+                y = y[:, self.warm_up_steps(batch, signal, hops_seen) :]
+            outputs[i] = y
         return outputs
 
     def valid_steps(self, batch: Batch, phase: int = 0) -> tf.Tensor:
@@ -278,7 +263,7 @@ class CausalModel:
         tensors = self(run_on, self.initial_state(tf.shape(batch.mask)[0])).tensors
 
         rules = [rule for rule in self.rules if rule.state_sizes]
-        if self.clock.hop > 1:
+        if self.clock.hop > 1 or self.clock.tail:
             # A sequence's last steps may move a window's state, and yet reach no reduction.
             rules = [rule for rule in rules if reduces_time(rule.call)] or rules
         hop_masks = []
@@ -336,9 +321,10 @@ class CausalModel:
         call = rule.call
         inputs, options = substitute((rule.inputs, rule.options), tensors.seen_by(call).__getitem__)
         mask = self.mask_of(batch, call, hops_seen)
-        if rule.zeros_warm_up and call.timing.warm_up:
+        if rule.reads_zeros and self._may_be_outside(batch, call):
             inputs = [masks.select(mask, inputs[0])]
-            mask = self.mask_of(batch, call)
+            options["valid"] = mask
+            mask = self._running_steps(batch, call)
         # Where a call changes the timing, the batch's masks already cover those on the tensors.
         carried = carried_mask(call, tensors)
         if not changes_timing(call):
@@ -350,10 +336,11 @@ class CausalModel:
             if carried is not None and signal.is_sequence and not rule.mask_rule:
                 onward = self.mask_of(batch, signal, hops_seen) if changes_timing(call) else carried
                 y = _compat.replace_mask(y, masks.intersect(_compat.get_mask(y), onward))
-                if rule.zeros_warm_up:
+                if rule.reads_zeros:
                     y = zero_masked_steps(y, onward)
-            if training and signal.timing.delay > call.timing.delay:
-                # Ones fill the warm-up, as a later logarithm has no finite gradient at zero.
+            has_new_steps = signal.is_sequence and (rule.reads_zeros or changes_timing(call))
+            if training and has_new_steps and self._may_be_outside(batch, signal):
+                # Ones fill the masked steps, as a later logarithm has no finite gradient at zero.
                 filled = masks.select(
                     self.mask_of(batch, signal, hops_seen), y, tf.ones((), y.dtype)
                 )
@@ -361,37 +348,42 @@ class CausalModel:
             tensors[signal] = y
         return next_state
 
-    def _first_sequence(self, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
-        return inputs[self.graph.inputs.index(self.sequence_inputs[0])]
+    def _running_steps(self, batch: Batch, part: Signal | Call) -> Mask:
+        """Flag the steps of a signal or a call that are in hops which the model does not skip."""
+        batch = self.input_masking.add_model_masks(batch)
+        mask = None
+        for signal, input_mask in zip(self.graph.inputs, batch.masks, strict=True):
+            if signal in part.aligned_with:
+                mask = masks.intersect(mask, input_mask)
+        return self.clock.spread(mask_by_hop(mask), part.timing)
 
-    def _all_hops_valid(self, batch: Batch) -> tf.Tensor:
-        return masks.materialize(None, self._first_sequence(batch.inputs))
+    def _may_be_outside(self, batch: Batch, part: Signal | Call) -> bool:
+        """Return whether a signal or a call may have steps before its start or past its end."""
+        return bool(part.timing.warm_up or batch.steps_left)
 
-    def _add_rule(self, rule: StreamRule) -> None:
-        """Append a rule, and declare its state tensors."""
-        annotate_outputs(rule)
-        self.rules.append(rule)
-        for name, width in rule.state_sizes.items():
-            output_dtype = rule.call.outputs[0].dtype
-            dtype = tf.float64 if rule.float64_state else accumulation_dtype(output_dtype)
-            self._add_state(f"{rule.call.name}_{name}", tf.TensorSpec((None, width), dtype))
+    def _declare_state(self) -> None:
+        for rule in self.rules:
+            for name, width in rule.state_sizes.items():
+                output_dtype = rule.call.outputs[0].dtype
+                dtype = tf.float64 if rule.float64_state else accumulation_dtype(output_dtype)
+                self._add_state(f"{rule.call.name}_{name}", tf.TensorSpec((None, width), dtype))
 
     def _add_state(self, name: str, spec: tf.TensorSpec) -> None:
         self.state_specs[_checks.unique_name(name, self.state_specs)] = spec
 
     def _set_clock(self) -> None:
         """Work out the hop and the latency, and refuse timings that a stream cannot have."""
-        self.clock = HopClock(y.timing for call in self.graph.calls for y in call.outputs)
-        self.input_masking.set_clock(self.clock)
+        signals = [*self.graph.inputs, *(y for call in self.graph.calls for y in call.outputs)]
+        self.clock = HopClock(x.timing for x in signals)
+        self.lengths = ValidLengths(self.sequence_inputs, self.rules, self.clock)
+        reading_first_steps = [rule.call for rule in self.rules if rule.is_known_early]
+        self.input_masking.set_clock(self.clock, reading_first_steps)
         reduced = [call.timing for call in self.graph.calls if reduces_time(call)]
         self.latency = HopClock([*reduced, *(y.timing for y in self.graph.outputs)]).latency
-        for y in self.graph.outputs:
-            if y.timing.padding:
-                raise NotCausalError(f"its output '{y.name}' starts with steps of padding.")
-        if len(self.phases) > 1 and not self.at_input_rate:
+        if len(self.phases) > 1 and (reading_first_steps or not self.at_input_rate):
             raise NotCausalError(
-                "it starts one sequence from the end of another, and has a stride or an unpadded "
-                "window. Use whole sequences, or stream its encoder and its decoder separately."
+                "it starts one sequence from the end of another, and also counts time steps, as a "
+                "stride does. Use whole sequences, or stream its encoder and its decoder separately."
             )
         if self.clock.latency:
             self._add_state("warm_up", tf.TensorSpec((None, 1)))
@@ -418,3 +410,8 @@ class CausalModel:
         with self._verdicts.of(model):
             trainable = [layer.trainable for layer in _compat.sublayers(model)]
             return list(compress(self.rules, self._verdicts.get((training, *trainable), verify)))
+
+
+def _count_flagged_steps(flags: tf.Tensor) -> tf.Tensor:
+    """Return how many time steps are flagged in at least one batch element."""
+    return tf.reduce_sum(tf.minimum(tf.reduce_sum(tf.cast(flags, tf.int32), axis=0), 1))

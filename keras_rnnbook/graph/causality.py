@@ -29,36 +29,36 @@ def annotate_inputs(graph: Graph) -> Signals:
     return sequences
 
 
-def annotate_outputs(rule: StreamRule) -> None:
-    """Check the inputs of a rule's call, which are annotated already, and annotate its outputs.
+def check_static_inputs(rule: StreamRule) -> None:
+    """Check the inputs without a time axis that a call reads beside a sequence.
 
     Raises:
-        NotCausalError: If the call reads the future through an input, or its sequences do not fit.
+        NotCausalError: If the call reads the future through one.
     """
     call = rule.call
-    if rule.reads_only_batch_size:
+    if not call.aligned_with:
         return
+    initial_state = signals(rule.options.get("initial_state")) if rule.state_sizes else []
+    for signal in call.inputs:
+        if not signal.is_sequence:
+            _check_static_input(call, signal, is_initial_state=signal in initial_state)
+            _start_after(call.aligned_with, signal)
+
+
+def annotate_outputs(rule: StreamRule) -> None:
+    """Annotate the outputs of a rule's call, whose inputs are annotated and aligned already."""
+    call = rule.call
     aligned_with = call.aligned_with
-    if aligned_with:
-        initial_state = signals(rule.options.get("initial_state")) if rule.state_sizes else []
-        for signal in call.inputs:
-            if not signal.is_sequence:
-                _check_static_input(call, signal, is_initial_state=signal in initial_state)
-                _start_after(aligned_with, signal)
-
-    input_timings = [x.timing for x in call.inputs if x.is_sequence]
-    if len({(timing.hop, timing.warm_up, timing.padding) for timing in input_timings}) > 1:
-        raise NotCausalError(
-            f"{call} joins sequences whose steps fall at different times. Crop or pad their "
-            "starts, so that they have one length."
-        )
-
-    timing = rule.timing()
     for y in call.outputs:
-        y.depends_on = {source for x in call.inputs for source in x.depends_on}
         y.is_sequence = bool(aligned_with) and rule.keeps_time(y)
         y.aligned_with = aligned_with if y.is_sequence else set()
-        y.timing = timing if y.is_sequence else Timing()
+        if not rule.is_known_early:
+            y.depends_on = {source for x in call.inputs for source in x.depends_on}
+        if y.is_sequence or rule.is_known_early:
+            y.timing = rule.timing()
+        elif not aligned_with:
+            timings = [Timing(), *(x.timing for x in call.inputs)]
+            y.timing = max(timings, key=lambda timing: timing.start * timing.hop)
 
 
 def reduces_time(call: Call) -> bool:

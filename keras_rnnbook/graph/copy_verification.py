@@ -13,7 +13,7 @@ from keras_rnnbook.graph.calls import Signal, Signals
 from keras_rnnbook.graph.flat_graph import Graph
 from keras_rnnbook.graph.layer_probe import Agreement, LayerProbe
 from keras_rnnbook.graph.masking.per_step import is_masking_layer
-from keras_rnnbook.graph.timing import HopClock, Timing, steps_consumed
+from keras_rnnbook.graph.timing import HopClock, LengthMap, Timing, steps_consumed
 from keras_rnnbook.verification.inputs import PLUS_MINUS_ONE, InputGenerator
 
 # Each pair is a variable of the original, and its copy.
@@ -53,7 +53,7 @@ def copy_agrees(
         return _run(copy_view, nest(inputs), variables, training, is_copy=True)
 
     consumed_steps, _ = steps_consumed(original)
-    clock = HopClock([Timing(delay=consumed_steps)])
+    clock = HopClock([Timing(consumed_steps, (LengthMap(shift=-consumed_steps),))])
     probe = LayerProbe(original, run_original, signals, [], clock)
     agreement = probe.compare_function(run_copy, _HOPS)
     return None if agreement is Agreement.UNTESTED else agreement is not Agreement.DIFFERS

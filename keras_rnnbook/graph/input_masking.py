@@ -5,13 +5,13 @@ and unpadded windows count steps, so a model that has them can only skip whole h
 """
 
 from collections.abc import Collection, Sequence
+from fractions import Fraction
 from functools import cached_property, reduce
 
 import numpy as np
 import tensorflow as tf
 
 from keras_rnnbook._types import Mask, Tensors
-from keras_rnnbook.engines import current_policy
 from keras_rnnbook.graph.batch import Batch
 from keras_rnnbook.graph.calls import Call, Signal
 from keras_rnnbook.graph.flat_graph import Graph
@@ -22,7 +22,6 @@ from keras_rnnbook.graph.timing import HopClock, Timing
 from keras_rnnbook.layers.masking import MaskNaN
 from keras_rnnbook.layers.streamable import NotCausalError
 from keras_rnnbook.ops import masks
-from keras_rnnbook.ops.assertions import with_assertion
 
 
 class _BatchWithModelMasks(Batch):
@@ -51,8 +50,22 @@ class InputMasking:
         return self.makes_masks and self._first_counting_call is not None
 
     @property
+    def shifts_outputs(self) -> bool:
+        """Whether padding would come between an output sequence's steps and their positions.
+
+        A look-ahead waits for the next valid time steps, however far off those are.
+        """
+        has_sequences = any(y.is_sequence for y in self._graph.outputs)
+        return self.masks_whole_hops and bool(self._clock.tail) and has_sequences
+
+    @property
     def requirement(self) -> str:
         """What the padding of the inputs must keep to, as the first sentence of a message."""
+        if self.shifts_outputs:
+            return (
+                "Expected no padding, as the model looks ahead, and its outputs from before the "
+                "padding would come out after it."
+            )
         hop = self._clock.hop
         steps = f"whole hops of {hop} steps" if hop > 1 else "the same steps"
         return (
@@ -60,8 +73,8 @@ class InputMasking:
             f"{self._first_counting_call} counts them."
         )
 
-    def set_clock(self, clock: HopClock) -> None:
-        """Take the model's clock, and find the calls that count time steps.
+    def set_clock(self, clock: HopClock, reading_first_steps: Collection[Call]) -> None:
+        """Take the model's clock, and find the calls that count time steps, beside those given.
 
         Raises:
             NotCausalError: If such a call reads a mask that cannot be known from the inputs.
@@ -73,7 +86,7 @@ class InputMasking:
             maker = next((late_mask_maker[x] for x in call.inputs if x in late_mask_maker), None)
             if maker is None and starts_a_mask(call) and not self._is_known_from_inputs(call):
                 maker = call
-            if changes_timing(call):
+            if changes_timing(call) or call in reading_first_steps:
                 self._first_counting_call = self._first_counting_call or call
                 if maker and call.skips_padding:
                     raise NotCausalError(
@@ -95,9 +108,20 @@ class InputMasking:
             for copied, signal in zip(copied_signals, self._graph.inputs, strict=True)
         ]
 
+    def masks_at_input_rate(self, inputs: Sequence[tf.Tensor]) -> list[Mask]:
+        """Return `masks_of_inputs`, each with the time steps of the fastest input."""
+        pairs = zip(self.masks_of_inputs(inputs), self._graph.inputs, strict=True)
+        return [signal.timing.at_input_rate(mask) for mask, signal in pairs]
+
     def masks_of_batch(self, batch: Batch) -> list[Mask]:
-        """Return the mask that the model makes of each input of a batch, unfolded."""
-        return self.masks_of_inputs(batch.unfolded_inputs(self._graph.inputs, self._clock))
+        """Return `masks_at_input_rate` for a batch. Past a sequence's end, nothing is padding."""
+        input_masks = self.masks_at_input_rate(
+            batch.unfolded_inputs(self._graph.inputs, self._clock)
+        )
+        if not batch.steps_left:
+            return input_masks
+        is_past_end = ~self._clock.before_end(batch.steps_left[0], Timing())
+        return [None if mask is None else masks.union(mask, is_past_end) for mask in input_masks]
 
     def add_model_masks(self, batch: Batch) -> Batch:
         """Return the batch with each hop masked in which the model would mask a time step."""
@@ -121,43 +145,20 @@ class InputMasking:
         return _BatchWithModelMasks(*batch._replace(masks=narrowed))
 
     def dropped_steps(self, batch: Batch) -> tf.Tensor | None:
-        """Return the steps, `(batch, time)`, that hold data but are skipped with their hop."""
+        """Return the steps, `(batch, time)`, that break the `requirement`.
+
+        Those are the ones that hold data but are skipped with their hop, or else all the padding.
+        """
         if not self.masks_whole_hops:
             return None
         holds_data = reduce(masks.union, self.masks_of_batch(batch))
         if holds_data is None:
             return None
-        given = reduce(masks.union, batch.masks)
+        given = self._clock.unfold(reduce(masks.union, batch.masks), Timing())
         kept = reduce(masks.union, self.add_model_masks(batch).masks)
-        wanted = masks.intersect(holds_data, self._clock.unfold(given, Timing()))
-        return wanted & ~self._clock.unfold(kept, Timing())
-
-    def check_sequences(
-        self, batch: Batch, input_masks: list[Mask], needs_whole_hops: bool
-    ) -> Batch:
-        """Return a batch of whole sequences with an assertion that their padding can be skipped.
-
-        All inputs must have the same mask, and it must cover whole hops. Unless
-        `needs_whole_hops`, a sequence may also end within a hop.
-        """
-        if all(mask is None for mask in input_masks):
-            return batch
-        valid_in_all = reduce(masks.intersect, input_masks)
-        valid_in_any = reduce(masks.union, input_masks)
-        holds = tf.reduce_all(valid_in_all == valid_in_any)
-        if self._clock.hop > 1:
-            mask = batch.step_mask
-            is_full = tf.reduce_all(mask, axis=2)
-            is_used = tf.reduce_any(mask, axis=2)
-            allowed = is_full | ~is_used
-            if not needs_whole_hops:
-                is_padded_right = tf.reduce_all(mask[:, :, :-1] | ~mask[:, :, 1:], axis=2)
-                allowed |= masks.last_step_mask(is_used) & is_padded_right
-            holds &= tf.reduce_all(allowed)
-        message = f"{self.requirement} Pad on the right, or by whole hops; or use untruncated BPTT."
-        portable = current_policy().portable
-        inputs = [with_assertion(holds, x, message, portable) for x in batch.inputs]
-        return batch._replace(inputs=inputs)
+        wanted = given if self.shifts_outputs else masks.intersect(holds_data, given)
+        skipped = ~self._clock.unfold(kept, Timing())
+        return skipped if wanted is None else wanted & skipped
 
     def check_computed_ids(self, inputs: Sequence[np.ndarray], valid: np.ndarray) -> None:
         """Raise `ValueError` for an unknown id that is computed from the inputs, as by a slice."""
@@ -171,7 +172,9 @@ class InputMasking:
         for group in groups:
             valid_steps = []
             for signal, x in zip(signals, inputs, strict=True):
-                part = x[group][valid[group]][None] if signal.is_sequence else x[group]
+                part = x[group]
+                if signal.is_sequence:
+                    part = part[signal.timing.at_own_rate(valid[group])][None]
                 valid_steps.append(tf.cast(part, signal.dtype))
             self._masked_graph.assert_ids(valid_steps)
 
@@ -198,12 +201,12 @@ class InputMasking:
 
 
 def changes_timing(call: Call) -> bool:
-    """Return whether a call's output has another hop or delay than its input."""
-    before = call.timing
-    return any(
-        y.is_sequence and (y.timing.hop, y.timing.delay) != (before.hop, before.delay)
-        for y in call.outputs
-    )
+    """Return whether a call's output has other steps in a stream than its input."""
+
+    def extent(timing: Timing) -> tuple[Fraction, int, int]:
+        return timing.hop, timing.warm_up, timing.tail
+
+    return any(y.is_sequence and extent(y.timing) != extent(call.timing) for y in call.outputs)
 
 
 def carried_mask(call: Call, tensors: dict[Signal, tf.Tensor]) -> Mask:

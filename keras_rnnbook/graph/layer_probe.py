@@ -63,6 +63,7 @@ class LayerProbe:
         padded: Whether the inputs hold the padding that the model's masking layers look for.
         vary_constant_weights: See `verification.sandbox`.
         markers: Values to put at every other time step, which a layer that fills gaps reacts to.
+        remainder: The input steps after the last whole hop, for a model that takes only such.
         error: The error that the other computation has raised, if that is why it differs.
     """
 
@@ -75,6 +76,7 @@ class LayerProbe:
     padded: bool = False
     vary_constant_weights: bool = True
     markers: Sequence[float] = ()
+    remainder: int = 0
     error: Exception | None = None
 
     def compare_step(self, step: StepFunction, hops: int) -> Agreement:
@@ -153,9 +155,9 @@ class LayerProbe:
         hop = self.clock.hop
         warm_up_hops = self.clock.hops(self.clock.latency)
         hops = max(min(hops, _MAX_VALUES // (step_size * hop)), _MIN_HOPS)
-        declared = {signal.shape[1] for signal in sequences} - {None}
-        longer = [(warm_up_hops + more) * hop for more in _MORE_HOPS]
-        return [(warm_up_hops + hops) * hop, *(declared or longer)]
+        declared = {x.timing.input_steps(x.shape[1]) for x in sequences if x.shape[1]}
+        first, *longer = [(warm_up_hops + n) * hop + self.remainder for n in (hops, *_MORE_HOPS)]
+        return [first, *(declared or longer)]
 
     @property
     def _batch_size(self) -> int:
@@ -180,7 +182,7 @@ class LayerProbe:
             shape = [size or _FREE_AXIS_SIZE for size in sizes]
             x = generator.sample(shape, signal.dtype, distribution, vocabulary_size(signal))
             if signal.is_sequence:
-                self._set_padding(signal, x, mask)
+                self._set_padding(signal, x, signal.timing.at_own_rate(mask))
                 if marker is not None and x.dtype.kind == "f":
                     x = with_markers(x, marker)
             inputs.append(x)
@@ -244,24 +246,25 @@ class LayerProbe:
 
         A step function without state is given no such hop, as it has nothing to protect from it.
         """
-        is_sequence = [step_input.timing is not None for step_input in step.inputs.values()]
+        timings = [step_input.timing for step_input in step.inputs.values()]
         masked_steps = 0
 
         def run(state: ArrayState, chunk: Chunk) -> tuple[ArrayState, Arrays]:
             nonlocal masked_steps
             inputs = []
             mask = None
-            for x, other, has_time_axis in zip(chunk.inputs, filler, is_sequence, strict=True):
-                if has_time_axis:
-                    x = np.concatenate([other[:, :masked_steps], x], axis=1)
-                    mask = np.broadcast_to(np.arange(x.shape[1]) >= masked_steps, x.shape[:2])
+            for x, other, timing in zip(chunk.inputs, filler, timings, strict=True):
+                if timing is not None:
+                    x = np.concatenate([other[:, : timing.chunk_steps(masked_steps)], x], axis=1)
+                    is_valid = np.arange(timing.input_steps(x.shape[1])) >= masked_steps
+                    mask = np.broadcast_to(is_valid, (len(x), len(is_valid)))
                 inputs.append(tf.constant(x))
             tensors = {name: tf.convert_to_tensor(x) for name, x in state.items()}
             chunk = Chunk(inputs, None if mask is None else tf.constant(mask))
             with self._sandbox():
                 next_state, outputs = step(step.variables, tensors, chunk)
             pairs = zip(verification.to_arrays(outputs), step.outputs.values(), strict=True)
-            arrays = [y[:, masked_steps // timing.hop :] if timing else y for y, timing in pairs]
+            arrays = [y[:, t.chunk_steps(masked_steps) :] if t else y for y, t in pairs]
             if step.state:
                 masked_steps = step.hop
             return next_state, arrays

@@ -20,9 +20,9 @@ def nonfinite_steps(model: CausalModel, batch: Batch) -> tf.Tensor:
             continue
         x = model.clock.unfold(x, signal.timing) if signal.is_sequence else x[:, :1]
         is_allowed = tf.reduce_all(tf.math.is_finite(x), _feature_axes(x))
-        if model_mask is not None:
-            is_allowed |= ~model_mask
-        is_harmless &= is_allowed | _is_masked_by_every_consumer(signal, x)
+        is_allowed |= _is_masked_by_every_consumer(signal, x)
+        is_allowed = signal.timing.at_input_rate(is_allowed)
+        is_harmless &= is_allowed if model_mask is None else is_allowed | ~model_mask
     return valid & ~is_harmless
 
 

@@ -4,6 +4,7 @@ The streaming rules and the mask rules both build on these facts. No operation i
 each time step alone: it must be listed here, or declare `per_step = True`.
 """
 
+import re
 from typing import Any
 
 import keras
@@ -81,8 +82,7 @@ def is_channels_last(layer: keras.Layer) -> bool:
 
 def family_of(operation: object) -> str:
     """Return the name of an operation's class without its rank, such as "Conv" for `Conv1D`."""
-    name = type(operation).__name__
-    return name[:-2] if name.endswith(("1D", "2D", "3D")) else name
+    return re.sub("[123]D", "", type(operation).__name__)
 
 
 def axes_of(call: Call) -> list[int]:
@@ -93,9 +93,14 @@ def axes_of(call: Call) -> list[int]:
     return [axis % rank for axis in keras.tree.flatten(call.operation.axis)]
 
 
+def cropped_margins(call: Call) -> np.ndarray:
+    """Return how many time steps a `Cropping` layer takes off the start and off the end."""
+    return _time_margins(call.operation.cropping)
+
+
 def cropped_steps(call: Call) -> int:
     """Return how many time steps a `Cropping` layer takes off both ends together."""
-    return int(_time_margins(call.operation.cropping).sum())
+    return int(cropped_margins(call).sum())
 
 
 def padded_steps(call: Call) -> np.ndarray | None:

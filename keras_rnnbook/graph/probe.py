@@ -5,6 +5,7 @@ Then the whole model is probed.
 """
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -15,19 +16,22 @@ import tensorflow as tf
 from keras_rnnbook import _checks, _compat, verification
 from keras_rnnbook._types import Tensors
 from keras_rnnbook.engines import Context
+from keras_rnnbook.graph.batch import Batch
 from keras_rnnbook.graph.calls import Signals, substitute
 from keras_rnnbook.graph.layer_probe import Agreement, LayerProbe
 from keras_rnnbook.graph.operations import is_declared
 from keras_rnnbook.graph.overrides import graph_covers_call, models_overriding_call
 from keras_rnnbook.graph.rules import LayerRule, NoiseRule, NormalizationRule, StreamRule
-from keras_rnnbook.graph.step import Chunk, Input, NamedState, StepFunction, timing_of
+from keras_rnnbook.graph.rules.shifts import DelayRule
+from keras_rnnbook.graph.sequences import run_sequences
+from keras_rnnbook.graph.step import Chunk, Input, ModelStep, NamedState, StepFunction
 from keras_rnnbook.graph.timing import HopClock, Timing
 from keras_rnnbook.layers.recurrent import Recurrent
 from keras_rnnbook.layers.streamable import NotCausalError
 from keras_rnnbook.ops import accumulation_dtype
 
 if TYPE_CHECKING:
-    from keras_rnnbook.graph.causal import CausalModel
+    from keras_rnnbook.graph.causal import CausalModel, ChunkResult
 
 # The length of the inputs. Code that is not this library's may hide a fault behind a long lag.
 _HOPS_FOR_KNOWN_CODE = 6
@@ -48,14 +52,14 @@ def probe_call(rule: StreamRule, training: bool) -> bool:
         or not isinstance(layer, keras.Layer)
         or isinstance(rule, NormalizationRule)
     )
-    if isinstance(rule, NoiseRule) or (training and is_known_in_training):
+    if isinstance(rule, NoiseRule | DelayRule) or (training and is_known_in_training):
         return False
 
     step = _RuleStep(rule, rule.training(training))
     probe = LayerProbe(
         layer,
         step.call_whole,
-        step.signals,
+        [replace(signal, timing=Timing()) for signal in step.signals],
         rule.call.outputs,
         step.clock,
         keras_mask=_takes_keras_mask(rule),
@@ -87,17 +91,19 @@ def probe_model(causal: "CausalModel", model: keras.Model, training: bool) -> No
         mode = training if training or _compat.GRAPHS_KEEP_TRAINING_ARGUMENT else None
         return _compat.any_length_view(model)(nested, training=mode)
 
-    probe = LayerProbe(model, call_model, graph.inputs, graph.outputs, causal.clock, padded=True)
+    probe = LayerProbe(model, call_model, graph.inputs, graph.outputs, causal.clock)
+    probe.padded = not causal.input_masking.shifts_outputs
+    probe.remainder = int(np.argmax(causal.lengths.remainders))
     # The substitutes for stock layers may have weights of their own, which would not vary too.
     used = {id(w) for rule in causal.rules for w in getattr(rule.operation, "weights", [])}
     probe.vary_constant_weights = used <= set(map(id, model.weights))
     hops = _HOPS_FOR_OTHER_CODE if user_code else _HOPS_FOR_KNOWN_CODE
     if training or len(causal.phases) > 1:
         # Noise is sampled for whole sequences, and a decoder starts from where its encoder ends.
-        run_sequences = partial(causal.run_sequences, training=training)
-        agreement = probe.compare_function(run_sequences, hops, same_noise=training)
+        run = partial(run_sequences, causal, training=training)
+        agreement = probe.compare_function(run, hops, same_noise=training)
     else:
-        agreement = probe.compare_step(_RaggedModelStep(causal), hops)
+        agreement = probe.compare_step(_ProbedModelStep(causal), hops)
     if agreement is Agreement.DIFFERS:
         names = " and ".join(map(_checks.describe, user_code or [model]))
         mode = " in training" if training else ""
@@ -138,37 +144,27 @@ class _RuleStep(StepFunction):
         return dict(zip(self.state, next_state, strict=True)), keras.tree.flatten(outputs)
 
     def call_whole(self, inputs: Tensors) -> object:
-        """Make the call as the model does, and leave out any time steps that it pads in front."""
+        """Make the call as the model does, and keep those steps that a stream has given by then."""
         layer = self._call.operation
         tensors = dict(zip(self.signals, inputs, strict=True))
         args, kwargs = substitute((self._call.args, self._call.kwargs), tensors.get)
         if "training" in _call_parameters(layer):
             kwargs = kwargs | {"training": self.training}
         outputs = layer(*args, **kwargs)
-        return outputs[:, self._timing.padding :] if self._timing.padding else outputs
+        timing = self._timing
+        if not (timing.padding or timing.tail):
+            return outputs
+        return outputs[:, timing.padding : outputs.shape[1] - timing.tail]
 
 
-class _RaggedModelStep(StepFunction):
-    """A causal model as a step function that takes what the model's `call` takes.
-
-    Unlike `ModelStep`, it takes a last chunk that is not in whole hops, and leaves the Keras masks
-    on its outputs.
-    """
+class _ProbedModelStep(ModelStep):
+    """A causal model as a step function whose outputs keep their Keras masks."""
 
     def __init__(self, model: "CausalModel") -> None:
-        self._model = model
-        self.hop = model.clock.hop
-        self.latency = model.clock.latency
-        self.inputs = _describe_inputs(model.graph.inputs)
-        self.outputs = {f"output_{i}": timing_of(y) for i, y in enumerate(model.graph.outputs)}
-        self.state = model.state_specs
+        super().__init__(model, trims_warm_up=False, can_end=not model.at_input_rate)
 
-    def __call__(
-        self, weights: Sequence[tf.Tensor], state: NamedState, chunk: Chunk
-    ) -> tuple[NamedState, Tensors]:
-        batch = self._model.make_ragged_batch(chunk.inputs, chunk.mask)
-        result = self._model(batch, [*state.values()])
-        return dict(zip(self.state, result.state, strict=True)), result.outputs
+    def _outputs(self, computed: "ChunkResult", batch: Batch) -> Tensors:
+        return computed.outputs
 
 
 def _describe_inputs(signals: Signals) -> dict[str, Input]:

@@ -1,7 +1,8 @@
 """Checks and converts what users hand to a stream or a learner, once, before any state moves."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from dataclasses import replace
+from fractions import Fraction
 from functools import cache, partial
 from typing import Any
 
@@ -9,11 +10,12 @@ import numpy as np
 import tensorflow as tf
 
 from keras_rnnbook import _compat
-from keras_rnnbook._types import ArrayLike, Data, Mask, Shape, State
+from keras_rnnbook._types import Arrays, Data, Mask, Shape
 from keras_rnnbook.graph.batch import Batch
 from keras_rnnbook.graph.calls import Signal, vocabulary_size
 from keras_rnnbook.graph.causal import CausalModel
 from keras_rnnbook.graph.nonfinite import nonfinite_steps
+from keras_rnnbook.graph.step import Chunk
 from keras_rnnbook.graph.timing import Timing
 from keras_rnnbook.ops import accumulation_dtype
 
@@ -74,50 +76,83 @@ def read_batch(
     batch_size: int | None = None,
     float64_inputs: Collection[int] = (),
 ) -> Batch:
-    """Return a chunk of a model's inputs as a NumPy batch. Its values may still be NaN.
+    """Return a chunk in whole hops as a NumPy batch. It takes the arguments of `read_chunk`."""
+    return to_batch(model, read_chunk(model, x, mask, batch_size, float64_inputs))
+
+
+def read_finite_batch(
+    model: CausalModel, x: Data, mask: Data = None, batch_size: int | None = None
+) -> Batch:
+    """Return a chunk as `read_batch` does, provided that `check_values` passes it."""
+    batch = read_batch(model, x, mask, batch_size)
+    check_values(model, batch)
+    return batch
+
+
+def read_chunk(
+    model: CausalModel,
+    x: Data,
+    mask: Data = None,
+    batch_size: int | None = None,
+    float64_inputs: Collection[int] = (),
+) -> Chunk:
+    """Return a chunk of a model's inputs as arrays, with a mask. Its values may still be NaN.
 
     Args:
         model: The model that is to read the chunk.
         x: The inputs as the user gave them. Each sequence is `(batch, time, ...)`.
-        mask: `(batch, time)`, False at the time steps to skip.
+        mask: `(batch, time)` at the rate of the fastest input, False at the time steps to skip.
         batch_size: The batch size that the chunk must have, if that is fixed already.
         float64_inputs: The indices of the inputs that are read as float64, to keep all digits.
 
     Raises:
-        ValueError: For a wrong shape, an unknown id, or a length or a mask that splits a hop.
+        ValueError: For a wrong shape or an unknown id.
     """
     # The first input fixes the sizes that are still free, and the others must agree with it.
     size: Any = batch_size or "batch"
-    length: Any = "time"
+    steps_by_hop: dict[Fraction, Any] = {}
     inputs: list[np.ndarray] = []
     given = model.graph.flatten_inputs(x)
     for i, signal in enumerate(model.graph.inputs):
         if i in float64_inputs:
             signal = replace(signal, dtype="float64")
         if signal.is_sequence:
-            array = read_input(signal, given[i], (size, length))
-            length = array.shape[1]
+            hop = signal.timing.hop
+            array = read_input(signal, given[i], (size, steps_by_hop.get(hop, "time")))
+            steps_by_hop[hop] = array.shape[1]
         else:
             array = read_input(signal, given[i], (size,))
         size = len(array)
         inputs.append(array)
-    shape = (size, length)
+    shape = (size, steps_by_hop[Fraction(1)])
     if 0 in shape:
         raise ValueError(f"Expected at least one row and one step. Received {shape} of them.")
+    if len(steps_by_hop) > 1:
+        _check_rates(model, inputs, shape[1])
 
     valid = np.ones(shape, bool) if mask is None else read_array(mask, "`mask`", shape, "bool")
     for signal, array in zip(model.graph.inputs, inputs, strict=True):
         if vocabulary_size(signal):
-            check_ids(signal, array[valid] if signal.is_sequence else array)
+            is_read = signal.timing.at_own_rate(valid) if signal.is_sequence else ...
+            check_ids(signal, array[is_read])
     model.input_masking.check_computed_ids(inputs, valid)
+    return Chunk(inputs, valid)
 
+
+def to_batch(model: CausalModel, chunk: Chunk) -> Batch:
+    """Return a result of `read_chunk` as a batch.
+
+    Raises:
+        ValueError: For a length or a mask that splits a hop.
+    """
     hop = model.clock.hop
+    length = chunk.mask.shape[1]  # type: ignore[union-attr]
     if length % hop:
         raise ValueError(
             f"Expected a chunk whose length is a multiple of the model's hop, {hop}. Received "
             f"{length} steps. Keep the last {length % hop} for the next chunk."
         )
-    batch = model.make_batch(inputs, valid)
+    batch = model.make_batch(chunk.inputs, chunk.mask)
     if hop > 1 and (batch.step_mask != batch.mask[..., None]).any():
         raise ValueError(
             f"Expected `mask` to skip whole hops of {hop} steps. Received one that changes within "
@@ -126,19 +161,17 @@ def read_batch(
     return batch
 
 
-def read_finite_batch(
-    model: CausalModel, x: Data, mask: Data = None, batch_size: int | None = None
-) -> Batch:
-    """Return a chunk as `read_batch` does, provided that the model can read all its data.
+def check_values(model: CausalModel, batch: Batch, given: slice = slice(None)) -> None:
+    """Raise `ValueError` unless the model can read all of a NumPy batch.
 
-    Raises:
-        ValueError: Also for NaN or infinity at an unmasked step, and for padding within a hop.
+    It cannot read NaN or infinity at an unmasked step, padding within a hop, or an unknown id.
+    A message counts only the time steps that the user has just `given`.
     """
-    batch = read_batch(model, x, mask, batch_size)
     nonfinite = find_nonfinite_steps(model, batch)
     if nonfinite is not None:
+        flags = nonfinite[:, given] if nonfinite[:, given].any() else nonfinite
         raise ValueError(
-            f"Expected finite inputs. Received {describe_nonfinite(nonfinite)}. Mask those steps, "
+            f"Expected finite inputs. Received {describe_nonfinite(flags)}. Mask those steps, "
             "as `rb.layers.MaskNaN()` at the model's start does. Nothing has changed."
         )
     masking = model.input_masking
@@ -146,12 +179,22 @@ def read_finite_batch(
         dropped = _evaluate(model, _dropped_steps, batch)
         if dropped is not None and dropped.any():
             element, step = np.argwhere(dropped)[0]
+            step = max(step - (given.start or 0), 0)
+            advice = "Mask all of that hop, or fill its gap"
+            if masking.shifts_outputs:
+                advice = "Stream each sequence alone and `flush` it, or skip steps with `mask`"
             raise ValueError(
-                f"{masking.requirement} Received padding beside step {step} of row {element}. "
-                "Mask all of that hop, or fill its gap. Nothing has changed."
+                f"{masking.requirement} Received padding at or beside step {step} of row "
+                f"{element}. {advice}. Nothing has changed."
             )
     check_hidden_ids(model, batch)
-    return batch
+
+
+def find_valid_hops(model: CausalModel, batch: Batch) -> np.ndarray:
+    """Flag the hops of a NumPy batch that neither its mask nor the model skips."""
+    if not model.input_masking.masks_whole_hops:
+        return batch.mask
+    return _evaluate(model, _valid_hops, batch)  # type: ignore[return-value]
 
 
 def check_ids(signal: Signal, x: np.ndarray) -> None:
@@ -236,7 +279,9 @@ def read_target(
         return targets
 
     length = hops * model.clock.steps_per_hop(output.timing)
-    left_out = int(model.warm_up_steps(batch, output, hops_seen))
+    # A look-ahead makes an output late, but its targets still come with the inputs.
+    on_time = output.timing._replace(start=output.timing.start - output.timing.look_ahead)
+    left_out = int(model.warm_up_steps(batch, replace(output, timing=on_time), hops_seen))
     if left_out and (y is None or np.shape(y)[1:2] == (length,)):
         left_out = 0
     if left_out:
@@ -249,59 +294,16 @@ def read_target(
     return model.clock.fold(targets, output.timing)
 
 
-def read_state(model: CausalModel, state: Mapping[str, ArrayLike]) -> State:
-    """Return a named state as a list of tensors.
-
-    An empty mapping gives an empty list, which stands for zeros of any batch size.
-
-    Raises:
-        ValueError: If the names, the shapes or the values are not those of the model's state.
-    """
-    names = list(model.state_specs)
-    if not isinstance(state, Mapping) or (state and set(state) != set(names)):
-        given = list(state) if isinstance(state, Mapping) else type(state).__name__
-        raise ValueError(f"Expected a state with the names {names}. Received: {given}")
-    if not state:
-        return []
-    tensors: State = []
-    for name, spec in model.state_specs.items():
-        batch_size = len(tensors[0]) if tensors else "batch"
-        array = read_array(state[name], f"state '{name}'", (batch_size, spec.shape[1]), spec.dtype)
-        if not np.isfinite(array).all():
-            raise ValueError(f"Expected state '{name}' to be finite. Received NaN or infinity.")
-        # TensorFlow may share the memory of an array, which the user could then change.
-        tensors.append(tf.constant(array.copy()))
-    hops_seen = model.hops_seen(tensors)
-    if hops_seen is not None and np.any((hops_seen < 0) | (hops_seen % 1 != 0)):
-        raise ValueError(
-            f"Expected state '{names[-1]}' to count the hops that a row has read. "
-            f"Received {hops_seen.numpy().ravel()}."
-        )
-    return tensors
-
-
-def check_storable(state: State, owner: str) -> None:
-    """Raise `ValueError` for a state that `read_state` would refuse when it is loaded."""
-    if not all(np.isfinite(tensor).all() for tensor in state):
-        raise ValueError(
-            f"Expected the state of {owner} to be finite, so nothing was saved. It holds NaN or "
-            "infinity, as the model has overflowed. Call `reset` for those rows."
-        )
-
-
-def unselected_elements(rows: ArrayLike, batch_size: int) -> np.ndarray:
-    """Flag the batch elements that `rows` does not select, by their index or by one flag each."""
-    selected = np.asarray(rows)
-    unselected = np.ones(batch_size, bool)
-    try:
-        # An empty list becomes an array of floats, which is no index.
-        unselected[selected if selected.size else []] = False
-    except IndexError:
-        raise ValueError(
-            f"Expected `rows` to be row numbers below {batch_size}, or {batch_size} flags. "
-            f"Received: rows={rows!r}"
-        ) from None
-    return unselected
+def _check_rates(model: CausalModel, inputs: Arrays, length: int) -> None:
+    """Refuse sequences at different rates that do not span the same time."""
+    fastest = next(x for x in model.sequence_inputs if x.timing.hop == 1)
+    for signal, x in zip(model.graph.inputs, inputs, strict=True):
+        hop = signal.timing.hop
+        if signal.is_sequence and x.shape[1] * hop != length:
+            raise ValueError(
+                f"Expected {hop} steps of input '{fastest.name}' for each step of '{signal.name}'. "
+                f"Received {length} and {x.shape[1]}. Cut both at the same time."
+            )
 
 
 def _has_shape(actual: Shape, expected: Sizes) -> bool:
@@ -361,13 +363,20 @@ def _look_up_hidden_ids(model: CausalModel, batch: Batch) -> tf.Tensor:
     """Run each valid time step as a sequence of its own, so that an unknown id raises."""
     positions = tf.where(model.clock.unfold(batch.step_mask, Timing()))
     signals = model.graph.inputs
-    inputs = [
-        tf.gather_nd(x, positions)[:, None] if signal.is_sequence else tf.gather(x, positions[:, 0])
-        for signal, x in zip(signals, batch.unfolded_inputs(signals, model.clock), strict=True)
-    ]
+    inputs = []
+    for signal, x in zip(signals, batch.unfolded_inputs(signals, model.clock), strict=True):
+        if signal.is_sequence:
+            own_positions = [positions[:, 0], signal.timing.chunk_steps(positions[:, 1])]
+            inputs.append(tf.gather_nd(x, tf.stack(own_positions, axis=1))[:, None])
+        else:
+            inputs.append(tf.gather(x, positions[:, 0]))
     outputs = model.input_masking.run_lookups(inputs, model.per_step_lookups)
     # TensorFlow would leave out a lookup on which no result depends.
     return tf.stack([tf.reduce_any(tf.cast(y, tf.bool)) for y in outputs])
+
+
+def _valid_hops(model: CausalModel, batch: Batch) -> tf.Tensor:
+    return model.input_masking.add_model_masks(batch).mask
 
 
 def _dropped_steps(model: CausalModel, batch: Batch) -> Mask:

@@ -161,11 +161,13 @@ def _check_language_model(model: CausalModel, prompt: np.ndarray) -> None:
 
 
 def _is_language_model(model: CausalModel, prompt: np.ndarray) -> bool:
-    """Return whether the model reads tokens, and scores only tokens that it can read."""
-    if len(model.graph.inputs) != 1 or len(model.graph.outputs) != 1 or model.clock.hop != 1:
+    """Return whether the model scores tokens that it can read, once at each and none too late."""
+    if len(model.graph.inputs) != 1 or len(model.graph.outputs) != 1:
         return False
     (tokens,) = model.graph.inputs
     (scores,) = model.graph.outputs
+    if model.clock.hop != 1 or model.clock.tail or scores.timing.hop != 1:
+        return False
     rank_of_scores = 3 if scores.is_sequence else 2
     if len(scores.shape) != rank_of_scores:
         return False

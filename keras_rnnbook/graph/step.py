@@ -13,6 +13,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from keras_rnnbook import _compat
@@ -23,9 +24,13 @@ from keras_rnnbook.graph.calls import Signal
 from keras_rnnbook.graph.timing import Timing
 
 if TYPE_CHECKING:  # A causal model is itself verified as a step function when it is made.
-    from keras_rnnbook.graph.causal import CausalModel
+    from keras_rnnbook.graph.causal import CausalModel, ChunkResult
 
 NamedState: TypeAlias = dict[str, tf.Tensor]
+
+# The state tensors by which a step function is told that its stream ends. See `end_state`.
+ENDING = "ending"
+STEPS_LEFT = "steps_left"
 
 
 class Chunk(NamedTuple):
@@ -34,7 +39,8 @@ class Chunk(NamedTuple):
     Attributes:
         inputs: One tensor for each input of the step function, in their order. A sequence is
             `(batch, time, ...)`, and an input without a time axis is `(batch, ...)`.
-        mask: `(batch, time)`, False at the time steps to skip. None skips nothing.
+        mask: `(batch, time)` at the rate of the fastest input, False at the time steps to skip.
+            None skips nothing.
     """
 
     inputs: Sequence[tf.Tensor]
@@ -65,8 +71,10 @@ class StepFunction(ABC):
         variables: The variables whose values the argument `weights` stands for.
         hop: The number of input time steps of which a chunk's length is a multiple.
         latency: The number of input time steps that come before the first output.
-        trims_warm_up: Whether the outputs leave out the time steps of warm-up. Otherwise
-            they hold zeros there, so that the length of a chunk fixes theirs.
+        tail: The number of input time steps for which it must run on past the end of a stream. It
+            is None if the step function cannot be told of an end. See `end_state`.
+        trims_warm_up: Whether the outputs leave out the time steps of warm-up, and any past the
+            end. Otherwise they hold zeros there, so that the length of a chunk fixes theirs.
         summarizes_each_chunk: Whether an output without a time axis is that of its chunk alone, as
             a learner's is. Otherwise it is the value for the whole stream so far.
         propagates_nan: Whether an unmasked NaN in the inputs must reach the outputs, also in an
@@ -81,6 +89,7 @@ class StepFunction(ABC):
     variables: Sequence[keras.Variable] = ()
     hop: int = 1
     latency: int = 0
+    tail: int | None = None
     trims_warm_up: bool = False
     summarizes_each_chunk: bool = False
     propagates_nan: bool = True
@@ -124,6 +133,7 @@ class StepWrapper(StepFunction):
         self.variables = wrapped.variables
         self.hop = wrapped.hop
         self.latency = wrapped.latency
+        self.tail = wrapped.tail
         self.trims_warm_up = wrapped.trims_warm_up
         self.summarizes_each_chunk = wrapped.summarizes_each_chunk
         self.propagates_nan = wrapped.propagates_nan
@@ -138,6 +148,7 @@ class ModelStep(StepFunction):
         batch_size: The fixed batch size, or None to leave it free.
         length: The fixed length of a chunk in input time steps, or None to leave it free.
         trims_warm_up: See `StepFunction`.
+        can_end: Whether it can be told of a stream's end. By default it can if the model needs it.
     """
 
     def __init__(
@@ -146,6 +157,7 @@ class ModelStep(StepFunction):
         batch_size: int | None = None,
         length: int | None = None,
         trims_warm_up: bool = True,
+        can_end: bool | None = None,
     ) -> None:
         self.model = model.require_one_phase()
         graph = model.graph
@@ -158,6 +170,9 @@ class ModelStep(StepFunction):
             name: tf.TensorSpec((batch_size, spec.shape[1]), spec.dtype)
             for name, spec in model.state_specs.items()
         }
+        if model.needs_end if can_end is None else can_end:
+            self.tail = model.clock.tail
+            self.state |= dict.fromkeys([ENDING, STEPS_LEFT], tf.TensorSpec((batch_size, 1)))
         self.variables = _weights_of(model)
         self.hop = model.clock.hop
         self.latency = model.latency
@@ -170,15 +185,33 @@ class ModelStep(StepFunction):
     def __call__(
         self, weights: Sequence[tf.Tensor], state: NamedState, chunk: Chunk
     ) -> tuple[NamedState, Tensors]:
-        batch = self.model.make_batch(chunk.inputs, chunk.mask)
+        batch, next_end = self.read_chunk(state, chunk)
         # A masked time step may hold NaN, which must not reach the layers.
         inputs = batch if chunk.mask is None else batch.zero_masked_inputs()
+        names = self.model.state_specs
         with self.reading(weights):
-            computed = self.model(inputs, [state[name] for name in self.state])
-            outputs = self.model.hide_warm_up(
-                computed.outputs, batch, computed.hops_seen, self.trims_warm_up
-            )
-        return dict(zip(self.state, computed.state, strict=True)), outputs
+            computed = self.model(inputs, [state[name] for name in names])
+            outputs = self._outputs(computed, batch)
+        return dict(zip(names, computed.state, strict=True)) | next_end, outputs
+
+    def read_chunk(self, state: NamedState, chunk: Chunk) -> tuple[Batch, NamedState]:
+        """Return the chunk as a batch, and what the state says of the stream's end after it."""
+        batch = self.model.make_batch(chunk.inputs, chunk.mask)
+        if self.tail is None:
+            return batch, {}
+        is_read = self.model.all_hops(batch) if chunk.mask is None else batch.mask
+        hop_steps = tf.cast(is_read, tf.float32) * self.hop
+        steps_through = tf.cumsum(hop_steps, axis=1)
+        is_ending = state[ENDING] > 0
+        steps_left = state[STEPS_LEFT] - (steps_through - hop_steps)
+        batch = batch._replace(steps_left=[tf.where(is_ending, steps_left, float(self.hop))])
+        steps_read = tf.where(is_ending, tf.reduce_sum(hop_steps, axis=1, keepdims=True), 0.0)
+        return batch, {ENDING: state[ENDING], STEPS_LEFT: state[STEPS_LEFT] - steps_read}
+
+    def _outputs(self, computed: "ChunkResult", batch: Batch) -> Tensors:
+        return self.model.hide_outside(
+            computed.outputs, batch, computed.hops_seen, self.trims_warm_up
+        )
 
     def to_chunk(self, batch: Batch) -> Chunk:
         """Return the chunk that a batch holds, which undoes `CausalModel.batch`."""
@@ -195,13 +228,13 @@ class StepRunner:
     """
 
     def __init__(self, step: StepFunction, unroll_policy: UnrollPolicy) -> None:
-        self._step = step
+        self.step = step
         self._unroll_policy = unroll_policy
         self._traces = _compat.Cache()
 
     def __call__(self, state: Mapping[str, tf.Tensor], chunk: Chunk) -> tuple[NamedState, Arrays]:
         """Return the next state and the outputs. An empty state stands for the initial one."""
-        step = self._step
+        step = self.step
         batch_size, length = chunk.mask.shape  # type: ignore[union-attr]
         state = state or step.initial_state(batch_size)
         # A single hop needs no loop, so it has a faster trace of its own.
@@ -212,7 +245,7 @@ class StepRunner:
         return next_state, [y.numpy() for y in results[len(step.state) :]]
 
     def _trace(self, length: int | None) -> _compat.FlatFunction:
-        step = self._step
+        step = self.step
 
         def body(tensors: Tensors, chunk: Chunk) -> tuple[Tensors, Tensors]:
             state = dict(zip(step.state, tensors, strict=True))
@@ -225,6 +258,15 @@ class StepRunner:
             return _compat.trace_flat(body, specs, serial=length is not None)
 
 
+def end_state(steps_left: np.ndarray) -> dict[str, np.ndarray]:
+    """Return the state tensors that end a stream after so many more input steps, `(batch,)`.
+
+    The chunks must then go on for `tail` steps past that end, with any finite inputs.
+    """
+    steps_left = np.asarray(steps_left, "float32")[:, None]
+    return {ENDING: np.ones_like(steps_left), STEPS_LEFT: steps_left}
+
+
 def timing_of(signal: Signal) -> Timing | None:
     """Return a signal's timing, or None if it has no time axis."""
     return signal.timing if signal.is_sequence else None
@@ -234,7 +276,7 @@ def _with_length(step_input: Input, length: int | None) -> tf.TensorSpec:
     spec, timing = step_input
     if timing is None or length is None:
         return spec
-    return tf.TensorSpec((spec.shape[0], length // timing.hop, *spec.shape[2:]), spec.dtype)
+    return tf.TensorSpec((spec.shape[0], timing.chunk_steps(length), *spec.shape[2:]), spec.dtype)
 
 
 def _weights_of(model: "CausalModel") -> list[keras.Variable]:

@@ -11,10 +11,10 @@ import tensorflow as tf
 
 from keras_rnnbook import _checks, _compat, _files
 from keras_rnnbook._types import ArrayLike, Arrays, Data, Nested
-from keras_rnnbook.graph import reading
+from keras_rnnbook.graph import pending, reading, states
 from keras_rnnbook.graph.causal import CausalModel
 from keras_rnnbook.graph.sampling import Sampler
-from keras_rnnbook.graph.step import ModelStep, StepRunner
+from keras_rnnbook.graph.step import ENDING, STEPS_LEFT, Chunk, ModelStep, StepRunner, end_state
 from keras_rnnbook.ops import masks
 
 
@@ -23,6 +23,7 @@ class _Position(NamedTuple):
 
     state: Mapping[str, tf.Tensor]  # empty before the first chunk
     batch_size: int | None
+    pending: Chunk | None = None
 
 
 class Stream:
@@ -30,7 +31,7 @@ class Stream:
 
     Each batch element is a stream of its own. The first chunk fixes their number, until a full
     `reset`. Unless the stream is native, the model is used as it is at each call. The model itself
-    holds no state.
+    holds no state. A model that looks ahead gives its outputs late, and `flush` gives the rest.
 
     Args:
         model: A built causal model.
@@ -75,30 +76,69 @@ class Stream:
         """Advance over a chunk, and return its outputs.
 
         Args:
-            chunk: The model's inputs, `(batch, time, ...)`. The length is a multiple of `hop`.
-            mask: `(batch, time)`, False at the time steps to skip.
+            chunk: The model's inputs, `(batch, time, ...)`, of any length. The time steps that do
+                not fill a `hop` wait for the next chunk.
+            mask: `(batch, time)` at the rate of the fastest input, False at the steps to skip.
 
         Returns:
-            NumPy arrays in the structure of the model's outputs. A sequence is
-            `(batch, time / hop, ...)`, less what falls within a stream's first `latency` time
-            steps. An output without a time axis is its value so far.
+            NumPy arrays in the structure of the model's outputs. A sequence has the steps of the
+            hops that are now whole, less what falls within a stream's first `latency` time steps.
+            An output without a time axis is its value so far.
 
         Raises:
             ValueError: On a wrong shape, an id out of range, or an unmasked NaN or infinity. The
                 state stays as it was.
         """
-        state, batch_size = self._position
+        state, batch_size, waiting = self._position
         native = self._native_runner
-        result: tuple[Mapping[str, tf.Tensor], Arrays] | None
-        result = native.run_plain(state, batch_size, chunk) if native and mask is None else None
+        result: tuple[Mapping[str, tf.Tensor], Arrays] | None = None
+        if native and mask is None and waiting is None:
+            result = native.run_plain(state, batch_size, chunk)
         if result is None:
             with self._following_model():
-                batch = reading.read_finite_batch(self._step.model, chunk, mask, batch_size)
-                result = (native or self._run)(state, self._step.to_chunk(batch))
+                model = self._step.model
+                given = reading.read_chunk(model, chunk, mask, batch_size)
+                joined = pending.join(model, waiting, given)
+                batch = reading.to_batch(model, pending.fill_last_hop(model, joined))
+                new_steps = slice(pending.length_of(waiting), pending.length_of(joined))
+                reading.check_values(model, batch, new_steps)
+                whole_hops, waiting = pending.split(model, joined)
+                result = self._advance(state, whole_hops)
             batch_size = len(batch.mask)
         state, outputs = result
-        self._position = _Position(state, batch_size)
+        self._position = _Position(state, batch_size, waiting)
         return self._step.model.graph.pack_outputs(outputs)
+
+    def flush(self) -> Nested[np.ndarray]:
+        """End the sequences, and return the outputs that were waiting for more input.
+
+        Those are the outputs of a look-ahead, and of the time steps that do not fill a hop. The
+        chunks' outputs and these together are what the model gives on the whole sequences. The
+        stream then starts afresh, as after `reset()`.
+
+        Returns:
+            NumPy arrays in the structure of the model's outputs. A sequence may have no steps. An
+            output without a time axis is its value for the whole sequence.
+
+        Raises:
+            ValueError: If the model does not take sequences of this length, as when two branches
+                would differ in theirs. The message says what to do. The state stays as it was.
+
+        >>> model = rb.Sequential([keras.Input((None, 1)), keras.layers.Conv1D(2, 5, padding="same")])
+        >>> stream = rb.Stream(model)
+        >>> stream(np.ones((1, 6, 1))).shape, stream.flush().shape
+        ((1, 4, 2), (1, 2, 2))
+        """
+        state, batch_size, waiting = self._position
+        with self._following_model():
+            model = self._step.model
+            if batch_size is None:
+                _, outputs = self._advance({}, pending.empty(model, 1))
+                outputs = [y[:0] for y in outputs]
+            else:
+                outputs = self._finish(state, waiting or pending.empty(model, batch_size))
+        self._position = _Position({}, None)
+        return model.graph.pack_outputs(outputs)
 
     @property
     def model(self) -> keras.Model:
@@ -112,12 +152,12 @@ class Stream:
 
     @property
     def hop(self) -> int:
-        """The number of input time steps for each output time step."""
+        """The fewest input time steps that move every layer on by whole steps."""
         return self._step.hop
 
     @property
     def latency(self) -> int:
-        """The input time steps that unpadded windows read before their first output."""
+        """The input time steps that unpadded windows and a look-ahead read before any output."""
         return self._step.latency
 
     def generate(
@@ -149,7 +189,7 @@ class Stream:
         length = _checks.integer("length", length)
         with self._following_model():
             model = self._step.model
-            state, batch_size = self._position
+            state, batch_size, _ = self._position
             prompt = self._sampler.encode_prompt(prompt)
             batch = reading.read_finite_batch(model, prompt, None, batch_size)
             state, tokens = self._sampler.generate(batch, dict(state), length, temperature, seed)
@@ -160,15 +200,33 @@ class Stream:
     def state(self) -> dict[str, np.ndarray]:
         """A copy of the state, `{name: (batch, size)}`, which is empty before the first chunk.
 
-        Assign such a mapping to continue from it.
+        Inputs that wait for their hop to fill are in it too, under names that start with
+        "pending_". Assign such a mapping to continue from it.
         """
-        return {name: np.array(x) for name, x in self._position.state.items()}
+        state, _, waiting = self._position
+        arrays = {name: np.array(x) for name, x in state.items()}
+        return arrays | pending.to_state(self._step.model, waiting)
 
     @state.setter
     def state(self, state: Mapping[str, ArrayLike]) -> None:
-        tensors = reading.read_state(self._step.model, state)
-        batch_size = len(tensors[0]) if tensors else None
-        self._position = _Position(dict(zip(self._step.state, tensors, strict=False)), batch_size)
+        model = self._step.model
+        waiting = None
+        if isinstance(state, Mapping):
+            own = {name: x for name, x in state.items() if name not in model.state_specs}
+            waiting_names = {name for name in own if str(name).startswith(pending.PREFIX)}
+            waiting = pending.from_state(model, {name: own[name] for name in waiting_names})
+            # A stream is ended by `flush`, so these tensors of a file are zero until then.
+            unused = {name for name in (ENDING, STEPS_LEFT) if not np.any(own.get(name, 1))}
+            state = {name: x for name, x in state.items() if name not in waiting_names | unused}
+        tensors = states.read_state(model, state)
+        batch_sizes = {len(x) for x in (*tensors, *(waiting.inputs if waiting else ()))}
+        if len(batch_sizes) > 1:
+            raise ValueError(f"Expected a state with one batch size. Received: {batch_sizes}")
+        batch_size = min(batch_sizes, default=None)
+        named = dict(zip(model.state_specs, tensors, strict=False))
+        if batch_size is not None:
+            named = self._step.initial_state(batch_size) | named
+        self._position = _Position(named, batch_size, waiting)
 
     def reset(self, rows: ArrayLike | None = None) -> None:
         """Start streams afresh.
@@ -178,15 +236,25 @@ class Stream:
                 reset, and the next chunk may have another batch size.
 
         Raises:
-            ValueError: If `rows` names a batch element that the stream does not have.
+            ValueError: If `rows` names a batch element that the stream does not have, or if only
+                some are to start afresh within a hop.
         """
-        state, batch_size = self._position
+        state, batch_size, waiting = self._position
         if rows is None:
             self._position = _Position({}, None)
         elif batch_size is not None:
-            keep = tf.constant(reading.unselected_elements(rows, batch_size))
+            keep = states.unselected_elements(rows, batch_size)
+            if not keep.any():
+                waiting = None if pending.length_of(waiting) else waiting
+            elif pending.length_of(waiting) and not keep.all():
+                raise ValueError(
+                    f"Expected to reset some rows between two hops of {self.hop} steps, which all "
+                    f"rows share. Received the call {pending.length_of(waiting)} steps into a hop. "
+                    "Fill that hop first, or give each sequence a stream of its own."
+                )
+            keep = tf.constant(keep)
             state = {name: masks.select(keep, tf.constant(x)) for name, x in state.items()}
-            self._position = _Position(state, batch_size)
+            self._position = _Position(state, batch_size, waiting)
 
     def save(self, path: _files.PathLike) -> None:
         """Write the state to a file, which is replaced atomically. The model is not saved.
@@ -228,9 +296,41 @@ class Stream:
         self.state = stored["state"]
 
     def _finite_state(self) -> dict[str, np.ndarray]:
-        state = self.state
-        reading.check_storable(list(state.values()), "the stream")
-        return state
+        states.check_storable(list(self._position.state.values()), "the stream")
+        return self.state
+
+    def _advance(
+        self, state: Mapping[str, tf.Tensor], chunk: Chunk
+    ) -> tuple[Mapping[str, tf.Tensor], Arrays]:
+        """Run a chunk of whole hops, of which there may be none."""
+        run = self._native_runner or self._run
+        if pending.length_of(chunk):
+            return run(state, chunk)
+        # A masked hop changes no state, and gives each output without a time axis its value so far.
+        model = self._step.model
+        state, outputs = run(state, pending.with_zeros(model, chunk, self.hop, is_valid=False))
+        pairs = zip(model.graph.outputs, outputs, strict=True)
+        return state, [y[:, :0] if signal.is_sequence else y for signal, y in pairs]
+
+    def _finish(self, state: Mapping[str, tf.Tensor], waiting: Chunk) -> Arrays:
+        """Return the outputs of the pending steps, and of running on past their end."""
+        model = self._step.model
+        remainder = pending.length_of(waiting)
+        steps_left = np.zeros(len(waiting.inputs[0]), int)
+        if remainder:
+            batch = reading.to_batch(model, pending.fill_last_hop(model, waiting))
+            is_valid = reading.find_valid_hops(model, batch)
+            steps_left = remainder * is_valid[:, 0]
+            waiting = waiting._replace(mask=is_valid.repeat(remainder, axis=1))
+        for steps in set(steps_left):
+            model.lengths.check_end(steps)
+        length = model.clock.hops_to_finish(remainder) * self.hop
+        if not length:
+            return self._advance(state, waiting)[1]
+        # This happens once in a sequence, so a native stream leaves it to TensorFlow too.
+        step = self._finishing_run.step
+        state = {**step.initial_state(len(steps_left)), **state, **end_state(steps_left)}
+        return self._finishing_run(state, pending.with_zeros(model, waiting, length, True))[1]
 
     @contextmanager
     def _following_model(self) -> Iterator[None]:
@@ -242,6 +342,11 @@ class Stream:
 
     def _read_model(self) -> None:
         step = ModelStep(CausalModel(self._source, "Streaming"))
+        if self._position.pending and step.hop != self.hop:
+            raise ValueError(
+                f"Expected the model to keep its hop of {self.hop}. It has changed to {step.hop}. "
+                "Call `reset()` to start afresh."
+            )
         if self._position.state and step.state != self._step.state:
             raise ValueError(
                 f"Expected the model to keep the state {list(self._step.state)}. It has changed "
@@ -249,4 +354,8 @@ class Stream:
             )
         self._step = step
         self._run = StepRunner(step, step.model.unroll_policy)
+        self._finishing_run = self._run
+        if step.tail is None:
+            ending_step = ModelStep(step.model, can_end=True)
+            self._finishing_run = StepRunner(ending_step, step.model.unroll_policy)
         self._sampler = Sampler(step.model)

@@ -72,7 +72,7 @@ class _MaskedStep(StepWrapper):
         # A mask covers whole hops. With a constant one, each branch does only what it must.
         next_state, outputs = tf.cond(mask[0, 0], advance, skip)
         batch = self._model.make_batch(inputs, mask)
-        hops_seen = self._model.hops_seen(list(state.values()))
+        hops_seen = self._model.hops_seen([state[name] for name in self._model.state_specs])
         with self.wrapped.reading(weights):
             flags = [self._model.past_warm_up(batch, y, hops_seen) for y in self.delayed]
         return next_state, [*outputs, *flags]

@@ -10,7 +10,7 @@ import numpy as np
 from keras_rnnbook import _checks, _files
 from keras_rnnbook._types import ArrayLike, Config, Data, T
 from keras_rnnbook.data.outliers import ErrorCodes
-from keras_rnnbook.graph import reading
+from keras_rnnbook.graph import states
 from keras_rnnbook.online.atomic import Atomic, model_lock
 from keras_rnnbook.online.component import NEW
 from keras_rnnbook.online.learning import storage
@@ -187,7 +187,7 @@ class OnlineLearner:
             if rows is None or not batch_size:
                 session.restart({})
             else:
-                is_kept = reading.unselected_elements(rows, batch_size)
+                is_kept = states.unselected_elements(rows, batch_size)
                 session.select(np.where(is_kept, np.arange(batch_size), NEW))
 
         self._change(reset)
@@ -221,7 +221,7 @@ class OnlineLearner:
         """
 
         def remove(session: Session) -> None:
-            kept = np.flatnonzero(reading.unselected_elements(rows, session.stream.batch_size))
+            kept = np.flatnonzero(states.unselected_elements(rows, session.stream.batch_size))
             if len(kept):
                 session.select(kept)
             else:

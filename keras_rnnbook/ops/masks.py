@@ -4,6 +4,7 @@ Sequences are `(batch, time, ...)`. A mask is boolean `(batch, time)`, and is Tr
 time steps. A mask of None means that all of them are valid.
 """
 
+import keras
 import tensorflow as tf
 
 from keras_rnnbook._types import Mask, State
@@ -97,6 +98,14 @@ def last_step_mask(mask: tf.Tensor) -> tf.Tensor:
 def reverse(x: tf.Tensor | None) -> tf.Tensor | None:
     """Reverse the time axis of sequences or of a mask. None stays None."""
     return None if x is None else tf.reverse(x, [1])
+
+
+def repeat_steps(mask: tf.Tensor, count: int) -> tf.Tensor:
+    """Repeat each time step of a mask `count` times."""
+    if count == 1:
+        return mask
+    batch_size, steps = keras.ops.shape(mask)
+    return tf.reshape(tf.tile(mask[:, :, None], [1, 1, count]), [batch_size, steps * count])
 
 
 def gather_steps(x: tf.Tensor, positions: tf.Tensor) -> tf.Tensor:

@@ -85,6 +85,11 @@ def gradient_flow(model: keras.Model, x: Data, y: Data, max_lag: int | None = No
     (19,)
     """
     pure = PureModel(model, "`gradient_flow`", training=False).require_one_phase()
+    if pure.needs_end:
+        raise ValueError(
+            "Expected a model without a look-ahead, as lags count back from a sequence's last "
+            "time step. Measure the part of the model that comes after the look-ahead."
+        )
     max_lag = _checks.optional_integer("max_lag", max_lag)
     batch = reading.read_finite_batch(pure, x)
     objective = build_objective(model, pure)

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from keras_rnnbook._types import Data, Mask
 from keras_rnnbook.gradients import PureModel
-from keras_rnnbook.graph import Batch, Signal, StreamRule, reading
+from keras_rnnbook.graph import Batch, Signal, StreamRule, reading, sequences
 from keras_rnnbook.ops import NoiseSource, map_tensors, pad_to
 from keras_rnnbook.training.pairing import Pairing
 
@@ -42,7 +42,7 @@ class WindowSlicer:
         masking = model.input_masking
         lookups = masking.run_lookups(list(map(tf.identity, inputs)), masking.find_hidden_lookups())
         with tf.control_dependencies(self._assert_lengths() + lookups):
-            batch = model.make_ragged_batch([tf.identity(x) for x in inputs])
+            batch = sequences.make_whole_batch(model, [tf.identity(x) for x in inputs])
 
         # Noise that holds for a whole sequence is sampled here, and all the rest in `window`.
         noise = [None] * len(model.noises)
@@ -60,13 +60,15 @@ class WindowSlicer:
         )
 
     def count_steps(self, inputs: Collection[Signal]) -> tf.Tensor:
-        """Return the number of time steps in the longest of these inputs."""
-        lengths = [tf.shape(x)[1] for signal, x in self._inputs.items() if signal in inputs]
-        return reduce(tf.maximum, lengths)
+        """Return the length of the longest of these inputs, in steps of the model's fastest."""
+        pairs = [(signal, x) for signal, x in self._inputs.items() if signal in inputs]
+        return reduce(
+            tf.maximum, [signal.timing.input_steps(tf.shape(x)[1]) for signal, x in pairs]
+        )
 
     def count_hops(self, inputs: Collection[Signal]) -> tf.Tensor:
-        """Return the number of hops in the longest of these inputs."""
-        return self._model.clock.hops(self.count_steps(inputs))
+        """Return the number of hops that it takes to finish the longest of these inputs."""
+        return self._model.clock.hops_to_finish(self.count_steps(inputs))
 
     def window(self, phase: int, start: tf.Tensor, size: int) -> Batch:
         """Return `size` hops from `start` on, as tensors `(padded_batch_size, size, ...)`.
@@ -131,19 +133,27 @@ class WindowSlicer:
     def _assert_lengths(self) -> list[tf.Operation]:
         """Return assertions against lengths on which windows would differ from the model's `call`.
 
-        That would fail on too few time steps, and some layers would go on with a part of a hop.
+        That would fail on too few time steps, and on some lengths that end within a hop.
         """
         model = self._model
         if model.at_input_rate:
             return []
         steps = self.count_steps(model.sequence_inputs)
-        min_steps = 1 + max(y.timing.delay for rule in model.rules for y in rule.call.outputs)
-        message = f"Expected at least {min_steps} steps, which the model's windows span. Received:"
-        assertions = [tf.debugging.Assert(steps >= min_steps, [message, steps])]
-
-        call = next((rule.call for rule in model.rules if rule.needs_whole_hops), None)
-        if call is not None:
-            hop = model.clock.hop
-            message = f"Expected a multiple of {hop} steps for {call}. Crop them. Received:"
-            assertions.append(tf.debugging.Assert(steps % hop == 0, [message, steps]))
+        shortest = model.lengths.shortest
+        message = f"Expected at least {shortest} steps, which the model's windows span. Received:"
+        assertions = [tf.debugging.Assert(steps >= shortest, [message, steps])]
+        for signal in model.sequence_inputs:
+            given = tf.shape(self._inputs[signal])[1]
+            message = f"Expected input '{signal.name}' to span the time of the others. Its steps:"
+            is_as_long = (
+                given * signal.timing.hop.numerator == steps * signal.timing.hop.denominator
+            )
+            assertions.append(tf.debugging.Assert(is_as_long, [message, given]))
+        if not model.lengths.remainders.all():
+            lengths = sequences.sequence_lengths(
+                model, list(map(tf.identity, self._inputs.values()))
+            )
+            holds = tf.reduce_all(model.lengths.takes_each(lengths) | (lengths == 0))
+            message = f"Expected {model.lengths.expected}. Crop the sequences. Received:"
+            assertions.append(tf.debugging.Assert(holds, [message, lengths]))
         return assertions

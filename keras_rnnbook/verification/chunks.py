@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_rnnbook._types import Arrays
-from keras_rnnbook.graph.step import Chunk, StepFunction
+from keras_rnnbook.graph.step import Chunk, StepFunction, end_state
 from keras_rnnbook.graph.timing import Timing
 from keras_rnnbook.verification.inputs import Case
 
@@ -34,7 +34,8 @@ def run_in_chunks(
 ) -> RunResult:
     """Feed the sequences of a case to a step function chunk by chunk, and join the outputs.
 
-    A stream whose batch size is fixed to one takes the batch elements one after the other.
+    A stream whose batch size is fixed to one takes the batch elements one after the other. A step
+    function that can be told of a stream's end is told, and is run on until its tail has come out.
 
     Args:
         step: Describes the inputs, the outputs and the state.
@@ -56,7 +57,7 @@ def run_in_chunks(
     ]
     batch_size = next((len(x) for x in inputs if x.ndim), 1)
     length = sequence_length(step, inputs)
-    if length is not None and batch_size > 1 and _fixed_size(step, axis=0) == 1:
+    if length is not None and batch_size > 1 and fixed_size(step, axis=0) == 1:
         return _run_each_batch_element(step, case, run, edges)
 
     state = case.state
@@ -66,8 +67,12 @@ def run_in_chunks(
         state, outputs = run(state, Chunk(inputs))
         return RunResult(outputs, state)
 
+    total = _length_to_finish(step, length)
+    inputs = _with_trailing_zeros(step, inputs, total - length)
     outputs_by_chunk = []
-    for start, stop in pairwise(edges or chunk_edges(step, length)):
+    for start, stop in pairwise(edges or chunk_edges(step, total)):
+        if step.tail is not None and start <= length < stop:
+            state = {**state, **end_state(np.full(batch_size, length - start))}
         state, outputs = run(state, Chunk(slice_time(step, inputs, start, stop)))
         outputs_by_chunk.append(outputs)
 
@@ -102,7 +107,7 @@ def chunk_edges(step: StepFunction, length: int) -> list[int]:
     Unless the step function fixes their length, the chunks are uneven: a single hop, a chunk that
     passes the end of the warm-up, and the rest.
     """
-    fixed_length = _fixed_size(step, axis=1)
+    fixed_length = fixed_size(step, axis=1)
     if fixed_length:
         return list(range(0, length + 1, fixed_length))
     if step.summarizes_each_chunk and None in step.outputs.values():
@@ -117,7 +122,7 @@ def sequence_length(step: StepFunction, inputs: Sequence[np.ndarray]) -> int | N
     """Return the number of input time steps in `inputs`, or None if none has a time axis."""
     for x, step_input in zip(inputs, step.inputs.values(), strict=True):
         if step_input.timing is not None:
-            return x.shape[1] * step_input.timing.hop
+            return step_input.timing.input_steps(x.shape[1])
     return None
 
 
@@ -125,7 +130,7 @@ def slice_time(step: StepFunction, inputs: Sequence[np.ndarray], start: int, sto
     """Return each sequence between two input time steps, and the other inputs as they are."""
     sliced = []
     for x, (_, timing) in zip(inputs, step.inputs.values(), strict=True):
-        sliced.append(x if timing is None else x[:, start // timing.hop : stop // timing.hop])
+        sliced.append(x[:, timing.chunk_steps(start) : timing.chunk_steps(stop)] if timing else x)
     return sliced
 
 
@@ -138,9 +143,29 @@ def with_leading_zeros(sequence: np.ndarray, steps: int) -> np.ndarray:
     return np.pad(sequence, margins)
 
 
-def _fixed_size(step: StepFunction, axis: int) -> int | None:
-    """Return the size that the first sequence has along an axis, or None if it is free."""
-    return next(x.spec.shape[axis] for x in step.inputs.values() if x.timing is not None)
+def _length_to_finish(step: StepFunction, length: int) -> int:
+    """Return the input time steps, in whole chunks, that it takes to give all of a sequence."""
+    if step.tail is None:
+        return length
+    total = length + step.tail
+    return total + -total % (fixed_size(step, axis=1) or step.hop)
+
+
+def _with_trailing_zeros(step: StepFunction, inputs: Arrays, steps: int) -> Arrays:
+    """Return the inputs with zeros after each sequence, for so many input time steps."""
+    extended = []
+    for x, (_, timing) in zip(inputs, step.inputs.values(), strict=True):
+        if timing is not None and steps:
+            zeros = np.zeros((len(x), timing.chunk_steps(steps), *x.shape[2:]), x.dtype)
+            x = np.hstack([x, np.full_like(zeros, b"") if x.dtype == object else zeros])
+        extended.append(x)
+    return extended
+
+
+def fixed_size(step: StepFunction, axis: int) -> int | None:
+    """Return the size that the fastest sequence has along an axis, or None if it is free."""
+    sequences = [x for x in step.inputs.values() if x.timing is not None]
+    return min(sequences, key=lambda x: x.timing.hop).spec.shape[axis]  # type: ignore[union-attr]
 
 
 def _run_each_batch_element(
@@ -176,7 +201,6 @@ def _align_with_call(
     elif timing.warm_up:
         # Padding prolongs the warm-up, so the step function may have trimmed more than `call`.
         sequence = with_leading_zeros(sequence, steps_of_call - sequence.shape[1])
-    if length % step.hop:
-        # Masked time steps have filled up the last hop.
-        sequence = sequence[:, :steps_of_call]
+    if step.tail is not None and not step.trims_warm_up:
+        sequence = sequence[:, :steps_of_call]  # The step function has run on past the end.
     return sequence

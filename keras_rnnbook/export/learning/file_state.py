@@ -12,7 +12,7 @@ from keras_rnnbook.online.learning.step import LearnerStep
 # JSON has neither NaN nor infinity, which the raw readings and the guard's range may be.
 _INFINITY_CODE = 2.0**127
 _NAN_CODE = 2.0**126
-_MAY_BE_NONFINITE = ("inputs/", "targets/", "waiting/", "delayed/")
+_MAY_BE_NONFINITE = ("inputs/", "targets/", "waiting/", "delayed/", "early_targets/")
 
 
 class FileState:

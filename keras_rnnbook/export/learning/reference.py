@@ -23,6 +23,7 @@ from keras_rnnbook.verification import Case, Perturbation
 from keras_rnnbook.verification.chunks import (
     ArrayState,
     RunResult,
+    fixed_size,
     run_in_chunks,
     sequence_length,
     slice_time,
@@ -103,8 +104,7 @@ class LearnerReference:
         self._compiled = snapshot.session.compiled
         self._graph = self._compiled.model.graph
         # The chunks have this length, or a multiple of it.
-        lengths = [x.spec.shape[1] for x in step.inputs.values() if x.timing is not None]
-        self._unit = lengths[0] or step.hop
+        self._unit = fixed_size(step, axis=1) or step.hop
         self._feed = None if samples is None else self._read_samples(samples)
         self._unperturbed: tuple[RunResult, Arrays] | None = None
 
@@ -160,7 +160,7 @@ class LearnerReference:
         for i, timing in enumerate(self._step.outputs.values()):
             if timing is not None:
                 outputs[i] = with_leading_zeros(
-                    outputs[i], length // timing.hop - outputs[i].shape[1]
+                    outputs[i], timing.chunk_steps(length) - outputs[i].shape[1]
                 )
         return {}, outputs
 
@@ -216,14 +216,14 @@ def random_feed(compiled: CompiledLearner, step: StepFunction, length: int) -> A
     elements = np.arange(1, batch_size + 1) % 3
     inputs = Samples(compiled.keras_model, None).generate(3, length)
     feed = [
-        x[elements, :length] if signal.is_sequence else x[elements]
+        x[elements, : signal.timing.chunk_steps(length)] if signal.is_sequence else x[elements]
         for signal, x in zip(graph.inputs, inputs, strict=True)
     ]
     generator = InputGenerator()
     targets = list(step.inputs.values())[len(inputs) :]
     for term, target in zip(compiled.objective.terms, targets, strict=True):
         output = graph.outputs[term.output]
-        shape = _shape_of(target, length // output.timing.hop)
+        shape = _shape_of(target, output.timing.chunk_steps(length))
         class_count = output.shape[-1] if len(shape) < len(output.shape) else None
         y = generator.sample(shape, target.spec.dtype, FRACTIONS, class_count)
         if output.is_sequence:

@@ -17,7 +17,7 @@ from keras_rnnbook.engines import (
 )
 from keras_rnnbook.export.learning.file_state import FileState
 from keras_rnnbook.export.learning.lowering import standard_operations
-from keras_rnnbook.export.streaming import assert_length, assert_whole_hops
+from keras_rnnbook.export.streaming import assert_same_whole_hops
 from keras_rnnbook.graph import Chunk, NamedState
 from keras_rnnbook.graph.step import StepWrapper
 from keras_rnnbook.online.learning.step import LearnerStep
@@ -45,7 +45,7 @@ class CheckedLearnerStep(StepWrapper):
     def __call__(
         self, weights: Sequence[tf.Tensor], state: NamedState, chunk: Chunk
     ) -> tuple[NamedState, Tensors]:
-        inputs = self._assert_known_classes(self._assert_equal_lengths(list(chunk.inputs)))
+        inputs = self._assert_known_classes(assert_same_whole_hops(self, list(chunk.inputs)))
         with exportable_gradients():
             state, outputs = self._step(self._frozen, self.decode(state), Chunk(inputs))
         return {name: tf.identity(x) for name, x in self.encode(state).items()}, outputs
@@ -60,20 +60,6 @@ class CheckedLearnerStep(StepWrapper):
     def decode(self, state: Mapping[str, tf.Tensor]) -> NamedState:
         """Return the state of the learner's step for one of this step."""
         return with_empty(state, self._step.state)
-
-    def _assert_equal_lengths(self, inputs: Tensors) -> Tensors:
-        """Have the file fail unless all sequences span the same whole hops."""
-        timings = {i: x.timing for i, x in enumerate(self.inputs.values()) if x.timing is not None}
-        first, *others = timings
-        if inputs[first].shape[1] is not None:
-            return inputs
-        length = tf.shape(inputs[first])[1]
-        for i in others:
-            is_equal = tf.shape(inputs[i])[1] * timings[i].hop == length
-            message = "inputs and targets must span the same steps"
-            inputs[first] = assert_length(is_equal, inputs[first], message)
-        inputs[first] = assert_whole_hops(inputs[first], self.hop)
-        return inputs
 
     def _assert_known_classes(self, inputs: Tensors) -> Tensors:
         """Have the file fail on a class that the output lacks, as `learn` does."""

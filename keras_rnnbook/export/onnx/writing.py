@@ -130,4 +130,6 @@ def _metadata(step: StepFunction) -> Config:
     is_stream = any(step_input.timing is not None for step_input in step.inputs.values())
     if is_stream:
         metadata |= {"hop": step.hop, "latency": step.latency}
+    if step.tail is not None:
+        metadata["tail"] = step.tail
     return metadata

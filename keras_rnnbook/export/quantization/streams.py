@@ -56,7 +56,7 @@ def _in_whole_chunks(step: StepFunction, inputs: Arrays) -> Arrays:
     filled = []
     for x, (spec, timing) in zip(inputs, step.inputs.values(), strict=True):
         if timing is not None:
-            chunk_length = spec.shape[1] or step.hop
+            chunk_length = spec.shape[1] or timing.chunk_steps(step.hop)
             x = resized(x, x.shape[1] + -x.shape[1] % chunk_length, axis=1)
         filled.append(x)
     return filled

@@ -14,7 +14,7 @@ from keras_rnnbook.graph.calls import Call, Signal
 from keras_rnnbook.graph.masking.base import Training, mask_of, step_mask_of
 from keras_rnnbook.graph.masking.strategies import PassMasksStrategy
 from keras_rnnbook.graph.masking.table import find_known_rule
-from keras_rnnbook.graph.masking.windows import LengthMap
+from keras_rnnbook.graph.timing import LengthMap
 from keras_rnnbook.ops import masks
 
 

@@ -13,7 +13,7 @@ import tensorflow as tf
 from keras_rnnbook._types import Shape
 from keras_rnnbook.graph.calls import Call, Signal, Signals
 from keras_rnnbook.graph.masking.sandboxed_call import Lengths, SandboxedCall
-from keras_rnnbook.graph.masking.windows import LengthMap
+from keras_rnnbook.graph.timing import LengthMap
 
 # Stands in the place of a group's index, for an axis that grows with more than one group.
 SEVERAL_GROUPS = -1

@@ -26,7 +26,8 @@ from keras_rnnbook.graph.masking.base import (
 from keras_rnnbook.graph.masking.layout import SequenceLayout
 from keras_rnnbook.graph.masking.per_step import fill_masked_steps, mask_for_output
 from keras_rnnbook.graph.masking.sandboxed_call import PlainCall
-from keras_rnnbook.graph.masking.windows import LengthMap
+from keras_rnnbook.graph.masking.windows import mask_of_outputs
+from keras_rnnbook.graph.timing import LengthMap
 from keras_rnnbook.ops import masks, pad_to
 
 GraphFunction: TypeAlias = Callable[[Tensors, Training], Tensors]
@@ -142,7 +143,7 @@ class PadRightStrategy(PassMasksStrategy):
     ) -> tf.Tensor:
         if mask is None:
             return y
-        output_mask = length_map.output_mask(mask, tf.shape(y)[1])
+        output_mask = mask_of_outputs(length_map, mask, tf.shape(y)[1])
         unpacked = map_prediction(partial(_unpack, mask=output_mask), y)
         own_mask = mask_of(y) if length_map.is_identity else None
         if own_mask is not None:

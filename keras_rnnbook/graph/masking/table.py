@@ -31,7 +31,7 @@ from keras_rnnbook.layers.recurrent import Recurrent
 from keras_rnnbook.layers.stock import is_stock_recurrent
 from keras_rnnbook.layers.time_distributed import is_time_distributed
 
-# The keys are the names of Keras's classes without a final "1D", "2D" or "3D". Subclasses never
+# The keys are the names of Keras's classes without "1D", "2D" or "3D". Subclasses never
 # match, because they may compute anything. A function returns None for settings it cannot handle.
 _RULE_FACTORIES: dict[str, Callable[[Call], MaskRule | None]] = {
     "AveragePooling": windows.sliding_window_rule,
@@ -40,8 +40,7 @@ _RULE_FACTORIES: dict[str, Callable[[Call], MaskRule | None]] = {
     "MaxPooling": windows.sliding_window_rule,
     "SeparableConv": windows.sliding_window_rule,
     "STFTSpectrogram": windows.sliding_window_rule,
-    "Conv1DTranspose": windows.transposed_convolution_rule,
-    "Conv2DTranspose": windows.transposed_convolution_rule,
+    "ConvTranspose": windows.transposed_convolution_rule,
     "UpSampling": windows.upsampling_rule,
     "Cropping": windows.cropping_rule,
     "Pad": windows.zero_padding_rule,

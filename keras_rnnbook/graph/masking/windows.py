@@ -6,7 +6,6 @@ the length that the sequence's outputs then have.
 
 from collections.abc import Hashable
 from math import gcd, prod
-from typing import NamedTuple
 
 import keras
 import tensorflow as tf
@@ -24,63 +23,35 @@ from keras_rnnbook.graph.masking.base import (
     without_masks,
 )
 from keras_rnnbook.graph.operations import axes_of, cropped_steps, padded_steps, time_key
-from keras_rnnbook.graph.timing import Count, window_of
+from keras_rnnbook.graph.timing import LengthMap, SlidingWindow, window_of
 from keras_rnnbook.ops import accumulation_dtype, masks, pad_to
 
 _LONGER_THAN_ANY_SEQUENCE = 2**31
 
 
-class LengthMap(NamedTuple):
-    """How long a call's output is: `(n * up + shift) // down` steps for `n` input steps."""
+def mask_of_outputs(length_map: LengthMap, mask: tf.Tensor, output_length: tf.Tensor) -> tf.Tensor:
+    """Return the mask of the outputs. Padding stays at its end, and a hole where it was.
 
-    up: int = 1
-    shift: int = 0
-    down: int = 1
+    Each output of the unpadded sequence moves later by as many steps as the padding before its
+    last input step would give.
+    """
+    if length_map.is_identity:
+        return mask
+    batch_size = tf.shape(mask)[0]
+    lengths = masks.lengths(mask)[:, None]
+    outputs = tf.range(output_length)[None]
+    last_input = tf.maximum(tf.minimum(length_map.shortest_input(outputs + 1), lengths) - 1, 0)
+    padding_before = masks.gather_steps(masks.packing_order(mask), last_input) - last_input
+    positions = outputs + length_map(lengths + padding_before) - length_map(lengths)
+    exists = (outputs < length_map(lengths)) & (lengths > 0)
 
-    @classmethod
-    def of_window(cls, span: int, stride: int) -> "LengthMap":
-        """Return the map of an unpadded sliding window."""
-        return cls(shift=stride - span, down=stride)
-
-    def __call__(self, input_length: Count) -> Count:
-        return (input_length * self.up + self.shift) // self.down
-
-    @property
-    def is_identity(self) -> bool:
-        """Whether the output is always as long as the input."""
-        return self == LengthMap()
-
-    def static_length(self, x: tf.Tensor, declared: int | None) -> int | None:
-        """Return the output's static length. In verification it is not the `declared` one."""
-        return declared if x.shape[1] is None else self(x.shape[1])
-
-    def shortest_input(self, output_length: Count) -> Count:
-        """Return the fewest input steps that give this many output steps."""
-        return (output_length * self.down - self.shift + self.up - 1) // self.up
-
-    def output_mask(self, mask: tf.Tensor, output_length: tf.Tensor) -> tf.Tensor:
-        """Return the mask of the outputs. Padding stays at its end, and a hole where it was.
-
-        Each output of the unpadded sequence moves later by as many steps as the padding before its
-        last input step would give.
-        """
-        if self.is_identity:
-            return mask
-        batch_size = tf.shape(mask)[0]
-        lengths = masks.lengths(mask)[:, None]
-        outputs = tf.range(output_length)[None]
-        last_input = tf.maximum(tf.minimum(self.shortest_input(outputs + 1), lengths) - 1, 0)
-        padding_before = masks.gather_steps(masks.packing_order(mask), last_input) - last_input
-        positions = outputs + self(lengths + padding_before) - self(lengths)
-        exists = (outputs < self(lengths)) & (lengths > 0)
-
-        # The positions are scattered into a flat mask, whose extra last slot takes all that do not
-        # exist.
-        size = batch_size * output_length
-        offsets = tf.range(batch_size)[:, None] * output_length
-        slots = tf.reshape(tf.where(exists, positions + offsets, size), [-1, 1])
-        hits = tf.scatter_nd(slots, tf.ones([size]), [size + 1])
-        return tf.reshape(hits[:-1] > 0, [batch_size, output_length])
+    # The positions are scattered into a flat mask, whose extra last slot takes all that do not
+    # exist.
+    size = batch_size * output_length
+    offsets = tf.range(batch_size)[:, None] * output_length
+    slots = tf.reshape(tf.where(exists, positions + offsets, size), [-1, 1])
+    hits = tf.scatter_nd(slots, tf.ones([size]), [size + 1])
+    return tf.reshape(hits[:-1] > 0, [batch_size, output_length])
 
 
 class PackedRule(MaskRule):
@@ -95,7 +66,7 @@ class PackedRule(MaskRule):
         mask = step_mask_of(x)
         packed = masks.pack(masks.select(mask_of(x), x), mask)
         ys = self.call_packed(packed, masks.lengths(mask), xs, training)
-        output_mask = self.length_map.output_mask(mask, tf.shape(ys[0])[1])
+        output_mask = mask_of_outputs(self.length_map, mask, tf.shape(ys[0])[1])
         static_length = self.length_map.static_length(x, self.call.outputs[0].shape[1])
         output_mask.set_shape([x.shape[0], static_length])
         return [set_mask(masks.unpack(y, output_mask), output_mask) for y in ys]
@@ -152,8 +123,9 @@ class SamePaddingRule(PackedRule):
         The batch is extended to whole strides, on which the layer pads least. Each sequence then
         moves right by the further padding that it would get alone.
         """
-        padding_alone = tf.maximum(self.span - 1 - (lengths - 1) % self.stride, 0) // 2
-        padding_of_batch = max(self.span - self.stride, 0) // 2
+        window = SlidingWindow(self.span, self.stride)
+        padding_alone, _ = window.same_padding(lengths)
+        padding_of_batch, _ = window.same_padding(self.stride)
         shift = padding_alone - padding_of_batch
         length = self.length_map(keras.ops.shape(packed)[1]) * self.stride
         positions = tf.range(length) - shift[:, None]

@@ -15,7 +15,7 @@ from keras_rnnbook.graph.calls import Call, Signal, substitute
 from keras_rnnbook.graph.masking.base import MaskRule
 from keras_rnnbook.graph.masking.masked_graph import mask_rule_for_stream
 from keras_rnnbook.graph.operations import keeps_zeros
-from keras_rnnbook.graph.timing import Timing
+from keras_rnnbook.graph.timing import Count, Timing
 from keras_rnnbook.layers import time_distributed
 from keras_rnnbook.layers.streamable import NotCausalError, Streamable, StreamResult
 from keras_rnnbook.ops import NoiseSource
@@ -38,17 +38,18 @@ class StreamRule(Streamable):
         calls_layer: Whether the rule goes through the layer's `__call__`, so that Keras applies
             the layer's activity regularizer.
         float64_state: Whether the state is held in float64, whatever the layer's dtype.
-        zeros_warm_up: Whether the rule takes the warm-up of its input as steps of zeros. Otherwise
-            those steps are masked.
-        needs_whole_hops: Whether the rule is right only for a sequence that ends with a whole hop.
+        reads_zeros: Whether the rule takes the steps before and after its input sequence as zeros,
+            and is told which those are by the option `valid`. Otherwise they are masked.
+        is_known_early: Whether an output without a time axis is known from some step on, so that
+            later steps may read it. Otherwise it sums up the whole sequence.
         reads_only_batch_size: Whether the outputs depend on nothing of the sequences but their
             number, as a learned first state does. Such outputs have no time axis.
     """
 
     calls_layer = True
     float64_state = False
-    zeros_warm_up = False
-    needs_whole_hops = False
+    reads_zeros = False
+    is_known_early = False
     reads_only_batch_size = False
 
     def __init__(self, call: Call) -> None:
@@ -88,12 +89,18 @@ class StreamRule(Streamable):
 
     def timing(self) -> Timing:
         """Return the timing of the call's outputs."""
-        if self.call.timing.padding and not keeps_zeros(self.operation):
-            raise NotCausalError(
-                f"{self.call} reads steps of padding. Put the padding just before the convolution "
-                "or the pooling that it is for."
-            )
         return self.call.timing
+
+    def input_start(self, earliest: int) -> int:
+        """Return the first `Timing.start`, from `earliest` on, at which the rule takes sequences.
+
+        Zeros that the stream leaves out can pass only through a call that keeps them zeros.
+        """
+        return earliest if keeps_zeros(self.operation) else max(earliest, 0)
+
+    def takes_length(self, steps: Count) -> Count | bool:
+        """Return whether the rule is right for whole input sequences of so many steps."""
+        return True
 
     def as_first_call(self) -> tuple[Self, Timing]:
         """Return the rule and the timing of its outputs, as if it read a model's own inputs.

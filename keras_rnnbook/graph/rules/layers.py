@@ -13,7 +13,7 @@ from keras_rnnbook._types import Mask, Shape, State
 from keras_rnnbook.engines import PORTABLE, Context, use_policy
 from keras_rnnbook.graph.calls import Call, Signal, signals, substitute
 from keras_rnnbook.graph.rules.base import StreamRule
-from keras_rnnbook.graph.timing import Timing
+from keras_rnnbook.graph.timing import Count, LengthMap, Timing
 from keras_rnnbook.layers.masking import MaskedMean
 from keras_rnnbook.layers.recurrent import Recurrent, get_recurrence, redirect_call
 from keras_rnnbook.layers.streamable import NotCausalError, StreamResult
@@ -35,7 +35,6 @@ class LayerRule(StreamRule):
         self.layer = call.operation
         self._hop = _checks.integer("stream_hop", self.layer.stream_hop)
         self._latency = _checks.integer("stream_latency", self.layer.stream_latency, 0)
-        self.needs_whole_hops = self._hop > 1
         # A count of time steps in float32 would stop growing at 2^24.
         self.float64_state = isinstance(self.layer, MaskedMean)
 
@@ -78,13 +77,14 @@ class LayerRule(StreamRule):
         return outputs, list(next_state)
 
     def timing(self) -> Timing:
-        input_timing = super().timing()
-        if input_timing.warm_up % self._hop:
-            raise NotCausalError(
-                f"{self.call} has a hop of {self._hop}, and the layers before it drop the first "
-                f"{input_timing.warm_up} steps. Pad or crop there, so that they drop whole hops."
-            )
-        return self._output_timing(input_timing)
+        return self._output_timing(self.call.timing)
+
+    def input_start(self, earliest: int) -> int:
+        start = super().input_start(earliest)
+        return start + -start % self._hop  # The layer is promised whole hops.
+
+    def takes_length(self, steps: Count) -> Count | bool:
+        return self._hop == 1 or steps % self._hop == 0
 
     def as_first_call(self) -> tuple[Self, Timing]:
         return self, self._output_timing(Timing())
@@ -93,7 +93,9 @@ class LayerRule(StreamRule):
         return len(output.shape) > 2 or output.shape[1:] == (None,)
 
     def _output_timing(self, input_timing: Timing) -> Timing:
-        return input_timing.windowed(lag=self._latency + self._hop - 1, stride=self._hop)
+        span = self._latency + self._hop
+        start = (input_timing.start + span - 1) // self._hop
+        return input_timing.mapped(start, LengthMap.of_window(span, self._hop))
 
 
 class OverriddenCallRule(LayerRule):

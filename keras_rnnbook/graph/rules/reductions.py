@@ -1,4 +1,4 @@
-"""The rules for calls that reduce a sequence to its mean, sum, maximum, minimum or last step."""
+"""The rules for calls that reduce a sequence to its mean, sum, maximum, minimum or one step."""
 
 from collections.abc import Mapping
 from typing import Any, Literal, TypeAlias
@@ -16,8 +16,8 @@ from keras_rnnbook.layers.masking import accumulate_totals, mean_from_totals
 from keras_rnnbook.layers.streamable import StreamResult
 from keras_rnnbook.ops import accumulation_dtype, masks
 
-# The last three also name a state tensor, so stored streams depend on their spelling.
-Statistic: TypeAlias = Literal["mean", "sum", "max", "min", "last"]
+# The last four also name a state tensor, so stored streams depend on their spelling.
+Statistic: TypeAlias = Literal["mean", "sum", "max", "min", "first", "last"]
 
 _STATISTIC_OF_OPERATION: dict[str, Statistic] = {
     "Amax": "max",
@@ -64,6 +64,8 @@ class ReductionRule(StreamRule):
         steps = tf.cast(flatten_features(x), accumulation_dtype(output_dtype))
         if self.statistic in ("mean", "sum"):
             state = accumulate_totals(steps, state, mask)
+        elif self.statistic == "first":
+            state = _update_first_step(steps, state, mask)
         elif self.statistic == "last":
             state = _update_last_step(steps, state, mask)
         else:
@@ -75,8 +77,20 @@ class ReductionRule(StreamRule):
         single_step = tf.reshape(value, [tf.shape(x)[0], 1, *x.shape[2:]])
         return self.call_on(single_step), state
 
+    def input_start(self, earliest: int) -> int:
+        return max(earliest, 0)
+
     def keeps_time(self, output: Signal) -> bool:
         return False
+
+
+class FirstStepRule(ReductionRule):
+    """Keeps the first step of a sequence, which all the steps from that one on may read."""
+
+    is_known_early = True
+
+    def __init__(self, call: Call) -> None:
+        super().__init__(call, "first")
 
 
 def global_pooling_rule(call: Call) -> StreamRule:
@@ -93,11 +107,37 @@ def time_reduction_rule(call: Call) -> StreamRule | None:
     return ReductionRule(call, _STATISTIC_OF_OPERATION[type(call.operation).__name__])
 
 
-def last_step_rule(call: Call) -> StreamRule | None:
-    """Return the rule for `x[:, -1]` or `x[:, -1:]`, and None for any other index."""
-    if time_key(call) in (-1, slice(-1, None)):
+def one_step_rule(call: Call) -> StreamRule | None:
+    """Return the rule for an index that takes the first or the last step, and None for others."""
+    key = time_key(call)
+    if key in (-1, slice(-1, None)):
         return ReductionRule(call, "last")
+    if key in (0, slice(None, 1), slice(0, 1)):
+        return only_step_rule(call) or FirstStepRule(call)
     return None
+
+
+def only_step_rule(call: Call) -> StreamRule | None:
+    """Return the rule for a call that drops a time axis which the graph declares to have one step.
+
+    Such a model gives one value for a window of its inputs. A stream gives that of the latest one.
+    """
+    input_shape = call.inputs[0].shape
+    output_shape = call.outputs[0].shape
+    keeps_values = None not in output_shape[1:] and output_shape[:1] == input_shape[:1]
+    return ReductionRule(call, "last") if input_shape[1] == 1 and keeps_values else None
+
+
+def _update_first_step(x: tf.Tensor, state: State, mask: Mask) -> State:
+    """Return the first valid step, and a flag for whether there has been one."""
+    first, started = state
+    started = started > 0
+    has_valid_step = masks.lengths(masks.materialize(mask, x))[:, None] > 0
+    if mask is None:
+        candidate = x[:, 0]
+    else:
+        candidate = tf.reduce_sum(masks.select(mask & (masks.cumulative_lengths(mask) == 1), x), 1)
+    return [tf.where(started, first, candidate), tf.cast(started | has_valid_step, x.dtype)]
 
 
 def _update_last_step(x: tf.Tensor, state: State, mask: Mask) -> State:

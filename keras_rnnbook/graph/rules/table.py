@@ -6,9 +6,9 @@ To make one more of Keras's stock layers or operations stream:
    That is all.
 2. Otherwise write a function from its `Call` to a rule, and enter that in `_RULE_FACTORIES` below.
    The function returns None for settings that cannot stream. Often an existing rule serves:
-   `WindowRule` for outputs that read a fixed span of past steps, and `ReductionRule` for a mean, a
+   `WindowRule` for outputs that read a fixed span of input steps, and `ReductionRule` for a mean, a
    sum or an extreme over time. Any other memory needs a subclass of `StreamRule`, with
-   `stream_state` and `stream_call`. No rule can give more time steps than it reads.
+   `stream_state` and `stream_call`.
 3. Add a case with the layer, its hop and its latency to `FRONTS` in `tests/reference/fronts.py`.
 
 A layer of your own needs no entry here: see `graph/__init__.py`. A class name only says which rule
@@ -29,7 +29,7 @@ from keras_rnnbook.graph.operations import (
     is_per_step,
     is_stock,
 )
-from keras_rnnbook.graph.rules import reductions, windows
+from keras_rnnbook.graph.rules import framing, reductions, shifts, upsampling, windows
 from keras_rnnbook.graph.rules.base import StreamRule
 from keras_rnnbook.graph.rules.layers import LayerRule, OverriddenCallRule
 from keras_rnnbook.graph.rules.training_mode import NoiseRule, NormalizationRule
@@ -48,11 +48,17 @@ _RULE_FACTORIES: dict[str, Callable[[Call], StreamRule | None]] = {
     "MaxPooling": windows.sliding_window_rule,
     "SeparableConv": windows.sliding_window_rule,
     "STFTSpectrogram": windows.sliding_window_rule,
-    "Cropping": windows.cropping_rule,
-    "Pad": windows.zero_padding_rule,
-    "ZeroPadding": windows.zero_padding_rule,
-    "Reshape": windows.reshape_rule,
-    "GetItem": lambda call: reductions.last_step_rule(call) or windows.slice_rule(call),
+    "ConvTranspose": upsampling.transposed_convolution_rule,
+    "Repeat": upsampling.repeat_rule,
+    "UpSampling": upsampling.upsampling_rule,
+    "Cropping": shifts.cropping_rule,
+    "Pad": shifts.zero_padding_rule,
+    "ZeroPadding": shifts.zero_padding_rule,
+    "ExtractSequences": framing.extract_sequences_rule,
+    "Reshape": lambda call: framing.reshape_rule(call) or reductions.only_step_rule(call),
+    "GetItem": lambda call: reductions.one_step_rule(call) or shifts.slice_rule(call),
+    "Flatten": reductions.only_step_rule,
+    "Squeeze": reductions.only_step_rule,
     "GlobalAveragePooling": reductions.global_pooling_rule,
     "GlobalMaxPooling": reductions.global_pooling_rule,
     "Amax": reductions.time_reduction_rule,
@@ -63,7 +69,11 @@ _RULE_FACTORIES: dict[str, Callable[[Call], StreamRule | None]] = {
     "Sum": reductions.time_reduction_rule,
 }
 # These read a layer's attributes, which the `keras.ops` classes of the same names lack.
-_FACTORIES_FOR_LAYERS_ONLY = (windows.sliding_window_rule, windows.cropping_rule)
+_FACTORIES_FOR_LAYERS_ONLY = (
+    windows.sliding_window_rule,
+    upsampling.transposed_convolution_rule,
+    shifts.cropping_rule,
+)
 
 
 def find_rule(call: Call) -> StreamRule:

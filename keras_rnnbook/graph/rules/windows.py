@@ -1,7 +1,7 @@
-"""The rules for calls that read a window of time steps: convolutions, pooling, slices, padding."""
+"""The rule for a call whose outputs each read a window of time steps, as a convolution's do."""
 
 from collections.abc import Mapping
-from copy import copy
+from dataclasses import replace
 from math import prod
 from typing import Any, Self
 
@@ -9,41 +9,62 @@ import keras
 import tensorflow as tf
 
 from keras_rnnbook import _compat
-from keras_rnnbook._types import Shape, State
+from keras_rnnbook._types import Mask, Shape, State
 from keras_rnnbook.engines import Context
-from keras_rnnbook.graph.calls import Call
-from keras_rnnbook.graph.operations import cropped_steps, padded_steps, time_key
+from keras_rnnbook.graph.calls import Call, Signal, substitute
+from keras_rnnbook.graph.masking.windows import lowest_value
+from keras_rnnbook.graph.operations import family_of
 from keras_rnnbook.graph.rules.base import StreamRule, flatten_features
-from keras_rnnbook.graph.timing import Timing, window_of
-from keras_rnnbook.layers.streamable import NotCausalError, StreamResult
+from keras_rnnbook.graph.timing import Count, LengthMap, SlidingWindow, Timing, window_of
+from keras_rnnbook.layers.streamable import StreamResult
 from keras_rnnbook.ops import DelayLine, masks
 
 
 class WindowRule(StreamRule):
     """Makes the call on the chunk, preceded by the earlier steps that its first window needs.
 
-    Those steps wait in a delay line, whose initial zeros also serve as any padding on the left.
-    Like the layers themselves, the rule takes no notice of a Keras mask on its input.
+    Those steps wait in a delay line, whose initial zeros serve as any padding on the left. The
+    zeros that the rule reads past the end of a sequence serve as any padding on the right. Like
+    the layers themselves, the rule takes no notice of a Keras mask on its input.
+
+    A subclass takes just the call as its argument, and works out the others from that.
 
     Args:
         call: A call on one sequence.
-        span: The number of input steps from the first to the last that one output reads.
-        stride: The number of input steps from one output to the next.
-        padding: The number of steps of zeros that the layer itself puts before a sequence.
+        span: The number of input steps from the first to the last of a window.
+        stride: The number of input steps from one window to the next.
+        padding: The number of steps of zeros before a sequence at which the first window starts.
+        outputs_per_window: The number of output steps that each window gives.
+
+    Attributes:
+        history: How many steps before a chunk its first window starts. Negative if that is within.
+        start: The `Timing.start` of the output.
+        length_maps: They give the output's length from the input's. The default is right if only
+            complete windows count.
     """
 
-    zeros_warm_up = True
+    reads_zeros = True
 
-    def __init__(self, call: Call, span: int, stride: int = 1, padding: int = 0) -> None:
+    def __init__(
+        self, call: Call, span: int, stride: int = 1, padding: int = 0, outputs_per_window: int = 1
+    ) -> None:
         super().__init__(call)
         self.inputs = call.inputs[:1]
         self.span = span
         self.stride = stride
-        self.padding = padding
-        self.input_timing = call.timing
+        self.outputs_per_window = outputs_per_window
+        first_window_start = call.timing.start - padding
+        # A window that is complete before the stream starts comes out with the stream's first step.
+        windows_of_warm_up = max(first_window_start + span - 1, 0) // stride
+        self.history = windows_of_warm_up * stride - first_window_start
+        self.start = windows_of_warm_up * outputs_per_window
+        self.length_maps = [
+            LengthMap.of_window(span - padding, stride),
+            LengthMap(up=outputs_per_window),
+        ]
 
     def stream_state(self, input_shape: Shape, /, **options: object) -> Mapping[str, int]:
-        return {"inputs": self._delay_line.size} if self._history > 0 else {}
+        return {"inputs": self._delay_line.size} if self.history > 0 else {}
 
     def stream_call(
         self, xs: Any, state: State, context: Context, /, **options: Any
@@ -54,7 +75,7 @@ class WindowRule(StreamRule):
         # This many steps hold exactly one window for each stride of the chunk.
         covered = length - self.stride + self.span
         if not state:
-            first = -self._history
+            first = -self.history
             return self._apply(x[:, first : first + covered]), state
 
         steps = tf.cast(flatten_features(x), state[0].dtype)
@@ -70,104 +91,117 @@ class WindowRule(StreamRule):
         return y, [self._delay_line.state_after(with_history, masks.lengths(mask))]
 
     def timing(self) -> Timing:
-        if self._lag < 0:
-            raise NotCausalError(
-                f"{self.call} spans {self.span} steps, so it has outputs that come of the padding "
-                f"alone. Pad with at most {self.span - 1 - self.padding}."
-            )
-        return self.input_timing.windowed(self._lag, self.stride)
+        return self.call.timing.mapped(self.start, *self.length_maps)
+
+    def input_start(self, earliest: int) -> int:
+        return earliest
 
     def as_first_call(self) -> tuple[Self, Timing]:
-        rule = copy(self)
-        rule.input_timing = Timing()
-        vars(rule).pop("state_sizes", None)  # The cached sizes depend on the timing.
+        def as_input(x: Signal) -> Signal:
+            return replace(x, shape=(x.shape[0], None, *x.shape[2:]), timing=Timing())
+
+        args, kwargs = substitute((self.call.args, self.call.kwargs), as_input)
+        rule = type(self)(replace(self.call, args=args, kwargs=kwargs))  # type: ignore[call-arg]
+        rule.inputs = self.inputs
+        rule.options = self.options
         return rule, rule.timing()
 
     def _apply(self, x: tf.Tensor) -> tf.Tensor:
-        """Make the call without its own padding, which the delay line has supplied."""
-        unpadded = _compat.rebound_view(self.operation, padding="valid") if self.padding else None
-        y = self.call_on(x, unpadded)
-        # A dilated convolution loses the static shape.
+        """Return the outputs of all complete windows over some steps."""
+        return self._with_step_shape(self.call_on(x))
+
+    def _with_step_shape(self, y: tf.Tensor) -> tf.Tensor:
+        """Give an output its static shape, which a dilated convolution loses."""
         y.set_shape([None, None, *self.call.outputs[0].shape[2:]])
         return y
 
     def _unpack_outputs(self, y: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
         """Move the outputs of packed steps to where their windows end. Masked ones repeat."""
         flat = flatten_features(y)
-        valid_window_ends = mask[:, self._first_window_end :: self.stride]
-        outputs_so_far = masks.cumulative_lengths(valid_window_ends)
+        valid_outputs = masks.repeat_steps(mask[:, :: self.stride], self.outputs_per_window)
+        outputs_so_far = masks.cumulative_lengths(valid_outputs)
         unpacked = masks.output_after(flat, tf.zeros_like(flat[:, 0]), outputs_so_far)
         return tf.reshape(unpacked, keras.ops.shape(y))
 
     @property
-    def _lag(self) -> int:
-        """The step of a whole input sequence at which the first window ends."""
-        return self.span - 1 - self.padding - self.input_timing.padding
-
-    @property
-    def _first_window_end(self) -> int:
-        """The step of each chunk at which its first window ends."""
-        return (self.input_timing.warm_up + self._lag) % self.stride
-
-    @property
-    def _history(self) -> int:
-        """How many steps before a chunk its first window starts. Negative if it starts within."""
-        return self.span - 1 - self._first_window_end
-
-    @property
     def _delay_line(self) -> DelayLine:
         """A delay line that holds the history. Its single tap only sets its depth."""
-        return DelayLine(((self._history, 0),), self.step_size())
+        return DelayLine(((self.history, 0),), self.step_size())
 
 
-class ReshapeRule(WindowRule):
-    """Streams a reshape that lays out each step's features anew, or stacks `span` steps as one.
+class SlidingWindowRule(WindowRule):
+    """Streams a convolution, a pooling layer or a spectrogram.
 
-    It reshapes by itself, because the layer may take only the length that the graph declares.
+    With `padding="same"` and a stride, the padding at a sequence's start depends on its length.
+    A stream cannot know that, so it pads as for the declared length, or else as for whole hops.
     """
 
-    calls_layer = False
+    def __init__(self, call: Call) -> None:
+        layer = call.operation
+        self.window: SlidingWindow = window_of(layer)  # type: ignore[assignment]
+        span, stride = self.window
+        self._pads_both_ends = layer.padding == "same" and span > 1
+        self._padding = span - 1 if layer.padding == "causal" else 0
+        if self._pads_both_ends:
+            length = call.inputs[0].shape[1] or call.timing.steps(0)
+            self._padding, _ = self.window.same_padding(length)
+        super().__init__(call, span, stride, self._padding)
+        if self._pads_both_ends:
+            self.length_maps = [LengthMap.of_window(1, stride)]
 
-    def stream_call(
-        self, xs: Any, state: State, context: Context, /, **options: Any
-    ) -> StreamResult:
-        if self.span == 1:
-            return self._apply(xs[0]), state
-        return super().stream_call(xs, state, context)
-
-    def timing(self) -> Timing:
-        return self.input_timing if self.span == 1 else super().timing()
+    def takes_length(self, steps: Count) -> Count | bool:
+        if not self._pads_both_ends or self.stride == 1:
+            return True
+        return self.window.same_padding(steps)[0] == self._padding
 
     def _apply(self, x: tf.Tensor) -> tf.Tensor:
-        batch_size, length, *_ = keras.ops.shape(x)
-        (output,) = self.call.outputs
-        x = tf.cast(x, output.dtype)
-        return tf.reshape(x, [batch_size, length // self.span, *output.shape[2:]])
+        """Make the call without its own padding in time, which is among the steps already."""
+        if not (self._padding or self._pads_both_ends):
+            return super()._apply(x)
+        if self._pads_both_ends:
+            x = self._pad_other_axes(x)
+        unpadded = _compat.rebound_view(self.operation, padding="valid")
+        return self._with_step_shape(self.call_on(x, unpadded))
+
+    def _pad_other_axes(self, x: tf.Tensor) -> tf.Tensor:
+        """Add the zeros that "same" puts on the axes between time and the channels."""
+        margins = [(0, 0)] * x.shape.rank
+        for axis in range(2, x.shape.rank - 1):
+            window: SlidingWindow = window_of(self.operation, axis)  # type: ignore[assignment]
+            margins[axis] = window.same_padding(x.shape[axis])
+        return tf.pad(x, margins) if any(map(any, margins)) else x
 
 
-class ZeroPaddingRule(StreamRule):
-    """Streams zeros before a sequence's first step.
+class SamePoolingRule(SlidingWindowRule):
+    """Streams pooling with `padding="same"`, which leaves its padding out of each window.
 
-    The rule adds no steps. It notes them in the timing, and they stand as the initial zeros in the
-    delay line of the window that reads them.
+    Each step gets a further channel, which is one where it is not padding, and is pooled too.
     """
 
-    def __init__(self, call: Call, steps: int) -> None:
-        super().__init__(call)
-        self.inputs = call.inputs[:1]
-        self.steps = steps
-
     def stream_call(
-        self, xs: Any, state: State, context: Context, /, **options: Any
+        self, xs: Any, state: State, context: Context, /, valid: Mask = None, **options: Any
     ) -> StreamResult:
-        # The call is still made, as it may pad other axes too.
-        return self.call_on(xs[0])[:, self.steps :], state
+        x = tf.cast(xs[0], self.operation.compute_dtype)
+        flags = masks.select(valid, tf.ones_like(x[..., :1]))
+        return super().stream_call([tf.concat([x, flags], axis=-1)], state, context)
 
-    def timing(self) -> Timing:
-        return self.call.timing._replace(padding=self.call.timing.padding + self.steps)
+    def step_size(self) -> int:
+        return super().step_size() + prod(self.call.inputs[0].shape[2:-1])
 
-    def as_first_call(self) -> tuple[Self, Timing]:
-        return self, Timing(padding=self.steps)
+    def _apply(self, x: tf.Tensor) -> tf.Tensor:
+        x = self._pad_other_axes(x)
+        is_maximum = family_of(self.operation) == "MaxPooling"
+        if is_maximum:
+            flags = x[..., -1:]
+            x = tf.concat([tf.where(flags > 0, x[..., :-1], lowest_value(x.dtype)), flags], -1)
+        pooled = self.call_on(x, _compat.rebound_view(self.operation, padding="valid"))
+        values, valid_share = pooled[..., :-1], pooled[..., -1:]
+        has_values = valid_share > 0
+        if is_maximum:
+            y = tf.where(has_values, values, tf.zeros((), values.dtype))
+        else:
+            y = values / tf.where(has_values, valid_share, tf.ones((), values.dtype))
+        return self._with_step_shape(y)
 
 
 def sliding_window_rule(call: Call) -> StreamRule | None:
@@ -176,59 +210,6 @@ def sliding_window_rule(call: Call) -> StreamRule | None:
     window = window_of(layer)
     if window is None:
         return None
-    span, stride = window
-    rule = WindowRule(call, span, stride, padding=span - 1 if layer.padding == "causal" else 0)
-    if layer.padding == "same" and span > 1:
-        # Windows that do not overlap get no padding, as long as they start on a whole stride.
-        starts_on_a_stride = (call.timing.warm_up - call.timing.padding) % stride == 0
-        if span > stride or not starts_on_a_stride:
-            or_causal = '"causal", or ' if isinstance(layer, keras.layers.Conv1D) else ""
-            raise NotCausalError(
-                f'{call} reads the future, by `padding="same"`. Use {or_causal}"valid" after a '
-                f"`ZeroPadding` of ({span - 1}, 0) steps, and train again."
-            )
-        rule.needs_whole_hops = True
-    return rule
-
-
-def cropping_rule(call: Call) -> StreamRule:
-    """Return the rule for a cropping, which is a window that keeps one of its steps."""
-    return WindowRule(call, span=cropped_steps(call) + 1)
-
-
-def slice_rule(call: Call) -> StreamRule | None:
-    """Return the rule for `x[:, start:-cut:stride]`, and None for any other index."""
-    key = time_key(call)
-    if not isinstance(key, slice) or key.stop == 0:
-        return None
-    start = key.start or 0
-    cut = -(key.stop or 0)
-    stride = key.step or 1
-    if start < 0 or cut < 0 or stride < 1:
-        return None
-    return WindowRule(call, span=start + cut + 1, stride=stride)
-
-
-def zero_padding_rule(call: Call) -> StreamRule | None:
-    """Return the rule for a call that puts zeros before a sequence."""
-    margins = padded_steps(call)
-    if margins is None:
-        return None
-    before, after = margins
-    if after:
-        raise NotCausalError(
-            f"{call} pads a sequence's end, which a stream does not have. Pad its start only."
-        )
-    return ZeroPaddingRule(call, int(before))
-
-
-def reshape_rule(call: Call) -> StreamRule | None:
-    """Return the rule for a reshape whose output steps each hold whole input steps."""
-    input_step = call.inputs[0].shape[2:]
-    output_step = call.outputs[0].shape[2:]
-    if None in input_step + output_step or len(call.outputs[0].shape) < 2:
-        return None
-    stacked_steps, remainder = divmod(prod(output_step), prod(input_step))
-    if remainder:
-        return None
-    return ReshapeRule(call, span=stacked_steps, stride=stacked_steps)
+    if layer.padding == "same" and window.span > 1 and "Pooling" in family_of(layer):
+        return SamePoolingRule(call)
+    return SlidingWindowRule(call)

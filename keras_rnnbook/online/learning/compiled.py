@@ -71,7 +71,7 @@ class CompiledLearner:
         self.block_hops = max(_BLOCK_HOPS // self.window_size, 1) * self.window_size
         self.seeds = _seed_variables(model, pure)
         self.variables = Variables([*pure.trainable, *model.optimizer.variables, *self.seeds])
-        self.model_step = ModelStep(pure, trims_warm_up=False)
+        self.model_step = ModelStep(pure, trims_warm_up=False, can_end=False)
         self.predict = StepRunner(self.model_step, pure.unroll_policy)
         self.is_stale = False
         self._programs = _compat.Cache()

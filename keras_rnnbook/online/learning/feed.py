@@ -3,7 +3,7 @@
 import copy
 import math
 from contextlib import suppress
-from functools import reduce
+from fractions import Fraction
 from typing import NamedTuple
 
 import keras
@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_rnnbook import _checks
-from keras_rnnbook._types import Tensors
+from keras_rnnbook._types import Mask, Tensors
 from keras_rnnbook.gradients import PureModel
 from keras_rnnbook.graph import Signal, padding_value, vocabulary_size
 from keras_rnnbook.graph.nonfinite import nonfinite_steps
@@ -93,23 +93,31 @@ class Feed:
         """Guard and standardise the first `length` hops, and mask those that are not finite."""
         model = self._model
         hop = model.clock.hop
-        valid = _repeat_steps(steps.mask, hop)
+        signals = model.graph.inputs
         raw = {i: _as_channels(steps.inputs[i], x.channels) for i, x in self.inputs.items()}
-        finite = [tf.reduce_any(tf.math.is_finite(x), axis=2) for x in raw.values()]
-        has_reading = reduce(masks.union, finite, None)
+        has_reading: dict[Fraction, Mask] = {}  # in any of the inputs of each rate
+        for i, x in raw.items():
+            rate = signals[i].timing.hop
+            is_finite = tf.reduce_any(tf.math.is_finite(x), axis=2)
+            has_reading[rate] = masks.union(has_reading.get(rate), is_finite)
 
         inputs = list(steps.inputs)
         next_states = {}
         events = []
         for i, preprocessor in self.inputs.items():
-            signal = model.graph.inputs[i]
+            signal = signals[i]
+            valid = model.clock.spread(steps.mask, signal.timing)
             is_padding = _is_padding(signal, raw[i])
-            input_length = None if length is None else length * hop
+            input_length = (
+                None if length is None else length * model.clock.steps_per_hop(signal.timing)
+            )
             next_states[i], readings = preprocessor(
                 states[i], raw[i], valid & ~is_padding, input_length
             )
             # The guard holds a channel's last good reading, as long as any other still comes.
-            is_usable = has_reading if self._guards_readings else readings.is_good
+            is_usable = (
+                has_reading[signal.timing.hop] if self._guards_readings else readings.is_good
+            )
             x = nan_unless(is_usable, _for_model(readings))
             x = masks.select(is_padding, raw[i], x)  # Padding reaches the model as it is.
             inputs[i] = _shaped_like(tf.cast(x, signal.dtype), inputs[i])
@@ -172,12 +180,6 @@ def _as_channels(x: tf.Tensor, channels: int) -> tf.Tensor:
 
 def _shaped_like(x: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
     return tf.reshape(x, [like.shape[0], -1, *like.shape[2:]])
-
-
-def _repeat_steps(mask: tf.Tensor, count: int) -> tf.Tensor:
-    if count == 1:
-        return mask
-    return tf.reshape(tf.tile(mask[..., None], [1, 1, count]), [mask.shape[0], -1])
 
 
 def _is_padding(signal: Signal, x: tf.Tensor) -> tf.Tensor:

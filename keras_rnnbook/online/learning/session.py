@@ -9,7 +9,7 @@ import numpy as np
 
 from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import ArrayLike, Data
-from keras_rnnbook.graph import Batch, reading
+from keras_rnnbook.graph import Batch, reading, states
 from keras_rnnbook.online.atomic import Variables
 from keras_rnnbook.online.component import NEW, check_size, nan_unless, shallow_copy
 from keras_rnnbook.online.learning.compiled import CompiledLearner
@@ -165,7 +165,7 @@ class Session:
     def restart(self, state: Mapping[str, ArrayLike]) -> None:
         """Go on from a state of the model. If it is empty, the next chunk sets the batch size."""
         with self.following_model():
-            hidden = reading.read_state(self.compiled.model, state)
+            hidden = states.read_state(self.compiled.model, state)
             batch_size = len(hidden[0]) if hidden else 0
             self.check_batch_size(batch_size)
             self._close_window()

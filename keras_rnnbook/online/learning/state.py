@@ -28,6 +28,7 @@ class LearnerState(NamedTuple):
     delayed: Steps | None  # the time steps whose targets are yet to come, the oldest first
     inputs: PreprocessorStates
     targets: PreprocessorStates
+    early_targets: dict[int, tf.Tensor]  # by loss, those whose outputs wait for a look-ahead
 
 
 def fresh_state(
@@ -52,6 +53,15 @@ def fresh_state(
         blank = blank_steps(update.objective, 1, 1)._replace(targets=[])
         delayed = blank.map(lambda x: np.broadcast_to(x, (batch_size, delay, *x.shape[2:])))
 
+    early_targets = {}
+    blank_targets = blank_steps(update.objective, batch_size, 1).targets
+    for i, term in enumerate(update.objective.terms):
+        signal = model.graph.outputs[term.output]
+        if signal.is_sequence and signal.timing.look_ahead:
+            y = model.clock.unfold(blank_targets[i], signal.timing)[:, :1]
+            y = y.astype("float64") if i in feed.targets else y  # They are still in raw units.
+            early_targets[i] = y.repeat(signal.timing.look_ahead, axis=1)
+
     return LearnerState(
         hidden=dict(zip(model.state_specs, carry.state, strict=True)),
         carry=carry,
@@ -63,4 +73,5 @@ def fresh_state(
         delayed=delayed,
         inputs={i: x.initial_state(batch_size) for i, x in feed.inputs.items()},
         targets={i: x.initial_state(batch_size) for i, x in feed.targets.items()},
+        early_targets=early_targets,
     )

@@ -19,7 +19,7 @@ from keras_rnnbook.graph.step import timing_of
 from keras_rnnbook.online.learning.feed import Feed
 from keras_rnnbook.online.learning.options import LearnerOptions
 from keras_rnnbook.online.learning.state import LearnerState, fresh_state
-from keras_rnnbook.online.learning.time_steps import Steps, nan_unless
+from keras_rnnbook.online.learning.time_steps import Steps, hold_early_targets, nan_unless
 from keras_rnnbook.online.learning.windows import WindowLoop, WindowState, summary_targets
 from keras_rnnbook.online.named_state import from_names, to_names
 from keras_rnnbook.ops import accumulation_dtype, flatten, map_tensors, masks, scan, swap_batch_time
@@ -121,7 +121,9 @@ class LearnerStep(StepFunction):
         present = inputs.steps._replace(targets=[])
 
         # 2. Pair the targets with the time steps to which they belong, which came `delay` earlier.
+        #    Those of an output that looks ahead then wait for it.
         due, delayed = _delay(state.delayed, inputs.steps, hops)
+        due, early_targets = hold_early_targets(self.update.objective, state.early_targets, due)
 
         # 3. Guard and standardise the targets.
         due = self._drop_warm_up_targets(due, state)
@@ -152,6 +154,7 @@ class LearnerStep(StepFunction):
             delayed=delayed,
             inputs=input_states,
             targets=target_states,
+            early_targets=early_targets,
         )
         readings = targets.readings.values()
         result = StepResult(
@@ -316,7 +319,7 @@ class LearnerStep(StepFunction):
         }
         for term in self.update.objective.terms:
             signal = graph.outputs[term.output]
-            shape = signal.spec(self.batch_size, length and length // signal.timing.hop).shape
+            shape = signal.spec(self.batch_size, length).shape
             if target_format(term.loss, signal).drops_last_axis:
                 shape = shape[:-1]
             name = (

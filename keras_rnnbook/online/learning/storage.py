@@ -11,7 +11,7 @@ import numpy as np
 
 from keras_rnnbook import _checks, _files
 from keras_rnnbook._types import Config
-from keras_rnnbook.graph import reading
+from keras_rnnbook.graph import states
 from keras_rnnbook.online.component import stored_array
 from keras_rnnbook.online.learning import migration
 from keras_rnnbook.online.learning.options import LearnerOptions
@@ -32,7 +32,7 @@ def to_arrays(session: Session, with_model: bool = False) -> dict[str, np.ndarra
             values of the variables that learn are added, since a pickle takes the model itself only
             later, when another call may have changed it.
     """
-    reading.check_storable(list(session.stream.hidden().values()), "the learner")
+    states.check_storable(list(session.stream.hidden().values()), "the learner")
     arrays = {f"step/{name}": x for name, x in session.stream.arrays().items()}
     for i, scores in session.scores.items():
         arrays |= {f"scores/{i}/{key}": x for key, x in scores.arrays().items()}
@@ -64,7 +64,7 @@ def restore(session: Session, arrays: Mapping[str, np.ndarray]) -> None:
     if any(name not in state for name in _files.arrays_under(arrays, "step")):
         raise _unsuitable()
     if batch_size:
-        reading.read_state(compiled.model, _files.arrays_under(state, "hidden"))
+        states.read_state(compiled.model, _files.arrays_under(state, "hidden"))
     session.stream.assign(state, batch_size)
     session.steps_seen = int(stored_array(arrays, "steps_seen"))
     for i, scores in session.scores.items():

@@ -87,6 +87,34 @@ def nan_unless(valid: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
     return masks.select(valid, x, tf.constant(np.nan, x.dtype))
 
 
+def hold_early_targets(
+    objective: Objective, held: dict[int, tf.Tensor], steps: Steps
+) -> tuple[Steps, dict[int, tf.Tensor]]:
+    """Delay the targets of each output that looks ahead, until the model gives that output.
+
+    Args:
+        objective: The model and its losses.
+        held: For the index of each such loss, the targets that wait, `(batch, look-ahead, ...)`.
+        steps: The next time steps. Only the hops that the model reads move the targets on.
+
+    Returns:
+        The time steps with the targets that are due at them, and the next value of `held`.
+    """
+    model = objective.model
+    targets = list(steps.targets)
+    still_held = {}
+    for i, earlier in held.items():
+        signal = model.graph.outputs[objective.terms[i].output]
+        is_read = model.mask_of(steps.to_batch(model), signal)
+        given = model.clock.unfold(targets[i], signal.timing)
+        queue = tf.concat([earlier, masks.pack(tf.cast(given, earlier.dtype), is_read)], axis=1)
+        due = nan_unless(is_read, masks.unpack(queue[:, : given.shape[1]], is_read))
+        targets[i] = tf.reshape(tf.cast(due, given.dtype), targets[i].shape)
+        positions = masks.lengths(is_read)[:, None] + tf.range(earlier.shape[1])
+        still_held[i] = tf.reshape(masks.gather_steps(queue, positions), earlier.shape)
+    return steps._replace(targets=targets), still_held
+
+
 def blank_steps(objective: Objective, batch_size: int, length: int) -> Steps:
     """Return arrays of masked time steps without a target."""
     model = objective.model

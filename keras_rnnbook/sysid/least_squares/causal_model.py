@@ -12,7 +12,7 @@ import tensorflow as tf
 from keras_rnnbook import _compat
 from keras_rnnbook._types import ArrayLike, Arrays, Data, State, Tensors, Values
 from keras_rnnbook.gradients import MEMORY_LIMIT, Block, ExactInfluence, PureModel
-from keras_rnnbook.graph import Batch, match_names, reading
+from keras_rnnbook.graph import Batch, match_names, reading, states
 from keras_rnnbook.ops import masks, pad_to, scan, swap_batch_time
 from keras_rnnbook.sysid.least_squares.solver import NormalEquations
 
@@ -61,7 +61,7 @@ class CausalModelProblem:
         batch = reading.read_finite_batch(self.model, x)
         batch_size = batch.mask.shape[0]
         targets = self._read_targets(y, batch)
-        initial_state = reading.read_state(self.model, {} if state is None else state)
+        initial_state = states.read_state(self.model, {} if state is None else state)
         initial_state = initial_state or self.model.initial_state(batch_size)
         if initial_state and len(initial_state[0]) != batch_size:
             raise ValueError(
