@@ -383,7 +383,8 @@ class CausalModel:
         if len(self.phases) > 1 and (reading_first_steps or not self.at_input_rate):
             raise NotCausalError(
                 "it starts one sequence from the end of another, and also counts time steps, as a "
-                "stride does. Use whole sequences, or stream its encoder and its decoder separately."
+                "stride does. Use whole sequences, or stream its encoder and its decoder "
+                "separately."
             )
         if self.clock.latency:
             self._add_state("warm_up", tf.TensorSpec((None, 1)))

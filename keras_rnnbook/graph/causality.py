@@ -59,6 +59,8 @@ def annotate_outputs(rule: StreamRule) -> None:
         elif not aligned_with:
             timings = [Timing(), *(x.timing for x in call.inputs)]
             y.timing = max(timings, key=lambda timing: timing.start * timing.hop)
+        if not (y.is_sequence or y.depends_on) and y.shape[1:2] == (None,):
+            y.shape = (y.shape[0], 1, *y.shape[2:])  # Keras leaves the length of `x[:, :1]` free.
 
 
 def reduces_time(call: Call) -> bool:

@@ -124,8 +124,8 @@ class Stream:
             ValueError: If the model does not take sequences of this length, as when two branches
                 would differ in theirs. The message says what to do. The state stays as it was.
 
-        >>> model = rb.Sequential([keras.Input((None, 1)), keras.layers.Conv1D(2, 5, padding="same")])
-        >>> stream = rb.Stream(model)
+        >>> centred = keras.layers.Conv1D(2, 5, padding="same")
+        >>> stream = rb.Stream(rb.Sequential([keras.Input((None, 1)), centred]))
         >>> stream(np.ones((1, 6, 1))).shape, stream.flush().shape
         ((1, 4, 2), (1, 2, 2))
         """
