@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Self
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -117,14 +118,18 @@ class DelayLine:
         concatenate along axis 2.
         """
         signal = self.prepend_history(state, x)
-        steps = tf.shape(x)[1]
+        steps = keras.ops.shape(x)[1]
         # An unused column after each lag's channels keeps a range from spanning two lags.
         stride = self.channels + 1
         columns = [lag * stride + channel for lag, channel in self.taps]
         taps = []
         for start, stop in _group_into_ranges(columns):
             lag, channel = divmod(start, stride)
-            taps.append(tf.slice(signal, [0, self.depth - lag, channel], [-1, steps, stop - start]))
+            first = self.depth - lag
+            # Under XLA, RTRL could not vectorise the gradient of `tf.slice`.
+            tap = signal[:, first : first + steps, channel : channel + stop - start]
+            tap.set_shape([*x.shape[:2], stop - start])
+            taps.append(tap)
         return taps, self.state_after(signal, lengths)
 
     def prepend_history(self, state: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
