@@ -25,7 +25,7 @@ def substitute_operations(bodies: Mapping[str, Callable[..., Any]]) -> Iterator[
         is_eager = graph is None
         if is_eager:
             return None
-        if op_type not in bodies:
+        if op_type not in bodies or outputs[0].op.type != op_type:
             return outputs  # The callback of a nested scope gets this result as its `outputs`.
         operation = outputs[0].op
         attributes = {name: operation.get_attr(name) for name in operation.node_def.attr}

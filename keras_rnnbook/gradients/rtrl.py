@@ -10,6 +10,7 @@ number of entries in all tracked weights.
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 import tensorflow as tf
 
@@ -33,6 +34,7 @@ from keras_rnnbook.ops import (
     unflatten,
     vectorized_map,
 )
+from keras_rnnbook.ops.patches import DEPTHWISE_CONVOLUTION
 
 # Picks from a forward pass the tensors to differentiate.
 Selector = Callable[[ChunkResult], Tensors]
@@ -46,11 +48,17 @@ def _select_state(result: ChunkResult) -> Tensors:
     return result.state
 
 
+def _vectorizable() -> AbstractContextManager[None]:
+    """Return a scope without depthwise convolutions, which TensorFlow fails to vectorise twice."""
+    return _compat.substitute_operations(DEPTHWISE_CONVOLUTION)
+
+
 def _backward_pass(tape: tf.GradientTape, target: tf.Tensor, sources: T, cotangent: tf.Tensor) -> T:
     """Return the dense gradients, and refuse a loop in them, which TensorFlow cannot vectorise."""
     graph = tf.compat.v1.get_default_graph()
     earlier = len(graph.get_operations())
-    gradients = tape.gradient(target, sources, cotangent)
+    with _vectorizable():
+        gradients = tape.gradient(target, sources, cotangent)
     if any(map(_compat.runs_loop, graph.get_operations()[earlier:])):
         raise ValueError(
             "Expected layers without a TensorFlow loop, as RTRL cannot differentiate one. Received "
@@ -247,5 +255,5 @@ class ExactInfluence(Influence):
         state = list(map(tf.cast, state, self._model.state_dtypes))
         batch = hop.map(lambda x: tf.expand_dims(x, 1))
         # A cell before a stride takes several time steps in a hop. A loop would not vectorise.
-        with use_policy(StaticUnrollPolicy()):
+        with use_policy(StaticUnrollPolicy()), _vectorizable():
             return self.concat_flat(select(self._model.apply(weights, batch, state)))

@@ -13,11 +13,10 @@ import numpy as np
 import tensorflow as tf
 
 from keras_rnnbook import _compat
+from keras_rnnbook.ops import patches
 
 _SELU_SCALE = 1.0507009873554805
 _SELU_ALPHA = 1.6732632423543772
-# The axis of `_extract_patches` that runs over the positions in a window.
-_WINDOW_AXIS = 3
 
 
 def standard_operations() -> AbstractContextManager[None]:
@@ -37,27 +36,10 @@ def _static_value(x: tf.Tensor) -> np.ndarray:
     return np.array(shape, x.dtype.as_numpy_dtype)
 
 
-def _source_positions(
-    rearrange: Callable[[np.ndarray], tf.Tensor], shape: Sequence[int]
-) -> np.ndarray:
-    """Return where each value of a rearranged tensor comes from, counted from 1.
-
-    The function only moves values about and adds zeros, whose position is 0.
-    """
-    positions = np.arange(1.0, 1 + np.prod(shape)).reshape(shape)
-    return _compat.call_eagerly(lambda: rearrange(positions)).numpy().astype(np.int32)
-
-
-def _prepend_zero(x: tf.Tensor, axis: int) -> tf.Tensor:
-    paddings = [[0, 0] for _ in range(x.shape.rank)]
-    paddings[axis][0] = 1
-    return tf.pad(x, paddings)
-
-
 def _as_gather(rearrange: Callable[[np.ndarray], tf.Tensor], x: tf.Tensor) -> tf.Tensor:
     """Return `rearrange(x)` as one gather."""
-    positions = _source_positions(rearrange, x.shape.as_list())
-    return tf.gather(_prepend_zero(tf.reshape(x, [-1]), 0), positions)
+    positions = patches.source_positions(rearrange, x.shape.as_list())
+    return tf.gather(patches.prepend_zero(tf.reshape(x, [-1]), 0), positions)
 
 
 def _strided_slice_grad(
@@ -94,77 +76,16 @@ def _segment_sum(data: tf.Tensor, ids: tf.Tensor, num_segments: tf.Tensor, **_: 
     return tf.reshape(sums, [num_segments, *element_shape])
 
 
-def _extract_patches(
-    x: tf.Tensor,
-    window: Sequence[int],
-    strides: Sequence[int],
-    padding: bytes,
-    dilations: Sequence[int] = (1, 1, 1, 1),
-    **_: Any,
-) -> tf.Tensor:
-    """Return an image's windows, `(batch, height, width, window, channels)`, padded with zeros."""
-    batch_size, height, width, channels = x.shape
-
-    def extract(image: np.ndarray) -> tf.Tensor:
-        sizes = [1, *window, 1]
-        return tf.image.extract_patches(image, sizes, strides, dilations, padding.decode())
-
-    positions = _source_positions(extract, (1, height, width, 1))[0]
-    pixels = tf.reshape(x, [batch_size, -1, channels])
-    return tf.gather(_prepend_zero(pixels, 1), positions, axis=1)
-
-
-def _backpropagate(
-    forward: Callable[[tf.Tensor], tf.Tensor], x: tf.Tensor, dy: tf.Tensor
-) -> tf.Tensor:
-    """Return the gradient by `x`, given that by `forward(x)` in any shape."""
-    (gradient,) = tf.gradients(tf.reshape(forward(x), dy.shape), x, dy)
-    return tf.convert_to_tensor(gradient)
-
-
-def _convolve(x: tf.Tensor, kernel: tf.Tensor, **attributes: Any) -> tf.Tensor:
-    patches = _extract_patches(x, kernel.shape[:2], **attributes)
-    matrix = tf.reshape(kernel, [-1, kernel.shape[-1]])
-    return tf.reshape(patches, [-1, matrix.shape[0]]) @ matrix
-
-
-def _convolve_depthwise(x: tf.Tensor, kernel: tf.Tensor, **attributes: Any) -> tf.Tensor:
-    patches = _extract_patches(x, kernel.shape[:2], **attributes)
-    products = tf.expand_dims(patches, -1) * tf.reshape(kernel, [-1, *kernel.shape[2:]])
-    return tf.reduce_sum(products, _WINDOW_AXIS)
-
-
-def _convolution_input_grad(
-    convolve: Callable[..., tf.Tensor],
-    input_shape: tf.Tensor,
-    kernel: tf.Tensor,
-    dy: tf.Tensor,
-    **attributes: Any,
-) -> tf.Tensor:
-    # A convolution is linear in its input, so the gradient is the same at any input.
-    x = tf.zeros(_static_value(input_shape), dy.dtype)
-    return _backpropagate(partial(convolve, kernel=kernel, **attributes), x, dy)
-
-
-def _convolution_kernel_grad(
-    convolve: Callable[..., tf.Tensor],
-    x: tf.Tensor,
-    kernel_shape: tf.Tensor,
-    dy: tf.Tensor,
-    **attributes: Any,
-) -> tf.Tensor:
-    kernel = tf.zeros(_static_value(kernel_shape), dy.dtype)
-    return _backpropagate(partial(convolve, x, **attributes), kernel, dy)
-
-
 def _average_pool_grad(
     input_shape: tf.Tensor, dy: tf.Tensor, ksize: Sequence[int], **attributes: Any
 ) -> tf.Tensor:
     def sum_windows(x: tf.Tensor) -> tf.Tensor:
-        return tf.reduce_sum(_extract_patches(x, ksize[1:3], **attributes), _WINDOW_AXIS)
+        return tf.reduce_sum(
+            patches.extract_patches(x, ksize[1:3], **attributes), patches.WINDOW_AXIS
+        )
 
     ones = tf.ones(_static_value(input_shape), dy.dtype)
-    return _backpropagate(sum_windows, ones, dy / sum_windows(ones))
+    return patches.backpropagate(sum_windows, ones, dy / sum_windows(ones))
 
 
 def _max_pool_grad(
@@ -173,12 +94,12 @@ def _max_pool_grad(
     """Pass the gradient to the first largest value of each window, as TensorFlow does."""
 
     def windows(image: tf.Tensor) -> tf.Tensor:
-        return _extract_patches(image, ksize[1:3], **attributes)
+        return patches.extract_patches(image, ksize[1:3], **attributes)
 
     is_inside = windows(tf.ones_like(x))
-    is_largest = is_inside * tf.cast(windows(x) == tf.expand_dims(y, _WINDOW_AXIS), x.dtype)
-    is_first = is_largest * tf.cast(tf.cumsum(is_largest, _WINDOW_AXIS) == 1, x.dtype)
-    return _backpropagate(windows, x, is_first * tf.expand_dims(dy, _WINDOW_AXIS))
+    is_largest = is_inside * tf.cast(windows(x) == tf.expand_dims(y, patches.WINDOW_AXIS), x.dtype)
+    is_first = is_largest * tf.cast(tf.cumsum(is_largest, patches.WINDOW_AXIS) == 1, x.dtype)
+    return patches.backpropagate(windows, x, is_first * tf.expand_dims(dy, patches.WINDOW_AXIS))
 
 
 def _cross_entropy(logits: tf.Tensor, labels: tf.Tensor, **_: Any) -> tuple[tf.Tensor, tf.Tensor]:
@@ -227,10 +148,9 @@ _LOWERED: dict[str, Callable[..., Any]] = {
     "SpaceToBatchND": partial(_rearrange_blocks, tf.space_to_batch),
     "BatchToSpaceND": partial(_rearrange_blocks, tf.batch_to_space),
     "UnsortedSegmentSum": _segment_sum,
-    "Conv2DBackpropInput": partial(_convolution_input_grad, _convolve),
-    "Conv2DBackpropFilter": partial(_convolution_kernel_grad, _convolve),
-    "DepthwiseConv2dNativeBackpropInput": partial(_convolution_input_grad, _convolve_depthwise),
-    "DepthwiseConv2dNativeBackpropFilter": partial(_convolution_kernel_grad, _convolve_depthwise),
+    "Conv2DBackpropInput": partial(patches.convolution_input_grad, patches.convolve),
+    "Conv2DBackpropFilter": partial(patches.convolution_kernel_grad, patches.convolve),
+    **patches.DEPTHWISE_CONVOLUTION,
     "AvgPoolGrad": _average_pool_grad,
     "MaxPoolGrad": _max_pool_grad,
     "SoftmaxCrossEntropyWithLogits": _cross_entropy,
