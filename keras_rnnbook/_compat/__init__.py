@@ -70,6 +70,7 @@ from keras_rnnbook._compat.masks import (
     replace_mask,
     set_mask,
 )
+from keras_rnnbook._compat.operations import called_graph, run_operation, scratch_graph
 from keras_rnnbook._compat.optimizers import (
     apply_across_replicas,
     build_optimizer,
@@ -101,5 +102,12 @@ from keras_rnnbook._compat.tracing import (
     tape_is_recording,
 )
 from keras_rnnbook._compat.trainer import TrainerHooks
-from keras_rnnbook._compat.views import mask_accepting_view, rebound_view, unconnected_view, view_of
+from keras_rnnbook._compat.views import (
+    mask_accepting_view,
+    rebound_view,
+    replace_inner_loop,
+    unconnected_view,
+    view_as,
+    view_of,
+)
 from keras_rnnbook._compat.watching import AttributeWatcher, TraceCache, public_attributes

@@ -1,5 +1,6 @@
 """Views of a layer: objects with the same attributes, which can be set without touching it."""
 
+from collections.abc import Callable
 from types import MethodType
 
 import keras
@@ -35,3 +36,15 @@ def mask_accepting_view(layer: keras.Layer) -> keras.Layer:
             backward_layer=mask_accepting_view(layer.backward_layer),
         )
     return layer if layer.supports_masking else view_of(layer, _supports_masking=True)
+
+
+def view_as(layer: keras.Layer, base_class: type) -> keras.Layer:
+    """Return an instance of a base class that has the very same dictionary of attributes."""
+    view: keras.Layer = object.__new__(base_class)
+    object.__setattr__(view, "__dict__", vars(layer))
+    return view
+
+
+def replace_inner_loop(copy: keras.layers.RNN, loop: Callable[..., object]) -> None:
+    """Give the copy of a stock recurrent layer another loop, which samples its own dropout."""
+    vars(copy).update(inner_loop=loop, _maybe_config_dropout_masks=lambda *_: None)

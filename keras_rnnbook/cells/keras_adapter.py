@@ -66,10 +66,9 @@ class KerasCellAdapter(Cell):
     def call(
         self, inputs: tf.Tensor, states: State, training: bool = False
     ) -> tuple[tf.Tensor, State]:
-        takes_training = "training" in _compat.call_parameters(self.cell)
-        kwargs = {"training": training} if takes_training else {}
         cell = self.cell if training else _without_unused_dropout(self.cell)
-        output, next_state = cell(inputs, self.nest_state(states), **kwargs)
+        # Keras hands the mode to the layers within a cell even if its `call` does not take it.
+        output, next_state = cell(inputs, self.nest_state(states), training=training)
         output = _flatten_with_widths([output], [self.output_size])[0]
         return output, _flatten_with_widths(next_state, self.state_size)
 

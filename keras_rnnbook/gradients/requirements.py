@@ -5,7 +5,7 @@ import keras
 from keras_rnnbook import _checks, _compat
 from keras_rnnbook.cells import Cell
 from keras_rnnbook.cells.keras_adapter import KerasCellAdapter
-from keras_rnnbook.graph import LayerRule, NormalizationRule, StreamRule
+from keras_rnnbook.graph import LayerRule, NormalizationRule, StreamRule, TracedRule
 from keras_rnnbook.graph.calls import Substitution
 from keras_rnnbook.layers.recurrent import Recurrent, get_recurrence
 
@@ -24,10 +24,11 @@ def check_activity_regularizers(
     model: keras.Model, rules: list[StreamRule], purpose: str, substitution: Substitution | None
 ) -> None:
     """Refuse an activity regulariser that mixes time steps, or whose layer is inside another."""
-    called = {id(rule.operation) for rule in rules}
+    # A view of a subclass as its stock layer has the subclass's dictionary of attributes.
+    called = {id(vars(rule.operation)) for rule in rules}
     for layer in _compat.sublayers(model, include_self=True):
         regularizer = layer.activity_regularizer
-        is_called = id(substitution(layer) if substitution else layer) in called
+        is_called = id(vars(substitution(layer) if substitution else layer)) in called
         if regularizer and (type(regularizer) not in _ELEMENTWISE_PENALTIES or not is_called):
             fault = "has an activity regularizer that does not split"
             advice = "Use L1 or L2, on a layer that is not inside a wrapper or a cell"
@@ -51,6 +52,14 @@ def check_replayable(rule: StreamRule, purpose: str) -> None:
         if _samples_noise(layer) and not _takes_noise_from_batch(rule, layer):
             fault = "draws noise that cannot be replayed"
             raise _refusal(purpose, layer, fault, "Use a separate Dropout")
+
+    if isinstance(rule, TracedRule):
+        for inner_rule in rule.inner_rules:
+            check_replayable(inner_rule, purpose)
+        reason = rule.find_fault_in_training()
+        if reason:
+            fault = f"looks across steps in training mode, or is not known not to: {reason}"
+            raise _refusal(purpose, rule.operation, fault, "Treat each time step alone there too")
 
 
 def _samples_noise(layer: keras.Layer) -> bool:

@@ -23,6 +23,7 @@ from keras_rnnbook.engines import Transition
 from keras_rnnbook.gradients.influence import Block, GradientsByIndex, Influence, InfluenceUpdate
 from keras_rnnbook.gradients.pure import PureModel
 from keras_rnnbook.gradients.requirements import rule_cells
+from keras_rnnbook.graph import TracedRule
 from keras_rnnbook.layers.recurrent import Recurrent
 from keras_rnnbook.ops import (
     Weights,
@@ -75,6 +76,12 @@ class SparseInfluence(Influence):
         self._trainable_index = {id(variable): i for i, variable in enumerate(model.trainable)}
         self._tracked: dict[Cell, list[int]] = {}  # The indices refer to `cell.weights`.
         for rule in model.rules:
+            for inner in rule.inner_rules if isinstance(rule, TracedRule) else []:
+                if rule_cells(inner) and inner.operation.trainable_weights:
+                    raise ValueError(
+                        f"SnAp1 follows the recurrent layers of a model's graph, but {inner.call} "
+                        f"runs within {rule.call}. Use RTRL or `rb.BPTT(truncate=k)`."
+                    )
             for cell, input_width in rule_cells(rule):
                 self._track_cell(cell, input_width, rule.operation)
                 if cell in self._tracked and model.clock.steps_per_hop(rule.call.timing) > 1:

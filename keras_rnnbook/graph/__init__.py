@@ -5,7 +5,9 @@ A model becomes a stream in these stages:
 1. `flat_graph.py` reads it into a flat list of calls (`calls.py`). A subclass is traced first
    (`tracing.py`).
 2. `rules/table.py` gives each call a streaming rule, or refuses it. The rule says what state the
-   call has, how it runs on a chunk, and when its output steps fall (`timing.py`).
+   call has, how it runs on a chunk, and when its output steps fall (`timing.py`). A call
+   that is in no table is judged by its TensorFlow operations (`analysis.py`, `axes/`), after the
+   calls between which time is not on axis 1 have been joined into one (`folding.py`).
 3. `causal.py` joins the rules into a `CausalModel`, `(batch, state) -> (outputs, next state)`, and
    has them verified against the model's own `call` (`probe.py`). `causality.py` checks that no
    call reads the future through its inputs.
@@ -16,7 +18,8 @@ an `rb` model leaves out masked time steps, and `input_masking.py` brings those 
 
 To make one more layer stream, take the first of these that fits:
 
-- A layer of your own that treats each time step alone: set `per_step = True` on its class.
+- A layer of your own that treats each time step alone needs nothing. If its operations do not show
+  that, set `per_step = True` on its class.
 - A layer of your own with a memory: subclass `Streamable` (`layers/streamable.py`), and write
   `stream_state` and `stream_call`. `MaskedMean` in `layers/masking.py` is a short example. Nothing
   in this folder changes.
@@ -38,7 +41,7 @@ from keras_rnnbook.graph.causal import CausalModel, ChunkResult
 from keras_rnnbook.graph.flat_graph import Graph
 from keras_rnnbook.graph.operations import is_stock
 from keras_rnnbook.graph.reading import read_array, with_feature_axis
-from keras_rnnbook.graph.rules import LayerRule, NormalizationRule, StreamRule
+from keras_rnnbook.graph.rules import LayerRule, NormalizationRule, StreamRule, TracedRule
 from keras_rnnbook.graph.step import (
     Chunk,
     Input,

@@ -10,7 +10,7 @@ import keras
 
 from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import Config, Data, Nested, T
-from keras_rnnbook.graph import tracing
+from keras_rnnbook.graph import analysis, tracing
 from keras_rnnbook.graph.calls import (
     AttachMask,
     Call,
@@ -24,6 +24,7 @@ from keras_rnnbook.graph.calls import (
     unique_names,
 )
 from keras_rnnbook.layers.streamable import Streamable
+from keras_rnnbook.layers.subclasses import as_stock
 
 
 class Graph:
@@ -119,17 +120,25 @@ class Graph:
         return functional
 
     def _trace_layer(self, node: _compat.Node) -> keras.Model | None:
-        """Return the graph of a user's block of layers, or of a function that drops an axis."""
+        """Return the graph of a user's layer or function, unless it is better made as one call."""
         layer = node.operation
         if not (self._traces_user_code and isinstance(layer, keras.Layer)):
             return None
+        tracing.finish_building(node)
         if not (tracing.is_undeclared_user_layer(layer) and tracing.has_plain_arguments(node)):
             return None
-        if not (_compat.children(layer) or _drops_an_axis(node)):
+        is_likely_inlined = _compat.children(layer) or _drops_an_axis(node)
+        if not is_likely_inlined and _needs_no_state(node):
             return None
         try:
-            functional = tracing.trace(layer, node.args[0]).graph
+            functional, differs_in_training = tracing.trace(layer, node.args[0])
         except tracing.UntraceableError:
+            return None
+        if tracing.takes_a_free_size(functional):
+            return None
+        # A graph holds one mode, and does not tell a tensor's shape from its values.
+        may_lose = differs_in_training or any(map(_reads_only_a_shape, _compat.nodes(functional)))
+        if is_likely_inlined and (may_lose or layer.activity_regularizer) and _needs_no_state(node):
             return None
         self.traced_layers.append(layer)
         return functional
@@ -178,6 +187,8 @@ class Graph:
             nested = self._functional_of(node.operation) or self._trace_layer(node)
         if not nested:
             operation = self._substitution(node.operation)
+            if self._traces_user_code:
+                operation = as_stock(operation)
             return self._add_call(operation, name, args, kwargs, node.outputs)
 
         inputs = signals(args[0] if args else kwargs["inputs"])
@@ -251,6 +262,29 @@ def _output_names(model: keras.Model, functional: keras.Model) -> list[str]:
 def _drops_an_axis(node: _compat.Node) -> bool:
     first_input = keras.tree.flatten(node.args[0])[0]
     return len(node.outputs[0].shape) < len(first_input.shape)
+
+
+def _reads_only_a_shape(node: _compat.Node) -> bool:
+    return type(node.operation).__name__ in ("FullLike", "OnesLike", "ZerosLike")
+
+
+def _needs_no_state(node: _compat.Node) -> bool:
+    """Return whether a call's operations treat each step alone, going by its inputs' shapes."""
+
+    def to_signal(x: Any) -> Any:
+        if not isinstance(x, keras.KerasTensor):
+            return x
+        return Signal(
+            x.name, tuple(x.shape), x.dtype, is_sequence=len(x.shape) > 2 or x.shape[1:] == (None,)
+        )
+
+    args, kwargs = keras.tree.map_structure(to_signal, (node.args, node.kwargs))
+    call = Call(node.operation, node.operation.name, args, kwargs, outputs=[])
+    if not any(x.is_sequence for x in call.inputs):
+        # A vector of fixed size may yet be a waveform.
+        for x in call.inputs:
+            x.is_sequence = len(x.shape) == 2
+    return analysis.needs_no_state(call)
 
 
 def _has_time_axis(x: Signal) -> bool:

@@ -1,5 +1,7 @@
 """Finds the graph of a subclassed model or layer by running its `call` on symbolic tensors."""
 
+import re
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import keras
@@ -33,7 +35,8 @@ class TracedGraph(NamedTuple):
 
 def is_undeclared_user_layer(layer: keras.Layer) -> bool:
     """Return whether a layer runs a user's code, and does not declare how that code streams."""
-    runs_user_code = _checks.is_user_defined(type(layer).call) or type(layer) is keras.layers.Lambda
+    is_lambda = isinstance(layer, keras.layers.Lambda)
+    runs_user_code = is_lambda or _checks.is_user_defined(type(layer).call)
     is_declared = isinstance(layer, Streamable) or getattr(layer, "per_step", False) is True
     return runs_user_code and not is_declared and not is_stock_recurrent(layer)
 
@@ -47,6 +50,31 @@ def has_plain_arguments(node: _compat.Node) -> bool:
 def reads_ids(operation: object) -> bool:
     """Return whether an operation turns each id of its input into a vector."""
     return type(operation).__name__ in ("Embedding", "OneHot")
+
+
+def quote(error: Exception) -> str:
+    """Return the line of an error's message that says what went wrong, for use in one of ours."""
+    lines = re.sub(r"\x1b\[\d+m", "", str(error)).splitlines()
+    causes = [line for line in lines if line and not line.startswith("Exception encountered")]
+    return (causes[0] if causes else type(error).__name__)[:_LONGEST_QUOTE]
+
+
+def finish_building(node: _compat.Node) -> None:
+    """Build the layers within a block. One that declares its output's shape has not called them."""
+    if all(layer.built for layer in verification.layers_of(node.operation)):
+        return
+    with suppress(Exception):  # The analysis of the call then says what is wrong.
+        keras.Operation.compute_output_spec(node.operation, *node.args, **node.kwargs)
+
+
+def takes_a_free_size(graph: keras.Model) -> bool:
+    """Return whether a traced `call` has taken the None of a free axis for a size."""
+    for node in _compat.nodes(graph):
+        for name in "newshape", "repeats", "shape", "target_shape":
+            sizes = getattr(node.operation, name, ())
+            if isinstance(sizes, tuple | list) and any(size is None for size in sizes):
+                return True
+    return False
 
 
 def trace(layer: keras.Layer, like: Nested[Any]) -> TracedGraph:
@@ -71,10 +99,8 @@ def trace(layer: keras.Layer, like: Nested[Any]) -> TracedGraph:
             inference_graph = _call_symbolically(layer, like, training=None)
             training_graph = _call_symbolically(layer, like, _compat.INHERITED_TRAINING)
     except Exception as error:
-        lines = filter(None, str(error).splitlines())
-        cause = next(lines, type(error).__name__)[:_LONGEST_QUOTE]
         raise UntraceableError(
-            f"the `call` of {name} cannot be traced ({cause}). Write it with layers and "
+            f"the `call` of {name} cannot be traced ({quote(error)}). Write it with layers and "
             "`keras.ops`, and put any `tf.*` work or use of a tensor's size into a layer."
         ) from error
 

@@ -12,6 +12,7 @@ from keras_rnnbook.layers.keras_cells import inspect_keras_cell
 from keras_rnnbook.layers.named import GRU, LSTM, SRN
 from keras_rnnbook.layers.recurrent import Recurrent
 from keras_rnnbook.layers.rnn import RNN
+from keras_rnnbook.layers.subclasses import stock_class
 
 # Takes the cell of a stock layer, and returns the cell that the converted layer is to run.
 CellConverter = Callable[[keras.Layer], keras.Layer]
@@ -36,14 +37,21 @@ def is_stock_recurrent(layer: keras.Layer) -> bool:
 
 def find_conversion_obstacle(layer: keras.Layer) -> str | None:
     """Return a sentence on why a stock recurrent layer cannot be converted, or None if it can."""
-    if type(layer) is keras.layers.Bidirectional:
+    stock = stock_class(layer)
+    if stock is None:
+        return "A subclass may compute anything."
+    if stock is keras.layers.Bidirectional:
+        parts = [layer.forward_layer, layer.backward_layer]
+    else:
+        parts = [layer.cell]
+    if stock is not type(layer) and len(layer.weights) > sum(len(x.weights) for x in parts):
+        return "It has weights beside those of its cell."
+    if stock is keras.layers.Bidirectional:
         if layer.forward_layer.go_backwards:
             return "Its forward layer reads backwards."
         obstacle = find_conversion_obstacle(layer.forward_layer)
         return obstacle or find_conversion_obstacle(layer.backward_layer)
-    if type(layer) not in (*_LAYER_CLASSES, keras.layers.RNN):
-        if _checks.is_user_defined(type(layer)):
-            return "A subclass may compute anything."
+    if stock not in (*_LAYER_CLASSES, keras.layers.RNN):
         return _STEPS_ARE_NOT_VECTORS  # Keras's other recurrent layers are convolutional.
     if _is_convertible_cell(layer.cell):
         return None
@@ -66,7 +74,7 @@ def convert_stock_layer(
     """
     if not is_stock_recurrent(layer) or find_conversion_obstacle(layer):
         return None
-    if type(layer) is keras.layers.Bidirectional:
+    if isinstance(layer, keras.layers.Bidirectional):
         return _convert_bidirectional(layer, convert_cell)
     if layer.zero_output_for_mask and not layer.return_sequences:
         raise ValueError(
@@ -75,8 +83,11 @@ def convert_stock_layer(
         )
     # A cell that a graph also calls by itself must stay an object of its own, to be shared.
     is_cell_called_directly = hasattr(layer.cell, "input")
-    if type(layer) in _LAYER_CLASSES and not is_cell_called_directly:
-        return _LAYER_CLASSES[type(layer)].from_config(layer.get_config())
+    stock: Any = stock_class(layer)
+    # A subclass may have put another cell in the place of the layer's own.
+    has_own_cell = type(layer.cell) is getattr(keras.layers, f"{stock.__name__}Cell", None)
+    if stock in _LAYER_CLASSES and has_own_cell and not is_cell_called_directly:
+        return _LAYER_CLASSES[stock].from_config(stock.get_config(layer))
     if convert_cell is None:
         cell = convert_stock_cell(layer.cell) or layer.cell
     else:

@@ -6,4 +6,5 @@
 from keras_rnnbook.graph.rules.base import StreamRule
 from keras_rnnbook.graph.rules.layers import LayerRule
 from keras_rnnbook.graph.rules.table import find_rule
+from keras_rnnbook.graph.rules.traced import TracedRule
 from keras_rnnbook.graph.rules.training_mode import NoiseRule, NormalizationRule

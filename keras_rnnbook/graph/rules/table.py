@@ -17,10 +17,12 @@ wrong rule gives an error and not wrong numbers.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 
 import keras
 
 from keras_rnnbook import _checks, verification
+from keras_rnnbook.graph.axes import AxisError
 from keras_rnnbook.graph.calls import Call, unwrap
 from keras_rnnbook.graph.operations import (
     family_of,
@@ -32,6 +34,7 @@ from keras_rnnbook.graph.operations import (
 from keras_rnnbook.graph.rules import reductions, windows
 from keras_rnnbook.graph.rules.base import StreamRule
 from keras_rnnbook.graph.rules.layers import LayerRule, OverriddenCallRule
+from keras_rnnbook.graph.rules.traced import TracedRule, check_functions
 from keras_rnnbook.graph.rules.training_mode import NoiseRule, NormalizationRule
 from keras_rnnbook.graph.tracing import NOISE_LAYERS
 from keras_rnnbook.layers.recurrent import Recurrent
@@ -86,14 +89,35 @@ def find_rule(call: Call) -> StreamRule:
         return OverriddenCallRule(call)
     if isinstance(operation, Streamable):
         return LayerRule(call) if reads_sequence else StreamRule(call)
+    if is_stock(operation):
+        check_functions(call)
+    if is_declared(operation) and _may_drop_time(call):
+        with suppress(AxisError):
+            traced = TracedRule(call, find_rule)
+            if traced.reads_only_batch_size:
+                return traced
     if _needs_no_state(call):
         if type(operation) is keras.layers.BatchNormalization:
             return NormalizationRule(call)
         return StreamRule(call)
     rule = _rule_from_table(call)
-    if rule is None:
-        raise NotCausalError(_explain_refusal(call))
-    return rule
+    if rule is not None:
+        return rule
+    if is_stock_recurrent(operation) and not find_conversion_obstacle(operation):
+        raise NotCausalError(f"{call} is a stock layer. {_advice_on_state(call)}")
+    try:
+        return TracedRule(call, find_rule)
+    except AxisError as fault:
+        raise NotCausalError(_explain_refusal(call, fault)) from fault.__cause__
+
+
+def _may_drop_time(call: Call) -> bool:
+    """Return whether a call reads a sequence, and no output is plainly one of the same length."""
+    lengths = {x.shape[1] for x in call.inputs if x.is_sequence}
+    return bool(lengths) and not any(
+        y.shape[1:2] == (None,) or (len(y.shape) > 2 and y.shape[1] in lengths)
+        for y in call.outputs
+    )
 
 
 def _overrides_only_call(layer: Recurrent) -> bool:
@@ -121,11 +145,11 @@ def _rule_from_table(call: Call) -> StreamRule | None:
     return make_rule(call) if applies else None
 
 
-def _explain_refusal(call: Call) -> str:
+def _explain_refusal(call: Call, fault: AxisError) -> str:
     """Return why a call has no rule, and what the user can do about it."""
     operation = call.operation
     if is_stock_recurrent(operation):
-        return f"{call} is a stock layer. {_advice_on_state(call)}"
+        return f"{call} is a stock layer, and {fault}. {_advice_on_state(call)}"
     if type(operation) is keras.layers.Flatten:
         return (
             f"{call} looks across steps, and a stream has no fixed number of them. Use whole "
@@ -133,14 +157,14 @@ def _explain_refusal(call: Call) -> str:
         )
     if is_stock(operation) and not isinstance(operation, keras.layers.Lambda):
         return (
-            f"{call} looks across steps, or is not known not to. Use whole sequences: untruncated "
-            "BPTT, and an export without streaming. If it does treat each step of each sequence "
-            "alone, put it into a layer with `per_step = True`."
+            f"{call} looks across steps, or is not known not to: {fault}. Use whole sequences: "
+            "untruncated BPTT, and an export without streaming. If it does treat each step of each "
+            "sequence alone, put it into a layer with `per_step = True`."
         )
     return (
-        f"{call} looks across steps, or is not known not to. If a layer treats each step of each "
-        "sequence alone, declare that with `per_step = True` on its class or on the instance. If "
-        "it remembers earlier steps or cuts frames, make it an `rb.Streamable`."
+        f"{call} looks across steps, or is not known not to: {fault}. If a layer treats each step "
+        "of each sequence alone, declare that with `per_step = True` on its class or on the "
+        "instance. If it remembers earlier steps or cuts frames, make it an `rb.Streamable`."
     )
 
 

@@ -1,0 +1,25 @@
+"""Judges a call by its TensorFlow operations: which of them mix time steps or batch elements?
+
+The call is traced with a free batch size and a free length, and the trace is read operation by
+operation (`interpreter.py`). Each tensor gets a layout, which says where the batch and time lie in
+its axes (`layouts.py`). No value of the data is looked at, so the verdict holds for rare ones too.
+
+To judge one more operation, enter it in `routes.py`, or in `resizing.py` if it takes a shape as an
+argument. `sizes.py` follows the small integer tensors from which such shapes are computed.
+"""
+
+from keras_rnnbook.graph.axes.interpreter import Interpreter
+from keras_rnnbook.graph.axes.layouts import (
+    BATCH,
+    TIME,
+    Axis,
+    AxisError,
+    Layout,
+    Size,
+    Value,
+    fixed_layout,
+    free_factors,
+    regroup,
+    size_of,
+    static_shape,
+)
