@@ -8,12 +8,12 @@ import keras
 import tensorflow as tf
 
 from keras_rnnbook import _compat
-from keras_rnnbook.graph import is_stock
+from keras_rnnbook.layers.subclasses import as_stock, stock_class
 
 
 def patch_convolution(layer: keras.Layer) -> None:
     """Replace the `call` of a convolution if it needs that. The layer must be a copy."""
-    is_convolution = is_stock(layer) and hasattr(layer, "kernel_size")
+    is_convolution = stock_class(layer) is not None and hasattr(layer, "kernel_size")
     if not is_convolution or getattr(layer, "data_format", None) != "channels_last":
         return
     if getattr(layer, "groups", 1) > 1:
@@ -36,7 +36,7 @@ def _call_grouped(layer: keras.Layer, x: tf.Tensor, **_: object) -> tf.Tensor:
 
 def _may_pad_negatively(layer: keras.Layer) -> bool:
     """Return whether a stride exceeds the window, where ONNX Runtime's "same" padding is wrong."""
-    if layer.padding != "same" or "Transpose" in type(layer).__name__:
+    if layer.padding != "same" or "Transpose" in type(as_stock(layer)).__name__:
         return False
     return any(
         stride > size for stride, size in zip(layer.strides, layer.kernel_size, strict=False)
