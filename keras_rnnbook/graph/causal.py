@@ -15,6 +15,7 @@ from keras_rnnbook.graph.batch import Batch, mask_by_hop
 from keras_rnnbook.graph.calls import Call, Signal, Substitution, signals, substitute
 from keras_rnnbook.graph.causality import annotate_inputs, annotate_outputs, reduces_time
 from keras_rnnbook.graph.flat_graph import Graph
+from keras_rnnbook.graph.folding import join_folded_calls
 from keras_rnnbook.graph.input_masking import InputMasking, carried_mask, changes_timing
 from keras_rnnbook.graph.masking.base import zero_masked_steps
 from keras_rnnbook.graph.masking.masked_graph import MaskedValues
@@ -87,7 +88,7 @@ class CausalModel:
         self.state_specs: dict[str, tf.TensorSpec] = {}
         try:
             self.sequence_inputs = annotate_inputs(self.graph)
-            for call in self.graph.calls:
+            for call in join_folded_calls(self.graph):
                 self._add_rule(find_rule(call))
             self.phases = range(max(x.phase for x in self.sequence_inputs) + 1)
             self._set_clock()
