@@ -1,11 +1,13 @@
 """Converts stock Keras recurrent layers and cells to this library's."""
 
 from collections.abc import Callable
+from inspect import isfunction
 from typing import Any
 
 import keras
 
 from keras_rnnbook import _checks, _compat, cells
+from keras_rnnbook._types import Config
 from keras_rnnbook.cells.keras_adapter import KerasCellAdapter
 from keras_rnnbook.layers.bidirectional import Bidirectional
 from keras_rnnbook.layers.keras_cells import inspect_keras_cell
@@ -87,12 +89,16 @@ def convert_stock_layer(
     # A subclass may have put another cell in the place of the layer's own.
     has_own_cell = type(layer.cell) is getattr(keras.layers, f"{stock.__name__}Cell", None)
     if stock in _LAYER_CLASSES and has_own_cell and not is_cell_called_directly:
-        return _LAYER_CLASSES[stock].from_config(stock.get_config(layer))
+        return _LAYER_CLASSES[stock].from_config(
+            _with_activations(stock.get_config(layer), layer.cell)
+        )
     if convert_cell is None:
         cell = convert_stock_cell(layer.cell) or layer.cell
     else:
         cell = convert_cell(layer.cell)
-    return RNN(**keras.layers.RNN.get_config(layer) | {"cell": cell})
+    # A user's cell need not have a config.
+    config = keras.layers.RNN.get_config(_compat.view_of(layer, cell=None))
+    return RNN(**config | {"cell": cell})
 
 
 def convert_stock_cell(cell: keras.Layer) -> cells.Cell | None:
@@ -104,9 +110,17 @@ def convert_stock_cell(cell: keras.Layer) -> cells.Cell | None:
     if type(cell) is keras.layers.StackedRNNCells:
         converted: list[Any] = [convert_stock_cell(inner) for inner in cell.cells]
         return cells.StackedCell(converted)
-    config = cell.get_config()
+    config = _with_activations(cell.get_config(), cell)
     config.pop("implementation", None)
     return _CELL_CLASSES[type(cell)].from_config(config)
+
+
+def _with_activations(config: Config, cell: keras.Layer) -> Config:
+    """Return a config with a user's activations themselves, which Keras may not know by name."""
+    functions = {key: getattr(cell, key, None) for key in ("activation", "recurrent_activation")}
+    return config | {
+        key: f for key, f in functions.items() if isfunction(f) and _checks.is_user_defined(f)
+    }
 
 
 def _convert_bidirectional(layer: keras.Layer, convert_cell: CellConverter | None) -> Bidirectional:

@@ -3,6 +3,7 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import layers, ops
 
 import keras_rnnbook as rb
@@ -10,7 +11,10 @@ from keras_rnnbook.layers import GRU, TDNN, Bidirectional, Stacked
 
 
 class Dense(layers.Dense):
-    """Has a stock layer's name, and could compute anything."""
+    """Has a stock layer's name, and computes something else."""
+
+    def call(self, x):
+        return super().call(x - ops.mean(x, 1, keepdims=True) * self.kernel[0, 0])
 
 
 def summary_into_steps(x):
@@ -23,7 +27,9 @@ REFUSED = {
     "GRU 'it'": lambda x: GRU(2, go_backwards=True, name="it")(x),
     "LSTM 'it'": lambda x: layers.LSTM(2, go_backwards=True, name="it")(x),
     "Conv1D 'it'": lambda x: layers.Conv1D(2, 3, padding="same", name="it")(x),
-    "Lambda 'it'.*per_step = True": lambda x: layers.Lambda(lambda x: x, name="it")(x),
+    "Lambda 'it'.*per_step = True": lambda x: layers.Lambda(lambda x: tf.cumsum(x, 1), name="it")(
+        x
+    ),
     "Dense 'it'.*per_step = True": lambda x: Dense(2, name="it")(x),
     "Attention": lambda x: layers.Attention()([x, x]),
     "Flatten": lambda x: layers.Flatten()(x),

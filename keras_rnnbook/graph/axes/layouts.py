@@ -104,7 +104,7 @@ class Value:
     def entries(self) -> list[Any]:
         """Return the contents, which must be known, as a flat list."""
         entries = None if self.contents is None else self.contents.ravel().tolist()
-        if entries is None or None in entries:
+        if entries is None or not all(isinstance(x, int | Size) for x in entries):
             raise AxisError("takes an axis or a shape that is not known in advance")
         return entries
 

@@ -234,6 +234,7 @@ ROUTERS: dict[str, Router] = {
     **dict.fromkeys(["MirrorPad", "Pad", "PadV2"], _pad),
     **dict.fromkeys(["Roll", "SplitV"], _along(2)),
     "BiasAdd": _add_bias,
+    "Bitcast": lambda op, xs: [_kept(min(xs[0].rank, op.outputs[0].shape.rank))],
     "ConcatV2": _concatenate,
     "Einsum": _einsum,
     "ExpandDims": lambda _, xs: [_inserted(xs[0].rank, xs[1].entries()[0])],

@@ -5,6 +5,7 @@ reshape takes is known. Any other use of such an entry makes data of it.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from math import prod
 from typing import Any
 
@@ -90,6 +91,24 @@ def _calculate(operation: tf.Operation, arrays: list[np.ndarray]) -> Any:
     return np.frompyfunc(_ARITHMETIC[operation.type], 2, 1)(*(x.astype(object) for x in arrays))
 
 
+@dataclass(frozen=True)
+class _Shifted:
+    """A size plus a number. It serves as a size again once that number has been taken off."""
+
+    size: Size
+    offset: int
+
+
+def _add(a: Any, b: Any) -> Any:
+    if isinstance(a, int):
+        a, b = b, a
+    if isinstance(a, Size):
+        a = _Shifted(a, 0)
+    if not isinstance(a, _Shifted):
+        return a + b
+    return _Shifted(a.size, a.offset + b) if a.offset + b else a.size
+
+
 def _larger(a: Any, b: Any) -> Any:
     if isinstance(a, Size) and (b in (a, 0, 1)):
         return a
@@ -101,26 +120,28 @@ def _equal(a: Any, b: Any) -> bool:
     if a is not None and a == b:
         return True
     numbers = [x for x in (a, b) if not isinstance(x, Size)]
-    if (len(numbers) == 2 and None not in numbers) or (numbers and numbers[0] < 1):
+    if all(isinstance(x, int) for x in numbers) and (
+        len(numbers) == 2 or min(numbers, default=1) < 1
+    ):
         return False
     raise AxisError("compares the length or the batch size")
 
 
 # On a `Size`, Python's own operators raise a `TypeError`.
 _ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
-    "AddV2": lambda a, b: a if b == 0 else b if a == 0 else a + b,
+    "AddV2": _add,
     "Equal": _equal,
     "FloorDiv": lambda a, b: divide(a, b) if isinstance(a, Size) else a // b,
     "FloorMod": lambda a, b: 0 if isinstance(a, Size) and divide(a, b) else a % b,
     "Maximum": _larger,
-    "Mul": lambda a, b: a * b,
-    "Sub": lambda a, b: a if b == 0 else a - b,
+    "Mul": lambda a, b: a if b == 1 else b if a == 1 else a * b,
+    "Sub": lambda a, b: _add(a, -b),
 }
 
 
 def _to_contents(entries: Any) -> np.ndarray:
     """Return an array of objects if some entry is no plain number, and else one of numbers."""
     array = np.array(entries, object)
-    if any(x is None or isinstance(x, Size) for x in array.flat):
+    if any(x is None or isinstance(x, Size | _Shifted) for x in array.flat):
         return array
     return array.astype(np.int64)

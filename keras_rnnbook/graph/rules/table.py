@@ -89,7 +89,7 @@ def find_rule(call: Call) -> StreamRule:
         return OverriddenCallRule(call)
     if isinstance(operation, Streamable):
         return LayerRule(call) if reads_sequence else StreamRule(call)
-    if is_stock(operation):
+    if is_stock(operation) and not is_declared(operation):
         check_functions(call)
     if is_declared(operation) and _may_drop_time(call):
         with suppress(AxisError):
