@@ -1,5 +1,6 @@
 """Traces one call of a graph, and finds what it does to the batch and to time."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import reduce
@@ -13,12 +14,14 @@ from keras_rnnbook._types import Config
 from keras_rnnbook.engines import StaticUnrollPolicy, use_policy
 from keras_rnnbook.graph.axes import (
     BATCH,
+    RANDOM,
     TIME,
     Axis,
     AxisError,
     Interpreter,
     Layout,
     Value,
+    Window,
     fixed_layout,
     free_factors,
     static_shape,
@@ -27,6 +30,7 @@ from keras_rnnbook.graph.calls import Call, Signal, substitute
 from keras_rnnbook.graph.redirection import redirect_inner_calls, redirectable_copy
 from keras_rnnbook.graph.tracing import quote
 from keras_rnnbook.layers.recurrent import Recurrent, get_recurrence
+from keras_rnnbook.layers.streamable import Streamable
 
 SEQUENCE: Layout = ((BATCH,), (TIME,))  # how the layout of a sequence starts
 
@@ -44,10 +48,11 @@ class InnerCall(NamedTuple):
 
 
 class Trace(NamedTuple):
-    """What is known of a call's outputs, and the inner calls that it makes, in order."""
+    """What is known of a call's outputs, with its inner calls and its types of operation."""
 
     outputs: list[Value]
     inner_calls: list[InnerCall]
+    operations: list[str]
 
 
 def value_of(signal: Signal) -> Value:
@@ -62,6 +67,7 @@ def trace_call(
     training: bool = False,
     masked: bool = False,
     copy: keras.Operation | None = None,
+    follows_windows: bool = False,
 ) -> Trace:
     """Trace a call with a free batch size and a free length.
 
@@ -71,6 +77,7 @@ def trace_call(
         training: The mode.
         masked: Whether each sequence carries a Keras mask.
         copy: A redirectable copy of the call's operation, if there is one already.
+        follows_windows: Whether the call may read a fixed window along time.
 
     Raises:
         AxisError: If an output may mix time steps or batch elements, or the call cannot be traced.
@@ -89,7 +96,7 @@ def trace_call(
             kwargs["training"] = training
         return operation(*args, **kwargs)
 
-    return _trace(run, getattr(call.operation, "weights", []), training)
+    return _trace(run, getattr(call.operation, "weights", []), training, follows_windows)
 
 
 def trace_function(function: Callable[[tf.Tensor], tf.Tensor], x: Value, dtype: str) -> Trace:
@@ -97,10 +104,41 @@ def trace_function(function: Callable[[tf.Tensor], tf.Tensor], x: Value, dtype: 
     return _trace(lambda tracer: function(tracer.placeholder(x, dtype)), [], training=False)
 
 
+def reads_masks(operation: keras.Operation) -> bool:
+    """Return whether a user's code within an operation takes a mask."""
+    for layer in verification.layers_of(operation):
+        function = layer.function if isinstance(layer, keras.layers.Lambda) else layer.call
+        if _checks.is_user_defined(function) and "mask" in inspect.signature(function).parameters:
+            return True
+    return False
+
+
 def is_plain(value: Value) -> bool:
     """Return whether a tensor starts with the batch axis, and then with any time axis."""
     leading = 2 if TIME in value.free else 1
     return (value.layout or ())[:leading] == SEQUENCE[:leading]
+
+
+def trace_window(call: Call) -> Window:
+    """Return the window of its one sequence that each step of a call's one output reads.
+
+    Raises:
+        AxisError: If there is no such window, or the call does other work in training.
+    """
+    x, *others = call.inputs
+    if others or not x.is_sequence or reads_masks(call.operation):
+        raise AxisError("it reads more than one sequence")
+    sequence = replace(value_of(x), window=Window(is_input=True))
+    operations = []
+    for mode in False, True:
+        trace = trace_call(call, [sequence], mode, follows_windows=True)
+        operations.append(trace.operations)
+    if operations[0] != operations[1] or any(map(RANDOM.search, operations[0])):
+        raise AxisError("it reads several steps, and is random or does other work in training")
+    check_outputs(trace)
+    if len(trace.outputs) != 1 or TIME not in trace.outputs[0].free:
+        raise AxisError("it does not return one sequence")
+    return trace.outputs[0].window
 
 
 def check_outputs(trace: Trace) -> None:
@@ -119,13 +157,25 @@ def needs_no_state(call: Call) -> bool:
     return not any(inner.along_time for inner in trace.inner_calls)
 
 
+def reads_a_window(call: Call) -> bool:
+    """Return whether a call's operations show that it reads a fixed window along time."""
+    try:
+        trace_window(call)
+    except AxisError:
+        return False
+    return True
+
+
 def _trace(
-    run: Callable[["_Tracer"], Any], weights: Sequence[keras.Variable], training: bool
+    run: Callable[["_Tracer"], Any],
+    weights: Sequence[keras.Variable],
+    training: bool,
+    follows_windows: bool = False,
 ) -> Trace:
     def trace() -> Trace:
         scope = _compat.StatelessScope(initialize_variables=False)
         with scope, _compat.scratch_graph() as graph, use_policy(StaticUnrollPolicy()):
-            tracer = _Tracer(graph, training)
+            tracer = _Tracer(Interpreter(graph, follows_windows), training)
             try:
                 with redirect_inner_calls(tracer.inner_call):
                     tensors = keras.tree.flatten(run(tracer))
@@ -139,7 +189,7 @@ def _trace(
         if any(id(weight) in scope.state_mapping for weight in weights):
             raise AxisError("it assigns to a variable", is_certain=True)
         _raise_faults(checked)
-        return Trace(outputs, tracer.inner_calls)
+        return Trace(outputs, tracer.inner_calls, [x.type for x in graph.get_operations()])
 
     return verification.run_isolated(trace)
 
@@ -159,8 +209,8 @@ class _Tracer:
         fault: The error of an inner call. Keras rewrites an error on its way out of a layer.
     """
 
-    def __init__(self, graph: tf.Graph, training: bool) -> None:
-        self.interpreter = Interpreter(graph)
+    def __init__(self, interpreter: Interpreter, training: bool) -> None:
+        self.interpreter = interpreter
         self.inner_calls: list[InnerCall] = []
         self.fault: AxisError | None = None
         self._training = training
@@ -181,6 +231,10 @@ class _Tracer:
 
     def _inner_call(self, layer: keras.Layer, first: Any, options: Config) -> Any:
         name = _checks.describe(layer)
+        if self.interpreter.follows_windows:
+            if isinstance(layer, Streamable):
+                raise AxisError(f"it both reads a window of steps and calls {name}")
+            return layer(first, **options)
         if tf.compat.v1.get_default_graph() is not self.interpreter.graph:
             raise AxisError(f"it calls {name} within a branch or a loop")
         tensors = list(filter(tf.is_tensor, keras.tree.flatten((first, options))))

@@ -128,7 +128,10 @@ class Graph:
         if not (tracing.is_undeclared_user_layer(layer) and tracing.has_plain_arguments(node)):
             return None
         is_likely_inlined = _compat.children(layer) or _drops_an_axis(node)
-        if not is_likely_inlined and _needs_no_state(node):
+        call = _as_call(node)
+        if not is_likely_inlined and (
+            analysis.needs_no_state(call) or analysis.reads_a_window(call)
+        ):
             return None
         try:
             functional, differs_in_training = tracing.trace(layer, node.args[0])
@@ -138,7 +141,7 @@ class Graph:
             return None
         # A graph holds one mode, and does not tell a tensor's shape from its values.
         may_lose = differs_in_training or any(map(_reads_only_a_shape, _compat.nodes(functional)))
-        if is_likely_inlined and (may_lose or layer.activity_regularizer) and _needs_no_state(node):
+        if (may_lose or layer.activity_regularizer) and analysis.needs_no_state(call):
             return None
         self.traced_layers.append(layer)
         return functional
@@ -268,8 +271,8 @@ def _reads_only_a_shape(node: _compat.Node) -> bool:
     return type(node.operation).__name__ in ("FullLike", "OnesLike", "ZerosLike")
 
 
-def _needs_no_state(node: _compat.Node) -> bool:
-    """Return whether a call's operations treat each step alone, going by its inputs' shapes."""
+def _as_call(node: _compat.Node) -> Call:
+    """Return a node as a call of its own, whose inputs are sequences if their shapes say so."""
 
     def to_signal(x: Any) -> Any:
         if not isinstance(x, keras.KerasTensor):
@@ -284,7 +287,7 @@ def _needs_no_state(node: _compat.Node) -> bool:
         # A vector of fixed size may yet be a waveform.
         for x in call.inputs:
             x.is_sequence = len(x.shape) == 2
-    return analysis.needs_no_state(call)
+    return call
 
 
 def _has_time_axis(x: Signal) -> bool:

@@ -129,7 +129,7 @@ class _Stretch:
                 f"not known not to: {error}. Bring time back to axis 1 before that call, or use "
                 "whole sequences."
             ) from error.__cause__
-        if not (is_within or any(map(_starts_a_stretch, outputs))):
+        if not (is_within or any(_starts_a_stretch(call, y) for y in outputs)):
             return False
         self.calls.append(call)
         if _is_reshape(call):
@@ -182,10 +182,13 @@ def _may_fold(call: Call) -> bool:
     return not (isinstance(operation, Streamable) or is_stock_recurrent(operation))
 
 
-def _starts_a_stretch(y: Value) -> bool:
+def _starts_a_stretch(call: Call, y: Value) -> bool:
     """Return whether a sequence has left the plain layout, and not just changed its rate."""
     if not {BATCH, TIME} <= set(y.free):
         return False
+    if _is_reshape(call):
+        # One that keeps the declared batch size only lays the steps out anew.
+        return y.axes[0] != (BATCH,) and call.inputs[0].shape[1] != 1
     return y.axes[0] != (BATCH,) or y.axes[1][:1] != (TIME,)
 
 

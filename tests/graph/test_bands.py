@@ -154,7 +154,7 @@ REFUSED = {
     "'it'.*Reshape": lambda: Block(unswapped, layers.GRU(2, **SEQ)),
     "'it'.*whole sequence": lambda: Block(summary_into_steps, layers.GRU(2)),
     "'it'.*Roll": lambda: Block(within_frames, layers.SimpleRNN(2, across_rows, **SEQ)),
-    "'it'.*Conv2D": lambda: Block(along_time, layers.Conv1D(2, 3, padding="same")),
+    "'it'.*Softmax": lambda: Block(along_time, layers.Softmax(axis=1)),
     "'it' moves the time axis.*Softmax": lambda: (
         lambda x: ops.swapaxes(ops.softmax(layers.Permute((2, 1, 3), name="it")(x), 2), 1, 2)
     ),

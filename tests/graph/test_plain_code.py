@@ -48,7 +48,7 @@ class Causal(layers.Conv1D):
         super().__init__(filters, 2, padding="causal", dilation_rate=2, **kwargs)
 
 
-class Standardized(layers.Conv1D):
+class Standardized(layers.Conv2D):
     def convolution_op(self, inputs, kernel):
         return super().convolution_op(inputs, kernel - ops.mean(kernel, (0, 1)))
 
@@ -87,13 +87,17 @@ STREAMS = {
     "unlisted_operations": lambda x: ops.arcsinh(ops.floor_divide(x, 0.3)),
     "unlisted_layer": lambda x: ops.cast(layers.Discretization([-1.0, 0.5])(x), "float32"),
     "difference": lambda x: layers.Lambda(lambda v: v[:, 1:] - v[:, :-1])(x),
+    "shift": lambda x: layers.Lambda(
+        lambda v: ops.concatenate([ops.zeros_like(v[:, :1]), v[:, :-1]], 1)
+    )(x),
+    "repeat": lambda x: layers.Lambda(lambda v: ops.repeat(v, 2, axis=1))(x),
     "first_state": lambda x: SRN(2, **SEQ)(x, initial_state=Start()(x)),
     "declared_first_state": lambda x: SRN(2, **SEQ)(x, initial_state=DeclaredStart()(x)),
     "first_state_like_a_step": lambda x: SRN(2, **SEQ)(
         x, initial_state=layers.Dense(2)(layers.Lambda(lambda v: ops.ones_like(v[:, 0]))(x))
     ),
     "subclass_of_a_window": lambda x: Causal(2)(x),
-    "subclass_with_a_hook": lambda x: Standardized(2, 3, padding="causal", dilation_rate=2)(x),
+    "subclass_with_a_hook": lambda x: Standardized(2, 2, dilation_rate=(2, 1))(x[..., None]),
     "subclass_with_a_call": lambda x: Scaled(2)(x),
     "subclass_of_lstm": lambda x: SetUp(1)(x),
     "subclass_with_a_first_state": lambda x: Started(2, **SEQ)(x),
@@ -108,6 +112,50 @@ def test_plain_code_streams(name):
     assert_close(streamed(rb.Stream(model), X, [2, 4]), model(X))
 
 
+class Windowed(keras.Layer):
+    """Runs `body(x, kernel)`."""
+
+    def __init__(self, body):
+        super().__init__(name="it")
+        self.body, self.kernel = body, self.add_weight((3, 2, 2))
+
+    def call(self, x):
+        return self.body(x, self.kernel)
+
+
+def padded(x, before, after=0):
+    return tf.pad(x, [[0, 0], [before, after], [0, 0]])
+
+
+WINDOWS = {
+    "causal": lambda x, w: tf.tanh(ops.conv(padded(x, 2), w)),
+    "shift": lambda x, w: x @ w[0] + tf.exp(padded(x, 1)[:, :-1]),
+    "shift_by_zeros": lambda x, w: x @ w[0] * tf.concat([tf.zeros_like(x[:, :1]), x[:, :-1]], 1),
+    "cut_to_length": lambda x, w: x @ w[0] + padded(x, 2)[:, : tf.shape(x)[1]],
+    "strided": lambda x, w: ops.conv(padded(x, 1), w, strides=2),
+    "dilated": lambda x, w: ops.conv(padded(x, 4), w, dilation_rate=2) + x,
+    "same": lambda x, w: ops.conv(x, w, padding="same") + 1,
+    "two_in_a_row": lambda x, w: ops.max_pool(tf.tanh(ops.conv(x, w)), 2),
+    "rare_look_ahead": lambda x, w: tf.where(x > 1, padded(x, 0, 1)[:, 1:], x @ w[0]),
+    "cropped": lambda x, w: (x @ w[0])[:, 2:-1:2],
+}
+
+
+@pytest.mark.slow_after(3)
+@pytest.mark.parametrize("name", WINDOWS)
+def test_a_window_of_one_s_own_streams(name):
+    model = model_of(Windowed(WINDOWS[name]))
+    stream = rb.Stream(model)
+    assert_close(np.hstack([*in_chunks(stream, X, [1, 4]), stream.flush()]), model(X))
+
+
+def test_padding_after_other_work_is_refused():
+    """A stream would put `exp(0)` where the layer puts zero."""
+    body = lambda x, w: tf.where(x > 1e9, padded(tf.exp(x), 1)[:, :-1], x @ w[0])  # noqa: E731
+    with pytest.raises(ValueError, match=r"'it'.*Pad"):
+        rb.Stream(model_of(Windowed(body)))
+
+
 def peek(x):
     """Reads the next step, but only for values that no probe tries."""
     return ops.where(x > 1e9, ops.roll(x, -1, 1), x)
@@ -118,7 +166,7 @@ class Peeking(Gate):
         return super().call(peek(x))
 
 
-class PeekingHook(layers.Conv1D):
+class PeekingHook(layers.Conv2D):
     def convolution_op(self, inputs, kernel):
         return super().convolution_op(peek(inputs), kernel)
 
@@ -143,7 +191,7 @@ PEEKS = {
     "layer": lambda x: Peeking(name="it")(x),
     "activation": lambda x: layers.Dense(2, peek, name="it")(x),
     "activation_of_a_window": lambda x: Causal(2, activation=peek, name="it")(x),
-    "hook": lambda x: PeekingHook(2, 2, padding="causal", name="it")(x),
+    "hook": lambda x: PeekingHook(2, 2, name="it")(x[..., None]),
     "loop": lambda x: PeekingLoop(2, name="it", **SEQ)(x),
     "mask": lambda x: PeekingUnderAMask(name="it")(x),
     "first_state": lambda x: SRN(2)(x, initial_state=PeekingStart(name="it")(x)),

@@ -6,9 +6,10 @@ its axes (`layouts.py`). No value of the data is looked at, so the verdict holds
 
 To judge one more operation, enter it in `routes.py`, or in `resizing.py` if it takes a shape as an
 argument. `sizes.py` follows the small integer tensors from which such shapes are computed.
+`windows.py` follows the operations that read a fixed window along time.
 """
 
-from keras_rnnbook.graph.axes.interpreter import Interpreter
+from keras_rnnbook.graph.axes.interpreter import RANDOM, Interpreter
 from keras_rnnbook.graph.axes.layouts import (
     BATCH,
     TIME,
@@ -17,6 +18,7 @@ from keras_rnnbook.graph.axes.layouts import (
     Layout,
     Size,
     Value,
+    Window,
     fixed_layout,
     free_factors,
     regroup,

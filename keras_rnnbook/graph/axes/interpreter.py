@@ -19,16 +19,18 @@ from keras_rnnbook.graph.axes.layouts import (
     Layout,
     Size,
     Value,
+    Window,
     broadcast,
     fixed_layout,
     free_factors,
     size_of,
 )
 from keras_rnnbook.graph.axes.resizing import RESIZERS, SHAPE_INPUTS, from_shape
-from keras_rnnbook.graph.axes.routes import ROUTERS
+from keras_rnnbook.graph.axes.routes import ROUTERS, slices_of
 from keras_rnnbook.graph.axes.sizes import compute_contents
+from keras_rnnbook.graph.axes.windows import follow_window, joined_window
 
-_RANDOM = re.compile("Random|Multinomial|TruncatedNormal")
+RANDOM = re.compile("Random|Multinomial|TruncatedNormal")
 _RUNS_PYTHON = re.compile("PyFunc")
 _ASSIGNS = re.compile("^Assign|^Resource(Scatter|Apply|Strided)|^LookupTable(Insert|Remove)")
 # Of equal time steps, these give the same however many there are.
@@ -36,10 +38,16 @@ _INDIFFERENT_TO_LENGTH = ("All", "Any", "Max", "Mean", "Min", "StridedSlice")
 
 
 class Interpreter:
-    """Holds a `Value` for each tensor of a graph. The graph may still be growing."""
+    """Holds a `Value` for each tensor of a graph. The graph may still be growing.
 
-    def __init__(self, graph: tf.Graph) -> None:
+    Attributes:
+        graph: The graph.
+        follows_windows: Whether an operation may read a fixed window along time.
+    """
+
+    def __init__(self, graph: tf.Graph, follows_windows: bool = False) -> None:
         self.graph = graph
+        self.follows_windows = follows_windows
         self._values: dict[str, Value] = {}
         self._operations_read = 0
 
@@ -84,12 +92,18 @@ class Interpreter:
             return [Value(fixed_layout(x.shape), contents=x) for x in contents]
 
         fault = next((x.fault for x in inputs if x.fault), None)
+        window = Window()
         layouts = [_static_layout(y) for y in operation.outputs]
         try:
+            if self.follows_windows:
+                windowed = follow_window(operation, lambda x: self._values[x.name])
+                if windowed:
+                    return [windowed]
             layouts, own_fault = _find_layouts(operation, inputs, is_sound=fault is None)
+            window = joined_window(operation.type, inputs)
         except AxisError as error:
             own_fault = error
-        reads_steps = any(x.reads_steps for x in inputs) or bool(_RANDOM.search(operation.type))
+        reads_steps = any(x.reads_steps for x in inputs) or bool(RANDOM.search(operation.type))
         is_summary = any(x.is_summary for x in inputs)
         if is_summary and any(TIME in free_factors(*layout or ()) for layout in layouts):
             own_fault = AxisError("feeds the sum of a whole sequence into each step", True)
@@ -97,7 +111,7 @@ class Interpreter:
             return [Value(layouts[0])]
         if own_fault and not fault:
             fault = _name_operation(operation, own_fault)
-        return [Value(layout, reads_steps, is_summary, fault=fault) for layout in layouts]
+        return [Value(layout, reads_steps, is_summary, None, fault, window) for layout in layouts]
 
 
 def _name_operation(operation: tf.Operation, fault: AxisError) -> AxisError:
@@ -117,7 +131,7 @@ def _find_layouts(
 ) -> tuple[list[Layout | None], AxisError | None]:
     """Return the outputs' layouts, and any fault that leaves them known. Others are raised."""
     kind = operation.type
-    is_random = bool(_RANDOM.search(kind))
+    is_random = bool(RANDOM.search(kind))
     for i, x in enumerate(inputs):
         if x.holds_sizes and i not in SHAPE_INPUTS.get(kind, (0,) if is_random else ()):
             raise AxisError("takes the length or the batch size for a number", is_certain=True)
@@ -185,11 +199,8 @@ def _follow_routes(
 
 def _single_steps(operation: tf.Operation, inputs: list[Value]) -> dict[int, Axis]:
     """Return the axes that a slice `:1` leaves. TensorFlow allows for a size of 0 there."""
-    if any(operation.get_attr(f"{x}_mask") for x in ("ellipsis", "new_axis", "shrink_axis")):
-        return {}
-    bounds = zip(*(x.entries() for x in inputs[1:]), strict=True)
-    has_end = ~operation.get_attr("end_mask")
-    return {i: () for i, bound in enumerate(bounds) if bound == (0, 1, 1) and has_end >> i & 1}
+    slices = slices_of(operation, inputs).values()
+    return {place: () for place, start, *rest in slices if not start and rest == [1, 1]}
 
 
 def _complete(
@@ -243,6 +254,8 @@ def _either(operation: tf.Operation, condition: Value, a: Value, b: Value) -> Va
         fault = _name_operation(operation, AxisError("decides for all steps at once", True))
     if not fault and (a.layout != b.layout or a.holds_sizes or b.holds_sizes):
         fault = _name_operation(operation, AxisError("gives tensors whose shapes may differ"))
+    if not fault and any(x.window._replace(is_input=False) != Window() for x in (a, b)):
+        fault = _name_operation(operation, AxisError("takes a window along time"))
     layout = a.layout if a.layout == b.layout else None
     return Value(layout, a.reads_steps or b.reads_steps, a.is_summary or b.is_summary, None, fault)
 

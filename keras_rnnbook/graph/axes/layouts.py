@@ -6,10 +6,10 @@ has the layout `((BATCH,), (TIME,), (8,), (4,))`. With its 8 bands moved into th
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from math import prod
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -58,6 +58,23 @@ class Size:
     __rmul__ = __mul__
 
 
+class Window(NamedTuple):
+    """Which steps of a call's input each step of a tensor reads.
+
+    Step `t` reads those from `stride * t + first` to `stride * t + last`, where the input is zero
+    outside its length. The tensor has that step if the input has the step `stride * t + end`.
+
+    Attributes:
+        is_input: Whether the tensor holds only values of the input and zeros.
+    """
+
+    first: int = 0
+    last: int = 0
+    end: int = 0
+    stride: int = 1
+    is_input: bool = False
+
+
 @dataclass(frozen=True)
 class Value:
     """What is known of a tensor.
@@ -71,6 +88,7 @@ class Value:
         is_summary: Whether it sums up a whole sequence, as a last state does.
         contents: The entries of a small tensor of integers, if they are known. They may be `Size`s.
         fault: Why the above does not hold. That matters only if the tensor reaches an output.
+        window: The steps that each step reads, if windows are followed. Those may be later ones.
     """
 
     layout: Layout | None
@@ -78,6 +96,7 @@ class Value:
     is_summary: bool = False
     contents: np.ndarray | None = None
     fault: AxisError | None = None
+    window: Window = field(default_factory=Window)
 
     @property
     def axes(self) -> Layout:

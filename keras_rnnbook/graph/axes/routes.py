@@ -40,7 +40,7 @@ _ON_LAST_TWO_AXES = """
 """
 _ON_IMAGES = "DepthToSpace ExtractImagePatches SpaceToDepth"
 _REDUCTIONS = "All Any ArgMax ArgMin EuclideanNorm Max Mean Min Prod Sum"
-_WINDOWS = "AvgPool AvgPool3D Conv2D Conv3D DepthwiseConv2dNative MaxPool MaxPool3D"
+WINDOW_OPERATIONS = "AvgPool AvgPool3D Conv2D Conv3D DepthwiseConv2dNative MaxPool MaxPool3D"
 
 
 def attribute(operation: tf.Operation, name: str, default: Any = None) -> Any:
@@ -104,21 +104,22 @@ def _pad(operation: tf.Operation, inputs: list[Value]) -> list[Route]:
     return [_kept(inputs[0].rank, np.flatnonzero(margins.any(axis=1)))]
 
 
-def _is_whole(x: Value, axis: int, start: Any, stop: Any, stride: Any = 1) -> bool:
+def is_whole(x: Value, axis: int, start: Any, stop: Any, stride: Any = 1) -> bool:
     """Return whether a slice takes all of an axis. None stands for an open end."""
-    is_whole = start in (None, 0) and stop in (None, size_of(x.axes[axis])) and stride == 1
-    if not is_whole and any(isinstance(bound, Size) for bound in (start, stop, stride)):
+    takes_all = start in (None, 0) and stop in (None, size_of(x.axes[axis])) and stride == 1
+    if not takes_all and any(isinstance(bound, Size) for bound in (start, stop, stride)):
         raise AxisError("slices by the length or the batch size", is_certain=True)
-    return is_whole
+    return takes_all
 
 
 def _slice(operation: tf.Operation, inputs: list[Value]) -> list[Route]:
     x, starts, sizes = inputs
     bounds = enumerate(zip(starts.entries(), sizes.entries(), strict=True))
-    return [{i: i for i, (start, n) in bounds if _is_whole(x, i, start, None if n == -1 else n)}]
+    return [{i: i for i, (start, n) in bounds if is_whole(x, i, start, None if n == -1 else n)}]
 
 
-def _strided_slice(operation: tf.Operation, inputs: list[Value]) -> list[Route]:
+def slices_of(operation: tf.Operation, inputs: list[Value]) -> dict[int, tuple[int, Any, Any, Any]]:
+    """Return the place in the output, start, stop and stride of each axis that `x[key]` keeps."""
     x, *arguments = inputs
     bounds = list(zip(*(argument.entries() for argument in arguments), strict=True))
 
@@ -127,23 +128,27 @@ def _strided_slice(operation: tf.Operation, inputs: list[Value]) -> list[Route]:
 
     ellipsis, new_axes, indices = flagged("ellipsis"), flagged("new_axis"), flagged("shrink_axis")
     unnamed = x.rank - (len(bounds) - len(ellipsis) - len(new_axes))
-    route = {}
+    slices: dict[int, tuple[int, Any, Any, Any]] = {}
     axis = place = 0
     for i, (start, stop, stride) in enumerate(bounds):
         if i in ellipsis:
-            route |= {axis + n: place + n for n in range(unnamed)}
+            slices |= {axis + n: (place + n, None, None, 1) for n in range(unnamed)}
             axis, place = axis + unnamed, place + unnamed
         elif i in new_axes:
             place += 1
         elif i in indices:
-            _is_whole(x, axis, start, 0)  # This refuses a size as an index.
+            is_whole(x, axis, start, 0)  # This refuses a size as an index.
             axis += 1
         else:
             start = None if i in flagged("begin") else start
-            if _is_whole(x, axis, start, None if i in flagged("end") else stop, stride):
-                route[axis] = place
+            slices[axis] = place, start, None if i in flagged("end") else stop, stride
             axis, place = axis + 1, place + 1
-    return [route | {axis + n: place + n for n in range(x.rank - axis)}]
+    return slices | {axis + n: (place + n, None, None, 1) for n in range(x.rank - axis)}
+
+
+def _strided_slice(operation: tf.Operation, inputs: list[Value]) -> list[Route]:
+    slices = slices_of(operation, inputs).items()
+    return [{axis: place for axis, (place, *key) in slices if is_whole(inputs[0], axis, *key)}]
 
 
 def _gather(operation: tf.Operation, inputs: list[Value]) -> list[Route]:
@@ -225,7 +230,7 @@ ROUTERS: dict[str, Router] = {
     **dict.fromkeys(_ON_LAST_TWO_AXES.split(), _on_last(2)),
     **dict.fromkeys(_ON_IMAGES.split(), _on_last(3)),
     **dict.fromkeys(_REDUCTIONS.split(), _reduce),
-    **dict.fromkeys(_WINDOWS.split(), _window),
+    **dict.fromkeys(WINDOW_OPERATIONS.split(), _window),
     **dict.fromkeys(["BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "MatMul"], _matmul),
     **dict.fromkeys(["Cumprod", "Cumsum", "CumulativeLogsumexp", "ReverseV2"], _along(1)),
     **dict.fromkeys(["GatherV2", "ResourceGather"], _gather),

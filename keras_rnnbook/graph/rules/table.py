@@ -34,7 +34,7 @@ from keras_rnnbook.graph.operations import (
 from keras_rnnbook.graph.rules import framing, reductions, shifts, upsampling, windows
 from keras_rnnbook.graph.rules.base import StreamRule
 from keras_rnnbook.graph.rules.layers import LayerRule, OverriddenCallRule
-from keras_rnnbook.graph.rules.traced import TracedRule, check_functions
+from keras_rnnbook.graph.rules.traced import TracedRule, check_functions, traced_rule
 from keras_rnnbook.graph.rules.training_mode import NoiseRule, NormalizationRule
 from keras_rnnbook.graph.tracing import NOISE_LAYERS
 from keras_rnnbook.layers.recurrent import Recurrent
@@ -116,7 +116,7 @@ def find_rule(call: Call) -> StreamRule:
     if is_stock_recurrent(operation) and not find_conversion_obstacle(operation):
         raise NotCausalError(f"{call} is a stock layer. {_advice_on_state(call)}")
     try:
-        return TracedRule(call, find_rule)
+        return traced_rule(call, find_rule)
     except AxisError as fault:
         raise NotCausalError(_explain_refusal(call, fault)) from fault.__cause__
 

@@ -1,7 +1,7 @@
 """The rule for a call that is in no table and declares nothing, and is judged by its operations."""
 
-import inspect
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from math import prod
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_rnnbook import _checks, _compat, verification
+from keras_rnnbook import _compat, verification
 from keras_rnnbook._types import Config, Mask, Shape, State
 from keras_rnnbook.engines import Context
 from keras_rnnbook.graph import analysis
@@ -18,7 +18,8 @@ from keras_rnnbook.graph.calls import Call, Signal, signals, substitute
 from keras_rnnbook.graph.masking.per_step import fill_masked_steps
 from keras_rnnbook.graph.redirection import redirect_inner_calls, redirectable_copy
 from keras_rnnbook.graph.rules.base import StreamRule
-from keras_rnnbook.graph.timing import Timing
+from keras_rnnbook.graph.rules.windows import WindowRule
+from keras_rnnbook.graph.timing import LengthMap, Timing
 from keras_rnnbook.layers import time_distributed
 from keras_rnnbook.layers.streamable import NotCausalError, StreamResult
 from keras_rnnbook.ops import partition
@@ -44,14 +45,14 @@ class TracedRule(StreamRule):
     def __init__(self, call: Call, find_rule: Callable[[Call], StreamRule]) -> None:
         super().__init__(call)
         self._copy = redirectable_copy(call.operation)
-        outputs, self._inner_calls = self._trace(self.training(False))
+        outputs, self._inner_calls, _ = self._trace(self.training(False))
         if len(outputs) != len(call.outputs):
             raise AxisError("it returns other outputs than it declares")
         self._sequences = [y for y, x in zip(call.outputs, outputs, strict=True) if TIME in x.free]
         if call.aligned_with and not any(y.reads_steps or TIME in y.free for y in outputs):
-            # A summary among the other inputs still ties the outputs to its sequence.
+            # What the other inputs have taken from a sequence still ties the outputs to it.
             others = [x for x in call.inputs if not x.is_sequence]
-            self.reads_only_batch_size = not any(x.depends_on for x in others)
+            self.reads_only_batch_size = not any(x.depends_on or x.timing.start for x in others)
 
         along_time = [inner for inner in self._inner_calls if inner.along_time]
         self._rows = [_Rows(inner.layout[0]) for inner in along_time]
@@ -128,7 +129,7 @@ class TracedRule(StreamRule):
         """Trace the call, and also with masks on its inputs if it can read those."""
         trace = analysis.trace_call(self.call, training=training, copy=self._copy)
         analysis.check_outputs(trace)
-        if self.call.aligned_with and _reads_masks(self.operation):
+        if self.call.aligned_with and analysis.reads_masks(self.operation):
             try:
                 masked = analysis.trace_call(self.call, None, training, True, self._copy)
             except AxisError as error:
@@ -151,9 +152,47 @@ class TracedRule(StreamRule):
         """Return the inputs with safe values at masked steps, and with no mask that is not read."""
         sequences = [i for i, signal in enumerate(tensors) if signal.is_sequence]
         xs = fill_masked_steps([*tensors.values()], sequences, context.mask, context.training)
-        if not _reads_masks(self.operation):
+        if not analysis.reads_masks(self.operation):
             xs = [_compat.replace_mask(x, None) for x in xs]
         return dict(zip(tensors, xs, strict=True))
+
+
+class TracedWindowRule(WindowRule):
+    """Streams a call on one sequence whose operations are seen to read a fixed window of it.
+
+    The call runs as it is written. The outputs for which it has padded the chunk are left out.
+
+    Raises:
+        AxisError: If the operations do not show that.
+    """
+
+    def __init__(self, call: Call) -> None:
+        window = analysis.trace_window(call)
+        self._padding = max(-window.first, 0)
+        span = max(window.last, window.end, 0) + self._padding + 1
+        super().__init__(call, span, window.stride, self._padding)
+        self.length_maps = [LengthMap.of_window(window.end + 1, window.stride)]
+
+    def _apply(self, x: tf.Tensor) -> tf.Tensor:
+        count = (keras.ops.shape(x)[1] - self.span) // self.stride + 1
+        # With these steps in front, one of the call's own windows starts where the chunk does.
+        filler = -self._padding % self.stride
+        if filler:
+            x = tf.pad(x, [[0, 0], [filler, 0]] + [[0, 0]] * (x.shape.rank - 2))
+        first = (self._padding + filler) // self.stride
+        return self._with_step_shape(self.call_on(x)[:, first : first + count])
+
+
+def traced_rule(call: Call, find_rule: Callable[[Call], StreamRule]) -> StreamRule:
+    """Return the rule that a call's operations allow, or else raise an `AxisError`."""
+    try:
+        return TracedRule(call, find_rule)
+    except AxisError as error:
+        if error.__cause__:  # It cannot be traced at all.
+            raise
+        with suppress(AxisError):
+            return TracedWindowRule(call)
+        raise
 
 
 class _Rows:
@@ -207,15 +246,6 @@ def _continue(
 
 def _outline(inner_calls: list[analysis.InnerCall]) -> list[object]:
     return [(x.layout, x.along_time and id(x.along_time.operation)) for x in inner_calls]
-
-
-def _reads_masks(operation: keras.Operation) -> bool:
-    """Return whether a user's code within an operation takes a mask."""
-    for layer in verification.layers_of(operation):
-        function = layer.function if isinstance(layer, keras.layers.Lambda) else layer.call
-        if _checks.is_user_defined(function) and "mask" in inspect.signature(function).parameters:
-            return True
-    return False
 
 
 def check_functions(call: Call) -> None:
