@@ -83,6 +83,8 @@ def trace_call(
         AxisError: If an output may mix time steps or batch elements, or the call cannot be traced.
     """
     operation = redirectable_copy(call.operation) if copy is None else copy
+    if masked:
+        operation = _compat.mask_accepting_view(operation)
     values = dict(zip(call.inputs, inputs or map(value_of, call.inputs), strict=True))
 
     def run(tracer: _Tracer) -> Any:
@@ -119,14 +121,16 @@ def is_plain(value: Value) -> bool:
     return (value.layout or ())[:leading] == SEQUENCE[:leading]
 
 
-def trace_window(call: Call) -> Window:
-    """Return the window of its one sequence that each step of a call's one output reads.
+def trace_window(call: Call) -> Value:
+    """Return what is known of the one output of a call that reads several steps of one sequence.
+
+    It is either a sequence that reads a window, or is computed from one statistic over time.
 
     Raises:
-        AxisError: If there is no such window, or the call does other work in training.
+        AxisError: If it is neither, or the call does other work in training.
     """
-    x, *others = call.inputs
-    if others or not x.is_sequence or reads_masks(call.operation):
+    x = call.inputs[0]
+    if len(call.inputs) > 1 or not x.is_sequence or reads_masks(call.operation):
         raise AxisError("it reads more than one sequence")
     sequence = replace(value_of(x), window=Window(is_input=True))
     operations = []
@@ -135,10 +139,15 @@ def trace_window(call: Call) -> Window:
         operations.append(trace.operations)
     if operations[0] != operations[1] or any(map(RANDOM.search, operations[0])):
         raise AxisError("it reads several steps, and is random or does other work in training")
-    check_outputs(trace)
-    if len(trace.outputs) != 1 or TIME not in trace.outputs[0].free:
-        raise AxisError("it does not return one sequence")
-    return trace.outputs[0].window
+    y, *others = trace.outputs
+    # An axis such as `(TIME, 2)` has two steps for each window.
+    is_sequence = y.axes[:1] == ((BATCH,),) and y.rank > 1 and y.axes[1][:1] == (TIME,)
+    if y.rank == 2 and y.axes[1] != (TIME,) and any(z.shape[1:] != (None,) for z in call.outputs):
+        is_sequence = False  # It flattens a declared length into a vector.
+    is_statistic = len(y.statistics) == 1 and is_plain(y)
+    if others or not (is_statistic or (is_sequence and None not in y.axes[1])):
+        raise AxisError("it returns neither one sequence nor one statistic")
+    return y
 
 
 def check_outputs(trace: Trace) -> None:
@@ -160,10 +169,9 @@ def needs_no_state(call: Call) -> bool:
 def reads_a_window(call: Call) -> bool:
     """Return whether a call's operations show that it reads a fixed window along time."""
     try:
-        trace_window(call)
+        return not trace_window(call).statistics
     except AxisError:
         return False
-    return True
 
 
 def _trace(

@@ -127,11 +127,11 @@ class Graph:
         tracing.finish_building(node)
         if not (tracing.is_undeclared_user_layer(layer) and tracing.has_plain_arguments(node)):
             return None
-        is_likely_inlined = _compat.children(layer) or _drops_an_axis(node)
         call = _as_call(node)
-        if not is_likely_inlined and (
-            analysis.needs_no_state(call) or analysis.reads_a_window(call)
-        ):
+        # A block's graph names the states of its layers, and a vector may yet prove a waveform.
+        reads_sequence = any(x.is_sequence for x in call.inputs)
+        prefers_graph = _compat.children(layer) or _drops_an_axis(node) or not reads_sequence
+        if not prefers_graph and (analysis.needs_no_state(call) or analysis.reads_a_window(call)):
             return None
         try:
             functional, differs_in_training = tracing.trace(layer, node.args[0])
@@ -282,12 +282,7 @@ def _as_call(node: _compat.Node) -> Call:
         )
 
     args, kwargs = keras.tree.map_structure(to_signal, (node.args, node.kwargs))
-    call = Call(node.operation, node.operation.name, args, kwargs, outputs=[])
-    if not any(x.is_sequence for x in call.inputs):
-        # A vector of fixed size may yet be a waveform.
-        for x in call.inputs:
-            x.is_sequence = len(x.shape) == 2
-    return call
+    return Call(node.operation, node.operation.name, args, kwargs, outputs=[])
 
 
 def _has_time_axis(x: Signal) -> bool:

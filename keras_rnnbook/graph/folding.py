@@ -65,7 +65,7 @@ class FoldedCalls(keras.Layer):
         steps, inputs, outputs = self._program.value
         tensors = dict(zip(inputs, xs, strict=True))
         sequence = next(x for signal, x in tensors.items() if signal.is_sequence)
-        free_sizes = dict(zip((BATCH, TIME), keras.ops.shape(sequence), strict=False))
+        free_sizes: Any = dict(zip((BATCH, TIME), keras.ops.shape(sequence), strict=False))
         for call, layout in steps:
             args, kwargs = substitute((call.args, call.kwargs), tensors.__getitem__)
             if layout is not None:
@@ -195,6 +195,7 @@ def _starts_a_stretch(call: Call, y: Value) -> bool:
 def _reshaped(call: Call, layout: Layout, sequence_shape: Shape) -> Layout:
     """Return the layout after a reshape, whose sizes may spell out the declared batch or length."""
     operation = call.operation
+    sizes: list[Any]
     if isinstance(operation, keras.Layer):
         sizes = [size_of(layout[0]), *operation.target_shape]
     else:

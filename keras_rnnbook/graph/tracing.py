@@ -49,7 +49,7 @@ def has_plain_arguments(node: _compat.Node) -> bool:
 
 def reads_ids(operation: object) -> bool:
     """Return whether an operation turns each id of its input into a vector."""
-    return type(operation).__name__ in ("Embedding", "OneHot")
+    return isinstance(operation, keras.layers.Embedding) or type(operation).__name__ == "OneHot"
 
 
 def quote(error: Exception) -> str:

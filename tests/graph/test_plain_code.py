@@ -137,6 +137,8 @@ WINDOWS = {
     "same": lambda x, w: ops.conv(x, w, padding="same") + 1,
     "two_in_a_row": lambda x, w: ops.max_pool(tf.tanh(ops.conv(x, w)), 2),
     "rare_look_ahead": lambda x, w: tf.where(x > 1, padded(x, 0, 1)[:, 1:], x @ w[0]),
+    "repeated": lambda x, w: tf.repeat(ops.conv(padded(x, 2), w), 2, axis=1),
+    "unstacked": lambda x, w: tf.reshape(x @ w[0], (tf.shape(x)[0], -1, 1)),
     "cropped": lambda x, w: (x @ w[0])[:, 2:-1:2],
 }
 
@@ -147,6 +149,33 @@ def test_a_window_of_one_s_own_streams(name):
     model = model_of(Windowed(WINDOWS[name]))
     stream = rb.Stream(model)
     assert_close(np.hstack([*in_chunks(stream, X, [1, 4]), stream.flush()]), model(X))
+
+
+SUMMARIES = {
+    "mean": lambda x, w: tf.tanh(tf.reduce_mean(x, 1) @ w[0]),
+    "max": lambda x, w: tf.reduce_max(x[..., ::-1], (1, 2))[:, None] * w[0, 0],
+    "last": lambda x, w: tf.tanh(x @ w[0])[:, -1],
+}
+
+
+@pytest.mark.parametrize("name", SUMMARIES)
+def test_a_summary_of_one_s_own_is_its_value_so_far(name):
+    model = model_of(Windowed(SUMMARIES[name]))
+    assert_close(in_chunks(rb.Stream(model), X, [3]), [model(X[:, :3]), model(X)])
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda x, w: tf.reduce_mean(tf.minimum(x, 1e9), 1) @ w[0],
+        lambda x, w: tf.where(x[:, -1] > 1e9, tf.reduce_max(x, 1), x[:, -1] @ w[0]),
+        lambda x, w: tf.where(x > 1e9, x[:, -1][:, None], x @ w[0]),
+    ],
+    ids=["after_other_work", "two_statistics", "into_the_steps"],
+)
+def test_a_summary_that_a_stream_cannot_keep_is_refused(body):
+    with pytest.raises(ValueError, match="'it'"):
+        rb.Stream(model_of(Windowed(body)))
 
 
 def test_padding_after_other_work_is_refused():
@@ -213,6 +242,12 @@ def test_code_that_reads_the_future_in_training_streams_but_does_not_train():
     assert_close(streamed(rb.Stream(model), X, [3]), model(X))
     with pytest.raises(ValueError, match=r"'it'.*training mode.*Roll"):
         model.compile("sgd", "mse", gradient=rb.BPTT(2))
+
+
+def test_a_sequence_of_fixed_length_is_known_by_what_reads_it():
+    expand = layers.Lambda(lambda v: v[..., None])
+    model = model_of(lambda x: SRN(2, **SEQ)(expand(x)), shape=(7,))
+    assert_close(streamed(rb.Stream(model), X[..., 0], [3]), model(X[..., 0]))
 
 
 def test_plain_code_after_a_summary():

@@ -111,7 +111,9 @@ class Interpreter:
             return [Value(layouts[0])]
         if own_fault and not fault:
             fault = _name_operation(operation, own_fault)
-        return [Value(layout, reads_steps, is_summary, None, fault, window) for layout in layouts]
+        statistics = frozenset().union(*(x.statistics for x in inputs))
+        value = Value(None, reads_steps, is_summary, None, fault, window, statistics)
+        return [replace(value, layout=layout) for layout in layouts]
 
 
 def _name_operation(operation: tf.Operation, fault: AxisError) -> AxisError:
@@ -254,7 +256,7 @@ def _either(operation: tf.Operation, condition: Value, a: Value, b: Value) -> Va
         fault = _name_operation(operation, AxisError("decides for all steps at once", True))
     if not fault and (a.layout != b.layout or a.holds_sizes or b.holds_sizes):
         fault = _name_operation(operation, AxisError("gives tensors whose shapes may differ"))
-    if not fault and any(x.window._replace(is_input=False) != Window() for x in (a, b)):
+    if not fault and any(x.statistics or not x.window.is_one_step for x in (a, b)):
         fault = _name_operation(operation, AxisError("takes a window along time"))
     layout = a.layout if a.layout == b.layout else None
     return Value(layout, a.reads_steps or b.reads_steps, a.is_summary or b.is_summary, None, fault)

@@ -74,6 +74,11 @@ class Window(NamedTuple):
     stride: int = 1
     is_input: bool = False
 
+    @property
+    def is_one_step(self) -> bool:
+        """Whether each step reads just that step of the input."""
+        return self._replace(is_input=False) == Window()
+
 
 @dataclass(frozen=True)
 class Value:
@@ -89,6 +94,7 @@ class Value:
         contents: The entries of a small tensor of integers, if they are known. They may be `Size`s.
         fault: Why the above does not hold. That matters only if the tensor reaches an output.
         window: The steps that each step reads, if windows are followed. Those may be later ones.
+        statistics: Those of the input over time that it is computed from, if windows are followed.
     """
 
     layout: Layout | None
@@ -97,6 +103,7 @@ class Value:
     contents: np.ndarray | None = None
     fault: AxisError | None = None
     window: Window = field(default_factory=Window)
+    statistics: frozenset[str] = frozenset()
 
     @property
     def axes(self) -> Layout:
@@ -187,7 +194,7 @@ def regroup(layout: Layout, sizes: Sequence[Size | int]) -> Layout:
     total = size_of(*layout)
     if total is None:
         raise AxisError("reshapes a tensor whose size is not known")
-    given: Any = prod(size for size in sizes if size != -1)  # type: ignore[misc]
+    given: Any = prod(size for size in sizes if size != -1)
     sizes = [divide(total, given) if size == -1 else size for size in sizes]
     shuffles = AxisError("moves values between time steps or batch elements", is_certain=True)
 

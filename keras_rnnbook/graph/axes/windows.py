@@ -1,5 +1,7 @@
 """Follows the operations that read a fixed window along time: paddings, slices and convolutions.
 
+It also follows those that take a statistic of the input over all time steps.
+
 A stream can put zeros before and after the input of a call, but not around a tensor within it. So
 only the input itself may be padded, as it is or rearranged.
 
@@ -98,6 +100,22 @@ def _slid(window: Window, span: int, stride: int) -> Window:
     return Window(window.first, window.last + reach, window.end + reach, window.stride * stride)
 
 
+def _summarize(operation: tf.Operation, inputs: list[Value], statistic: str) -> Value | None:
+    """Return a statistic over time of the input itself, which a stream can keep as it goes."""
+    x = inputs[0]
+    route = ROUTERS[operation.type](operation, inputs)[0]
+    axis = x.axes.index((TIME,))
+    if axis in route or not x.window.is_one_step or not (x.window.is_input or statistic == "last"):
+        return None
+    without_time = replace(x, layout=(*x.axes[:axis], (), *x.axes[axis + 1 :]))
+    y = _output(operation, without_time, route, Window())
+    return y and replace(y, is_summary=True, statistics=frozenset([statistic]))
+
+
+def _reduce(operation: tf.Operation, inputs: list[Value], axis: int) -> Value | None:
+    return _summarize(operation, inputs, operation.type.lower())
+
+
 def _pad(operation: tf.Operation, inputs: list[Value], axis: int) -> Value | None:
     x, margins, *fill = inputs
     if fill and not _is_zero(operation.inputs[2]):
@@ -133,7 +151,11 @@ def _slice(operation: tf.Operation, inputs: list[Value], axis: int) -> Value | N
     x = inputs[0]
     slices = slices_of(operation, inputs)
     if axis not in slices:
-        return None
+        is_by_axis = not any(
+            operation.get_attr(f"{name}_mask") for name in ("ellipsis", "new_axis")
+        )
+        is_last = is_by_axis and inputs[1].entries()[axis] == -1
+        return _summarize(operation, inputs, "last") if is_last else None
     place, start, stop, stride = slices[axis]
     start = start or 0
     window = x.window
@@ -205,5 +227,6 @@ def _dilated_convolution(operation: tf.Operation, value_of: Lookup) -> Value | N
 _FOLLOWERS = {
     **dict.fromkeys(WINDOW_OPERATIONS.split(), _slide),
     **dict.fromkeys(["Pad", "PadV2"], _pad),
+    **dict.fromkeys(["Max", "Mean", "Min", "Sum"], _reduce),
     "StridedSlice": _slice,
 }

@@ -115,6 +115,11 @@ def find_rule(call: Call) -> StreamRule:
         return rule
     if is_stock_recurrent(operation) and not find_conversion_obstacle(operation):
         raise NotCausalError(f"{call} is a stock layer. {_advice_on_state(call)}")
+    if type(operation) is keras.layers.Flatten and reads_sequence:
+        raise NotCausalError(
+            f"{call} looks across steps, and a stream has no fixed number of them. Use whole "
+            "sequences, or in its place global pooling or a recurrent layer."
+        )
     try:
         return traced_rule(call, find_rule)
     except AxisError as fault:
@@ -160,11 +165,6 @@ def _explain_refusal(call: Call, fault: AxisError) -> str:
     operation = call.operation
     if is_stock_recurrent(operation):
         return f"{call} is a stock layer, and {fault}. {_advice_on_state(call)}"
-    if type(operation) is keras.layers.Flatten:
-        return (
-            f"{call} looks across steps, and a stream has no fixed number of them. Use whole "
-            "sequences, or in its place global pooling or a recurrent layer."
-        )
     if is_stock(operation) and not isinstance(operation, keras.layers.Lambda):
         return (
             f"{call} looks across steps, or is not known not to: {fault}. Use whole sequences: "

@@ -18,6 +18,7 @@ from keras_rnnbook.graph.calls import Call, Signal, signals, substitute
 from keras_rnnbook.graph.masking.per_step import fill_masked_steps
 from keras_rnnbook.graph.redirection import redirect_inner_calls, redirectable_copy
 from keras_rnnbook.graph.rules.base import StreamRule
+from keras_rnnbook.graph.rules.reductions import ReductionRule
 from keras_rnnbook.graph.rules.windows import WindowRule
 from keras_rnnbook.graph.timing import LengthMap, Timing
 from keras_rnnbook.layers import time_distributed
@@ -101,7 +102,7 @@ class TracedRule(StreamRule):
             next_state.extend(after)
             return outputs
 
-        if self.inner_rules and self.call.skips_padding and context.mask is not None:
+        if self.call.skips_padding and context.mask is not None and not self.mask_rule:
             tensors = self._hide_padding(tensors, context)
             xs, options = substitute((self.inputs, self.options), tensors.__getitem__)
         with redirect_inner_calls(make_inner_call):
@@ -167,11 +168,16 @@ class TracedWindowRule(WindowRule):
     """
 
     def __init__(self, call: Call) -> None:
-        window = analysis.trace_window(call)
+        y = analysis.trace_window(call)
+        window = y.window
+        outputs_per_window = prod(n for n in y.axes[1] if isinstance(n, int))
         self._padding = max(-window.first, 0)
         span = max(window.last, window.end, 0) + self._padding + 1
-        super().__init__(call, span, window.stride, self._padding)
-        self.length_maps = [LengthMap.of_window(window.end + 1, window.stride)]
+        super().__init__(call, span, window.stride, self._padding, outputs_per_window)
+        self.length_maps = [
+            LengthMap.of_window(window.end + 1, window.stride),
+            LengthMap(up=outputs_per_window),
+        ]
 
     def _apply(self, x: tf.Tensor) -> tf.Tensor:
         count = (keras.ops.shape(x)[1] - self.span) // self.stride + 1
@@ -180,7 +186,8 @@ class TracedWindowRule(WindowRule):
         if filler:
             x = tf.pad(x, [[0, 0], [filler, 0]] + [[0, 0]] * (x.shape.rank - 2))
         first = (self._padding + filler) // self.stride
-        return self._with_step_shape(self.call_on(x)[:, first : first + count])
+        start, stop = first * self.outputs_per_window, (first + count) * self.outputs_per_window
+        return self._with_step_shape(self.call_on(x)[:, start:stop])
 
 
 def traced_rule(call: Call, find_rule: Callable[[Call], StreamRule]) -> StreamRule:
@@ -191,7 +198,8 @@ def traced_rule(call: Call, find_rule: Callable[[Call], StreamRule]) -> StreamRu
         if error.__cause__:  # It cannot be traced at all.
             raise
         with suppress(AxisError):
-            return TracedWindowRule(call)
+            statistics: Any = analysis.trace_window(call).statistics
+            return ReductionRule(call, *statistics) if statistics else TracedWindowRule(call)
         raise
 
 
