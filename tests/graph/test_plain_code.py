@@ -267,6 +267,9 @@ def test_tied_embeddings(mask_zero, tmp_path):
     assert_close(streamed(rb.Stream(model), ids, [3])[MASK], model(ids)[MASK])
     with pytest.raises(ValueError, match="6"):
         rb.Stream(model)(ids + 1)
+    if not mask_zero:
+        y = normal(5, 7, 6)
+        assert_close(gradient(model, rb.BPTT(7), ids, y)[0], exact_gradient(model, ids, y)[0])
     assert rb.export.to_onnx(model, tmp_path / "m.onnx", streaming=True).error < 1e-5
 
 

@@ -158,6 +158,10 @@ class MaskedGraph:
             # A recurrent layer always runs under XLA, so it would check nothing.
             if not holds_embeddings(rule.operation) or isinstance(rule.operation, Recurrent):
                 continue
+            if isinstance(rule.operation, keras.layers.Embedding) and rule.call.kwargs.get(
+                "reverse"
+            ):
+                continue  # It reads vectors.
             earlier_rules = rules_leading_to(rules, rule.call.inputs)
             if any(x.call.name in not_after for x in [*earlier_rules, rule]):
                 continue
