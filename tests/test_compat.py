@@ -351,3 +351,29 @@ def test_scopes_of_substitutes_nest():
 def test_leaves_are_listed_with_their_paths():
     found = _compat.flatten_with_tuple_paths({"b": [1, 2], "a": 3})
     assert found == [(("a",), 3), (("b", 0), 1), (("b", 1), 2)]
+
+
+def test_the_operations_of_a_graph_can_be_read_and_run():
+    with _compat.scratch_graph():
+        x = tf.compat.v1.placeholder("int32", (2,))
+        total = tf.reduce_sum(x, keepdims=True).op
+        chosen = tf.cond(x[0] > 0, lambda: -x, lambda: x).op.inputs[0].op
+    assert _compat.run_operation(total, [np.array([1, 2]), np.array([0])])[0].tolist() == [3]
+    branch = _compat.called_graph(chosen, "then_branch", list(chosen.inputs)[1:])
+    assert "Neg" in [operation.type for operation in branch.get_operations()]
+
+
+def test_a_view_as_a_base_class_follows_the_layer():
+    layer = keras.layers.SpatialDropout1D(0.5)
+    view = _compat.view_as(layer, keras.layers.Dropout)
+    layer.rate = 0.25
+    assert (type(view), view.rate) == (keras.layers.Dropout, 0.25)
+
+
+def test_a_stock_recurrent_layer_takes_another_loop():
+    layer = keras.layers.SimpleRNN(2, dropout=0.5)
+    layer.build((None, None, 2))
+    before = [variable.numpy() for variable in layer.variables]
+    _compat.replace_inner_loop(layer, lambda sequences, **_: (sequences[:, 0], sequences, []))
+    assert layer(tf.ones((1, 3, 2))).numpy().tolist() == [[1, 1]]
+    assert all(map(np.array_equal, layer.variables, before))

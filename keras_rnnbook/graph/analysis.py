@@ -253,9 +253,7 @@ class _Tracer:
         rows, steps, *_ = layout = values[0].axes
         is_along_time = steps == (TIME,) and BATCH in rows and None not in rows
 
-        if not is_along_time and (
-            not isinstance(layer, Recurrent) or verification.contains_user_code(layer)
-        ):
+        if not (is_along_time or isinstance(layer, Recurrent)):
             self.inner_calls.append(InnerCall(layout, None))
             return layer(first, **options)  # Its operations show whether it keeps the rows apart.
         for value in values:
@@ -266,6 +264,9 @@ class _Tracer:
                 raise AxisError(f"it starts {name} from the sum of a whole sequence", True)
         if is_along_time and options.get("training") and not self._training and _has_noise(layer):
             raise AxisError(f"it calls {name} with `training=True`, and so with a dropout mask")
+
+        if not is_along_time and verification.contains_user_code(layer):
+            self._check_rows_stay_apart(layer, first, options)
 
         def symbolic(x: Any) -> Any:
             return keras.KerasTensor(x.shape, x.dtype.name) if tf.is_tensor(x) else x
@@ -279,6 +280,12 @@ class _Tracer:
             lambda y: self.placeholder(_output_value(merged, rows, y, is_along_time), y.dtype),
             specs,
         )
+
+    def _check_rows_stay_apart(self, layer: keras.Layer, first: Any, options: Config) -> None:
+        """Trace a user's recurrent layer, whose rows are time steps. Two of its steps show all."""
+        start = keras.tree.map_structure(lambda x: x[:, :2], first)
+        outputs = layer(start, **{name: x for name, x in options.items() if name != "mask"})
+        _raise_faults(self.interpreter.values_of(keras.tree.flatten(outputs)))
 
 
 def _merge_flags(a: Value, b: Value) -> Value:

@@ -124,26 +124,13 @@ class Graph:
         layer = node.operation
         if not (self._traces_user_code and isinstance(layer, keras.Layer)):
             return None
-        tracing.finish_building(node)
-        if not (tracing.is_undeclared_user_layer(layer) and tracing.has_plain_arguments(node)):
-            return None
-        call = _as_call(node)
-        # A block's graph names the states of its layers, and a vector may yet prove a waveform.
-        reads_sequence = any(x.is_sequence for x in call.inputs)
-        prefers_graph = _compat.children(layer) or _drops_an_axis(node) or not reads_sequence
-        if not prefers_graph and (analysis.needs_no_state(call) or analysis.reads_a_window(call)):
-            return None
-        try:
-            functional, differs_in_training = tracing.trace(layer, node.args[0])
-        except tracing.UntraceableError:
-            return None
-        if tracing.takes_a_free_size(functional):
-            return None
-        # A graph holds one mode, and does not tell a tensor's shape from its values.
-        may_lose = differs_in_training or any(map(_reads_only_a_shape, _compat.nodes(functional)))
-        if (may_lose or layer.activity_regularizer) and analysis.needs_no_state(call):
-            return None
-        self.traced_layers.append(layer)
+        functional = None
+        if tracing.is_undeclared_user_layer(layer) and tracing.has_plain_arguments(node):
+            functional = _graph_to_inline(node)
+        if functional is not None:
+            self.traced_layers.append(layer)
+        elif _checks.is_user_defined(type(layer)):
+            tracing.finish_building(node)
         return functional
 
     def _inline(
@@ -260,6 +247,32 @@ def _output_names(model: keras.Model, functional: keras.Model) -> list[str]:
     """Return the output names that `compile` and `fit` go by, unless their number is wrong."""
     declared = (_compat.graph_of(model) or functional).output_names
     return declared if len(declared) == len(functional.outputs) else functional.output_names
+
+
+def _graph_to_inline(node: _compat.Node) -> keras.Model | None:
+    """Return the graph of a user's code, or None if that code must or may run as it is written."""
+    layer = node.operation
+    call = _as_call(node)
+    # A block's graph names the states of its layers, and a vector may yet prove a waveform.
+    reads_sequence = any(x.is_sequence for x in call.inputs)
+    prefers_graph = _compat.children(layer) or _drops_an_axis(node) or not reads_sequence
+    if not prefers_graph and (
+        analysis.reads_masks(layer)
+        or analysis.needs_no_state(call)
+        or analysis.reads_a_window(call)
+    ):
+        return None
+    try:
+        functional, differs_in_training = tracing.trace(layer, node.args[0])
+    except tracing.UntraceableError:
+        return None
+    if tracing.takes_a_free_size(functional) or (differs_in_training and not prefers_graph):
+        return None
+    # A graph holds one mode, and does not tell a tensor's shape from its values.
+    may_lose = differs_in_training or any(map(_reads_only_a_shape, _compat.nodes(functional)))
+    if (may_lose or layer.activity_regularizer) and analysis.needs_no_state(call):
+        return None
+    return functional
 
 
 def _drops_an_axis(node: _compat.Node) -> bool:
