@@ -18,6 +18,7 @@ from keras_rnnbook._types import Tensors
 from keras_rnnbook.engines import Context
 from keras_rnnbook.graph.batch import Batch
 from keras_rnnbook.graph.calls import Signals, substitute
+from keras_rnnbook.graph.folding import FoldedCalls
 from keras_rnnbook.graph.layer_probe import Agreement, LayerProbe
 from keras_rnnbook.graph.operations import is_declared
 from keras_rnnbook.graph.overrides import graph_covers_call, models_overriding_call
@@ -86,10 +87,16 @@ def probe_model(causal: "CausalModel", model: keras.Model, training: bool) -> No
     if not training:
         _check_graphs_cover_calls(overriding_models)
 
+    folds_time = any(isinstance(call.operation, FoldedCalls) for call in graph.calls)
+
     def call_model(inputs: Tensors) -> object:
         nested = keras.tree.pack_sequence_as(graph.input_structure, inputs)
         mode = training if training or _compat.GRAPHS_KEEP_TRAINING_ARGUMENT else None
-        return _compat.any_length_view(model)(nested, training=mode)
+        outputs = _compat.any_length_view(model)(nested, training=mode)
+        # A reshape that names the declared length may take another, and give other rows for it.
+        if folds_time and any(len(y) != len(inputs[0]) for y in keras.tree.flatten(outputs)):
+            raise ValueError("The model takes only the length that it declares.")
+        return outputs
 
     probe = LayerProbe(model, call_model, graph.inputs, graph.outputs, causal.clock)
     probe.padded = not causal.input_masking.shifts_outputs
