@@ -107,16 +107,13 @@ def test_it_streams(name):
     assert_close(streamed(rb.Stream(model), X, [4]), model(X))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("steps", [6, 12])
-def test_a_declared_length_that_divides_the_probe_s(steps):
+@pytest.mark.parametrize("steps", [2, 3, 9])
+def test_a_declared_length_that_other_inputs_can_be_reshaped_to(steps):
     x = keras.Input((steps, BANDS, WIDTH))
-    h = layers.Lambda(lambda v: v[:, :, ::-1])(x)
-    h = layers.Conv1D(2, 2, padding="same")(ops.reshape(h, (-1, BANDS, WIDTH)))
-    h = ops.reshape(h, (-1, steps, BANDS, WIDTH))
-    model = randomise(keras.Model(x, layers.Lambda(lambda v: v[:, 1:] - v[:, :-1])(h)))
+    h = layers.Conv1D(2, 2, padding="same")(ops.reshape(x, (-1, BANDS, WIDTH)))
+    model = randomise(keras.Model(x, ops.reshape(h, (-1, steps, BANDS, WIDTH))))
     data = normal(2, steps, BANDS, WIDTH, dtype="float32")
-    assert_close(streamed(rb.Stream(model), data, [2]), model(data))
+    assert_close(streamed(rb.Stream(model), data, [1]), model(data))
 
 
 @pytest.mark.slow
