@@ -363,6 +363,13 @@ def test_the_operations_of_a_graph_can_be_read_and_run():
     assert "Neg" in [operation.type for operation in branch.get_operations()]
 
 
+def test_the_variables_that_code_reads_are_seen():
+    weight = keras.Variable(np.ones(2, "float32"))
+    with _compat.watching_variables() as variables, tf.init_scope():
+        keras.ops.square(weight)
+    assert list(map(id, variables)) == [id(weight.value)]
+
+
 def test_a_view_as_a_base_class_follows_the_layer():
     layer = keras.layers.SpatialDropout1D(0.5)
     view = _compat.view_as(layer, keras.layers.Dropout)

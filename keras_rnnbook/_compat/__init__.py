@@ -70,7 +70,12 @@ from keras_rnnbook._compat.masks import (
     replace_mask,
     set_mask,
 )
-from keras_rnnbook._compat.operations import called_graph, run_operation, scratch_graph
+from keras_rnnbook._compat.operations import (
+    called_graph,
+    run_operation,
+    scratch_graph,
+    watching_variables,
+)
 from keras_rnnbook._compat.optimizers import (
     apply_across_replicas,
     build_optimizer,

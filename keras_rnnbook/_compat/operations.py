@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context
 from tensorflow.python.eager.execute import quick_execute
+from tensorflow.python.eager.record import VariableWatcher
 from tensorflow.python.framework.func_graph import FuncGraph
 from tensorflow.python.ops.control_flow_util_v2 import get_func_graph
 
@@ -16,6 +17,15 @@ def scratch_graph() -> Iterator[tf.Graph]:
     """Record operations in a graph that may read variables, and that is never run."""
     with FuncGraph("scratch").as_default() as graph:
         yield graph
+
+
+@contextmanager
+def watching_variables() -> Iterator[list[tf.Variable]]:
+    """Yield a list that afterwards holds the trainable variables which the block has read."""
+    variables: list[tf.Variable] = []
+    with VariableWatcher() as watcher:
+        yield variables
+    variables += watcher.watched_variables()
 
 
 def called_graph(operation: tf.Operation, attribute: str, inputs: Sequence[tf.Tensor]) -> tf.Graph:

@@ -27,7 +27,7 @@ from keras_rnnbook.gradients.influence import (
     balanced_block_size,
 )
 from keras_rnnbook.gradients.pure import PureModel
-from keras_rnnbook.gradients.requirements import rule_cells
+from keras_rnnbook.gradients.requirements import rule_cells, weights_read
 from keras_rnnbook.graph import Signal, StreamRule
 from keras_rnnbook.ops import (
     Weights,
@@ -99,7 +99,7 @@ def find_elementwise_calls(model: PureModel) -> list[ElementwiseCall]:
             if cell.recurrence_kind == "elementwise"
         ]
         has_trained_input = bool(trained_signals.intersection(rule.call.inputs))
-        weight_ids = set(map(id, getattr(rule.operation, "weights", [])))
+        weight_ids = weights_read(rule, model.trainable)
         if not (has_trained_input or trainable_ids & weight_ids):
             continue
         trained_signals.update(rule.call.outputs)

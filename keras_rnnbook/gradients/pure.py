@@ -204,7 +204,7 @@ class PureModel(CausalModel):
         for rule in reversed(self.rules):
             if rule.state_sizes or feeds_state.intersection(rule.call.outputs):
                 feeds_state.update(rule.call.inputs)
-                weight_ids.update(map(id, getattr(rule.operation, "weights", [])))
+                weight_ids |= requirements.weights_read(rule, self.trainable)
         return [i for i, variable in enumerate(self.trainable) if id(variable) in weight_ids]
 
     def _loss_signals(self) -> list[Signal]:

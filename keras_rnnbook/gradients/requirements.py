@@ -20,6 +20,13 @@ def rule_cells(rule: StreamRule) -> list[tuple[Cell, int]]:
     return []
 
 
+def weights_read(rule: StreamRule, trainable: list[keras.Variable]) -> set[int]:
+    """Return the ids of the weights that a call reads: its own, and any of `trainable` beside."""
+    borrowed = set(map(id, rule.borrowed)) if isinstance(rule, TracedRule) else set()
+    own = getattr(rule.operation, "weights", [])
+    return {*map(id, own), *(id(weight) for weight in trainable if id(weight.value) in borrowed)}
+
+
 def check_activity_regularizers(
     model: keras.Model, rules: list[StreamRule], purpose: str, substitution: Substitution | None
 ) -> None:

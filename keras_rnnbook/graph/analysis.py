@@ -48,11 +48,19 @@ class InnerCall(NamedTuple):
 
 
 class Trace(NamedTuple):
-    """What is known of a call's outputs, with its inner calls and its types of operation."""
+    """The result of tracing a call.
+
+    Attributes:
+        outputs: What is known of each output.
+        inner_calls: The calls of layers with a memory, in order.
+        operations: The type of each TensorFlow operation.
+        borrowed: The trainable variables that it reads and does not own, as through a closure.
+    """
 
     outputs: list[Value]
     inner_calls: list[InnerCall]
     operations: list[str]
+    borrowed: list[tf.Variable]
 
 
 def value_of(signal: Signal) -> Value:
@@ -139,6 +147,8 @@ def trace_window(call: Call) -> Value:
         operations.append(trace.operations)
     if operations[0] != operations[1] or any(map(RANDOM.search, operations[0])):
         raise AxisError("it reads several steps, and is random or does other work in training")
+    if trace.borrowed:
+        raise AxisError("it reads several steps, and another layer's weights")
     y, *others = trace.outputs
     # An axis such as `(TIME, 2)` has two steps for each window.
     is_sequence = y.axes[:1] == ((BATCH,),) and y.rank > 1 and y.axes[1][:1] == (TIME,)
@@ -185,7 +195,10 @@ def _trace(
         with scope, _compat.scratch_graph() as graph, use_policy(StaticUnrollPolicy()):
             tracer = _Tracer(Interpreter(graph, follows_windows), training)
             try:
-                with redirect_inner_calls(tracer.inner_call):
+                with (
+                    redirect_inner_calls(tracer.inner_call),
+                    _compat.watching_variables() as variables,
+                ):
                     tensors = keras.tree.flatten(run(tracer))
             except Exception as error:  # A user's code may raise anything.
                 cause = f"it cannot be traced for any batch size and length ({quote(error)})"
@@ -197,7 +210,11 @@ def _trace(
         if any(id(weight) in scope.state_mapping for weight in weights):
             raise AxisError("it assigns to a variable", is_certain=True)
         _raise_faults(checked)
-        return Trace(outputs, tracer.inner_calls, [x.type for x in graph.get_operations()])
+        own = {id(weight.value) for weight in weights}
+        borrowed = [variable for variable in variables if id(variable) not in own]
+        return Trace(
+            outputs, tracer.inner_calls, [x.type for x in graph.get_operations()], borrowed
+        )
 
     return verification.run_isolated(trace)
 

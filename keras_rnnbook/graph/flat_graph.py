@@ -255,7 +255,9 @@ def _graph_to_inline(node: _compat.Node) -> keras.Model | None:
     call = _as_call(node)
     # A block's graph names the states of its layers, and a vector may yet prove a waveform.
     reads_sequence = any(x.is_sequence for x in call.inputs)
-    prefers_graph = _compat.children(layer) or _drops_an_axis(node) or not reads_sequence
+    adds_an_axis = len(node.outputs[0].shape) > len(call.inputs[0].shape)
+    is_block = bool(_compat.children(layer))
+    prefers_graph = is_block or _drops_an_axis(node) or (adds_an_axis and not reads_sequence)
     if not prefers_graph and (
         analysis.reads_masks(layer)
         or analysis.needs_no_state(call)
@@ -263,9 +265,12 @@ def _graph_to_inline(node: _compat.Node) -> keras.Model | None:
     ):
         return None
     try:
-        functional, differs_in_training = tracing.trace(layer, node.args[0])
+        with _compat.watching_variables() as borrowed:
+            functional, differs_in_training = tracing.trace(layer, node.args[0])
     except tracing.UntraceableError:
         return None
+    if not is_block and borrowed:
+        return None  # The graph would hold another layer's weight as a constant.
     if tracing.takes_a_free_size(functional) or (differs_in_training and not prefers_graph):
         return None
     # A graph holds one mode, and does not tell a tensor's shape from its values.

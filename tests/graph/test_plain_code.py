@@ -288,6 +288,24 @@ def test_plain_code_skips_padding_and_trains():
 
 
 @pytest.mark.slow
+def test_a_function_that_reads_another_layer_s_weight_follows_and_trains_it(tmp_path):
+    head = layers.Dense(2)
+    head.build((None, 2))
+
+    def tied(x):
+        return layers.Lambda(lambda v: v @ ops.transpose(head.kernel))(x)
+
+    def last(x):
+        return layers.Lambda(lambda v: v[:, -1] @ ops.transpose(head.kernel))(x)
+
+    model = model_of(lambda x: head(SRN(2, **SEQ)(tied(x))))
+    assert_close(gradient(model, rb.RTRL(block=2), X, X)[0], exact_gradient(model, X, X)[0])
+    assert rb.export.to_onnx(model, tmp_path / "m.onnx", streaming=True).error < 1e-5
+    with pytest.raises(ValueError, match="Lambda"):
+        rb.Stream(model_of(lambda x: last(head(x))))
+
+
+@pytest.mark.slow
 def test_plain_code_exports(tmp_path):
     model = model_of(mixed)
     assert rb.export.to_onnx(model, tmp_path / "m.onnx", streaming=True).error < 1e-5

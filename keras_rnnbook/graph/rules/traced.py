@@ -38,6 +38,7 @@ class TracedRule(StreamRule):
 
     Attributes:
         inner_rules: The rules of the inner calls that run along time, in order.
+        borrowed: The trainable variables of other layers that the call reads.
 
     Raises:
         AxisError: If the operations do not show that.
@@ -46,7 +47,7 @@ class TracedRule(StreamRule):
     def __init__(self, call: Call, find_rule: Callable[[Call], StreamRule]) -> None:
         super().__init__(call)
         self._copy = redirectable_copy(call.operation)
-        outputs, self._inner_calls, _ = self._trace(self.training(False))
+        outputs, self._inner_calls, _, self.borrowed = self._trace(self.training(False))
         if len(outputs) != len(call.outputs):
             raise AxisError("it returns other outputs than it declares")
         self._sequences = [y for y, x in zip(call.outputs, outputs, strict=True) if TIME in x.free]
