@@ -9,6 +9,7 @@ from keras_rnnbook import _checks
 from keras_rnnbook.graph.calls import Call, Signal, Signals, substitute
 from keras_rnnbook.graph.causality import annotate_outputs, check_static_inputs
 from keras_rnnbook.graph.flat_graph import Graph
+from keras_rnnbook.graph.folding import join_folded_calls
 from keras_rnnbook.graph.rules import StreamRule, find_rule
 from keras_rnnbook.graph.rules.shifts import Delay, DelayRule
 from keras_rnnbook.graph.timing import Timing
@@ -35,7 +36,7 @@ class AlignedRules:
         self._tied = {x: {x} for x in graph.inputs}
         # For each signal that has a timing, the inputs from which it has that.
         self._sources = {x: {x} for x in graph.inputs if x.is_sequence}
-        for call in graph.calls:
+        for call in join_folded_calls(graph):
             self._add_call(call)
         graph.outputs = [self._starting_at(y.timing.warm_up, y, y.name) for y in graph.outputs]
         graph.calls = [rule.call for rule in self.rules]

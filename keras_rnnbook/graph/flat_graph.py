@@ -10,7 +10,7 @@ import keras
 
 from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import Config, Data, Nested, T
-from keras_rnnbook.graph import tracing
+from keras_rnnbook.graph import analysis, tracing
 from keras_rnnbook.graph.calls import (
     AttachMask,
     Call,
@@ -24,6 +24,7 @@ from keras_rnnbook.graph.calls import (
     unique_names,
 )
 from keras_rnnbook.layers.streamable import Streamable
+from keras_rnnbook.layers.subclasses import as_stock
 
 
 class Graph:
@@ -119,19 +120,17 @@ class Graph:
         return functional
 
     def _trace_layer(self, node: _compat.Node) -> keras.Model | None:
-        """Return the graph of a user's block of layers, or of a function that drops an axis."""
+        """Return the graph of a user's layer or function, unless it is better made as one call."""
         layer = node.operation
         if not (self._traces_user_code and isinstance(layer, keras.Layer)):
             return None
-        if not (tracing.is_undeclared_user_layer(layer) and tracing.has_plain_arguments(node)):
-            return None
-        if not (_compat.children(layer) or _drops_an_axis(node)):
-            return None
-        try:
-            functional = tracing.trace(layer, node.args[0]).graph
-        except tracing.UntraceableError:
-            return None
-        self.traced_layers.append(layer)
+        functional = None
+        if tracing.is_undeclared_user_layer(layer) and tracing.has_plain_arguments(node):
+            functional = _graph_to_inline(node)
+        if functional is not None:
+            self.traced_layers.append(layer)
+        elif _checks.is_user_defined(type(layer)):
+            tracing.finish_building(node)
         return functional
 
     def _inline(
@@ -178,6 +177,8 @@ class Graph:
             nested = self._functional_of(node.operation) or self._trace_layer(node)
         if not nested:
             operation = self._substitution(node.operation)
+            if self._traces_user_code:
+                operation = as_stock(operation)
             return self._add_call(operation, name, args, kwargs, node.outputs)
 
         inputs = signals(args[0] if args else kwargs["inputs"])
@@ -248,9 +249,58 @@ def _output_names(model: keras.Model, functional: keras.Model) -> list[str]:
     return declared if len(declared) == len(functional.outputs) else functional.output_names
 
 
+def _graph_to_inline(node: _compat.Node) -> keras.Model | None:
+    """Return the graph of a user's code, or None if that code must or may run as it is written."""
+    layer = node.operation
+    call = _as_call(node)
+    # A block's graph names the states of its layers, and a vector may yet prove a waveform.
+    reads_sequence = any(x.is_sequence for x in call.inputs)
+    adds_an_axis = len(node.outputs[0].shape) > len(call.inputs[0].shape)
+    is_block = bool(_compat.children(layer))
+    prefers_graph = is_block or _drops_an_axis(node) or (adds_an_axis and not reads_sequence)
+    if not prefers_graph and (
+        analysis.reads_masks(layer)
+        or analysis.needs_no_state(call)
+        or analysis.reads_a_window(call)
+    ):
+        return None
+    try:
+        with _compat.watching_variables() as borrowed:
+            functional, differs_in_training = tracing.trace(layer, node.args[0])
+    except tracing.UntraceableError:
+        return None
+    if not is_block and borrowed:
+        return None  # The graph would hold another layer's weight as a constant.
+    if tracing.takes_a_free_size(functional) or (differs_in_training and not prefers_graph):
+        return None
+    # A graph holds one mode, and does not tell a tensor's shape from its values.
+    may_lose = differs_in_training or any(map(_reads_only_a_shape, _compat.nodes(functional)))
+    if (may_lose or layer.activity_regularizer) and analysis.needs_no_state(call):
+        return None
+    return functional
+
+
 def _drops_an_axis(node: _compat.Node) -> bool:
     first_input = keras.tree.flatten(node.args[0])[0]
     return len(node.outputs[0].shape) < len(first_input.shape)
+
+
+def _reads_only_a_shape(node: _compat.Node) -> bool:
+    return type(node.operation).__name__ in ("FullLike", "OnesLike", "ZerosLike")
+
+
+def _as_call(node: _compat.Node) -> Call:
+    """Return a node as a call of its own, whose inputs are sequences if their shapes say so."""
+
+    def to_signal(x: Any) -> Any:
+        if not isinstance(x, keras.KerasTensor):
+            return x
+        return Signal(
+            x.name, tuple(x.shape), x.dtype, is_sequence=len(x.shape) > 2 or x.shape[1:] == (None,)
+        )
+
+    args, kwargs = keras.tree.map_structure(to_signal, (node.args, node.kwargs))
+    return Call(node.operation, node.operation.name, args, kwargs, outputs=[])
 
 
 def _has_time_axis(x: Signal) -> bool:
