@@ -27,7 +27,7 @@ class _FileFormat(NamedTuple):
 _FORMAT_FLAGS = ("part", "opset", "steps", "version", "rows", "quantize")
 _ONNX = _FileFormat("ONNX", ("part", "opset", "steps", "rows", "quantize"))
 _LITERT = _FileFormat("LiteRT", ("steps", "quantize"))
-_C = _FileFormat("C", ("rows", "quantize"))
+_C = _FileFormat("C", ("steps", "rows", "quantize"))
 _SAVED_MODEL = _FileFormat("a SavedModel", ("version", "rows"))
 _FORMAT_OF_SUFFIX = {".onnx": _ONNX, ".tflite": _LITERT, ".c": _C, ".h": _C}
 
@@ -50,10 +50,14 @@ def _make_parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("model", type=Path, help="a .keras file or a saved learner, opened in safe mode")
     add("target", type=Path, help="a .onnx, .tflite or .c file, or else a SavedModel folder")
-    add("--streaming", action="store_true", help="require explicit state inputs and outputs")
+    add(
+        "--streaming",
+        action=argparse.BooleanOptionalAction,
+        help="require a stream, or one whole sequence (LiteRT and C stream if the model can)",
+    )
     add("--part", choices=["generate", "encoder", "decoder"], help="ONNX: of an EncoderDecoder")
     add("--opset", type=int, help="ONNX: the operator set (default 17)")
-    add("--steps", type=int, help="the fixed length of a chunk (LiteRT's default: one hop)")
+    add("--steps", type=int, help="the fixed length of a chunk, or of a whole sequence")
     add("--rows", type=int, help="for a learner that has seen no chunk: its streams (default 1)")
     add("--version", type=int, help="SavedModel: write to TARGET/VERSION")
     add("--quantize", choices=["int8"], help="store the weights in 8 bits; needs --samples")
@@ -76,11 +80,13 @@ def _export(options: argparse.Namespace) -> Report:
             raise ValueError("--samples does not apply to a learner.")
         arguments["samples"] = _load_samples(options.samples)
     if file_format is _C:
-        return to_c(model, options.target, **arguments)
+        return to_c(model, options.target, streaming=options.streaming, **arguments)
     if file_format is _LITERT:
-        return to_litert(model, options.target, **arguments)
+        return to_litert(model, options.target, streaming=options.streaming, **arguments)
     if file_format is _ONNX:
-        return to_onnx(model, options.target, streaming=options.streaming, **arguments)
+        return to_onnx(model, options.target, streaming=bool(options.streaming), **arguments)
+    if options.streaming is False:
+        raise ValueError(f"--no-streaming does not apply to {file_format.name}.")
     if options.streaming and isinstance(model, keras.Model):
         # A SavedModel streams whenever it can, so the flag only asks for an error if it cannot.
         Source(model, None).causal()

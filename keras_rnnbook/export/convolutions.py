@@ -1,5 +1,6 @@
-"""Other `call` methods for the stock convolutions that would not survive an export as they are."""
+"""Other `call` methods for the stock convolutions and poolings that would not survive an export."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from types import MethodType
@@ -12,13 +13,16 @@ from keras_rnnbook.graph import is_stock
 
 
 def patch_convolution(layer: keras.Layer) -> None:
-    """Replace the `call` of a convolution if it needs that. The layer must be a copy."""
-    is_convolution = is_stock(layer) and hasattr(layer, "kernel_size")
-    if not is_convolution or getattr(layer, "data_format", None) != "channels_last":
+    """Replace the `call` of a convolution or a pooling if it needs that. It must be a copy."""
+    if not is_stock(layer) or getattr(layer, "data_format", None) != "channels_last":
+        return
+    if hasattr(layer, "pool_mode") and _may_pad_negatively(layer, layer.pool_size):
+        layer.call = partial(_pool_with_explicit_padding, layer)
+    if not hasattr(layer, "kernel_size"):
         return
     if getattr(layer, "groups", 1) > 1:
         layer.call = MethodType(_call_grouped, layer)
-    elif _may_pad_negatively(layer):
+    elif _may_pad_negatively(layer, layer.kernel_size):
         layer.call = partial(_call_with_explicit_padding, layer)
 
 
@@ -34,13 +38,11 @@ def _call_grouped(layer: keras.Layer, x: tf.Tensor, **_: object) -> tf.Tensor:
     return layer.activation(y)
 
 
-def _may_pad_negatively(layer: keras.Layer) -> bool:
+def _may_pad_negatively(layer: keras.Layer, window: Sequence[int]) -> bool:
     """Return whether a stride exceeds the window, where ONNX Runtime's "same" padding is wrong."""
     if layer.padding != "same" or "Transpose" in type(layer).__name__:
         return False
-    return any(
-        stride > size for stride, size in zip(layer.strides, layer.kernel_size, strict=False)
-    )
+    return any(stride > size for stride, size in zip(layer.strides, window, strict=False))
 
 
 def _call_with_explicit_padding(layer: keras.Layer, x: tf.Tensor, **_: object) -> tf.Tensor:
@@ -49,7 +51,22 @@ def _call_with_explicit_padding(layer: keras.Layer, x: tf.Tensor, **_: object) -
     return type(layer).call(_compat.view_of(layer, padding="valid"), padded)
 
 
-def pad_same(x: tf.Tensor, reaches: Sequence[int], strides: Sequence[int]) -> tf.Tensor:
+def _pool_with_explicit_padding(layer: keras.Layer, x: tf.Tensor, **_: object) -> tf.Tensor:
+    """Pad as "same" does, with values that do not count, and then pool without padding."""
+    unpadded = _compat.view_of(layer, padding="valid")
+    reaches = [size - 1 for size in layer.pool_size]
+
+    def pool(values: tf.Tensor, padding: float) -> tf.Tensor:
+        return type(layer).call(unpadded, pad_same(values, reaches, layer.strides, padding))
+
+    if layer.pool_mode == "max":
+        return pool(x, -math.inf)
+    return pool(x, 0) / pool(tf.ones_like(x[..., :1]), 0)
+
+
+def pad_same(
+    x: tf.Tensor, reaches: Sequence[int], strides: Sequence[int], value: float = 0
+) -> tf.Tensor:
     """Pad `(batch, *space, channels)` as "same" does. A reach is a window's span less one."""
     margins = [[0, 0]] * x.shape.rank
     for axis, (reach, stride) in enumerate(zip(reaches, strides, strict=True), 1):
@@ -59,4 +76,4 @@ def pad_same(x: tf.Tensor, reaches: Sequence[int], strides: Sequence[int]) -> tf
             # This stays in Python where it can, so that later layers still know the axis's size.
             total = tf.maximum(total, 0) if tf.is_tensor(total) else max(total, 0)
         margins[axis] = [total // 2, total - total // 2]
-    return tf.pad(x, margins)
+    return tf.pad(x, margins, constant_values=value)

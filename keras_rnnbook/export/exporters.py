@@ -12,6 +12,7 @@ from keras_rnnbook import _checks, _files
 from keras_rnnbook._types import Data
 from keras_rnnbook.export import limits
 from keras_rnnbook.export.batching import needs_batched_form
+from keras_rnnbook.export.fixed_shapes import choose_fixed_step
 from keras_rnnbook.export.generation import encoder_decoder_steps
 from keras_rnnbook.export.learning import is_learner, prepare_learner
 from keras_rnnbook.export.litert import write_litert
@@ -24,6 +25,7 @@ from keras_rnnbook.export.quantization import (
 )
 from keras_rnnbook.export.report import Report, describe_specs
 from keras_rnnbook.export.saved_model import find_foreign_files, write_saved_model
+from keras_rnnbook.export.signatures import is_stream
 from keras_rnnbook.export.source import Source
 from keras_rnnbook.export.steps import initial_state_step, whole_sequence_step
 from keras_rnnbook.export.streaming import fixed_shape_step, streaming_step
@@ -116,22 +118,27 @@ def to_litert(
     model: keras.Model,
     path: _files.PathLike,
     *,
+    streaming: bool | None = None,
     steps: int | None = None,
     quantize: Literal["int8"] | None = None,
     samples: Data = None,
     tolerance: float | None = None,
     verify: bool = True,
 ) -> Report:
-    """Write one chunk of one stream to a `.tflite` file, with built-in operators only.
+    """Write a chunk of a stream, or a whole sequence, to a `.tflite` file of built-in operators.
 
-    Its signature takes `(1, steps, ...)` and each `state_<name>`, and gives the outputs and each
-    `next_state_<name>`. Zeros start a stream. The file takes the place of `path` only once the
-    LiteRT interpreter has loaded it and agreed with Keras.
+    Its signature takes `(1, steps, ...)`. That of a stream also takes each `state_<name>`, and
+    gives each `next_state_<name>` beside the outputs. Zeros start a stream. The file takes the
+    place of `path` only once the LiteRT interpreter has loaded it and agreed with Keras.
 
     Args:
-        model: A causal Keras model, on this library's layers or on stock ones.
+        model: A Keras model, on this library's layers or on stock ones.
         path: The file to write.
-        steps: The length of a chunk: a multiple of the model's hop, and by default one hop.
+        streaming: True writes a stream, and False a function of one whole sequence, which has no
+            state. By default it is a stream if the model can run as one.
+        steps: For a stream, the length of a chunk: a multiple of the model's hop, and by default
+            one hop. For a whole sequence, its length: by default the one that the model declares,
+            or else that of `samples`.
         quantize: "int8" stores the weights in 8 bits and multiplies integers, while the state stays
             in float32. It needs `samples`, to calibrate on and to verify over 1,000 time steps.
         samples: A batch of inputs, each `(batch, ...)`, on which to verify the file instead of
@@ -141,15 +148,18 @@ def to_litert(
         verify: False skips the comparison with Keras.
 
     Returns:
-        A `Report` of the file's inputs and outputs, and of its error.
+        A `Report` of the file's kind, of its inputs and outputs, and of its error.
 
     Raises:
-        ValueError: If an argument is invalid, or the model is not causal or computes in float64.
+        ValueError: If an argument is invalid, a whole sequence has no length, the model cannot
+            stream and is asked to, or it computes in float64.
         ExportError: If the conversion fails, or the file disagrees with Keras.
 
     >>> model = rb.Sequential([keras.Input((None, 3), name="x"), rb.layers.GRU(4, name="gru")])
     >>> rb.export.to_litert(model, "model.tflite", steps=4).inputs
     {'x': 'float32 (1, 4, 3)', 'state_gru_h': 'float32 (1, 4)'}
+    >>> rb.export.to_litert(model, "model.tflite", streaming=False, steps=4).inputs
+    {'x': 'float32 (1, 4, 3)'}
     """
     _files.check_not_directory(path)
     is_int8 = check_quantize(quantize, model, samples)
@@ -157,15 +167,19 @@ def to_litert(
     source = Source(model, samples)
     _check_no_float64(source)
     verifier = choose_verifier(source, is_int8, tolerance, verify)
-    exported = fixed_shape_step(source, steps)
+    exported = choose_fixed_step(source, streaming, steps)
     exported = exported._replace(step=Float32Totals(exported.step))
     write = partial(write_int8_litert, source) if is_int8 else write_litert
     with _files.replace_atomically(path) as draft:
         file = write(exported.step, draft)
         error = verifier.verify(exported, file.run)
-    layers = dict.fromkeys(source.leaves(), "built-in operators, no loop")
-    inputs = describe_specs(file.inputs)
-    return Report(Path(path), layers, inputs, describe_specs(file.outputs), (), error)
+    layers = {
+        name: "built-in operators, "
+        + ("in a WHILE loop" if getattr(layer, "cell", layer) in file.looped_cells else "no loop")
+        for name, layer in source.leaves().items()
+    }
+    specs = describe_specs(file.inputs), describe_specs(file.outputs)
+    return Report(Path(path), layers, *specs, (), error, streaming=is_stream(exported.step))
 
 
 def to_saved_model(

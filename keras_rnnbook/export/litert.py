@@ -1,21 +1,27 @@
 """The LiteRT back end: one step function as a `.tflite` file, for phones and small devices."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import keras
 import tensorflow as tf
 
 from keras_rnnbook._types import Arrays
+from keras_rnnbook.cells.keras_adapter import unwrap_cell
 from keras_rnnbook.engines import StaticUnrollPolicy, UnrollInputs, unrolls, use_policy
 from keras_rnnbook.export import nans, signatures
 from keras_rnnbook.export.report import ExportError, failing_as
+from keras_rnnbook.export.substitutes import missing_operations_replaced
 from keras_rnnbook.graph import StepFunction
 from keras_rnnbook.graph.masking import ignore_mask_warnings
 from keras_rnnbook.verification.chunks import RunStep
 
 # Each time step of a recurrent layer is written out, so this bounds the size of the file.
 _MAX_UNROLLED_STEPS = 512
+# Where a loop is allowed, it takes over much sooner, as a step costs about 3 kB and 30 ms to write.
+_MAX_STEPS_WITHOUT_LOOP = 64
 _ADVICE = (
     "Replace any layer that LiteRT has no built-in operator for, or export ONNX or a SavedModel."
 )
@@ -28,23 +34,43 @@ class LiteRTFile(NamedTuple):
         run: Runs it in the LiteRT interpreter.
         inputs: The dtype and shape of each input, by its key in the signature.
         outputs: The same for each output.
+        looped_cells: The recurrent cells that run in a loop. The others' steps are written out.
     """
 
     run: RunStep
     inputs: dict[str, tf.TensorSpec]
     outputs: dict[str, tf.TensorSpec]
+    looped_cells: set[keras.Layer]
 
 
-class _LoopFreePolicy(StaticUnrollPolicy):
-    """Writes out every time step, because many delegates and microcontrollers take no loop."""
+class _LiteRTPolicy(StaticUnrollPolicy):
+    """Writes out the time steps, because many delegates and microcontrollers take no loop.
+
+    Args:
+        may_loop: Whether a layer with many time steps gets a loop all the same.
+
+    Attributes:
+        looped_cells: The cells that have got one.
+    """
+
+    def __init__(self, may_loop: bool) -> None:
+        super().__init__(portable=True)
+        self._may_loop = may_loop
+        self.looped_cells: set[keras.Layer] = set()
 
     def select_unroll(self, inputs: UnrollInputs) -> unrolls.UnrollFn:
         unroll = super().select_unroll(inputs)
         length = inputs.x.shape[1]
-        if unroll is unrolls.static_unroll and length > _MAX_UNROLLED_STEPS:
+        if unroll is not unrolls.static_unroll:
+            return unroll
+        if self._may_loop and length > _MAX_STEPS_WITHOUT_LOOP:
+            self.looped_cells.add(unwrap_cell(inputs.cell))
+            return partial(unrolls.dynamic_unroll, forward_only=True)
+        if length > _MAX_UNROLLED_STEPS:
             raise ExportError(
-                f"Expected a chunk to give a recurrent layer at most {_MAX_UNROLLED_STEPS} steps, "
-                f"as each is written out. It gives {length}. Pass fewer `steps`."
+                f"Expected a recurrent layer to get at most {_MAX_UNROLLED_STEPS} steps in a "
+                f"stream's chunk or in int8, where each is written out. It gets {length}. Pass "
+                "fewer `steps`, or export a whole sequence without `quantize`."
             )
         return unroll
 
@@ -55,7 +81,8 @@ def write_litert(
     """Write a step function to a file with built-in operators only, and load that.
 
     The step function must have fixed shapes and no float64. See `Float32Totals` for the latter.
-    If `rewrite` is given, the file holds what that makes of the converter's result.
+    If `rewrite` is given, the file holds what that makes of the converter's result, and the
+    model may have no loop, as a rewrite sees only the main graph.
 
     Raises:
         ExportError: If the conversion fails, or the interpreter cannot load its result.
@@ -63,8 +90,13 @@ def write_litert(
     from ai_edge_litert.interpreter import Interpreter
 
     with failing_as("Converting the model failed", _ADVICE):
-        policy = _LoopFreePolicy(portable=True)
-        with use_policy(policy), nans.propagated_in_litert(), ignore_mask_warnings():
+        policy = _LiteRTPolicy(may_loop=rewrite is None and not signatures.is_stream(step))
+        with (
+            use_policy(policy),
+            nans.propagated_in_litert(),
+            missing_operations_replaced(),
+            ignore_mask_warnings(),
+        ):
             traced = signatures.trace_signature(step, step.variables)
         content = _convert(traced)
     if rewrite is not None:
@@ -80,7 +112,7 @@ def write_litert(
     inputs = dict(zip(signatures.signature_keys(specs), specs.values(), strict=True))
     output_keys = signatures.signature_keys(signatures.output_names(step))
     outputs = {key: traced.structured_outputs[key] for key in output_keys}
-    return LiteRTFile(signatures.as_run_step(step, run_file), inputs, outputs)
+    return LiteRTFile(signatures.as_run_step(step, run_file), inputs, outputs, policy.looped_cells)
 
 
 def _convert(traced: signatures.ConcreteFunction) -> bytes:

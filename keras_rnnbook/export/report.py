@@ -12,6 +12,8 @@ from keras_rnnbook.export.host import root_logger_kept
 # A converter's message can hold a whole graph, which would bury the advice that comes with it.
 MAX_CAUSE_LENGTH = 600
 _LEARNER_STATE_PREFIX = "state_learner_"
+_STREAM = "a stream: each call takes the next chunk"
+_WHOLE_SEQUENCE = "a whole sequence: each call takes all of it, and remembers nothing"
 
 
 class ExportError(RuntimeError):
@@ -65,6 +67,8 @@ class Report:
         error: The largest difference from Keras, as a share of that output's largest value, apart
             from what rounding alone explains. None if the verification was skipped.
         footprint: For C, the flash, the RAM and the operations of a step. None for other files.
+        streaming: For LiteRT and C, True if a call takes the next chunk of a stream, and False if
+            it takes one whole sequence. None for other files.
 
     >>> model = rb.Sequential([keras.Input((None, 3)), rb.layers.GRU(4, name="gru")])
     >>> rb.export.to_onnx(model, "model.onnx").layers
@@ -78,11 +82,14 @@ class Report:
     signatures: tuple[str, ...]
     error: float | None
     footprint: Footprint | None = None
+    streaming: bool | None = None
 
     def __repr__(self) -> str:
         rows = self._table_rows()
         width = max(len(name) for _, name, _ in rows)
         lines = [str(self.path)]
+        if self.streaming is not None:
+            lines.append(_STREAM if self.streaming else _WHOLE_SEQUENCE)
         lines += [f"{group:<7} {name:<{width}}  {text}" for group, name, text in rows]
         if self.signatures:
             lines.append(f"signatures: {', '.join(self.signatures)}")

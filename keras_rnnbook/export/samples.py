@@ -3,7 +3,8 @@
 They are the user's samples at several sizes, or else they come from the input generator.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import product
 from math import gcd, prod
 from typing import NamedTuple, TypeAlias
@@ -144,6 +145,27 @@ class Samples:
             )
         return self._free_axes
 
+    def rate(self, signal: Signal) -> int:
+        """Return how many time steps an input has for each one of the slowest input."""
+        return self._lengths.rates[self.signals.index(signal)]
+
+    def given_length(self, signal: Signal) -> int | None:
+        """Return the length of the user's samples for an input, or None if there are none."""
+        return self._given[self.signals.index(signal)].shape[1] if self._given else None
+
+    def fix_lengths(self, lengths: Mapping[Signal, int | None], call: CallModel) -> None:
+        """Go on as if the model took just these lengths. The user's samples are fitted to them."""
+        takes_any_batch = self.find_free_axes(call).batch
+        if self._given:
+            self._given = _in_windows(self._given, [lengths.get(x) for x in self.signals])
+        self.signals = [
+            replace(x, shape=tuple(x.spec(None if takes_any_batch else 1, lengths.get(x)).shape))
+            for x in self.signals
+        ]
+        # The file runs each batch element alone, so other batch sizes would show nothing more.
+        self._free_axes = FreeAxes(batch=False, length=False)
+        self._cases = {}
+
     def input_specs(self, free: FreeAxes) -> dict[str, tf.TensorSpec]:
         """Return the dtype and shape of each input by name, with None for the free axes."""
         specs = {}
@@ -201,7 +223,8 @@ class Samples:
 
     def _required_inputs(self, free: FreeAxes) -> list[Arrays]:
         if self._given is None:
-            return [self.generate(*free.restrict(*size)) for size in _REQUIRED_SIZES]
+            sizes = dict.fromkeys(free.restrict(*size) for size in _REQUIRED_SIZES)
+            return [self.generate(*size) for size in sizes]
         if free.batch:
             return [self._given, [x[:1] for x in self._given]]
         return [self._given]
@@ -333,6 +356,18 @@ class Samples:
         except Exception:
             return False
         return True
+
+
+def _in_windows(given: Arrays, lengths: Sequence[int | None]) -> Arrays:
+    """Return longer sequences cut into several of these lengths, and shorter ones repeated."""
+    pairs = list(zip(given, lengths, strict=True))
+    count = min((x.shape[1] // length for x, length in pairs if length), default=1) or 1
+    return [
+        resized(x, count * length, axis=1).reshape(-1, length, *x.shape[2:])
+        if length
+        else x.repeat(count, axis=0)
+        for x, length in pairs
+    ]
 
 
 def _optional_case(inputs: Arrays, label: str = "") -> Case:

@@ -40,6 +40,18 @@ def output_names(step: StepFunction) -> list[str]:
     return [*step.outputs, *state_output_names(step.state)]
 
 
+def is_stream(step: StepFunction) -> bool:
+    """Return whether the file takes its sequences chunk by chunk, and not whole."""
+    return any(x.timing is not None for x in step.inputs.values())
+
+
+def chunk_length(step: StepFunction) -> int:
+    """Return the input time steps that a stream of fixed shapes takes in a call."""
+    return next(
+        x.spec.shape[1] * x.timing.hop for x in step.inputs.values() if x.timing is not None
+    )
+
+
 def check_input_names(step: StepFunction) -> None:
     """Raise a ValueError if an input has the name under which the file takes a state tensor."""
     names = [*step.inputs, *state_input_names(step.state)]

@@ -51,8 +51,11 @@ class StatelessStep(StepFunction):
             return {}, self._function(*chunk.inputs)
 
 
-def whole_sequence_step(source: Source) -> StepWithReference:
-    """Return the model as a function of whole sequences. A stateful one starts from zero."""
+def whole_sequence_step(source: Source, batch_size: int | None = None) -> StepWithReference:
+    """Return the model as a function of whole sequences. A stateful one starts from zero.
+
+    Unless `batch_size` is given, it takes any that the model does.
+    """
     free = source.samples.find_free_axes(source.expected)
     if source.stateful:
         causal = source.causal()
@@ -61,6 +64,10 @@ def whole_sequence_step(source: Source) -> StepWithReference:
     else:
         function = partial(_call_copy, source)
         specs = source.samples.input_specs(free)
+    if batch_size is not None:
+        specs = {
+            key: tf.TensorSpec([batch_size, *x.shape[1:]], x.dtype) for key, x in specs.items()
+        }
 
     def reference(case: Case, perturb: Perturbation | None) -> RunResult:
         return RunResult(source.expected(case.inputs, perturb))

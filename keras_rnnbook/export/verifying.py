@@ -21,12 +21,14 @@ class StepWithReference(NamedTuple):
         make_cases: Returns the cases. It is not called if the user skips the verification.
         check_final_state: If given, it is called on the file's state after each case, and raises
             an `ExportError` if that is wrong.
+        wrap_run: Given what runs the file, it returns what runs that on the inputs of a case.
     """
 
     step: StepFunction
     reference: verifier.Reference
     make_cases: Callable[[], Sequence[Case]]
     check_final_state: Callable[[ArrayState], None] | None = None
+    wrap_run: Callable[[RunStep], RunStep] = lambda run: run
 
 
 class FileVerifier:
@@ -64,7 +66,7 @@ class FileVerifier:
                     exported.step,
                     exported.reference,
                     exported.make_cases(),
-                    run,
+                    exported.wrap_run(run),
                     self._tolerance,
                     self._default_tolerance,
                 )

@@ -3,9 +3,9 @@
 import json
 import math
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from enum import IntEnum
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -15,10 +15,8 @@ from keras_rnnbook.export.c.generator import Argument, c_type
 from keras_rnnbook.export.c.layout import StateLayout, identifiers
 from keras_rnnbook.export.onnx import OnnxModel
 from keras_rnnbook.export.report import ExportError, Footprint
+from keras_rnnbook.export.signatures import chunk_length, is_stream
 from keras_rnnbook.graph import StepFunction
-
-if TYPE_CHECKING:
-    from keras_rnnbook.graph.timing import Timing
 
 _LINE_WIDTH = 96
 
@@ -70,7 +68,11 @@ class Library(NamedTuple):
 
 
 def generate_library(
-    step: StepFunction, model: OnnxModel, name: str, notes: Mapping[str, str] | None = None
+    step: StepFunction,
+    model: OnnxModel,
+    name: str,
+    notes: Mapping[str, str] | None = None,
+    sequences: Collection[str] = (),
 ) -> Library:
     """Return the C code of a step function, given its ONNX form.
 
@@ -79,12 +81,13 @@ def generate_library(
         model: The result of `convert_step` without native nodes, quantised or not.
         name: The stem of the files. With its hyphens as underscores it must be an identifier.
         notes: What the header is to say of the code as a whole, under "", and of each input.
+        sequences: If the step is no stream, the names of its inputs that are whole sequences.
 
     Raises:
         ExportError: If there is no C for one of its operators or dtypes.
     """
     try:
-        return _Writer(step, model, name, notes or {}).library()
+        return _Writer(step, model, name, notes or {}, sequences).library()
     except generator.UnsupportedError as error:
         raise ExportError(
             f"The C generator has no code for {error}. Replace the layer that needs it, or use "
@@ -94,8 +97,15 @@ def generate_library(
 
 class _Writer:
     def __init__(
-        self, step: StepFunction, model: OnnxModel, name: str, notes: Mapping[str, str]
+        self,
+        step: StepFunction,
+        model: OnnxModel,
+        name: str,
+        notes: Mapping[str, str],
+        sequences: Collection[str],
     ) -> None:
+        self._is_stream = is_stream(step)
+        self._sequences = sequences
         self._step = step
         self._name = name
         self._notes = notes
@@ -169,7 +179,7 @@ class _Writer:
         }
 
     def _header(self, footprint: Footprint) -> list[str]:
-        step, prefix, macro = self._step, self._prefix, self._macro
+        prefix, macro = self._prefix, self._macro
         prototypes = self._prototypes()
         arguments = [*self._inputs.values(), *self._outputs.values()]
         return [
@@ -188,9 +198,7 @@ class _Writer:
             "",
             *_if_cplusplus('extern "C" {'),
             "",
-            f"#define {macro}_HOP {step.hop} /* the input time steps that a call takes */",
-            f"#define {macro}_LATENCY {step.latency} /* those before the first output */",
-            "",
+            *self._define_lengths(),
             "/* The number of values in each argument. */",
             *(f"#define {macro}_{x.location.upper()}_SIZE {math.prod(x.shape)}" for x in arguments),
             "",
@@ -209,7 +217,9 @@ class _Writer:
             ),
             f"#define {macro}_STORED_SIZE {self._layout.dtype.itemsize}",
             "",
-            "/* Starts a stream. Call it, or restore a state, before the first step. */",
+            "/* Starts a stream. Call it, or restore a state, before the first step. */"
+            if self._is_stream
+            else "/* Prepares a struct. Call it once, before the first step. */",
             prototypes["reset"] + ";",
             "",
             *self._describe_step(),
@@ -229,6 +239,21 @@ class _Writer:
             "#endif",
         ]
 
+    def _define_lengths(self) -> list[str]:
+        """A whole sequence has no hop, so that a program which feeds chunks does not compile."""
+        step, macro = self._step, self._macro
+        if self._is_stream:
+            hop = chunk_length(step)
+            return [
+                f"#define {macro}_HOP {hop} /* the input time steps that a call takes */",
+                f"#define {macro}_LATENCY {step.latency} /* those before the first output */",
+                "",
+            ]
+        if not self._sequences:
+            return []
+        length = max(self._inputs[name].shape[1] for name in self._sequences)
+        return [f"#define {macro}_SEQUENCE_LENGTH {length} /* that of the longest input */", ""]
+
     def _struct(self) -> list[str]:
         words = len(self._layout.signature)
         members = [f"uint32_t signature[{words}]; /* shows that the rest belongs to this export */"]
@@ -238,27 +263,44 @@ class _Writer:
         for member, (dtype, length) in self._function.workspace.items():
             members.append(f"{c_type(dtype)} {member}[{length}]; /* used only within a call */")
         return [
-            "/* Everything that changes. Streams with a struct each can run side by side. */",
+            "/* Everything that changes. Streams with a struct each can run side by side. */"
+            if self._is_stream
+            else "/* The working memory. Calls with a struct each can run side by side. */",
             "typedef struct {",
             *(f"  {member}" for member in members),
             f"}} {self._prefix}_state;",
         ]
 
     def _describe_step(self) -> list[str]:
-        timings = {name: x.timing for name, x in self._step.inputs.items()}
+        if not self._is_stream:
+            return self._describe_whole_sequence()
         lines = [
             f"Advances by one hop, and returns {self._macro}_OK. With any other status, the state "
             "and the outputs are as they were. Each argument is an array in row-major order.",
             "",
         ]
         for name, x in self._inputs.items():
-            lines.append(_describe(name, x, timings[name], self._notes.get(name, "")))
+            is_sequence = self._step.inputs[name].timing is not None
+            lines.append(_describe(name, x, is_sequence, self._notes.get(name, "")))
         for name, x in self._outputs.items():
             timing = self._step.outputs[name]
             note = "It is the value so far." if timing is None else ""
             if timing is not None and timing.warm_up:
                 note = f"It is zero during a warm-up of {_counted(timing.warm_up, 'time step')}."
-            lines.append(_describe(name, x, timing, note))
+            lines.append(_describe(name, x, timing is not None, note))
+        return _comment(*lines)
+
+    def _describe_whole_sequence(self) -> list[str]:
+        lines = [
+            f"Runs the model on one whole sequence, and returns {self._macro}_OK. A call remembers "
+            "nothing of the one before it, so do not feed it the chunks of a longer sequence. With "
+            "any other status, the outputs are as they were. Each argument is an array in "
+            "row-major order.",
+            "",
+        ]
+        for name, x in (self._inputs | self._outputs).items():
+            note = self._notes.get(name, "")
+            lines.append(_describe(name, x, name in self._sequences, note, "sequence"))
         return _comment(*lines)
 
     def _source(self, start: Mapping[str, np.ndarray]) -> list[str]:
@@ -322,11 +364,13 @@ def _arguments(prefix: str, specs: Mapping[str, tf.TensorSpec]) -> dict[str, Arg
     return dict(zip(specs, arguments, strict=True))
 
 
-def _describe(name: str, argument: Argument, timing: "Timing | None", note: str) -> str:
+def _describe(
+    name: str, argument: Argument, is_sequence: bool, note: str, batch_element: str = "stream"
+) -> str:
     axes = [f"{size}" for size in argument.shape]
     if axes:
-        axes[0] = _counted(argument.shape[0], "stream")
-    if timing is not None:
+        axes[0] = _counted(argument.shape[0], batch_element)
+    if is_sequence:
         axes[1] = _counted(argument.shape[1], "time step")
     return f"{argument.location}: {_quoted(name)}, of shape ({', '.join(axes)}). {note}".rstrip()
 

@@ -1,10 +1,13 @@
 """A model's step function in the form that C takes: it refuses what `Stream` refuses."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import tensorflow as tf
 
 from keras_rnnbook._types import Tensors
+from keras_rnnbook.export.signatures import chunk_length, is_stream
 from keras_rnnbook.export.source import Source
 from keras_rnnbook.export.streaming import fixed_shape_step
 from keras_rnnbook.export.verifying import StepWithReference
@@ -13,14 +16,19 @@ from keras_rnnbook.graph import (
     Chunk,
     Input,
     NamedState,
+    Signals,
     StepFunction,
     StepWrapper,
+    padding_value,
     reading,
     vocabulary_size,
 )
 from keras_rnnbook.graph.nonfinite import nonfinite_steps
+from keras_rnnbook.layers.masking import MaskNaN
 from keras_rnnbook.ops.assertions import with_assertion
 from keras_rnnbook.verification import Case, run_isolated
+
+_NOT_FINITE = "inputs must be finite"
 
 
 class FiniteInputs(StepWrapper):
@@ -34,25 +42,58 @@ class FiniteInputs(StepWrapper):
     def __call__(
         self, weights: Sequence[tf.Tensor], state: NamedState, chunk: Chunk
     ) -> tuple[NamedState, Tensors]:
-        mask = tf.ones((1, self.hop), tf.bool) if chunk.mask is None else chunk.mask
+        mask = tf.ones((1, chunk_length(self)), tf.bool) if chunk.mask is None else chunk.mask
         with self.reading(weights):
             nonfinite = nonfinite_steps(self.model, self.model.make_batch(chunk.inputs, mask))
         holds = ~tf.reduce_any(nonfinite)
         inputs = [
-            with_assertion(holds, x, "inputs must be finite", portable=True)
-            if x.dtype.is_floating
-            else x
+            with_assertion(holds, x, _NOT_FINITE, portable=True) if x.dtype.is_floating else x
             for x in chunk.inputs
         ]
         return self.wrapped(weights, state, chunk._replace(inputs=inputs))
 
 
+class FiniteSequences(StepWrapper):
+    """Fails on a NaN or an infinity in whole sequences, unless it is the model's padding."""
+
+    def __init__(self, step: StepFunction, source: Source) -> None:
+        super().__init__(step)
+        self._signals = source.samples.signals
+        # Other layers may come before it, and hand the NaN on.
+        self._masks_nan = any(isinstance(layer, MaskNaN) for layer in source.layers)
+        self.propagates_nan = False
+
+    def __call__(
+        self, weights: Sequence[tf.Tensor], state: NamedState, chunk: Chunk
+    ) -> tuple[NamedState, Tensors]:
+        state, outputs = self.wrapped(weights, state, chunk)
+        # Padding that some layer reads without its mask shows only in the outputs.
+        is_hidden = _are_finite(chunk.inputs) | _are_finite(outputs)
+        holds = self.are_finite_or_padding(chunk.inputs) & is_hidden
+        return state, [with_assertion(holds, y, _NOT_FINITE, portable=True) for y in outputs]
+
+    def are_finite_or_padding(self, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
+        """Return whether each NaN and each infinity lies in a time step of padding."""
+        holds = tf.constant(True)
+        for signal, x in zip(self._signals, inputs, strict=True):
+            if not x.dtype.is_floating:
+                continue
+            is_allowed = tf.math.is_finite(x)
+            features = list(range(2, x.shape.rank))
+            if signal.is_sequence and self._masks_nan:
+                is_allowed |= tf.reduce_any(tf.math.is_nan(x), features, keepdims=True)
+            if (padding := padding_value(signal)) in (math.inf, -math.inf):
+                is_allowed |= tf.reduce_all(x == padding, features, keepdims=True)
+            holds &= tf.reduce_all(is_allowed)
+        return holds
+
+
 class Int32Ids(StepWrapper):
     """Takes each input that an embedding reads as int32, whatever dtype the model declares."""
 
-    def __init__(self, step: StepFunction, model: CausalModel) -> None:
+    def __init__(self, step: StepFunction, signals: Signals) -> None:
         super().__init__(step)
-        for (name, x), signal in zip(step.inputs.items(), model.graph.inputs, strict=False):
+        for (name, x), signal in zip(step.inputs.items(), signals, strict=False):
             if vocabulary_size(signal):
                 self.inputs[name] = Input(tf.TensorSpec(x.spec.shape, tf.int32), x.timing)
 
@@ -76,25 +117,58 @@ def _as_declared(x: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
     return with_assertion(holds, cast, "Expected the ids to fit their dtype", portable=True)
 
 
+def _are_finite(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
+    holds = tf.constant(True)
+    for x in tensors:
+        if x.dtype.is_floating:
+            holds &= tf.reduce_all(tf.math.is_finite(x))
+    return holds
+
+
 def one_hop_step(source: Source) -> tuple[StepWithReference, CausalModel]:
     """Return the step function for one hop of one stream, and the model that it runs."""
     exported = fixed_shape_step(source, None)
-    model = exported.step.model  # type: ignore[attr-defined]
-    for signal in model.graph.inputs:
-        if signal.dtype == "string":
+    return with_input_checks(source, exported), exported.step.model  # type: ignore[attr-defined]
+
+
+def with_input_checks(source: Source, exported: StepWithReference) -> StepWithReference:
+    """Return a model's step function of fixed shapes as one that takes only finite numbers.
+
+    Raises:
+        ValueError: If an input is text.
+    """
+    for name, step_input in exported.step.inputs.items():
+        if step_input.spec.dtype == tf.string:
             raise ValueError(
-                f"Expected numbers for C code. Received text in input '{signal.name}'. Let the "
+                f"Expected numbers for C code. Received text in input '{name}'. Let the "
                 "model start from ids."
             )
+    if is_stream(exported.step):
+        model = exported.step.model  # type: ignore[attr-defined]
 
-    def is_finite(case: Case) -> bool:
-        batch = reading.read_batch(model, case.inputs)
-        return run_isolated(lambda: reading.find_nonfinite_steps(model, batch)) is None
+        def is_finite(case: Case) -> bool:
+            return (
+                reading.find_nonfinite_steps(model, reading.read_batch(model, case.inputs)) is None
+            )
 
+        return _with_finite_cases(
+            exported._replace(step=FiniteInputs(exported.step, model)), is_finite
+        )
+
+    step = FiniteSequences(exported.step, source)
+
+    def is_accepted(case: Case) -> bool:
+        return bool(step.are_finite_or_padding(list(map(tf.constant, case.inputs))))
+
+    return _with_finite_cases(exported._replace(step=step), is_accepted)
+
+
+def _with_finite_cases(
+    exported: StepWithReference, is_finite: Callable[[Case], bool]
+) -> StepWithReference:
     def make_cases() -> list[Case]:
         # The code answers the others with a status.
         cases = [x for x in exported.make_cases() if not x.compares_nans]
-        return [x for x in cases if not x.optional or is_finite(x)]
+        return [x for x in cases if not x.optional or run_isolated(partial(is_finite, x))]
 
-    step = FiniteInputs(exported.step, model)
-    return exported._replace(step=step, make_cases=make_cases), model
+    return exported._replace(make_cases=make_cases)

@@ -16,6 +16,7 @@ import tensorflow as tf
 from keras_rnnbook import _compat
 from keras_rnnbook.export.onnx.native import PLACEHOLDER, NativeNodes
 from keras_rnnbook.export.report import ExportError
+from keras_rnnbook.export.substitutes import missing_operations_replaced
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -46,7 +47,8 @@ def trace(
     """
     # TensorFlow allows few characters in a name, so the real names are put in after conversion.
     specs = [tf.TensorSpec(spec.shape, spec.dtype) for spec in inputs.values()]
-    traced = _compat.function(lambda *x: list(function(*x))).get_concrete_function(*specs)
+    with missing_operations_replaced():
+        traced = _compat.function(lambda *x: list(function(*x))).get_concrete_function(*specs)
     output_specs = [tf.TensorSpec(y.shape, y.dtype) for y in traced.outputs]
     return TracedFunction(traced, dict(inputs), dict(zip(output_names, output_specs, strict=True)))
 

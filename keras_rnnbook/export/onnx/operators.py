@@ -93,6 +93,40 @@ def _one_hot(node: NodeEditor) -> None:
     node.replace("Gather", node.add("Concat", *values, axis=0), is_on)
 
 
+def _transposed_convolution(node: NodeEditor) -> None:
+    """Translate it without padding, and cut the result to its size.
+
+    tf2onnx cuts at the wrong place if a size is free and a stride exceeds the kernel.
+    """
+    sizes, kernel, x, *bias = node.inputs  # tf2onnx may have merged a bias into it.
+    integers = partial(node.constant, dtype=np.int64)
+    channels_last = node.attribute("data_format", b"NHWC") == b"NHWC"
+    axes = [1, 2] if channels_last else [2, 3]
+    strides = [node.attribute("strides")[axis] for axis in axes]
+    dilations = [node.attribute("dilations", [1] * 4)[axis] for axis in axes]
+    spare = [stride - 1 for stride in strides]  # No window may have reached the last values.
+    y = node.add(
+        "ConvTranspose",
+        node.add("Transpose", x, perm=[0, 3, 1, 2]) if channels_last else x,
+        node.add("Transpose", kernel, perm=[3, 2, 0, 1]),
+        *bias,
+        strides=strides,
+        dilations=dilations,
+        output_padding=spare,
+    )
+    if channels_last:
+        y = node.add("Transpose", y, perm=[0, 2, 3, 1])
+
+    wanted = node.add("Gather", node.cast(sizes, np.int64), integers(axes))
+    margins = node.attribute("explicit_paddings") or [0] * 8
+    starts = integers([margins[2 * axis] for axis in axes])
+    if node.attribute("padding") == b"SAME":
+        full = node.add("Gather", node.add("Shape", y), integers(axes))
+        excess = node.add("Sub", node.add("Sub", full, integers(spare)), wanted)
+        starts = node.add("Div", node.add("Max", excess, integers([0, 0])), integers([2, 2]))
+    node.replace("Slice", y, starts, node.add("Add", starts, wanted), integers(axes))
+
+
 def _divide(node: NodeEditor, rounds_down: bool) -> None:
     """Translate a division that rounds down, or towards zero."""
     if node.dtypes[0].kind not in "iu":
@@ -169,6 +203,7 @@ HANDLERS: dict[str, Handler] = {
     "Bitcast": _bitcast,
     "Sigmoid": _sigmoid,
     "OneHot": _one_hot,
+    "Conv2DBackpropInput": _transposed_convolution,
     "FloorDiv": partial(_divide, rounds_down=True),
     "FloorMod": partial(_remainder, rounds_down=True),
     "TruncateDiv": partial(_divide, rounds_down=False),

@@ -7,6 +7,7 @@ import numpy as np
 
 from keras_rnnbook._types import Arrays
 from keras_rnnbook.export.report import ExportError
+from keras_rnnbook.export.signatures import is_stream
 from keras_rnnbook.export.source import Source
 from keras_rnnbook.graph import Signal, StepFunction, padding_value
 from keras_rnnbook.verification import Case
@@ -23,7 +24,7 @@ def calibration_cases(source: Source, step: StepFunction) -> Iterator[Case]:
     batch_size = fixed_batch_size or _CALIBRATION_BATCH_SIZE
     for start in range(0, len(samples[0]), batch_size):
         yield Case(_in_whole_chunks(step, [x[start : start + batch_size] for x in samples]))
-    if _is_stream(step):
+    if is_stream(step):
         yield from long_stream_cases(source, step)
 
 
@@ -36,7 +37,7 @@ def long_stream_cases(source: Source, step: StepFunction) -> list[Case]:
     samples = _without_padding(source)
     lengths = [x.shape[1] for x, signal in zip(samples, signals, strict=True) if signal.is_sequence]
     free = source.samples.find_free_axes(source.expected)
-    if not lengths or not (free.length or _is_stream(step)):
+    if not lengths or not (free.length or is_stream(step)):
         return []
     count = ceil((LONG_STREAM_HOPS * step.hop + step.latency) / min(lengths))
     inputs = []
@@ -44,11 +45,7 @@ def long_stream_cases(source: Source, step: StepFunction) -> list[Case]:
         joined = np.concatenate(resized(x, count, axis=0))[None] if signal.is_sequence else x
         inputs.append(resized(joined, 1 if free.batch else len(x), axis=0))
     # A model of whole sequences may have a limit of its own, such as a table of positions.
-    return [Case(_in_whole_chunks(step, inputs), label="joined", optional=not _is_stream(step))]
-
-
-def _is_stream(step: StepFunction) -> bool:
-    return any(x.timing is not None for x in step.inputs.values())
+    return [Case(_in_whole_chunks(step, inputs), label="joined", optional=not is_stream(step))]
 
 
 def _in_whole_chunks(step: StepFunction, inputs: Arrays) -> Arrays:

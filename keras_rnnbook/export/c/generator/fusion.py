@@ -136,7 +136,7 @@ def _reads_array(node: Node, operand: Tensor) -> bool:
 
 
 def _can_be_fused(node: Node, demand: _Demand) -> bool:
-    if demand.needs_array or demand.depth > _MAX_FUSED_DEPTH:
+    if demand.needs_array or isinstance(node, nodes.Stored) or demand.depth > _MAX_FUSED_DEPTH:
         return False
     times = sum(demand.evaluations.values()) / node.size if node.size else 0
     if isinstance(node, nodes.Join) and len(node.operands) > _MAX_FUSED_PARTS:

@@ -122,6 +122,7 @@ def write_kernel(
 
     overwritable: dict[Array, bool] = {}
     operations = 0
+    is_filled = False
     regions = [(indices, places)]
     while regions:
         indices, places = regions.pop()
@@ -134,6 +135,12 @@ def write_kernel(
             regions += [(indices[selection], places[selection]) for selection in selections]
             continue
         nest = _find_loops(body.positions, arrays)
+        if nest.tables and isinstance(node, nodes.Stored) and not (body.loads or is_filled):
+            # Padding is written everywhere first, which takes no table of its places.
+            filling = [*body.lines, f"{target.at('i')} = {value};"]
+            lines = syntax.for_loop("i", target.size, filling) + lines
+            is_filled = True
+            continue
         if operator:
             lines += _reduction_loops(nest, body.lines, value, target, operator)
         else:
@@ -143,7 +150,7 @@ def write_kernel(
         for array, positions in [*body.loads, *((table, None) for table in nest.tables)]:
             is_aligned = positions is not None and np.array_equal(positions, places)
             overwritable[array] = overwritable.get(array, not operator) and is_aligned
-    safe = [array for array, is_safe in overwritable.items() if is_safe]
+    safe = [array for array, is_safe in overwritable.items() if is_safe and not is_filled]
     return Statement(lines, list(overwritable), [target], safe, operations)
 
 

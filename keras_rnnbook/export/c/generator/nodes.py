@@ -143,6 +143,13 @@ class Elementwise(Node):
         self.operator = operator
 
 
+class Stored(Elementwise):
+    """A copy of a tensor that always gets an array."""
+
+    def __init__(self, source: Tensor) -> None:
+        super().__init__("Identity", source.dtype, source.size, [source])
+
+
 class Lookup(Node):
     """`table[start + offsets]`, where the one operand, `start`, is known only at run time."""
 

@@ -16,6 +16,9 @@ from keras_rnnbook.export.c.generator.operators import Translation
 # Multiplies `(batch, rows, depth)` by `(batch, depth, columns)`.
 Product = Callable[[Tensor, Tensor], Tensor]
 _FEWEST_TILED_COLUMNS = 16
+# Windows that lie across a tensor and its padding need a table of their positions. With more of
+# them than this, the two are copied into one array, in which the windows have strides.
+_MOST_WINDOWS_ACROSS_PARTS = 8
 
 
 def _float_product(left: Tensor, right: Tensor) -> Tensor:
@@ -144,9 +147,21 @@ def _windows(x: Tensor, window: Sequence[int], padding: float, **attributes: Any
     if attributes.get("ceil_mode"):
         raise UnsupportedError("a pooling with `ceil_mode`")
     padded = pad(x, [(0, 0), (0, 0), *margins], padding)
+    if isinstance(padded.node, nodes.Join) and _has_many_windows(padded, spans):
+        padded = _stored_channels_last(padded)
     positions = sliding_window_view(padded.positions, spans, tuple(range(2, 2 + rank)))
     steps = tuple(slice(None, None, n) for n in [1, 1, *strides, *dilations])
     return padded.view(positions[steps])
+
+
+def _has_many_windows(x: Tensor, spans: Sequence[int]) -> bool:
+    return math.prod(np.subtract(x.shape[2:], spans) + 1) > _MOST_WINDOWS_ACROSS_PARTS
+
+
+def _stored_channels_last(x: Tensor) -> Tensor:
+    order = [0, *range(2, len(x.shape)), 1]
+    moved = x.transpose(*order)
+    return Tensor(nodes.Stored(moved), moved.shape).transpose(*np.argsort(order))
 
 
 def _conv(x: Tensor, kernel: Tensor, bias: Tensor | None = None, **attributes: Any) -> Tensor:
