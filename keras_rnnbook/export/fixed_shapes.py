@@ -50,7 +50,10 @@ def choose_fixed_step(
             if streaming or source.stateful:
                 raise
             if None in lengths.values():
-                raise NotCausalError(f"{error} Or pass {_LENGTH_ADVICE}.") from error.__cause__
+                raise NotCausalError(
+                    f"Expected a length for a model that cannot stream. Pass {_LENGTH_ADVICE}. "
+                    f"{error}"
+                ) from error.__cause__
     return _one_sequence_step(source, lengths, steps)
 
 

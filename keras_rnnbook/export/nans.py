@@ -63,6 +63,11 @@ def _nan_where(condition: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
     return tf.where(condition, tf.constant(float("nan"), y.dtype), y)
 
 
+def _minimum(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+    """The converter makes a clip to [0, 6] a `Relu6`, which LiteRT lacks for integers."""
+    return tf.minimum(x, y) if x.dtype.is_floating else tf.where(x < y, x, y)
+
+
 def _stable_softplus(x: tf.Tensor) -> tf.Tensor:
     """Return the softplus without the overflow of the converter's `log(exp(x) + 1)`."""
     return tf.nn.relu(x) + tf.math.log1p(tf.exp(-abs(x)))
@@ -81,7 +86,7 @@ _LITERT_SUBSTITUTES = _ONNX_SUBSTITUTES | {
     "Log": partial(_elementwise, tf.math.log),
     "Log1p": partial(_elementwise, tf.math.log1p),
     "Maximum": partial(_elementwise, tf.maximum),
-    "Minimum": partial(_elementwise, tf.minimum),
+    "Minimum": partial(_elementwise, _minimum),
     "Selu": partial(_elementwise, tf.nn.selu),
     "Softplus": partial(_elementwise, _stable_softplus),
 }

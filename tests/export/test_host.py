@@ -90,7 +90,7 @@ def test_a_learners_variables_never_move(tmp_path, monkeypatch):
 
 
 def test_an_export_that_succeeds_logs_no_failure(tmp_path, caplog):
-    """tf2onnx lacks `Expm1` and does not rewrite float64 products, but C has both."""
+    """tf2onnx does not rewrite float64 products, but C has them."""
     x = keras.Input((None, 2), dtype="float64")
     y = keras.layers.Dense(2, keras.ops.expm1, dtype="float64")(x)
     assert rb.export.to_c(rb.Model(x, y), tmp_path / "model").error < 1e-9

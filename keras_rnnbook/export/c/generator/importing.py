@@ -179,17 +179,26 @@ class _Importer:
         initial = [constant(0, np.int64), constant(True), *initial]
         with self.opened(Block(is_loop=True)) as block:
             variables = [Tensor(nodes.Parameter(x.dtype, x.size), x.shape) for x in initial]
+            known_stacks = {}
             for i, variable in enumerate(variables):
                 variable.node.loops = frozenset([block])
                 if history and all(x[i].value is not None for x in history):
                     variable.node.bounds = nodes.widest_bounds([x[i] for x in history])
+                    known_stacks[variable.node] = np.array([x[i].value for x in history])
             outputs = [apply("Add", variables[0], 1), *self.run(body, variables, scope)]
         if any(x.shape != y.shape for x, y in zip(initial[2:], outputs[2:], strict=False)):
             raise UnsupportedError("a loop whose variables change their shape")
         block.results = _as_results(outputs)
         loop = nodes.Loop(count, block, [x.node for x in variables], list(map(copy, initial)))
         stacks = [y[None].broadcast_to([count, *y.shape]) for y in outputs[len(initial) :]]
-        return self._results_of(loop, initial + stacks)[2:]
+        results = self._results_of(loop, initial + stacks)
+        # The places at which a loop writes to a list decide a layout, and so must be constant.
+        for i, y in enumerate(outputs[len(initial) :], len(initial)):
+            if y.value is not None:
+                results[i] = stacks[i - len(initial)]
+            elif y.is_whole and y.node in known_stacks:
+                results[i] = constant(known_stacks[y.node], y.dtype).reshape(results[i].shape)
+        return results[2:]
 
     def _count_iterations(
         self,
