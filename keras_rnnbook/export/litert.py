@@ -1,7 +1,6 @@
 """The LiteRT back end: one step function as a `.tflite` file, for phones and small devices."""
 
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,7 +9,13 @@ import tensorflow as tf
 
 from keras_rnnbook._types import Arrays
 from keras_rnnbook.cells.keras_adapter import unwrap_cell
-from keras_rnnbook.engines import StaticUnrollPolicy, UnrollInputs, unrolls, use_policy
+from keras_rnnbook.engines import (
+    StaticUnrollPolicy,
+    UnrollInputs,
+    UnrollResult,
+    unrolls,
+    use_policy,
+)
 from keras_rnnbook.export import nans, signatures
 from keras_rnnbook.export.report import ExportError, failing_as
 from keras_rnnbook.export.substitutes import missing_operations_replaced
@@ -20,7 +25,7 @@ from keras_rnnbook.verification.chunks import RunStep
 
 # Each time step of a recurrent layer is written out, so this bounds the size of the file.
 _MAX_UNROLLED_STEPS = 512
-# Where a loop is allowed, it takes over much sooner, as a step costs about 3 kB and 30 ms to write.
+# A whole sequence gets a loop much sooner, as writing a step out costs about 3 kB and 30 ms.
 _MAX_STEPS_WITHOUT_LOOP = 64
 _ADVICE = (
     "Replace any layer that LiteRT has no built-in operator for, or export ONNX or a SavedModel."
@@ -65,14 +70,23 @@ class _LiteRTPolicy(StaticUnrollPolicy):
             return unroll
         if self._may_loop and length > _MAX_STEPS_WITHOUT_LOOP:
             self.looped_cells.add(unwrap_cell(inputs.cell))
-            return partial(unrolls.dynamic_unroll, forward_only=True)
+            return _loop_of_fixed_length
         if length > _MAX_UNROLLED_STEPS:
             raise ExportError(
-                f"Expected a recurrent layer to get at most {_MAX_UNROLLED_STEPS} steps in a "
-                f"stream's chunk or in int8, where each is written out. It gets {length}. Pass "
-                "fewer `steps`, or export a whole sequence without `quantize`."
+                f"Expected a chunk to give a recurrent layer at most {_MAX_UNROLLED_STEPS} steps, "
+                f"as each is written out. It gives {length}. Pass fewer `steps`, or "
+                "`streaming=False` if they are a whole sequence."
             )
         return unroll
+
+
+def _loop_of_fixed_length(inputs: UnrollInputs) -> UnrollResult:
+    """Run a loop, and give its outputs back the length that the converter loses in it."""
+    result = unrolls.dynamic_unroll(inputs, forward_only=True)
+    if result.outputs is None:
+        return result
+    shape = [*keras.ops.shape(inputs.x)[:2], result.outputs.shape[2]]
+    return result._replace(outputs=tf.reshape(result.outputs, shape))
 
 
 def write_litert(
@@ -81,8 +95,7 @@ def write_litert(
     """Write a step function to a file with built-in operators only, and load that.
 
     The step function must have fixed shapes and no float64. See `Float32Totals` for the latter.
-    If `rewrite` is given, the file holds what that makes of the converter's result, and the
-    model may have no loop, as a rewrite sees only the main graph.
+    If `rewrite` is given, the file holds what that makes of the converter's result.
 
     Raises:
         ExportError: If the conversion fails, or the interpreter cannot load its result.
@@ -90,7 +103,7 @@ def write_litert(
     from ai_edge_litert.interpreter import Interpreter
 
     with failing_as("Converting the model failed", _ADVICE):
-        policy = _LiteRTPolicy(may_loop=rewrite is None and not signatures.is_stream(step))
+        policy = _LiteRTPolicy(may_loop=not signatures.is_stream(step))
         with (
             use_policy(policy),
             nans.propagated_in_litert(),

@@ -107,8 +107,9 @@ class Device:
         self._record = np.dtype([("", *field) for field in fields])
 
     def __call__(self, *sequences, stored=None, reset=True):
-        """Take a step for each hop. An input without a time axis is given at each step."""
-        steps = range(sequences[0].shape[1] // self.macros["HOP"])
+        """Take a step for each hop or whole sequence. Each gets any input without a time axis."""
+        length = self.macros.get("HOP") or self.macros["SEQUENCE_LENGTH"]
+        steps = range(sequences[0].shape[1] // length)
         size = len(stored) if stored is not None else _RESET if reset else _NO_RESET
         stdin = np.int32(size).tobytes() + (stored or b"")
         for step in steps:

@@ -1,4 +1,4 @@
-"""Reads, edits and writes the main graph of a `.tflite` file."""
+"""Reads, edits and writes a `.tflite` file."""
 
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -31,17 +31,18 @@ class _AlignedBuffer(schema.BufferT):
         return super().Pack(builder)
 
 
-class EditableFile:
-    """A `.tflite` file in memory. Its tensors are known by their index.
+class EditableGraph:
+    """One graph of a `.tflite` file in memory. Its tensors are known by their index.
 
     Attributes:
-        operators: Those of the main graph, in the order in which they run.
+        index: Its place among the file's graphs.
+        operators: Its operators, in the order in which they run. Change the list in place.
     """
 
-    def __init__(self, content: bytes) -> None:
-        self._model = schema.ModelT.InitFromPackedBuf(content, 0)
-        self._signature = self._model.signatureDefs[0]
-        self._graph = self._model.subgraphs[self._signature.subgraphIndex]
+    def __init__(self, model: Any, index: int) -> None:
+        self._model = model
+        self._graph = model.subgraphs[index]
+        self.index = index
         self.operators: list[Operator] = self._graph.operators
 
     def is_a(self, operator: Operator, name: str) -> bool:
@@ -107,6 +108,63 @@ class EditableFile:
         self.operators.append(operator)
         return output
 
+    def add_input(self, shape: Sequence[int]) -> int:
+        """Add a float32 tensor as the graph's last input."""
+        self._graph.inputs = [*self._graph.inputs, self.add_tensor(shape)]
+        return self._graph.inputs[-1]
+
+    def add_result(self, tensor: int) -> None:
+        """Make a tensor the graph's last output."""
+        self._graph.outputs = [*self._graph.outputs, tensor]
+
+    def loop_body(self, operator: Operator) -> "EditableGraph | None":
+        """Return the body of a WHILE operator, or None for any other."""
+        if not self.is_a(operator, "WHILE"):
+            return None
+        return EditableGraph(self._model, operator.builtinOptions.bodySubgraphIndex)
+
+    def with_loop_bodies(self) -> list["EditableGraph"]:
+        """Return the graph and the bodies of its loops, at any depth."""
+        bodies = filter(None, map(self.loop_body, self.operators))
+        return [self, *(graph for body in bodies for graph in body.with_loop_bodies())]
+
+    def collect_from_loop(self, loop: Operator, tensor: int, first: np.ndarray) -> int:
+        """Return a float32 vector of `first` and then a body's tensor in each iteration."""
+        options = loop.builtinOptions
+        test = EditableGraph(self._model, options.condSubgraphIndex)
+        body = EditableGraph(self._model, options.bodySubgraphIndex)
+        test.add_input(first.shape)
+        earlier = body.add_input(first.shape)
+        # The interpreter works out the real sizes as it runs.
+        any_size = body.add_constant(np.array([-1], np.int32))
+        flat = body.add_operator("RESHAPE", [tensor, any_size], body.add_tensor([1]))
+        joined = body.add_tensor(first.shape)
+        body.add_operator("CONCATENATION", [earlier, flat], joined, table="ConcatenationOptions")
+        body.add_result(joined)
+        loop.inputs = [*loop.inputs, self.add_constant(first)]
+        loop.outputs = [*loop.outputs, self.add_tensor(first.shape)]
+        return loop.outputs[-1]
+
+    def _code_index(self, number: int, version: int) -> int:
+        codes = self._model.operatorCodes
+        for index, code in enumerate(codes):
+            if code.builtinCode == number and code.version == version:
+                return index
+        code = schema.OperatorCodeT()
+        code.builtinCode = code.deprecatedBuiltinCode = number
+        code.version = version
+        codes.append(code)
+        return len(codes) - 1
+
+
+class EditableFile(EditableGraph):
+    """A `.tflite` file in memory, which stands for its main graph too."""
+
+    def __init__(self, content: bytes) -> None:
+        model = schema.ModelT.InitFromPackedBuf(content, 0)
+        self._signature = model.signatureDefs[0]
+        super().__init__(model, self._signature.subgraphIndex)
+
     def add_output(self, key: str, tensor: int) -> None:
         """Make a tensor an output of the signature."""
         entry = schema.TensorMapT()
@@ -114,13 +172,14 @@ class EditableFile:
         entry.tensorIndex = tensor
         self._signature.outputs.append(entry)
         if tensor not in self._graph.outputs:
-            self._graph.outputs = [*self._graph.outputs, tensor]
+            self.add_result(tensor)
 
     def to_bytes(self) -> bytes:
         """Return the file, without the tensors and the weights that are no longer used."""
         model = self._model
-        self._graph.operators = self.operators
-        self._remove_unused_tensors()
+        new_places = [_remove_unused_tensors(graph) for graph in model.subgraphs][self.index]
+        for entry in (*self._signature.inputs, *self._signature.outputs):
+            entry.tensorIndex = new_places[entry.tensorIndex]
         # The converter's notes, such as the oldest runtime that it needs, are about the old file.
         model.metadata = model.metadataBuffer = None
         tensors = [tensor for graph in model.subgraphs for tensor in graph.tensors]
@@ -134,26 +193,15 @@ class EditableFile:
         builder.Finish(model.Pack(builder), file_identifier=_FILE_IDENTIFIER)
         return bytes(builder.Output())
 
-    def _code_index(self, number: int, version: int) -> int:
-        codes = self._model.operatorCodes
-        for index, code in enumerate(codes):
-            if code.builtinCode == number and code.version == version:
-                return index
-        code = schema.OperatorCodeT()
-        code.builtinCode = code.deprecatedBuiltinCode = number
-        code.version = version
-        codes.append(code)
-        return len(codes) - 1
 
-    def _remove_unused_tensors(self) -> None:
-        graph = self._graph
-        users = [graph, *self.operators]
-        # An optional input that is left out has the index -1.
-        kept = sorted({i for user in users for i in (*user.inputs, *user.outputs) if i >= 0})
-        new_indices = {-1: -1} | {old: new for new, old in enumerate(kept)}
-        graph.tensors = [graph.tensors[i] for i in kept]
-        for user in users:
-            user.inputs = [new_indices[i] for i in user.inputs]
-            user.outputs = [new_indices[i] for i in user.outputs]
-        for entry in (*self._signature.inputs, *self._signature.outputs):
-            entry.tensorIndex = new_indices[entry.tensorIndex]
+def _remove_unused_tensors(graph: Any) -> dict[int, int]:
+    """Return the new index of each tensor that is kept."""
+    users = [graph, *graph.operators]
+    # An optional input that is left out has the index -1.
+    kept = sorted({i for user in users for i in (*user.inputs, *user.outputs) if i >= 0})
+    new_indices = {-1: -1} | {old: new for new, old in enumerate(kept)}
+    graph.tensors = [graph.tensors[i] for i in kept]
+    for user in users:
+        user.inputs = [new_indices[i] for i in user.inputs]
+        user.outputs = [new_indices[i] for i in user.outputs]
+    return new_indices
