@@ -7,6 +7,11 @@ import tensorflow as tf
 
 from keras_rnnbook import _compat
 
+# Within this radius, so many terms of the series of `expm1` give all the digits of a dtype.
+_EXPM1_SERIES_RADIUS = 0.25
+_FLOAT32_TERMS = 7
+_FLOAT64_TERMS = 12
+
 
 def missing_operations_replaced() -> AbstractContextManager[None]:
     """Return a scope in which a trace spells those operations out."""
@@ -36,10 +41,11 @@ def _cumulative_product(
 
 
 def _expm1(x: tf.Tensor, **_: Any) -> tf.Tensor:
-    """Return `exp(x) - 1`, corrected for the rounding in which a small `x` loses its digits."""
-    power = tf.exp(x)
-    is_large = abs(x) > 1
-    # The branch that is not taken must stay finite too, or its gradient would be NaN.
-    safe = tf.where(is_large | (power == 1), tf.constant(2, x.dtype), power)
-    corrected = tf.where(power == 1, x, (safe - 1) * x / tf.math.log(safe))
-    return tf.where(is_large, power - 1, corrected)
+    """Return `exp(x) - 1`, by its series where the subtraction would lose digits."""
+    is_large = abs(x) > _EXPM1_SERIES_RADIUS
+    small = tf.where(is_large, tf.zeros((), x.dtype), x)
+    num_terms = _FLOAT64_TERMS if x.dtype == tf.float64 else _FLOAT32_TERMS
+    ratio = tf.ones((), x.dtype)
+    for power in range(num_terms, 1, -1):
+        ratio = 1 + ratio * small / power
+    return tf.where(is_large, tf.exp(x) - 1, small * ratio)

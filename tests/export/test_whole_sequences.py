@@ -6,9 +6,9 @@ import pytest
 import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
 from keras import layers, ops
-from reference import c_program
+from reference import c_program, tools
 from reference.c_program import Device
-from reference.tools import normal, randomise
+from reference.tools import randomise
 
 import keras_rnnbook as rb
 from keras_rnnbook.export import command
@@ -18,6 +18,10 @@ pytestmark = c_program.needs_gcc
 OK, BAD_STATE, NOT_FINITE, BAD_ID = range(4)
 SEQUENCES = {"return_sequences": True}
 BOTH = pytest.mark.parametrize("export", [rb.export.to_c, rb.export.to_litert])
+
+
+def normal(*shape):
+    return tools.normal(*shape).astype("float32")
 
 
 def model_of(*stack, shape=(None, 3), dtype=None):
@@ -199,7 +203,7 @@ def test_what_cannot_work_is_refused(export, tmp_path):
 @pytest.mark.slow
 def test_an_encoder_decoder_and_a_learner_are_refused(tmp_path):
     model = rb.models.EncoderDecoder(
-        rb.layers.GRU(3), rb.layers.GRU(3), source_vocabulary=5, target_vocabulary=5
+        rb.layers.GRU(3), rb.layers.GRU(3), source_vocabulary_size=5, target_vocabulary_size=5
     )
     for export in rb.export.to_c, rb.export.to_litert:
         with pytest.raises(ValueError, match="the EncoderDecoder"):

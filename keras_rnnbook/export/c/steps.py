@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
+import numpy as np
 import tensorflow as tf
 
 from keras_rnnbook._types import Tensors
@@ -160,7 +161,23 @@ def with_input_checks(source: Source, exported: StepWithReference) -> StepWithRe
     def is_accepted(case: Case) -> bool:
         return bool(step.are_finite_or_padding(list(map(tf.constant, case.inputs))))
 
-    return _with_finite_cases(exported._replace(step=step), is_accepted)
+    def make_cases() -> list[Case]:
+        cases = _with_finite_cases(exported, is_accepted).make_cases()
+        return [_without_harmful_padding(source, case) for case in cases]
+
+    return exported._replace(step=step, make_cases=make_cases)
+
+
+def _without_harmful_padding(source: Source, case: Case) -> Case:
+    """Put zeros for the NaN in each batch element whose outputs are not finite, which C refuses."""
+    if not any(x.dtype.kind == "f" and np.isnan(x).any() for x in case.inputs):
+        return case
+    inputs = [x.copy() for x in case.inputs]
+    for y in source.expected(case.inputs):
+        is_harmed = ~np.isfinite(y.reshape(len(y), -1).astype(np.float64)).all(axis=1)
+        for x in inputs:
+            x[is_harmed] = np.nan_to_num(x[is_harmed])
+    return case._replace(inputs=inputs)
 
 
 def _with_finite_cases(
