@@ -237,11 +237,18 @@ def test_the_code_does_not_grow_with_the_length(tmp_path):
 
 
 @pytest.mark.slow
+def test_attention_over_a_long_sequence_in_c(tmp_path):
+    model, x = attention(), normal(1, 500, 3)
+    report = rb.export.to_c(model, tmp_path / "m", streaming=False, steps=500, verify=False)
+    assert_close(run_file(report, x), model(x))
+
+
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:Only .* become int8")
 @BOTH
 @pytest.mark.parametrize("steps", [4, 80])
 def test_int8(steps, export, tmp_path):
-    stack = rb.layers.MaskNaN(), both_ways(96, **SEQUENCES), layers.Dense(4)
+    stack = rb.layers.MaskNaN(), both_ways(96, **SEQUENCES), layers.Dense(72)
     model, x = randomise(model_of(*stack), scale=0.1), normal(1, steps, 3)
     # The samples are cut into sequences of the file's length.
     samples = normal(3, 170, 3)

@@ -107,6 +107,19 @@ def look_up(table: Tensor, starts: Tensor, offsets: np.ndarray) -> Tensor:
     return Tensor(node, shape)
 
 
+def map_rows(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """Stack `function(x[i])` for each `i`, in a loop whose body is generated once."""
+    count = x.shape[0]
+    body = nodes.Block(is_loop=True)
+    counter = Tensor(nodes.Parameter(np.int32, 1), ())
+    counter.node.loops = frozenset([body])
+    offsets = np.arange(x.size // count, dtype=np.int32).reshape(x.shape[1:])
+    y = function(look_up(x, apply("Mul", counter, offsets.size), offsets))
+    body.results = [copy(apply("Add", counter, 1)).node, copy(y).node]
+    loop = nodes.Loop(count, body, [counter.node], [copy(constant(0, np.int32))])
+    return Tensor(nodes.Result(loop, 1, y.dtype, count * y.size), (count, *y.shape))
+
+
 def _simplify(operator: str, operands: Sequence[Tensor]) -> Tensor | None:
     """Return a tensor with the operator's result that takes less work, if one is known."""
     first = operands[0]

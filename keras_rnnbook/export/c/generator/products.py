@@ -9,13 +9,24 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from keras_rnnbook.export.c.generator import matmul, nodes
-from keras_rnnbook.export.c.generator.building import apply, cast, copy, pad, rearrange, reduce
+from keras_rnnbook.export.c.generator.building import (
+    apply,
+    cast,
+    copy,
+    map_rows,
+    pad,
+    rearrange,
+    reduce,
+)
 from keras_rnnbook.export.c.generator.nodes import Tensor, UnsupportedError, constant
 from keras_rnnbook.export.c.generator.operators import Translation
 
 # Multiplies `(batch, rows, depth)` by `(batch, depth, columns)`.
 Product = Callable[[Tensor, Tensor], Tensor]
 _FEWEST_TILED_COLUMNS = 16
+# The generator holds the position of each term, so a long sequence's product goes row by row.
+_FEWEST_LOOPED_ROWS = 32
+_MOST_TERMS_WITHOUT_LOOP = 2**20
 # Windows that lie across a tensor and its padding need a table of their positions. With more of
 # them than this, the two are copied into one array, in which the windows have strides.
 _MOST_WINDOWS_ACROSS_PARTS = 8
@@ -46,6 +57,13 @@ def _dot_products(left: Tensor, right: Tensor, multiply: Product, add: str) -> T
     right = right.transpose(0, 2, 1)
     if right.value is not None:
         right = constant(right.value)  # It is stored in the order in which it is read.
+    batch, rows, depth = left.shape
+    if rows >= _FEWEST_LOOPED_ROWS and depth > 1 and rows * right.size > _MOST_TERMS_WITHOUT_LOOP:
+
+        def multiply_row(row: Tensor) -> Tensor:
+            return reduce(add, multiply(row[:, None], right), [2]).reshape([batch, -1])
+
+        return map_rows(multiply_row, left.transpose(1, 0, 2)).transpose(1, 0, 2)
     sums = reduce(add, multiply(left[:, :, None], right[:, None]), [3])
     return sums.reshape(sums.shape[:3])
 
