@@ -26,7 +26,9 @@ def substitute_operations(bodies: Mapping[str, Callable[..., Any]]) -> Iterator[
         if is_eager:
             return None
         if op_type not in bodies:
-            return outputs  # The callback of a nested scope gets this result as its `outputs`.
+            # The callback of a nested scope gets this result as its `outputs`. TensorFlow passes
+            # a tuple, but its operations with a list of outputs need a list back.
+            return list(outputs)
         operation = outputs[0].op
         attributes = {name: operation.get_attr(name) for name in operation.node_def.attr}
         results = tf.nest.flatten(bodies[op_type](*inputs, **attributes))
