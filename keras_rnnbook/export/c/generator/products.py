@@ -9,13 +9,27 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from keras_rnnbook.export.c.generator import matmul, nodes
-from keras_rnnbook.export.c.generator.building import apply, cast, copy, pad, rearrange, reduce
+from keras_rnnbook.export.c.generator.building import (
+    apply,
+    cast,
+    copy,
+    map_rows,
+    pad,
+    rearrange,
+    reduce,
+)
 from keras_rnnbook.export.c.generator.nodes import Tensor, UnsupportedError, constant
 from keras_rnnbook.export.c.generator.operators import Translation
 
 # Multiplies `(batch, rows, depth)` by `(batch, depth, columns)`.
 Product = Callable[[Tensor, Tensor], Tensor]
 _FEWEST_TILED_COLUMNS = 16
+# The generator holds the position of each term, so a long sequence's product goes row by row.
+_FEWEST_LOOPED_ROWS = 32
+_MOST_TERMS_WITHOUT_LOOP = 2**20
+# Windows that lie across a tensor and its padding need a table of their positions. With more of
+# them than this, the two are copied into one array, in which the windows have strides.
+_MOST_WINDOWS_ACROSS_PARTS = 8
 
 
 def _float_product(left: Tensor, right: Tensor) -> Tensor:
@@ -43,6 +57,13 @@ def _dot_products(left: Tensor, right: Tensor, multiply: Product, add: str) -> T
     right = right.transpose(0, 2, 1)
     if right.value is not None:
         right = constant(right.value)  # It is stored in the order in which it is read.
+    batch, rows, depth = left.shape
+    if rows >= _FEWEST_LOOPED_ROWS and depth > 1 and rows * right.size > _MOST_TERMS_WITHOUT_LOOP:
+
+        def multiply_row(row: Tensor) -> Tensor:
+            return reduce(add, multiply(row[:, None], right), [2]).reshape([batch, -1])
+
+        return map_rows(multiply_row, left.transpose(1, 0, 2)).transpose(1, 0, 2)
     sums = reduce(add, multiply(left[:, :, None], right[:, None]), [3])
     return sums.reshape(sums.shape[:3])
 
@@ -144,9 +165,21 @@ def _windows(x: Tensor, window: Sequence[int], padding: float, **attributes: Any
     if attributes.get("ceil_mode"):
         raise UnsupportedError("a pooling with `ceil_mode`")
     padded = pad(x, [(0, 0), (0, 0), *margins], padding)
+    if isinstance(padded.node, nodes.Join) and _has_many_windows(padded, spans):
+        padded = _stored_channels_last(padded)
     positions = sliding_window_view(padded.positions, spans, tuple(range(2, 2 + rank)))
     steps = tuple(slice(None, None, n) for n in [1, 1, *strides, *dilations])
     return padded.view(positions[steps])
+
+
+def _has_many_windows(x: Tensor, spans: Sequence[int]) -> bool:
+    return math.prod(np.subtract(x.shape[2:], spans) + 1) > _MOST_WINDOWS_ACROSS_PARTS
+
+
+def _stored_channels_last(x: Tensor) -> Tensor:
+    order = [0, *range(2, len(x.shape)), 1]
+    moved = x.transpose(*order)
+    return Tensor(nodes.Stored(moved), moved.shape).transpose(*np.argsort(order))
 
 
 def _conv(x: Tensor, kernel: Tensor, bias: Tensor | None = None, **attributes: Any) -> Tensor:
