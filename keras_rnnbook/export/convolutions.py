@@ -9,6 +9,7 @@ import keras
 import tensorflow as tf
 
 from keras_rnnbook import _compat
+from keras_rnnbook.graph.timing import SlidingWindow
 from keras_rnnbook.layers.subclasses import as_stock, stock_class
 
 
@@ -70,10 +71,7 @@ def pad_same(
     """Pad `(batch, *space, channels)` as "same" does. A reach is a window's span less one."""
     margins = [[0, 0]] * x.shape.rank
     for axis, (reach, stride) in enumerate(zip(reaches, strides, strict=True), 1):
-        total = reach
-        if stride > 1:
-            total -= ((x.shape[axis] or tf.shape(x)[axis]) - 1) % stride
-            # This stays in Python where it can, so that later layers still know the axis's size.
-            total = tf.maximum(total, 0) if tf.is_tensor(total) else max(total, 0)
-        margins[axis] = [total // 2, total - total // 2]
+        # This stays in Python where it can, so that later layers still know the axis's size.
+        size = 1 if stride == 1 else x.shape[axis] or tf.shape(x)[axis]
+        margins[axis] = list(SlidingWindow(reach + 1, stride).same_padding(size))
     return tf.pad(x, margins, constant_values=value)

@@ -8,13 +8,17 @@ A model becomes a stream in these stages:
    call has, how it runs on a chunk, and when its output steps fall (`timing.py`). A call
    that is in no table is judged by its TensorFlow operations (`analysis.py`, `axes/`), after the
    calls between which time is not on axis 1 have been joined into one (`folding.py`).
+   `alignment.py` delays the branches that would reach a call too early, and finds the inputs'
+   rates. `lengths.py` finds the lengths at which all branches fit.
 3. `causal.py` joins the rules into a `CausalModel`, `(batch, state) -> (outputs, next state)`, and
    has them verified against the model's own `call` (`probe.py`). `causality.py` checks that no
    call reads the future through its inputs.
 4. `step.py` wraps that as a `StepFunction`, which `stream.py` and the exporters run.
 
-`reading.py` checks what users pass in, and turns it into a `Batch` (`batch.py`). `masking/` is how
-an `rb` model leaves out masked time steps, and `input_masking.py` brings those masks to a stream.
+`reading.py` and `states.py` check what users pass in, and `pending.py` keeps what does not fill a
+hop. Data then travels as a `Batch` (`batch.py`). `sequences.py` makes one of whole sequences.
+`masking/` is how an `rb` model leaves out masked time steps, and `input_masking.py` brings those
+masks to a stream.
 
 To make one more layer stream, take the first of these that fits:
 

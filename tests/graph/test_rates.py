@@ -86,10 +86,8 @@ def test_a_mask_that_is_an_input_of_fixed_length():
     assert_close(in_chunks(rb.Stream(model), data, [1, 4])[-1], model(data))
 
 
-def test_chunks_and_masks_come_in_whole_hops():
+def test_masks_come_in_whole_hops():
     stream = rb.Stream(model_on("strided"))
-    with pytest.raises(ValueError, match=r"hop, 2.*3 steps"):
-        stream(np.ones((1, 3, 4)))
     with pytest.raises(ValueError, match="whole hops"):
         stream(np.ones((1, 4, 4)), mask=[[True, True, True, False]])
     assert stream.state == {}
@@ -100,15 +98,11 @@ class Mislabelled(Frames):
 
 
 REFUSED = {
-    "reads the future.*causal": lambda x: layers.Conv1D(2, 3, padding="same")(x),
-    "pads a sequence's end": lambda x: layers.Conv1D(2, 3)(layers.ZeroPadding1D(1)(x)),
-    "reads steps of padding": lambda x: GRU(2)(layers.ZeroPadding1D((1, 0))(x)),
-    "padding alone": lambda x: layers.Conv1D(2, 2)(layers.ZeroPadding1D((2, 0))(x)),
     "different times": lambda x: layers.Conv1D(4, 3)(x) + x,
-    "drop whole hops": lambda x: Frames()(x[:, 1:]),
     "stream_latency": lambda x: Mislabelled()(x),
     "global pooling": lambda x: layers.Flatten()(x),
-    "UpSampling1D": lambda x: layers.UpSampling1D()(x),
+    "UpSampling2D": lambda x: layers.UpSampling2D(interpolation="bilinear")(x[..., None]),
+    "different rates": lambda x: x + layers.MaxPooling1D(2)(x),
     "looks across steps": lambda x: layers.Conv1D(2, 2, 2, activation=ops.flip)(x),
 }
 

@@ -7,7 +7,7 @@ import tensorflow as tf
 from keras import layers, ops
 
 import keras_rnnbook as rb
-from keras_rnnbook.layers import GRU, TDNN, Bidirectional, Stacked
+from keras_rnnbook.layers import GRU, Bidirectional, Stacked
 
 
 class Dense(layers.Dense):
@@ -26,7 +26,6 @@ REFUSED = {
     "'it' reads the future": lambda x: Stacked([Bidirectional(GRU(2), name="it"), GRU(2)])(x),
     "GRU 'it'": lambda x: GRU(2, go_backwards=True, name="it")(x),
     "LSTM 'it'": lambda x: layers.LSTM(2, go_backwards=True, name="it")(x),
-    "Conv1D 'it'": lambda x: layers.Conv1D(2, 3, padding="same", name="it")(x),
     "Lambda 'it'.*per_step = True": lambda x: layers.Lambda(lambda x: tf.cumsum(x, 1), name="it")(
         x
     ),
@@ -44,7 +43,6 @@ REFUSED = {
     "Add": lambda x: x + np.ones((4, 4), "float32"),
     "sums up a whole sequence": summary_into_steps,
     "whole sequence": lambda x: GRU(2)(x, initial_state=GRU(2)(x)),
-    "UpSampling1D": lambda x: keras.Sequential([TDNN(2, 1), layers.UpSampling1D()])(x),
 }
 
 

@@ -65,6 +65,20 @@ def pyramid(x):
     return layers.Reshape((-1, 6))(rb.layers.GRU(2, return_sequences=True)(x))
 
 
+def unet(x):
+    coarse = layers.Conv1D(3, 4, strides=2, padding="same", activation="tanh")(x)
+    return x * layers.Conv1DTranspose(4, 4, strides=2, padding="same")(coarse)
+
+
+def chomped(x):
+    """As in PyTorch, both ends are padded, and the end is then cut off again."""
+    return layers.Conv1D(3, 3)(layers.ZeroPadding1D(2)(x))[:, :-2]
+
+
+def overlap_add(x):
+    return layers.Cropping1D((0, 4))(layers.Conv1DTranspose(2, 6, strides=2)(x))
+
+
 FRONTS = {
     "strided": (lambda x: layers.Conv1D(3, 4, strides=2, padding="causal")(x), 2, 0),
     "unpadded": (lambda x: layers.Conv1D(3, 5, strides=3)(x), 3, 3),
@@ -82,11 +96,32 @@ FRONTS = {
     "groups": (lambda x: layers.Conv1D(4, 3, 2, "causal", groups=2, activation="tanh")(x), 2, 0),
     "pyramid": (pyramid, 3, 0),
     "frames": (lambda x: Frames()(layers.Conv1D(2, 3)(x)), 2, 4),
+    "frames out of step": (lambda x: Frames()(x[:, 1:]), 2, 4),
+    "chomped": (chomped, 1, 0),
+    "overlap-add": (overlap_add, 1, 0),
+    "samples": (lambda x: layers.Reshape((-1, 2))(layers.Conv1D(4, 2, strides=2)(x)), 2, 0),
+    "waveform": (lambda x: ops.extract_sequences(x[..., 0], 5, 2), 2, 4),
+    "first step": (lambda x: x - layers.Dense(4)(x[:, :1]), 1, 0),
+}
+# These give their last steps only when the stream is flushed.
+LATE_FRONTS = {
+    "centred": (lambda x: layers.Conv1D(3, 5, padding="same")(x), 1, 2),
+    "centred residual": (lambda x: x + layers.MaxPooling1D(4, 1, "same")(x), 1, 2),
+    "unet": (unet, 2, 3),
+    "overhang": (lambda x: layers.Conv1DTranspose(2, 5, strides=2)(x), 1, 0),
+    "leading zeros": (lambda x: layers.ZeroPadding1D((2, 0))(x), 1, 0),
+    "centred spectrogram": (
+        lambda x: layers.STFTSpectrogram("real", 8, 4, padding="same")(x),
+        4,
+        4,
+    ),
 }
 
 
 def model_on(front, return_sequences=True, between=lambda x: x):
     """A GRU and a read-out on four features, with random weights."""
     x = keras.Input((None, 4), name="x")
-    h = rb.layers.GRU(3, return_sequences=return_sequences)(between(FRONTS[front][0](x)))
+    h = rb.layers.GRU(3, return_sequences=return_sequences)(
+        between((FRONTS | LATE_FRONTS)[front][0](x))
+    )
     return randomise(rb.Model(x, layers.Dense(2, name="y")(h)))

@@ -70,7 +70,7 @@ def test_a_logarithm_after_the_warm_up_has_a_finite_gradient(float64):
 
 @pytest.mark.parametrize(
     ("front", "steps", "message"),
-    [("same pooling", 7, "multiple of 2"), ("residual", 4, "least 5")],
+    [("unet", 7, "multiple of 2"), ("residual", 4, "least 5")],
 )
 def test_lengths_on_which_windows_would_differ_from_the_whole(front, steps, message):
     model = model_on(front, return_sequences=False)

@@ -2,8 +2,8 @@
 
 To make one more of Keras's stock layers or operations stream:
 
-1. If it treats each time step alone, add its class name to the lists in `graph/operations.py`.
-   That is all.
+1. If it treats each time step alone, its operations usually show that. Otherwise, or to save that
+   trace, add its class name to the lists in `graph/operations.py`.
 2. Otherwise write a function from its `Call` to a rule, and enter that in `_RULE_FACTORIES` below.
    The function returns None for settings that cannot stream. Often an existing rule serves:
    `WindowRule` for outputs that read a fixed span of input steps, and `ReductionRule` for a mean, a
@@ -42,8 +42,8 @@ from keras_rnnbook.layers.stock import find_conversion_obstacle, is_stock_recurr
 from keras_rnnbook.layers.streamable import NotCausalError, Streamable
 
 # The keys are the names of Keras's classes without "1D", "2D" or "3D". A `keras.ops` function has
-# a class too: `Mean` for `keras.ops.mean`, and `GetItem` for `x[...]`. Subclasses never match,
-# because they may compute anything.
+# a class too: `Mean` for `keras.ops.mean`, and `GetItem` for `x[...]`. A subclass matches only if
+# it overrides nothing that computes.
 _RULE_FACTORIES: dict[str, Callable[[Call], StreamRule | None]] = {
     "AveragePooling": windows.sliding_window_rule,
     "Conv": windows.sliding_window_rule,
