@@ -154,7 +154,8 @@ def _expected_result(
     source: Source, model: CausalModel, free: FreeAxes, case: Case, perturb: Perturbation | None
 ) -> RunResult:
     """Return what the model gives on the whole sequences, as a stream would show it."""
-    if free.length or source.samples.has_declared_lengths(case.inputs):
+    takes_any_length = free.length and not model.needs_declared_length
+    if takes_any_length or source.samples.has_declared_lengths(case.inputs):
         outputs = source.expected(case.inputs, perturb)
     else:
         # The model's `call` takes one length only. The probe has verified this form at that length.

@@ -134,6 +134,12 @@ class CausalModel:
         """Whether a stream in whole hops must be told of its end to give all that `call` gives."""
         return bool(self.clock.tail) or not self.lengths.takes(0)
 
+    @property
+    def needs_declared_length(self) -> bool:
+        """Whether the model's `call` is the truth only at the length that its inputs declare."""
+        is_declared = any(x.shape[1] for x in self.sequence_inputs)
+        return is_declared and any(rule.needs_declared_length for rule in self.rules)
+
     @cached_property
     def per_step_lookups(self) -> list[Signal]:
         """The outputs of embeddings whose ids one time step gives, by weights or inside a layer."""

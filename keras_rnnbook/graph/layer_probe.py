@@ -64,6 +64,7 @@ class LayerProbe:
         vary_constant_weights: See `verification.sandbox`.
         markers: Values to put at every other time step, which a layer that fills gaps reacts to.
         remainder: The input steps after the last whole hop, for a model that takes only such.
+        declared_length_only: Whether to try no other length than the one that the inputs declare.
         error: The error that the other computation has raised, if that is why it differs.
     """
 
@@ -77,6 +78,7 @@ class LayerProbe:
     vary_constant_weights: bool = True
     markers: Sequence[float] = ()
     remainder: int = 0
+    declared_length_only: bool = False
     error: Exception | None = None
 
     def compare_step(self, step: StepFunction, hops: int) -> Agreement:
@@ -157,7 +159,7 @@ class LayerProbe:
         hops = max(min(hops, _MAX_VALUES // (step_size * hop)), _MIN_HOPS)
         declared = {x.timing.input_steps(x.shape[1]) for x in sequences if x.shape[1]}
         first, *longer = [(warm_up_hops + n) * hop + self.remainder for n in (hops, *_MORE_HOPS)]
-        return [first, *(declared or longer)]
+        return list(declared) if self.declared_length_only else [first, *(declared or longer)]
 
     @property
     def _batch_size(self) -> int:

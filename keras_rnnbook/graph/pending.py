@@ -119,7 +119,7 @@ def from_state(model: CausalModel, state: Mapping[str, ArrayLike]) -> Chunk | No
 
 
 def _state_names(model: CausalModel) -> list[str]:
-    return [*(f"{PREFIX}input_{name}" for name in model.graph.input_names), _MASK_NAME]
+    return [*(f"{PREFIX}input_{i}" for i in range(len(model.graph.inputs))), _MASK_NAME]
 
 
 def _map_sequences(

@@ -65,6 +65,7 @@ def probe_call(rule: StreamRule, training: bool) -> bool:
         step.clock,
         keras_mask=_takes_keras_mask(rule),
         markers=() if step.state else (*verification.MISSING_VALUE_MARKERS, np.nan),
+        declared_length_only=rule.needs_declared_length,
     )
     hops = _HOPS_FOR_KNOWN_CODE if is_built_in else _HOPS_FOR_OTHER_CODE
     agreement = probe.compare_step(step, hops)
@@ -100,6 +101,7 @@ def probe_model(causal: "CausalModel", model: keras.Model, training: bool) -> No
 
     probe = LayerProbe(model, call_model, graph.inputs, graph.outputs, causal.clock)
     probe.padded = not causal.input_masking.shifts_outputs
+    probe.declared_length_only = causal.needs_declared_length
     probe.remainder = int(np.argmax(causal.lengths.remainders))
     # The substitutes for stock layers may have weights of their own, which would not vary too.
     used = {id(w) for rule in causal.rules for w in getattr(rule.operation, "weights", [])}

@@ -123,7 +123,7 @@ def _can_skip(model: "CausalModel", mask: tf.Tensor) -> tf.Tensor:
     clock = model.clock
     length = keras.ops.shape(mask)[1]
     is_past_end = tf.range(length) >= masks.end_positions(mask)[:, None]
-    hop_has_data = clock.spread(mask[:, :: clock.hop], Timing())[:, :length]
+    hop_has_data = masks.repeat_steps(mask[:, :: clock.hop], clock.hop)[:, :length]
     allowed = mask == hop_has_data
     if model.input_masking.shifts_outputs:
         allowed &= mask | (masks.cumulative_lengths(mask) == 0)

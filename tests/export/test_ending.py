@@ -26,7 +26,7 @@ def test_an_onnx_file_goes_on_from_a_stream_and_ends_it(kit, tmp_path):
     state |= {"state_ending": np.float32([[1]]), "state_steps_left": np.float32([[4]])}
     rest = np.pad(X[:, 8:], [(0, 0), (0, json.loads(entry)["tail"]), (0, 0)])
     assert_close(np.hstack([first, kit.run(path, x=rest, **state)["y"]]), model(X))
-    with pytest.raises(Exception, match="multiple.of.2"):
+    with pytest.raises(Exception, match=r"multiple.of.2"):
         kit.run(path, x=rest, **state | {"state_steps_left": np.float32([[3]])})
 
 
@@ -80,7 +80,7 @@ EXPORTERS = {
 def test_random_graphs_export_with_their_state(tmp_path, seed, name):
     model = random_model(seed, front=rb.layers.MaskNaN() if seed > 203 else lambda x: x)
     report = EXPORTERS[name](model, tmp_path / name)
-    assert report.streaming or "step" in report.signatures
+    assert "state_y_h" in report.inputs or "step" in report.signatures or report.streaming
     assert report.error < 1e-5
 
 

@@ -64,14 +64,14 @@ def test_pending_steps_are_a_copy_and_are_stored(tmp_path):
     for twin in rb.Stream.load(tmp_path / "stream.npz", model), pickle.loads(pickle.dumps(stream)):
         assert_close(np.hstack([first, flushed(twin, X[:, 7:15], [2])]), model(X[:, :15]))
     with pytest.raises(ValueError, match="finite"):
-        stream.state = stream.state | {"pending_input_" + model.inputs[0].name: X[:, :3] * np.nan}
+        stream.state = stream.state | {"pending_input_0": X[:, :3] * np.nan}
 
 
 def test_a_bad_step_is_refused_before_it_waits_and_rows_are_reset_between_hops():
     model = on("overlapping")
     stream = rb.Stream(model)
     first = stream(X[:, :5])
-    with pytest.raises(ValueError, match="1 unmasked step.*row 1, step 1"):
+    with pytest.raises(ValueError, match=r"1 unmasked step.*row 1, step 1"):
         stream(np.where([[[1], [1]], [[1], [0]]], X[:, 5:7], np.nan))
     with pytest.raises(ValueError, match="1 steps into a hop"):
         stream.reset([0])
@@ -82,7 +82,7 @@ def test_a_length_that_the_model_does_not_take_is_refused_and_nothing_is_lost():
     model = on("unet")
     stream = rb.Stream(model)
     first = stream(X[:, :15])
-    with pytest.raises(ValueError, match="multiple of 2 steps.*Feed 1 more"):
+    with pytest.raises(ValueError, match=r"multiple of 2 steps.*Feed 1 more"):
         stream.flush()
     assert_close(np.hstack([first, flushed(stream, X[:, 15:], [])]), model(X))
 
@@ -110,7 +110,7 @@ def test_padding_that_would_move_the_outputs_is_refused_and_a_mask_skips_it():
     model = chain(MaskNaN(), layers.Conv1D(2, 3, padding="same"))
     stream, x = rb.Stream(model), X[:1, :6].copy()
     x[0, 3] = np.nan
-    with pytest.raises(ValueError, match="looks ahead.*step 3 of row 0"):
+    with pytest.raises(ValueError, match=r"looks ahead.*step 3 of row 0"):
         stream(x)
     y = flushed(stream, x, [], ~np.isnan(x[..., 0]))
     assert_close(np.delete(y, 2, axis=1), model(np.delete(x, 3, axis=1)))

@@ -42,6 +42,8 @@ class StreamRule(Streamable):
             and is told which those are by the option `valid`. Otherwise they are masked.
         is_known_early: Whether an output without a time axis is known from some step on, so that
             later steps may read it. Otherwise it sums up the whole sequence.
+        needs_declared_length: Whether the rule gives what the call gives only on sequences of the
+            length that the graph declares.
         reads_only_batch_size: Whether the outputs depend on nothing of the sequences but their
             number, as a learned first state does. Such outputs have no time axis.
     """
@@ -50,6 +52,7 @@ class StreamRule(Streamable):
     float64_state = False
     reads_zeros = False
     is_known_early = False
+    needs_declared_length = False
     reads_only_batch_size = False
 
     def __init__(self, call: Call) -> None:

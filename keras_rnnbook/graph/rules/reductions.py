@@ -93,6 +93,18 @@ class FirstStepRule(ReductionRule):
         super().__init__(call, "first")
 
 
+class OnlyStepRule(ReductionRule):
+    """Streams a call that drops a time axis which the graph declares to have one step.
+
+    Such a model gives one value for a window of its inputs. A stream gives that of the latest one.
+    """
+
+    needs_declared_length = True
+
+    def __init__(self, call: Call) -> None:
+        super().__init__(call, "last")
+
+
 def global_pooling_rule(call: Call) -> StreamRule:
     """Return the rule for global average or maximum pooling."""
     is_maximum = "Max" in type(call.operation).__name__
@@ -118,14 +130,11 @@ def one_step_rule(call: Call) -> StreamRule | None:
 
 
 def only_step_rule(call: Call) -> StreamRule | None:
-    """Return the rule for a call that drops a time axis which the graph declares to have one step.
-
-    Such a model gives one value for a window of its inputs. A stream gives that of the latest one.
-    """
+    """Return the rule for a call that drops the time axis, if that is declared to have one step."""
     input_shape = call.inputs[0].shape
     output_shape = call.outputs[0].shape
     keeps_values = None not in output_shape[1:] and output_shape[:1] == input_shape[:1]
-    return ReductionRule(call, "last") if input_shape[1] == 1 and keeps_values else None
+    return OnlyStepRule(call) if input_shape[1] == 1 and keeps_values else None
 
 
 def _update_first_step(x: tf.Tensor, state: State, mask: Mask) -> State:

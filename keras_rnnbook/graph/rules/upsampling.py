@@ -43,8 +43,8 @@ class _Phases(NamedTuple):
     def of(cls, call: Call, axis: int) -> "_Phases":
         layer = call.operation
         span, stride = window_of(layer, axis)  # type: ignore[misc]
-        shape = [None, span, *call.inputs[0].shape[2:]]
-        surplus = layer.compute_output_shape(tuple(shape))[axis] - shape[axis] * stride
+        shape = (1, span, *call.inputs[0].shape[2:])
+        surplus = layer.compute_output_shape(shape)[axis] - shape[axis] * stride
         cut_from_start = max(span - stride - surplus, 0) // 2
         delay = max(cut_from_start, -surplus)
         window = -(-(span + delay - cut_from_start) // stride)
