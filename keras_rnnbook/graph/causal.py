@@ -13,7 +13,7 @@ from keras_rnnbook._types import Mask, State, T, Tensors
 from keras_rnnbook.engines import Context, Transitions, policy_for
 from keras_rnnbook.graph.alignment import AlignedRules
 from keras_rnnbook.graph.batch import Batch, mask_by_hop
-from keras_rnnbook.graph.calls import Call, Signal, Substitution, signals, substitute
+from keras_rnnbook.graph.calls import Signal, Substitution, signals, substitute
 from keras_rnnbook.graph.causality import annotate_inputs, reduces_time
 from keras_rnnbook.graph.flat_graph import Graph
 from keras_rnnbook.graph.input_masking import InputMasking, carried_mask, changes_timing
@@ -22,7 +22,8 @@ from keras_rnnbook.graph.masking.base import zero_masked_steps
 from keras_rnnbook.graph.masking.masked_graph import MaskedValues
 from keras_rnnbook.graph.probe import probe_call, probe_model
 from keras_rnnbook.graph.rules import NoiseRule, StreamRule
-from keras_rnnbook.graph.timing import Count, HopClock, Timing
+from keras_rnnbook.graph.timed_graph import TimedGraph
+from keras_rnnbook.graph.timing import Count, HopClock
 from keras_rnnbook.layers.streamable import NotCausalError
 from keras_rnnbook.layers.substitution import StockSubstitutes
 from keras_rnnbook.ops import NoiseSamples, accumulation_dtype, masks, pad_to, partition
@@ -46,11 +47,10 @@ class ChunkResult(NamedTuple):
     statistics: Sequence[tf.Tensor] = ()
 
 
-class CausalModel:
+class CausalModel(TimedGraph):
     """Runs a model chunk by chunk, on the model's own weights.
 
-    An output without a time axis, such as a last state or a mean, is its value so far. Where a
-    method takes `seen`, that is `hops_seen` of the state before the batch.
+    An output without a time axis, such as a last state or a mean, is its value so far.
 
     Args:
         model: The model. The result is verified against its own `call`.
@@ -61,7 +61,6 @@ class CausalModel:
         rules: The streaming rule for each call of `graph`, in order.
         state_specs: The name and the `(batch, width)` spec of each state tensor. Those of the rules
             come first, and a model with a warm-up ends with a count of its hops.
-        sequence_inputs: The inputs that are read step by step.
         phases: The phases in which the inputs are read. An encoder and its decoder take two.
         latency: The number of input steps before every output has its first step.
         lengths: The lengths of whole sequences that the model takes.
@@ -174,21 +173,6 @@ class CausalModel:
         counts = [len(rule.state_sizes) for rule in self.rules]
         return zip(self.rules, partition(state, counts), strict=True)
 
-    def make_batch(self, inputs: Sequence[tf.Tensor], mask: Mask) -> Batch:
-        """Return a batch of inputs as `call` takes them, in whole hops, under one shared mask."""
-        folded_mask = self.clock.fold(mask, Timing())
-        folded_inputs = [
-            self.clock.fold(x, signal.timing) if signal.is_sequence else x[:, None]
-            for signal, x in zip(self.graph.inputs, inputs, strict=True)
-        ]
-        input_masks = [folded_mask if x.is_sequence else None for x in self.graph.inputs]
-        return Batch(folded_inputs, input_masks)
-
-    def all_hops(self, batch: Batch) -> tf.Tensor:
-        """Return a mask, `(batch, hops)`, that skips nothing."""
-        first_sequence = batch.inputs[self.graph.inputs.index(self.sequence_inputs[0])]
-        return tf.ones(keras.ops.shape(first_sequence)[:2], tf.bool)
-
     def sample_noise(
         self, batch_size: Count, hops: Count, length: Count | None = None
     ) -> list[tf.Tensor | None]:
@@ -211,54 +195,6 @@ class CausalModel:
                 sample = self.clock.align_and_fold(sample, timing, hops)
             samples.append(sample)
         return samples
-
-    def mask_of(
-        self, batch: Batch, part: Signal | Call, hops_seen: tf.Tensor | None = None
-    ) -> Mask:
-        """Return the mask of a signal or a call. Given `hops_seen`, it masks the warm-up too."""
-        mask = self._running_steps(batch, part)
-        if batch.steps_left and part.aligned_with:
-            mask = masks.intersect(mask, self.clock.before_end(batch.steps_left[0], part.timing))
-        if hops_seen is None or not (part.timing.warm_up and part.aligned_with):
-            return mask
-        return masks.intersect(mask, self.past_warm_up(batch, part, hops_seen))
-
-    def past_warm_up(self, batch: Batch, part: Signal | Call, hops_seen: tf.Tensor) -> tf.Tensor:
-        """Flag the steps of a signal or a call, `(batch, time)`, that come after its warm-up."""
-        running = self._running_steps(batch, part)
-        if running is None:
-            running = self.clock.spread(self.all_hops(batch), part.timing)
-        return self.clock.past_warm_up(running, part.timing, hops_seen)
-
-    def warm_up_steps(self, batch: Batch, output: Signal, hops_seen: tf.Tensor) -> tf.Tensor | int:
-        """Return how many of an output's steps in this chunk are warm-up in every batch element."""
-        if not (output.is_sequence and output.timing.warm_up):
-            return 0
-        is_past = self.past_warm_up(batch, output, hops_seen)
-        return tf.shape(is_past)[1] - _count_flagged_steps(is_past)
-
-    def hide_outside(
-        self, outputs: Tensors, batch: Batch, hops_seen: tf.Tensor, cut: bool = True
-    ) -> Tensors:
-        """Zero the outputs in their warm-up and past their end.
-
-        `cut` also drops the steps that are so in every batch element.
-        """
-        outputs = list(outputs)
-        for i, signal in enumerate(self.graph.outputs):
-            if not signal.is_sequence:
-                continue
-            y = outputs[i]
-            if signal.timing.warm_up:
-                y = masks.select(self.past_warm_up(batch, signal, hops_seen), y)
-            if batch.steps_left:
-                before_end = self.clock.before_end(batch.steps_left[0], signal.timing)
-                y = masks.select(before_end, y)
-                y = y[:, : _count_flagged_steps(before_end)] if cut else y
-            if signal.timing.warm_up and cut:
-                y = y[:, self.warm_up_steps(batch, signal, hops_seen) :]
-            outputs[i] = y
-        return outputs
 
     def valid_steps(self, batch: Batch, phase: int = 0) -> tf.Tensor:
         """Flag the hops, `(batch, hops)`, in which some state moves in this phase."""
@@ -354,19 +290,6 @@ class CausalModel:
             tensors[signal] = y
         return next_state
 
-    def _running_steps(self, batch: Batch, part: Signal | Call) -> Mask:
-        """Flag the steps of a signal or a call that are in hops which the model does not skip."""
-        batch = self.input_masking.add_model_masks(batch)
-        mask = None
-        for signal, input_mask in zip(self.graph.inputs, batch.masks, strict=True):
-            if signal in part.aligned_with:
-                mask = masks.intersect(mask, input_mask)
-        return self.clock.spread(mask_by_hop(mask), part.timing)
-
-    def _may_be_outside(self, batch: Batch, part: Signal | Call) -> bool:
-        """Return whether a signal or a call may have steps before its start or past its end."""
-        return bool(part.timing.warm_up or batch.steps_left)
-
     def _declare_state(self) -> None:
         for rule in self.rules:
             for name, width in rule.state_sizes.items():
@@ -417,8 +340,3 @@ class CausalModel:
         with self._verdicts.of(model):
             trainable = [layer.trainable for layer in _compat.sublayers(model)]
             return list(compress(self.rules, self._verdicts.get((training, *trainable), verify)))
-
-
-def _count_flagged_steps(flags: tf.Tensor) -> tf.Tensor:
-    """Return how many time steps are flagged in at least one batch element."""
-    return tf.reduce_sum(tf.minimum(tf.reduce_sum(tf.cast(flags, tf.int32), axis=0), 1))

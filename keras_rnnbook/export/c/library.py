@@ -287,7 +287,8 @@ class _Writer:
             timing = self._step.outputs[name]
             note = "It is the value so far." if timing is None else ""
             if timing is not None and timing.warm_up:
-                note = f"It is zero during a warm-up of {wording.counted(timing.warm_up, 'time step')}."
+                steps = wording.counted(timing.warm_up, "time step")
+                note = f"It is zero during a warm-up of {steps}."
             lines.append(wording.describe_argument(name, x, timing is not None, note))
         return wording.comment(*lines)
 
