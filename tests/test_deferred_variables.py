@@ -97,3 +97,22 @@ def test_an_lru_that_is_built_late_gets_the_gains_of_its_own_radii():
     cell = model.recurrent.cell
     radius = np.exp(-np.exp(cell.nu.numpy().astype(float)))
     assert_close(np.exp(cell.log_gamma.numpy()), np.sqrt(1 - radius**2))
+
+
+class Lazy(keras.Layer):
+    """Its inner layer is built only by the first call on numbers."""
+
+    def build(self, shape):
+        self.inner = keras.layers.Dense(2)
+
+    def call(self, x):
+        return self.inner(x)
+
+    def compute_output_shape(self, shape):
+        return *shape[:-1], 2
+
+
+def test_an_export_that_makes_the_first_call_leaves_real_variables(tmp_path):
+    model = keras.Sequential([keras.Input((None, 3)), Lazy()])
+    assert rb.export.to_litert(model, tmp_path / "model.tflite").error < 1e-6
+    assert all(isinstance(weight.value, tf.Variable) for weight in model.weights)

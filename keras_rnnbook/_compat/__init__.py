@@ -92,7 +92,12 @@ from keras_rnnbook._compat.saving import (
     saved_operations,
     write_registered_name_to_h5,
 )
-from keras_rnnbook._compat.scopes import StatelessScope, collected_losses, without_effects
+from keras_rnnbook._compat.scopes import (
+    StatelessScope,
+    collected_losses,
+    initialize_deferred,
+    without_effects,
+)
 from keras_rnnbook._compat.shallow_copies import ShallowCopier
 from keras_rnnbook._compat.tracing import (
     TRACING_LOCK,

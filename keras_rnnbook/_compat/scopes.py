@@ -33,6 +33,18 @@ def without_effects(initialize: bool = False) -> StatelessScope:
     return scope
 
 
+def initialize_deferred(layer: keras.Layer) -> None:
+    """Initialise the variables that a layer has made within a scope which left them deferred."""
+    deferred = get_global_attribute("uninitialized_variables")
+    if not deferred or get_stateless_scope() is not None or not tf.executing_eagerly():
+        return
+    own = set(map(id, layer.variables))
+    for variable in deferred:
+        if id(variable) in own:
+            variable._deferred_initialize()
+    deferred[:] = [variable for variable in deferred if id(variable) not in own]
+
+
 def collected_losses() -> list[tf.Tensor]:
     """Return the list to which layers add their losses from now on, in this stateless scope."""
     scope = get_stateless_scope()

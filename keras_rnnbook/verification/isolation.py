@@ -75,8 +75,12 @@ def sandbox(
                 value = perturb(value)
             if varies or perturb:
                 values.append((weight, value))
-    with keras.StatelessScope(values, initialize_variables=False):
-        yield
+    try:
+        with keras.StatelessScope(values, initialize_variables=False):
+            yield
+    finally:
+        if isinstance(layer, keras.Layer):  # Its first call may have built some inner layers.
+            _compat.initialize_deferred(layer)
 
 
 def _is_constant(value: np.ndarray) -> bool:

@@ -190,3 +190,10 @@ def test_a_learner_holds_each_target_until_its_output_comes(float64, front):
     learner = pickle.loads(pickle.dumps(learner))
     assert_close(np.hstack([first, learner.learn(x[:, 4:], y[:, 4:])]), expected_outputs, 1e-9)
     assert_close(learner.model.get_weights(), expected, 1e-9)
+
+
+@pytest.mark.slow
+def test_a_learner_takes_a_grouped_and_dilated_convolution():
+    model = chain(layers.Dense(4), layers.Conv1D(4, 3, 1, "same", dilation_rate=2, groups=2))
+    model.compile(keras.optimizers.SGD(0.0), "mse", gradient=rb.BPTT(truncate=4))
+    assert_close(rb.OnlineLearner(model, guard=False).learn(X, X), model(X)[:, :-2])

@@ -156,6 +156,13 @@ class SlidingWindowRule(WindowRule):
 
     def _apply(self, x: tf.Tensor) -> tf.Tensor:
         """Make the call without its own padding in time, which is among the steps already."""
+        if not _compat.inside_xla():
+            return self._apply_unpadded(x)
+        # Keras puts a grouped convolution into a function, whose gradient hides its dilation.
+        with _compat.inline_functions():
+            return self._apply_unpadded(x)
+
+    def _apply_unpadded(self, x: tf.Tensor) -> tf.Tensor:
         if not (self._padding or self._pads_both_ends):
             return super()._apply(x)
         if self._pads_both_ends:
