@@ -23,7 +23,7 @@ from keras_rnnbook.graph.masking.masked_graph import MaskedValues
 from keras_rnnbook.graph.probe import probe_call, probe_model
 from keras_rnnbook.graph.rules import NoiseRule, StreamRule
 from keras_rnnbook.graph.timed_graph import TimedGraph
-from keras_rnnbook.graph.timing import Count, HopClock
+from keras_rnnbook.graph.timing import Count, HopClock, Timing
 from keras_rnnbook.layers.streamable import NotCausalError
 from keras_rnnbook.layers.substitution import StockSubstitutes
 from keras_rnnbook.ops import NoiseSamples, accumulation_dtype, masks, pad_to, partition
@@ -125,8 +125,7 @@ class CausalModel(TimedGraph):
     @cached_property
     def at_input_rate(self) -> bool:
         """Whether every sequence in the model has exactly the time steps of the inputs."""
-        signals = [y for call in self.graph.calls for y in call.outputs]
-        return all(y.timing.hop == 1 and not (y.timing.warm_up or y.timing.tail) for y in signals)
+        return all(x.hop == 1 and not (x.warm_up or x.tail) for x in self._timings())
 
     @property
     def needs_end(self) -> bool:
@@ -300,10 +299,13 @@ class CausalModel(TimedGraph):
     def _add_state(self, name: str, spec: tf.TensorSpec) -> None:
         self.state_specs[_checks.unique_name(name, self.state_specs)] = spec
 
+    def _timings(self) -> list[Timing]:
+        signals = [*self.graph.inputs, *(y for call in self.graph.calls for y in call.outputs)]
+        return [signal.timing for signal in signals]
+
     def _set_clock(self) -> None:
         """Work out the hop and the latency, and refuse timings that a stream cannot have."""
-        signals = [*self.graph.inputs, *(y for call in self.graph.calls for y in call.outputs)]
-        self.clock = HopClock(x.timing for x in signals)
+        self.clock = HopClock(self._timings())
         self.lengths = ValidLengths(self.sequence_inputs, self.rules, self.clock)
         reading_first_steps = [rule.call for rule in self.rules if rule.is_known_early]
         self.input_masking.set_clock(self.clock, reading_first_steps)

@@ -30,9 +30,11 @@ def flushed(stream, x, cuts, mask=None):
     return np.hstack([*in_chunks(stream, x, cuts, mask), stream.flush()])
 
 
-def vocoder():
+def vocoder(size=3):
     samples, frames = keras.Input((None, 1), name="samples"), keras.Input((None, 3), name="frames")
-    context = layers.UpSampling1D(3)(layers.Conv1D(2, 3, padding="same")(frames))
+    context = layers.UpSampling1D(3)(
+        layers.Conv1D(2, size, padding="same")(frames) if size else frames
+    )
     return randomise(
         rb.Model([samples, frames], TDNN(2, 1)(layers.concatenate([samples, context])))
     )
@@ -159,10 +161,11 @@ def test_a_model_that_looks_ahead_generates_no_text():
 
 
 @pytest.mark.slow
-def test_inputs_at_two_rates_train_in_windows(float64):
-    model = vocoder()
+@pytest.mark.parametrize(("size", "method"), [(3, rb.RTRL(block=2)), (0, rb.BPTT(truncate=16))])
+def test_inputs_at_two_rates_train_in_windows(float64, size, method):
+    model = vocoder(size)
     given = [normal(2, 15, 1), normal(2, 5, 3)], normal(2, 15, 2)
-    found = gradient(model, rb.RTRL(block=2), *given, metrics=["mae"])
+    found = gradient(model, method, *given, metrics=["mae"])
     expected = exact_gradient(model, *given, metrics=["mae"])
     assert_close(found[0], expected[0], 1e-9)
     assert_close(found[1], expected[1], 1e-6)
