@@ -53,7 +53,7 @@ class ValidLengths:
     def check_end(self, remainder: int) -> None:
         """Raise `ValueError` unless a sequence may end so many steps after its last whole hop."""
         if not self.takes(remainder):
-            missing = int(np.argmax(np.roll(self.remainders, -remainder)))
+            missing = self.steps_to_add(remainder)
             raise ValueError(
                 f"Expected sequences of {self.expected}. Received a multiple of {self._hop} plus "
                 f"{remainder}. Feed {missing} more steps, such as zeros, and then flush. Nothing "
@@ -67,7 +67,11 @@ class ValidLengths:
     def next_valid(self, length: int) -> int:
         """Return the first length from this one on that the model takes."""
         length = max(length, self.shortest)
-        return length + int(np.argmax(np.roll(self.remainders, -length)))
+        return length + self.steps_to_add(length)
+
+    def steps_to_add(self, length: int) -> int:
+        """Return the fewest steps to add to a length so that the model `takes` it."""
+        return int(np.argmax(np.roll(self.remainders, -length)))
 
     def _describe_remainders(self) -> str:
         remainders = list(map(str, np.flatnonzero(self.remainders)))

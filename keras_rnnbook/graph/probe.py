@@ -102,7 +102,7 @@ def probe_model(causal: "CausalModel", model: keras.Model, training: bool) -> No
     probe = LayerProbe(model, call_model, graph.inputs, graph.outputs, causal.clock)
     probe.padded = not causal.input_masking.shifts_outputs
     probe.declared_length_only = causal.needs_declared_length
-    probe.remainder = int(np.argmax(causal.lengths.remainders))
+    probe.remainder = causal.lengths.steps_to_add(0)
     # The substitutes for stock layers may have weights of their own, which would not vary too.
     used = {id(w) for rule in causal.rules for w in getattr(rule.operation, "weights", [])}
     probe.vary_constant_weights = used <= set(map(id, model.weights))

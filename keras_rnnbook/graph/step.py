@@ -73,6 +73,7 @@ class StepFunction(ABC):
         latency: The number of input time steps that come before the first output.
         tail: The number of input time steps for which it must run on past the end of a stream. It
             is None if the step function cannot be told of an end. See `end_state`.
+        remainder: The fewest input time steps after a whole hop at which a stream may end.
         trims_warm_up: Whether the outputs leave out the time steps of warm-up, and any past the
             end. Otherwise they hold zeros there, so that the length of a chunk fixes theirs.
         summarizes_each_chunk: Whether an output without a time axis is that of its chunk alone, as
@@ -90,6 +91,7 @@ class StepFunction(ABC):
     hop: int = 1
     latency: int = 0
     tail: int | None = None
+    remainder: int = 0
     trims_warm_up: bool = False
     summarizes_each_chunk: bool = False
     propagates_nan: bool = True
@@ -134,6 +136,7 @@ class StepWrapper(StepFunction):
         self.hop = wrapped.hop
         self.latency = wrapped.latency
         self.tail = wrapped.tail
+        self.remainder = wrapped.remainder
         self.trims_warm_up = wrapped.trims_warm_up
         self.summarizes_each_chunk = wrapped.summarizes_each_chunk
         self.propagates_nan = wrapped.propagates_nan
@@ -172,6 +175,7 @@ class ModelStep(StepFunction):
         }
         if model.needs_end if can_end is None else can_end:
             self.tail = model.clock.tail
+            self.remainder = model.lengths.steps_to_add(0)
             self.state |= dict.fromkeys([ENDING, STEPS_LEFT], tf.TensorSpec((batch_size, 1)))
         self.variables = _weights_of(model)
         self.hop = model.clock.hop

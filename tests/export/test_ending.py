@@ -93,3 +93,12 @@ def test_a_file_that_learns_holds_its_targets_too(tmp_path):
     report = rb.export.to_onnx(learner, tmp_path / "learner.onnx")
     assert "state_learner_early_targets_0" in report.inputs
     assert report.error < 1e-4
+
+
+@pytest.mark.slow
+def test_int8_is_calibrated_on_lengths_at_which_the_stream_can_end(kit, tmp_path):
+    stack = keras.layers.Conv1D(4, 3, 2, "same"), rb.layers.TDNN(2, 1)
+    model = kit.randomised(rb.Sequential([keras.Input((9, 4)), *stack]))
+    report = rb.export.to_litert(model, tmp_path / "m.tflite", quantize="int8", samples=X[:, :9])
+    assert report.streaming
+    assert report.error < 0.05

@@ -49,12 +49,13 @@ def long_stream_cases(source: Source, step: StepFunction) -> list[Case]:
 
 
 def _in_whole_chunks(step: StepFunction, inputs: Arrays) -> Arrays:
-    """Return the inputs with a stream's sequences repeated until they fill the last chunk."""
+    """Return the inputs with a stream's sequences repeated up to a length at which it can end."""
     filled = []
     for x, (spec, timing) in zip(inputs, step.inputs.values(), strict=True):
         if timing is not None:
             chunk_length = spec.shape[1] or timing.chunk_steps(step.hop)
-            x = resized(x, x.shape[1] + -x.shape[1] % chunk_length, axis=1)
+            length = x.shape[1] + -x.shape[1] % chunk_length + timing.chunk_steps(step.remainder)
+            x = resized(x, length, axis=1)
         filled.append(x)
     return filled
 
