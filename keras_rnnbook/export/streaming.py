@@ -170,7 +170,7 @@ def _expected_result(
 def _zero_prolonged_warm_up(model: CausalModel, inputs: Arrays, outputs: Arrays) -> Arrays:
     """Return the outputs of `call` with zeros where padding has prolonged a stream's warm-up."""
     warm_ups = [x.timing.warm_up if x.is_sequence else 0 for x in model.graph.outputs]
-    streamed = list(map(with_leading_zeros, outputs, warm_ups))
+    streamed = [tf.constant(y) for y in map(with_leading_zeros, outputs, warm_ups)]
     no_hops_seen = tf.zeros((len(inputs[0]), 1))
     hidden = model.hide_outside(streamed, _to_batch(model, inputs), no_hops_seen, False)
     return [

@@ -16,6 +16,7 @@ from keras_rnnbook.graph.batch import Batch, mask_by_hop
 from keras_rnnbook.graph.calls import Signal, Substitution, signals, substitute
 from keras_rnnbook.graph.causality import annotate_inputs, reduces_time
 from keras_rnnbook.graph.flat_graph import Graph
+from keras_rnnbook.graph.ids import embedding_of
 from keras_rnnbook.graph.input_masking import InputMasking, carried_mask, changes_timing
 from keras_rnnbook.graph.lengths import ValidLengths
 from keras_rnnbook.graph.masking.base import zero_masked_steps
@@ -266,6 +267,9 @@ class CausalModel(TimedGraph):
             inputs = [masks.select(mask, inputs[0])]
             options["valid"] = mask
             mask = self._running_steps(batch, call)
+        elif batch.steps_left and call.aligned_with and embedding_of(call.operation):
+            # An id that is computed from the zeros past the end may lie outside the vocabulary.
+            inputs = [masks.select(mask, x) for x in inputs]
         # Where a call changes the timing, the batch's masks already cover those on the tensors.
         carried = carried_mask(call, tensors)
         if not changes_timing(call):

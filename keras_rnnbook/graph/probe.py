@@ -172,6 +172,9 @@ class _ProbedModelStep(ModelStep):
     def __init__(self, model: "CausalModel") -> None:
         super().__init__(model, trims_warm_up=False, can_end=not model.at_input_rate)
 
+    def _hide_masked_inputs(self, batch: Batch) -> Batch:
+        return batch  # The probe puts values there that the model takes, as it may not take zeros.
+
     def _outputs(self, computed: "ChunkResult", batch: Batch) -> Tensors:
         return computed.outputs
 

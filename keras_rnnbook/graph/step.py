@@ -190,8 +190,7 @@ class ModelStep(StepFunction):
         self, weights: Sequence[tf.Tensor], state: NamedState, chunk: Chunk
     ) -> tuple[NamedState, Tensors]:
         batch, next_end = self.read_chunk(state, chunk)
-        # A masked time step may hold NaN, which must not reach the layers.
-        inputs = batch if chunk.mask is None else batch.zero_masked_inputs()
+        inputs = batch if chunk.mask is None else self._hide_masked_inputs(batch)
         names = self.model.state_specs
         with self.reading(weights):
             computed = self.model(inputs, [state[name] for name in names])
@@ -211,6 +210,10 @@ class ModelStep(StepFunction):
         batch = batch._replace(steps_left=[tf.where(is_ending, steps_left, float(self.hop))])
         steps_read = tf.where(is_ending, tf.reduce_sum(hop_steps, axis=1, keepdims=True), 0.0)
         return batch, {ENDING: state[ENDING], STEPS_LEFT: state[STEPS_LEFT] - steps_read}
+
+    def _hide_masked_inputs(self, batch: Batch) -> Batch:
+        """A masked time step may hold NaN, which must not reach the layers."""
+        return batch.zero_masked_inputs()
 
     def _outputs(self, computed: "ChunkResult", batch: Batch) -> Tensors:
         return self.model.hide_outside(

@@ -96,9 +96,20 @@ def test_a_file_that_learns_holds_its_targets_too(tmp_path):
 
 
 @pytest.mark.slow
-def test_int8_is_calibrated_on_lengths_at_which_the_stream_can_end(kit, tmp_path):
+@pytest.mark.parametrize("name", ["m.tflite", "m"])
+def test_int8_is_calibrated_on_lengths_at_which_the_stream_can_end(kit, tmp_path, name):
     stack = keras.layers.Conv1D(4, 3, 2, "same"), rb.layers.TDNN(2, 1)
     model = kit.randomised(rb.Sequential([keras.Input((9, 4)), *stack]))
-    report = rb.export.to_litert(model, tmp_path / "m.tflite", quantize="int8", samples=X[:, :9])
+    report = EXPORTERS[name](model, tmp_path / name, quantize="int8", samples=X[:, :9])
     assert report.streaming
     assert report.error < 0.05
+
+
+@pytest.mark.slow
+def test_the_zeros_past_the_end_make_no_unknown_id(kit, tmp_path):
+    ids = keras.Input((None,), dtype="int32")
+    y = keras.layers.Conv1D(2, 3, padding="same")(keras.layers.Embedding(5, 3)(ids - 1))
+    model, samples = kit.randomised(rb.Model(ids, y)), np.array([[1, 5, 2, 3]], "int32")
+    assert (
+        rb.export.to_onnx(model, tmp_path / "m.onnx", streaming=True, samples=samples).error < 1e-5
+    )

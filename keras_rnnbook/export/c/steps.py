@@ -21,6 +21,7 @@ from keras_rnnbook.graph import (
     StepFunction,
     StepWrapper,
     padding_value,
+    pending,
     reading,
     vocabulary_size,
 )
@@ -148,9 +149,8 @@ def with_input_checks(source: Source, exported: StepWithReference) -> StepWithRe
         model = exported.step.model  # type: ignore[attr-defined]
 
         def is_finite(case: Case) -> bool:
-            return (
-                reading.find_nonfinite_steps(model, reading.read_batch(model, case.inputs)) is None
-            )
+            chunk = pending.fill_last_hop(model, reading.read_chunk(model, case.inputs))
+            return reading.find_nonfinite_steps(model, reading.to_batch(model, chunk)) is None
 
         return _with_finite_cases(
             exported._replace(step=FiniteInputs(exported.step, model)), is_finite
