@@ -206,7 +206,8 @@ def _plan_padding(
         if padded_length is not None:
             mask = masks.materialize(mask, inputs.x)
     elif xla and mask is not None:
-        stop = tf.maximum(tf.reduce_max(masks.end_positions(mask)), 0)
+        # One step runs even if all are masked. An inlined loop could not stack no results.
+        stop = tf.maximum(tf.reduce_max(masks.end_positions(mask)), 1)
 
     if mask is not None and padded_length is not None:
         mask = ops.pad_to(mask, padded_length)

@@ -22,6 +22,10 @@ class AlignedRules:
     A sequence that would reach a call too early is delayed by a call that is added to the graph.
     Inputs are taken to have one rate, until a call joins them in a way that needs another.
 
+    Args:
+        graph: A graph whose inputs have been annotated.
+        expected_remainder: See `Call`.
+
     Attributes:
         rules: The rule for each of the graph's calls, in order.
 
@@ -29,7 +33,7 @@ class AlignedRules:
         NotCausalError: If a call has no rule, or joins sequences that cannot be brought into step.
     """
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, expected_remainder: int = 0) -> None:
         self._graph = graph
         self.rules: list[StreamRule] = []
         # For each input, all those whose rate is tied to its own.
@@ -37,6 +41,7 @@ class AlignedRules:
         # For each signal that has a timing, the inputs from which it has that.
         self._sources = {x: {x} for x in graph.inputs if x.is_sequence}
         for call in join_folded_calls(graph):
+            call.expected_remainder = expected_remainder
             self._add_call(call)
         graph.outputs = [self._starting_at(y.timing.warm_up, y, y.name) for y in graph.outputs]
         graph.calls = [rule.call for rule in self.rules]

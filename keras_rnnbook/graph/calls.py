@@ -78,6 +78,8 @@ class Call:
         outputs: The signals that the call makes, flattened.
         owner: The model whose `call` method makes this call, if a user wrote that method.
         skips_padding: Whether the call is part of an `rb` model, which leaves out masked steps.
+        expected_remainder: The input steps that a whole sequence is taken to have after its last
+            whole hop, if the call must know that from the start.
     """
 
     operation: keras.Operation
@@ -87,6 +89,7 @@ class Call:
     outputs: Signals
     owner: keras.Model | None = None
     skips_padding: bool = False
+    expected_remainder: int = 0
 
     @property
     def inputs(self) -> Signals:

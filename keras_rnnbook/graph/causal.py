@@ -1,7 +1,7 @@
 """The state-passing form of a causal model: `(batch, state) -> (outputs, next state)`."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from itertools import compress
 from typing import NamedTuple, Self
 
@@ -18,7 +18,7 @@ from keras_rnnbook.graph.causality import annotate_inputs, reduces_time
 from keras_rnnbook.graph.flat_graph import Graph
 from keras_rnnbook.graph.ids import embedding_of
 from keras_rnnbook.graph.input_masking import InputMasking, carried_mask, changes_timing
-from keras_rnnbook.graph.lengths import ValidLengths
+from keras_rnnbook.graph.lengths import ValidLengths, first_remainder
 from keras_rnnbook.graph.masking.base import zero_masked_steps
 from keras_rnnbook.graph.masking.masked_graph import MaskedValues
 from keras_rnnbook.graph.probe import probe_call, probe_model
@@ -78,9 +78,9 @@ class CausalModel(TimedGraph):
     ) -> None:
         default = StockSubstitutes() if self.substitutes_stock_layers else lambda x: x
         self.purpose = purpose
-        self.graph = Graph(model, purpose, substitution or default)
+        read_graph = partial(Graph, model, purpose, substitution or default)
+        graph = read_graph()
         self.unroll_policy = policy_for(model)
-        self.input_masking = InputMasking(self.graph)
         # A model is verified once, and again only after something has been set on it.
         self._verdicts = _compat.TraceCache()
         if substitution is None:
@@ -88,11 +88,14 @@ class CausalModel(TimedGraph):
         self.mask_traces = _compat.Cache()  # for `reading`, which checks masks of NumPy batches
         self.state_specs: dict[str, tf.TensorSpec] = {}
         try:
-            self.sequence_inputs = annotate_inputs(self.graph)
-            self.rules = AlignedRules(self.graph).rules
+            self._find_rules(graph, expected_remainder=0)
+            if any(rule.guesses_length for rule in self.rules):
+                remainder = first_remainder(self.sequence_inputs, self.rules, self.clock)
+                if remainder:
+                    self._find_rules(read_graph(), remainder)
             self._declare_state()
             self.phases = range(max(x.phase for x in self.sequence_inputs) + 1)
-            self._set_clock()
+            self._check_timing()
             self.noises = [(rule, source) for rule in self.rules for source in rule.noises]
             self._verify(model)
         except NotCausalError as error:
@@ -293,6 +296,14 @@ class CausalModel(TimedGraph):
             tensors[signal] = y
         return next_state
 
+    def _find_rules(self, graph: Graph, expected_remainder: int) -> None:
+        """Take a graph that is fresh from the model, and give it its rules and its clock."""
+        self.graph = graph
+        self.input_masking = InputMasking(graph)
+        self.sequence_inputs = annotate_inputs(graph)
+        self.rules = AlignedRules(graph, expected_remainder).rules
+        self.clock = HopClock(self._timings())
+
     def _declare_state(self) -> None:
         for rule in self.rules:
             for name, width in rule.state_sizes.items():
@@ -307,9 +318,8 @@ class CausalModel(TimedGraph):
         signals = [*self.graph.inputs, *(y for call in self.graph.calls for y in call.outputs)]
         return [signal.timing for signal in signals]
 
-    def _set_clock(self) -> None:
-        """Work out the hop and the latency, and refuse timings that a stream cannot have."""
-        self.clock = HopClock(self._timings())
+    def _check_timing(self) -> None:
+        """Work out the latency and the valid lengths, and refuse timings that a stream cannot have."""
         self.lengths = ValidLengths(self.sequence_inputs, self.rules, self.clock)
         reading_first_steps = [rule.call for rule in self.rules if rule.is_known_early]
         self.input_masking.set_clock(self.clock, reading_first_steps)

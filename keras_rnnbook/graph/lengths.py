@@ -83,6 +83,15 @@ class ValidLengths:
         return f"{whole_hops} plus {' or '.join(remainders)}"
 
 
+def first_remainder(inputs: Signals, rules: Sequence[StreamRule], clock: HopClock) -> int:
+    """Return the first remainder at which a model's branches fit, whatever its rules expect."""
+    fits = np.ones(clock.hop, bool)
+    certain_rules = [rule for rule in rules if not rule.guesses_length]
+    for _, holds in _conditions(inputs, certain_rules, np.arange(clock.hop)):
+        fits &= holds
+    return int(np.argmax(fits))
+
+
 def _conditions(
     inputs: Signals, rules: Sequence[StreamRule], lengths: np.ndarray
 ) -> Iterator[tuple[str, np.ndarray | bool]]:

@@ -200,3 +200,11 @@ def test_a_learner_takes_a_grouped_and_dilated_convolution():
     model = chain(layers.Dense(4), layers.Conv1D(4, 3, 1, "same", dilation_rate=2, groups=2))
     model.compile(keras.optimizers.SGD(0.0), "mse", gradient=rb.BPTT(truncate=4))
     assert_close(rb.OnlineLearner(model, guard=False).learn(X, X), model(X)[:, :-2])
+
+
+def test_a_stride_pads_as_for_a_length_at_which_the_branches_fit():
+    x = keras.Input((None, 4))
+    h = layers.Conv1D(4, 2)(x)
+    coarse = layers.Conv1D(4, 3, 2, "same")(h)
+    model = randomise(rb.Model(x, h + layers.UpSampling1D(2)(coarse)))
+    assert_close(flushed(rb.Stream(model), X[:, :15], [4, 9]), model(X[:, :15]))

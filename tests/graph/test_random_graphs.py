@@ -1,12 +1,13 @@
 """On random graphs, the chunks and the flush, and the gradient by windows, are those of `call`."""
 
+import random
 import re
 
 import keras
 import numpy as np
 import pytest
-from reference.random_graphs import WIDTH, random_model
-from reference.tools import assert_close, in_chunks, normal
+from reference.random_graphs import STAGES, WIDTH, branches, memory, random_model
+from reference.tools import assert_close, in_chunks, normal, randomise
 from training.support import exact_gradient, gradient
 
 import keras_rnnbook as rb
@@ -29,14 +30,42 @@ def with_flush(stream, x, cuts):
 @pytest.mark.slow_after(8)
 @pytest.mark.parametrize("seed", range(40))
 def test_chunks_of_any_length_and_the_flush_give_the_whole(seed):
-    model, random = random_model(seed), np.random.default_rng(seed)
+    model, generator = random_model(seed), np.random.default_rng(seed)
     stream = rb.Stream(model)
     x = normal(2, stream.latency + 7 * stream.hop + 24, WIDTH, dtype="float32")
     for _ in range(2):
-        length = x.shape[1] - stream.hop - random.integers(2 * stream.hop)
-        cuts = sorted({*random.integers(1, length, 4), 1, length})
+        length = x.shape[1] - stream.hop - generator.integers(2 * stream.hop)
+        cuts = sorted({*generator.integers(1, length, 4), 1, length})
         found, length = with_flush(stream, x, cuts)
         assert_close(found, model(x[:, :length]))
+
+
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize("seed", range(6))
+def test_inputs_at_any_two_rates(seed):
+    r = random.Random(seed)
+    up, down = r.randint(1, 4), r.randint(1, 3)
+    a, b = keras.Input((None, WIDTH)), keras.Input((None, WIDTH))
+    resampled = keras.layers.MaxPooling1D(down)(keras.layers.UpSampling1D(up)(branches(r, b)))
+    model = randomise(rb.Model([a, b], memory(r, branches(r, a) * resampled)))
+    stream, x = rb.Stream(model), [normal(2, 12 * n, WIDTH) for n in (up, down)]
+    chunks = zip(
+        *(np.split(v, [n, 5 * n], axis=1) for v, n in zip(x, (up, down), strict=True)), strict=True
+    )
+    assert_close(np.hstack([*(stream(list(chunk)) for chunk in chunks), stream.flush()]), model(x))
+
+
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize("seed", range(6))
+def test_code_that_reads_the_future_for_rare_values_is_refused_anywhere(seed):
+    def rare(x):
+        return keras.ops.where(x == 1234.5, keras.ops.flip(x, 1), x)
+
+    r = random.Random(seed)
+    x = keras.Input((None, WIDTH))
+    y = r.choice(STAGES)(r, keras.layers.Lambda(rare, name="culprit")(r.choice(STAGES)(r, x)))
+    with pytest.raises(ValueError, match="culprit"):
+        rb.Stream(rb.Model(x, y))
 
 
 @pytest.mark.slow_after(1)

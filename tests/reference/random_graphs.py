@@ -3,6 +3,7 @@
 import random
 
 import keras
+import tensorflow as tf
 from keras import layers, ops
 
 import keras_rnnbook as rb
@@ -78,6 +79,48 @@ def first_step(r, x):
     return rb.layers.SRN(WIDTH, return_sequences=True)(x, initial_state=start)
 
 
+class Scaled(keras.Layer):
+    def build(self, shape):
+        self.scale = self.add_weight(shape=shape[-1:])
+
+    def call(self, x):
+        return tf.nn.l2_normalize(x + 1, -1) * self.scale
+
+
+class LearnedStart(Scaled):
+    def call(self, x):
+        return ops.tile(self.scale[None], (ops.shape(x)[0], 1))
+
+
+class SetUp(layers.Conv1D):
+    def __init__(self, size):
+        super().__init__(WIDTH, size, padding="same")
+
+
+def plain_code(r, x):
+    lag = r.randint(1, 2)
+    match r.randrange(5):
+        case 0:
+            return Scaled()(x)
+        case 1:
+            return layers.Lambda(lambda v: v[:, lag:] - 0.5 * v[:, :-lag])(x)
+        case 2:
+            return SetUp(lag + 1)(x)
+        case 3:
+            return ops.extract_sequences(x[..., 0], WIDTH, lag)
+    return rb.layers.SRN(WIDTH, return_sequences=True)(x, initial_state=LearnedStart()(x))
+
+
+def bands(r, x):
+    """Runs a recurrence across the bands of each step, or along time for each band."""
+    x, layer = layers.Reshape((-1, 2, 2))(x), rb.layers.SRN(2, return_sequences=True)
+    if r.random() < 0.5:
+        y = layers.TimeDistributed(rb.layers.Bidirectional(layer, "sum"))(x)
+    else:
+        y = layers.Permute((2, 1, 3))(layers.TimeDistributed(layer)(layers.Permute((2, 1, 3))(x)))
+    return layers.Reshape((-1, WIDTH))(y)
+
+
 def same_length(r, x):
     """A branch that is as long as its input, at least if that comes in whole hops."""
     size, stride = r.randint(2, 5), r.randint(2, 3)
@@ -100,7 +143,7 @@ def branches(r, x):
 
 
 STAGES = [convolution, pooling, transposed, repeat, reshape, pad, crop, picture, memory]
-STAGES += [first_step, branches, branches]
+STAGES += [first_step, plain_code, plain_code, bands, branches, branches]
 SUMMARIES = [layers.GlobalAveragePooling1D, layers.GlobalMaxPooling1D, lambda: lambda h: h[:, -1]]
 
 

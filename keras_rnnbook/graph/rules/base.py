@@ -44,6 +44,7 @@ class StreamRule(Streamable):
             later steps may read it. Otherwise it sums up the whole sequence.
         needs_declared_length: Whether the rule gives what the call gives only on sequences of the
             length that the graph declares.
+        guesses_length: Whether `takes_length` goes by `Call.expected_remainder`.
         reads_only_batch_size: Whether the outputs depend on nothing of the sequences but their
             number, as a learned first state does. Such outputs have no time axis.
     """
@@ -52,6 +53,7 @@ class StreamRule(Streamable):
     float64_state = False
     reads_zeros = False
     is_known_early = False
+    guesses_length = False
     needs_declared_length = False
     reads_only_batch_size = False
 

@@ -99,7 +99,8 @@ class TracedRule(StreamRule):
             keras.tree.flatten(first)[0].set_shape(shape)
             if not inner.along_time:
                 return layer(first, **inner_options)
-            outputs, after = _continue(*next(memories), context, first, inner_options)
+            with _compat.inline_functions(False):  # so that XLA compiles the layer's time loop
+                outputs, after = _continue(*next(memories), context, first, inner_options)
             next_state.extend(after)
             return outputs
 

@@ -101,7 +101,8 @@ class WindowRule(StreamRule):
             return replace(x, shape=(x.shape[0], None, *x.shape[2:]), timing=Timing())
 
         args, kwargs = substitute((self.call.args, self.call.kwargs), as_input)
-        rule = type(self)(replace(self.call, args=args, kwargs=kwargs))  # type: ignore[call-arg]
+        first_call = replace(self.call, args=args, kwargs=kwargs, expected_remainder=0)
+        rule = type(self)(first_call)  # type: ignore[call-arg]
         rule.inputs = self.inputs
         rule.options = self.options
         return rule, rule.timing()
@@ -133,7 +134,7 @@ class SlidingWindowRule(WindowRule):
     """Streams a convolution, a pooling layer or a spectrogram.
 
     With `padding="same"` and a stride, the padding at a sequence's start depends on its length.
-    A stream cannot know that, so it pads as for the declared length, or else as for whole hops.
+    A stream cannot know that, so it pads as for the declared length, or else as the call expects.
     """
 
     def __init__(self, call: Call) -> None:
@@ -143,11 +144,12 @@ class SlidingWindowRule(WindowRule):
         self._pads_both_ends = layer.padding == "same" and span > 1
         self._padding = span - 1 if layer.padding == "causal" else 0
         if self._pads_both_ends:
-            length = call.inputs[0].shape[1] or call.timing.steps(0)
+            length = call.inputs[0].shape[1] or call.timing.steps(call.expected_remainder)
             self._padding, _ = self.window.same_padding(length)
         super().__init__(call, span, stride, self._padding)
         if self._pads_both_ends:
             self.length_maps = [LengthMap.of_window(1, stride)]
+            self.guesses_length = call.inputs[0].shape[1] is None
 
     def takes_length(self, steps: Count) -> Count | bool:
         if not self._pads_both_ends or self.stride == 1:
