@@ -319,7 +319,7 @@ class CausalModel(TimedGraph):
         return [signal.timing for signal in signals]
 
     def _check_timing(self) -> None:
-        """Work out the latency and the valid lengths, and refuse timings that a stream cannot have."""
+        """Work out the latency and the valid lengths, and refuse what a stream cannot have."""
         self.lengths = ValidLengths(self.sequence_inputs, self.rules, self.clock)
         reading_first_steps = [rule.call for rule in self.rules if rule.is_known_early]
         self.input_masking.set_clock(self.clock, reading_first_steps)
