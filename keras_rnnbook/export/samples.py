@@ -43,6 +43,7 @@ _MAX_STRIDE_REMAINDERS = 16  # Each remainder of the length is tried, up to this
 # For a model that refuses short sequences: time steps to add, and else factors for the length.
 _EXTRA_STEPS = (16, 64, 256, 1024, 4096)
 _LENGTH_FACTORS = (1, 12, 60)
+_MAX_TRIED_REMAINDERS = 256
 _RATE_RATIOS = range(2, 9)  # of one input to another, besides those that the layers suggest
 # Where a NaN is put in a batch element. A vectorised kernel may treat the last value differently.
 _NAN_POSITIONS = (0.55, 1)
@@ -285,6 +286,9 @@ class Samples:
             yield first._replace(extra_steps=first.extra_steps + steps)
         for factor in _LENGTH_FACTORS:
             yield first._replace(extra_steps=0, factor=factor * self._stride)
+        # A skip connection around unpadded windows fits only at some remainders of the stride.
+        for remainder in range(min(self._stride, _MAX_TRIED_REMAINDERS)):
+            yield first._replace(extra_steps=first.extra_steps + remainder, factor=self._stride)
 
     def _possible_rates(self) -> list[tuple[int, ...]]:
         """Return the rates at which one sequence is faster than all the others, or slower."""

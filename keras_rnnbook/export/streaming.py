@@ -104,7 +104,8 @@ def read_chunk_length(hop: int, steps: int | None) -> int:
     length = _checks.optional_integer("steps", steps) or hop
     if length % hop:
         raise ValueError(
-            f"Expected `steps` to be a multiple of the model's hop, {hop}. Received: steps={length}"
+            f"Expected `steps` to be a multiple of the model's hop, {hop}. Received: "
+            f"steps={length}. For one whole sequence of that length, pass `streaming=False`."
         )
     return length
 

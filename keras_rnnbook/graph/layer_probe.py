@@ -24,6 +24,7 @@ from keras_rnnbook.verification.inputs import (
     FRACTIONS,
     Distribution,
     hop_padding_mask,
+    resized,
     with_markers,
 )
 
@@ -257,7 +258,9 @@ class LayerProbe:
             mask = None
             for x, other, timing in zip(chunk.inputs, filler, timings, strict=True):
                 if timing is not None:
-                    x = np.concatenate([other[:, : timing.chunk_steps(masked_steps)], x], axis=1)
+                    x = np.concatenate(
+                        [resized(other, timing.chunk_steps(masked_steps), axis=1), x], axis=1
+                    )
                     is_valid = np.arange(timing.input_steps(x.shape[1])) >= masked_steps
                     mask = np.broadcast_to(is_valid, (len(x), len(is_valid)))
                 inputs.append(tf.constant(x))

@@ -113,3 +113,18 @@ def test_the_zeros_past_the_end_make_no_unknown_id(kit, tmp_path):
     assert (
         rb.export.to_onnx(model, tmp_path / "m.onnx", streaming=True, samples=samples).error < 1e-5
     )
+
+
+def skip_around_unpadded_windows():
+    """One channel makes Keras add the branches as a bias. It takes only lengths of 4n + 2."""
+    x = keras.Input((None, 1), name="x")
+    outer = keras.layers.Conv1D(1, 4, 2)(x)
+    inner = keras.layers.Conv1DTranspose(1, 4, 2)(keras.layers.Conv1D(2, 4, 2)(outer))
+    return keras.Model(x, keras.layers.Conv1DTranspose(1, 4, 2)(inner + outer))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["m", "served"])
+def test_a_skip_connection_that_fits_only_some_lengths(kit, tmp_path, name):
+    model = kit.randomised(skip_around_unpadded_windows())
+    assert EXPORTERS[name](model, tmp_path / name).error < 1e-5

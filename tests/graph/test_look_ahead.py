@@ -208,3 +208,16 @@ def test_a_stride_pads_as_for_a_length_at_which_the_branches_fit():
     coarse = layers.Conv1D(4, 3, 2, "same")(h)
     model = randomise(rb.Model(x, h + layers.UpSampling1D(2)(coarse)))
     assert_close(flushed(rb.Stream(model), X[:, :15], [4, 9]), model(X[:, :15]))
+
+
+def test_zeros_from_a_padding_layer_count_in_a_pooling():
+    model = chain(layers.ZeroPadding1D((2, 1)), layers.AveragePooling1D(3, 1, "same"))
+    assert_close(flushed(rb.Stream(model), X, [1, 5]), model(X))
+
+
+def test_a_declared_length_that_is_less_than_a_hop():
+    stack = layers.Conv1D(3, 4, 2, "same"), layers.AveragePooling1D(5), layers.Flatten()
+    model = chain(*stack, layers.Dense(2), shape=(9, 4))
+    stream = rb.Stream(model)
+    stream(X[:, :9])
+    assert_close(stream.flush(), model(X[:, :9]))

@@ -126,6 +126,11 @@ def _zero_unless(condition: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
     return tf.where(condition, x, 0)
 
 
+def _bias_add_grad(dy: tf.Tensor, data_format: bytes, **_: Any) -> tf.Tensor:
+    bias_axis = 1 if data_format == b"NCHW" else dy.shape.rank - 1
+    return tf.reduce_sum(dy, [axis for axis in range(dy.shape.rank) if axis != bias_axis])
+
+
 def _selu_grad(dy: tf.Tensor, y: tf.Tensor, **_: Any) -> tf.Tensor:
     return dy * tf.where(y < 0, y + _SELU_SCALE * _SELU_ALPHA, _SELU_SCALE)
 
@@ -143,7 +148,7 @@ _LOWERED: dict[str, Callable[..., Any]] = {
     "SqrtGrad": lambda y, dy, **_: dy / (2 * y),
     "RsqrtGrad": lambda y, dy, **_: -0.5 * dy * y * y * y,
     "ReciprocalGrad": lambda y, dy, **_: -dy * y * y,
-    "BiasAddGrad": lambda dy, **_: tf.reduce_sum(dy, list(range(dy.shape.rank - 1))),
+    "BiasAddGrad": _bias_add_grad,
     "StridedSliceGrad": _strided_slice_grad,
     "SpaceToBatchND": partial(_rearrange_blocks, tf.space_to_batch),
     "BatchToSpaceND": partial(_rearrange_blocks, tf.batch_to_space),

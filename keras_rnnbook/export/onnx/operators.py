@@ -29,6 +29,15 @@ def _compare(node: NodeEditor) -> None:
         node.replace(node.op_type, *(node.cast(x, np.int64) for x in node.inputs))
 
 
+def _bias_add(node: NodeEditor) -> None:
+    """Put a bias on its axis. Keras makes `a + b` one if `b` has a single axis longer than 1."""
+    x, bias = node.inputs
+    if node.attribute("data_format") == b"NCHW":
+        shape = [-1] + [1] * (node.rank(x) - 2)
+        bias = node.add("Reshape", bias, node.constant(shape, np.int64))
+    node.replace("Add", x, bias)
+
+
 def _erfc(node: NodeEditor) -> None:
     """Translate the complementary error function, which GELU needs, as `1 - erf`."""
     node.replace("Sub", node.constant(1), node.add("Erf", *node.inputs))
@@ -198,6 +207,7 @@ HANDLERS: dict[str, Handler] = {
     "SelectV2": _select,
     "Less": _compare,
     "Greater": _compare,
+    "BiasAdd": _bias_add,
     "Erfc": _erfc,
     "Log1p": _log1p,
     "Bitcast": _bitcast,

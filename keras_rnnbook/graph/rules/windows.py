@@ -194,6 +194,9 @@ class SamePoolingRule(SlidingWindowRule):
         flags = masks.select(valid, tf.ones_like(x[..., :1]))
         return super().stream_call([tf.concat([x, flags], axis=-1)], state, context)
 
+    def input_start(self, earliest: int) -> int:
+        return max(earliest, 0)  # Zeros from a padding layer count, so they need their flags too.
+
     def step_size(self) -> int:
         return super().step_size() + prod(self.call.inputs[0].shape[2:-1])
 
