@@ -42,7 +42,14 @@ def build_objective(model: keras.Model, pure: PureModel) -> Objective:
         signal = graph.outputs[term.output]
         if target_format(term.loss, signal).drops_last_axis:
             targets[term.output] = keras.KerasTensor(signal.shape[:-1])
-    pairing = pair_stepwise_targets(model, pure, graph.pack_outputs(targets), None)
+    try:
+        pairing = pair_stepwise_targets(model, pure, graph.pack_outputs(targets), None)
+    except tf.errors.InvalidArgumentError as error:
+        raise ValueError(
+            f"{pure.purpose} needs a loss whose targets have the shape of its output, or are class "
+            f"ids. Received {model.loss!r}, which fails on those. Pad the targets to the output's "
+            "width and slice them in the loss, which must give one value for each time step."
+        ) from error
     return Objective(pure, pairing.terms)
 
 

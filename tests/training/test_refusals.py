@@ -235,3 +235,14 @@ def test_classes_out_of_range(method):
     refused_in_training(
         model, normal(2, 4, 2), np.array([0, 3]), r"\[0, 3\)", loss, gradient=method
     )
+
+
+def test_a_learner_names_a_loss_whose_targets_have_another_shape():
+    def mixture(y, y_pred):
+        means = tf.reshape(y_pred, [-1, tf.shape(y_pred)[1], 3, 2])
+        return tf.reduce_min(tf.reduce_sum((y[:, :, None] - means) ** 2, axis=3), axis=2)
+
+    model = chain(layers.Dense(6))
+    model.compile("sgd", mixture, gradient="rtrl")
+    with pytest.raises(ValueError, match=r"shape of its output.*mixture"):
+        rb.OnlineLearner(model)
