@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import reduce
 from typing import Any, NamedTuple
@@ -28,6 +29,7 @@ from keras_rnnbook.graph.axes import (
 )
 from keras_rnnbook.graph.calls import Call, Signal, substitute
 from keras_rnnbook.graph.redirection import redirect_inner_calls, redirectable_copy
+from keras_rnnbook.graph.timing import window_of
 from keras_rnnbook.graph.tracing import quote
 from keras_rnnbook.layers.recurrent import Recurrent, get_recurrence
 from keras_rnnbook.layers.streamable import Streamable
@@ -174,6 +176,20 @@ def needs_no_state(call: Call) -> bool:
     except AxisError:
         return False
     return not any(inner.along_time for inner in trace.inner_calls)
+
+
+def runs_as_written(call: Call) -> bool:
+    """Return whether a call's operations show that it streams without being taken apart."""
+    try:
+        trace = trace_call(call)
+        check_outputs(trace)
+    except AxisError:
+        with suppress(AxisError):
+            trace_window(call)
+            return True
+        return False
+    windows = [window_of(x.along_time.operation) for x in trace.inner_calls if x.along_time]
+    return all(window.stride == 1 for window in windows if window)
 
 
 def reads_a_window(call: Call) -> bool:

@@ -11,6 +11,9 @@ import keras
 from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import Config, Data, Nested, T
 from keras_rnnbook.graph import analysis, tracing
+from keras_rnnbook.graph.axes import AxisError
+from keras_rnnbook.graph.axes.pieces import OneOutput, Piece, transposed_piece
+from keras_rnnbook.graph.axes.static_lengths import check_static_lengths
 from keras_rnnbook.graph.calls import (
     AttachMask,
     Call,
@@ -111,6 +114,10 @@ class Graph:
         """Return the graph of a subclassed model's `call`."""
         try:
             functional = tracing.trace_as_built(model).graph
+            inputs = _compat.input_structure(functional)
+            if fault := _find_length_branch(_make_call(model, (inputs,), {})):
+                name = _checks.describe(model)
+                raise tracing.UntraceableError(f"{name} cannot run step by step: {fault}.")
         except tracing.UntraceableError as error:
             raise type(error)(
                 f"{purpose} needs a model's graph, but {error} Without one it still trains by "
@@ -155,7 +162,7 @@ class Graph:
             if training is not None and is_layer:
                 kwargs["training"] = kwargs.get("training") or training
             name = prefix + node.operation.name
-            if is_traced and not is_layer:
+            if is_traced and (not is_layer or isinstance(node.operation, Piece)):
                 # Each trace numbers its operations anew, and the names of a state must not change.
                 name = re.sub(r"_\d+$", "", name)
             outputs = self._add_node(node, name, args, kwargs, training)
@@ -179,6 +186,12 @@ class Graph:
             operation = self._substitution(node.operation)
             if self._traces_user_code:
                 operation = as_stock(operation)
+                piece = transposed_piece(node, (node.args, node.kwargs), node.outputs[0].dtype)
+                if piece and not analysis.runs_as_written(_as_call(node)):
+                    return self._add_call(piece, name, args[:1], {}, node.outputs)
+                if parts := _windows_of_outputs(node):
+                    pairs = zip(parts, node.outputs, strict=True)
+                    return [self._add_call(x, name, args, {}, [y])[0] for x, y in pairs]
             return self._add_call(operation, name, args, kwargs, node.outputs)
 
         inputs = signals(args[0] if args else kwargs["inputs"])
@@ -268,7 +281,7 @@ def _graph_to_inline(node: _compat.Node) -> keras.Model | None:
         with _compat.watching_variables() as borrowed:
             functional, differs_in_training = tracing.trace(layer, node.args[0])
     except tracing.UntraceableError:
-        return None
+        return _graph_in_pieces(node)
     if not is_block and borrowed:
         return None  # The graph would hold another layer's weight as a constant.
     if tracing.takes_a_free_size(functional) or (differs_in_training and not prefers_graph):
@@ -277,7 +290,56 @@ def _graph_to_inline(node: _compat.Node) -> keras.Model | None:
     may_lose = differs_in_training or any(map(_reads_only_a_shape, _compat.nodes(functional)))
     if (may_lose or layer.activity_regularizer) and analysis.needs_no_state(call):
         return None
-    return functional
+    return None if _find_length_branch(call) else functional
+
+
+def _graph_in_pieces(node: _compat.Node) -> keras.Model | None:
+    """Return the graph of code that uses weights or TensorFlow, if it streams in no other way."""
+    layer, call = node.operation, _as_call(node)
+    if analysis.reads_masks(layer) or analysis.runs_as_written(call):
+        return None
+    try:
+        with _compat.watching_variables() as variables:
+            functional, differs_in_training = tracing.trace(layer, node.args[0], in_pieces=True)
+    except tracing.UntraceableError:
+        return None
+    if set(map(id, variables)) - {id(weight.value) for weight in layer.weights}:
+        return None  # The graph would hold another layer's weight as a constant.
+    nodes = _compat.nodes(functional)
+    has_own_rule = [
+        isinstance(x.operation, keras.Layer) and type(x.operation) is not Piece for x in nodes
+    ]
+    if differs_in_training or tracing.takes_a_free_size(functional) or not any(has_own_rule):
+        return None
+    # Otherwise the layer is refused as a whole, under the name that its author knows.
+    others = [_as_call(x) for x, has_rule in zip(nodes, has_own_rule, strict=True) if not has_rule]
+    streams = all(analysis.needs_no_state(x) or analysis.reads_a_window(x) for x in others)
+    return functional if streams and not _find_length_branch(call) else None
+
+
+def _windows_of_outputs(node: _compat.Node) -> list[OneOutput]:
+    """Return a layer for each of several outputs, if each reads a window, as in an STFT."""
+    operation = node.operation
+    if len(node.outputs) < 2 or node.kwargs or len(keras.tree.flatten(node.args)) > 1:
+        return []
+    if isinstance(operation, keras.Layer) and not tracing.is_undeclared_user_layer(operation):
+        return []
+    if not isinstance(node.args[0], keras.KerasTensor) or analysis.runs_as_written(_as_call(node)):
+        return []
+    parts = [OneOutput(operation, i) for i in range(len(node.outputs))]
+    calls = (_make_call(part, node.args, {}) for part in parts)
+    return parts if all(map(analysis.reads_a_window, calls)) else []
+
+
+def _find_length_branch(call: Call) -> AxisError | None:
+    """Return the fault of code that branches on the length. A graph would hold just one branch."""
+    try:
+        check_static_lengths(call)
+        if "training" in _compat.call_parameters(call.operation):
+            check_static_lengths(call, training=True)
+    except AxisError as error:
+        return error
+    return None
 
 
 def _drops_an_axis(node: _compat.Node) -> bool:
@@ -290,7 +352,11 @@ def _reads_only_a_shape(node: _compat.Node) -> bool:
 
 
 def _as_call(node: _compat.Node) -> Call:
-    """Return a node as a call of its own, whose inputs are sequences if their shapes say so."""
+    return _make_call(node.operation, node.args, node.kwargs)
+
+
+def _make_call(operation: keras.Operation, args: Any, kwargs: Config) -> Call:
+    """Return a call of its own, whose inputs are sequences if their shapes say so."""
 
     def to_signal(x: Any) -> Any:
         if not isinstance(x, keras.KerasTensor):
@@ -299,8 +365,8 @@ def _as_call(node: _compat.Node) -> Call:
             x.name, tuple(x.shape), x.dtype, is_sequence=len(x.shape) > 2 or x.shape[1:] == (None,)
         )
 
-    args, kwargs = keras.tree.map_structure(to_signal, (node.args, node.kwargs))
-    return Call(node.operation, node.operation.name, args, kwargs, outputs=[])
+    args, kwargs = keras.tree.map_structure(to_signal, (args, kwargs))
+    return Call(operation, operation.name, args, kwargs, outputs=[])
 
 
 def _has_time_axis(x: Signal) -> bool:

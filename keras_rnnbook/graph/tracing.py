@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from keras_rnnbook import _checks, _compat, verification
 from keras_rnnbook._types import Nested
+from keras_rnnbook.graph.axes.pieces import Piece, TensorFlowFunction, graph_in_pieces
 from keras_rnnbook.layers.stock import is_stock_recurrent
 from keras_rnnbook.layers.streamable import NotCausalError, Streamable
 
@@ -77,10 +78,11 @@ def takes_a_free_size(graph: keras.Model) -> bool:
     return False
 
 
-def trace(layer: keras.Layer, like: Nested[Any]) -> TracedGraph:
+def trace(layer: keras.Layer, like: Nested[Any], in_pieces: bool = False) -> TracedGraph:
     """Trace a layer's `call` on inputs with the shapes and dtypes of `like`.
 
-    A trace can miss what the `call` does, so the caller must verify the graph on numbers.
+    A trace can miss what the `call` does, so the caller must verify the graph on numbers. With
+    `in_pieces`, the `call` may use `tf.*` functions and its own weights.
 
     Raises:
         UntraceableError: If the `call` fails on symbolic tensors, or uses a variable directly.
@@ -96,8 +98,8 @@ def trace(layer: keras.Layer, like: Nested[Any]) -> TracedGraph:
         with tf.init_scope(), _compat.StatelessScope() as scope:
             for weight in float_weights:
                 scope.add_update((weight, tf.fill(weight.shape, tf.cast(np.nan, weight.dtype))))
-            inference_graph = _call_symbolically(layer, like, training=None)
-            training_graph = _call_symbolically(layer, like, _compat.INHERITED_TRAINING)
+            inference_graph = _call_symbolically(layer, like, None, in_pieces)
+            training_graph = _call_symbolically(layer, like, _compat.INHERITED_TRAINING, in_pieces)
     except Exception as error:
         raise UntraceableError(
             f"the `call` of {name} cannot be traced ({quote(error)}). Write it with layers and "
@@ -105,13 +107,16 @@ def trace(layer: keras.Layer, like: Nested[Any]) -> TracedGraph:
         ) from error
 
     nodes = _compat.nodes(training_graph) + _compat.nodes(inference_graph)
-    arguments = keras.tree.flatten([(node.args, node.kwargs) for node in nodes])
+    arguments = _arguments(nodes)
     assigns_other_variables = len(scope.state_mapping) > len(float_weights)
     if assigns_other_variables or any(map(_comes_from_a_weight, arguments)):
         raise UntraceableError(
             f"the `call` of {name} uses a variable outside any layer. Put that work into a layer "
             "which owns the variable."
         )
+
+    if in_pieces and _constants(inference_graph) != _constants(training_graph):
+        raise UntraceableError(f"the `call` of {name} makes other constants each time, as noise.")
 
     # `if training: x = self.dropout(x)` is no difference, as dropout does nothing in inference.
     if _operations_without_noise(inference_graph) == _operations_without_noise(training_graph):
@@ -159,7 +164,9 @@ def input_names(structure: object) -> list[str]:
     return names
 
 
-def _call_symbolically(layer: keras.Layer, like: Nested[Any], training: object) -> keras.Model:
+def _call_symbolically(
+    layer: keras.Layer, like: Nested[Any], training: object, in_pieces: bool
+) -> keras.Model:
     """Return the Functional model that the layer's `call` builds from new inputs."""
     flat_inputs = [
         keras.Input(batch_shape=tuple(x.shape), dtype=tf.as_dtype(x.dtype).name, name=name)
@@ -167,6 +174,8 @@ def _call_symbolically(layer: keras.Layer, like: Nested[Any], training: object) 
     ]
     inputs = keras.tree.pack_sequence_as(like, flat_inputs)
     options = {"training": training} if "training" in _compat.call_parameters(layer) else {}
+    if in_pieces:
+        return graph_in_pieces(layer, inputs, options)
     return _compat.Functional(inputs, layer.call(inputs, **options), name=layer.name)
 
 
@@ -203,6 +212,17 @@ def _call_on_longer_inputs(
         layer(keras.tree.pack_sequence_as(structure, inputs))
 
 
+def _arguments(nodes: list[_compat.Node]) -> list[Any]:
+    """Return the arguments of some nodes, with those that their pieces hold."""
+    held = [node.operation.constants for node in nodes if isinstance(node.operation, Piece)]
+    return keras.tree.flatten([held, [(node.args, node.kwargs) for node in nodes]])
+
+
+def _constants(graph: keras.Model) -> list[bytes]:
+    arrays = [x for x in _arguments(_compat.nodes(graph)) if isinstance(x, tf.Tensor | np.ndarray)]
+    return [np.asarray(x).tobytes() for x in arrays]
+
+
 def _comes_from_a_weight(argument: Any) -> bool:
     """Return whether a node's argument is a variable, or holds the NaN of a traced weight."""
     if isinstance(argument, keras.Variable | tf.Variable):
@@ -219,6 +239,10 @@ def _operations_without_noise(graph: keras.Model) -> list[str]:
         operation = node.operation
         if isinstance(operation, NOISE_LAYERS) and not node.kwargs.get("training"):
             continue
+        if isinstance(operation, Piece):  # Each trace makes its own.
+            operation = operation.recipe.operation
         identity = id(operation) if isinstance(operation, keras.Layer) else type(operation)
+        if isinstance(operation, TensorFlowFunction):
+            identity = id(operation.function)
         operations.append(str(identity))
     return sorted(operations)

@@ -7,6 +7,7 @@ import tensorflow as tf
 from keras import layers, ops
 from reference.tools import assert_close, normal
 
+import keras_rnnbook as rb
 from keras_rnnbook.graph import analysis
 from keras_rnnbook.graph.axes import BATCH, TIME, AxisError, Size, regroup, static_shape
 from keras_rnnbook.graph.calls import Call, Signal
@@ -151,3 +152,54 @@ def test_a_reshape_keeps_the_order_of_the_factors():
     assert regroup(swapped, [bands, -1, 6]) == ((BATCH, 4), (TIME,), (6,))
     with pytest.raises(AxisError):
         regroup(layout, [bands, -1, 6])
+
+
+def named(function):
+    return layers.Lambda(function, name="it")
+
+
+def stream_of(body):
+    x = keras.Input((None, 2))
+    return rb.Stream(keras.Model(x, body(x)))
+
+
+def centred_if_long(x):
+    return x - ops.mean(x, 1, keepdims=True) if (x.shape[1] or 0) > 500 else x
+
+
+class Branching(keras.Model):
+    def __init__(self):
+        super().__init__(name="it")
+        self.inner = rb.layers.SRN(2, return_sequences=True)
+
+    def call(self, x):
+        return centred_if_long(self.inner(x))
+
+
+BRANCHES = {
+    "lambda": lambda x: named(centred_if_long)(x),
+    "window": lambda x: named(lambda v: ops.max_pool(centred_if_long(v), 2))(x),
+    "factor": lambda x: named(lambda v: v * (2.0 if (v.shape[1] or 0) > 500 else 1.0))(x),
+    "activation": lambda x: layers.Dense(2, centred_if_long, name="it")(x),
+    "block": lambda x: Branching()(x),
+}
+
+
+@pytest.mark.parametrize("name", BRANCHES)
+def test_a_branch_on_the_static_length_is_refused(name):
+    with pytest.raises(ValueError, match=r"'it'.*other work on \d+ steps"):
+        stream_of(BRANCHES[name])
+
+
+def test_a_model_that_branches_on_the_static_length_is_refused():
+    model = Branching()
+    model(X[:, :, 0])
+    with pytest.raises(ValueError, match=r"'it'.*other work on \d+ steps"):
+        rb.Stream(model)
+
+
+def test_a_declaration_is_advised_only_where_it_may_hold():
+    with pytest.raises(ValueError, match="Do not declare"):
+        stream_of(named(lambda x: tf.cumsum(x, 1)))
+    with pytest.raises(ValueError, match="declare that with `per_step"):
+        stream_of(named(lambda x: tf.raw_ops.DeepCopy(x=x)))

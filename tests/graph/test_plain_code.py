@@ -151,6 +151,69 @@ def test_a_window_of_one_s_own_streams(name):
     assert_close(np.hstack([*in_chunks(stream, X, [1, 4]), stream.flush()]), model(X))
 
 
+class Trimmed(layers.Conv1DTranspose):
+    def call(self, x):
+        return super().call(x)[:, : self.strides[0] - self.kernel_size[0]]
+
+
+class Stage(keras.Layer):
+    def __init__(self):
+        super().__init__()
+        self.down = layers.Conv1D(3, 3, strides=2, padding="causal")
+        self.up = Trimmed(2, 5, strides=2)
+
+    def call(self, x):
+        return self.up(tf.nn.leaky_relu(self.down(x)))
+
+
+def normalised(x, w):
+    h = ops.conv(x, w, padding="same", dilation_rate=2) + w[0, 0]
+    return ops.conv_transpose(h, tf.nn.l2_normalize(w, (0, 2)), 2, "same")
+
+
+def spectrum(function):
+    return lambda x: layers.Dense(2)(layers.Lambda(function)(x[..., 0]))
+
+
+RATES = {
+    "subclass": lambda x: Trimmed(2, 5, strides=3, activation="tanh")(x),
+    "frames": spectrum(lambda v: tf.signal.frame(v, 6, 4)),
+    "block": lambda x: Stage()(x),
+    "normalised": lambda x: Windowed(normalised)(x),
+    "constant_kernel": lambda x: ops.conv_transpose(x, normal(3, 2, 2, dtype="float32"), 2),
+    "average": lambda x: layers.Lambda(lambda v: tf.nn.avg_pool1d(v, 3, 2, "VALID"))(x),
+    "maximum": lambda x: layers.Lambda(lambda v: tf.nn.max_pool1d(v, 3, 1, "VALID"))(x),
+    "frames_of_vectors": lambda x: layers.Lambda(lambda v: tf.signal.frame(v, 3, 2, axis=1))(x),
+    "stft": spectrum(lambda v: tf.abs(tf.signal.stft(v, 14, 2))),
+    "two_outputs": lambda x: ops.multiply(*ops.stft(x[..., 0], 4, 2, 4, center=False)),
+}
+
+
+@pytest.mark.slow_after(2)
+@pytest.mark.parametrize("name", RATES)
+def test_code_that_changes_the_rate_streams(name):
+    model, x = model_of(RATES[name]), normal(3, 20, 2, dtype="float32")
+    stream = rb.Stream(model)
+    assert_close(np.hstack([*in_chunks(stream, x, [4, 12]), stream.flush()]), model(x))
+
+
+@pytest.mark.slow
+def test_a_transposed_convolution_of_one_s_own_trains_and_exports(tmp_path):
+    model = model_of(lambda x: SRN(1, **SEQ)(Windowed(normalised)(x)))
+    y = normal(5, 14, 1, dtype="float32")
+    assert_close(gradient(model, rb.RTRL(block=2), X, y)[0], exact_gradient(model, X, y)[0], 1e-4)
+    assert rb.export.to_onnx(model, tmp_path / "m.onnx", streaming=True).error < 1e-5
+
+
+@pytest.mark.parametrize("work", ["peek", "noise"])
+def test_other_work_beside_a_transposed_convolution_is_refused(work):
+    def body(x, w):
+        return ops.conv_transpose(peek(x) if work == "peek" else x + tf.random.normal(()), w, 2)
+
+    with pytest.raises(ValueError, match="'it'"):
+        rb.Stream(model_of(Windowed(body)))
+
+
 SUMMARIES = {
     "mean": lambda x, w: tf.tanh(tf.reduce_mean(x, 1) @ w[0]),
     "max": lambda x, w: tf.reduce_max(x[..., ::-1], (1, 2))[:, None] * w[0, 0],

@@ -6,7 +6,8 @@ its axes (`layouts.py`). No value of the data is looked at, so the verdict holds
 
 To judge one more operation, enter it in `routes.py`, or in `resizing.py` if it takes a shape as an
 argument. `sizes.py` follows the small integer tensors from which such shapes are computed.
-`windows.py` follows the operations that read a fixed window along time.
+`windows.py` follows the operations that read a fixed window along time. `static_lengths.py` finds
+the Python branches that a free length hides, and `pieces.py` takes a `call` apart into several.
 """
 
 from keras_rnnbook.graph.axes.interpreter import RANDOM, Interpreter
@@ -16,6 +17,7 @@ from keras_rnnbook.graph.axes.layouts import (
     Axis,
     AxisError,
     Layout,
+    MixingError,
     Size,
     Value,
     Window,

@@ -17,6 +17,7 @@ from keras_rnnbook.graph.axes.layouts import (
     Axis,
     AxisError,
     Layout,
+    MixingError,
     Size,
     Value,
     Window,
@@ -106,7 +107,7 @@ class Interpreter:
         reads_steps = any(x.reads_steps for x in inputs) or bool(RANDOM.search(operation.type))
         is_summary = any(x.is_summary for x in inputs)
         if is_summary and any(TIME in free_factors(*layout or ()) for layout in layouts):
-            own_fault = AxisError("feeds the sum of a whole sequence into each step", True)
+            own_fault = MixingError("feeds the sum of a whole sequence into each step")
         if operation.type in ("OnesLike", "ZerosLike") and _is_known(layouts[0]):
             return [Value(layouts[0])]
         if own_fault and not fault:
@@ -117,7 +118,7 @@ class Interpreter:
 
 
 def _name_operation(operation: tf.Operation, fault: AxisError) -> AxisError:
-    return AxisError(f"its operation {operation.type} {fault}", fault.is_certain)
+    return type(fault)(f"its operation {operation.type} {fault}", fault.is_certain)
 
 
 def _static_layout(tensor: tf.Tensor) -> Layout | None:
@@ -155,7 +156,7 @@ def _find_layouts(
     for layout in layouts:
         free = free_factors(*layout or ())
         if len(free) > len(set(free)):
-            raise AxisError("pairs each time step or batch element with the others", True)
+            raise MixingError("pairs each time step or batch element with the others")
     return layouts, fault
 
 
@@ -196,7 +197,7 @@ def _follow_routes(
             return placed, None
     if not touched:
         return placed, None
-    return placed, AxisError(f"works along {(TIME if TIME in touched else BATCH).value}", True)
+    return placed, MixingError(f"works along {(TIME if TIME in touched else BATCH).value}")
 
 
 def _single_steps(operation: tf.Operation, inputs: list[Value]) -> dict[int, Axis]:

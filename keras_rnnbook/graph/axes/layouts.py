@@ -41,6 +41,13 @@ class AxisError(Exception):
         self.is_certain = is_certain
 
 
+class MixingError(AxisError):
+    """An operation is seen to read other time steps or batch elements."""
+
+    def __init__(self, reason: str, is_certain: bool = True) -> None:
+        super().__init__(reason, is_certain)
+
+
 @dataclass(frozen=True)
 class Size:
     """A number that is `count` times the batch size, the length, or both."""

@@ -9,6 +9,7 @@ import tensorflow as tf
 from keras_rnnbook.graph.axes.layouts import (
     AxisError,
     Layout,
+    MixingError,
     Value,
     axis_of,
     broadcast,
@@ -41,18 +42,18 @@ def _tile(operation: tf.Operation, inputs: list[Value]) -> Layout:
 
 def _require_fixed(x: Value, axes: list[int]) -> None:
     for factor in free_factors(*(x.axes[axis] for axis in axes)):
-        raise AxisError(f"works along {factor.value}", is_certain=True)
+        raise MixingError(f"works along {factor.value}")
 
 
 def _transposed_convolution(operation: tf.Operation, inputs: list[Value]) -> Layout:
     shape, kernel, x = inputs
     _require_fixed(kernel, list(range(kernel.rank)))
-    sizes = shape.entries()
     kept = [0]
     for i, axis in enumerate(spatial_axes(operation, x.rank)):
         if size_of(kernel.axes[i]) == operation.get_attr("strides")[axis] == 1:
             kept.append(axis)
     _require_fixed(x, [axis for axis in range(x.rank) if axis not in kept])
+    sizes = shape.entries()
     return tuple(x.axes[i] if i in kept else axis_of(size) for i, size in enumerate(sizes))
 
 

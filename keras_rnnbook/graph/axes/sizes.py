@@ -5,6 +5,7 @@ reshape takes is known. Any other use of such an entry makes data of it.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -100,6 +101,8 @@ class _Shifted:
 
 
 def _add(a: Any, b: Any) -> Any:
+    if a is None or b is None:
+        return None
     if isinstance(a, int):
         a, b = b, a
     if isinstance(a, Size):
@@ -107,6 +110,22 @@ def _add(a: Any, b: Any) -> Any:
     if not isinstance(a, _Shifted):
         return a + b
     return _Shifted(a.size, a.offset + b) if a.offset + b else a.size
+
+
+def _multiply(a: Any, b: Any) -> Any:
+    if 1 in (a, b):
+        return a if b == 1 else b
+    return a * b if all(isinstance(x, int | Size) for x in (a, b)) else None
+
+
+def _remainder(a: Any, b: Any) -> Any:
+    """Return `a % b`, or None if it depends on the length. The entries beside it stay known."""
+    if isinstance(a, int):
+        return a % b
+    with suppress(AxisError):
+        if isinstance(a, Size) and divide(a, b):
+            return 0
+    return None
 
 
 def _larger(a: Any, b: Any) -> Any:
@@ -132,10 +151,10 @@ _ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
     "AddV2": _add,
     "Equal": _equal,
     "FloorDiv": lambda a, b: divide(a, b) if isinstance(a, Size) else a // b,
-    "FloorMod": lambda a, b: 0 if isinstance(a, Size) and divide(a, b) else a % b,
+    "FloorMod": _remainder,
     "Maximum": _larger,
-    "Mul": lambda a, b: a if b == 1 else b if a == 1 else a * b,
-    "Sub": lambda a, b: _add(a, -b),
+    "Mul": _multiply,
+    "Sub": lambda a, b: None if b is None else _add(a, -b),
 }
 
 

@@ -1,4 +1,4 @@
-"""Follows the operations that read a fixed window along time: paddings, slices and convolutions.
+"""Follows the operations that read a fixed window along time: paddings, slices, frames and so on.
 
 It also follows those that take a statistic of the input over all time steps.
 
@@ -24,6 +24,7 @@ from keras_rnnbook.graph.axes.layouts import (
     fixed_layout,
     free_factors,
     size_of,
+    static_shape,
 )
 from keras_rnnbook.graph.axes.routes import (
     ROUTERS,
@@ -63,6 +64,8 @@ def follow_window(operation: tf.Operation, value_of: Lookup) -> Value | None:
         return _concatenate_zeros(operation, value_of)
     if operation.type == "BatchToSpaceND":
         return _dilated_convolution(operation, value_of)
+    if operation.type == "Reshape":
+        return _frames(operation, value_of)
     if operation.type not in _FOLLOWERS:
         return None
     x, *others = inputs = list(map(value_of, operation.inputs))
@@ -201,7 +204,7 @@ def _slide(operation: tf.Operation, inputs: list[Value], axis: int) -> Value | N
 
 
 def _dilated_convolution(operation: tf.Operation, value_of: Lookup) -> Value | None:
-    """Follow an unpadded convolution, for which TensorFlow moves each phase into the batch."""
+    """Follow a dilated convolution, for which TensorFlow moves each phase into the batch."""
     convolution = operation.inputs[0].op
     is_lifted = convolution.type == "Squeeze"  # One in one dimension runs as one in two.
     convolution = convolution.inputs[0].op if is_lifted else convolution
@@ -221,7 +224,57 @@ def _dilated_convolution(operation: tf.Operation, value_of: Lookup) -> Value | N
     if not (isinstance(size, int) and 0 < axis < x.rank - 1):
         return None
     span = (size - 1) * blocks.entries()[axis - 1] + 1
-    return _output(operation, x, {0: 0, axis: axis}, _slid(x.window, span, 1))
+    # The margin at the end also rounds the length up, but that at the start is the padding alone.
+    before = None if margins.contents is None else margins.contents[axis - 1, 0]
+    if before not in (0, (span - 1) // 2):
+        return None
+    window = _padded(x.window, int(before), span // 2) if before else x.window
+    return _output(operation, x, {0: 0, axis: axis}, _slid(window, span, 1))
+
+
+def _number(x: tf.Tensor, value_of: Lookup) -> int | None:
+    value = value_of(x)
+    is_known = value.contents is not None and value.contents.size == 1 and not value.holds_sizes
+    return value.entries()[0] if is_known else None
+
+
+def _made_by(x: tf.Tensor, *types: str) -> tf.Operation | None:
+    """Go back along first inputs through operations of these types, and return the earliest."""
+    operation = None
+    for kind in types:
+        operation = x.op if operation is None else operation.inputs[0].op
+        if operation.type != kind:
+            return None
+    return operation
+
+
+def _frames(operation: tf.Operation, value_of: Lookup) -> Value | None:
+    """Follow `tf.signal.frame`, which cuts time into blocks and gathers some for each frame."""
+    cut = _made_by(operation.inputs[0], "GatherV2", "Reshape", "StridedSlice")
+    if cut is None or not _is_sequence(x := value_of(cut.inputs[0])):
+        return None
+    blocks, indices, along = operation.inputs[0].op.inputs
+    axis = x.axes.index((TIME,))
+    if indices.op.type != "AddV2" or _number(along, value_of) != axis:
+        return None
+    # Frame `t` has the blocks `t * hop + range(count)`.
+    starts = _made_by(indices.op.inputs[0], "Reshape", "Mul", "Range")
+    offsets = _made_by(indices.op.inputs[1], "Reshape", "Range")
+    if starts is None or offsets is None or blocks.shape.rank != x.rank + 1:
+        return None
+    hop = _number(indices.op.inputs[0].op.inputs[0].op.inputs[1], value_of)
+    count = _number(offsets.inputs[1], value_of)
+    size = blocks.shape[axis + 1]
+    bounds = [[_number(y.inputs[i], value_of) for i in (0, 2)] for y in (starts, offsets)]
+    takes_all = _is_zero(cut.inputs[1]) and np.all(value_of(cut.inputs[3]).contents == 1)
+    shapes = [cut.inputs[2], blocks.op.inputs[1], indices, operation.inputs[1]]
+    reads_data = any(value_of(y).reads_steps for y in shapes)
+    if not (hop and count and size and takes_all) or reads_data or bounds != [[0, 1]] * 2:
+        return None
+    layout = (*x.axes[: axis + 1], *fixed_layout([count * size]), *x.axes[axis + 1 :])
+    if hop < 0 or not operation.outputs[0].shape.is_compatible_with(static_shape(layout)):
+        return None
+    return replace(x, layout=layout, window=_slid(x.window, count * size, hop * size))
 
 
 _FOLLOWERS = {

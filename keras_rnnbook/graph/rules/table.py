@@ -22,7 +22,7 @@ from contextlib import suppress
 import keras
 
 from keras_rnnbook import _checks, verification
-from keras_rnnbook.graph.axes import AxisError
+from keras_rnnbook.graph.axes import AxisError, MixingError
 from keras_rnnbook.graph.calls import Call, unwrap
 from keras_rnnbook.graph.operations import (
     family_of,
@@ -165,7 +165,16 @@ def _explain_refusal(call: Call, fault: AxisError) -> str:
     operation = call.operation
     if is_stock_recurrent(operation):
         return f"{call} is a stock layer, and {fault}. {_advice_on_state(call)}"
-    if is_stock(operation) and not isinstance(operation, keras.layers.Lambda):
+    is_users = not is_stock(operation) or isinstance(operation, keras.layers.Lambda)
+    if isinstance(fault, MixingError):
+        advice = "Use whole sequences: untruncated BPTT, and an export without streaming."
+        if is_users or call.owner:
+            advice += (
+                " If it only remembers earlier steps or cuts frames, make it an `rb.Streamable`. "
+                "Do not declare `per_step = True`, which does not hold for it."
+            )
+        return f"{call} looks across steps or batch elements: {fault}. {advice}"
+    if not is_users:
         return (
             f"{call} looks across steps, or is not known not to: {fault}. Use whole sequences: "
             "untruncated BPTT, and an export without streaming. If it does treat each step of each "

@@ -1,7 +1,6 @@
 """The rule for a call that is in no table and declares nothing, and is judged by its operations."""
 
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from math import prod
 from typing import Any
@@ -13,12 +12,15 @@ from keras_rnnbook import _compat, verification
 from keras_rnnbook._types import Config, Mask, Shape, State
 from keras_rnnbook.engines import Context
 from keras_rnnbook.graph import analysis
-from keras_rnnbook.graph.axes import BATCH, TIME, Axis, AxisError, static_shape
+from keras_rnnbook.graph.axes import BATCH, TIME, Axis, AxisError, MixingError, static_shape
+from keras_rnnbook.graph.axes.pieces import TransposedPiece
+from keras_rnnbook.graph.axes.static_lengths import check_static_lengths
 from keras_rnnbook.graph.calls import Call, Signal, signals, substitute
 from keras_rnnbook.graph.masking.per_step import fill_masked_steps
 from keras_rnnbook.graph.redirection import redirect_inner_calls, redirectable_copy
 from keras_rnnbook.graph.rules.base import StreamRule
 from keras_rnnbook.graph.rules.reductions import ReductionRule
+from keras_rnnbook.graph.rules.upsampling import TransposedConvolutionRule
 from keras_rnnbook.graph.rules.windows import WindowRule
 from keras_rnnbook.graph.timing import LengthMap, Timing
 from keras_rnnbook.layers import time_distributed
@@ -132,6 +134,7 @@ class TracedRule(StreamRule):
         """Trace the call, and also with masks on its inputs if it can read those."""
         trace = analysis.trace_call(self.call, training=training, copy=self._copy)
         analysis.check_outputs(trace)
+        check_static_lengths(self.call, training)
         if self.call.aligned_with and analysis.reads_masks(self.operation):
             try:
                 masked = analysis.trace_call(self.call, None, training, True, self._copy)
@@ -171,6 +174,8 @@ class TracedWindowRule(WindowRule):
 
     def __init__(self, call: Call) -> None:
         y = analysis.trace_window(call)
+        if None in call.outputs[0].shape[2:]:
+            raise MixingError("its steps have no fixed size, so it needs `compute_output_shape`")
         window = y.window
         outputs_per_window = prod(n for n in y.axes[1] if isinstance(n, int))
         self._padding = max(-window.first, 0)
@@ -194,15 +199,20 @@ class TracedWindowRule(WindowRule):
 
 def traced_rule(call: Call, find_rule: Callable[[Call], StreamRule]) -> StreamRule:
     """Return the rule that a call's operations allow, or else raise an `AxisError`."""
+    if isinstance(call.operation, TransposedPiece) and call.inputs[0].is_sequence:
+        return TransposedConvolutionRule(call)
     try:
         return TracedRule(call, find_rule)
     except AxisError as error:
         if error.__cause__:  # It cannot be traced at all.
             raise
-        with suppress(AxisError):
+        try:
             statistics: Any = analysis.trace_window(call).statistics
-            return ReductionRule(call, *statistics) if statistics else TracedWindowRule(call)
-        raise
+        except AxisError:
+            raise error from None
+    for training in False, True:
+        check_static_lengths(call, training)
+    return ReductionRule(call, *statistics) if statistics else TracedWindowRule(call)
 
 
 class _Rows:
@@ -270,6 +280,7 @@ def check_functions(call: Call) -> None:
             (y,) = call.outputs
             steps = analysis.value_of(replace(y, is_sequence=True))
             analysis.trace_function(layer.activation, steps, y.dtype)
+            check_static_lengths(call)
     except AxisError as error:
         # What the analysis cannot follow is left to the verification on numbers.
         if error.is_certain:
