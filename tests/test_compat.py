@@ -384,3 +384,12 @@ def test_a_stock_recurrent_layer_takes_another_loop():
     _compat.replace_inner_loop(layer, lambda sequences, **_: (sequences[:, 0], sequences, []))
     assert layer(tf.ones((1, 3, 2))).numpy().tolist() == [[1, 1]]
     assert all(map(np.array_equal, layer.variables, before))
+
+
+def test_tensorflow_takes_symbolic_tensors_only_within_the_scope():
+    x = keras.Input((3,))
+    with _compat.symbolic_tensorflow(keras.layers.Lambda):
+        y = tf.square(x)
+    np.testing.assert_array_equal(keras.Model(x, y)(np.float32([[1, 2, 3]])), [[1, 4, 9]])
+    with pytest.raises(ValueError, match="KerasTensor"):
+        tf.square(x)

@@ -99,6 +99,7 @@ from keras_rnnbook._compat.scopes import (
     without_effects,
 )
 from keras_rnnbook._compat.shallow_copies import ShallowCopier
+from keras_rnnbook._compat.symbolic import symbolic_tensorflow
 from keras_rnnbook._compat.tracing import (
     TRACING_LOCK,
     call_eagerly,

@@ -26,10 +26,8 @@ REFUSED = {
     "'it' reads the future": lambda x: Stacked([Bidirectional(GRU(2), name="it"), GRU(2)])(x),
     "GRU 'it'": lambda x: GRU(2, go_backwards=True, name="it")(x),
     "LSTM 'it'": lambda x: layers.LSTM(2, go_backwards=True, name="it")(x),
-    "Lambda 'it'.*per_step = True": lambda x: layers.Lambda(lambda x: tf.cumsum(x, 1), name="it")(
-        x
-    ),
-    "Dense 'it'.*per_step = True": lambda x: Dense(2, name="it")(x),
+    "Lambda 'it'.*Cumsum": lambda x: layers.Lambda(lambda x: tf.cumsum(x, 1), name="it")(x),
+    "Dense 'it' looks across steps": lambda x: Dense(2, name="it")(x),
     "Attention": lambda x: layers.Attention()([x, x]),
     "Flatten": lambda x: layers.Flatten()(x),
     "GroupNormalization": lambda x: layers.GroupNormalization(2)(x),

@@ -35,7 +35,7 @@ def refused_in_training(model, x, y, match, loss="mse", **options):
         (lambda **name: rb.layers.GRU(2, go_backwards=True, **name), "forward", "snap1"),
         (lambda **name: layers.GroupNormalization(1, **name), "across steps", rb.BPTT(2)),
         (lambda **name: layers.Softmax(axis=1, **name), "across steps", "rtrl"),
-        (lambda **name: layers.Lambda(lambda x: x[:, ::-1], **name), "per_step", "snap1"),
+        (lambda **name: layers.Lambda(lambda x: x[:, ::-1], **name), "across steps", "snap1"),
         (lambda **name: layers.LSTM(2, **name), "rb.convert", rb.BPTT(2)),
     ],
 )

@@ -5,11 +5,8 @@ the `call` runs on symbolic tensors, which also stand for its weights and pass t
 functions. Each operation on the data then becomes a layer that holds the weights it reads.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import keras
@@ -18,8 +15,6 @@ import tensorflow as tf
 
 from keras_rnnbook import _compat
 from keras_rnnbook._types import Config
-
-_is_recording: ContextVar[bool] = ContextVar("records_tensorflow", default=False)
 
 
 class TensorFlowFunction(keras.Operation):
@@ -141,7 +136,7 @@ def graph_in_pieces(layer: keras.Layer, inputs: Any, options: Config) -> keras.M
         for name, x in vars(layer).items()
         if isinstance(x, keras.Variable)
     }
-    with _recording_tensorflow():
+    with _compat.symbolic_tensorflow(TensorFlowFunction):
         outputs = _compat.rebound_view(layer, **stand_ins).call(inputs, **options)
     new: dict[int, Any] = {}
 
@@ -194,28 +189,3 @@ def _value_of(x: Any) -> Any:
 
 def _numbered(name: str) -> str:
     return f"{name}_{keras.backend.get_uid(name)}"
-
-
-class _Recorder(tf.__internal__.dispatch.GlobalOpDispatcher):
-    """TensorFlow asks this after one of its functions has refused its arguments."""
-
-    def handle(self, op: Callable[..., Any], args: Any, kwargs: Config) -> Any:
-        flat = keras.tree.flatten((args, kwargs)) if _is_recording.get() else []
-        if not any(isinstance(x, keras.KerasTensor) for x in flat):
-            return self.NOT_SUPPORTED
-        return TensorFlowFunction(op)(*args, **kwargs)
-
-
-@cache  # A dispatcher cannot be removed, so there is one, which is idle outside a recording.
-def _register_recorder() -> None:
-    _Recorder().register()
-
-
-@contextmanager
-def _recording_tensorflow() -> Iterator[None]:
-    _register_recorder()
-    token = _is_recording.set(True)
-    try:
-        yield
-    finally:
-        _is_recording.reset(token)
