@@ -387,8 +387,11 @@ def test_a_stock_recurrent_layer_takes_another_loop():
 
 
 def test_tensorflow_takes_symbolic_tensors_only_within_the_scope():
+    def as_layer(function):
+        return lambda x, **options: keras.layers.Lambda(lambda v: function(x=v, **options))(x)
+
     x = keras.Input((3,))
-    with _compat.symbolic_tensorflow(keras.layers.Lambda):
+    with _compat.symbolic_tensorflow(as_layer):
         y = tf.square(x)
     np.testing.assert_array_equal(keras.Model(x, y)(np.float32([[1, 2, 3]])), [[1, 4, 9]])
     with pytest.raises(ValueError, match="KerasTensor"):
