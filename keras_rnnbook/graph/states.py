@@ -8,6 +8,7 @@ import tensorflow as tf
 from keras_rnnbook._types import ArrayLike, State
 from keras_rnnbook.graph.causal import CausalModel
 from keras_rnnbook.graph.reading import read_array
+from keras_rnnbook.graph.step import ENDING, STEPS_LEFT
 
 
 def read_state(model: CausalModel, state: Mapping[str, ArrayLike]) -> State:
@@ -19,6 +20,10 @@ def read_state(model: CausalModel, state: Mapping[str, ArrayLike]) -> State:
         ValueError: If the names, the shapes or the values are not those of the model's state.
     """
     names = list(model.state_specs)
+    if isinstance(state, Mapping):
+        # These tell a file that its stream ends. While they are zero, they say nothing.
+        unused = {name for name in (ENDING, STEPS_LEFT) if not np.any(state.get(name, 1))}
+        state = {name: x for name, x in state.items() if name not in unused}
     if not isinstance(state, Mapping) or (state and set(state) != set(names)):
         given = list(state) if isinstance(state, Mapping) else type(state).__name__
         raise ValueError(f"Expected a state with the names {names}. Received: {given}")

@@ -14,7 +14,7 @@ from keras_rnnbook._types import ArrayLike, Arrays, Data, Nested
 from keras_rnnbook.graph import pending, reading, states
 from keras_rnnbook.graph.causal import CausalModel
 from keras_rnnbook.graph.sampling import Sampler
-from keras_rnnbook.graph.step import ENDING, STEPS_LEFT, Chunk, ModelStep, StepRunner, end_state
+from keras_rnnbook.graph.step import Chunk, ModelStep, StepRunner, end_state
 from keras_rnnbook.ops import masks
 
 
@@ -212,12 +212,13 @@ class Stream:
         model = self._step.model
         waiting = None
         if isinstance(state, Mapping):
-            own = {name: x for name, x in state.items() if name not in model.state_specs}
-            waiting_names = {name for name in own if str(name).startswith(pending.PREFIX)}
-            waiting = pending.from_state(model, {name: own[name] for name in waiting_names})
-            # A stream is ended by `flush`, so these tensors of a file are zero until then.
-            unused = {name for name in (ENDING, STEPS_LEFT) if not np.any(own.get(name, 1))}
-            state = {name: x for name, x in state.items() if name not in waiting_names | unused}
+            waiting_names = {
+                name
+                for name in set(state) - set(model.state_specs)
+                if str(name).startswith(pending.PREFIX)
+            }
+            waiting = pending.from_state(model, {name: state[name] for name in waiting_names})
+            state = {name: x for name, x in state.items() if name not in waiting_names}
         tensors = states.read_state(model, state)
         batch_sizes = {len(x) for x in (*tensors, *(waiting.inputs if waiting else ()))}
         if len(batch_sizes) > 1:

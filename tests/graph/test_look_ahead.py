@@ -221,3 +221,12 @@ def test_a_declared_length_that_is_less_than_a_hop():
     stream = rb.Stream(model)
     stream(X[:, :9])
     assert_close(stream.flush(), model(X[:, :9]))
+
+
+def test_a_learner_starts_warm_from_a_stream_that_looks_ahead():
+    model = on("centred")
+    model.compile("sgd", "mse", gradient=rb.BPTT(truncate=4))
+    stream, learner = rb.Stream(model), rb.OnlineLearner(model, guard=False)
+    stream(X[:, :6])
+    learner.state = stream.state
+    assert_close(learner.predict(X[:, 6:]), stream(X[:, 6:]))
