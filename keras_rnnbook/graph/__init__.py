@@ -3,7 +3,7 @@
 A model becomes a stream in these stages:
 
 1. `flat_graph.py` reads it into a flat list of calls (`calls.py`). A subclass is traced first
-   (`tracing.py`).
+   (`tracing.py`), and `inlining.py` decides which of a user's layers to take apart.
 2. `rules/table.py` gives each call a streaming rule, or refuses it. The rule says what state the
    call has, how it runs on a chunk, and when its output steps fall (`timing.py`). A call
    that is in no table is judged by its TensorFlow operations (`analysis.py`, `axes/`), after the
