@@ -20,6 +20,8 @@ SOURCES = {
     "956aa7ecd73061b0321c6f6098d74c9e4a7ce67a/examples/CTS/data",
     "cmudict": "cmusphinx/cmudict/0f8072f814306c5ee4fbf992ed853601b12c01f9",
     "ett": "zhouhaoyi/ETDataset/1d16c8f4f943005d613b5bc962e9eeb06058cf07/ETT-small",
+    "tinyshakespeare": "karpathy/char-rnn/"
+    "6f9487a6fe5b420b7ca9afb0d7c078e37c1d1b4e/data/tinyshakespeare",
     "ud_english_atis": "UniversalDependencies/UD_English-Atis/"
     "d1b43fe134cae17f65147e69accdf57c521d8af8",
     "wiener_hammerstein": "daniel-om-weber/tsfast/"
@@ -33,6 +35,7 @@ SHA256 = {
     ),
     "cmudict/cmudict.dict": "81917843c7f44ce2b094ac63873c2c7a4cf802040792c455ba3ca406891c3d22",
     "ett/ETTh2.csv": "a3dc2c597b9218c7ce1cd55eb77b283fd459a1d09d753063f944967dd6b9218b",
+    "tinyshakespeare/input.txt": "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed",
     "ud_english_atis/en_atis-ud-dev.conllu": (
         "ba9ed59a6cf862c695043b64053194277023270ac46ad7b5182b90baee7cfee0"
     ),
