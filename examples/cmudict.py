@@ -1,6 +1,7 @@
-"""Spelling to sound: an encoder-decoder pronounces words of CMUdict that it has never seen."""
+"""Spelling to sound: an encoder-decoder with attention pronounces unseen words of CMUdict."""
 
 import re
+import time
 import zlib
 from collections import Counter, defaultdict
 from itertools import groupby
@@ -18,6 +19,7 @@ END = 2  # Id 0 is padding, and EncoderDecoder takes 1 for the start and 2 for t
 flags = common.parser(__doc__)
 flags.add_argument("--epochs", type=int, default=5, help="passes over the data (default: 5)")
 flags.add_argument("--validate", action="store_true", help="score dev words, not test words")
+flags.add_argument("--no-attention", action="store_true", help="decode from the last state alone")
 args = flags.parse_args()
 keras.utils.set_random_seed(args.seed)
 
@@ -51,10 +53,13 @@ model = rb.models.EncoderDecoder(
     source_vocabulary_size=len(letters) + 1,
     target_vocabulary_size=len(phones),
     embedding_dim=48,
+    attention=not args.no_attention,
 )
 rate = keras.optimizers.schedules.CosineDecay(0.008, args.epochs * len(data))
 model.compile(keras.optimizers.Adam(rate, global_clipnorm=1.0), "sparse_categorical_crossentropy")
+started = time.perf_counter()
 model.fit(data, epochs=args.epochs, verbose=2)
+print(f"Trained in {(time.perf_counter() - started) / 60:.1f} minutes")
 
 
 def pronounce(words, beam_width):
@@ -89,3 +94,14 @@ axes.set(xlabel="Letters in the word (clipped to 3–14)", ylabel="Word error (%
 axes.set_title(f"CMUdict, {name} words")
 axes.legend(loc="lower right")
 common.save(figure, args.output / "cmudict.png")
+
+word = max(scored[:50], key=len)
+source = [letters[letter] for letter in word]
+found = model.beam_search([source], max_length=32)
+for tokens, log_probability in zip(found.tokens[0], found.log_probabilities[0], strict=True):
+    said = " ".join(phones[i] for i in tokens if i > END)
+    print(f"  {word} -> {said}  (probability {np.exp(log_probability):.2f})")
+if not args.no_attention:
+    best = found.tokens[0, 0]
+    figure = model.plot_alignment(source, best, word, [phones[i] for i in best if i])
+    common.save(figure, args.output / "cmudict_alignment.png")

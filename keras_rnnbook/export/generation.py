@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from keras_rnnbook._types import Tensors
 from keras_rnnbook.export.samples import FreeAxes
-from keras_rnnbook.export.signatures import flat_function, state_input_names
+from keras_rnnbook.export.signatures import flat_function, input_specs
 from keras_rnnbook.export.source import Source
 from keras_rnnbook.export.steps import StatelessStep
 from keras_rnnbook.export.verifying import StepWithReference
@@ -51,16 +51,18 @@ def _parts_of(model: keras.Model, source: Source) -> dict[str, StepFunction]:
     encoder_specs = {signal.name: signal.spec(None, None)}
     generation_specs = encoder_specs | {"max_length": tf.TensorSpec((), tf.int32)}
     encode = partial(_encode, decoder)
-    state_names = state_input_names(decoder.state)
+    # The encoder gives all that the decoder takes but `previous`, under the same names.
+    encoded_names = list(input_specs(decoder))[1:]
     return {
         "generate": StatelessStep(generate, generation_specs, ["target"], source.weights),
-        "encoder": StatelessStep(encode, encoder_specs, state_names, source.weights),
+        "encoder": StatelessStep(encode, encoder_specs, encoded_names, source.weights),
         "decoder": decoder,
     }
 
 
 def _encode(decoder: DecoderStep, x: tf.Tensor) -> Tensors:
-    return list(decoder.encode(x).values())
+    state, attended = decoder.encode(x)
+    return [*attended, *state.values()]
 
 
 def _evaluate(
@@ -93,7 +95,8 @@ def _decoder_cases(source: Source) -> list[Case]:
 
     cases = []
     for case in _encoder_cases(source):
-        previous, *tensors = source.evaluate(start, case.inputs, None)
-        state = dict(zip(decoder.state, tensors, strict=True))
-        cases.append(case._replace(inputs=[previous], state=state))
+        tensors = source.evaluate(start, case.inputs, None)
+        input_count = len(decoder.inputs)
+        state = dict(zip(decoder.state, tensors[input_count:], strict=True))
+        cases.append(case._replace(inputs=tensors[:input_count], state=state))
     return cases

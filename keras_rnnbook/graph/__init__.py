@@ -18,7 +18,8 @@ A model becomes a stream in these stages:
 `reading.py` and `states.py` check what users pass in, and `pending.py` keeps what does not fill a
 hop. Data then travels as a `Batch` (`batch.py`). `sequences.py` makes one of whole sequences.
 `masking/` is how an `rb` model leaves out masked time steps, and `input_masking.py` brings those
-masks to a stream.
+masks to a stream. To generate text, `prompts.py` reads the prompt, and `sampling.py` runs the loop
+of `decoding.py` with one of `selectors.py`.
 
 To make one more layer stream, take the first of these that fits:
 

@@ -6,55 +6,19 @@ output on as it is, `TokenChoice` takes one token, and `BeamSearch` keeps severa
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import tensorflow as tf
 
-from keras_rnnbook._types import Tensors
+from keras_rnnbook._types import Mask, Tensors
+from keras_rnnbook.graph.selectors import TokenSelector
 from keras_rnnbook.graph.step import Chunk, NamedState, StepFunction
-from keras_rnnbook.ops import ensure_shapes_like, merge_leading_axes, swap_batch_time
+from keras_rnnbook.ops import ensure_shapes_like, masks, merge_leading_axes, swap_batch_time
 from keras_rnnbook.ops.scan import scan
 
 PADDING_TOKEN = 0
-# The uniform noise stays above zero, so that its logarithm is finite.
-_SMALLEST_UNIFORM = 1e-30
 
-# A token selector takes logits `(batch, ids)` and the position, and returns int32 ids `(batch,)`.
-TokenSelector: TypeAlias = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 Progress = TypeVar("Progress")
-
-
-def select_greedily(logits: tf.Tensor, position: tf.Tensor) -> tf.Tensor:
-    """Return the likeliest token of each batch element."""
-    return tf.argmax(logits, 1, tf.int32)
-
-
-def categorical_sampler(temperature: tf.Tensor, key: tf.Tensor) -> TokenSelector:
-    """Return a selector that samples with TensorFlow's categorical distribution."""
-
-    def sample(logits: tf.Tensor, position: tf.Tensor) -> tf.Tensor:
-        position_key = tf.random.fold_in(key, position)
-        tempered = logits / tf.cast(temperature, logits.dtype)
-        return tf.random.stateless_categorical(tempered, 1, position_key, tf.int32)[:, 0]
-
-    return sample
-
-
-def gumbel_sampler(temperature: tf.Tensor, key: tf.Tensor) -> TokenSelector:
-    """Return a selector that samples by the Gumbel-max trick.
-
-    It has the distribution of `categorical_sampler`, but a key gives it other tokens.
-    """
-
-    def sample(logits: tf.Tensor, position: tf.Tensor) -> tf.Tensor:
-        position_key = tf.random.fold_in(key, position)
-        uniform = tf.random.stateless_uniform(
-            tf.shape(logits), position_key, _SMALLEST_UNIFORM, 1, logits.dtype
-        )
-        gumbel_noise = -tf.math.log(-tf.math.log(uniform))
-        return tf.argmax(logits + tf.cast(temperature, logits.dtype) * gumbel_noise, 1, tf.int32)
-
-    return sample
 
 
 class Choice(NamedTuple, Generic[Progress]):
@@ -92,9 +56,15 @@ class Strategy(ABC, Generic[Progress]):
     ) -> Choice[Progress]:
         """Return the choice that follows from the step function's output, `(hypotheses, ...)`."""
 
-    def is_unfinished(self, progress: Progress) -> tf.Tensor | None:
-        """Return whether any hypothesis goes on, or None if only the length ends the loop."""
+    def find_unfinished(self, progress: Progress) -> Mask:
+        """Flag the hypotheses that go on, or return None if only the length ends the loop."""
         return None
+
+    def repeat_for_hypotheses(self, tensors: Any) -> Any:
+        """Return a structure of tensors `(batch, ...)` as tensors `(hypotheses, ...)`."""
+        if self.width == 1:
+            return tensors
+        return tf.nest.map_structure(lambda x: tf.repeat(x, self.width, axis=0), tensors)
 
 
 class FeedBack(Strategy[tuple[()]]):
@@ -117,7 +87,7 @@ class TokenChoice(Strategy[tf.Tensor]):
         end_token: The token after which a batch element gives only padding, if there is one.
     """
 
-    def __init__(self, select: TokenSelector, end_token: int | None = None) -> None:
+    def __init__(self, select: TokenSelector, end_token: tf.Tensor | int | None = None) -> None:
         self._select = select
         self._end_token = end_token
 
@@ -133,8 +103,8 @@ class TokenChoice(Strategy[tf.Tensor]):
         tokens = tf.where(progress, PADDING_TOKEN, tokens)
         return Choice(tokens, progress | tf.equal(tokens, self._end_token))
 
-    def is_unfinished(self, progress: tf.Tensor) -> tf.Tensor | None:
-        return None if self._end_token is None else ~tf.reduce_all(progress)
+    def find_unfinished(self, progress: tf.Tensor) -> Mask:
+        return None if self._end_token is None else ~progress
 
 
 class Beam(NamedTuple):
@@ -173,7 +143,7 @@ class BeamSearch(Strategy[Beam]):
 
         lengths = progress.lengths + tf.cast(~progress.finished, dtype)
         totals = progress.log_probabilities[..., None] + by_token
-        scores = totals / lengths[..., None] ** self._length_penalty
+        scores = self.score(totals, lengths[..., None])
         candidates_shape = [batch_size, self.width * num_ids]
         best = tf.math.top_k(tf.reshape(scores, candidates_shape), self.width).indices
         parents = best // num_ids
@@ -187,8 +157,12 @@ class BeamSearch(Strategy[Beam]):
         offsets = tf.range(batch_size)[:, None] * self.width
         return Choice(merge_leading_axes(tokens), beam, merge_leading_axes(parents + offsets))
 
-    def is_unfinished(self, progress: Beam) -> tf.Tensor:
-        return ~tf.reduce_all(progress.finished)
+    def find_unfinished(self, progress: Beam) -> tf.Tensor:
+        return ~merge_leading_axes(progress.finished)
+
+    def score(self, log_probabilities: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
+        """Return the numbers by which hypotheses are ranked."""
+        return log_probabilities / lengths**self._length_penalty
 
     def _certainty(self, index: tf.Tensor | int, size: int) -> tf.Tensor:
         """Return log-probabilities over `size` outcomes, of which only `index` can happen."""
@@ -201,7 +175,7 @@ class Decoded(NamedTuple):
 
     Attributes:
         outputs: `(hypotheses, time, ...)`, with at most `max_length` time steps.
-        state: The step function's state, which has yet to read the last output.
+        state: The step function's state, which has yet to read each hypothesis's last output.
         progress: The strategy's progress at the end.
     """
 
@@ -214,32 +188,33 @@ class DecodingLoop:
     """Runs a step function on its own outputs.
 
     Args:
-        step: A step function with one input, and one output without a time axis.
+        step: A step function whose first output is the prediction, without a time axis.
         strategy: How each output is chosen.
-        to_input: Turns a chosen output into the step function's input, if the two differ.
+        to_inputs: Takes the previous output of each hypothesis and the position that is to be
+            chosen, and returns the step function's inputs.
     """
 
     def __init__(
         self,
         step: StepFunction,
         strategy: Strategy,
-        to_input: Callable[[tf.Tensor], tf.Tensor] = lambda output: output,
+        to_inputs: Callable[[tf.Tensor, tf.Tensor], Tensors],
     ) -> None:
         self._step = step
         self._strategy = strategy
-        self._to_input = to_input
+        self._to_inputs = to_inputs
 
     def from_start(self, start: tf.Tensor, state: NamedState, max_length: tf.Tensor) -> Decoded:
         """Decode from `start`, `(batch, ...)`, which stands for the output before the first."""
         progress = self._strategy.start(tf.shape(start)[0])
-        start, state = self._repeat_for_hypotheses(start, state)
+        start, state = self._strategy.repeat_for_hypotheses((start, state))
         choice = Choice(start, progress)
         return self._run(0, choice, state, self._empty_history(start), max_length)
 
-    def from_prompt(self, prompt: tf.Tensor, state: NamedState, max_length: tf.Tensor) -> Decoded:
-        """Decode at least one output after `prompt`, which is an input of the step function."""
-        progress = self._strategy.start(tf.shape(prompt)[0])
-        prompt, state = self._repeat_for_hypotheses(prompt, state)
+    def from_prompt(self, prompt: Tensors, state: NamedState, max_length: tf.Tensor) -> Decoded:
+        """Decode at least one output after `prompt`, which holds the step function's inputs."""
+        progress = self._strategy.start(tf.shape(prompt[0])[0])
+        prompt, state = self._strategy.repeat_for_hypotheses((prompt, state))
         # The prompt has another shape than the later inputs, so it is read before the loop.
         position = tf.constant(0)
         choice, state = self._advance(prompt, state, position, progress)
@@ -256,14 +231,15 @@ class DecodingLoop:
     ) -> Decoded:
         def goes_on(position: tf.Tensor, carry: tuple, history: list[tf.TensorArray]) -> tf.Tensor:
             _, _, progress = carry
-            is_unfinished = self._strategy.is_unfinished(progress)
-            if is_unfinished is None:
+            unfinished = self._strategy.find_unfinished(progress)
+            if unfinished is None:
                 return position < max_length
-            return (position < max_length) & is_unfinished
+            return (position < max_length) & tf.reduce_any(unfinished)
 
         def iterate(position: tf.Tensor, carry: tuple, history: list[tf.TensorArray]) -> tuple:
             output, state, progress = carry
-            choice, state = self._advance(self._to_input(output), state, position, progress)
+            inputs = self._to_inputs(output, position)
+            choice, state = self._advance(inputs, state, position, progress)
             next_carry = ensure_shapes_like((choice.output, state, choice.progress), carry)
             return position + 1, next_carry, _record(history, position, choice)
 
@@ -276,22 +252,17 @@ class DecodingLoop:
         return Decoded(swap_batch_time(outputs), state, progress)
 
     def _advance(
-        self, step_input: tf.Tensor, state: NamedState, position: tf.Tensor, progress: Any
+        self, inputs: Tensors, state: NamedState, position: tf.Tensor, progress: Any
     ) -> tuple[Choice, NamedState]:
         """Return the choice at one position, and the state of each hypothesis that it keeps."""
-        state, (prediction,) = self._step(self._step.variables, state, Chunk([step_input]))
+        next_state, (prediction, *_) = self._step(self._step.variables, state, Chunk(inputs))
+        # A hypothesis that has ended must not read on while it waits for the others.
+        unfinished = self._strategy.find_unfinished(progress)
+        state = {name: masks.select(unfinished, x, state[name]) for name, x in next_state.items()}
         choice = self._strategy.choose(prediction, position, progress)
         if choice.parents is not None:
             state = {name: tf.gather(x, choice.parents) for name, x in state.items()}
         return choice, state
-
-    def _repeat_for_hypotheses(
-        self, x: tf.Tensor, state: NamedState
-    ) -> tuple[tf.Tensor, NamedState]:
-        width = self._strategy.width
-        if width == 1:
-            return x, state
-        return tf.nest.map_structure(lambda tensor: tf.repeat(tensor, width, axis=0), (x, state))
 
     def _empty_history(self, output: tf.Tensor) -> list[tf.TensorArray]:
         """Return an array for the outputs, and one for their parents if there are any."""

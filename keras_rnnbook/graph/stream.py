@@ -13,7 +13,9 @@ from keras_rnnbook import _checks, _compat, _files
 from keras_rnnbook._types import ArrayLike, Arrays, Data, Nested
 from keras_rnnbook.graph import pending, reading, states
 from keras_rnnbook.graph.causal import CausalModel
+from keras_rnnbook.graph.prompts import read_prompt
 from keras_rnnbook.graph.sampling import Sampler
+from keras_rnnbook.graph.selectors import Sampling
 from keras_rnnbook.graph.step import Chunk, ModelStep, StepRunner, end_state
 from keras_rnnbook.ops import masks
 
@@ -162,37 +164,46 @@ class Stream:
 
     def generate(
         self,
-        prompt: ArrayLike,
+        prompt: Data,
         length: int,
         *,
         temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        end_token: int | None = None,
         seed: int | None = None,
     ) -> np.ndarray:
         """Advance a language model over a prompt, and return the tokens that follow it.
 
         Each token is fed back inside the graph. The last one is yet to be read, so pass it as the
-        next prompt to go on.
+        next prompt to go on. The likeliest token is taken, unless `temperature`, `top_k` or `top_p`
+        asks for sampling. Those apply in that order.
 
         Args:
-            prompt: `(batch, time)` ids. A model that reads one-hot vectors also takes those.
-            length: How many tokens to generate.
-            temperature: Sample each token at this temperature. By default the likeliest is taken.
+            prompt: `(batch, time)` ids. A model that reads one-hot vectors also takes those. For
+                a model with conditioning inputs it is all of the inputs, as in a chunk. Any other
+                sequence among them goes on for at least `length - 1` steps past the ids.
+            length: The most tokens to generate.
+            temperature: Sample with the logits divided by this.
+            top_k: Sample among this many of the likeliest tokens.
+            top_p: Sample among the fewest likeliest tokens whose probability exceeds this.
+            end_token: The id with which a batch element ends.
             seed: The seed of the sampling.
 
         Returns:
-            The ids, `(batch, length)`.
+            The ids, `(batch, length)`. With an `end_token`, a batch element has 0 after that, and
+            the result ends with the longest one.
 
         Raises:
-            ValueError: If the model is no language model, the prompt is not longer than the
-                latency, or the model gives NaN. The state stays as it was.
+            ValueError: If the model is no language model, an argument is out of range, the prompt
+                is not longer than the latency, or the model gives NaN. The state stays as it was.
         """
         length = _checks.integer("length", length)
+        sampling = Sampling.read(temperature, top_k, top_p, seed)
         with self._following_model():
-            model = self._step.model
             state, batch_size, _ = self._position
-            prompt = self._sampler.encode_prompt(prompt)
-            batch = reading.read_finite_batch(model, prompt, None, batch_size)
-            state, tokens = self._sampler.generate(batch, dict(state), length, temperature, seed)
+            given = read_prompt(self._step.model, prompt, length, batch_size)
+            state, tokens = self._sampler.generate(given, dict(state), length, sampling, end_token)
         self._position = _Position(state, len(tokens))
         return tokens
 

@@ -1,7 +1,9 @@
 """A model from one sequence to another of a different length."""
 
-from functools import partial
-from typing import Any
+import math
+from collections.abc import Callable, Sequence
+from numbers import Real
+from typing import TYPE_CHECKING, Any
 
 import keras
 import numpy as np
@@ -10,10 +12,12 @@ import tensorflow as tf
 from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import ArrayLike, Data
 from keras_rnnbook.engines import policy_for, use_policy
-from keras_rnnbook.graph import Graph, decoding, reading
+from keras_rnnbook.graph import Graph, reading
+from keras_rnnbook.graph.selectors import Sampling
 from keras_rnnbook.layers.bidirectional import Bidirectional
 from keras_rnnbook.layers.recurrent import Recurrent, get_recurrence
-from keras_rnnbook.models.decoder_step import DecoderParts, DecoderStep
+from keras_rnnbook.models.attention import SourceAttention, plot_alignment
+from keras_rnnbook.models.decoder_step import DecoderParts, DecoderStep, Hypotheses
 from keras_rnnbook.models.task_model import (
     TaskModel,
     add_dropout,
@@ -21,7 +25,11 @@ from keras_rnnbook.models.task_model import (
     make_input,
     prepare_recurrent_layer,
 )
-from keras_rnnbook.ops import make_random_key, masks
+from keras_rnnbook.models.teacher_forcing import delay_target, find_valid_steps
+from keras_rnnbook.ops import masks
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 @keras.saving.register_keras_serializable("keras_rnnbook.models")
@@ -47,6 +55,8 @@ class EncoderDecoder(TaskModel):
         start_token: The id that the decoder reads first. For vectors it reads zeros.
         end_token: The id that ends a target.
         dropout: The share dropped after the embeddings and before the head.
+        attention: Whether the head also reads a weighted mean of the encoder's outputs, with
+            weights that the decoder's output chooses at each time step.
         **kwargs: Arguments of `keras.Model`, such as `name`.
 
     Raises:
@@ -73,9 +83,10 @@ class EncoderDecoder(TaskModel):
         start_token: int = 1,
         end_token: int = 2,
         dropout: float = 0.0,
+        attention: bool = False,
         **kwargs: Any,
     ) -> None:
-        encoder, decoder = _prepare_layers(encoder, decoder)
+        encoder, decoder = _prepare_layers(encoder, decoder, attention)
         dtype = decoder.dtype_policy
         source, source_layer = make_input(
             "source",
@@ -103,7 +114,7 @@ class EncoderDecoder(TaskModel):
         target_vectors = target_layer(previous)
         if target_vocabulary_size is not None:
             target_vectors = add_dropout(target_vectors, dropout, "target")
-        _, *encoder_state = encoder(source_vectors)
+        memory, *encoder_state = encoder(source_vectors)
         if not decoder.built:
             decoder.build(target_vectors.shape)
         initial_state = _bridge(encoder_state, decoder)
@@ -112,6 +123,9 @@ class EncoderDecoder(TaskModel):
         else:
             head = make_head("next", target_vocabulary_size, "softmax", dtype)
         decoded = decoder(target_vectors, initial_state=initial_state)
+        attention_layer = SourceAttention(dtype=dtype, name="attention") if attention else None
+        if attention_layer is not None:
+            decoded, alignments = attention_layer([decoded, memory])
         outputs = head(add_dropout(decoded, dropout, "head"))
 
         arguments = {
@@ -125,22 +139,28 @@ class EncoderDecoder(TaskModel):
             "start_token": start_token,
             "end_token": end_token,
             "dropout": dropout,
+            "attention": attention,
         }
         super().__init__([source, previous], outputs, arguments, **kwargs)
         self.start_token = start_token
         self.end_token = end_token
         self._has_token_targets = target_vocabulary_size is not None
         parts = DecoderParts(
-            encoder=_compat.Functional(source, initial_state),
+            encoder=_compat.Functional(
+                source, [*initial_state, memory] if attention else initial_state
+            ),
             previous=previous,
             input_layer=target_layer,
             recurrent_layer=decoder,
+            attention=attention_layer,
             head=head,
             start_token=start_token,
             end_token=end_token if self._has_token_targets else None,
         )
         self._decoder_parts = _compat.Untracked(parts)
-        self._searches = _compat.TraceCache()
+        aligner = _compat.Functional([source, previous], alignments) if attention else None
+        self._aligner = _compat.Untracked(aligner)
+        self._traces = _compat.TraceCache()
 
     def generate(
         self,
@@ -150,6 +170,8 @@ class EncoderDecoder(TaskModel):
         beam_width: int = 1,
         length_penalty: float = 1.0,
         temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
         seed: int | None = None,
     ) -> np.ndarray:
         """Decode a batch of sources, greedily by default, in one call of the graph.
@@ -160,6 +182,8 @@ class EncoderDecoder(TaskModel):
             beam_width: Above 1, search with this many hypotheses.
             length_penalty: Hypotheses are ranked by log-probability over `length ** penalty`.
             temperature: Sample from the distribution with its logarithm divided by this.
+            top_k: Sample among this many of the likeliest tokens.
+            top_p: Sample among the fewest likeliest tokens whose probability exceeds this.
             seed: The seed of the sampling.
 
         Returns:
@@ -168,57 +192,146 @@ class EncoderDecoder(TaskModel):
 
         Raises:
             ValueError: If the source is empty, has a wrong shape or holds an id out of range. If
-                a beam and a temperature are given together, or either for vector targets.
+                a beam and sampling are asked for together, or either for vector targets.
         """
         width = _checks.integer("beam_width", beam_width)
-        self._check_search(width, temperature)
-        signal = Graph(self, "Decoding").inputs[0]
-        source_array = reading.read_input(signal, source, ("batch", "time"))
-        reading.check_ids(signal, source_array)
-        if len(source_array) == 0:
-            raise ValueError(f"Expected at least one source. Received shape {source_array.shape}.")
-        max_length = _checks.integer("max_length", max_length)
-
-        is_sampled = temperature is not None
-        setting = temperature if is_sampled else length_penalty
-        with self._searches.of(self):
-            trace = partial(self._trace_search, width, is_sampled)
-            search = self._searches.get((width, is_sampled), trace)
-            return search(source_array, max_length, setting, make_random_key(seed)).numpy()
-
-    def _check_search(self, width: int, temperature: float | None) -> None:
-        if temperature is None:
-            is_valid = width == 1 or self._has_token_targets
-        else:
-            is_valid = width == 1 and self._has_token_targets and not temperature <= 0
-        if not is_valid:
+        sampling = Sampling.read(temperature, top_k, top_p, seed)
+        if sampling is not None and (width > 1 or not self._has_token_targets):
             raise ValueError(
-                "Expected a beam or a positive temperature, not both, and only for token targets. "
-                f"Received: beam_width={width}, temperature={temperature}"
+                "Expected a beam or sampling, not both, and only for token targets. Received: "
+                f"{beam_width=}, {temperature=}, {top_k=}, {top_p=}"
+            )
+        if width > 1:
+            found = self.beam_search(source, max_length, width, length_penalty=length_penalty)
+            return _trim_padding(found.tokens[:, 0])
+
+        def generate(source: tf.Tensor, max_length: tf.Tensor, *settings: tf.Tensor) -> tf.Tensor:
+            if settings:
+                return decoder_step(self).generate(source, max_length, Sampling(*settings).select)
+            return decoder_step(self).generate(source, max_length)
+
+        arguments = [self._read(0, source), _read_length(max_length), *(sampling or ())]
+        return self._run(("generate", sampling is None), generate, arguments)
+
+    def beam_search(
+        self,
+        source: ArrayLike,
+        max_length: int,
+        beam_width: int = 4,
+        *,
+        length_penalty: float = 1.0,
+    ) -> Hypotheses:
+        """Find the best few targets for each of a batch of sources.
+
+        Args:
+            source: Ids `(batch, time)` or vectors `(batch, time, features)`, padded as by `rb.pad`.
+            max_length: The most time steps to generate. A target that reaches it has no end token.
+            beam_width: The number of hypotheses that are kept and returned.
+            length_penalty: Hypotheses are ranked by log-probability over `length ** penalty`.
+
+        Returns:
+            A named tuple, with the best hypothesis first: `tokens`, `(batch, beam_width, time)`
+            with 0 after each end token, and their `scores` and `log_probabilities`,
+            `(batch, beam_width)`. If there are too few targets, the rest score minus infinity.
+
+        Raises:
+            ValueError: If the targets are vectors, or an argument is wrong as for `generate`.
+
+        >>> sizes = {"source_vocabulary_size": 9, "target_vocabulary_size": 7}
+        >>> model = rb.models.EncoderDecoder(rb.layers.GRU(8), rb.layers.GRU(8), **sizes)
+        >>> model.beam_search(rb.pad([[4, 3, 7], [5]]), max_length=6, beam_width=3).scores.shape
+        (2, 3)
+        """
+        width = _checks.integer("beam_width", beam_width)
+        if not self._has_token_targets:
+            raise ValueError("Expected a beam only for token targets. For vectors, use `generate`.")
+        if not (isinstance(length_penalty, Real) and math.isfinite(length_penalty)):
+            raise ValueError(f"Expected a finite `length_penalty`. Received: {length_penalty=}")
+
+        def search(source: tf.Tensor, max_length: tf.Tensor, penalty: tf.Tensor) -> Hypotheses:
+            return decoder_step(self).beam_search(source, max_length, width, penalty)
+
+        penalty = np.asarray(length_penalty, self.outputs[0].dtype)
+        arguments = [self._read(0, source), _read_length(max_length), penalty]
+        found = self._run(("search", width), search, arguments)
+        return found._replace(tokens=_trim_padding(found.tokens))
+
+    def align(self, source: ArrayLike, target: ArrayLike) -> np.ndarray:
+        """Return the attention weights with which the model predicts each step of a target.
+
+        Args:
+            source: A batch of sources, padded as by `rb.pad`.
+            target: Their targets, as `fit` takes them or as `generate` gives them.
+
+        Returns:
+            The alignments, `(batch, target time, source time)`. They sum to one over the source,
+            and are zero at the padding of either side.
+
+        Raises:
+            ValueError: If the model has no attention, or an argument has a wrong shape or id.
+        """
+        aligner = self._aligner.value
+        if aligner is None:
+            raise ValueError("Expected a model that was made with `attention=True`.")
+        source, target = self._read(0, source), self._read(1, target)
+        if len(source) != len(target):
+            raise ValueError(
+                f"Expected a target for each of {len(source)} sources. Received {len(target)}."
             )
 
-    def _trace_search(self, width: int, is_sampled: bool) -> tf.types.experimental.Callable:
-        """Return a compiled search, whose setting is the temperature or the length penalty."""
+        def align(source: tf.Tensor, target: tf.Tensor) -> tf.Tensor:
+            alignments = aligner([source, self._delay_target(target)], training=False)
+            alignments = masks.select(find_valid_steps(target), alignments)
+            return tf.cast(alignments, self.outputs[0].dtype)
 
-        def search(
-            source: tf.Tensor, max_length: tf.Tensor, setting: tf.Tensor, key: tf.Tensor
-        ) -> tf.Tensor:
-            step = decoder_step(self)
+        return self._run("align", align, [source, target])
+
+    def plot_alignment(
+        self,
+        source: ArrayLike,
+        target: ArrayLike,
+        source_labels: Sequence[object] | None = None,
+        target_labels: Sequence[object] | None = None,
+    ) -> "Figure":
+        """Plot the attention weights of one source and its target, without their padding.
+
+        Args:
+            source: One source, `(time,)` or `(time, features)`.
+            target: Its target, likewise.
+            source_labels: A label for each of the source's time steps, such as its letters.
+            target_labels: The same for the target, whose end token counts.
+
+        Returns:
+            A Matplotlib figure.
+
+        Raises:
+            ValueError: As `align` does, or if the labels are too few or too many.
+            ImportError: If Matplotlib is not installed.
+        """
+        source, target = self._read(0, [source]), self._read(1, [target])
+        source, target = (x[np.asarray(find_valid_steps(x))][None] for x in (source, target))
+        return plot_alignment(self.align(source, target)[0], source_labels, target_labels)
+
+    def _read(self, index: int, sequences: ArrayLike) -> np.ndarray:
+        """Return the checked array of sources (index 0) or of targets (index 1)."""
+        signal = Graph(self, "Decoding").inputs[index]
+        array = reading.read_input(signal, sequences, ("batch", "time"))
+        reading.check_ids(signal, array)
+        if len(array) == 0:
+            raise ValueError(f"Expected at least one source. Received shape {array.shape}.")
+        return array
+
+    def _run(self, key: object, function: Callable[..., Any], arguments: list[np.ndarray]) -> Any:
+        """Return the arrays that a function gives. It is traced once for each key."""
+
+        def traced(*tensors: tf.Tensor) -> Any:
             with use_policy(policy_for(self)):
-                if width > 1:
-                    return step.beam_search(source, max_length, width, length_penalty=setting)
-                if is_sampled:
-                    sample = decoding.categorical_sampler(temperature=setting, key=key)
-                    return step.generate(source, max_length, sample)
-                return step.generate(source, max_length)
+                return function(*tensors)
 
-        specs = [
-            tf.TensorSpec(self.inputs[0].shape, self.inputs[0].dtype),
-            tf.TensorSpec((), tf.int32),
-            tf.TensorSpec((), self.outputs[0].dtype),
-            tf.TensorSpec((2,), tf.int64),
-        ]
-        return _compat.function(search, input_signature=specs)
+        specs = [tf.TensorSpec(_with_free_sizes(x.shape), x.dtype) for x in arguments]
+        with self._traces.of(self):
+            run = self._traces.get(key, lambda: _compat.function(traced, input_signature=specs))
+            return tf.nest.map_structure(np.array, run(*arguments))
 
     def _complete_batch(self, data: Data) -> Data:
         """Add the decoder's input for teacher forcing to a batch that holds only the source."""
@@ -233,23 +346,7 @@ class EncoderDecoder(TaskModel):
         return keras.utils.pack_x_y_sample_weight(inputs, y, sample_weight)
 
     def _delay_target(self, target: tf.Tensor) -> tf.Tensor:
-        """Return the target one valid time step late, with its padding left in place."""
-        target = tf.cast(target, self.inputs[1].dtype)
-        if target.shape.rank != 3:
-            target = target[..., None]
-        if self._has_token_targets:
-            is_valid = tf.not_equal(target, decoding.PADDING_TOKEN)
-        else:
-            is_valid = ~tf.math.is_nan(target)
-        mask = tf.reduce_all(is_valid, axis=2)
-
-        start = decoder_step(self).start_input(tf.shape(target)[0])
-        start = tf.reshape(start, [-1, target.shape[-1]])
-        valid_before = masks.cumulative_lengths(mask) - tf.cast(mask, tf.int32)
-        delayed = masks.output_after(masks.pack(target, mask), start, valid_before)
-        delayed = masks.select(mask, delayed, target)
-        delayed.set_shape(target.shape)
-        return delayed[..., 0] if self._has_token_targets else delayed
+        return delay_target(target, decoder_step(self).start_input(tf.shape(target)[0]))
 
 
 def decoder_step(model: EncoderDecoder) -> DecoderStep:
@@ -257,10 +354,29 @@ def decoder_step(model: EncoderDecoder) -> DecoderStep:
     return DecoderStep(model._decoder_parts.value)  # noqa: SLF001
 
 
-def _prepare_layers(encoder: Recurrent, decoder: Recurrent) -> tuple[Recurrent, Recurrent]:
+def _with_free_sizes(shape: tuple[int, ...]) -> tuple[int | None, ...]:
+    """Return the shape of sequences with any batch size and length, and another as it is."""
+    return (None, None, *shape[2:]) if len(shape) > 1 else shape
+
+
+def _read_length(max_length: int) -> np.ndarray:
+    return np.asarray(_checks.integer("max_length", max_length), np.int32)
+
+
+def _trim_padding(tokens: np.ndarray) -> np.ndarray:
+    """Drop the time steps for which a search went on only with hypotheses that lost."""
+    return tokens[..., : np.count_nonzero(tokens, axis=-1).max()]
+
+
+def _prepare_layers(
+    encoder: Recurrent, decoder: Recurrent, attention: bool
+) -> tuple[Recurrent, Recurrent]:
     if encoder is decoder:
         raise ValueError("Expected two layers as `encoder` and `decoder`. Received one twice.")
-    encoder = prepare_recurrent_layer("encoder", encoder, return_sequences=False, return_state=True)
+    _checks.choice("attention", attention, (False, True))
+    encoder = prepare_recurrent_layer(
+        "encoder", encoder, return_sequences=attention, return_state=True
+    )
     decoder = prepare_recurrent_layer("decoder", decoder, return_sequences=True, return_state=False)
     if any(isinstance(layer, Bidirectional) for layer in _compat.sublayers(decoder, True)):
         raise ValueError("Expected a decoder that runs forward only. Received a Bidirectional.")

@@ -52,8 +52,9 @@ def test_streams_of_unequal_chunks(kit, tmp_path):
     )
 
 
-def test_each_request_has_its_own_limit_in_generation(kit, tmp_path):
-    sizes = {"source_features": 3, "target_vocabulary_size": 6}
+@pytest.mark.parametrize("attention", [False, True])
+def test_each_request_has_its_own_limit_in_generation(kit, tmp_path, attention):
+    sizes = {"source_features": 3, "target_vocabulary_size": 6, "attention": attention}
     model = kit.randomised(rb.models.EncoderDecoder(rb.layers.SRN(3), rb.layers.SRN(3), **sizes))
     loaded, limits = served(model, tmp_path), np.array([2, 5, 3, 4], "int32")
     generate = loaded.signatures["batched_default"]

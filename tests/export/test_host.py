@@ -46,6 +46,7 @@ def test_the_runtime_is_imported_with_telemetry_off(tmp_path, monkeypatch, befor
     [
         "export/onnx_stream.py",
         "export/onnx_learner.py",
+        "export/onnx_search.py",
         "examples/common.py",
         "benchmarks/harness.py",
     ],

@@ -192,7 +192,14 @@ def test_a_mean_classifier_with_padding(kit, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", [{"target_vocabulary_size": 6}, {"target_features": 2}])
+@pytest.mark.parametrize(
+    "target",
+    [
+        {"target_vocabulary_size": 6},
+        {"target_features": 2},
+        {"target_vocabulary_size": 6, "attention": True},
+    ],
+)
 def test_an_encoder_decoder_whole_and_in_parts(kit, tmp_path, target):
     model = rb.models.EncoderDecoder(
         L.Bidirectional(L.GRU(2)), L.LSTM(3), source_vocabulary_size=9, embedding_dim=3, **target

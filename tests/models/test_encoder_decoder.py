@@ -17,14 +17,20 @@ SOURCE = np.random.default_rng(0).integers(1, 6, MASK.shape) * MASK
 X = normal(*MASK.shape, 2)
 
 
-@pytest.fixture(scope="module")
-def model():
+@functools.cache
+def make_model(attention):
     encoder = Bidirectional(TDNN(2, 1, dtype="float64"), name="encoder")
     decoder = Stacked([TDNN(3, 1, dtype="float64"), GRU(3, dtype="float64")], name="decoder")
     sizes = {"source_vocabulary_size": 6, "target_vocabulary_size": IDS, "embedding_dim": 3}
-    model = randomise(EncoderDecoder(encoder, decoder, dropout=0.3, **sizes), seed=30, scale=1.5)
+    model = EncoderDecoder(encoder, decoder, dropout=0.3, attention=attention, **sizes)
+    randomise(model, seed=0 if attention else 30, scale=1.5)  # These give the searches a choice.
     model.compile(loss="sparse_categorical_crossentropy")
     return model
+
+
+@pytest.fixture(scope="module", params=[False, True], ids=["plain", "attention"])
+def model(request):
+    return make_model(request.param)
 
 
 class Reference:
@@ -34,7 +40,8 @@ class Reference:
         self.weights = {layer.name: layer.get_weights() for layer in model.layers}
         self.decoder = model.get_layer("decoder")
         x = self.weights["source_embedding"][0][source]
-        _, *state = networks.call(model.get_layer("encoder"), x[None], source[None] > 0)
+        outputs, *state = networks.call(model.get_layer("encoder"), x[None], source[None] > 0)
+        self.memory = outputs[0, source > 0] if "attention" in self.weights else None
         bridges = [self.weights[f"bridge_{name}"] for name in ("0_h", "0_inputs", "1_h")]
         self.state = [np.hstack(state)[0] @ kernel + bias for kernel, bias in bridges]
         self._logs = functools.cache(self._compute_logs)
@@ -44,20 +51,34 @@ class Reference:
         return self._logs(tuple(tokens))
 
     def _compute_logs(self, tokens):
-        x = self.weights["target_embedding"][0][[START, *tokens]]
+        h = self._decode(tokens)
+        if self.memory is not None:
+            _, kernel, bias = self.weights["attention"]
+            h = np.tanh(np.hstack([h, self.alignment(tokens) @ self.memory]) @ kernel + bias)
         kernel, bias = self.weights["next"]
-        return np.log(softmax(networks.run(self.decoder, x, self.state)[0] @ kernel + bias))
+        return np.log(softmax(h @ kernel + bias))
+
+    def _decode(self, tokens):
+        x = self.weights["target_embedding"][0][[START, *tokens]]
+        return networks.run(self.decoder, x, self.state)[0]
+
+    def alignment(self, tokens):
+        scores = self._decode(tokens) @ self.weights["attention"][0] @ self.memory.T
+        return softmax(scores) if scores.size else scores
 
     def score(self, tokens):
         return self.logs(tokens[:-1])[range(len(tokens)), tokens].sum()
 
     def beam(self, length, width, penalty):
+        return self.beams(length, width, penalty)[0]
+
+    def beams(self, length, width, penalty):
         beams = [[]]
         for _ in range(length):
             longer = [[*b, t] for b in beams if END not in b for t in range(1, IDS)]
             beams = [b for b in beams if END in b] + longer
             beams = sorted(beams, key=lambda b: -self.score(b) / len(b) ** penalty)[:width]
-        return beams[0]
+        return beams
 
 
 @pytest.fixture(scope="module")
@@ -85,6 +106,73 @@ def test_beam_that_holds_everything_equals_brute_force(model, references, penalt
     ]
     best = [max(every, key=lambda t, p=p: p.score(t) / len(t) ** penalty) for p in references]
     assert_tokens(model.generate(SOURCE, 3, beam_width=64, length_penalty=penalty), best)
+
+
+@pytest.mark.parametrize(("width", "length"), [(1, 5), (2, 5), (64, 2)])
+def test_beam_search_gives_its_best_few_with_their_scores(model, references, width, length):
+    found = model.beam_search(SOURCE, length, width, length_penalty=0.7)
+    for reference, tokens, scores, logs in zip(references, *found, strict=True):
+        expected = reference.beams(length, width, 0.7)
+        count = len(expected)
+        assert [list(np.trim_zeros(x)) for x in tokens] == expected + [[]] * (width - count)
+        assert_close(list(logs[:count]), [reference.score(x) for x in expected])
+        assert_close(list(scores[:count]), [reference.score(x) / len(x) ** 0.7 for x in expected])
+        assert (scores[count:] == -np.inf).all()
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_alignments_are_those_of_each_pair_alone(side):
+    model, targets = make_model(True), [[3, 4, END], [END], [4, 4, 3, END], [3, END], [1, END]]
+    padded = rb.pad(targets, side=side)
+    expected = np.zeros((*padded.shape, SOURCE.shape[1]))
+    for i, (source, target) in enumerate(zip(SOURCE, targets, strict=True)):
+        valid = np.ix_(padded[i] > 0, source > 0)
+        expected[i][valid] = Reference(model, source).alignment(target[:-1])
+    assert_close(model.align(SOURCE, padded), expected)
+    assert np.ptp(expected[expected > 0]) > 0.5
+
+
+def test_the_plot_shows_the_alignment_without_padding():
+    model = make_model(True)
+    figure = model.plot_alignment([3, 0, 4, 5], [4, END, 0], ["a", "$b_$", "c"], ["A", "end"])
+    figure.canvas.draw()
+    axes = figure.axes[0]
+    assert_close(axes.images[0].get_array(), model.align([[3, 4, 5]], [[4, END]])[0])
+    assert [x.get_text() for x in axes.get_xticklabels()] == ["a", "$b_$", "c"]
+    assert [x.get_text() for x in axes.get_yticklabels()] == ["A", "end"]
+    with pytest.raises(ValueError, match=r"2 `target_labels`.*Received 1"):
+        model.plot_alignment([3, 4], [4, END], target_labels=["A"])
+    with pytest.raises(ValueError, match="each of 2 sources"):
+        model.align([[3], [4]], [[END]])
+    with pytest.raises(ValueError, match="attention=True"):
+        make_model(False).align([[3]], [[END]])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "mixed_float16"])
+def test_attention_over_vectors_ignores_padding_in_training_and_generation(dtype):
+    layers = GRU(3, dtype=dtype), GRU(4, dtype=dtype)
+    model = randomise(EncoderDecoder(*layers, source_features=2, target_features=1, attention=True))
+    tolerance = 1e-5 if dtype == "float32" else 1e-2
+    source = np.concatenate([hide(X), np.full_like(X[:1], np.nan)])
+    forecast = model.generate(source, 3)
+    for x, y in zip(source, forecast, strict=True):
+        assert_close(model.generate(x[None, ~np.isnan(x[:, 0])], 3)[0], y, tolerance)
+    model.compile("sgd", "mae")
+    assert_close(model.train_on_batch(source, forecast), 0, tolerance)
+    assert all(np.isfinite(w).all() for w in model.get_weights())
+
+
+def test_attention_is_refused_where_the_source_would_come_in_windows():
+    model = EncoderDecoder(GRU(2), GRU(2), source_features=2, target_features=1, attention=True)
+    with pytest.raises(ValueError, match=r"'attention'.*BPTT"):
+        model.compile("sgd", "mse", gradient="rtrl")
+
+
+def test_sampling_keeps_to_the_likeliest_tokens(model, references):
+    source = np.repeat(SOURCE[:1], 300, 0)
+    order = np.argsort(-references[0].logs([])[0, 1:]) + 1
+    assert set(model.generate(source, 1, temperature=50, top_k=2, seed=0)[:, 0]) == set(order[:2])
+    assert_tokens(model.generate(SOURCE, 6, top_p=1e-3), [x.beam(6, 1, 1) for x in references])
 
 
 def test_the_searches_have_something_to_find(references):
@@ -153,11 +241,12 @@ def test_forecasts_feed_back_their_own_values_and_ignore_padding():
 
 
 @pytest.mark.slow
-def test_it_learns_to_reverse_words():
+@pytest.mark.parametrize("attention", [False, True])
+def test_it_learns_to_reverse_words(attention):
     words = [list(w) for n in (1, 2, 3) for w in itertools.product((3, 4, 5), repeat=n)]
     targets = [[*word[::-1], END] for word in words]
     sizes = {"source_vocabulary_size": 6, "target_vocabulary_size": 6, "embedding_dim": 8}
-    model = EncoderDecoder(LSTM(24), LSTM(24), **sizes)
+    model = EncoderDecoder(LSTM(24), LSTM(24), attention=attention, **sizes)
     model.compile(keras.optimizers.Adam(0.02), "sparse_categorical_crossentropy")
     # With one shape of batch, the training step is compiled only once.
     source, target = rb.pad(words * 16), rb.pad(targets * 16)
@@ -172,6 +261,7 @@ def test_it_learns_to_reverse_words():
         ({"beam_width": 0}, "beam_width=0"),
         ({"temperature": 0.0}, "temperature=0"),
         ({"temperature": 1.0, "beam_width": 2}, "not both"),
+        ({"length_penalty": np.nan, "beam_width": 2}, "length_penalty=nan"),
         ({"source": SOURCE + 1}, r"\[0, 6\).*6"),
         ({"source": [[1, 2], [3]]}, r"rb\.pad"),
         ({"source": SOURCE[0]}, r"\(batch, time\).*\(7,\)"),
