@@ -81,3 +81,20 @@ def test_cmudict_learns_a_spelling_rule_and_accepts_any_variant(run_example, tmp
     assert scores["Letter by letter"] > 50
     assert scores["Greedy"] < 15
     assert scores["Beam of 4"] < 15
+    assert (tmp_path / "plots" / "cmudict_alignment.png").is_file()
+
+
+def test_shakespeare_learns_words_and_adapts_to_new_ones(run_example, tmp_path):
+    random = np.random.default_rng(0)
+    words = ["".join(random.choice(list("abcde"), 7)) for _ in range(16)]
+    # The last tenth, which is scored, has four words that the rest lacks.
+    text = " ".join([*random.choice(words[:12], 4500), *random.choice(words[4:], 500)])
+    (tmp_path / "tinyshakespeare").mkdir()
+    (tmp_path / "tinyshakespeare" / "input.txt").write_text(text)
+
+    output = run_example("shakespeare", "--epochs", "2")
+    nats = {name: float(x) for name, x in re.findall(r"(.+): ([\d.]+) nats", output)}
+    assert nats["LSTM with dynamic evaluation"] < nats["LSTM"] < nats["Trigram counts"]
+    sample = output.split("\n\n")[1].split()
+    assert np.isin(sample, words).mean() > 0.8
+    assert (tmp_path / "plots" / "shakespeare.onnx").is_file()
