@@ -25,6 +25,7 @@ MODULES = {
     "rb.layers": rb.layers,
     "rb.cells": rb.cells,
     "rb.models": rb.models,
+    "rb.ctc": rb.ctc,
     "rb.export": rb.export,
     "rb.testing": rb.testing,
 }

@@ -1,6 +1,6 @@
 """Recurrent networks for Keras that train fast, keep learning on a stream, and deploy safely."""
 
-from keras_rnnbook import _backend, cells, export, layers, models, testing  # noqa: F401 (_backend must come first)
+from keras_rnnbook import _backend, cells, ctc, export, layers, models, testing  # noqa: F401 (_backend must come first)
 from keras_rnnbook.conversion import convert
 from keras_rnnbook.gradients import BPTT, RTRL, SnAp1
 from keras_rnnbook.graph import Stream
@@ -26,6 +26,7 @@ __all__ = [
     "batches",
     "cells",
     "convert",
+    "ctc",
     "export",
     "gradient_flow",
     "layers",

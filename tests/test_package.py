@@ -25,6 +25,7 @@ ORDER = [
     "graph",
     "gradients",
     "training",
+    "ctc",
     "online",
     "conversion",
     "sysid",

@@ -18,6 +18,7 @@ from keras_rnnbook._compat.compiled import (
     compute_loss,
     has_metrics,
     layer_metrics,
+    set_lower_is_better,
 )
 from keras_rnnbook._compat.deep_copies import DeepCopier, replay_graph
 from keras_rnnbook._compat.dispatch import (

@@ -91,3 +91,8 @@ def layer_metrics(operation: object) -> list[keras.Metric]:
 def compute_loss(model: keras.Model, *data: Data, training: bool) -> tf.Tensor:
     """Call `model.compute_loss`, which an older override may define without `training`."""
     return model._compute_loss(*data, training=training)
+
+
+def set_lower_is_better(metric: keras.Metric) -> None:
+    """Tell callbacks such as `EarlyStopping` that the metric is to be minimised."""
+    metric._direction = "down"

@@ -6,6 +6,7 @@
 | `targets`, `target_formats` | Reading and checking targets |
 | `losses`, `sequence_losses`, `ctc`, `custom_loss` | Losses that leave out padding and gaps |
 | `metrics`, `class_weights` | The same for metrics, and class weights for each time step |
+| `error_rate` | `rb.ctc.ErrorRate` |
 | `loss_properties`, `metric_properties` | Finding out over what a loss or a metric splits |
 | `model`, `trainer`, `compilation`, `stateful` | `rb.Model` and `rb.Sequential` |
 | `windowed_fit`, `slicing`, `replicas` | One batch of `fit`, window by window |

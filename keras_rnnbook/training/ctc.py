@@ -40,7 +40,7 @@ def sequence_losses(labels: tf.Tensor, logits: tf.Tensor, mask: Mask) -> tf.Tens
         logits: The outputs, `(batch, time, classes)`.
         mask: The valid frames, `(batch, time)`, or None for all.
     """
-    labels = _nan_to_blank(labels)
+    labels = nan_to_blank(labels)
     frame_counts = masks.lengths(masks.materialize(mask, logits))
     if mask is not None:
         logits = masks.pack(masks.select(mask, logits), mask)
@@ -53,16 +53,15 @@ def check_labels(loss: tf.Tensor, labels: tf.Tensor, logits: tf.Tensor) -> tf.Te
 
     XLA drops assertions, so there the loss becomes NaN instead.
     """
-    labels = tf.cast(_nan_to_blank(labels), tf.float32)
+    labels = tf.cast(nan_to_blank(labels), tf.float32)
     frame_counts = masks.lengths(masks.materialize(_compat.get_mask(logits), logits))
     class_count = tf.cast(tf.shape(logits)[-1], tf.float32)
     is_label = labels != 0
 
-    is_class = (labels >= 0) & (labels < class_count) & (labels == tf.round(labels))
     padded_at_end = tf.reduce_all(is_label[:, :-1] | ~is_label[:, 1:], 1)
     repeats = masks.lengths(is_label[:, 1:] & (labels[:, 1:] == labels[:, :-1]))
     has_enough_frames = masks.lengths(is_label) + repeats <= frame_counts
-    obeys_rule = tf.reduce_all(is_class, 1) & padded_at_end & has_enough_frames
+    obeys_rule = tf.reduce_all(is_class(labels, logits), 1) & padded_at_end & has_enough_frames
     invalid = (frame_counts > 0) & ~obeys_rule
     if _compat.inside_xla():
         return tf.where(tf.reduce_any(invalid), float("nan"), loss)
@@ -76,6 +75,21 @@ def check_labels(loss: tf.Tensor, labels: tf.Tensor, logits: tf.Tensor) -> tf.Te
         one = tf.identity(tf.ones((), loss.dtype))
     # As a factor, the assertion also comes before the gradient, so no weight changes.
     return loss * one
+
+
+def is_class(labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+    """Flag the labels that are the id of one of the logits' classes, which include the blank."""
+    labels = tf.cast(labels, tf.float32)
+    class_count = tf.cast(tf.shape(logits)[-1], tf.float32)
+    return (labels >= 0) & (labels < class_count) & (labels == tf.round(labels))
+
+
+def nan_to_blank(labels: tf.Tensor) -> tf.Tensor:
+    """Return the labels as a tensor whose padding is 0."""
+    labels = tf.convert_to_tensor(labels)
+    if not labels.dtype.is_floating:
+        return labels
+    return masks.select(~tf.math.is_nan(labels), labels)
 
 
 @lru_cache(256)
@@ -95,10 +109,3 @@ def _is_multiple_of_ctc(loss: keras.Loss, class_count: int) -> bool:
     except Exception:  # The loss takes no labels.
         return False
     return first > 0 and np.allclose(others, first, rtol=1e-4, atol=0)
-
-
-def _nan_to_blank(labels: tf.Tensor) -> tf.Tensor:
-    labels = tf.convert_to_tensor(labels)
-    if not labels.dtype.is_floating:
-        return labels
-    return masks.select(~tf.math.is_nan(labels), labels)

@@ -11,6 +11,7 @@ from keras_rnnbook._types import Data
 from keras_rnnbook.graph import Graph, is_stock
 from keras_rnnbook.ops import map_tensors, masks, merge_leading_axes
 from keras_rnnbook.training import losses, metric_properties
+from keras_rnnbook.training.error_rate import ErrorRate
 from keras_rnnbook.training.loss_properties import get_loss_properties, restore_feature_axis
 from keras_rnnbook.training.pairing import Pairing
 
@@ -63,7 +64,8 @@ def update_metric(
     weight = sample_weight if entry.is_weighted else None
     mask = _compat.get_mask(output)
     rank = output.shape.rank
-    if mask is None and (rank not in (2, 3) or not _is_known_stepwise(metric)):
+    reads_mask = isinstance(metric, ErrorRate)
+    if reads_mask or (mask is None and (rank not in (2, 3) or not _is_known_stepwise(metric))):
         metric.update_state(y, output, sample_weight=weight)
         return
 

@@ -192,6 +192,7 @@ def test_a_stream_within_its_warm_up():
 REGISTERED = {
     "cells": "GRUCell KalmanCell LRUCell LSTMCell MinGRUCell NARXCell SRNCell StackedCell "
     "StateSpaceCell TDNNCell",
+    "ctc": "ErrorRate",
     "layers": "Bidirectional GRU LRU LSTM MaskNaN MaskedMean MinGRU NARX RNN SRN Stacked TDNN",
     "models": "AR Correction EncoderDecoder NARX Scaling SequenceClassifier SequenceTagger "
     "StateSpace",
