@@ -55,7 +55,7 @@ class Decoder:
             logits: Logits or log-probabilities, `(batch, time, classes)`, of any length.
             mask: `(batch, time)`, False at the frames to skip. A mask that a model has attached
                 to `logits` holds too. With neither, frames of only NaN are skipped, as `rb.pad`
-                makes them.
+                makes them. The arrays of `rb.Stream` and `predict` do not show their padding.
 
         Returns:
             A list of ids for each batch element, from the start of its stream. A greedy search
