@@ -113,8 +113,8 @@ def test_errors_leave_the_totals():
     assert np.isnan(compiled_rate(True)([[3]], logits))
 
 
-@pytest.mark.slow_after(2)
-@pytest.mark.parametrize(("xla", "side"), [("auto", "right"), (True, "left"), (False, "left")])
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize(("xla", "side"), [(True, "left"), ("auto", "right"), (False, "left")])
 def test_fit_behind_a_stride(xla, side):
     model = strided_model()
     metrics = {"metrics": [ErrorRate()], "weighted_metrics": [ErrorRate("weighted")]}
@@ -125,6 +125,7 @@ def test_fit_behind_a_stride(xla, side):
     assert logs["weighted"][0] == rate_alone(model, WEIGHTS)
 
 
+@pytest.mark.slow
 def test_saving_and_loading(tmp_path):
     model = strided_model()
     model.compile("sgd", keras.losses.CTC(), metrics=[ErrorRate("cer")])
