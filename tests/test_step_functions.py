@@ -91,10 +91,10 @@ def decoder():
     return Subject(step, [normal(BATCH, STEPS, 2)], lambda y: [model([source, *y])[:, -1]], start)
 
 
-def learner(**options):
-    stack = [rb.layers.SRN(3, return_sequences=True), layers.Dense(1)]
+def learner(recurrent=None, gradient="rtrl", **options):
+    stack = [recurrent or rb.layers.SRN(3, return_sequences=True), layers.Dense(1)]
     model = randomised(rb.Sequential([keras.Input((None, 2)), *stack]))
-    model.compile(keras.optimizers.Adam(0.02), "mse", gradient="rtrl")
+    model.compile(keras.optimizers.Adam(0.02), "mse", gradient=gradient)
     learner = rb.OnlineLearner(model, **options)
     x, y = 50 + 3 * normal(BATCH, STEPS, 2), normal(BATCH, STEPS, 1)
     x[0, 5], x[1, 9, 0], x[1, 13, 1], y[0, 7] = np.nan, np.nan, -9999, np.nan
@@ -112,8 +112,11 @@ SUBJECTS = {
     "next token": next_token,
     "decoder": decoder,
     "learner": lambda: learner(standardize=True, delay=2, update_every=3),
+    "projected learner": lambda: learner(
+        rb.layers.LSTM(3, proj_size=2, return_sequences=True), "snap1", standardize=True
+    ),
 }
-LEARNERS = {"learner"}
+LEARNERS = {"learner", "projected learner"}
 
 
 @cache

@@ -33,7 +33,7 @@ class GatedCell(StandardCell):
         width = self._num_gates * self.units
         self.kernel = self._add_weight_as("kernel", "kernel", (input_shape[-1], width))
         self.recurrent_kernel = self._add_weight_as(
-            "recurrent", "recurrent_kernel", (self.units, width)
+            "recurrent", "recurrent_kernel", (self.state_size[0], width)
         )
         self.bias = self._add_bias(width) if self.use_bias else None
         if self.layer_norm:

@@ -2,6 +2,9 @@
 
 Column `c` of a weight belongs to unit `c % units`, as in Keras's layout of the gates. The influence
 of a weight on one state tensor is a *trace*, of shape `(batch, weight size / units, units)`.
+
+In an LSTM with `proj_size`, the units' state is `c` and `h` before its projection. The projection
+reaches every unit at the next time step, so it has no trace.
 """
 
 import math
@@ -15,10 +18,17 @@ import tensorflow as tf
 
 from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import State, Tensors, Values
-from keras_rnnbook.cells.base import Cell, get_state_sizes, output_state_index, run_step
+from keras_rnnbook.cells.base import (
+    Cell,
+    apply_input_dropout,
+    get_state_sizes,
+    output_state_index,
+    run_step,
+)
 from keras_rnnbook.cells.delay_line import effective_recurrence_kind
 from keras_rnnbook.cells.elementwise import map_weights_to_units
 from keras_rnnbook.cells.keras_adapter import KerasCellAdapter, unwrap_cell
+from keras_rnnbook.cells.lstm import LSTMCell
 from keras_rnnbook.engines import Transition
 from keras_rnnbook.gradients.influence import Block, GradientsByIndex, Influence, InfluenceUpdate
 from keras_rnnbook.gradients.pure import PureModel
@@ -59,6 +69,7 @@ class _UnitJacobians(NamedTuple):
 class _CellPast(NamedTuple):
     """What links one cell's new state to its weights at earlier time steps."""
 
+    transition: Transition
     by_state: tf.Tensor  # (new state tensors, old state tensors, batch, units)
     variables: list[keras.Variable]
     traces: list[Tensors]  # before the time step, for each variable and state tensor
@@ -110,7 +121,7 @@ class SparseInfluence(Influence):
             jacobians = map_tensors(lambda x: tf.cast(x, self.dtype), jacobians)
             next_influence += _advance_traces(traces, jacobians)
             variables = [transition.cell.weights[i] for i in tracked]
-            pasts.append(_CellPast(tf.stack(jacobians.by_state), variables, traces))
+            pasts.append(_CellPast(transition, tf.stack(jacobians.by_state), variables, traces))
 
         # The loss is differentiated by each cell's new state. From there the gradient goes back
         # one time step within each unit, and not through the other units.
@@ -121,6 +132,11 @@ class SparseInfluence(Influence):
         """Turn the loss's gradient by each cell's new state into gradients by the weights."""
         gradients: GradientsByIndex = {}
         for by_new_state, past in zip(by_states, pasts, strict=True):
+            cell, weights = past.transition.cell, past.transition.weights
+            if _is_projected(cell):
+                by_h, by_c = by_new_state
+                by_h = tf.matmul(by_h, weights[cell.projection_kernel], transpose_b=True)
+                by_new_state = [by_h, by_c]
             by_new_state = tf.cast(by_new_state, self.dtype)
             by_old_state = tf.einsum("pbn,pqbn->qbn", by_new_state, past.by_state)
             for variable, traces in zip(past.variables, past.traces, strict=True):
@@ -150,7 +166,7 @@ class SparseInfluence(Influence):
             )
         self._tracked[cell] = tracked
         state_sizes = get_state_sizes(cell)
-        units = state_sizes[0]
+        units = state_sizes[-1]
         for i in tracked:
             entries_per_unit = math.prod(cell.weights[i].shape) // units
             self.shapes += [(entries_per_unit, units)] * len(state_sizes)
@@ -184,10 +200,14 @@ def _unit_jacobians(transition: Transition, tracked: list[int]) -> _UnitJacobian
         diagonal_weights = replace(
             weights, noise_samples=noise_samples, product=partial(_diagonal_product, weights)
         )
+        step = run_step
+        if _is_projected(transition.cell):
+            h, c = state
+            step, state = partial(_run_unprojected_step, h), [tf.zeros_like(c), c]
         sources = state, tracked_values
         with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
             tape.watch(sources)
-            _, next_state = run_step(transition.cell, diagonal_weights, x, state, valid)
+            _, next_state = step(transition.cell, diagonal_weights, x, state, valid)
 
         all_by_state, all_by_weights = [], []
         for tensor in next_state:
@@ -217,6 +237,36 @@ def _diagonal_product(
     return product + tf.concat([zero_with_gradient] * (columns // units), axis=1) * diagonals
 
 
+def _is_projected(cell: Cell) -> bool:
+    """Return whether this is an LSTM whose units mix in nothing but its matrices, `P` included."""
+    return type(cell) is LSTMCell and cell.proj_size > 0 and not cell.layer_norm
+
+
+def _run_unprojected_step(
+    h: tf.Tensor, cell: LSTMCell, weights: Weights, x: tf.Tensor, state: State, valid: tf.Tensor
+) -> tuple[tf.Tensor, State]:
+    """Do what `run_step` does, with the first state tensor taken before an LSTM's projection.
+
+    Only the projected `h` is known, so zeros in `state[0]` receive the unit-wise gradient.
+    """
+    zeros, c = state
+    projection = weights.drop(weights[cell.projection_kernel], cell.recurrent_noise)
+
+    def product(left: tf.Tensor, weight_slice: WeightSlice, plus: tf.Tensor | None) -> tf.Tensor:
+        if weights.variables[weight_slice.index] is cell.projection_kernel:
+            return left
+        matrix = weight_slice.read(weights.values)
+        gates = tf.reshape(matrix, [cell.proj_size, -1, cell.units])
+        # These are the diagonals of each gate in `projection @ matrix`.
+        diagonals = tf.reduce_sum(tf.transpose(projection)[:, None] * gates, axis=0)
+        return affine(left, matrix, plus) + tf.reshape(zeros * tf.stop_gradient(diagonals), [1, -1])
+
+    projected = cell.project(weights, apply_input_dropout(cell, weights, x))
+    next_state = cell.step(replace(weights, product=product), projected, [h, c])
+    next_state = masks.select_state(valid, next_state, state)
+    return next_state[0], next_state
+
+
 def _find_tracked_weights(cell: Cell, trainable: list[int], input_width: int) -> list[int] | None:
     """Return which of a cell's trainable weights need traces, or None if SnAp-1 does not apply.
 
@@ -224,6 +274,8 @@ def _find_tracked_weights(cell: Cell, trainable: list[int], input_width: int) ->
     """
     if isinstance(cell, KerasCellAdapter) and cell.output_index is None:
         return None  # Its output bypasses the state.
+    if _is_projected(cell):
+        return [i for i in trainable if cell.weights[i] is not cell.projection_kernel]
     generator = np.random.default_rng(0)
 
     def random_tensor(*shape: int) -> tf.Tensor:

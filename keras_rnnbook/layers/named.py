@@ -56,8 +56,8 @@ class _BuiltInRNN(RNN):
 
     @property
     def units(self) -> int:
-        """The width of the output."""
-        return self.cell.output_size
+        """The number of units. It is the width of the output, unless an LSTM has a `proj_size`."""
+        return self.cell.units
 
     def get_config(self) -> Config:
         config = self.cell.get_config() | Recurrent.get_config(self)
@@ -101,12 +101,13 @@ class LSTM(_BuiltInRNN):
     the equations.
 
     Args:
-        units: The width of the output, and of each state tensor, `h` and `c`.
+        units: The width of the output, and of each state tensor, `h` and `c`. With `proj_size`,
+            the output and `h` have that width instead.
         activation: The function of the candidate and of the output.
         recurrent_activation: The function of the gates.
         use_bias: Whether the layer has a bias.
         **kwargs: The flags of `rb.layers.RNN`, such as `return_sequences`, and the other
-            arguments of `rb.cells.LSTMCell`, such as `dropout` and `layer_norm`.
+            arguments of `rb.cells.LSTMCell`, such as `dropout`, `layer_norm` and `proj_size`.
 
     Raises:
         ValueError: If the cell refuses an argument.

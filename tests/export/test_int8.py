@@ -265,6 +265,7 @@ OTHER_LAYERS = {
     "stock": lambda: [keras.layers.LSTM(16, return_sequences=True)],
     "reset before": lambda: [recurrent(reset_after=False)],
     "layer norm": lambda: [recurrent("LSTM", layer_norm=True)],
+    "projection": lambda: [recurrent("LSTM", proj_size=8)],
     "linear": lambda: [recurrent("MinGRU"), recurrent("LRU")],
     "strides": lambda: [Conv1D(16, 4, strides=2), rb.layers.TDNN(16, 3), recurrent()],
     "separable": lambda: [keras.layers.SeparableConv1D(32, 3), recurrent()],

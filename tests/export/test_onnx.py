@@ -77,15 +77,17 @@ def test_what_onnx_lacks_becomes_a_correct_loop_with_a_reason(kit, tmp_path):
         L.RNN(Leaky(), return_sequences=True, name="own"),
         L.NARX(2, 1, 2, (3,), name="narx"),
         L.GRU(3, "softplus", return_sequences=True, name="odd"),
+        L.LSTM(3, proj_size=2, return_sequences=True, name="narrow"),
         L.LSTM(2, layer_norm=True, name="y"),
     )
     report = rb.export.to_onnx(kit.randomised(model), path := tmp_path / "m.onnx", opset=13)
-    assert kit.operators(path).count("Loop") == 4
+    assert kit.operators(path).count("Loop") == 5
     assert [entry.version for entry in onnx.load(path).opset_import] == [13]
     for name, reason in {
         "own": "Leaky",
         "narx": "NARX",
         "odd": "activation",
+        "narrow": "projection",
         "y": "normal",
     }.items():
         assert reason in report.layers[name]

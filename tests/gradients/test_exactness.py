@@ -61,6 +61,12 @@ def test_gated_stack_with_masks_missing_targets_step_weights_and_regularisers():
 
 
 @pytest.mark.slow
+def test_projected_lstm_with_recurrent_dropout():
+    lstm = rb.layers.LSTM(3, proj_size=2, recurrent_dropout=0.3, seed=1, return_sequences=True)
+    check(chain(lstm), normal(2, 7, 2), normal(2, 7, 2, seed=1), block=2)
+
+
+@pytest.mark.slow
 def test_tdnn_closed_narx_and_a_frozen_layer():
     model = chain(
         rb.layers.TDNN(2, [0, 2]),

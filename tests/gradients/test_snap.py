@@ -33,7 +33,8 @@ def jacobian(f, x):
     return np.array([f(x + 1e-30j * d).imag * 1e30 for d in np.eye(len(x))]).T
 
 
-def patterned_rtrl(step, pieces, weights, x, y):
+def patterned_rtrl(step, pieces, weights, x, y, read_out=None):
+    read_out = np.eye(UNITS) if read_out is None else read_out
     flat = np.concatenate([w.ravel() for w in weights])
     cuts = np.cumsum([w.size for w in weights])[:-1]
     pattern = np.arange(pieces * UNITS)[:, None] % UNITS == np.arange(len(flat)) % UNITS
@@ -55,7 +56,7 @@ def patterned_rtrl(step, pieces, weights, x, y):
             by_state, by_weights = derivatives(now, state)
             influence = pattern * (by_state @ influence + by_weights)
             state = step(now, state, *weights)
-            total += 2 * (state[:UNITS] - target) @ influence[:UNITS] / y.size
+            total += 2 * read_out @ (state[:UNITS] @ read_out - target) @ influence[:UNITS] / y.size
     return shaped(total)
 
 
@@ -66,6 +67,36 @@ def test_equals_dense_rtrl_with_the_pattern(kind, step, pieces):
     model, x, y = chain(kind(UNITS, return_sequences=True)), normal(2, 6, 2), normal(2, 6, UNITS)
     expected = patterned_rtrl(step, pieces, model.get_weights(), x, y)
     assert_close(gradient(model, "snap1", x, y)[0], expected)
+
+
+def test_a_projected_lstm_is_a_plain_one_with_the_projection_in_its_feedback_and_read_out():
+    model = chain(rb.layers.MaskNaN(), rb.layers.LSTM(UNITS, proj_size=2, return_sequences=True))
+    x, y = normal(2, 6, 2), normal(2, 6, 2, seed=1)
+    *weights, projection = model.get_weights()
+
+    def step(x, state, kernel, feedback, bias):
+        return lstm(x, state, kernel, projection @ feedback, bias)
+
+    with_gaps = [np.insert(z, [0, 3], np.nan, axis=1) for z in (x, y)]
+    *actual, by_projection = gradient(model, "snap1", *with_gaps)[0]
+    assert_close(actual, patterned_rtrl(step, 2, weights, x, y, projection))
+
+    plain = rb.layers.LSTM(UNITS, return_sequences=True)
+    plain.build(x.shape)
+    plain.set_weights([weights[0], projection @ weights[1], weights[2]])
+    h = plain(x).numpy()
+    assert_close([by_projection], [2 * np.einsum("bti,btj->ij", h, h @ projection - y) / y.size])
+
+
+@pytest.mark.slow
+def test_a_projected_lstm_whose_units_do_not_meet_is_exact_under_dropout():
+    options = {"dropout": 0.3, "recurrent_dropout": 0.3, "seed": 1, "return_sequences": True}
+    model = chain(rb.layers.LSTM(UNITS, proj_size=2, **options))
+    kernel, feedback, bias, projection = model.get_weights()
+    own = np.eye(2, UNITS)
+    model.set_weights([kernel, feedback * np.tile(own, 4), bias, projection * own.T])
+    x, y = normal(4, 6, 2), normal(4, 6, 2, seed=1)
+    assert_close(gradient(model, "snap1", x, y)[0][:3], exact_gradient(model, x, y)[0][:3])
 
 
 @pytest.mark.slow

@@ -14,6 +14,7 @@ X = normal(*MASK.shape, FEATURES)
 CELLS = {
     "srn": lambda d: cells.SRNCell(3, dtype=d),
     "lstm": lambda d: cells.LSTMCell(3, layer_norm=True, dtype=d),
+    "lstm_projected": lambda d: cells.LSTMCell(3, proj_size=2, layer_norm=True, dtype=d),
     "gru": lambda d: cells.GRUCell(3, dtype=d),
     "lru": lambda d: cells.LRUCell(3, dtype=d),
     "min_gru": lambda d: cells.MinGRUCell(3, dtype=d),
@@ -29,6 +30,7 @@ CELLS = {
 CAUSAL = {
     "srn": lambda d, **k: layers.SRN(3, dtype=d, **k),
     "lstm": lambda d, **k: layers.LSTM(3, dtype=d, **k),
+    "lstm_projected": lambda d, **k: layers.LSTM(3, proj_size=2, dtype=d, **k),
     "gru": lambda d, **k: layers.GRU(3, dtype=d, **k),
     "gru_reset_before": lambda d, **k: layers.GRU(
         3, reset_after=False, layer_norm=True, dtype=d, **k

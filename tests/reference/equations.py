@@ -26,10 +26,12 @@ def srn(weights, x, state):
 
 
 def lstm(weights, x, state):
+    """An `h` that is narrower than `c` means that the last weight is a projection."""
+    *weights, p = weights if len(state[0]) < len(state[1]) else [*weights, np.eye(len(state[0]))]
     (w, u, b, gain), (h, c) = [*weights, None][:4], state
     i, f, g, o = np.split(finish(x @ w + h @ u, b, gain), 4)
     c = sigmoid(f) * c + sigmoid(i) * np.tanh(g)
-    return [sigmoid(o) * np.tanh(c), c]
+    return [sigmoid(o) * np.tanh(c) @ p, c]
 
 
 def gru(weights, x, state):

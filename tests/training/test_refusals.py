@@ -88,6 +88,7 @@ def test_the_memory_limit_counts_the_batch():
     "make",
     [
         lambda: rb.layers.LSTM(3, layer_norm=True),
+        lambda: rb.layers.LSTM(3, layer_norm=True, proj_size=2),
         lambda: rb.layers.GRU(3, reset_after=False),
         lambda: rb.layers.NARX(1, 1, 2),
     ],

@@ -200,6 +200,8 @@ def _find_obstacle(cell: Cell) -> str | None:
         return "a step of your own"
     if cell.layer_norm:
         return "layer normalisation in a cell"
+    if type(cell) is LSTMCell and cell.proj_size:
+        return "an LSTM with a projection"
     if cell.compute_dtype != "float32":
         return f"a cell in {cell.compute_dtype}"
     if None in _activation_names(cell):
