@@ -3,6 +3,7 @@
 from keras_rnnbook.layers.bidirectional import Bidirectional
 from keras_rnnbook.layers.masking import MaskNaN
 from keras_rnnbook.layers.named import GRU, LRU, LSTM, NARX, SRN, TDNN, MinGRU
+from keras_rnnbook.layers.pytorch import from_torch
 from keras_rnnbook.layers.rnn import RNN
 from keras_rnnbook.layers.stacked import Stacked
 
@@ -18,4 +19,5 @@ __all__ = [
     "MaskNaN",
     "MinGRU",
     "Stacked",
+    "from_torch",
 ]

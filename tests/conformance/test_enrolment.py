@@ -9,6 +9,10 @@ def classes(layer):
     return {type(layer)}.union(*map(classes, inner))
 
 
+def public_classes(module):
+    return {name for name in module.__all__ if isinstance(getattr(module, name), type)}
+
+
 @pytest.mark.parametrize("name", sorted(set(rb.cells.__all__) - {"Cell"}))
 def test_every_public_cell_is_enrolled(name):
     cell = getattr(rb.cells, name)
@@ -17,11 +21,11 @@ def test_every_public_cell_is_enrolled(name):
 
 
 # MaskNaN has no state. It stands in front of the enrolled layers in the tests of saving.
-@pytest.mark.parametrize("name", sorted(set(rb.layers.__all__) - {"MaskNaN"}))
+@pytest.mark.parametrize("name", sorted(public_classes(rb.layers) - {"MaskNaN"}))
 def test_every_public_layer_is_enrolled(name):
     assert getattr(rb.layers, name) in {type(make("float32")) for make in catalogue.LAYERS.values()}
 
 
 @pytest.mark.parametrize("module", [rb.cells, rb.layers])
 def test_every_class_of_the_package_is_listed_as_public(module):
-    assert {k for k, v in vars(module).items() if isinstance(v, type)} == set(module.__all__)
+    assert {k for k, v in vars(module).items() if isinstance(v, type)} == public_classes(module)
