@@ -236,6 +236,7 @@ def slow(*values):
         slow("learner", "tensorflow"),
         slow("learner", "onnx"),
         slow("learner", "saved model"),
+        slow("projected learner", "onnx"),
     ],
 )
 def test_chunks_batch_elements_and_saving_change_nothing(name, back_end, tmp_path):

@@ -71,6 +71,8 @@ def test_the_layer_saves_and_loads(module, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("export", [rb.export.to_onnx, rb.export.to_litert, rb.export.to_c])
 def test_a_projected_lstm_streams_and_exports(export, tmp_path):
+    if export is rb.export.to_litert:
+        pytest.importorskip("ai_edge_litert")
     model = rb.Sequential([keras.Input((None, 2)), load("lstm_projected_no_bias")])
     assert_close(streamed(rb.Stream(model), X, [2]), RECORDING["lstm_projected_no_bias/output"])
     assert export(model, tmp_path / "m").error < 1e-5
