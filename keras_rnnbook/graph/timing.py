@@ -22,6 +22,7 @@ import tensorflow as tf
 
 from keras_rnnbook import _compat
 from keras_rnnbook._types import Mask
+from keras_rnnbook.layers.log_mel import LogMel
 from keras_rnnbook.ops import masks, pad_to
 
 Count: TypeAlias = tf.Tensor  # A number of steps: a tensor, an array or a plain integer.
@@ -247,7 +248,7 @@ class SlidingWindow(NamedTuple):
 
 def window_of(layer: keras.Layer, axis: int = 1) -> SlidingWindow | None:
     """Return the window of a convolution, a pooling layer or a spectrogram, or else None."""
-    if isinstance(layer, keras.layers.STFTSpectrogram):
+    if isinstance(layer, keras.layers.STFTSpectrogram | LogMel):
         return SlidingWindow(layer.frame_length, layer.frame_step or layer.frame_length // 2)
     size = getattr(layer, "kernel_size", None) or getattr(layer, "pool_size", None)
     if not (size and isinstance(size, tuple | list)):

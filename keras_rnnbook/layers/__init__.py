@@ -1,6 +1,7 @@
-"""Recurrent layers, and the wrappers that combine them."""
+"""Recurrent layers, the wrappers that combine them, and the layers that go before them."""
 
 from keras_rnnbook.layers.bidirectional import Bidirectional
+from keras_rnnbook.layers.log_mel import LogMel
 from keras_rnnbook.layers.masking import MaskNaN
 from keras_rnnbook.layers.named import GRU, LRU, LSTM, NARX, SRN, TDNN, MinGRU
 from keras_rnnbook.layers.rnn import RNN
@@ -15,6 +16,7 @@ __all__ = [
     "SRN",
     "TDNN",
     "Bidirectional",
+    "LogMel",
     "MaskNaN",
     "MinGRU",
     "Stacked",

@@ -17,7 +17,8 @@ def test_every_public_cell_is_enrolled(name):
 
 
 # MaskNaN has no state. It stands in front of the enrolled layers in the tests of saving.
-@pytest.mark.parametrize("name", sorted(set(rb.layers.__all__) - {"MaskNaN"}))
+# LogMel is not recurrent either, and has tests of its own.
+@pytest.mark.parametrize("name", sorted(set(rb.layers.__all__) - {"LogMel", "MaskNaN"}))
 def test_every_public_layer_is_enrolled(name):
     assert getattr(rb.layers, name) in {type(make("float32")) for make in catalogue.LAYERS.values()}
 

@@ -192,7 +192,8 @@ def test_a_stream_within_its_warm_up():
 REGISTERED = {
     "cells": "GRUCell KalmanCell LRUCell LSTMCell MinGRUCell NARXCell SRNCell StackedCell "
     "StateSpaceCell TDNNCell",
-    "layers": "Bidirectional GRU LRU LSTM MaskNaN MaskedMean MinGRU NARX RNN SRN Stacked TDNN",
+    "layers": "Bidirectional GRU LRU LSTM LogMel MaskNaN MaskedMean MinGRU NARX RNN SRN Stacked "
+    "TDNN",
     "models": "AR Correction EncoderDecoder NARX Scaling SequenceClassifier SequenceTagger "
     "StateSpace",
     "training": "BPTT Functional RTRL Sequential SnAp1",

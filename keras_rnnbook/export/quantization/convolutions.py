@@ -1,7 +1,7 @@
 """Makes each convolution a matrix product with its windows, while the model is traced.
 
 The runtimes' integer convolutions take one scale for a whole chunk. In a product each window has
-its own.
+its own. Only products are quantised, so a convolution that is left alone stays in float32.
 """
 
 from collections.abc import Sequence
@@ -14,6 +14,7 @@ from keras_rnnbook import _compat
 from keras_rnnbook._types import Tensors
 from keras_rnnbook.export.convolutions import pad_same
 from keras_rnnbook.graph import Chunk, NamedState, StepWrapper
+from keras_rnnbook.layers.log_mel import UNQUANTIZED_SCOPE
 
 _SPATIAL_AXES = (1, 2)
 
@@ -33,7 +34,8 @@ def _convolve(x: tf.Tensor, kernel: tf.Tensor, **attributes: Any) -> tf.Tensor:
     strides, dilations = attributes["strides"], attributes["dilations"]
     padding = attributes["padding"].decode()
     is_plain = attributes["data_format"] == b"NHWC" and padding != "EXPLICIT"
-    if not (is_plain and kernel.shape.is_fully_defined() and x.shape[-1] == kernel.shape[2]):
+    is_ungrouped = kernel.shape.is_fully_defined() and x.shape[-1] == kernel.shape[2]
+    if not (is_plain and is_ungrouped) or UNQUANTIZED_SCOPE in tf.get_current_name_scope():
         attributes.pop("T")
         return tf.raw_ops.Conv2D(input=x, filter=kernel, **attributes)
 

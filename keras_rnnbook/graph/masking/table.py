@@ -26,6 +26,7 @@ from keras_rnnbook.graph.operations import (
     is_per_step,
     is_stock,
 )
+from keras_rnnbook.layers.log_mel import LogMel
 from keras_rnnbook.layers.masking import MaskedMean
 from keras_rnnbook.layers.recurrent import Recurrent
 from keras_rnnbook.layers.stock import is_stock_recurrent
@@ -86,6 +87,8 @@ def find_known_rule(call: Call) -> MaskRule | None:
         return RecurrentRule(call)
     if type(operation) is MaskedMean:
         return MaskRule(call)
+    if type(operation) is LogMel:
+        return windows.sliding_window_rule(call)
     if not is_stock(operation) or verification.contains_user_code(operation):
         return None
 

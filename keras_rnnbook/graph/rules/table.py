@@ -37,6 +37,7 @@ from keras_rnnbook.graph.rules.layers import LayerRule, OverriddenCallRule
 from keras_rnnbook.graph.rules.traced import TracedRule, check_functions, traced_rule
 from keras_rnnbook.graph.rules.training_mode import NoiseRule, NormalizationRule
 from keras_rnnbook.graph.tracing import NOISE_LAYERS
+from keras_rnnbook.layers.log_mel import LogMel
 from keras_rnnbook.layers.recurrent import Recurrent
 from keras_rnnbook.layers.stock import find_conversion_obstacle, is_stock_recurrent
 from keras_rnnbook.layers.streamable import NotCausalError, Streamable
@@ -110,6 +111,8 @@ def find_rule(call: Call) -> StreamRule:
         if type(operation) is keras.layers.BatchNormalization:
             return NormalizationRule(call)
         return StreamRule(call)
+    if type(operation) is LogMel and reads_sequence:
+        return windows.SlidingWindowRule(call)
     rule = _rule_from_table(call)
     if rule is not None:
         return rule
