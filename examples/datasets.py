@@ -5,12 +5,20 @@
 
 import hashlib
 import http.client
+import io
+import lzma
 import os
+import re
+import tarfile
 import tempfile
 import urllib.request
+import zipfile
+import zlib
+from collections.abc import Callable
 from pathlib import Path
 
 HOST = "https://raw.githubusercontent.com"
+ARCHIVE_HOST = "https://github.com"
 
 # Each folder's repository, commit and path.
 SOURCES = {
@@ -56,6 +64,12 @@ SHA256 = {
     ),
 }
 
+DIGITS_ARCHIVE = (
+    "Jakobovski/free-spoken-digit-dataset/archive/26eb9aaf76e81b692f806f9140c2d2777410d7a1.zip"
+)
+# GitHub may pack a commit differently from day to day, so this is a hash of the recordings.
+DIGITS_SHA256 = "45a9b976ba3397a2fd5c70a9f2e43c34f442a3a6be47392ecfc41174b678f37e"
+
 
 def fetch(folder: str, file: str, within: str = "") -> Path:
     """The path of a data file, which its source may keep `within` a further folder, as "train/".
@@ -70,8 +84,47 @@ def fetch(folder: str, file: str, within: str = "") -> Path:
     name = f"{folder}/{file}"
     if name not in SHA256:
         raise ValueError(f"Expected one of {list(SHA256)}. Received: {name}")
-    url, digest = f"{HOST}/{SOURCES[folder]}/{within}{file}", SHA256[name]
+    return _locate(name, f"{HOST}/{SOURCES[folder]}/{within}{file}", SHA256[name], _sha256)
 
+
+def fetch_digits() -> dict[str, bytes]:
+    """The WAV files of the Free Spoken Digit Dataset, by names such as "7_jackson_32.wav".
+
+    They come from `fsdd/recordings.zip`, which is found or downloaded as by `fetch`.
+    `RNNBOOK_DATA` may hold `fsdd/recordings.tar.xz` in its place.
+
+    Raises:
+        OSError: The recordings cannot be had.
+    """
+    root = os.environ.get("RNNBOOK_DATA")
+    if not (root and (path := Path(root).expanduser() / "fsdd/recordings.tar.xz").is_file()):
+        url = f"{ARCHIVE_HOST}/{DIGITS_ARCHIVE}"
+        path = _locate("fsdd/recordings.zip", url, DIGITS_SHA256, _hash_recordings)
+    if recordings := _read_recordings(path.read_bytes()):
+        return recordings
+    raise OSError(f"Expected {path} to be an archive with WAV files in `recordings/`. Replace it.")
+
+
+def _read_recordings(content: bytes) -> dict[str, bytes]:
+    """The recordings in a zip or a tar archive, in order of name. A damaged archive has none."""
+    is_recording = re.compile(r"(.*/)?recordings/\d_[a-z]+_\d+\.wav").fullmatch
+    try:
+        if content.startswith(b"PK"):
+            with zipfile.ZipFile(io.BytesIO(content)) as archive:
+                files = {x: archive.read(x) for x in filter(is_recording, archive.namelist())}
+        else:
+            with tarfile.open(fileobj=io.BytesIO(content)) as tar:
+                files = {x.name: tar.extractfile(x).read() for x in tar if is_recording(x.name)}
+    except (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOFError):
+        return {}
+    return {Path(name).name: files[name] for name in sorted(files)}
+
+
+def _hash_recordings(content: bytes) -> str:
+    return _sha256(b"".join(name.encode() + x for name, x in _read_recordings(content).items()))
+
+
+def _locate(name: str, url: str, digest: str, hash_of: Callable[[bytes], str]) -> Path:
     if root := os.environ.get("RNNBOOK_DATA"):
         path = Path(root).expanduser() / name
         if not path.is_file():
@@ -82,9 +135,9 @@ def fetch(folder: str, file: str, within: str = "") -> Path:
 
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     path = cache / "keras-rnnbook" / name
-    if not path.is_file() or _sha256(path.read_bytes()) != digest:
+    if not path.is_file() or hash_of(path.read_bytes()) != digest:
         try:
-            _download(url, digest, path)
+            _download(url, digest, hash_of, path)
         except (OSError, http.client.HTTPException) as error:
             raise OSError(
                 f"Could not download {name} ({error}). Save {url} by hand as {path}"
@@ -92,11 +145,11 @@ def fetch(folder: str, file: str, within: str = "") -> Path:
     return path
 
 
-def _download(url: str, digest: str, path: Path) -> None:
+def _download(url: str, digest: str, hash_of: Callable[[bytes], str], path: Path) -> None:
     with urllib.request.urlopen(url, timeout=60) as response:
         content = response.read()
-    if _sha256(content) != digest:
-        raise OSError(f"expected SHA-256 {digest}, received {_sha256(content)}")
+    if (received := hash_of(content)) != digest:
+        raise OSError(f"expected SHA-256 {digest}, received {received}")
     path.parent.mkdir(parents=True, exist_ok=True)
     # A rename within one file system is atomic, so no reader sees half a file.
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:

@@ -2,6 +2,7 @@
 # sizes fixed names, so that the kit's programs suit any model, whatever its layers are called.
 
 /^#define .*_SIZE [0-9]+$/ { size[++sizes] = $3 }  # each argument's, then the stored state's
+/^#define .*_TAIL [0-9]/ { looks_ahead = 1 }
 /^} .*_state;$/ { prefix = $2; sub(/_state;$/, "", prefix) }
 prefix && index($0, "int " prefix "_step(") == 1, /;$/ { prototype = prototype $0 }
 
@@ -20,6 +21,7 @@ END {
   learns = inputs == 2
   print "#include \"" FILENAME "\""
   print "#define KIT_LEARNS " learns
+  print "#define KIT_LOOKS_AHEAD " (looks_ahead ? 1 : 0)
   print "#define KIT_INPUT_TYPE " type[1]
   print "#define KIT_INPUTS " size[1]
   print "#define KIT_TARGET_TYPE " (learns ? type[2] : "float")
