@@ -5,15 +5,10 @@
 
 import hashlib
 import http.client
-import io
-import lzma
 import os
-import re
-import tarfile
+import shutil
 import tempfile
 import urllib.request
-import zipfile
-import zlib
 from collections.abc import Callable
 from pathlib import Path
 
@@ -84,7 +79,7 @@ def fetch(folder: str, file: str, within: str = "") -> Path:
     name = f"{folder}/{file}"
     if name not in SHA256:
         raise ValueError(f"Expected one of {list(SHA256)}. Received: {name}")
-    return _locate(name, f"{HOST}/{SOURCES[folder]}/{within}{file}", SHA256[name], _sha256)
+    return _locate(name, f"{HOST}/{SOURCES[folder]}/{within}{file}", SHA256[name], _hash_file)
 
 
 def fetch_digits() -> dict[str, bytes]:
@@ -100,31 +95,21 @@ def fetch_digits() -> dict[str, bytes]:
     if not (root and (path := Path(root).expanduser() / "fsdd/recordings.tar.xz").is_file()):
         url = f"{ARCHIVE_HOST}/{DIGITS_ARCHIVE}"
         path = _locate("fsdd/recordings.zip", url, DIGITS_SHA256, _hash_recordings)
-    if recordings := _read_recordings(path.read_bytes()):
-        return recordings
-    raise OSError(f"Expected {path} to be an archive with WAV files in `recordings/`. Replace it.")
+    return _read_recordings(path)
 
 
-def _read_recordings(content: bytes) -> dict[str, bytes]:
-    """The recordings in a zip or a tar archive, in order of name. A damaged archive has none."""
-    is_recording = re.compile(r"(.*/)?recordings/\d_[a-z]+_\d+\.wav").fullmatch
-    try:
-        if content.startswith(b"PK"):
-            with zipfile.ZipFile(io.BytesIO(content)) as archive:
-                files = {x: archive.read(x) for x in filter(is_recording, archive.namelist())}
-        else:
-            with tarfile.open(fileobj=io.BytesIO(content)) as tar:
-                files = {x.name: tar.extractfile(x).read() for x in tar if is_recording(x.name)}
-    except (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOFError):
-        return {}
-    return {Path(name).name: files[name] for name in sorted(files)}
+def _read_recordings(archive: Path) -> dict[str, bytes]:
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.unpack_archive(archive, folder)
+        return {x.name: x.read_bytes() for x in sorted(Path(folder).rglob("recordings/*.wav"))}
 
 
-def _hash_recordings(content: bytes) -> str:
-    return _sha256(b"".join(name.encode() + x for name, x in _read_recordings(content).items()))
+def _hash_recordings(archive: Path) -> str:
+    recordings = _read_recordings(archive).items()
+    return hashlib.sha256(b"".join(name.encode() + x for name, x in recordings)).hexdigest()
 
 
-def _locate(name: str, url: str, digest: str, hash_of: Callable[[bytes], str]) -> Path:
+def _locate(name: str, url: str, digest: str, hash_of: Callable[[Path], str]) -> Path:
     if root := os.environ.get("RNNBOOK_DATA"):
         path = Path(root).expanduser() / name
         if not path.is_file():
@@ -135,7 +120,7 @@ def _locate(name: str, url: str, digest: str, hash_of: Callable[[bytes], str]) -
 
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     path = cache / "keras-rnnbook" / name
-    if not path.is_file() or hash_of(path.read_bytes()) != digest:
+    if not path.is_file() or hash_of(path) != digest:
         try:
             _download(url, digest, hash_of, path)
         except (OSError, http.client.HTTPException) as error:
@@ -145,18 +130,18 @@ def _locate(name: str, url: str, digest: str, hash_of: Callable[[bytes], str]) -
     return path
 
 
-def _download(url: str, digest: str, hash_of: Callable[[bytes], str], path: Path) -> None:
+def _download(url: str, digest: str, hash_of: Callable[[Path], str], path: Path) -> None:
     with urllib.request.urlopen(url, timeout=60) as response:
         content = response.read()
-    if (received := hash_of(content)) != digest:
-        raise OSError(f"expected SHA-256 {digest}, received {received}")
     path.parent.mkdir(parents=True, exist_ok=True)
     # A rename within one file system is atomic, so no reader sees half a file.
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         partial = Path(scratch) / path.name
         partial.write_bytes(content)
+        if (received := hash_of(partial)) != digest:
+            raise OSError(f"expected SHA-256 {digest}, received {received}")
         partial.replace(path)
 
 
-def _sha256(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()
+def _hash_file(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()

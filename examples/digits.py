@@ -5,7 +5,6 @@ program. The C needs `make` and `cc`.
 """
 
 import io
-import resource
 import subprocess
 import time
 import wave
@@ -104,11 +103,116 @@ def make_model(units):
 
 def train(model, recordings, epochs, rng):
     """Each epoch joins and distorts the recordings anew."""
-    strings = [join(recordings, 1, 4, rng) for _ in range(1)]
-    steps = epochs * -(-len(strings[0][1]) // BATCH_SIZE)
-    rate = keras.optimizers.schedules.CosineDecay(0.005, steps, alpha=0.01)
-    model.compile(keras.optimizers.AdamW(rate, 0.05, global_clipnorm=1.0), keras.losses.CTC())
+    model.compile(
+        keras.optimizers.AdamW(weight_decay=0.05, global_clipnorm=1.0),
+        keras.losses.CTC(),
+        metrics=[rb.ctc.ErrorRate()],
+    )
+    rate = keras.optimizers.schedules.CosineDecay(0.005, epochs)
     for epoch in range(epochs):
         waveforms, labels = join(recordings, 1, 4, rng)
         batches = rb.batches([distort(x, rng) for x in waveforms], labels, BATCH_SIZE)
+        model.optimizer.learning_rate = rate(epoch)
         model.fit(batches, initial_epoch=epoch, epochs=epoch + 1, shuffle=False, verbose=2)
+
+
+def recognise(stream, path, beam_width=None):
+    """The digits in a WAV file, which is read block by block as if from a microphone."""
+    stream.reset()
+    decoder, labels = rb.ctc.Decoder(beam_width), []
+    for block in read_blocks(str(path)):
+        [labels] = decoder.update(stream(block[None]))
+    return labels
+
+
+def build_program(model, folder, **options):
+    """Writes the model as C, and returns the program that transcribes WAV files with it."""
+    print(rb.export.to_c(model, folder / "digits", **options))
+    settings = "MODEL=digits", "BUILD=.", "PROGRAM=transcribe"
+    subprocess.run(["make", "-s", "-f", KIT / "c/Makefile", *settings], cwd=folder, check=True)
+    return folder / "transcribe"
+
+
+def run_program(program, paths):
+    command = [program.resolve(), str(RATE), DIGITS, *paths]
+    lines = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    return [[DIGITS.index(digit) + 1 for digit in line] for line in lines.splitlines()]
+
+
+def count_edits(expected, heard):
+    """The fewest insertions, deletions and substitutions that turn one list into the other."""
+    row = range(len(heard) + 1)
+    for i, label in enumerate(expected, 1):
+        above, row = row, [i]
+        for j, guess in enumerate(heard):
+            row.append(min(above[j] + (guess != label), above[j + 1] + 1, row[j] + 1))
+    return row[-1]
+
+
+def plot(model, waveform, labels):
+    frames = model.get_layer("log_mel")(waveform[None])[0]
+    probabilities = keras.ops.softmax(model(waveform[None])[0])
+    seconds = len(waveform) / RATE
+    figure, (above, below) = plt.subplots(2, sharex=True)
+    above.imshow(np.transpose(frames), origin="lower", aspect="auto", extent=(0, seconds, 0, 24))
+    above.set(ylabel="Mel bin", title="Spoken: " + " ".join(DIGITS[i - 1] for i in labels))
+    below.plot(np.linspace(0, seconds, len(probabilities)), probabilities[:, 1:], label=[*DIGITS])
+    below.set(xlabel="Seconds", ylabel="Probability")
+    below.legend(ncols=10, loc="upper center", bbox_to_anchor=(0.5, -0.3), columnspacing=0.6)
+    return figure
+
+
+flags = common.parser(__doc__)
+flags.add_argument("--epochs", type=int, default=60, help="passes over the data (default: 60)")
+flags.add_argument("--validate", action="store_true", help="score takes 5 to 9, not 0 to 4")
+flags.add_argument("--leave-out", metavar="SPEAKER", help="train on the others, and score this one")
+args = flags.parse_args()
+keras.utils.set_random_seed(args.seed)
+rng = np.random.default_rng(args.seed)
+
+recordings = list(read_recordings())
+speakers = sorted({x.speaker for x in recordings})
+if args.leave_out not in (None, *speakers):
+    flags.error(f"expected --leave-out to be one of {speakers}, received {args.leave_out!r}")
+takes = range(5, 10) if args.validate else range(5)
+known = [x for x in recordings if x.take >= takes.stop and x.speaker != args.leave_out]
+scored = [x for x in recordings if x.take in takes and args.leave_out in (None, x.speaker)]
+if args.quick:
+    known = known[:: 1 + len(known) // 500]
+print(f"{len(known):,} training digits, {len(scored):,} to score")
+
+model = make_model(32 if args.quick else 128)
+started = time.perf_counter()
+train(model, known, args.epochs, rng)
+minutes = (time.perf_counter() - started) / 60
+print(f"Trained {model.count_params():,} weights in {minutes:.1f} minutes")
+
+# The scored strings are the same for every seed, and longer than those of training.
+waveforms, labels = join(scored, 3, 7, np.random.default_rng(0))
+folder = args.output / "digits"
+folder.mkdir(parents=True, exist_ok=True)
+paths = [folder / f"{i}_{''.join(DIGITS[k - 1] for k in x)}.wav" for i, x in enumerate(labels)]
+for path, waveform in zip(paths, waveforms, strict=True):
+    write_wav(path, waveform)
+model.save(folder / "digits.keras")
+
+stream = rb.Stream(model)
+recognise(stream, paths[0])  # The first call compiles, so it is not timed.
+program = build_program(model, folder)
+samples = rb.pad(join(known[:: 1 + len(known) // 100], 2, 2, rng)[0])
+int8_program = build_program(model, folder / "int8", quantize="int8", samples=samples)
+methods = {
+    "One padded batch": lambda: rb.ctc.Decoder().update(model(rb.pad(waveforms))),
+    "Block by block": lambda: [recognise(stream, path) for path in paths],
+    "Block by block, beam of 4": lambda: [recognise(stream, path, 4) for path in paths],
+    "C": lambda: run_program(program, paths),
+    "C in int8": lambda: run_program(int8_program, paths),
+}
+for method, transcribe in methods.items():
+    started = time.perf_counter()
+    heard = transcribe()
+    factor = (time.perf_counter() - started) / (sum(map(len, waveforms)) / RATE)
+    edits = sum(map(count_edits, labels, heard))
+    print(f"{method}: {edits / len(scored):.2%} digit error, real-time factor {factor:.2g}")
+print(f"Try: {program} {RATE} {DIGITS} {paths[0]}")
+common.save(plot(model, waveforms[0], labels[0]), args.output / "digits.png")

@@ -2,8 +2,10 @@
 
 import hashlib
 import importlib.util
+import io
 import re
 import threading
+import zipfile
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
@@ -44,7 +46,7 @@ def datasets(server, tmp_path, monkeypatch):
     spec = importlib.util.spec_from_file_location("example_datasets", path)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    module.HOST = f"http://127.0.0.1:{server.server_port}"
+    module.HOST = module.ARCHIVE_HOST = f"http://127.0.0.1:{server.server_port}"
     module.SHA256["/".join(FILE)] = hashlib.sha256(CONTENT).hexdigest()
     monkeypatch.delenv("RNNBOOK_DATA", raising=False)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
@@ -117,6 +119,22 @@ def test_own_folder_is_taken_as_it_is_and_never_filled(datasets, server, tmp_pat
     path.write_text("dog D AO1 G\n")
     assert datasets.fetch(*FILE) == path
     assert not server.requests
+
+
+def test_the_digits_are_checked_by_their_content_however_they_are_packed(datasets, server):
+    def serve(recording, compression):
+        with zipfile.ZipFile(packed := io.BytesIO(), "w", compression) as archive:
+            archive.writestr("top/README.md", str(compression))
+            archive.writestr("top/recordings/7_theo_0.wav", recording)
+        server.reply = 200, packed.getvalue(), packed.tell()
+
+    datasets.DIGITS_SHA256 = hashlib.sha256(b"7_theo_0.wavseven").hexdigest()
+    serve(b"eight", zipfile.ZIP_STORED)
+    with pytest.raises(OSError, match="SHA-256"):
+        datasets.fetch_digits()
+    serve(b"seven", zipfile.ZIP_DEFLATED)
+    assert datasets.fetch_digits() == datasets.fetch_digits() == {"7_theo_0.wav": b"seven"}
+    assert server.requests == [f"/{datasets.DIGITS_ARCHIVE}"] * 2
 
 
 def test_unknown_file_lists_the_known_ones(datasets):

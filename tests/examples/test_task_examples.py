@@ -1,6 +1,10 @@
 """Each task example, run as a script with `--quick`, must learn what its baseline cannot."""
 
+import io
 import re
+import shutil
+import wave
+import zipfile
 
 import numpy as np
 import pytest
@@ -98,3 +102,25 @@ def test_shakespeare_learns_words_and_adapts_to_new_ones(run_example, tmp_path):
     sample = output.split("\n\n")[1].split()
     assert np.isin(sample, words).mean() > 0.8
     assert (tmp_path / "plots" / "shakespeare.onnx").is_file()
+
+
+@pytest.mark.optimised
+@pytest.mark.skipif(not all(map(shutil.which, ["make", "awk", "cc"])), reason="needs C tools")
+def test_digits_are_heard_alike_in_a_batch_block_by_block_and_in_c(run_example, tmp_path):
+    random = np.random.default_rng(0)
+    (tmp_path / "fsdd").mkdir()
+    with zipfile.ZipFile(tmp_path / "fsdd" / "recordings.zip", "w") as archive:
+        for digit, take in np.ndindex(3, 55):
+            # Each digit is a tone of its own, which swells and fades.
+            length = random.integers(1200, 1600)
+            tone = np.hanning(length) * np.sin(0.4 * 2**digit * np.arange(length))
+            with wave.open(content := io.BytesIO(), "wb") as writer:
+                writer.setparams((1, 2, 8000, 0, "NONE", ""))
+                writer.writeframes((3000 * tone).astype("int16").tobytes())
+            archive.writestr(f"top/recordings/{digit}_theo_{take}.wav", content.getvalue())
+
+    output = run_example("digits", "--epochs", "40")
+    scores = read_scores(output)
+    assert "150 training digits, 15 to score" in output
+    assert scores["One padded batch"] == scores["Block by block"] == scores["C"] < 20
+    assert scores["C in int8"] < 20
