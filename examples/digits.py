@@ -119,10 +119,10 @@ def train(model, recordings, epochs, rng):
 def recognise(stream, path, beam_width=None):
     """The digits in a WAV file, which is read block by block as if from a microphone."""
     stream.reset()
-    decoder, labels = rb.ctc.Decoder(beam_width), []
+    decoder = rb.ctc.Decoder(beam_width)
     for block in read_blocks(str(path)):
-        [labels] = decoder.update(stream(block[None]))
-    return labels
+        decoder.update(stream(block[None]))  # It returns the digits so far.
+    return decoder.update(stream.flush())[0]
 
 
 def build_program(model, folder, **options):

@@ -79,7 +79,8 @@ def test_a_plain_keras_model_keeps_the_frames_without_padding():
 @pytest.mark.parametrize("frame_step", [12, 32, 40])
 def test_a_stream_takes_chunks_of_any_length(frame_step):
     model = recogniser(frame_step=frame_step)
-    assert_close(streamed(rb.Stream(model), X, [1, 31, 32, 101]), model(X))
+    stream = rb.Stream(model)
+    assert_close(np.hstack([streamed(stream, X, [1, 31, 32, 101]), stream.flush()]), model(X))
 
 
 def test_saves_and_loads(tmp_path):
