@@ -31,7 +31,7 @@ def writer(kit, tmp_path_factory):
     """Return a language model, and the folder with its exported files."""
     front = [keras.Input((None,), dtype="int32"), keras.layers.Embedding(6, 4, mask_zero=True)]
     body = [rb.layers.LSTM(8, return_sequences=True), keras.layers.Dense(6, "softmax")]
-    model = randomise(rb.Sequential(front + body), seed=3, scale=1.5)
+    model = randomise(rb.Sequential(front + body), seed=0, scale=1.5)
     model.weights[-1].assign_add([9, 0, 0, 0, 0, 0])  # Padding is the likeliest.
     folder = tmp_path_factory.mktemp("writer")
     kit.unverified_onnx(model, folder / "m.onnx", streaming=True)
