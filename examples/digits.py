@@ -96,6 +96,8 @@ def make_model(units):
             layers.LayerNormalization(),
             rb.layers.GRU(units, return_sequences=True),
             layers.Dropout(0.2),
+            rb.layers.GRU(units, return_sequences=True),
+            layers.Dropout(0.2),
             layers.Dense(len(DIGITS) + 1, name="logits"),
         ]
     )
@@ -108,7 +110,7 @@ def train(model, recordings, epochs, rng):
         keras.losses.CTC(),
         metrics=[rb.ctc.ErrorRate()],
     )
-    rate = keras.optimizers.schedules.CosineDecay(0.005, epochs)
+    rate = keras.optimizers.schedules.CosineDecay(0.003, epochs)
     for epoch in range(epochs):
         waveforms, labels = join(recordings, 1, 4, rng)
         batches = rb.batches([distort(x, rng) for x in waveforms], labels, BATCH_SIZE)
@@ -163,7 +165,7 @@ def plot(model, waveform, labels):
 
 
 flags = common.parser(__doc__)
-flags.add_argument("--epochs", type=int, default=60, help="passes over the data (default: 60)")
+flags.add_argument("--epochs", type=int, default=80, help="passes over the data (default: 80)")
 flags.add_argument("--validate", action="store_true", help="score takes 5 to 9, not 0 to 4")
 flags.add_argument("--leave-out", metavar="SPEAKER", help="train on the others, and score this one")
 args = flags.parse_args()
@@ -181,7 +183,7 @@ if args.quick:
     known = known[:: 1 + len(known) // 500]
 print(f"{len(known):,} training digits, {len(scored):,} to score")
 
-model = make_model(32 if args.quick else 128)
+model = make_model(32 if args.quick else 96)
 started = time.perf_counter()
 train(model, known, args.epochs, rng)
 minutes = (time.perf_counter() - started) / 60

@@ -69,7 +69,7 @@ logits = {"Trigram counts": np.log(counts[before_last, last]), "LSTM": rb.Stream
 
 # Dynamic evaluation scores each character first, and then learns from it.
 dropout.rate = 0.0  # A learner predicts in training mode.
-model.compile(keras.optimizers.RMSprop(1e-4, rho=0.999), loss, gradient=rb.BPTT(truncate=32))
+model.compile(keras.optimizers.Adam(3e-4, beta_1=0.0), loss, gradient=rb.BPTT(truncate=32))
 logits["LSTM with dynamic evaluation"] = rb.OnlineLearner(model).learn(last, scored[None])
 
 figure, axes = plt.subplots()

@@ -55,6 +55,8 @@ def search(
             if logs[token] != -np.inf
         ]
 
+    dtype = encoder.get_inputs()[0].type.removeprefix("tensor(").removesuffix(")")
+    source = np.asarray(source, "float32" if dtype == "float" else dtype)
     beam = [Hypothesis([], 0.0, run(encoder, {"source": source[None]}))]
     for _ in range(max_length):
         longer = [x for hypothesis in beam for x in extend(hypothesis)]

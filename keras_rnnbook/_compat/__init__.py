@@ -66,6 +66,7 @@ from keras_rnnbook._compat.layers import (
 from keras_rnnbook._compat.libraries import load_library
 from keras_rnnbook._compat.masks import (
     get_mask,
+    ignore_mask_warnings,
     map_prediction,
     map_with_mask,
     replace_mask,

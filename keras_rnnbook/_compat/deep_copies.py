@@ -13,6 +13,7 @@ import tensorflow as tf
 from keras.src.utils.tracking import TrackedDict, TrackedList, TrackedSet
 
 from keras_rnnbook._compat import graphs
+from keras_rnnbook._compat.masks import ignore_mask_warnings
 from keras_rnnbook._compat.shallow_copies import ShallowCopier
 from keras_rnnbook._types import Config, Nested
 
@@ -158,7 +159,8 @@ def replay_graph(
         args, kwargs = keras.tree.map_structure(translate, (node.args, node.kwargs))
         if kwargs.get("training", False) is None:  # An overridden `call` has handed on its None.
             del kwargs["training"]
-        outputs = keras.tree.flatten(operation_for(node.operation)(*args, **kwargs))
+        with ignore_mask_warnings():  # The original has warned already, if it had cause.
+            outputs = keras.tree.flatten(operation_for(node.operation)(*args, **kwargs))
         new_tensors.update(zip(map(id, node.outputs), outputs, strict=True))
     ends = graphs.input_structure(graph), graphs.output_structure(graph)
     return keras.tree.map_structure(translate, ends)

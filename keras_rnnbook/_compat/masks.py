@@ -1,6 +1,8 @@
 """The mask and the logits that Keras attaches to a tensor."""
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import tensorflow as tf
 
@@ -39,3 +41,11 @@ def map_prediction(function: Callable[[tf.Tensor], tf.Tensor], x: tf.Tensor) -> 
     if result is not x and hasattr(x, "_keras_logits"):
         result._keras_logits = function(x._keras_logits)
     return result
+
+
+@contextmanager
+def ignore_mask_warnings() -> Iterator[None]:
+    """Open a scope without Keras's warning that a layer drops a mask."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message=".*does not support masking")
+        yield

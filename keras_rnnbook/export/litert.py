@@ -7,6 +7,7 @@ from typing import NamedTuple
 import keras
 import tensorflow as tf
 
+from keras_rnnbook import _compat
 from keras_rnnbook._types import Arrays
 from keras_rnnbook.cells.keras_adapter import unwrap_cell
 from keras_rnnbook.engines import (
@@ -20,7 +21,6 @@ from keras_rnnbook.export import nans, signatures
 from keras_rnnbook.export.report import ExportError, failing_as
 from keras_rnnbook.export.substitutes import missing_operations_replaced
 from keras_rnnbook.graph import StepFunction
-from keras_rnnbook.graph.masking import ignore_mask_warnings
 from keras_rnnbook.verification.chunks import RunStep
 
 # Each time step of a recurrent layer is written out, so this bounds the size of the file.
@@ -108,7 +108,7 @@ def write_litert(
             use_policy(policy),
             nans.propagated_in_litert(),
             missing_operations_replaced(),
-            ignore_mask_warnings(),
+            _compat.ignore_mask_warnings(),
         ):
             traced = signatures.trace_signature(step, step.variables)
         content = _convert(traced)

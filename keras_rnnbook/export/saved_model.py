@@ -18,7 +18,6 @@ from keras_rnnbook.export.batching import batched_form
 from keras_rnnbook.export.report import ExportError, failing_as
 from keras_rnnbook.export.signatures import ConcreteFunction
 from keras_rnnbook.graph import Chunk, NamedState, StepFunction, StepWrapper
-from keras_rnnbook.graph.masking import ignore_mask_warnings
 from keras_rnnbook.verification.chunks import RunStep
 
 # The files of a SavedModel, apart from its assets.
@@ -63,7 +62,7 @@ def write_saved_model(
     """
     with failing_as("Writing the SavedModel failed"):
         tracer = _Tracer()
-        with use_policy(PORTABLE), ignore_mask_warnings():
+        with use_policy(PORTABLE), _compat.ignore_mask_warnings():
             functions = {name: tracer.trace(step) for name, step in steps.items()}
             # A batched form calls its step function twice, so it is given the finished trace.
             batched = {

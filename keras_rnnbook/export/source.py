@@ -15,7 +15,6 @@ from keras_rnnbook.export.ids import add_id_check
 from keras_rnnbook.export.samples import Samples
 from keras_rnnbook.graph import CausalModel, unique_names
 from keras_rnnbook.graph.calls import SkipsPadding
-from keras_rnnbook.graph.masking import ignore_mask_warnings
 from keras_rnnbook.layers import time_distributed
 from keras_rnnbook.layers.recurrent import Recurrent
 from keras_rnnbook.layers.rnn import RNN
@@ -44,7 +43,7 @@ class Source:
             )
         self.model = model
         self._expected_outputs = _compat.Cache()
-        with ignore_mask_warnings():
+        with _compat.ignore_mask_warnings():
             self.samples = Samples(model, samples)
             self.samples.find_valid_lengths(self.expected)
         self.layers = _compat.sublayers(model, include_self=True)
@@ -117,7 +116,7 @@ class Source:
             with verification.sandbox(self.model, perturb=perturb):
                 return function(*map(tf.constant, inputs))
 
-        with ignore_mask_warnings():
+        with _compat.ignore_mask_warnings():
             return verification.run_isolated(run)
 
     def _find_output_names(self) -> list[str]:

@@ -6,7 +6,7 @@ import numpy as np
 
 from keras_rnnbook._types import Arrays, Data
 from keras_rnnbook.graph import reading
-from keras_rnnbook.graph.calls import Signal, vocabulary_size
+from keras_rnnbook.graph.calls import Signal, padding_value, vocabulary_size
 from keras_rnnbook.graph.causal import CausalModel
 
 _RANK_OF_IDS = 2
@@ -56,12 +56,19 @@ def read_prompt(model: CausalModel, prompt: Data, length: int, batch_size: int |
         token_inputs,
         key=lambda i: (inputs[i].shape[1], _count_readable_tokens(signals[i], scored)),
     )
-    steps = inputs[token_input].shape[1]
-    start = [x[:, :steps] if s.is_sequence else x for s, x in zip(signals, inputs, strict=True)]
-    for index, signal in enumerate(signals):
-        if signal.is_sequence and index != token_input:
-            _check_condition(signal, inputs[index], steps, length)
+    tokens = inputs[token_input]
+    steps = tokens.shape[1]
+    conditions = [i for i, x in enumerate(signals) if x.is_sequence and i != token_input]
+    for i in conditions:
+        _check_length(signals[i], inputs[i], steps, length)
+    start = [x[:, :steps] if i in conditions else x for i, x in enumerate(inputs)]
     reading.read_finite_batch(model, start, None, batch_size)
+    for i in conditions:
+        # Each row goes on from its own last token, and not from the end of its padding.
+        positions = _find_ends(signals[token_input], tokens)[:, None] + np.arange(length - 1)
+        later = inputs[i][np.arange(len(tokens))[:, None], positions]
+        _check_values(signals[i], later)
+        inputs[i] = np.hstack([start[i], later])
     return Prompt(inputs, token_input)
 
 
@@ -104,7 +111,13 @@ def _is_one_hot(x: np.ndarray) -> bool:
     return bool(np.isin(x, (0, 1)).all() and x.sum(axis=2).max(initial=0) == 1)
 
 
-def _check_condition(signal: Signal, x: np.ndarray, prompt_steps: int, length: int) -> None:
+def _find_ends(signal: Signal, tokens: np.ndarray) -> np.ndarray:
+    """Return the position after each row's last token that is not padding, `(batch,)`."""
+    is_token = (tokens != padding_value(signal)).reshape(*tokens.shape[:2], -1).any(axis=2)
+    return (is_token * np.arange(1, tokens.shape[1] + 1)).max(axis=1)
+
+
+def _check_length(signal: Signal, x: np.ndarray, prompt_steps: int, length: int) -> None:
     """Refuse a conditioning sequence that lacks a value for a token that is fed back."""
     needed = prompt_steps + length - 1
     if x.shape[1] < needed:
@@ -113,7 +126,9 @@ def _check_condition(signal: Signal, x: np.ndarray, prompt_steps: int, length: i
             f"prompt, and one for each of the {length - 1} tokens that are fed back. Received "
             f"{x.shape[1]}."
         )
-    later = x[:, prompt_steps:needed]
+
+
+def _check_values(signal: Signal, later: np.ndarray) -> None:
     reading.check_ids(signal, later)
     if later.dtype.kind == "f" and not np.isfinite(later).all():
         raise ValueError(

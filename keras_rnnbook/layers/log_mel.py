@@ -8,7 +8,9 @@ import tensorflow as tf
 
 from keras_rnnbook import _checks
 from keras_rnnbook._types import Mask, Shape
+from keras_rnnbook.engines import current_policy
 from keras_rnnbook.ops import accumulation_dtype
+from keras_rnnbook.ops.assertions import with_assertion
 
 # An int8 export leaves the convolutions under this name scope in float32.
 UNQUANTIZED_SCOPE = "rnnbook_unquantized"
@@ -39,7 +41,7 @@ class LogMel(keras.layers.Layer):
     Raises:
         ValueError: If an argument is not a positive integer, or a filter is so narrow that it
             holds no frequency of the DFT. In a call, if the input is not one channel of at least
-            `frame_length` samples.
+            `frame_length` samples, or is in half precision.
 
     >>> tone = np.sin(2 * np.pi * 1000 * np.arange(8000) / 8000)
     >>> frames = rb.layers.LogMel()(tone[None, :, None]).numpy()
@@ -67,14 +69,14 @@ class LogMel(keras.layers.Layer):
         _mel_filters(self.sampling_rate, self.frame_length, self.num_mel_bins)  # to fail early
 
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
-        self._check_shape(inputs.shape)
-        dtype = accumulation_dtype(tf.as_dtype(self.compute_dtype))
+        dtype = accumulation_dtype(self.compute_dtype)
+        samples = tf.cast(self._checked(inputs), dtype)
         filters = _mel_filters(self.sampling_rate, self.frame_length, self.num_mel_bins)
         # Every format has convolutions, and not all have an FFT. In 8 bits, the rounding of a loud
         # frequency would drown the quiet ones.
         with tf.name_scope(UNQUANTIZED_SCOPE):
             dft = tf.constant(_windowed_dft(self.frame_length)[:, None], dtype)
-            squares = tf.square(tf.nn.conv1d(tf.cast(inputs, dtype), dft, self.frame_step, "VALID"))
+            squares = tf.square(tf.nn.conv1d(samples, dft, self.frame_step, "VALID"))
             power = squares[..., : len(filters)] + squares[..., len(filters) :]
             sums = tf.nn.conv1d(power, tf.constant(filters[None], dtype), 1, "VALID")
         return tf.cast(tf.math.log(sums + _FLOOR), self.compute_dtype)
@@ -98,6 +100,21 @@ class LogMel(keras.layers.Layer):
     def get_config(self) -> dict[str, Any]:
         names = "sampling_rate", "frame_length", "frame_step", "num_mel_bins"
         return super().get_config() | {name: getattr(self, name) for name in names}
+
+    def _checked(self, inputs: tf.Tensor) -> tf.Tensor:
+        self._check_shape(inputs.shape)
+        if inputs.dtype in (tf.float16, tf.bfloat16):
+            raise ValueError(
+                f"Expected samples in at least float32 for {_checks.describe(self)}, as rounding "
+                f"drowns the quiet frequencies. Received {inputs.dtype.name}. Under mixed "
+                "precision, give the layers before it `dtype='float32'`, and a subclassed model "
+                "`autocast=False`."
+            )
+        if inputs.shape[1] is not None:
+            return inputs
+        has_frame = tf.shape(inputs)[1] >= self.frame_length
+        message = f"Expected at least one frame of {self.frame_length} samples. Append silence."
+        return with_assertion(has_frame, inputs, message, current_policy().portable)
 
     def _check_shape(self, shape: Shape) -> None:
         if len(shape) != 3 or shape[2] != 1:

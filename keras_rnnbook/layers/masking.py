@@ -18,6 +18,7 @@ class MaskNaN(keras.layers.Layer):
 
     It takes and returns `(batch, time, features)`, and raises a ValueError for fewer axes. Unlike
     `keras.layers.Masking`, it keeps time steps that are really zero. Put it first in the model.
+    Under mixed precision it does not round its input.
 
     Args:
         **kwargs: The arguments of `keras.layers.Layer`, such as `name` and `dtype`.
@@ -29,12 +30,12 @@ class MaskNaN(keras.layers.Layer):
     """
 
     def __init__(self, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
+        super().__init__(**kwargs | {"autocast": False})
         self.supports_masking = True
 
     def call(self, inputs: tf.Tensor, mask: Mask = None) -> tf.Tensor:
         self._check_rank(inputs.shape)
-        inputs = tf.cast(inputs, self.compute_dtype)
+        inputs = tf.cast(inputs, self._output_dtype(inputs))
         mask = self.compute_mask(inputs, mask)
         # tf2onnx turns any other selection into a product, through which NaN would pass.
         without_nan = tf.where(tf.math.is_nan(inputs), tf.zeros((), inputs.dtype), inputs)
@@ -47,6 +48,17 @@ class MaskNaN(keras.layers.Layer):
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         self._check_rank(input_shape)
         return input_shape
+
+    def compute_output_spec(self, inputs: keras.KerasTensor, mask: Mask = None) -> tf.Tensor:
+        return keras.KerasTensor(
+            self.compute_output_shape(inputs.shape), self._output_dtype(inputs)
+        )
+
+    def _output_dtype(self, inputs: tf.Tensor) -> str:
+        """Rounding to half precision is left to the next layer, which may need every digit."""
+        if inputs.dtype == self.compute_dtype:
+            return self.compute_dtype
+        return accumulation_dtype(self.compute_dtype).name
 
     def _check_rank(self, input_shape: Shape) -> None:
         if len(input_shape) < 3:

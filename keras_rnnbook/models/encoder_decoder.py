@@ -308,7 +308,9 @@ class EncoderDecoder(TaskModel):
             ValueError: As `align` does, or if the labels are too few or too many.
             ImportError: If Matplotlib is not installed.
         """
-        source, target = self._read(0, [source]), self._read(1, [target])
+        source, target = (
+            self._read(i, np.asarray(x)[None]) for i, x in enumerate([source, target])
+        )
         source, target = (x[np.asarray(find_valid_steps(x))][None] for x in (source, target))
         return plot_alignment(self.align(source, target)[0], source_labels, target_labels)
 

@@ -7,7 +7,7 @@ import keras
 
 from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import Config, Data, Shape
-from keras_rnnbook.graph.masking import MaskedCall, call_graph, ignore_mask_warnings
+from keras_rnnbook.graph.masking import MaskedCall, call_graph
 from keras_rnnbook.training import settings
 from keras_rnnbook.training.trainer import Trainer
 
@@ -26,7 +26,7 @@ class Sequential(Trainer, keras.Sequential, MaskedCall):
     def build(self, input_shape: Shape | None = None) -> None:
         # Each layer casts its own inputs, and a masking layer must see the exact values.
         self.autocast = False
-        with ignore_mask_warnings():
+        with _compat.ignore_mask_warnings():
             super().build(input_shape)
 
     def call(

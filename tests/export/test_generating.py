@@ -88,7 +88,7 @@ def test_a_client_finds_what_beam_search_finds(kit, tmp_path, attention):
     model = randomise(rb.models.EncoderDecoder(*layers, attention=attention, **sizes), scale=1.5)
     paths = [kit.unverified_onnx(model, tmp_path / x, part=x).path for x in ("encoder", "decoder")]
     search = runpy.run_path(KIT / "onnx_search.py")["search"]
-    source = np.array([3, 0, 8, 1, 0], "int32")
+    source = np.array([3, 0, 8, 1, 0])
     tokens, scores = zip(*search(*map(onnxruntime.InferenceSession, paths), source, 5), strict=True)
     expected = model.beam_search(source[None], 5)
     np.testing.assert_array_equal(rb.pad(list(tokens)), expected.tokens[0])

@@ -136,6 +136,21 @@ def test_conditioning_inputs_are_read_beside_each_token():
     assert len(np.unique(found)) > 2
 
 
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize("one_hot", [False, True])
+def test_a_padded_prompt_reads_its_conditions_from_its_own_end(one_hot):
+    tokens, tags = keras.Input((None, 9) if one_hot else (None,)), keras.Input((None, 9))
+    x = layers.Masking()(tokens) if one_hot else layers.Embedding(9, 9, mask_zero=True)(tokens)
+    model = rb.Model([tokens, tags], x + 9 * tags)  # It says the tag of each time step.
+    prompts = np.array([[3, 1, 4], [5, 0, 0], [0, 2, 0]])
+    given = np.tile(np.eye(9)[1:7], (3, 1, 1)) * 0.9
+    given[1, 4:] = np.nan
+    if one_hot:
+        prompts = np.diag(np.arange(9) > 0)[prompts].astype("float32")
+    found = rb.Stream(model).generate([prompts, given], 4)
+    np.testing.assert_array_equal(found, [[3, 4, 5, 6], [1, 2, 3, 4], [2, 3, 4, 5]])
+
+
 def test_wrong_conditions_are_refused():
     stream, text = rb.Stream(conditioned_model()), np.ones((3, 2), int)
     style, tags, pitch = conditions()

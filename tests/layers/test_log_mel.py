@@ -55,9 +55,15 @@ def test_equals_tf_signal():
 
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
 def test_mixed_precision_rounds_only_the_result(policy):
-    x = np.sin(np.arange(600, dtype="float32"))[None, :, None]  # It leaves most bins quiet.
-    frames = rb.layers.LogMel(dtype=policy)(x)
-    assert_close(frames, tf.cast(rb.layers.LogMel()(x), policy.removeprefix("mixed_")), 0)
+    x = np.sin(np.arange(640, dtype="float32"))[None, :, None]  # It leaves most bins quiet.
+    half = policy.removeprefix("mixed_")
+    layers = [rb.layers.MaskNaN(dtype=policy), rb.layers.LogMel(dtype=policy)]
+    model = rb.Sequential([keras.Input((None, 1)), *layers])
+    expected = tf.cast(rb.layers.LogMel()(x), half)
+    for frames in layers[1](layers[0](x)), model(x), rb.Stream(model)(x):
+        assert_close(frames, expected, 0)
+    with pytest.raises(ValueError, match=f"Received {half}"):
+        layers[1](tf.cast(x, half))
 
 
 def test_padding_changes_nothing():
@@ -81,6 +87,14 @@ def test_a_stream_takes_chunks_of_any_length(frame_step):
     model = recogniser(frame_step=frame_step)
     stream = rb.Stream(model)
     assert_close(np.hstack([streamed(stream, X, [1, 31, 32, 101]), stream.flush()]), model(X))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:.*does not support masking")
+def test_a_native_stream():
+    model = recogniser()
+    stream = rb.Stream(model, native=True)
+    assert_close(np.hstack([streamed(stream, X, [1, 101]), stream.flush()]), model(X))
 
 
 def test_saves_and_loads(tmp_path):
@@ -127,3 +141,6 @@ def test_refusals():
             rb.layers.LogMel()(np.ones(shape))
     with pytest.raises(ValueError, match="at least one frame"):
         rb.layers.LogMel()(np.ones((1, 255, 1)))
+    traced = tf.function(rb.layers.LogMel(), input_signature=[tf.TensorSpec((1, None, 1))])
+    with pytest.raises(tf.errors.InvalidArgumentError, match="at least one frame"):
+        traced(np.ones((1, 255, 1), "float32"))

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import keras
 import tensorflow as tf
 
+from keras_rnnbook import _compat
 from keras_rnnbook._types import Arrays, Config
 from keras_rnnbook.engines import use_policy
 from keras_rnnbook.export import host, nans, signatures
@@ -15,7 +16,6 @@ from keras_rnnbook.export.onnx import converter
 from keras_rnnbook.export.onnx.native import NativeNodes
 from keras_rnnbook.export.report import failing_as
 from keras_rnnbook.graph import StepFunction
-from keras_rnnbook.graph.masking import ignore_mask_warnings
 from keras_rnnbook.verification.chunks import RunStep
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ def convert_step(
     inputs = signatures.input_specs(step)
     nan_scope = nans.propagated_in_onnx() if step.propagates_nan else nullcontext()
     with failing_as("Converting the model failed", _ADVICE):
-        with use_policy(policy), ignore_mask_warnings(), nan_scope:
+        with use_policy(policy), _compat.ignore_mask_warnings(), nan_scope:
             traced = converter.trace(function, inputs, signatures.output_names(step))
         proto = converter.convert(traced, opset, policy)
         _name_free_axes(proto, step)

@@ -21,4 +21,3 @@ from keras_rnnbook.graph.masking.model_call import (
     call_graph,
     check_integer_inputs,
 )
-from keras_rnnbook.graph.masking.sandboxed_call import ignore_mask_warnings

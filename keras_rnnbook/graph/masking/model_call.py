@@ -14,7 +14,6 @@ from keras_rnnbook.graph.masking.base import Training
 from keras_rnnbook.graph.masking.inner_layers import holds_embeddings, makes_masks
 from keras_rnnbook.graph.masking.integer_inputs import looks_like_ids, refuse_integer_readings
 from keras_rnnbook.graph.masking.masked_graph import MaskedGraph
-from keras_rnnbook.graph.masking.sandboxed_call import ignore_mask_warnings
 from keras_rnnbook.graph.masking.unknown_calls import UnknownCallRule
 
 
@@ -202,7 +201,7 @@ def _masked_graph_for_shape(
 
     def rebuild() -> MaskedGraph:
         try:
-            with tf.init_scope(), ignore_mask_warnings():
+            with tf.init_scope(), _compat.ignore_mask_warnings():
                 x = keras.Input(batch_shape=free_shape, dtype=declared.dtype, name=declared.name)
                 y = x
                 for layer in model.layers:

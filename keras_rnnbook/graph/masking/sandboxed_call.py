@@ -1,8 +1,6 @@
 """Runs a call whose code is unknown on test inputs, without any effect on the user's layer."""
 
-import warnings
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -66,7 +64,7 @@ class SandboxedCall:
 
         def run() -> T:
             sandbox = verification.sandbox(self.call.operation, vary_constant_weights=True)
-            with sandbox, ignore_mask_warnings():
+            with sandbox, _compat.ignore_mask_warnings():
                 return function(*args)
 
         try:
@@ -123,14 +121,6 @@ class SandboxedCall:
 def all_valid(inputs: Arrays, sequences: Collection[int]) -> Masks:
     """Return a mask without padding for each of the inputs whose index is in `sequences`."""
     return {index: np.ones(inputs[index].shape[:2], bool) for index in sequences}
-
-
-@contextmanager
-def ignore_mask_warnings() -> Iterator[None]:
-    """Open a scope without Keras's warning that a layer drops a mask."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message=".*does not support masking")
-        yield
 
 
 def _turn_off_noise(layer: keras.Layer) -> None:
