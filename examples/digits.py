@@ -178,7 +178,9 @@ if args.leave_out not in (None, *speakers):
     flags.error(f"expected --leave-out to be one of {speakers}, received {args.leave_out!r}")
 takes = range(5, 10) if args.validate else range(5)
 known = [x for x in recordings if x.take >= takes.stop and x.speaker != args.leave_out]
-scored = [x for x in recordings if x.take in takes and args.leave_out in (None, x.speaker)]
+scored = [x for x in recordings if x.take in takes]
+if args.leave_out:
+    scored = [x for x in recordings if x.speaker == args.leave_out]
 if args.quick:
     known = known[:: 1 + len(known) // 500]
 print(f"{len(known):,} training digits, {len(scored):,} to score")

@@ -15,7 +15,7 @@ PIECE = 1024  # The characters over which the state is carried in training.
 WINDOW = 64  # The characters through which the gradient flows.
 
 flags = common.parser(__doc__)
-flags.add_argument("--epochs", type=int, default=16, help="passes over the text (default: 16)")
+flags.add_argument("--epochs", type=int, default=14, help="passes over the text (default: 14)")
 flags.add_argument("--validate", action="store_true", help="score the end of the training text")
 args = flags.parse_args()
 keras.utils.set_random_seed(args.seed)
@@ -31,9 +31,10 @@ print(f"{len(train):,} training characters, {len(scored):,} to score")
 width, units, batch_size = (16, 64, 4) if args.quick else (64, 384, 32)
 start = keras.initializers.RandomNormal(stddev=0.4)
 embedding = keras.layers.ReversibleEmbedding(len(alphabet), width, embeddings_initializer=start)
-dropout = keras.layers.Dropout(0.2)
+dropouts = keras.layers.Dropout(0.05), keras.layers.Dropout(0.3)
 characters = keras.Input((None,), dtype="int32", name="characters")
-states = dropout(rb.layers.LSTM(units, return_sequences=True)(embedding(characters)))
+lstm = rb.layers.LSTM(units, return_sequences=True)
+states = dropouts[1](lstm(dropouts[0](embedding(characters))))
 model = rb.Model(characters, embedding(keras.layers.Dense(width)(states), reverse=True))
 
 batches = (len(train) - 1) // (PIECE * batch_size)
@@ -43,7 +44,7 @@ updates = args.epochs * batches * PIECE // WINDOW
 rate = keras.optimizers.schedules.CosineDecay(
     0.0, updates - updates // 50, warmup_target=0.006, warmup_steps=updates // 50
 )
-optimizer = keras.optimizers.AdamW(rate, weight_decay=0.1, beta_2=0.99, global_clipnorm=1.0)
+optimizer = keras.optimizers.AdamW(rate, weight_decay=0.25, beta_2=0.99, global_clipnorm=1.0)
 loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 model.compile(optimizer, loss, gradient=rb.BPTT(truncate=WINDOW))
 started = time.perf_counter()
@@ -68,7 +69,8 @@ before_last, last = context[None, :-2], context[None, 1:-1]
 logits = {"Trigram counts": np.log(counts[before_last, last]), "LSTM": rb.Stream(model)(last)}
 
 # Dynamic evaluation scores each character first, and then learns from it.
-dropout.rate = 0.0  # A learner predicts in training mode.
+for dropout in dropouts:
+    dropout.rate = 0.0  # A learner predicts in training mode.
 model.compile(keras.optimizers.Adam(3e-4, beta_1=0.0), loss, gradient=rb.BPTT(truncate=32))
 logits["LSTM with dynamic evaluation"] = rb.OnlineLearner(model).learn(last, scored[None])
 

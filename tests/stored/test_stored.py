@@ -196,7 +196,7 @@ REGISTERED = {
     "layers": "Bidirectional GRU LRU LSTM LogMel MaskNaN MaskedMean MinGRU NARX RNN SRN Stacked "
     "TDNN",
     "models": "AR Correction EncoderDecoder NARX Scaling SequenceClassifier SequenceTagger "
-    "StateSpace",
+    "SourceAttention StateSpace",
     "training": "BPTT Functional RTRL Sequential SnAp1",
 }
 
