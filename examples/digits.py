@@ -203,15 +203,18 @@ model.save(folder / "digits.keras")
 stream = rb.Stream(model)
 recognise(stream, paths[0])  # The first call compiles, so it is not timed.
 program = build_program(model, folder)
-samples = rb.pad(join(known[:: 1 + len(known) // 100], 2, 2, rng)[0])
-int8_program = build_program(model, folder / "int8", quantize="int8", samples=samples)
 methods = {
     "One padded batch": lambda: rb.ctc.Decoder().update(model(rb.pad(waveforms))),
     "Block by block": lambda: [recognise(stream, path) for path in paths],
     "Block by block, beam of 4": lambda: [recognise(stream, path, 4) for path in paths],
     "C": lambda: run_program(program, paths),
-    "C in int8": lambda: run_program(int8_program, paths),
 }
+samples = rb.pad(join(known[:: 1 + len(known) // 100], 2, 2, rng)[0])
+try:
+    int8_program = build_program(model, folder / "int8", quantize="int8", samples=samples)
+    methods["C in int8"] = lambda: run_program(int8_program, paths)
+except rb.export.ExportError as refusal:  # Rounding moves some trained models too far.
+    print(f"The int8 file was refused. {refusal}")
 for method, transcribe in methods.items():
     started = time.perf_counter()
     heard = transcribe()
