@@ -87,7 +87,8 @@ def decoder():
         rb.layers.GRU(3), rb.layers.GRU(3), source_vocabulary_size=5, target_features=2
     )
     step, source = decoder_step(randomised(model)), np.array([[1, 4, 2], [3, 3, 1]], "int32")
-    start = {name: x.numpy() for name, x in step.encode(source).items()}
+    state, _ = step.encode(source)
+    start = {name: x.numpy() for name, x in state.items()}
     return Subject(step, [normal(BATCH, STEPS, 2)], lambda y: [model([source, *y])[:, -1]], start)
 
 

@@ -83,7 +83,8 @@ def test_a_narrow_beam_is_that_of_a_search_over_all_classes(width, classes):
 def test_against_tensorflow():
     logits, lengths = random_logits(4, 5, 3), np.int32([5, 3, 4, 5])
     mask = np.arange(5) < lengths[:, None]
-    frames = np.log(softmax(logits)).transpose(1, 0, 2)
+    # TensorFlow's decoders may round an array to float32, but they keep a tensor's dtype.
+    frames = tf.constant(np.log(softmax(logits)).transpose(1, 0, 2))
 
     def rows(sparse, offset=0):
         return (tf.RaggedTensor.from_sparse(sparse) + offset).to_list()
@@ -93,7 +94,7 @@ def test_against_tensorflow():
     assert_same(greedy, list(zip(rows(paths), -costs[:, 0], strict=True)))
 
     # This decoder has the blank last.
-    paths, scores = tf.nn.ctc_beam_search_decoder(np.roll(frames, -1, 2), lengths, 64, top_paths=3)
+    paths, scores = tf.nn.ctc_beam_search_decoder(tf.roll(frames, -1, 2), lengths, 64, top_paths=3)
     for i, actual in enumerate(decode(logits, 64, mask)):
         assert_same(actual[:3], [(rows(paths[k], 1)[i], scores[i, k]) for k in range(3)], 1e-5)
         labels, score = actual[0]

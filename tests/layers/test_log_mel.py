@@ -56,14 +56,18 @@ def test_equals_tf_signal():
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
 def test_mixed_precision_rounds_only_the_result(policy):
     x = np.sin(np.arange(640, dtype="float32"))[None, :, None]  # It leaves most bins quiet.
+
+    def run_each_way(dtype):
+        layers = [rb.layers.MaskNaN(dtype=dtype), rb.layers.LogMel(dtype=dtype)]
+        model = rb.Sequential([keras.Input((None, 1)), *layers])
+        return layers[1](layers[0](x)), model(x), rb.Stream(model)(x)
+
     half = policy.removeprefix("mixed_")
-    layers = [rb.layers.MaskNaN(dtype=policy), rb.layers.LogMel(dtype=policy)]
-    model = rb.Sequential([keras.Input((None, 1)), *layers])
-    expected = tf.cast(rb.layers.LogMel()(x), half)
-    for frames in layers[1](layers[0](x)), model(x), rb.Stream(model)(x):
+    for frames, exact in zip(run_each_way(policy), run_each_way("float32"), strict=True):
+        expected = tf.cast(exact, half)
         assert_close(frames, expected, 0)
     with pytest.raises(ValueError, match=f"Received {half}"):
-        layers[1](tf.cast(x, half))
+        rb.layers.LogMel(dtype=policy)(tf.cast(x, half))
 
 
 def test_padding_changes_nothing():
