@@ -1,11 +1,13 @@
 """The commands and the clients' code, just as the manual gives them."""
 
+import json
 import os
 import re
 import shlex
 import shutil
 import subprocess
 import sys
+import wave
 from pathlib import Path
 
 import keras
@@ -21,6 +23,27 @@ KIT = ROOT / "export"
 # `.ci/run` makes these installs, MLflow has its own test, and TensorFlow Serving is not at hand.
 ELSEWHERE = "(cd export", "micromamba", "python export/serving", "mlflow", "docker", "curl", "cp"
 ELSEWHERE += "sudo apt-get", "pip", "python -m http.server"  # The last would never end.
+ELSEWHERE += ("python examples/",)  # Each has its own test, and may download data.
+
+
+def write_files_of_text_and_speech():
+    alphabet = sorted(set("First Citizen:"))
+    ids = keras.Input((None,), dtype="int32"), keras.layers.Embedding(len(alphabet), 3)
+    scores = rb.layers.SRN(4, return_sequences=True), keras.layers.Dense(len(alphabet))
+    Path("output").mkdir()
+    rb.export.to_onnx(rb.Sequential([*ids, *scores]), "output/shakespeare.onnx", streaming=True)
+    Path("output/shakespeare.json").write_text(json.dumps(alphabet))
+
+    sizes = {"source_vocabulary_size": 6, "target_vocabulary_size": 5}
+    rb.models.EncoderDecoder(rb.layers.SRN(3), rb.layers.SRN(3), **sizes).save("speller.keras")
+
+    recogniser = rb.Sequential([keras.Input((None, 1)), rb.layers.LogMel(), keras.layers.Dense(11)])
+    Path("out").mkdir()
+    rb.export.to_c(recogniser, "out/digits")
+    for name in "first.wav", "second.wav":
+        with wave.open(name, "wb") as writer:
+            writer.setparams((1, 2, 8000, 0, "NONE", ""))
+            writer.writeframes(np.arange(800, dtype="int16").tobytes())
 
 
 @pytest.mark.slow
@@ -49,6 +72,7 @@ def test_every_block_runs(kit, tmp_path, monkeypatch):
     np.save("x.npy", x)
     x.tofile("inputs.bin")
     np.save("targets.npy", y := x[..., :1])
+    write_files_of_text_and_speech()
 
     text = "".join(blocks(KIT / "README.md", "sh") + blocks(ROOT / "docs/deployment.md", "sh"))
     for line in dict.fromkeys(text.replace("\\\n", "").splitlines()):
