@@ -12,6 +12,8 @@ import numpy as np
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime reads it on import.
 
+STATUS = Path("/proc/self/status")
+
 # Batch, steps, inputs, units.
 SHAPES = [(1, 1000, 4, 32), (32, 100, 8, 32), (64, 100, 64, 128), (32, 100, 256, 512)]
 
@@ -47,21 +49,28 @@ def compare(functions, rounds=5, at_least=1.0, calls=1):
     return in_turn({name: timer(f) for name, f in functions.items()}, rounds, at_least)
 
 
-def peak_megabytes(function):
-    """How far the process's resident memory rises during a call. Linux with glibc only."""
-    status = Path("/proc/self/status")
-    if not status.exists():
+def _status_megabytes(field):
+    return int(re.search(rf"{field}:\s*(\d+)", STATUS.read_text())[1]) / 1024
+
+
+def resident_megabytes():
+    """The process's memory, once all that is free has been given back. Linux with glibc only."""
+    if not STATUS.exists():
         return float("nan")
-
-    def read(field):
-        return int(re.search(rf"{field}:\s*(\d+)", status.read_text())[1]) / 1024
-
-    gc.collect()
+    while gc.collect():  # A trace lets go of the traces that it calls only when it is collected.
+        pass
     ctypes.CDLL(None).malloc_trim(0)
+    return _status_megabytes("VmRSS")
+
+
+def peak_megabytes(function):
+    """How far the process's resident memory rises during a call."""
+    if not STATUS.exists():
+        return float("nan")
+    before = resident_megabytes()
     Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-    before = read("VmRSS")
     function()
-    return read("VmHWM") - before
+    return _status_megabytes("VmHWM") - before
 
 
 def geometric_mean(values):

@@ -10,7 +10,7 @@ import narwhals as nw
 import numpy as np
 import tensorflow as tf
 
-from keras_rnnbook import _checks
+from keras_rnnbook import _checks, _compat
 from keras_rnnbook._types import ArrayLike, Arrays, Data, Nested
 from keras_rnnbook.data import frames
 
@@ -123,7 +123,7 @@ def batches(
     # `from_generator` would set the process's allocator to a mode that slows training.
     dataset = tf.data.Dataset.range(1).flat_map(start_epoch).map(load_batch)
     dataset = dataset.apply(tf.data.experimental.assert_cardinality(batch_count))
-    return dataset.prefetch(_PREFETCHED_BATCHES)
+    return _compat.without_autotuning(dataset.prefetch(_PREFETCHED_BATCHES))
 
 
 def _read_columns(sequences: Any, targets: Any) -> tuple[list[Arrays], Nested[int]]:

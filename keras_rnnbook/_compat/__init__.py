@@ -23,6 +23,7 @@ from keras_rnnbook._compat.compiled import (
 from keras_rnnbook._compat.deep_copies import DeepCopier, replay_graph
 from keras_rnnbook._compat.dispatch import (
     FlatFunction,
+    FlatTrace,
     array_reader,
     array_writer,
     cache_traces,
@@ -85,6 +86,7 @@ from keras_rnnbook._compat.optimizers import (
     stateless_apply,
 )
 from keras_rnnbook._compat.patches import patch_clone_model, patch_load_model
+from keras_rnnbook._compat.programs import compile_ahead
 from keras_rnnbook._compat.random_generators import private_random_generators
 from keras_rnnbook._compat.rewriting import substitute_operations
 from keras_rnnbook._compat.saving import (
@@ -114,7 +116,7 @@ from keras_rnnbook._compat.tracing import (
     runs_loop,
     tape_is_recording,
 )
-from keras_rnnbook._compat.trainer import TrainerHooks
+from keras_rnnbook._compat.trainer import TrainerHooks, without_autotuning
 from keras_rnnbook._compat.views import (
     mask_accepting_view,
     rebound_view,

@@ -2,13 +2,18 @@
 
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import wraps
+from typing import Self
 
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context
 from tensorflow.python.eager.execute import quick_execute
-from tensorflow.python.eager.polymorphic_function.atomic_function import InterpolateRuntimeError
+from tensorflow.python.eager.polymorphic_function.atomic_function import (
+    AtomicFunction,
+    InterpolateRuntimeError,
+)
 from tensorflow.python.framework.ops import EagerTensor
 from tensorflow.python.pywrap_tfe import TFE_Py_FastPathExecute
 from tensorflow.python.util.nest import flatten_with_tuple_paths
@@ -20,33 +25,57 @@ FlatFunction = Callable[..., Tensors]  # from flat arrays or tensors to flat ten
 _CONTROL_FLOW = re.compile("If$|While$|Case$|Switch$")
 
 
+@dataclass(frozen=True)
+class FlatTrace:
+    """A trace that runs with no checks, on flat arrays or tensors that already fit its specs.
+
+    Attributes:
+        function: What the runtime runs. Holding it also keeps it registered there.
+        output_count: The number of its results.
+        captured: The variables' handles and the constants that follow its arguments.
+        attributes: Those of the call.
+        cpu: The name of the device on which arrays are put.
+    """
+
+    function: AtomicFunction
+    output_count: int
+    captured: Tensors
+    attributes: tuple[object, ...]
+    cpu: str
+
+    def __call__(self, *arguments: np.ndarray | tf.Tensor) -> Tensors:
+        tensors = [EagerTensor(x, self.cpu) if type(x) is np.ndarray else x for x in arguments]
+        inputs = tensors + self.captured
+        name = self.function.name
+        runtime = context.context()
+        with InterpolateRuntimeError(self.function):
+            return quick_execute(name, self.output_count, inputs, self.attributes, runtime) or []
+
+    def with_variables(self, old: Sequence[tf.Variable], new: Sequence[tf.Variable]) -> Self:
+        """Return the same trace on other variables, which have the old ones' shapes and dtypes."""
+        handles = {id(a.handle): b.handle for a, b in zip(old, new, strict=True)}
+        captured = [handles[id(x)] if x.dtype == tf.resource else x for x in self.captured]
+        return replace(self, captured=captured)
+
+
 def trace_flat(
     body: Callable[..., object], specs: Sequence[object], xla: bool = False, serial: bool = False
-) -> FlatFunction:
-    """Trace `body(*specs)` once, and return a function that runs the trace with no checks.
+) -> FlatTrace:
+    """Trace `body(*specs)` once.
 
-    It takes the arguments as flat arrays or tensors, which must already fit the specs. With
-    `serial`, one thread runs all the operations if it can, which saves handing them over.
+    With `serial`, one thread runs all the operations if it can, which saves handing them over.
     """
     with TRACING_LOCK:
         traced = function(body, jit_compile=xla or None).get_concrete_function(*specs)
-    runtime = context.context()
-    atomic_function = traced.inference_fn
-    name = atomic_function.name.decode()
-    output_count = len(traced.outputs)
-    captured = traced.captured_inputs
-    cpu = tf.config.list_logical_devices("CPU")[0].name
     executor = "SINGLE_THREADED_EXECUTOR" if serial and _can_run_serially(traced) else ""
-    config = runtime.function_call_options.config_proto_serialized
-    attributes = ("executor_type", executor, "config_proto", config)
-
-    def run(*arguments: np.ndarray | tf.Tensor) -> Tensors:
-        tensors = [EagerTensor(x, cpu) if type(x) is np.ndarray else x for x in arguments]
-        # Holding the atomic function also keeps it registered with the runtime.
-        with InterpolateRuntimeError(atomic_function):
-            return quick_execute(name, output_count, tensors + captured, attributes, runtime) or []
-
-    return run
+    config = context.context().function_call_options.config_proto_serialized
+    return FlatTrace(
+        traced.inference_fn,
+        len(traced.outputs),
+        traced.captured_inputs,
+        attributes=("executor_type", executor, "config_proto", config),
+        cpu=tf.config.list_logical_devices("CPU")[0].name,
+    )
 
 
 def variable_reader(variables: Sequence[tf.Variable]) -> Callable[[], Tensors]:

@@ -14,6 +14,7 @@ from tensorflow.python.eager import record
 from tensorflow.python.eager.polymorphic_function import eager_function_run
 from tensorflow.python.ops.resource_variable_ops import default_variable_creator_v2
 
+from keras_rnnbook._compat.programs import SharingCache
 from keras_rnnbook._types import T
 
 # Streams and learners of one model share its layers, which two threads must not trace at once.
@@ -21,12 +22,13 @@ TRACING_LOCK = threading.RLock()
 
 
 def function(body: Callable[..., object], **options: object) -> tf.types.experimental.Callable:
-    """Return a `tf.function` without AutoGraph, whose traces are counted separately.
-
-    TensorFlow counts the traces of a plain function by its code, so it would warn of retracing
-    when many objects each trace the same method once. A `partial` has a count to itself.
-    """
-    return tf.function(partial(body), autograph=False, **options)
+    """Return a `tf.function` without AutoGraph. Under XLA, equal traces share their program."""
+    # TensorFlow counts the traces of a plain function by its code, so it would warn of retracing
+    # when many objects each trace the same method once. A `partial` has a count to itself.
+    result = tf.function(partial(body), autograph=False, **options)
+    if options.get("jit_compile"):
+        result._function_cache = SharingCache()
+    return result
 
 
 def call_eagerly(body: Callable[[], T]) -> T:

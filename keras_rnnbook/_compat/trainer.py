@@ -5,6 +5,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter
 
 from keras_rnnbook._compat.dispatch import cache_traces
 from keras_rnnbook._compat.jit import JitCompileHooks
@@ -12,6 +13,13 @@ from keras_rnnbook._compat.tracing import function
 from keras_rnnbook._types import Data
 
 _Step = Callable[[Data], Data]
+
+
+def without_autotuning(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """Turn off the tuner of `tf.data`. Waiting for its thread to end can double a short epoch."""
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return dataset.with_options(options)
 
 
 class TrainerHooks(JitCompileHooks):
@@ -25,9 +33,12 @@ class TrainerHooks(JitCompileHooks):
     def _maybe_symbolic_build(self: Any, iterator: Any = None, data_batch: Data = None) -> None:
         """Build the model, its losses and its optimiser under a strategy, on one replica's batch.
 
-        Keras averages the replicas' batches here, which fails on several workers.
+        Keras averages the replicas' batches here, which fails on several workers. No other hook
+        sees the dataset that Keras makes of arrays.
         """
         strategy = self._distribute_strategy
+        if strategy is None and isinstance(getattr(iterator, "data_adapter", None), ArrayDataAdapter):
+            iterator._distributed_dataset = without_autotuning(iterator._distributed_dataset)
         parts = (self, self._compile_loss, self._compile_metrics, self.optimizer)
         if strategy is None or all(getattr(part, "built", True) for part in parts):
             return

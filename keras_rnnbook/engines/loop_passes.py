@@ -156,6 +156,10 @@ class LoopPasses:
         scan = self._select_scan(primals, constants, taped)
         items = (primals.projected, constants.mask)
         state, stacks = scan(forward_step, primals.state, items, dtypes, leading=leading)
+        steps = primals.projected.shape[0]
+        if steps is not None:
+            for i, stack in enumerate(stacks):
+                stack.set_shape([steps + (i < len(leading)), *stack.shape[1:]])
 
         if constants.return_sequences and constants.length is not None:
             # The time steps that the loop did not reach repeat the last output.
@@ -183,6 +187,13 @@ class LoopPasses:
             final_lines={index: state[index] for index in self.line_shifts},
         )
         return LoopOutputs(outputs, state), saved
+
+    def saved_structure(self, state: State, save: bool) -> SavedActivations:
+        """Return what `unpack` saves, with a zero in the place of each tensor."""
+        if not save:
+            return SavedActivations([], [], {})
+        products = [0] * len(self.analysis.matrices)
+        return SavedActivations([0] * len(state), products, dict.fromkeys(self.line_shifts, 0))
 
     def backward(
         self,

@@ -1,9 +1,10 @@
-"""The time loop: it pads sequences to a few lengths, and joins its passes by a custom gradient."""
+"""The time loop: it chooses how its two passes run, and joins them by a custom gradient."""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
+import keras
 import tensorflow as tf
 
 from keras_rnnbook import _compat, ops
@@ -16,22 +17,15 @@ from keras_rnnbook.engines.loop_passes import (
     LoopPasses,
     LoopPrimals,
     LoopStep,
-    SavedActivations,
     StepAnalysis,
 )
+from keras_rnnbook.engines.segments import SegmentedPasses, WholePasses, in_one_segment, in_segments
 from keras_rnnbook.engines.types import UnrollInputs
 from keras_rnnbook.ops import WeightSlice, densify_gradients, device, flatten, masks, unflatten
 
 # On a GPU, the time steps of one iteration share the kernels that read and write the sequences.
 _GPU_STEPS_PER_ITERATION = 8
 _RANDOM_OPERATION = re.compile("Random|^Rng|TruncatedNormal|Multinomial")
-
-
-class _PassFunctions(NamedTuple):
-    """The two methods of a `LoopPasses`, either as they are or compiled."""
-
-    forward: Callable[..., Any]
-    backward: Callable[..., Any]
 
 
 class TimeLoop:
@@ -57,10 +51,12 @@ class TimeLoop:
         self._passes = LoopPasses(
             step, output_index, delay_line_shifts(cell), analysis, is_built_in(cell)
         )
-        self._plain = _PassFunctions(self._passes.forward, self._passes.backward)
-        self._compiled = _PassFunctions(
-            _compat.function(self._passes.forward, jit_compile=True, reduce_retracing=True),
-            _compat.function(self._passes.backward, jit_compile=True, reduce_retracing=True),
+        passes = self._passes
+        self._plain = WholePasses(passes, passes.forward, passes.backward)
+        self._compiled = WholePasses(
+            passes,
+            _jit(passes.forward, passes.is_built_in),
+            _jit(passes.backward, passes.is_built_in),
         )
 
     def run(
@@ -68,20 +64,14 @@ class TimeLoop:
     ) -> LoopOutputs:
         """Run the loop with its custom gradient. `inputs` gives the mask and the mode."""
         projected = primals.projected
-        padded_length, constants = _plan_padding(projected, noise_samples, inputs, xla)
-        if padded_length is not None:
-            primals = primals._replace(projected=ops.pad_to(projected, padded_length, axis=0))
-        is_empty = projected.shape[0] == 0
-        functions = self._compiled if xla or is_empty else self._plain
+        passes, constants = self._plan(primals, noise_samples, inputs, xla)
         outputs, state = self._run_with_gradient(
-            functions, primals, constants, save_activations=inputs.context.training
+            passes, primals, constants, save_activations=inputs.context.training
         )
 
         for final, initial in zip(state, primals.state, strict=True):
             final.set_shape(initial.shape)
         if outputs is not None:
-            if padded_length is not None:
-                outputs = outputs[: tf.shape(projected)[0]]
             output_size = state[self._passes.output_index].shape[1]
             outputs.set_shape([*projected.shape[:2], output_size])
         return LoopOutputs(outputs, state)
@@ -97,9 +87,44 @@ class TimeLoop:
         outputs, _ = self._passes.unpack(state, stacks, constants.return_sequences, save=False)
         return outputs
 
+    def _plan(
+        self, primals: LoopPrimals, noise_samples: Tensors, inputs: UnrollInputs, xla: bool
+    ) -> tuple[WholePasses | SegmentedPasses, LoopConstants]:
+        """Return the form of the passes, and the constants that make them skip any padding.
+
+        A CPU stops after the last valid time step. A GPU would then ask the host after every time
+        step whether to go on, so it runs to the end under a mask.
+        """
+        mask = inputs.context.mask
+        steps = keras.ops.shape(primals.projected)[0]
+        is_static = isinstance(steps, int)
+        on_gpu = xla and device.has_gpu()
+        steps_per_iteration = _GPU_STEPS_PER_ITERATION if on_gpu else 1
+
+        passes: WholePasses | SegmentedPasses = self._compiled if xla else self._plain
+        length_can_vary = not is_static or tf.executing_eagerly()
+        if xla and length_can_vary and not _compat.inside_xla():
+            passes = in_segments(self._compiled, primals)
+        elif (not steps or steps % steps_per_iteration) if is_static else xla:
+            passes = in_one_segment(self._compiled, steps, steps_per_iteration)
+        is_padded = isinstance(passes, SegmentedPasses)
+
+        length = None
+        if on_gpu:
+            mask = masks.materialize(mask, inputs.x) if is_padded else mask
+        elif xla and mask is not None:
+            # One step runs even if all are masked. An inlined loop could not stack no results.
+            length = tf.maximum(tf.reduce_max(masks.end_positions(mask)), 1)
+        elif is_padded:
+            length = tf.convert_to_tensor(steps)
+        mask = ops.swap_batch_time(mask)
+        return passes, LoopConstants(
+            noise_samples, mask, length, inputs.return_sequences, steps_per_iteration
+        )
+
     def _run_with_gradient(
         self,
-        functions: _PassFunctions,
+        passes: WholePasses | SegmentedPasses,
         primals: LoopPrimals,
         constants: LoopConstants,
         save_activations: bool,
@@ -113,10 +138,8 @@ class TimeLoop:
         output_structure = LoopOutputs(0 if constants.return_sequences else None, primals.state)
         backward_structure = (primals, output_structure)
 
-        def run_forward(tensors: object, save: bool) -> tuple[LoopOutputs, SavedActivations]:
-            detached = unflatten(primals, _stop_gradients(tensors))
-            state, stacks = functions.forward(detached, constants, save)
-            return self._passes.unpack(state, stacks, constants.return_sequences, save)
+        def run_forward(tensors: object, save: bool) -> tuple[LoopOutputs, Any]:
+            return passes.forward(unflatten(primals, _stop_gradients(tensors)), constants, save)
 
         @tf.custom_gradient
         def forward(*flat_primals: tf.Tensor) -> object:
@@ -129,10 +152,7 @@ class TimeLoop:
                 activations = saved
                 if not save_activations:
                     _, activations = run_forward(point, save=True)
-                if self._passes.analysis.added_input_width:
-                    # The pass does not read the inputs then, so their memory can be freed.
-                    point = point._replace(projected=None)
-                gradients = functions.backward(point, constants, activations, cotangents)
+                gradients = passes.backward(point, constants, activations, cotangents)
                 flat_gradients = tf.nest.flatten(gradients)
                 for gradient, primal in zip(flat_gradients, flat_primals, strict=True):
                     gradient.set_shape(primal.shape)
@@ -178,43 +198,19 @@ def find_random_operations(operation_types: Iterable[str]) -> list[str]:
     return sorted(name for name in operation_types if _RANDOM_OPERATION.search(name))
 
 
-def _plan_padding(
-    projected: tf.Tensor, noise_samples: Tensors, inputs: UnrollInputs, xla: bool
-) -> tuple[tf.Tensor | int | None, LoopConstants]:
-    """Return the length to pad to, or None, and the constants that make the loop skip the padding.
+def _jit(one_pass: Callable[..., Any], is_built_in: bool) -> Callable[..., Any]:
+    """Return a pass as a program of XLA's. It compiles while the rest of a step is being traced."""
+    function = _compat.function(one_pass, jit_compile=True, reduce_retracing=True)
 
-    A CPU stops after the last valid time step. A GPU would then ask the host after every time
-    step whether to go on, so it runs to the end under a mask.
-    """
-    mask = inputs.context.mask
-    static_length = projected.shape[0]
-    length = tf.shape(projected)[0]
-    padded_length = None
-    stop = None
-    steps_per_iteration = 1
+    def call(*arguments: object) -> Any:
+        results = function(*arguments)
+        is_own_program = not (tf.executing_eagerly() or _compat.inside_xla())
+        # A user's step might not return on zeros. A GPU's tuning needs the card to itself.
+        if is_own_program and is_built_in and not device.has_gpu():
+            _compat.compile_ahead(function.get_concrete_function(*arguments))
+        return results
 
-    length_can_vary = static_length is None or tf.executing_eagerly()
-    if (xla and length_can_vary) or static_length == 0:
-        padded_length = ops.bucket_length(length if static_length is None else static_length)
-        stop = length
-
-    if xla and device.has_gpu():
-        stop = None
-        steps_per_iteration = _GPU_STEPS_PER_ITERATION
-        if padded_length is None and static_length % steps_per_iteration:
-            padded_length = static_length + (-static_length) % steps_per_iteration
-        if padded_length is not None:
-            mask = masks.materialize(mask, inputs.x)
-    elif xla and mask is not None:
-        # One step runs even if all are masked. An inlined loop could not stack no results.
-        stop = tf.maximum(tf.reduce_max(masks.end_positions(mask)), 1)
-
-    if mask is not None and padded_length is not None:
-        mask = ops.pad_to(mask, padded_length)
-    constants = LoopConstants(
-        noise_samples, ops.swap_batch_time(mask), stop, inputs.return_sequences, steps_per_iteration
-    )
-    return padded_length, constants
+    return call
 
 
 def _analyze_step(step: LoopStep, primals: LoopPrimals, noise_samples: Tensors) -> StepAnalysis:

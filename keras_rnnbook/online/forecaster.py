@@ -203,6 +203,8 @@ class OnlineForecaster:
             model = storage.unpack_model(arrays["network/model"], path, custom_objects, safe_mode)
         forecaster = cls(header["horizon"], model, **header["options"])
         forecaster.__setstate__((header["layout"], arrays))
+        if not custom_objects:  # Those may give a config another meaning.
+            forecaster._session.change(ForecastSession.borrow_traces)
         return forecaster
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -29,6 +29,7 @@ def without_network(monkeypatch):
     silent.copy = lambda: silent
     monkeypatch.setattr(module, "make_session", lambda *_: silent)
     monkeypatch.setattr(module, "default_network", lambda *_: None)
+    monkeypatch.setattr(module, "borrow_traces", lambda *_: None)
     monkeypatch.setattr(module, "check_network", lambda *_: None)
     monkeypatch.setattr(module, "run_network", lambda _, x, targets: np.zeros(targets.shape))
 

@@ -1,13 +1,20 @@
 """The forecaster's network: the default one, and the learner that trains any."""
 
+import json
 import math
+import re
+from collections.abc import Hashable
+from functools import lru_cache
 
 import keras
 import numpy as np
+import tensorflow as tf
 
+from keras_rnnbook import _compat
 from keras_rnnbook.layers import LSTM
 from keras_rnnbook.online.atomic import model_lock
 from keras_rnnbook.online.forecasting.ensemble import HEADS
+from keras_rnnbook.online.learning.compiled import CompiledLearner
 from keras_rnnbook.online.learning.options import read_options
 from keras_rnnbook.online.learning.session import Session
 from keras_rnnbook.training import Model
@@ -17,6 +24,7 @@ _HIDDEN_UNITS = 32
 _FIRST_LEARNING_RATE = 0.006
 _LAST_LEARNING_RATE = 0.001
 _DECAY_STEPS = 5000
+_CACHED_TEMPLATES = 64
 
 
 def default_network(horizon: int, channels: int, known_inputs: int, seed: int) -> keras.Model:
@@ -45,6 +53,7 @@ def default_network(horizon: int, channels: int, known_inputs: int, seed: int) -
         kernel_initializer=glorot(),
         recurrent_initializer=keras.initializers.Orthogonal(seed=next(seeds)),
         dtype="float32",
+        name="lstm",  # It names the state, which all default networks must name alike.
     )
     states = lstm(keras.ops.concatenate([level_and_next_known, next_change], axis=-1))
     outputs = split_by_lead(dense(horizon * HEADS * channels)(states))
@@ -67,6 +76,41 @@ def make_session(model: keras.Model, update_every: int | None, horizon: int) -> 
     options = read_options(model, update_every, delay=horizon, guard="updates")
     with model_lock(model):
         return Session(model, options)
+
+
+def borrow_traces(network: Session, horizon: int, channels: int, known_inputs: int) -> None:
+    """Let a default network run the traces of all like it, which saves seconds and memory.
+
+    The model must just have been made or loaded, so that its config says all that it computes.
+    """
+    if tf.distribute.has_strategy():  # Its variables would be of another kind.
+        return
+    compiled = network.compiled
+    settings = _compat.xla_is_supported(), keras.config.floatx(), keras.config.epsilon()
+    update_every = compiled.options.update_every
+    template, description = _make_template(horizon, channels, known_inputs, update_every, settings)
+    if _describe(compiled) == description:
+        compiled.template = template
+
+
+@lru_cache(_CACHED_TEMPLATES)
+def _make_template(
+    horizon: int, channels: int, known_inputs: int, update_every: int, settings: Hashable
+) -> tuple[CompiledLearner, object]:
+    """Read a default network that no user can change. `settings` is only part of the key."""
+    model = default_network(horizon, channels, known_inputs, seed=0)
+    compiled = make_session(model, update_every, horizon).compiled
+    return compiled, _describe(compiled)
+
+
+def _describe(compiled: CompiledLearner) -> object:
+    """Return what a learner computes, without the seeds and the names that Keras has made up."""
+    model = compiled.keras_model
+    text = json.dumps(keras.saving.serialize_keras_object(model))
+    for i, part in enumerate([model, model.optimizer, *model.operations]):
+        text = text.replace(json.dumps(part.name), str(i))
+    text = re.sub(r'"(seed|shared_object_id)": \d+', "", text)
+    return text, compiled.options, list(compiled.model.state_specs)
 
 
 def check_network(network: Session, horizon: int, channels: int, known_inputs: int) -> None:

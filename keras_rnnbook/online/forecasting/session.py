@@ -16,6 +16,7 @@ from keras_rnnbook.online.component import shallow_copy
 from keras_rnnbook.online.forecasting import migration, tables
 from keras_rnnbook.online.forecasting.ensemble import Ensemble
 from keras_rnnbook.online.forecasting.network import (
+    borrow_traces,
     check_network,
     default_network,
     make_session,
@@ -123,6 +124,12 @@ class ForecastSession:
         ensemble.restore(migration.upgrade_ensemble(arrays, ensemble))
         storage.restore(network, _files.arrays_under(arrays, "network"))
 
+    def borrow_traces(self) -> None:
+        """Share the traces of other forecasters, if the network is the default one and is new."""
+        if self.network and self.layout:
+            layout = self.layout
+            borrow_traces(self.network, self._horizon, layout.channels, layout.known_inputs)
+
     def _adopt_layout(self, layout: FeedLayout) -> tuple[Ensemble, Session]:
         """Keep the layout, and return the ensemble and the network, which are made on first use."""
         sizes = self._horizon, layout.channels, layout.known_inputs
@@ -132,6 +139,7 @@ class ForecastSession:
         if not self.network:
             model = default_network(*sizes, self._options["seed"])
             self.network = make_session(model, self._options["update_every"], self._horizon)
+            self.borrow_traces()
         check_network(self.network, *sizes)
         return self.ensemble, self.network
 

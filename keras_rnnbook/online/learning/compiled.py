@@ -47,6 +47,8 @@ class CompiledLearner:
 
     Attributes:
         is_stale: Whether an attribute of the model has been set since it was read.
+        template: The reading of another model, which differed from this one only in the values of
+            its variables. If there is one, its traces serve here too, which saves their making.
     """
 
     def __init__(
@@ -74,6 +76,7 @@ class CompiledLearner:
         self.model_step = ModelStep(pure, trims_warm_up=False, can_end=False)
         self.predict = StepRunner(self.model_step, pure.unroll_policy)
         self.is_stale = False
+        self.template: CompiledLearner | None = None
         self._programs = _compat.Cache()
 
     def fresh_state(self, batch_size: int) -> NamedState:
@@ -120,7 +123,7 @@ class CompiledLearner:
 
     def trace_block(
         self, state: NamedState, block: Steps, hop_by_hop: bool
-    ) -> tuple[_compat.FlatFunction, list[int]]:
+    ) -> tuple[_compat.FlatTrace, list[int]]:
         """Return the program for such a block, and the length of each list in its result."""
         key = "block", len(block.mask), hop_by_hop
         return self._programs.get(key, lambda: self._trace_block(state, block, hop_by_hop))
@@ -156,7 +159,12 @@ class CompiledLearner:
 
     def _trace_block(
         self, state: NamedState, block: Steps, hop_by_hop: bool
-    ) -> tuple[_compat.FlatFunction, list[int]]:
+    ) -> tuple[_compat.FlatTrace, list[int]]:
+        if self.template:
+            program, sizes = self.template.trace_block(state, block, hop_by_hop)
+            variables = map(_all_variables, (self.template.keras_model, self.keras_model))
+            return program.with_variables(*variables), sizes
+
         padded = block.padded_to(self.block_hops)
         update = self.update
         if hop_by_hop:
@@ -218,6 +226,10 @@ def _without_padding(x: tf.Tensor, length: int, padded_length: int) -> np.ndarra
 
 def _specs_of(structure: T) -> T:
     return map_tensors(lambda x: tf.TensorSpec(x.shape, x.dtype), structure)
+
+
+def _all_variables(model: keras.Model) -> list[tf.Variable]:
+    return [variable.value for variable in (*model.weights, *model.optimizer.variables)]
 
 
 def _seed_variables(model: keras.Model, pure: PureModel) -> list[keras.Variable]:
