@@ -1,10 +1,6 @@
 """What short jobs cost, compilation included. Each measurement has a process of its own."""
 
-import argparse
-import ctypes
-import gc
 import statistics
-import subprocess
 import sys
 import time
 from functools import partial
@@ -31,7 +27,9 @@ def first_step(kind, shape, peer):
     model = networks.build(kind, inputs, units, stock=peer == "stock")
     x, y = networks.data(kind, batch, steps, inputs)
     marks = [time.perf_counter()]
-    timer = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: marks.append(time.perf_counter()))
+    timer = keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda *_: marks.append(time.perf_counter())
+    )
     model.fit(x, y, batch, verbose=0, callbacks=[timer])
     return [marks[1] - marks[0]]
 
@@ -98,14 +96,20 @@ def convolutions(name):
 
     causal = {"padding": "causal", "activation": "relu"}
     fronts = {
+        "none": list,
         "Conv1D": lambda: [keras.layers.Conv1D(8, 3, **causal)],
-        "dilated": lambda: [keras.layers.Conv1D(8, 3, dilation_rate=2**i, **causal) for i in range(3)],
+        "dilated": lambda: [
+            keras.layers.Conv1D(8, 3, dilation_rate=2**i, **causal) for i in range(3)
+        ],
         "strided": lambda: [keras.layers.Conv1D(8, 4, strides=2, **causal) for _ in range(2)],
-        "separable": lambda: [keras.layers.ZeroPadding1D((2, 0)), keras.layers.SeparableConv1D(8, 3)],
+        "separable": lambda: [
+            keras.layers.ZeroPadding1D((2, 0)),
+            keras.layers.SeparableConv1D(8, 3),
+        ],
     }
     layers = [*fronts[name](), rb.layers.GRU(16, return_sequences=True), keras.layers.Dense(1)]
     model = rb.Sequential([keras.Input((None, 4)), *layers])
-    x, y = networks.data("GRU", 8, 64, 4)
+    x, y = networks.data("GRU", 2, 512, 4)
     y = y[:, : model(x).shape[1]]
 
     def step():

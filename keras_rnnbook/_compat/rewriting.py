@@ -12,7 +12,10 @@ from keras_rnnbook._types import Tensors
 
 @contextmanager
 def substitute_operations(bodies: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
-    """In this thread's traces, replace an operation by `bodies[type](*inputs, **attributes)`."""
+    """In this thread's traces, replace an operation by `bodies[type](*inputs, **attributes)`.
+
+    A body that returns None keeps the operation.
+    """
 
     def callback(
         op_type: str,
@@ -31,7 +34,8 @@ def substitute_operations(bodies: Mapping[str, Callable[..., Any]]) -> Iterator[
             return list(outputs)
         operation = outputs[0].op
         attributes = {name: operation.get_attr(name) for name in operation.node_def.attr}
-        results = tf.nest.flatten(bodies[op_type](*inputs, **attributes))
+        replacement = bodies[op_type](*inputs, **attributes)
+        results = list(outputs) if replacement is None else tf.nest.flatten(replacement)
         for result, output in zip(results, outputs, strict=True):
             result.set_shape(output.shape)
         return results

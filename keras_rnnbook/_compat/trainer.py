@@ -37,7 +37,9 @@ class TrainerHooks(JitCompileHooks):
         sees the dataset that Keras makes of arrays.
         """
         strategy = self._distribute_strategy
-        if strategy is None and isinstance(getattr(iterator, "data_adapter", None), ArrayDataAdapter):
+        if strategy is None and isinstance(
+            getattr(iterator, "data_adapter", None), ArrayDataAdapter
+        ):
             iterator._distributed_dataset = without_autotuning(iterator._distributed_dataset)
         parts = (self, self._compile_loss, self._compile_metrics, self.optimizer)
         if strategy is None or all(getattr(part, "built", True) for part in parts):

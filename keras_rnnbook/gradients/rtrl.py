@@ -28,13 +28,14 @@ from keras_rnnbook.gradients.pure import PureModel
 from keras_rnnbook.graph import Batch, ChunkResult
 from keras_rnnbook.ops import (
     densify_gradients,
+    device,
     flatten,
     scan,
     swap_batch_time,
     unflatten,
     vectorized_map,
 )
-from keras_rnnbook.ops.patches import DEPTHWISE_CONVOLUTION
+from keras_rnnbook.ops.patches import VECTORIZABLE_CONVOLUTIONS
 
 # Picks from a forward pass the tensors to differentiate.
 Selector = Callable[[ChunkResult], Tensors]
@@ -42,6 +43,8 @@ Selector = Callable[[ChunkResult], Tensors]
 # The bounds of `block="auto"`. Short blocks repeat the product `J M`, and long ones take memory.
 _MIN_AUTO_BLOCK_SIZE = 16
 _MAX_AUTO_BLOCK_SIZE = 256
+# In a block of at least so many hops, a CPU takes the batch elements one after another.
+_MIN_LOOPED_HOPS = 8
 
 
 def _select_state(result: ChunkResult) -> Tensors:
@@ -49,8 +52,8 @@ def _select_state(result: ChunkResult) -> Tensors:
 
 
 def _vectorizable() -> AbstractContextManager[None]:
-    """Return a scope without depthwise convolutions, which TensorFlow fails to vectorise twice."""
-    return _compat.substitute_operations(DEPTHWISE_CONVOLUTION)
+    """Return a scope in which convolutions are written so that TensorFlow can vectorise them."""
+    return _compat.substitute_operations(VECTORIZABLE_CONVOLUTIONS)
 
 
 def _backward_pass(tape: tf.GradientTape, target: tf.Tensor, sources: T, cotangent: tf.Tensor) -> T:
@@ -245,7 +248,14 @@ class ExactInfluence(Influence):
 
             return vectorized_map(backpropagate, cotangents)
 
-        return vectorized_map(for_batch_element, flatten(arguments))
+        batch_size, hops = block.batch.mask.shape
+        if batch_size == 1 or hops < _MIN_LOOPED_HOPS or device.has_gpu():
+            return vectorized_map(for_batch_element, flatten(arguments))
+        # Vectorising a second time is slow to trace, and these products are large enough already.
+        _, (by_state, by_weights) = scan(
+            lambda _, item: ((), for_batch_element(item)), (), flatten(arguments), [self.dtype] * 2
+        )
+        return by_state, by_weights
 
     def _run_hop(
         self, weights: Values, flat_state: tf.Tensor, hop: Batch, select: Selector

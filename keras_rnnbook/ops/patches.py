@@ -104,9 +104,27 @@ def _depthwise(x: tf.Tensor, kernel: tf.Tensor, **attributes: Any) -> tf.Tensor:
     return tf.reshape(y, [-1, *y.shape[1:3], y.shape[3:].num_elements()])
 
 
+def _kernel_grad(
+    x: tf.Tensor, kernel_shape: tf.Tensor, dy: tf.Tensor, data_format: bytes, **attributes: Any
+) -> tf.Tensor | None:
+    """Return the gradient by the kernel as a product, or None for groups or another layout."""
+    shape = tf.fill(kernel_shape, 0).shape  # Only shape inference knows these sizes.
+    is_usual = data_format == b"NHWC" and attributes["padding"] != b"EXPLICIT"
+    if not (is_usual and shape.is_fully_defined() and x.shape[1:].is_fully_defined()):
+        return None
+    if x.shape[3] != shape[2]:
+        return None
+    is_single_window = attributes["padding"] == b"VALID" and x.shape[1:3] == shape[:2]
+    patches = x if is_single_window else extract_patches(x, shape[:2], **attributes)
+    rows = tf.reshape(patches, [-1, shape[:3].num_elements()])
+    return tf.reshape(tf.matmul(rows, tf.reshape(dy, [-1, shape[3]]), transpose_a=True), shape)
+
+
 # By the types of the operations that they replace, as `_compat.substitute_operations` takes them.
 DEPTHWISE_CONVOLUTION: dict[str, Callable[..., tf.Tensor]] = {
     "DepthwiseConv2dNative": _depthwise,
     "DepthwiseConv2dNativeBackpropInput": partial(convolution_input_grad, convolve_depthwise),
     "DepthwiseConv2dNativeBackpropFilter": partial(convolution_kernel_grad, convolve_depthwise),
 }
+# TensorFlow would vectorise the gradient by a kernel with a loop, and a depthwise one not at all.
+VECTORIZABLE_CONVOLUTIONS = DEPTHWISE_CONVOLUTION | {"Conv2DBackpropFilter": _kernel_grad}

@@ -79,16 +79,19 @@ class WindowRule(StreamRule):
             return self._apply(x[:, first : first + covered]), state
 
         steps = tf.cast(flatten_features(x), state[0].dtype)
-        if mask is not None:
+        # A single step needs no packing, whose gradient is slow to trace and to compile.
+        needs_packing = mask is not None and x.shape[1] != 1
+        if needs_packing:
             steps = masks.pack(steps, mask)
         with_history = self._delay_line.prepend_history(state[0], steps)
         windows = tf.cast(with_history[:, :covered], x.dtype)
         y = self._apply(tf.reshape(windows, [batch_size, covered, *features]))
-        if mask is None:
-            newest_first = masks.reverse(with_history[:, length:])
-            return y, [tf.reshape(newest_first, [batch_size, self._delay_line.size])]
-        y = self._unpack_outputs(y, mask)
-        return y, [self._delay_line.state_after(with_history, masks.lengths(mask))]
+        if needs_packing:
+            y = self._unpack_outputs(y, mask)
+            return y, [self._delay_line.state_after(with_history, masks.lengths(mask))]
+        newest_first = masks.reverse(with_history[:, length:])
+        next_state = tf.reshape(newest_first, [batch_size, self._delay_line.size])
+        return masks.select(mask, y), [masks.select(mask, next_state, state[0])]
 
     def timing(self) -> Timing:
         return self.call.timing.mapped(self.start, *self.length_maps)
@@ -165,12 +168,18 @@ class SlidingWindowRule(WindowRule):
             return self._apply_unpadded(x)
 
     def _apply_unpadded(self, x: tf.Tensor) -> tf.Tensor:
-        if not (self._padding or self._pads_both_ends):
-            return super()._apply(x)
+        changes: dict[str, object] = {}
+        if self._padding or self._pads_both_ends:
+            changes["padding"] = "valid"
         if self._pads_both_ends:
             x = self._pad_other_axes(x)
-        unpadded = _compat.rebound_view(self.operation, padding="valid")
-        return self._with_step_shape(self.call_on(x, unpadded))
+        dilation, *other_dilations = getattr(self.operation, "dilation_rate", [1])
+        if dilation > 1 and x.shape[1] == self.span:
+            # A single window needs only the steps that it reads, and then no dilation.
+            x = x[:, ::dilation]
+            changes["dilation_rate"] = (1, *other_dilations)
+        layer = _compat.rebound_view(self.operation, **changes) if changes else None
+        return self._with_step_shape(self.call_on(x, layer))
 
     def _pad_other_axes(self, x: tf.Tensor) -> tf.Tensor:
         """Add the zeros that "same" puts on the axes between time and the channels."""
