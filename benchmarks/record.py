@@ -21,11 +21,14 @@ from keras_rnnbook import _compat
 
 PEERS = {
     "bptt": {},
+    "any length": {"any_length": True},
     "rtrl": {"gradient": "rtrl"},
     "snap1": {"gradient": "snap1"},
     "whole step": {"jit_compile": True},
     "stock XLA": {"jit_compile": True, "stock": True},
 }
+STANDARD_KINDS = ["LSTM", "GRU"]
+STANDARD_SHAPES = harness.SHAPES[1:]
 # Their default is a parallel scan, and neither Keras nor cuDNN has them.
 SCANNED = ["LRU", "MinGRU"]
 SCANNED_PEERS = {
@@ -100,7 +103,7 @@ def gpu_programs():
         yield programs
 
 
-def record(kind, shape, stock=False, loop=False, **options):
+def record(kind, shape, stock=False, loop=False, any_length=False, **options):
     model = networks.build(kind, *shape[2:], stock, **options)
     shapes = [tuple(w.shape) for w in model.weights]
     model.set_weights(replay.seeded(shapes))
@@ -115,6 +118,9 @@ def record(kind, shape, stock=False, loop=False, **options):
         if model.jit_compile:
             model.optimizer.build(model.trainable_weights)
             loss, _ = tf.function(_compat.function(whole_step, jit_compile=True))(*batch)
+        elif any_length:
+            specs = tuple(tf.TensorSpec((len(x), None, x.shape[2])) for x in batch)
+            loss = tf.function(model.train_step, [specs], autograph=False)(batch)["loss"]
         else:
             loss = model.fit(*batch, shape[0], verbose=0, shuffle=False).history["loss"][0]
         recordings = [program.recording() for program in programs.values()]
@@ -125,9 +131,10 @@ def main():
     flags = argparse.ArgumentParser(description=__doc__)
     flags.add_argument("folder", type=Path)
     kinds = networks.KINDS + SCANNED
-    flags.add_argument("--kinds", nargs="+", choices=kinds, default=kinds)
+    flags.add_argument("--kinds", nargs="+", choices=kinds, default=STANDARD_KINDS)
+    flags.add_argument("--peers", nargs="+", choices=PEERS | SCANNED_PEERS)
     flags.add_argument(
-        "--shapes", nargs="+", type=harness.shape, default=harness.SHAPES, metavar="BxTxIxU"
+        "--shapes", nargs="+", type=harness.shape, default=STANDARD_SHAPES, metavar="BxTxIxU"
     )
     options = flags.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
@@ -135,7 +142,8 @@ def main():
         for shape in options.shapes:
             online = kind in ("SRN", "LSTM", "GRU") and shape[3] <= 32
             peers = SCANNED_PEERS if kind in SCANNED else PEERS
-            for peer in [name for name in peers if online or "gradient" not in peers[name]]:
+            wanted = [name for name in options.peers or peers if name in peers]
+            for peer in [name for name in wanted if online or "gradient" not in peers[name]]:
                 case = {"kind": kind, "shape": shape, "peer": peer}
                 file = options.folder / f"{kind}-{'x'.join(map(str, shape))}-{peer}.json"
                 file.write_text(json.dumps(case | record(kind, shape, **peers[peer])))

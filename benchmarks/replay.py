@@ -13,7 +13,17 @@ from pathlib import Path
 import harness
 import numpy as np
 
-PEERS = ["bptt", "whole step", "stock XLA", "PyTorch", "rtrl", "snap1", "as a loop"]
+PEERS = [
+    "bptt",
+    "any length",
+    "whole step",
+    "stock XLA",
+    "PyTorch",
+    "cuDNN alone",
+    "rtrl",
+    "snap1",
+    "as a loop",
+]
 
 
 def seeded(shapes):
@@ -81,16 +91,24 @@ def step(case):
     return lambda: jax.block_until_ready([run() for run in runs])
 
 
-def torch_step(case):
+def torch_steps(case):
+    """PyTorch's whole step, and where cuDNN runs the layer, its two passes alone."""
     from torch_networks import DEVICE, Network, torch
 
     kind, shape = case["kind"], case["shape"]
     network = Network(kind, *shape[2:], seeded(case["weights"]))
-    run = partial(
-        network.train_on_batch, *(torch.tensor(x, device=DEVICE) for x in batch(kind, shape))
-    )
-    np.testing.assert_allclose(run(), case["loss"], rtol=1e-2)
-    return run
+    x, y = (torch.tensor(x, device=DEVICE) for x in batch(kind, shape))
+    runs = {"PyTorch": partial(network.train_on_batch, x, y)}
+    np.testing.assert_allclose(runs["PyTorch"](), case["loss"], rtol=1e-2)
+    cotangent = torch.randn(*shape[:2], shape[3], device=DEVICE)
+
+    def layer_alone():
+        torch.autograd.grad(network.states(x), list(network.body.parameters()), cotangent)
+        torch.cuda.synchronize()
+
+    if kind in ("LSTM", "GRU") and DEVICE == "cuda":
+        runs["cuDNN alone"] = layer_alone
+    return runs
 
 
 def main():
@@ -107,12 +125,12 @@ def main():
         count += len(case["programs"])
     if not groups:
         raise SystemExit(f"Expected recordings in '{folder}'. Write them with record.py.")
-    print(f"On {jax.devices()[0].device_kind}. Under bptt, only the time loops are XLA's.")
+    print(f"On {jax.devices()[0].device_kind}. The first two columns are the time loops alone.")
     harness.header("Network", "Shape", *(f"{peer}, ms" for peer in PEERS))
     for (kind, *shape), cases in groups.items():
         runs = {case["peer"]: step(case) for case in cases if case["programs"]}
         if find_spec("torch") and "as a loop" not in runs:  # PyTorch has no LRU or MinGRU.
-            runs["PyTorch"] = torch_step(cases[-1])
+            runs |= torch_steps(cases[-1])
         times = harness.compare(runs)
         harness.row(
             kind, "×".join(map(str, shape)), *(1e3 * times[p] if p in times else "" for p in PEERS)

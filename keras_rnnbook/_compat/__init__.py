@@ -20,6 +20,7 @@ from keras_rnnbook._compat.compiled import (
     layer_metrics,
     set_lower_is_better,
 )
+from keras_rnnbook._compat.cudnn import keras_would_use_cudnn, run_cudnn
 from keras_rnnbook._compat.deep_copies import DeepCopier, replay_graph
 from keras_rnnbook._compat.dispatch import (
     FlatFunction,
@@ -107,10 +108,12 @@ from keras_rnnbook._compat.symbolic import symbolic_tensorflow
 from keras_rnnbook._compat.tracing import (
     TRACING_LOCK,
     call_eagerly,
+    custom_gradient,
     function,
     hidden_from_trace,
     inline_functions,
     inside_xla,
+    may_differentiate_twice,
     operation_types,
     optimization_barrier,
     runs_loop,

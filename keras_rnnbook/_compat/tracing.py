@@ -1,17 +1,21 @@
 """Controls how TensorFlow traces, and tells where a trace is running."""
 
 import threading
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
+from typing import Any
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.python.eager import record
 from tensorflow.python.eager.polymorphic_function import eager_function_run
+from tensorflow.python.framework.ops import gradient_registry
+from tensorflow.python.ops import gradients_util
 from tensorflow.python.ops.resource_variable_ops import default_variable_creator_v2
 
 from keras_rnnbook._compat.programs import SharingCache
@@ -29,6 +33,26 @@ def function(body: Callable[..., object], **options: object) -> tf.types.experim
     if options.get("jit_compile"):
         result._function_cache = SharingCache()
     return result
+
+
+def custom_gradient(body: Callable[..., object]) -> Callable[..., Any]:
+    """Do what `tf.custom_gradient` does, but let the trace be freed.
+
+    TensorFlow files each gradient function for good, and with it the graph and its variables. Here
+    the operation holds that function, and the registry only points to it.
+    """
+    decorated = tf.custom_gradient(body)
+
+    def call(*arguments: object) -> Any:
+        results = decorated(*arguments)
+        if not tf.executing_eagerly():
+            operation = tf.nest.flatten(results)[0].op
+            entry = gradient_registry._registry[operation.get_attr("_gradient_op_type").decode()]
+            operation._gradient_function = entry["type"]
+            entry["type"] = weakref.proxy(entry["type"])
+        return results
+
+    return call
 
 
 def call_eagerly(body: Callable[[], T]) -> T:
@@ -123,6 +147,12 @@ def inside_xla() -> bool:
 def tape_is_recording() -> bool:
     """Return whether a gradient tape may be recording in this thread."""
     return record.could_possibly_record()
+
+
+def may_differentiate_twice(tensors: list[tf.Tensor]) -> bool:
+    """Return whether two tapes, or a persistent one, are watching any of the tensors."""
+    kind = gradients_util.PossibleTapeGradientTypes(tensors)
+    return kind == gradients_util.POSSIBLE_GRADIENT_TYPES_HIGHER_ORDER
 
 
 def optimization_barrier(x: tf.Tensor) -> tf.Tensor:

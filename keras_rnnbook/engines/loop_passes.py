@@ -333,7 +333,7 @@ class _ProductReplay:
         self.operands: Tensors = []
 
     def __call__(self, x: tf.Tensor, matrix: WeightSlice, plus: tf.Tensor | None) -> tf.Tensor:
-        @tf.custom_gradient
+        @_compat.custom_gradient
         def replay(product: tf.Tensor, x: tf.Tensor, plus: tf.Tensor) -> object:
             def gradient(d_product: tf.Tensor) -> object:
                 d_x = self._multiply_by_transpose[matrix](d_product)

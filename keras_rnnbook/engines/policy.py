@@ -14,6 +14,7 @@ from keras_rnnbook.cells.base import output_state_index
 from keras_rnnbook.cells.delay_line import effective_recurrence_kind, has_delay_line_step
 from keras_rnnbook.cells.elementwise import is_linear
 from keras_rnnbook.engines import sharding, unrolls
+from keras_rnnbook.engines.cudnn import cudnn_unroll, should_use_cudnn
 from keras_rnnbook.engines.types import UnrollInputs
 from keras_rnnbook.ops import device
 
@@ -25,10 +26,12 @@ class UnrollPolicy:
     Attributes:
         xla: Whether XLA compiles the time loops. The graph must then stay in this process.
         portable: Whether the graph goes into a file, and so may hold no gradient or assertion.
+        cudnn: Whether a layer may run by cuDNN. The graph must then stay in this process too.
     """
 
     xla: bool = False
     portable: bool = False
+    cudnn: bool = False
 
     def select_unroll(self, inputs: UnrollInputs) -> unrolls.UnrollFn:
         """Return the function to call on these inputs."""
@@ -36,6 +39,8 @@ class UnrollPolicy:
             return unrolls.single_step_unroll
         if _is_convolution(inputs):
             return unrolls.convolution_unroll
+        if self.cudnn and should_use_cudnn(inputs, has_compiled_loop=self.xla):
+            return cudnn_unroll
         # On a CPU the loop is faster than the parallel scan.
         if self.xla and is_linear(inputs.cell) and device.has_gpu():
             return unrolls.parallel_unroll
@@ -56,7 +61,8 @@ class StaticUnrollPolicy(UnrollPolicy):
         return unrolls.static_unroll
 
 
-COMPILED = UnrollPolicy(xla=True)
+COMPILED = UnrollPolicy(xla=True, cudnn=True)
+UNCOMPILED = UnrollPolicy(cudnn=True)
 PLAIN = UnrollPolicy()
 PORTABLE = UnrollPolicy(portable=True)
 
@@ -78,7 +84,7 @@ def policy_for(model: keras.Layer | None) -> UnrollPolicy:
     """Return the policy for running a model in this process."""
     if _compat.xla_is_supported() and not _compat.xla_is_disabled(model):
         return COMPILED
-    return PLAIN
+    return UNCOMPILED
 
 
 def current_policy() -> UnrollPolicy:

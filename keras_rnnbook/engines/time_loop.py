@@ -141,11 +141,11 @@ class TimeLoop:
         def run_forward(tensors: object, save: bool) -> tuple[LoopOutputs, Any]:
             return passes.forward(unflatten(primals, _stop_gradients(tensors)), constants, save)
 
-        @tf.custom_gradient
+        @_compat.custom_gradient
         def forward(*flat_primals: tf.Tensor) -> object:
             outputs, saved = run_forward(flat_primals, save_activations)
 
-            @tf.custom_gradient
+            @_compat.custom_gradient
             def backward(*arguments: tf.Tensor) -> object:
                 _refuse_forward_mode()
                 point, cotangents = unflatten(backward_structure, _stop_gradients(arguments))

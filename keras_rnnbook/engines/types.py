@@ -66,6 +66,7 @@ class UnrollInputs(NamedTuple):
         context: The mask, the mode and the noise samples.
         return_sequences: Whether the outputs of all time steps are needed, or only the last.
         programs: The cache of what has been compiled for this cell.
+        use_cudnn: The layer's argument of that name: "auto", True or False.
     """
 
     cell: Cell
@@ -75,6 +76,7 @@ class UnrollInputs(NamedTuple):
     context: Context
     return_sequences: bool
     programs: _compat.Cache
+    use_cudnn: bool | str = False
 
 
 class UnrollResult(NamedTuple):

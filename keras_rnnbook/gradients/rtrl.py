@@ -253,7 +253,10 @@ class ExactInfluence(Influence):
             return vectorized_map(for_batch_element, flatten(arguments))
         # Vectorising a second time is slow to trace, and these products are large enough already.
         _, (by_state, by_weights) = scan(
-            lambda _, item: ((), for_batch_element(item)), (), flatten(arguments), [self.dtype] * 2
+            lambda _, item: ((), [*for_batch_element(item)]),
+            (),
+            flatten(arguments),
+            [self.dtype] * 2,
         )
         return by_state, by_weights
 

@@ -45,14 +45,15 @@ class _BuiltInRNN(RNN):
 
     def __init__(self, cell_class: type[Cell], *args: object, **kwargs: Any) -> None:
         layer_kwargs = {key: kwargs.pop(key) for key in _LAYER_ARGUMENTS if key in kwargs}
-        # Stock layers take these two to choose between kernels. Here they change nothing.
         use_cudnn = kwargs.pop("use_cudnn", "auto")
-        kwargs.pop("implementation", None)
+        kwargs.pop("implementation", None)  # Stock layers take this. It changes no result.
         trainable = layer_kwargs.get("trainable", True)
         cell = cell_class(*args, name="cell", trainable=trainable, **kwargs)
         super().__init__(cell, **layer_kwargs)
         if cell_class in (GRUCell, LSTMCell):
-            self.use_cudnn = use_cudnn
+            _checks.choice("use_cudnn", use_cudnn, ("auto", True, False))
+            # Keras gives cuDNN no unrolled layer.
+            self.use_cudnn = False if layer_kwargs.get("unroll") else use_cudnn
 
     @property
     def units(self) -> int:
@@ -108,6 +109,8 @@ class LSTM(_BuiltInRNN):
         use_bias: Whether the layer has a bias.
         **kwargs: The flags of `rb.layers.RNN`, such as `return_sequences`, and the other
             arguments of `rb.cells.LSTMCell`, such as `dropout`, `layer_norm` and `proj_size`.
+            On a GPU, `use_cudnn` says whether cuDNN runs a layer that it can run: always if True,
+            never if False, and by default ("auto") at the sizes where it is faster.
 
     Raises:
         ValueError: If the cell refuses an argument.
@@ -142,6 +145,7 @@ class GRU(_BuiltInRNN):
         use_bias: Whether the layer has a bias.
         **kwargs: The flags of `rb.layers.RNN`, such as `return_sequences`, and the other
             arguments of `rb.cells.GRUCell`, such as `reset_after`, `dropout` and `layer_norm`.
+            `use_cudnn` is as for `rb.layers.LSTM`.
 
     Raises:
         ValueError: If the cell refuses an argument.

@@ -113,7 +113,8 @@ class RNN(Recurrent):
             _check_call_is_unchanged(cell, input_size)
 
     def _make_recurrence(self) -> Recurrence:
-        return _CellRecurrence(self._get_adapted_cell(), self._programs)
+        use_cudnn = getattr(self, "use_cudnn", False)  # As in Keras, only LSTM and GRU have it.
+        return _CellRecurrence(self._get_adapted_cell(), self._programs, use_cudnn)
 
     def _nest_returned_state(self, state: list[Any]) -> list[Any]:
         cell = self._get_adapted_cell()
@@ -127,9 +128,10 @@ class RNN(Recurrent):
 class _CellRecurrence(Recurrence):
     """The recurrence of one cell, which the current unroll policy runs."""
 
-    def __init__(self, cell: Cell, programs: _compat.TraceCache) -> None:
+    def __init__(self, cell: Cell, programs: _compat.TraceCache, use_cudnn: bool | str) -> None:
         self.cell = cell
         self.programs = programs
+        self.use_cudnn = use_cudnn
         self.output_widths = [cell.output_size]
         self.state_sizes = dict(zip(get_state_names(cell), get_state_sizes(cell), strict=True))
 
@@ -146,7 +148,9 @@ class _CellRecurrence(Recurrence):
             return keras_unroll(cell, x, state, context)
 
         weights = read_weights(cell, context.noise_samples)
-        inputs = UnrollInputs(cell, weights, x, state, context, return_sequences, self.programs)
+        inputs = UnrollInputs(
+            cell, weights, x, state, context, return_sequences, self.programs, self.use_cudnn
+        )
         with self.programs.of(cell):
             unroll = current_policy().select_unroll(inputs)
             result = unroll(inputs)

@@ -24,7 +24,7 @@ def linear_scan(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
         `h`, which has the shape of `b`.
     """
 
-    @tf.custom_gradient
+    @_compat.custom_gradient
     def solve(a: tf.Tensor, b: tf.Tensor) -> object:
         h = _scan_in_bucket(tf.stop_gradient(a), tf.stop_gradient(b))
 

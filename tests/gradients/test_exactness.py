@@ -106,6 +106,21 @@ def test_own_cell_and_own_loss_after_a_causal_convolution():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("block", [1, 8])
+def test_dilated_and_strided_convolutions_under_padding(block):
+    """In a block of eight hops, the batch elements take turns."""
+    model = chain(
+        rb.layers.MaskNaN(),
+        layers.Conv1D(2, 2, padding="causal", dilation_rate=2, activation="tanh"),
+        layers.Conv1D(2, 3, strides=2),
+        layers.Conv1D(2, 2, padding="causal", dilation_rate=3),
+    )
+    x, y = normal(2, 40, 2), normal(2, 19, 2, seed=1)
+    x[1, 25:] = np.nan
+    check(model, x, y, block=block)
+
+
+@pytest.mark.slow
 def test_dropout_and_loss_scaling():
     model = chain(
         layers.GaussianNoise(0.3, seed=1),

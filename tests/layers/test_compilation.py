@@ -93,14 +93,16 @@ def test_many_lengths_reach_the_compiled_loop_as_a_few(monkeypatch):
             with tf.control_dependencies([note]):
                 return compiled(primals, *rest)
 
+        call.get_concrete_function = compiled.get_concrete_function
         forward = options.get("jit_compile") and python_function.__name__ == "forward"
         return call if forward else compiled
 
     monkeypatch.setattr(_compat, "function", spy)
     model = rb.Sequential([keras.Input((None, 1)), rb.layers.SRN(2)])
     model.compile("sgd", "mse")
-    data = rb.batches([np.ones((n, 1)) for n in range(2, 100, 7)], np.ones((14, 2)), batch_size=1)
+    sequences = [np.ones((n, 1)) for n in range(2, 100, 7)]
+    data = rb.batches(sequences, np.ones((14, 2)), batch_size=1, shuffle=False)
     model.fit(data, verbose=0)
     assert not model.jit_compile
-    # Three sizes of buffer, and the first batch, whose length Keras traces as a constant.
-    assert 1 <= len(seen) <= 4
+    # Two lengths of segment, and the first batch, whose length Keras traces as a constant.
+    assert sorted(shape[0] for shape in seen) == [2, 32, 128]

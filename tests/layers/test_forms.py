@@ -8,7 +8,7 @@ from reference.tools import assert_close, hide, normal, randomise
 
 import keras_rnnbook as rb
 from keras_rnnbook import _compat
-from keras_rnnbook.engines import loop_passes, sharding, use_policy
+from keras_rnnbook.engines import loop_passes, segments, sharding, use_policy
 from keras_rnnbook.engines.policy import COMPILED, PLAIN
 from keras_rnnbook.ops import device
 
@@ -67,6 +67,36 @@ def test_fit_learns_the_same_in_the_form_for_a_gpu(monkeypatch, gradient):
     expected = fitted()
     monkeypatch.setattr(device, "has_gpu", lambda: True)
     assert_close(fitted(), expected, 1e-9)
+
+
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize(
+    ("make", "batch_size"),
+    [
+        (lambda: L.GRU(3, return_sequences=True, return_state=True), 4),
+        (lambda: L.NARX(1, 2, 3, 2, return_state=True), None),
+        (lambda: L.LSTM(3, recurrent_dropout=0.3, seed=1), None),
+    ],
+    ids=["GRU", "NARX", "LSTM"],
+)
+def test_segments_give_what_the_whole_loop_gives(monkeypatch, make, batch_size):
+    layer, x = randomise(make(), 2, scale=0.3), normal(4, 11, 2)
+    mask = normal(4, 11) > -0.5
+    mask[:, 7:] = False  # The last segment has no valid time step.
+    monkeypatch.setattr(segments, "_LENGTHS", [4])
+    spec = tf.TensorSpec((batch_size, None, 2), tf.float64)
+    for given in (None, tf.constant(mask)):
+        assert_close(derivatives(layer, x, given, spec), derivatives(layer, x, given), 1e-12)
+
+
+@pytest.mark.parametrize(
+    ("steps", "values_per_step", "length"),
+    [(0, 1, 32), (32, 1, 32), (33, 1, 128), (10**6, 1, 2048), (999, 2**11, 128), (999, 2**20, 32)],
+)
+def test_a_segment_grows_with_the_sequences_while_it_stays_small(steps, values_per_step, length):
+    assert segments._choose_length(steps, values_per_step) == length
+    assert int(segments._choose_length(tf.constant(steps), values_per_step)) == length
+    assert int(segments._choose_length(steps, tf.constant(values_per_step))) == length
 
 
 @pytest.mark.slow_after(1)

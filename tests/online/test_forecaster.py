@@ -14,7 +14,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from training.support import assert_close, chain, normal
 
 import keras_rnnbook as rb
-from keras_rnnbook.online.forecasting import history, session
+from keras_rnnbook.online.forecasting import history, network, session
+from keras_rnnbook.online.learning import compiled
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 HORIZON = 3
@@ -164,6 +165,26 @@ def test_files_and_pickles_go_on_exactly(own, tmp_path):
         assert_close(copy.update(frame[52:][["b", "a"]], interval=True), expected, 0)
     with pytest.raises(ValueError, match="forecaster"):
         rb.OnlineLearner.load(tmp_path / "f")
+
+
+def test_further_forecasters_share_a_trace_and_nothing_else(traced, monkeypatch, tmp_path):
+    x, known = feed(60)
+    model = network.default_network(HORIZON, channels=2, known_inputs=1, seed=5)
+    expected = rb.OnlineForecaster(HORIZON, model).update(x, known)  # It has a trace of its own.
+
+    monkeypatch.setattr(compiled, "LearnerStep", None)  # A new trace would fail.
+    first, second = rb.OnlineForecaster(HORIZON, seed=5), rb.OnlineForecaster(HORIZON, seed=5)
+    start = first.update(x[:30], known[: 30 + HORIZON])
+    second.update(-x, known)
+    first.save(tmp_path / "first.npz")
+    for forecaster in (first, rb.OnlineForecaster.load(tmp_path / "first.npz")):
+        assert_close(np.concatenate([start, forecaster.update(x[30:], known[30:])]), expected)
+
+    first.model.optimizer.beta_1 = 0.5
+    first.save(tmp_path / "changed.npz")
+    for forecaster in (first, rb.OnlineForecaster.load(tmp_path / "changed.npz")):
+        with pytest.raises(TypeError, match="NoneType"):
+            forecaster.update(x, known)
 
 
 def test_a_model_that_does_not_fit_is_refused_and_nothing_is_set():
