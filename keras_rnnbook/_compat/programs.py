@@ -68,6 +68,8 @@ def compile_ahead(traced: tf.types.experimental.ConcreteFunction) -> None:
 
 def _without_graphs(function: AtomicFunction) -> AtomicFunction:
     """Return a function that keeps this one registered, but not its graphs and their variables."""
+    if not isinstance(function, AtomicFunction):  # CTC's loss still makes an older kind.
+        return function
     children = list(map(_without_graphs, function.children))
     return AtomicFunction(function.name, context.context(), function.function_type, children)
 

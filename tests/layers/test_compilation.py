@@ -20,7 +20,7 @@ class NeedsNoXla(LeakyCell):
 
 
 def loops(function, *inputs):
-    """Whether each loop in a traced function lies inside a call that XLA must compile."""
+    """Whether each innermost loop in a trace lies inside a call that XLA must compile."""
     graph = (
         tf.function(function, autograph=False).get_concrete_function(*inputs).graph.as_graph_def()
     )
@@ -29,7 +29,8 @@ def loops(function, *inputs):
     def visit(nodes, compiled):
         for node in nodes:
             if node.op in ("While", "StatelessWhile"):
-                yield compiled
+                body = library[node.attr["body"].func.name].node_def
+                yield from list(visit(body, compiled)) or [compiled]
             elif "f" in node.attr:
                 inner = compiled or (
                     "_XlaMustCompile" in node.attr and node.attr["_XlaMustCompile"].b
