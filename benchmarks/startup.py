@@ -22,7 +22,7 @@ import keras_rnnbook as rb
 
 KINDS = ["SRN", "LSTM", "GRU"]
 PEERS = ["ours", "stock"]
-FURTHER = 10  # the number of further models or forecasters
+FURTHER_SECONDS = 25  # So many further models or forecasters are made as take this long.
 CAUSAL = {"padding": "causal", "activation": "relu"}
 FRONTS = {
     "None": list,
@@ -59,8 +59,10 @@ def further(job):
     first = harness.seconds(job)
     job()
     before = harness.resident_megabytes()
-    times = [harness.seconds(job) for _ in range(FURTHER)]
-    return [first, statistics.median(times), (harness.resident_megabytes() - before) / FURTHER]
+    times = []
+    while sum(times) < FURTHER_SECONDS:
+        times.append(harness.seconds(job))
+    return [first, statistics.median(times), (harness.resident_megabytes() - before) / len(times)]
 
 
 def further_model(options):

@@ -1,6 +1,7 @@
 """Overrides of the private methods by which Keras builds and runs a model's steps."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import keras
@@ -8,6 +9,7 @@ import tensorflow as tf
 from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter
 
 from keras_rnnbook._compat.dispatch import cache_traces
+from keras_rnnbook._compat.graphs import graph_of
 from keras_rnnbook._compat.jit import JitCompileHooks
 from keras_rnnbook._compat.tracing import function
 from keras_rnnbook._types import Data
@@ -90,10 +92,40 @@ class TrainerHooks(JitCompileHooks):
         finally:
             self._jit_compile = jit_compile
 
+        is_traced = jit_compile or self.run_eagerly  # XLA and eager steps need each length anyway.
+
         def fetch_and_run(batches: Any) -> Data:
-            # Keras would take three operations to fetch each batch.
-            if isinstance(batches, tf.data.Iterator) and self.steps_per_execution == 1:
-                batches = [next(batches)]
-            return run(batches)
+            nonlocal is_traced
+            if not (isinstance(batches, tf.data.Iterator) and self.steps_per_execution == 1):
+                return run(batches)
+            batch = next(batches)  # Keras would take three operations to fetch it.
+            if not is_traced and _takes_any_length(self):
+                _trace_for_any_length(run, batch, batches.element_spec)
+            is_traced = True
+            return run([batch])
 
         return fetch_and_run
+
+
+def _takes_any_length(model: keras.Model) -> bool:
+    graph = graph_of(model)
+    return graph is not None and any(x.shape[1:2] == (None,) for x in graph.inputs)
+
+
+def _trace_for_any_length(run: _Step, batch: Data, element_spec: Data) -> None:
+    """Trace a step for all the lengths that a dataset may give, if it may give several.
+
+    Keras would trace and compile for the first batch's length, and again at the second batch.
+    """
+    tensors, declared = tf.nest.flatten(batch), tf.nest.flatten(element_spec)
+    if not all(type(spec) is tf.TensorSpec and spec.shape.rank is not None for spec in declared):
+        return
+    shapes = [
+        x.shape[:1] + d.shape[1:2] + x.shape[2:] for x, d in zip(tensors, declared, strict=True)
+    ]
+    if all(shape.is_fully_defined() for shape in shapes):
+        return
+    specs = [tf.TensorSpec(shape, x.dtype) for shape, x in zip(shapes, tensors, strict=True)]
+    # A user's code may need to know the length. Any other error comes again with the real batch.
+    with suppress(Exception):
+        function(run).get_concrete_function([tf.nest.pack_sequence_as(batch, specs)])

@@ -17,6 +17,8 @@ from keras_rnnbook.engines.unrolls import UnrollFn, packed_unroll, static_unroll
 from keras_rnnbook.ops import densify_gradients, flatten, masks, pad_to
 
 _DTYPES = (tf.float16, tf.float32, tf.float64)
+# At these widths the loop beat cuDNN on an H100. docs/performance.md has the figures.
+_UNITS_FOR_THE_LOOP = range(256, 513)
 # The trial has a whole sequence, padding on each side, a gap, and no valid time step at all.
 _TRIAL_MASK = np.array([[1, 1, 1, 1], [1, 1, 0, 0], [0, 0, 1, 1], [1, 0, 0, 1], [0, 0, 0, 0]], bool)
 # As a share of a result's largest value. A GPU multiplies float32 with the precision of float16.
@@ -76,8 +78,8 @@ def _can_use_cudnn(inputs: UnrollInputs) -> bool:
 
 
 def _loop_is_faster(inputs: UnrollInputs) -> bool:
-    """Return whether the compiled loop was measured to be faster, as docs/performance.md shows."""
-    return False
+    """Return whether the compiled loop was measured to be faster. Only float32 was measured."""
+    return inputs.x.dtype == tf.float32 and inputs.cell.units in _UNITS_FOR_THE_LOOP
 
 
 def _at_least_one(x: tf.Tensor, axis: int = 0) -> tf.Tensor:

@@ -6,6 +6,7 @@ of which is padded, and one program runs them in turn. All sequences here are ti
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import keras
@@ -22,8 +23,10 @@ from keras_rnnbook.engines.loop_passes import (
 )
 from keras_rnnbook.ops import device, flatten, map_tensors, unflatten
 
-_LENGTHS = [32, 128, 512, 2048]
-# A segment of this many values takes far longer than the call that starts it, and fits the cache.
+# A CPU skips the padding, so few lengths will do. A GPU computes it, so there the lengths double.
+_CPU_LENGTHS = [32, 128, 512, 2048]
+_GPU_LENGTHS = [32, 64, 128, 256]
+# On a CPU, a segment of this many values fits the cache, and far outlasts the call that starts it.
 _MAX_SEGMENT_VALUES = 2**18
 
 
@@ -187,12 +190,11 @@ def in_segments(whole: WholePasses, primals: LoopPrimals) -> SegmentedPasses:
 
 
 def _choose_length(steps: int | tf.Tensor, values_per_step: int | tf.Tensor) -> int | tf.Tensor:
-    """Return the least of `_LENGTHS` that holds the sequences, unless that segment is too large."""
-    length = _LENGTHS[0]
-    if device.has_gpu():  # It computes the padding too, and the host starts segments meanwhile.
-        return length
-    for longer, shorter in zip(_LENGTHS[1:], _LENGTHS, strict=False):
-        fits = values_per_step <= _MAX_SEGMENT_VALUES // longer
+    """Return the least length that holds the sequences, unless such a segment is too large."""
+    lengths = _GPU_LENGTHS if device.has_gpu() else _CPU_LENGTHS
+    length = lengths[0]
+    for shorter, longer in pairwise(lengths):
+        fits = device.has_gpu() or values_per_step <= _MAX_SEGMENT_VALUES // longer
         if fits is False:
             break
         is_better = (steps > shorter) & fits

@@ -105,5 +105,18 @@ def test_many_lengths_reach_the_compiled_loop_as_a_few(monkeypatch):
     data = rb.batches(sequences, np.ones((14, 2)), batch_size=1, shuffle=False)
     model.fit(data, verbose=0)
     assert not model.jit_compile
-    # Two lengths of segment, and the first batch, whose length Keras traces as a constant.
-    assert sorted(shape[0] for shape in seen) == [2, 32, 128]
+    assert sorted(shape[0] for shape in seen) == [32, 128]
+
+
+class NeedsTheLength(rb.Sequential):
+    def train_step(self, data):
+        return super().train_step(data) | {"steps": tf.constant(data[0].shape[1])}
+
+
+def test_a_step_that_needs_the_length_gets_it_from_a_dataset_that_declares_none():
+    batch = normal(2, 4, 2), normal(2, 4, 1)
+    specs = tf.TensorSpec((None, None, 2)), tf.TensorSpec((None, None, 1))
+    data = tf.data.Dataset.from_generator(lambda: [batch], output_signature=specs)
+    model = NeedsTheLength([keras.Input((None, 2)), keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    assert model.fit(data, steps_per_epoch=1, verbose=0).history["steps"] == [4]

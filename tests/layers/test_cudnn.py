@@ -139,10 +139,12 @@ def test_cudnn_stays_out_of_xla_files_and_second_derivatives(calls):
 
 
 def test_auto_takes_the_loop_only_where_that_is_compiled_and_faster(calls):
-    narrow = model_of(L.GRU(3))
-    assert not uses_cudnn(narrow)
-    narrow.compile(jit_compile=False)
-    assert uses_cudnn(narrow)
+    assert uses_cudnn(model_of(L.GRU(3)))
+    assert uses_cudnn(model_of(L.GRU(256, use_cudnn=True)))
+    wide = model_of(L.GRU(256))
+    assert not uses_cudnn(wide)
+    wide.compile(jit_compile=False)
+    assert uses_cudnn(wide)
 
 
 @pytest.mark.parametrize("fault", ["outputs", "gradients", "error"])

@@ -83,7 +83,7 @@ def test_segments_give_what_the_whole_loop_gives(monkeypatch, make, batch_size):
     layer, x = randomise(make(), 2, scale=0.3), normal(4, 11, 2)
     mask = normal(4, 11) > -0.5
     mask[:, 7:] = False  # The last segment has no valid time step.
-    monkeypatch.setattr(segments, "_LENGTHS", [4])
+    monkeypatch.setattr(segments, "_CPU_LENGTHS", [4])
     spec = tf.TensorSpec((batch_size, None, 2), tf.float64)
     for given in (None, tf.constant(mask)):
         assert_close(derivatives(layer, x, given, spec), derivatives(layer, x, given), 1e-12)
