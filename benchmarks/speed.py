@@ -80,7 +80,8 @@ def measure(kind, shape, peers, rounds):
         error = np.abs(peer.outputs() - expected)
         assert np.median(error) < 1e-3 and error[:20].max() < 1e-3, f"{kind}: {name} differs"
 
-    first = {name: peer.train() for name, peer in field.items()}
+    for peer in field.values():
+        peer.train()  # The first step compiles.
     # Epochs of about half a second, over which the cost of starting one is spread.
     timers = {
         name: partial(peer.train, int(np.clip(0.5 / peer.train(), 1, 100)))
@@ -90,7 +91,6 @@ def measure(kind, shape, peers, rounds):
     return {
         "train": train,
         "infer": harness.in_turn({name: peer.infer for name, peer in field.items()}, rounds, 1),
-        "first step": first,
         "memory": {name: peer.memory() for name, peer in field.items()},
         "rate": networks.training_flops(kind, field["ours"].x, shape[3]) / train["ours"],
     }
@@ -115,9 +115,11 @@ def main():
     print(
         f"Matrix products on {square.device}: {rate / 1e9:.0f} GFLOP/s. Ratios above 1 favour us."
     )
-    ratios, lists = [f"× {name}" for name in peers], ["First step, s", "Peak, MB"]
-    print(f"{' and '.join(lists)} are listed as {' / '.join(['ours', *peers])}.")
-    harness.header("Network", "Shape", "Train, ms", *ratios, "Share", "Infer, ms", *ratios, *lists)
+    ratios = [f"× {name}" for name in peers]
+    print(f"Peaks are listed as {' / '.join(['ours', *peers])}.")
+    harness.header(
+        "Network", "Shape", "Train, ms", *ratios, "Share", "Infer, ms", *ratios, "Peak, MB"
+    )
     results = {}
     for kind in options.kinds:
         for shape in options.shapes:
@@ -126,14 +128,13 @@ def main():
                 [1e3 * times["ours"], *(times[name] / times["ours"] for name in peers)]
                 for times in (found["train"], found["infer"])
             )
-            first = " / ".join(f"{x:.1f}" for x in found["first step"].values())
             peaks = " / ".join(f"{x:.0f}" for x in found["memory"].values())
             share, size = f"{found['rate'] / rate:.0%}", "×".join(map(str, shape))
-            harness.row(kind, size, *train, share, *infer, first, peaks)
+            harness.row(kind, size, *train, share, *infer, peaks)
 
     core = [found for (kind, _), found in results.items() if kind in CORE]
     harness.header(f"Geometric mean over {', '.join(CORE)}", *ratios)
-    for job in ("train", "infer", "first step") if core else ():
+    for job in ("train", "infer") if core else ():
         means = (
             harness.geometric_mean(r[job][name] / r[job]["ours"] for r in core) for name in peers
         )

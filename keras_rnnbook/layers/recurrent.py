@@ -38,7 +38,7 @@ class Recurrent(Streamable, keras.layers.Layer):
         go_backwards: bool = False,
         stateful: bool = False,
         zero_output_for_mask: bool = False,
-        unroll: bool = False,  # Keras's layers take this. It changes no result, so it is ignored.
+        unroll: bool = False,  # Keras's layers take this. It changes no result.
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
