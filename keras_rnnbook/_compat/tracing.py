@@ -49,7 +49,8 @@ def custom_gradient(body: Callable[..., object]) -> Callable[..., Any]:
             operation = tf.nest.flatten(results)[0].op
             entry = gradient_registry._registry[operation.get_attr("_gradient_op_type").decode()]
             operation._gradient_function = entry["type"]
-            entry["type"] = weakref.proxy(entry["type"])
+            reference = weakref.ref(entry["type"])
+            entry["type"] = lambda *arguments: reference()(*arguments)  # type: ignore[misc]
         return results
 
     return call

@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter
+from keras.src.trainers.data_adapters.tf_dataset_adapter import TFDatasetAdapter
 
 from keras_rnnbook._compat.dispatch import cache_traces
 from keras_rnnbook._compat.graphs import graph_of
@@ -36,12 +36,11 @@ class TrainerHooks(JitCompileHooks):
         """Build the model, its losses and its optimiser under a strategy, on one replica's batch.
 
         Keras averages the replicas' batches here, which fails on several workers. No other hook
-        sees the dataset that Keras makes of arrays.
+        sees the dataset that Keras makes of arrays or of a generator.
         """
         strategy = self._distribute_strategy
-        if strategy is None and isinstance(
-            getattr(iterator, "data_adapter", None), ArrayDataAdapter
-        ):
+        adapter = getattr(iterator, "data_adapter", None)
+        if strategy is None and adapter is not None and not isinstance(adapter, TFDatasetAdapter):
             iterator._distributed_dataset = without_autotuning(iterator._distributed_dataset)
         parts = (self, self._compile_loss, self._compile_metrics, self.optimizer)
         if strategy is None or all(getattr(part, "built", True) for part in parts):

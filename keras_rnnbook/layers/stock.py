@@ -89,9 +89,9 @@ def convert_stock_layer(
     # A subclass may have put another cell in the place of the layer's own.
     has_own_cell = type(layer.cell) is getattr(keras.layers, f"{stock.__name__}Cell", None)
     if stock in _LAYER_CLASSES and has_own_cell and not is_cell_called_directly:
-        return _LAYER_CLASSES[stock].from_config(
-            _with_activations(stock.get_config(layer), layer.cell)
-        )
+        config = _with_activations(stock.get_config(layer), layer.cell)
+        config["use_cudnn"] = getattr(layer, "use_cudnn", "auto")  # Keras's config leaves it out.
+        return _LAYER_CLASSES[stock].from_config(config)
     if convert_cell is None:
         cell = convert_stock_cell(layer.cell) or layer.cell
     else:

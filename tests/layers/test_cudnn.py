@@ -163,6 +163,15 @@ def test_a_faulty_cudnn_is_found_at_its_first_use(calls, monkeypatch, fault):
     assert_close(actual, randomise(keras.layers.LSTM(3, use_cudnn=False), 2)(x))
 
 
+def test_convert_keeps_the_choice():
+    both = keras.layers.Bidirectional(keras.layers.GRU(2))
+    both.forward_layer.use_cudnn = False
+    first = keras.layers.LSTM(2, use_cudnn=False, return_sequences=True)
+    first, both = rb.convert(keras.Sequential([keras.Input((None, 2)), first, both])).layers
+    choices = [layer.use_cudnn for layer in (first, both.forward_layer, both.backward_layer)]
+    assert choices == [False, False, "auto"]
+
+
 def test_an_unknown_value_is_refused():
     with pytest.raises(ValueError, match="use_cudnn"):
         L.GRU(3, use_cudnn="yes")
