@@ -44,7 +44,7 @@ def test_an_h100_knows_every_trip_count_and_launches_six_kernels_a_step():
     figures = {name: list(map(float, numbers)) for name, *numbers in rows}
     assert list(figures) == ["LSTM", "LSTM rtrl"]
     for programs, loops, unknown, _ in figures.values():
-        assert 0 < programs <= 6  # for 20 lengths: three buckets, forward and backward
+        assert 0 < programs <= 6  # for 20 lengths: three lengths of segment, forward and backward
         assert loops > 0
         assert unknown == 0
     assert figures["LSTM"][-1] <= 6
@@ -55,10 +55,11 @@ def test_recorded_steps_compile_for_an_h100_and_give_the_same_results_through_ja
     recorded = python("record.py", tmp_path, "--kinds", "SRN", "--shapes", "4x16x3x8")
     assert recorded.returncode == 0, recorded.stderr
     replayed = python("-c", WITHOUT_TENSORFLOW, tmp_path)
-    assert "6 programs agree" in replayed.stdout, replayed.stderr
+    assert "8 programs agree" in replayed.stdout, replayed.stderr
     compiled = python("-c", COMPILE_ALL, tmp_path)
     # Only stock Keras's program has a loop of unknown trip count, which shows that we see one.
-    ours = [f"{peer} False" for peer in ("bptt", "bptt", "rtrl", "snap1", "whole step")]
+    peers = [*2 * ["bptt", "any length"], "rtrl", "snap1", "whole step"]
+    ours = [f"{peer} False" for peer in peers]
     assert sorted(compiled.stdout.splitlines()) == sorted([*ours, "stock XLA True"]), (
         compiled.stderr
     )

@@ -83,7 +83,8 @@ def borrow_traces(network: Session, horizon: int, channels: int, known_inputs: i
 
     The model must just have been made or loaded, so that its config says all that it computes.
     """
-    if tf.distribute.has_strategy():  # Its variables would be of another kind.
+    is_functional = isinstance(network.keras_model, _compat.Functional)
+    if not is_functional or tf.distribute.has_strategy():  # A strategy has other variables.
         return
     compiled = network.compiled
     settings = _compat.xla_is_supported(), keras.config.floatx(), keras.config.epsilon()
