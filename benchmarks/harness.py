@@ -53,21 +53,24 @@ def _status_megabytes(field):
     return int(re.search(rf"{field}:\s*(\d+)", STATUS.read_text())[1]) / 1024
 
 
-def resident_megabytes():
-    """The process's memory, once all that is free has been given back. Linux with glibc only."""
+def resident_megabytes(field="RssAnon"):
+    """The process's memory, once all that is free has been given back. Linux with glibc only.
+
+    By default the pages of libraries are left out, as the system drops those when it likes.
+    """
     if not STATUS.exists():
         return float("nan")
     while gc.collect():  # A trace lets go of the traces that it calls only when it is collected.
         pass
     ctypes.CDLL(None).malloc_trim(0)
-    return _status_megabytes("VmRSS")
+    return _status_megabytes(field)
 
 
 def peak_megabytes(function):
     """How far the process's resident memory rises during a call."""
     if not STATUS.exists():
         return float("nan")
-    before = resident_megabytes()
+    before = resident_megabytes("VmRSS")
     Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
     function()
     return _status_megabytes("VmHWM") - before

@@ -63,7 +63,7 @@ def compile_ahead(traced: tf.types.experimental.ConcreteFunction) -> None:
         with suppress(tf.errors.OpError), tf.device("CPU"):  # The real call will report it.
             caller(*[tf.zeros(spec.shape, spec.dtype) for spec in specs])
 
-    threading.Thread(target=call).start()
+    threading.Thread(target=call, name="compile ahead").start()
 
 
 def _without_graphs(function: AtomicFunction) -> AtomicFunction:

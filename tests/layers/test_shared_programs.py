@@ -1,6 +1,7 @@
 """Equal traces share one program of XLA's, and no others do."""
 
 import gc
+import threading
 import weakref
 
 import keras
@@ -28,15 +29,31 @@ def model_of(layer, seed=0):
     return randomise(rb.Sequential([keras.Input((None, 2)), layer]), seed=seed)
 
 
+def collect():
+    for thread in threading.enumerate():
+        if thread.name == "compile ahead":  # It holds the trace until it ends.
+            thread.join()
+    while gc.collect():
+        pass
+
+
+@pytest.mark.skipif(keras.__version__ < "3.16", reason="Its optimiser keeps the trace alive.")
+def test_a_dropped_model_frees_its_weights():
+    model = model_of(rb.layers.GRU(3))
+    model.compile("sgd", "mse")
+    model.train_on_batch(X, normal(3, 3))
+    variable = weakref.ref(model.weights[0].value)
+    del model
+    collect()
+    assert variable() is None
+
+
 def test_a_further_model_runs_the_programs_of_a_dropped_one_on_its_own_weights():
     first = model_of(rb.layers.GRU(3))
     names = programs(first)
     first.train_on_batch(X, normal(3, 3))
-    variable = weakref.ref(first.weights[0].value)
     del first
-    while gc.collect():
-        pass
-    assert variable() is None
+    collect()
 
     second, stock = model_of(rb.layers.GRU(3), seed=1), model_of(keras.layers.GRU(3), seed=1)
     assert len(names) == 2
