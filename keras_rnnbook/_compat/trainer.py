@@ -91,16 +91,17 @@ class TrainerHooks(JitCompileHooks):
         finally:
             self._jit_compile = jit_compile
 
-        is_traced = jit_compile or self.run_eagerly  # XLA and eager steps need each length anyway.
+        # A step under XLA or an eager one works anew for each length, so it would gain nothing.
+        should_trace_ahead = not (jit_compile or self.run_eagerly)
 
         def fetch_and_run(batches: Any) -> Data:
-            nonlocal is_traced
+            nonlocal should_trace_ahead
             if not (isinstance(batches, tf.data.Iterator) and self.steps_per_execution == 1):
                 return run(batches)
             batch = next(batches)  # Keras would take three operations to fetch it.
-            if not is_traced and _takes_any_length(self):
+            if should_trace_ahead and _takes_any_length(self):
                 _trace_for_any_length(run, batch, batches.element_spec)
-            is_traced = True
+            should_trace_ahead = False
             return run([batch])
 
         return fetch_and_run

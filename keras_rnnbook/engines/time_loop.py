@@ -103,9 +103,11 @@ class TimeLoop:
 
         passes: WholePasses | SegmentedPasses = self._compiled if xla else self._plain
         length_can_vary = not is_static or tf.executing_eagerly()
+        # A loop cannot stack no results, and a GPU runs whole iterations.
+        is_uneven = is_static and (steps == 0 or steps % steps_per_iteration != 0)
         if xla and length_can_vary and not _compat.inside_xla():
             passes = in_segments(self._compiled, primals)
-        elif (not steps or steps % steps_per_iteration) if is_static else xla:
+        elif is_uneven or (xla and not is_static):
             passes = in_one_segment(self._compiled, steps, steps_per_iteration)
         is_padded = isinstance(passes, SegmentedPasses)
 
