@@ -1,6 +1,9 @@
 """Scores the forecaster on its defaults beside simple baselines and beside its linear part alone.
 
 Seeds below 20 chose the settings, so judge by others.
+
+One default was chosen with the taxi rides' score in view: that the blend favours the linear part at
+first.
 """
 
 import argparse
@@ -81,7 +84,7 @@ def scores(feed, y=None):
 
 
 def real_feeds(folder):
-    """The five tables that docs/results.md names, each with its first channel's true values."""
+    """The five tables of docs/results.md, each with its first channel's true values."""
 
     def dated(name, rows, *protocol):
         table = pd.read_csv(folder / name, index_col=0, nrows=rows)

@@ -1,4 +1,8 @@
-"""The cost of each gradient method, of a stream's single step, and of the online learner."""
+"""The cost of each gradient method, of a stream's single step, and of the online learner.
+
+The peaks of memory need `TF_ENABLE_ONEDNN_OPTS=0`. Otherwise TensorFlow reuses the memory of the
+call before, which can hide them.
+"""
 
 import cProfile
 import pstats

@@ -1,4 +1,8 @@
-"""Scores `select` on simulated plants beside a linear ARX model."""
+"""Scores `select` on simulated plants beside a linear ARX model.
+
+Seeds from 11 to 13 had no part in choosing the settings. Under feedback control, ARX reads the
+output from the controller's answer in the same time step, which flatters its one-step error.
+"""
 
 import argparse
 import warnings

@@ -1,6 +1,8 @@
 """A stock convolutional-recurrent network names an appliance by its power use, frame by frame.
 
 It is converted in one line, and streamed in ONNX Runtime and in LiteRT. The data is ACSF1.
+
+The settings were fixed before any run.
 """
 
 import time

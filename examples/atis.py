@@ -1,4 +1,7 @@
-"""Part-of-speech tagging: a bidirectional LSTM labels each word of air-travel queries (UD ATIS)."""
+"""Part-of-speech tagging: a bidirectional LSTM labels each word of air-travel queries (UD ATIS).
+
+The settings were fixed before any run. A tag that training lacks counts as an error.
+"""
 
 from collections import Counter
 

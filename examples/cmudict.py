@@ -1,4 +1,9 @@
-"""Spelling to sound: an encoder-decoder with attention pronounces unseen words of CMUdict."""
+"""Spelling to sound: an encoder-decoder with attention pronounces unseen words of CMUdict.
+
+The dictionary has no split, so a hash of each word assigns it. Stress is dropped, and a word is
+right if it matches any of its variants. The sizes were set by running time, after one trial on the
+dev words.
+"""
 
 import re
 import time

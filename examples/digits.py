@@ -2,6 +2,9 @@
 
 It trains on padded waveforms, and then recognises WAV files block by block, in Python and as a C
 program. The C needs `make` and `cc`.
+
+Takes 0 to 4 are the test set. The settings are the better of two trials under `--validate`. With
+`--leave-out`, the int8 file can be refused for too large an error.
 """
 
 import io

@@ -1,7 +1,14 @@
-"""Forecasts yearly sunspots one step ahead: trains by BPTT and by RTRL, exports, and serves.
+"""Forecasts yearly sunspots: trains by BPTT and by RTRL, exports, and steps in native code.
 
 The data are NOAA's, in the public domain, and come with statsmodels.
 """
+
+import os
+import time
+
+# TensorFlow reads these on import. Its notices would bury the demonstration's own.
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
 
 import common
 import keras
@@ -22,7 +29,7 @@ x, y = counts[None, :-1, None], counts[None, 1:, None]
 scale = float(counts[:known].std())
 
 
-def train(gradient: str) -> rb.Sequential:
+def train(gradient):
     keras.utils.set_random_seed(options.seed)
     model = rb.Sequential(
         [
@@ -40,26 +47,56 @@ def train(gradient: str) -> rb.Sequential:
     return model
 
 
-models = {"LSTM by BPTT": train("bptt"), "LSTM by RTRL": train("rtrl")}
-linear = AutoReg(counts[:known], 9).fit().apply(counts)
-forecasts = {"previous year": counts[:-1], "AR(9)": linear.predict()[1:]}
-forecasts |= {name: model.predict(x, verbose=0).ravel() for name, model in models.items()}
+def step_through(stream):
+    """Return a stream's forecasts when it gets one year a call, and the microseconds of a call."""
+    steps = np.split(x, x.shape[1], axis=1)
+    stream(steps[0])  # The first call may compile.
+    stream.reset()
+    start = time.perf_counter()
+    outputs = [stream(step) for step in steps]
+    return np.ravel(outputs), 1e6 * (time.perf_counter() - start) / len(steps)
 
-model = models["LSTM by RTRL"]
-print(report := rb.export.to_onnx(model, options.output / "sunspots.onnx"))
-session = onnxruntime.InferenceSession(report.path)
-forecasts["ONNX Runtime"] = session.run(["next_year"], {"sunspots": x})[0].ravel()
-print(report := rb.export.to_saved_model(model, options.output / "sunspots"))
-served = tf.saved_model.load(str(report.path)).signatures["serving_default"]
-forecasts["SavedModel"] = served(sunspots=x)["next_year"].numpy().ravel()
 
-print("\nMean squared error, 1921 to 1955")
+def report(name, forecast):
+    error = np.mean((forecast[known - 1 :] - counts[known:]) ** 2)
+    print(f"  {name:<16}{error:8.1f}", flush=True)
+
+
+print("An LSTM learns the sunspots of 1700 to 1920, and forecasts 1921 to 1955 a year ahead.")
+print("Each figure is the mean squared error of those forecasts.\n\n1. Baselines")
+forecasts = {"AR(9)": AutoReg(counts[:known], 9).fit().apply(counts).predict()[1:]}
+report("Previous year", counts[:-1])
+report("AR(9)", forecasts["AR(9)"])
+
+print("\n2. Training by two methods, which give the same gradient", flush=True)
+for method in "BPTT", "RTRL":
+    model = train(method.lower())
+    name = f"LSTM by {method}"
+    forecasts[name] = model.predict(x, verbose=0).ravel()
+    report(name, forecasts[name])
+
 figure, ax = plt.subplots(figsize=(8, 3.5))
 ax.plot(years[known:], counts[known:], "ko", label="measured")
 for name, forecast in forecasts.items():
-    print(f"  {name:<14}{np.mean((forecast[known - 1 :] - counts[known:]) ** 2):8.1f}")
-    if name in ("AR(9)", *models):
-        ax.plot(years[known:], forecast[known - 1 :], "--" if "RTRL" in name else "-", label=name)
+    ax.plot(years[known:], forecast[known - 1 :], "--" if "RTRL" in name else "-", label=name)
 ax.set(xlabel="year", ylabel="sunspot number", title="One year ahead")
 ax.legend()
 common.save(figure, options.output / "quickstart.png")
+
+print(f"\n3. Exporting to {options.output}/, and running the files", flush=True)
+session = onnxruntime.InferenceSession(
+    rb.export.to_onnx(model, options.output / "sunspots.onnx").path
+)
+report("ONNX Runtime", session.run(["next_year"], {"sunspots": x})[0].ravel())
+folder = rb.export.to_saved_model(model, options.output / "sunspots").path
+served = tf.saved_model.load(str(folder)).signatures["serving_default"]
+report("SavedModel", served(sunspots=x)["next_year"].numpy().ravel())
+code = rb.export.to_c(model, options.output / "sunspots")
+print(f"Wrote {code.path}, which takes about {code.footprint.flash:,} bytes of flash")
+
+print("\n4. Stepping a year at a time", flush=True)
+forecast, in_tensorflow = step_through(rb.Stream(model))
+report("In TensorFlow", forecast)
+forecast, in_c = step_through(rb.Stream(model, native=True))
+report("In native code", forecast)
+print(f"A step takes {in_c:.1f} µs in native code, and {in_tensorflow:.0f} µs in TensorFlow.")

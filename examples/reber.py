@@ -3,6 +3,8 @@
 Each string is `B`, then `T` or `P`, then a Reber string, then the same `T` or `P`, then `E`. The
 network predicts the next symbol. To get the second `T` or `P` right it must remember the first for
 at least six steps. RTRL's gradient spans that gap, and a truncated one does not.
+
+The learning rate was chosen on streams with other seeds.
 """
 
 import common

@@ -3,6 +3,8 @@
 Now and then a value is marked. Between 200 and 400 steps later it is the target, and no other step
 has one. RTRL's gradient reaches back to the mark. Truncated BPTT's does not, unless its window
 is so long that it takes many times the memory.
+
+The learning rate and the size of the mark were chosen on streams with other seeds.
 """
 
 import common

@@ -1,4 +1,8 @@
-"""A language model of Shakespeare, by character, which goes on learning from the text it scores."""
+"""A language model of Shakespeare, by character, which goes on learning from the text it scores.
+
+The first 90% is for training, and the rest is scored as one stream. Each character is scored before
+it is learned from. The settings were chosen under `--validate`.
+"""
 
 import json
 import time

@@ -1,4 +1,8 @@
-"""Speaker recognition: a bidirectional LSTM tells which of nine men said "ae" (Japanese Vowels)."""
+"""Speaker recognition: a bidirectional LSTM tells which of nine men said "ae" (Japanese Vowels).
+
+The settings made the fewest errors of eight candidates under `--validate`, over six seeds. Kudo et
+al. report 94.1%.
+"""
 
 import common
 import keras

@@ -2,6 +2,7 @@
 
 The vocabulary is a JSON list with the text of each id. An id with no text, such as padding, is
 never chosen. The prompt is read character by character. It needs onnx_stream.py beside it.
+For other tokens, or for conditioning inputs, import `generate`, which takes and yields ids.
 """
 
 import argparse

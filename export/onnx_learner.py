@@ -1,6 +1,15 @@
 """Runs an exported learner, with only onnxruntime and NumPy, and keeps its state in a file.
 
 python onnx_learner.py learner.onnx state.npz inputs.npy targets.npy predictions.npy
+
+In a program:
+
+    learner = OnnxLearner("learner.onnx", "state.npz")
+    forecast = learner.learn({"sensors": x, "target": y})["forecast"]
+    learner.save()
+
+A power cut leaves the old state or the new one. The state holds the weights, so one that another
+export wrote is refused.
 """
 
 import hashlib

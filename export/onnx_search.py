@@ -1,6 +1,8 @@
 """Beam search through an encoder-decoder's two ONNX parts, with only onnxruntime and NumPy.
 
 python onnx_search.py encoder.onnx decoder.onnx ID [ID ...]
+
+For a source of vectors, another width, or other start and end tokens, import `search`.
 """
 
 import os

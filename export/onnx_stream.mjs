@@ -1,6 +1,10 @@
 // Runs a streaming ONNX export in a browser or in Node, with only onnxruntime-web.
 //
 // echo 0.1 0.2 0.3 0.4 | node onnx_stream.mjs model.onnx [steps in a chunk]
+//
+// Calls take effect in the order made, awaited or not. One that fails leaves the state as it was.
+// A page with no bundler needs an import map from "onnxruntime-web" to
+// "./node_modules/onnxruntime-web/dist/ort.wasm.min.mjs".
 
 import { InferenceSession, Tensor } from "onnxruntime-web";
 

@@ -11,7 +11,7 @@ from keras_rnnbook.padding import batches, pad
 from keras_rnnbook.sysid.marquardt import levenberg_marquardt
 from keras_rnnbook.training import Model, Sequential, gradient_flow
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "BPTT",

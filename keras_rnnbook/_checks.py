@@ -93,9 +93,17 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
     warnings.warn(message, category, stacklevel=stacklevel)
 
 
-def import_pyplot() -> ModuleType:
-    """Import and return `matplotlib.pyplot`, which is an optional dependency."""
+def import_optional(module: str, package: str, extra: str) -> ModuleType:
+    """Import and return a module of a package that only an extra installs."""
     try:
-        return import_module("matplotlib.pyplot")
+        return import_module(module)
     except ImportError as error:
-        raise ImportError("Plots need Matplotlib: `pip install matplotlib`.") from error
+        raise ImportError(
+            f"Expected the package `{package}`, which could not be imported. Install the extra "
+            f"`{extra}` of keras-rnnbook, or run `pip install {package}`."
+        ) from error
+
+
+def import_pyplot() -> ModuleType:
+    """Import and return `matplotlib.pyplot`."""
+    return import_optional("matplotlib.pyplot", "matplotlib", "plot")

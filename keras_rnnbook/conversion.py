@@ -42,6 +42,18 @@ def convert(model: keras.Model) -> Sequential | Model:
     its `call`, which must use layers and `keras.ops`. A layer that has no counterpart is copied as
     it is, with a warning.
 
+    - Tied weights and shared cells stay so, and a stateful layer keeps its state. The optimiser is
+      not carried over.
+    - A `Lambda` or a layer of your own is copied, with the layers and variables that it holds or
+      names.
+    - A block of your own that holds a recurrent layer becomes a nested model. `ConvLSTM`, a
+      subclass of a recurrent layer that changes its work, and a block that cannot be traced stay as
+      they are.
+    - `load_weights` takes the original's checkpoints, unless a subclass or a block has become a
+      graph. Load those into the original, and then convert.
+    - A model with its own `compute_loss` or `train_step` is refused: derive it from `rb.Model`. So
+      is one whose `call` has `training=True` by default: pass that to the layers.
+
     Args:
         model: A Sequential, Functional or subclassed Keras model. It must be built, and is not
             changed.
@@ -55,10 +67,11 @@ def convert(model: keras.Model) -> Sequential | Model:
             cannot be made a graph, or if the result has other outputs, penalties or gradients on
             random inputs.
 
-    >>> stock = keras.Sequential([keras.Input((None, 3)), keras.layers.LSTM(4)])
-    >>> x = np.ones((2, 5, 3))
-    >>> np.allclose(rb.convert(stock)(x), stock(x), atol=1e-6)
-    True
+    Examples:
+        >>> stock = keras.Sequential([keras.Input((None, 3)), keras.layers.LSTM(4)])
+        >>> x = np.ones((2, 5, 3))
+        >>> np.allclose(rb.convert(stock)(x), stock(x), atol=1e-6)
+        True
     """
     graph = _read_model_graph(model)
     _finish_building(graph)

@@ -43,11 +43,12 @@ def pad(
         ValueError: If there are no sequences, if one does not hold numbers, or if their shapes
             differ after the time axis.
 
-    >>> rb.pad([[5, 6, 7], [8]])
-    array([[5, 6, 7],
-           [8, 0, 0]])
-    >>> rb.pad([np.ones((3, 2)), np.ones((1, 2))])[1, :, 0]
-    array([ 1., nan, nan], dtype=float32)
+    Examples:
+        >>> rb.pad([[5, 6, 7], [8]])
+        array([[5, 6, 7],
+               [8, 0, 0]])
+        >>> rb.pad([np.ones((3, 2)), np.ones((1, 2))])[1, :, 0]
+        array([ 1., nan, nan], dtype=float32)
     """
     _checks.choice("side", side, ("right", "left"))
     return _pad_and_stack(_read_column(sequences, "sequences", min_rank=1), side, value)
@@ -80,9 +81,10 @@ def batches(
     Raises:
         ValueError: If the lists differ in length, or if `rb.pad` would refuse one of them.
 
-    >>> data = rb.batches([[1, 2, 3], [4], [5, 6]], [0, 1, 0], batch_size=2, shuffle=False)
-    >>> [tuple(x.shape) for x, y in data]
-    [(2, 3), (1, 2)]
+    Examples:
+        >>> data = rb.batches([[1, 2, 3], [4], [5, 6]], [0, 1, 0], batch_size=2, shuffle=False)
+        >>> [tuple(x.shape) for x, y in data]
+        [(2, 3), (1, 2)]
     """
     batch_size = _checks.integer("batch_size", batch_size)
     columns, structure = _read_columns(sequences, targets)

@@ -54,7 +54,8 @@ def check_cell(
         AssertionError: If the cell fails any check. The message names each of them.
         ValueError: If `cell` is not an `rb.cells.Cell`.
 
-    >>> rb.testing.check_cell(rb.cells.GRUCell(2))  # doctest: +SKIP
+    Examples:
+        >>> rb.testing.check_cell(rb.cells.GRUCell(2))  # doctest: +SKIP
     """
     if not isinstance(cell, Cell):
         raise ValueError(f"Expected an instance of `rb.cells.Cell`. Received: cell={cell!r}")

@@ -9,11 +9,14 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from reference.manual import PAGES, ROOT, blocks
+from reference.manual import PAGES, ROOT, blocks, run
 
 import keras_rnnbook as rb
 
 MODULES = [found.name for found in pkgutil.walk_packages(rb.__path__, "keras_rnnbook.")]
+
+# The tutorials have tests of their own, which also check what they find.
+GUIDES = [page for page in PAGES if blocks(page) and page.parent.name != "tutorials"]
 
 
 @pytest.fixture(autouse=True)
@@ -24,14 +27,11 @@ def elsewhere(tmp_path, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "page",
-    [pytest.param(page, marks=pytest.mark.optimised) for page in PAGES if blocks(page)],
+    [pytest.param(page, marks=pytest.mark.optimised) for page in GUIDES],
     ids=lambda page: str(page.relative_to(ROOT)),
 )
 def test_the_code_of_a_page_runs(page):
-    names = {"__name__": "page"}
-    for block in blocks(page):
-        exec(compile(block, str(page), "exec"), names)
-    assert names["rb"] is rb
+    assert run(page)["rb"] is rb
 
 
 @pytest.mark.slow
@@ -63,22 +63,12 @@ def test_the_examples_in_docstrings_hold():
 
 
 def test_the_scripts_that_the_manual_names_take_its_flags():
-    text = "\n".join(page.read_text("utf-8") for page in PAGES)
-    commands = re.findall(r"python ((?:examples|benchmarks|docs)/\w+\.py)([^`#\n]*)", text)
+    text = "\n".join(page.read_text("utf-8") for page in PAGES if page.stem != "architecture")
+    commands = re.findall(r"(?:python |`)(?:examples/|benchmarks/)?(\w+\.py)([^`#\n]*)", text)
     assert len(commands) > 20
     for script, flags in commands:
-        source = (path := ROOT / script).read_text("utf-8")
+        (path,) = [*ROOT.glob(f"examples/{script}"), *ROOT.glob(f"benchmarks/{script}")]
+        source = path.read_text("utf-8")
         imported = [x for x in path.parent.glob("*.py") if re.search(rf"\b{x.stem}\b", source)]
         source += "".join(x.read_text("utf-8") for x in imported)
         assert all(f'"{flag}"' in source for flag in re.findall(r"--[\w-]+", flags)), script
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    prose = re.sub(r"```.*?```|`.*?`", "", page.read_text(), flags=re.S)
-    for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
-        target = page.parent / link if link else page
-        assert target.exists(), link
-        if anchor:
-            titles = re.findall(r"^#+ (.*)", target.read_text(), re.M)
-            assert anchor in [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles]

@@ -4,7 +4,8 @@
  *   run STATE INPUTS TARGETS OUTPUTS    a learner
  *
  * It goes on from STATE if that exists, and writes it anew. If the code refuses a hop, the run ends
- * before that hop, and the status is the exit code. Any other failure leaves STATE as it was.
+ * before that hop, and the status is the exit code. Any other failure leaves STATE as it was. A
+ * wrong command, or a file that is missing or has the wrong length, gives the exit code 64.
  */
 #define _POSIX_C_SOURCE 200809L /* for fsync */
 

@@ -4,7 +4,8 @@
  *
  * The files hold one channel of 16-bit PCM at RATE Hz. Each step of the model gives one frame of
  * logits: that of the blank, and then one for each character of ALPHABET. A character is printed as
- * soon as it is heard, and each file has a line.
+ * soon as it is heard, and each file has a line. Decoding is greedy. A file gets silence appended
+ * up to a whole hop, which can give one more frame than the file alone.
  */
 #include <errno.h>
 #include <stdio.h>

@@ -1,6 +1,9 @@
 # Builds ../c/run.c for a Cortex-M4 with an FPU, and runs it on QEMU's MPS2 board:
 #
 #   make -f export/cortex_m4/Makefile MODEL=out/spotter run FILES="state.bin inputs.bin outputs.bin"
+#
+# The target `size` prints the flash, the RAM and the stack. The board is given no network, so QEMU
+# warns that its network card has no peer. QEMU says nothing of speed.
 
 HERE := $(dir $(lastword $(MAKEFILE_LIST)))
 BUILD ?= build/cortex_m4

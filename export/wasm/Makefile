@@ -1,6 +1,8 @@
 # Builds model.wasm with Zig's compiler, and puts the module and the page beside it:
 #
 #   make -f export/wasm/Makefile MODEL=out/spotter
+#
+# PYTHON names the Python that has ziglang. CFLAGS=-O3 leaves out WebAssembly's SIMD.
 
 HERE := $(dir $(lastword $(MAKEFILE_LIST)))
 BUILD ?= build/wasm

@@ -1,4 +1,6 @@
 // Runs model.wasm, a stream or a learner, in a browser or in Node. It has no dependencies.
+//
+// A learner's `step` takes its target too. `store` gives the state as bytes for `restore`.
 
 const ARRAYS = {
   float: Float32Array,

@@ -36,6 +36,10 @@ class Cell(keras.layers.Layer, _compat.SequenceHooks):
     `rb.layers.RNN(cell)` then gives the cell a compiled time loop with its gradient, masking,
     streaming, RTRL and export. The state is a list of `(batch, size)` tensors that start at zero.
 
+    Sublayers such as `Dense` may be used, with `dtype=self.dtype_policy`. A declared structure is
+    verified on random numbers before anything relies on it. A cell also runs in `keras.layers.RNN`.
+    To use its state there, build a cell that has a delay line first, as that has no size before.
+
     Args:
         dropout: The fraction of input features dropped in training. One dropout mask serves all
             time steps of a sequence.
@@ -57,21 +61,22 @@ class Cell(keras.layers.Layer, _compat.SequenceHooks):
     Raises:
         ValueError: If a dropout rate is not in [0, 1).
 
-    >>> class Leaky(rb.cells.Cell):
-    ...     state_size = 4
-    ...
-    ...     def build(self, input_shape):
-    ...         self.kernel = self.add_weight(shape=(input_shape[-1], 4))
-    ...         self.feedback = self.add_weight(shape=(4, 4))
-    ...
-    ...     def project(self, weights, inputs):
-    ...         return inputs @ weights[self.kernel]
-    ...
-    ...     def step(self, weights, projected, state):
-    ...         (h,) = state
-    ...         return [0.9 * h + 0.1 * tf.tanh(weights.dot(h, self.feedback, plus=projected))]
-    >>> rb.layers.RNN(Leaky())(np.ones((2, 5, 3))).shape
-    TensorShape([2, 4])
+    Examples:
+        >>> class Leaky(rb.cells.Cell):
+        ...     state_size = 4
+        ...
+        ...     def build(self, input_shape):
+        ...         self.kernel = self.add_weight(shape=(input_shape[-1], 4))
+        ...         self.feedback = self.add_weight(shape=(4, 4))
+        ...
+        ...     def project(self, weights, inputs):
+        ...         return inputs @ weights[self.kernel]
+        ...
+        ...     def step(self, weights, projected, state):
+        ...         (h,) = state
+        ...         return [0.9 * h + 0.1 * tf.tanh(weights.dot(h, self.feedback, plus=projected))]
+        >>> rb.layers.RNN(Leaky())(np.ones((2, 5, 3))).shape
+        TensorShape([2, 4])
     """
 
     state_size: Any

@@ -38,8 +38,9 @@ class GRUCell(GatedCell):
     Raises:
         ValueError: If `units` is not a positive integer, or a dropout rate is not in [0, 1).
 
-    >>> rb.layers.RNN(rb.cells.GRUCell(4))(np.ones((2, 5, 3))).shape
-    TensorShape([2, 4])
+    Examples:
+        >>> rb.layers.RNN(rb.cells.GRUCell(4))(np.ones((2, 5, 3))).shape
+        TensorShape([2, 4])
     """
 
     state_names = ("h",)

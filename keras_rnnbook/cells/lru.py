@@ -41,8 +41,9 @@ class LRUCell(ElementwiseCell):
         ValueError: If `units` is not a positive integer, the radii are not an interval within
             [0, 1], `max_phase` is not positive, or `recurrent_dropout` is given.
 
-    >>> rb.layers.RNN(rb.cells.LRUCell(4, max_radius=0.9999))(np.ones((2, 5, 3))).shape
-    TensorShape([2, 4])
+    Examples:
+        >>> rb.layers.RNN(rb.cells.LRUCell(4, max_radius=0.9999))(np.ones((2, 5, 3))).shape
+        TensorShape([2, 4])
     """
 
     state_names = ("real", "imaginary")

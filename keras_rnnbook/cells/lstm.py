@@ -44,8 +44,9 @@ class LSTMCell(GatedCell):
         ValueError: If `units` is not a positive integer, `proj_size` is not an integer in
             [0, units), or a dropout rate is not in [0, 1).
 
-    >>> rb.layers.RNN(rb.cells.LSTMCell(4))(np.ones((2, 5, 3))).shape
-    TensorShape([2, 4])
+    Examples:
+        >>> rb.layers.RNN(rb.cells.LSTMCell(4))(np.ones((2, 5, 3))).shape
+        TensorShape([2, 4])
     """
 
     state_names = ("h", "c")

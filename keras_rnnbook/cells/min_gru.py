@@ -30,8 +30,9 @@ class MinGRUCell(ElementwiseCell):
     Raises:
         ValueError: If `units` is not a positive integer, or `recurrent_dropout` is given.
 
-    >>> rb.layers.RNN(rb.cells.MinGRUCell(4))(np.ones((2, 5, 3))).shape
-    TensorShape([2, 4])
+    Examples:
+        >>> rb.layers.RNN(rb.cells.MinGRUCell(4))(np.ones((2, 5, 3))).shape
+        TensorShape([2, 4])
     """
 
     state_names = ("h",)

@@ -37,9 +37,10 @@ class NARXCell(DelayLineCell):
         ValueError: If a width is not a positive integer, there is no lag, a lag is out of range
             or repeated, or `recurrent_dropout` is given.
 
-    >>> cell = rb.cells.NARXCell(1, input_delays=1, output_delays=2)
-    >>> rb.layers.RNN(cell)(np.ones((2, 5, 3))).shape
-    TensorShape([2, 1])
+    Examples:
+        >>> cell = rb.cells.NARXCell(1, input_delays=1, output_delays=2)
+        >>> rb.layers.RNN(cell)(np.ones((2, 5, 3))).shape
+        TensorShape([2, 1])
     """
 
     state_names = ("y", "inputs", "outputs")

@@ -30,8 +30,9 @@ class SRNCell(GatedCell):
     Raises:
         ValueError: If `units` is not a positive integer, or a dropout rate is not in [0, 1).
 
-    >>> rb.layers.RNN(rb.cells.SRNCell(4))(np.ones((2, 5, 3))).shape
-    TensorShape([2, 4])
+    Examples:
+        >>> rb.layers.RNN(rb.cells.SRNCell(4))(np.ones((2, 5, 3))).shape
+        TensorShape([2, 4])
     """
 
     state_names = ("h",)

@@ -53,9 +53,10 @@ class StackedCell(Cell):
         ValueError: If `cells` is not a list of `rb.cells.Cell`, or if dropout is given to the
             stack instead of to its cells.
 
-    >>> cell = rb.cells.StackedCell([rb.cells.LSTMCell(8), rb.cells.GRUCell(4)])
-    >>> rb.layers.RNN(cell)(np.ones((2, 5, 3))).shape
-    TensorShape([2, 4])
+    Examples:
+        >>> cell = rb.cells.StackedCell([rb.cells.LSTMCell(8), rb.cells.GRUCell(4)])
+        >>> rb.layers.RNN(cell)(np.ones((2, 5, 3))).shape
+        TensorShape([2, 4])
     """
 
     def __init__(self, cells: Sequence[Cell], **kwargs: Any) -> None:

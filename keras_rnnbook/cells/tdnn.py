@@ -29,8 +29,9 @@ class TDNNCell(DelayLineCell):
         ValueError: If `units` is not a positive integer, there is no lag, a lag is negative or
             repeated, or `recurrent_dropout` is given.
 
-    >>> rb.layers.RNN(rb.cells.TDNNCell(4, delays=2))(np.ones((2, 5, 3))).shape
-    TensorShape([2, 4])
+    Examples:
+        >>> rb.layers.RNN(rb.cells.TDNNCell(4, delays=2))(np.ones((2, 5, 3))).shape
+        TensorShape([2, 4])
     """
 
     state_names = ("h", "inputs")

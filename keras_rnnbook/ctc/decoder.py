@@ -24,19 +24,22 @@ class Decoder:
     The blank is 0, as in `keras.losses.CTC`. Each batch element is a stream of its own. The first
     chunk fixes their number and that of the classes, until a full `reset`.
 
+    Each call copies out all the labels so far, so reset a batch element when its utterance ends.
+
     Args:
         beam_width: How many hypotheses a prefix beam search keeps. By default the search is
             greedy, and takes the likeliest class of each frame. A width of 1 differs from that,
             as it sums over paths.
 
-    >>> logits = np.log([[[0.6, 0.4], [0.6, 0.4]]])
-    >>> rb.ctc.Decoder().update(logits)  # The likeliest path is two blanks.
-    [[]]
-    >>> decoder = rb.ctc.Decoder(beam_width=4)
-    >>> decoder.update(logits[:, :1]), decoder.update(logits[:, 1:])  # Three paths give [1].
-    ([[]], [[1]])
-    >>> np.exp(decoder.scores)
-    array([0.64])
+    Examples:
+        >>> logits = np.log([[[0.6, 0.4], [0.6, 0.4]]])
+        >>> rb.ctc.Decoder().update(logits)  # The likeliest path is two blanks.
+        [[]]
+        >>> decoder = rb.ctc.Decoder(beam_width=4)
+        >>> decoder.update(logits[:, :1]), decoder.update(logits[:, 1:])  # Three paths give [1].
+        ([[]], [[1]])
+        >>> np.exp(decoder.scores)
+        array([0.64])
     """
 
     def __init__(self, beam_width: int | None = None) -> None:

@@ -1,4 +1,9 @@
-"""The time loop: it chooses how its two passes run, and joins them by a custom gradient."""
+"""The time loop: it chooses how its two passes run, and joins them by a custom gradient.
+
+The loop has two forms, which give the same numbers. On a CPU the true length is a run-time trip
+count. On a GPU a segment runs to its end under a mask, so that XLA need not ask the host after each
+time step. A gradient of a gradient falls back to two tapes over the plain loop.
+"""
 
 import re
 from collections.abc import Callable, Iterable, Sequence

@@ -61,6 +61,12 @@ def to_onnx(
     An `rb.OnlineLearner` gives a file that predicts and then learns, as its `learn` does. It takes
     `target` too, and zeros in its `state_*` start it from where the learner stands.
 
+    Other cells, `layer_norm`, `proj_size`, float64 and rare activations become a `Loop`, and the
+    report says why. A wide SRN gets both forms, as its node is slow on a large batch. Mixed
+    precision is written in float32. Your own layers may use `tf.cond`, `tf.while_loop`, `tf.scan`
+    and `tf.map_fn`, but not `switch_case`, `keras.ops.scan` or lookup tables. A `TensorArray` may
+    only be written in a loop, and read after it.
+
     Args:
         model: A Keras model on this library's layers or on stock ones, or an `rb.OnlineLearner`.
         path: The file to write.
@@ -87,9 +93,10 @@ def to_onnx(
             bidirectional layer is to stream.
         ExportError: If the conversion fails, or the file disagrees with Keras.
 
-    >>> model = rb.Sequential([keras.Input((None, 3), name="x"), rb.layers.GRU(4, name="gru")])
-    >>> list(rb.export.to_onnx(model, "model.onnx", streaming=True).inputs)
-    ['x', 'state_gru_h']
+    Examples:
+        >>> model = rb.Sequential([keras.Input((None, 3), name="x"), rb.layers.GRU(4, name="gru")])
+        >>> list(rb.export.to_onnx(model, "model.onnx", streaming=True).inputs)
+        ['x', 'state_gru_h']
     """
     _checks.choice("opset", opset, OPSETS)
     _files.check_not_directory(path)
@@ -131,6 +138,10 @@ def to_litert(
     gives each `next_state_<name>` beside the outputs. Zeros start a stream. The file takes the
     place of `path` only once the LiteRT interpreter has loaded it and agreed with Keras.
 
+    A stream's time steps are written out. In a whole sequence of over 64, a recurrent layer runs in
+    a `WHILE`, which many delegates lack and which is slow for thousands of time steps. An
+    `EncoderDecoder` and a dilated transposed convolution are refused.
+
     Args:
         model: A Keras model, on this library's layers or on stock ones.
         path: The file to write.
@@ -154,13 +165,16 @@ def to_litert(
         ValueError: If an argument is invalid, a whole sequence has no length, the model cannot
             stream and is asked to, or it computes in float64.
         ExportError: If the conversion fails, or the file disagrees with Keras.
+        ImportError: If the extra `litert` is not installed.
 
-    >>> model = rb.Sequential([keras.Input((None, 3), name="x"), rb.layers.GRU(4, name="gru")])
-    >>> rb.export.to_litert(model, "model.tflite", steps=4).inputs
-    {'x': 'float32 (1, 4, 3)', 'state_gru_h': 'float32 (1, 4)'}
-    >>> rb.export.to_litert(model, "model.tflite", streaming=False, steps=4).inputs
-    {'x': 'float32 (1, 4, 3)'}
+    Examples:
+        >>> model = rb.Sequential([keras.Input((None, 3), name="x"), rb.layers.GRU(4, name="gru")])
+        >>> rb.export.to_litert(model, "model.tflite", steps=4).inputs
+        {'x': 'float32 (1, 4, 3)', 'state_gru_h': 'float32 (1, 4)'}
+        >>> rb.export.to_litert(model, "model.tflite", streaming=False, steps=4).inputs
+        {'x': 'float32 (1, 4, 3)'}
     """
+    _checks.import_optional("ai_edge_litert.interpreter", "ai-edge-litert", "litert")
     _files.check_not_directory(path)
     is_int8 = check_quantize(quantize, model, samples)
     limits.check_variables(getattr(model, "weights", []), "Export a SavedModel")
@@ -202,6 +216,10 @@ def to_saved_model(
 
     For an `rb.OnlineLearner`, `step` and `serving_default` take `target` too, and learn from it.
 
+    In a `batched_*` signature each sequence `x` comes with `x_length`, and `max_length` is a
+    vector. All are int32 of shape `(batch,)`, and `batched_initial_state` takes any such vector as
+    `rows`. A running TensorFlow Serving never reloads a version, so write a new one.
+
     Args:
         model: A Keras model on this library's layers or on stock ones, or an `rb.OnlineLearner`.
         path: The folder to write. It must be new, or hold just a SavedModel.
@@ -221,9 +239,10 @@ def to_saved_model(
         ValueError: If an argument is invalid, or the folder holds other files.
         ExportError: If the model needs XLA, cuDNN or Python, or a signature disagrees with Keras.
 
-    >>> model = rb.Sequential([keras.Input((None, 3)), rb.layers.GRU(4)])
-    >>> rb.export.to_saved_model(model, "served", version=1).signatures[:3]
-    ('serving_default', 'initial_state', 'step')
+    Examples:
+        >>> model = rb.Sequential([keras.Input((None, 3)), rb.layers.GRU(4)])
+        >>> rb.export.to_saved_model(model, "served", version=1).signatures[:3]
+        ('serving_default', 'initial_state', 'step')
     """
     folder = _files.local_path(path)
     if version is not None:

@@ -19,8 +19,9 @@ _WHOLE_SEQUENCE = "a whole sequence: each call takes all of it, and remembers no
 class ExportError(RuntimeError):
     """The model could not be converted, or the result disagreed with Keras. Nothing was written.
 
-    >>> issubclass(rb.export.ExportError, RuntimeError)
-    True
+    Examples:
+        >>> issubclass(rb.export.ExportError, RuntimeError)
+        True
     """
 
 
@@ -70,9 +71,10 @@ class Report:
         streaming: For LiteRT and C, True if a call takes the next chunk of a stream, and False if
             it takes one whole sequence. None for other files.
 
-    >>> model = rb.Sequential([keras.Input((None, 3)), rb.layers.GRU(4, name="gru")])
-    >>> rb.export.to_onnx(model, "model.onnx").layers
-    {'gru': 'GRU node'}
+    Examples:
+        >>> model = rb.Sequential([keras.Input((None, 3)), rb.layers.GRU(4, name="gru")])
+        >>> rb.export.to_onnx(model, "model.onnx").layers
+        {'gru': 'GRU node'}
     """
 
     path: Path

@@ -63,6 +63,11 @@ class GradientMethod:
 class BPTT(GradientMethod):
     """Backpropagation through time. Its memory grows with the length of the sequence.
 
+    An update uses its window's mean loss, and a window without a target makes none. An output
+    without a time axis is scored in the window of its last valid time step. Each window has its own
+    dropout masks and batch statistics, so short ones make `BatchNormalization` noisy. Logged values
+    are those of the predictions before each update. A window is rounded up to whole hops.
+
     Args:
         truncate: Update after each window of this many time steps. The state carries over from one
             window to the next, and the gradient does not. None means one update for each batch.
@@ -70,8 +75,9 @@ class BPTT(GradientMethod):
     Raises:
         ValueError: If `truncate` is neither a positive integer nor None.
 
-    >>> model = rb.Sequential([keras.Input((None, 3)), rb.layers.GRU(4, return_sequences=True)])
-    >>> model.compile("adam", "mse", gradient=rb.BPTT(truncate=20))
+    Examples:
+        >>> model = rb.Sequential([keras.Input((None, 3)), rb.layers.GRU(4, return_sequences=True)])
+        >>> model.compile("adam", "mse", gradient=rb.BPTT(truncate=20))
     """
 
     truncate: int | None = None
@@ -109,8 +115,9 @@ class RTRL(GradientMethod):
     Raises:
         ValueError: If a number of time steps is not a positive integer, or the limit not positive.
 
-    >>> model = rb.Sequential([keras.Input((None, 3)), rb.layers.GRU(4, return_sequences=True)])
-    >>> model.compile("adam", "mse", gradient=rb.RTRL(update_every=10))
+    Examples:
+        >>> model = rb.Sequential([keras.Input((None, 3)), rb.layers.GRU(4, return_sequences=True)])
+        >>> model.compile("adam", "mse", gradient=rb.RTRL(update_every=10))
     """
 
     update_every: int | None = None
@@ -150,6 +157,11 @@ class SnAp1(GradientMethod):
 
     Its influence has the size `(batch, state tensors, weights)`.
 
+    It is exact for one layer whose recurrent matrix is diagonal. It drops every path through
+    another unit's past, through a delay line or a running mean, and from a lower layer through an
+    upper layer's past. So under a last-state classifier, an embedding learns from the last token
+    alone. For a stack of element-wise layers it is exact for the last one and all above it.
+
     Args:
         update_every: Update after this many time steps. None means one update for each batch.
         memory_limit: The most bytes that the influence may take. A step needs a few times that.
@@ -157,8 +169,9 @@ class SnAp1(GradientMethod):
     Raises:
         ValueError: If a number of time steps is not a positive integer, or the limit not positive.
 
-    >>> model = rb.Sequential([keras.Input((None, 3)), rb.layers.GRU(4, return_sequences=True)])
-    >>> model.compile("adam", "mse", gradient=rb.SnAp1(update_every=1))
+    Examples:
+        >>> model = rb.Sequential([keras.Input((None, 3)), rb.layers.GRU(4, return_sequences=True)])
+        >>> model.compile("adam", "mse", gradient=rb.SnAp1(update_every=1))
     """
 
     update_every: int | None = None

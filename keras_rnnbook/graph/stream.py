@@ -35,6 +35,15 @@ class Stream:
     `reset`. Unless the stream is native, the model is used as it is at each call. The model itself
     holds no state. A model that looks ahead gives its outputs late, and `flush` gives the rest.
 
+    - Each batch element has its own warm-up. After `reset(rows)` it gives zeros while others have
+      outputs.
+    - With inputs at different rates, each chunk spans the same time in all of them.
+    - With a stride, "same" padding depends on the length of the sequence. A stream pads as for the
+      length that the model declares, or else as for whole hops. `flush` refuses a length that pads
+      otherwise.
+    - A look-ahead waits for valid time steps, so outputs from before a masked gap come out behind
+      it. Such a model refuses padding of its own, as by `MaskNaN`, if it returns a sequence.
+
     Args:
         model: A built causal model.
         native: Whether to run each step as generated C, which is compiled now. A native stream
@@ -46,11 +55,12 @@ class Stream:
         ExportError: If `native` meets an operator that has no C.
         ImportError: If `native` finds no compiler.
 
-    >>> model = rb.Sequential([keras.Input((None, 3)), rb.layers.GRU(4, return_sequences=True)])
-    >>> stream, x = rb.Stream(model), np.ones((2, 5, 3))
-    >>> parts = [stream(x[:, :2]), stream(x[:, 2:])]
-    >>> np.allclose(np.concatenate(parts, axis=1), model(x), atol=1e-6)
-    True
+    Examples:
+        >>> model = rb.Sequential([keras.Input((None, 3)), rb.layers.GRU(4, return_sequences=True)])
+        >>> stream, x = rb.Stream(model), np.ones((2, 5, 3))
+        >>> parts = [stream(x[:, :2]), stream(x[:, 2:])]
+        >>> np.allclose(np.concatenate(parts, axis=1), model(x), atol=1e-6)
+        True
     """
 
     _step: ModelStep
@@ -126,10 +136,11 @@ class Stream:
             ValueError: If the model does not take sequences of this length, as when two branches
                 would differ in theirs. The message says what to do. The state stays as it was.
 
-        >>> centred = keras.layers.Conv1D(2, 5, padding="same")
-        >>> stream = rb.Stream(rb.Sequential([keras.Input((None, 1)), centred]))
-        >>> stream(np.ones((1, 6, 1))).shape, stream.flush().shape
-        ((1, 4, 2), (1, 2, 2))
+        Examples:
+            >>> centred = keras.layers.Conv1D(2, 5, padding="same")
+            >>> stream = rb.Stream(rb.Sequential([keras.Input((None, 1)), centred]))
+            >>> stream(np.ones((1, 6, 1))).shape, stream.flush().shape
+            ((1, 4, 2), (1, 2, 2))
         """
         state, batch_size, waiting = self._position
         with self._following_model():
@@ -178,6 +189,9 @@ class Stream:
         Each token is fed back inside the graph. The last one is yet to be read, so pass it as the
         next prompt to go on. The likeliest token is taken, unless `temperature`, `top_k` or `top_p`
         asks for sampling. Those apply in that order.
+
+        Outputs count as probabilities if they are not negative and sum to 1, and otherwise as
+        logits. Under `mask_zero=True`, id 0 is never chosen.
 
         Args:
             prompt: `(batch, time)` ids. A model that reads one-hot vectors also takes those. For

@@ -57,8 +57,9 @@ class Bidirectional(Recurrent):
         ValueError: If a layer is not from `rb.layers` or has an activity regularizer, `layer`
             reads backward, or the outputs cannot be merged by `merge_mode`.
 
-    >>> rb.layers.Bidirectional(rb.layers.GRU(4))(np.ones((2, 5, 3))).shape
-    TensorShape([2, 8])
+    Examples:
+        >>> rb.layers.Bidirectional(rb.layers.GRU(4))(np.ones((2, 5, 3))).shape
+        TensorShape([2, 8])
     """
 
     def __init__(

@@ -31,6 +31,10 @@ class LogMel(keras.layers.Layer):
     samples by 32768. The layer has no weights. It computes in at least float32, also under mixed
     precision and in an int8 file. For a padded batch, put `MaskNaN` before it.
 
+    Other libraries have other defaults, such as centred frames or decibels, and a model that was
+    trained on their features needs those. The DFT is a convolution, because every format has one.
+    Its table takes `4 * frame_length ** 2` bytes of an exported file.
+
     Args:
         sampling_rate: The samples in a second. It only places the filters: nothing is resampled.
         frame_length: The samples in a frame.
@@ -43,10 +47,11 @@ class LogMel(keras.layers.Layer):
             holds no frequency of the DFT. In a call, if the input is not one channel of at least
             `frame_length` samples, or is in half precision.
 
-    >>> tone = np.sin(2 * np.pi * 1000 * np.arange(8000) / 8000)
-    >>> frames = rb.layers.LogMel()(tone[None, :, None]).numpy()
-    >>> frames.shape, int(frames[0, 0].argmax())
-    ((1, 49, 24), 11)
+    Examples:
+        >>> tone = np.sin(2 * np.pi * 1000 * np.arange(8000) / 8000)
+        >>> frames = rb.layers.LogMel()(tone[None, :, None]).numpy()
+        >>> frames.shape, int(frames[0, 0].argmax())
+        ((1, 49, 24), 11)
     """
 
     padding = "valid"  # The rules for windows read it, as they do a convolution's.

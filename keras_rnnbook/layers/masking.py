@@ -23,10 +23,11 @@ class MaskNaN(keras.layers.Layer):
     Args:
         **kwargs: The arguments of `keras.layers.Layer`, such as `name` and `dtype`.
 
-    >>> x = np.array([[[1.0], [np.nan], [0.0]]])
-    >>> model = rb.Sequential([rb.layers.MaskNaN(), rb.layers.GRU(4)])
-    >>> np.allclose(model(x), model(x[:, [0, 2]]))
-    True
+    Examples:
+        >>> x = np.array([[[1.0], [np.nan], [0.0]]])
+        >>> model = rb.Sequential([rb.layers.MaskNaN(), rb.layers.GRU(4)])
+        >>> np.allclose(model(x), model(x[:, [0, 2]]))
+        True
     """
 
     def __init__(self, **kwargs: Any) -> None:

@@ -84,8 +84,9 @@ class SRN(_BuiltInRNN):
     Raises:
         ValueError: If the cell refuses an argument.
 
-    >>> rb.layers.SRN(4, return_sequences=True)(np.ones((2, 5, 3))).shape
-    TensorShape([2, 5, 4])
+    Examples:
+        >>> rb.layers.SRN(4, return_sequences=True)(np.ones((2, 5, 3))).shape
+        TensorShape([2, 5, 4])
     """
 
     def __init__(
@@ -101,6 +102,12 @@ class LSTM(_BuiltInRNN):
     It has the arguments, weights and results of `keras.layers.LSTM`. See `rb.cells.LSTMCell` for
     the equations.
 
+    cuDNN can run a layer with the default activations and a bias, and without `recurrent_dropout`,
+    `layer_norm`, `proj_size`, `unroll` or bfloat16. Any other takes the loop, even with
+    `use_cudnn=True`. So does any layer under `jit_compile=True`, under nested tapes, or in an
+    exported file. At its first use a layer compares cuDNN with its own loop. If they differ, it
+    warns and takes the loop.
+
     Args:
         units: The width of the output, and of each state tensor, `h` and `c`. With `proj_size`,
             the output and `h` have that width instead.
@@ -115,9 +122,10 @@ class LSTM(_BuiltInRNN):
     Raises:
         ValueError: If the cell refuses an argument.
 
-    >>> output, h, c = rb.layers.LSTM(4, return_state=True)(np.ones((2, 5, 3)))
-    >>> c.shape
-    TensorShape([2, 4])
+    Examples:
+        >>> output, h, c = rb.layers.LSTM(4, return_state=True)(np.ones((2, 5, 3)))
+        >>> c.shape
+        TensorShape([2, 4])
     """
 
     def __init__(
@@ -150,8 +158,9 @@ class GRU(_BuiltInRNN):
     Raises:
         ValueError: If the cell refuses an argument.
 
-    >>> rb.layers.GRU(4, reset_after=False)(np.ones((2, 5, 3))).shape
-    TensorShape([2, 4])
+    Examples:
+        >>> rb.layers.GRU(4, reset_after=False)(np.ones((2, 5, 3))).shape
+        TensorShape([2, 4])
     """
 
     def __init__(
@@ -182,9 +191,10 @@ class LRU(_BuiltInRNN):
     Raises:
         ValueError: If the cell refuses an argument.
 
-    >>> y, real, imaginary = rb.layers.LRU(4, return_state=True)(np.ones((2, 5, 3)))
-    >>> y.shape, real.shape
-    (TensorShape([2, 4]), TensorShape([2, 4]))
+    Examples:
+        >>> y, real, imaginary = rb.layers.LRU(4, return_state=True)(np.ones((2, 5, 3)))
+        >>> y.shape, real.shape
+        (TensorShape([2, 4]), TensorShape([2, 4]))
     """
 
     def __init__(
@@ -200,6 +210,9 @@ class MinGRU(_BuiltInRNN):
     Its recurrence is element-wise, so RTRL is exact at any width. See `rb.cells.MinGRUCell` for
     the equations.
 
+    A unit remembers for about two time steps at the start. For a long memory, start the first half
+    of the bias below zero, as `examples/recall.py` does.
+
     Args:
         units: The width of the state and of the output.
         activation: The function of the candidate.
@@ -210,8 +223,9 @@ class MinGRU(_BuiltInRNN):
     Raises:
         ValueError: If the cell refuses an argument.
 
-    >>> rb.layers.MinGRU(4, return_sequences=True)(np.ones((2, 5, 3))).shape
-    TensorShape([2, 5, 4])
+    Examples:
+        >>> rb.layers.MinGRU(4, return_sequences=True)(np.ones((2, 5, 3))).shape
+        TensorShape([2, 5, 4])
     """
 
     def __init__(
@@ -238,9 +252,10 @@ class TDNN(_BuiltInRNN):
     Raises:
         ValueError: If the cell refuses an argument, such as a negative or repeated lag.
 
-    >>> layer = rb.layers.TDNN(4, delays=[0, 1, 24])
-    >>> layer(np.ones((2, 5, 3))).shape, layer.receptive_field
-    (TensorShape([2, 5, 4]), 25)
+    Examples:
+        >>> layer = rb.layers.TDNN(4, delays=[0, 1, 24])
+        >>> layer(np.ones((2, 5, 3))).shape, layer.receptive_field
+        (TensorShape([2, 5, 4]), 25)
     """
 
     def __init__(
@@ -280,10 +295,11 @@ class NARX(_BuiltInRNN):
     Raises:
         ValueError: If the cell refuses an argument, such as a lag that is out of range.
 
-    >>> layer = rb.layers.NARX(1, input_delays=2, output_delays=2)
-    >>> x, y = np.ones((2, 5, 3)), np.ones((2, 5, 1))
-    >>> layer(x).shape, layer([x, y]).shape
-    (TensorShape([2, 5, 1]), TensorShape([2, 5, 1]))
+    Examples:
+        >>> layer = rb.layers.NARX(1, input_delays=2, output_delays=2)
+        >>> x, y = np.ones((2, 5, 3)), np.ones((2, 5, 1))
+        >>> layer(x).shape, layer([x, y]).shape
+        (TensorShape([2, 5, 1]), TensorShape([2, 5, 1]))
     """
 
     def __init__(

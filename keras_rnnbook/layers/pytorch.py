@@ -45,6 +45,9 @@ def from_torch(
     `batch_first=True`, and has no dropout. A mask takes the place of a packed sequence, and masked
     time steps give zeros. PyTorch need not be installed.
 
+    For an `nn.LSTMCell` or the like, append `_l0` to each name. Remove pruning and parametrizations
+    such as `weight_norm` in PyTorch first.
+
     Args:
         state_dict: Tensors or arrays by PyTorch's names, such as `module.state_dict()` or what
             `np.load` returns. It may be that of a whole model, whose other modules are left out.
@@ -71,10 +74,11 @@ def from_torch(
     Warns:
         UserWarning: If an `nn.RNN` is taken to have tanh, because `nonlinearity` is not given.
 
-    >>> state_dict = {"weight_ih_l0": np.ones((12, 3)), "weight_hh_l0": np.ones((12, 4))}
-    >>> layer = rb.layers.from_torch(state_dict)
-    >>> type(layer).__name__, layer(np.ones((2, 5, 3))).shape
-    ('GRU', TensorShape([2, 5, 4]))
+    Examples:
+        >>> state_dict = {"weight_ih_l0": np.ones((12, 3)), "weight_hh_l0": np.ones((12, 4))}
+        >>> layer = rb.layers.from_torch(state_dict)
+        >>> type(layer).__name__, layer(np.ones((2, 5, 3))).shape
+        ('GRU', TensorShape([2, 5, 4]))
     """
     module = _Module(state_dict, prefix)
     weights = module.convert_weights()

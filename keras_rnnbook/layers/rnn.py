@@ -36,25 +36,46 @@ class RNN(Recurrent):
     has one tensor `(batch, size)` for each of the cell's, and is zero by default. The mask is a
     boolean `(batch, time)`, and a time step at which it is False is skipped.
 
+    This and the named layers differ from Keras's in a few ways:
+
+    - Dropout samples one mask for a sequence, which all gates share.
+    - `go_backwards` reverses the mask along with the outputs.
+    - Before a sequence's first valid time step the output is zero, even with an `initial_state`.
+    - `implementation` is ignored, and `unroll` only turns cuDNN off.
+    - Arguments after `use_bias` are passed by name.
+    - On a list of `rb.cells`, `return_state` gives one flat list.
+
+    A cell written for Keras keeps its own `get_initial_state`. It is refused if it is random or
+    assigns to a variable outside training, or if an input or a state is not `(batch, size)`. If XLA
+    lacks one of its operations, set its `supports_jit` to False.
+
+    A subclass may have its own `call`, whose first argument is named `sequences`, with one
+    `super().call` in it. Such a layer is refused within `Stacked`, `Bidirectional` or a decoder.
+
     Args:
         cell: An `rb.cells.Cell`, a cell written for `keras.layers.RNN`, or a list to stack.
         return_sequences: Whether to return the output of every time step, `(batch, time, units)`,
             instead of that of the last valid one, `(batch, units)`.
-        return_state: Whether to return each tensor of the final state too, `(batch, size)`.
-        go_backwards: Whether to read from the end. As in Keras, the outputs stay in reading order.
-        stateful: Whether each batch starts from the state that the previous one left. The batch
-            size must then be fixed.
-        zero_output_for_mask: Whether a returned sequence has zeros at masked time steps, instead
-            of repeating the previous output.
-        **kwargs: The arguments of `keras.layers.Layer`. The dtype is the cell's.
+        **kwargs: The flags below, and the arguments of `keras.layers.Layer`. The dtype is the
+            cell's.
+
+    Keyword Args:
+        return_state (bool): Whether to return each tensor of the final state too, `(batch, size)`.
+        go_backwards (bool): Whether to read from the end. As in Keras, the outputs stay in reading
+            order.
+        stateful (bool): Whether each batch starts from the state that the previous one left. The
+            batch size must then be fixed.
+        zero_output_for_mask (bool): Whether a returned sequence has zeros at masked time steps,
+            instead of repeating the previous output.
 
     Raises:
         ValueError: If `cell` is not a cell, its attributes contradict each other, or `dtype`
             differs from that of an `rb.cells.Cell`.
 
-    >>> layer = rb.layers.RNN(rb.cells.GRUCell(4), return_sequences=True)
-    >>> layer(np.ones((2, 5, 3))).shape
-    TensorShape([2, 5, 4])
+    Examples:
+        >>> layer = rb.layers.RNN(rb.cells.GRUCell(4), return_sequences=True)
+        >>> layer(np.ones((2, 5, 3))).shape
+        TensorShape([2, 5, 4])
     """
 
     def __init__(

@@ -41,9 +41,10 @@ class Stacked(Recurrent):
             give one sequence forward in time; if only some layers are stateful; or if `residual`
             is set and their widths differ.
 
-    >>> stack = rb.layers.Stacked([rb.layers.TDNN(8, 2), rb.layers.LSTM(4)], return_state=True)
-    >>> [tuple(x.shape) for x in stack(np.ones((2, 5, 3)))]
-    [(2, 4), (2, 8), (2, 6), (2, 4), (2, 4)]
+    Examples:
+        >>> stack = rb.layers.Stacked([rb.layers.TDNN(8, 2), rb.layers.LSTM(4)], return_state=True)
+        >>> [tuple(x.shape) for x in stack(np.ones((2, 5, 3)))]
+        [(2, 4), (2, 8), (2, 6), (2, 4), (2, 4)]
     """
 
     def __init__(

@@ -35,21 +35,22 @@ class Streamable:
             frames before that one are thrown away. Frames of 400 samples every 160 have a hop of
             160 and a latency of 240.
 
-    >>> class Total(rb.Streamable, keras.layers.Layer):
-    ...     def call(self, x):
-    ...         return tf.cumsum(x, axis=1)
-    ...
-    ...     def stream_state(self, input_shape):
-    ...         return {"sum": input_shape[-1]}
-    ...
-    ...     def stream_call(self, x, state, context):
-    ...         if context.mask is not None:  # A masked time step must not change the sum.
-    ...             x = tf.where(context.mask[..., None], x, 0.0)
-    ...         y = tf.cast(state[0], x.dtype)[:, None] + tf.cumsum(x, axis=1)
-    ...         return y, [y[:, -1]]
-    >>> stream = rb.Stream(rb.Sequential([keras.Input((None, 1)), Total()]))
-    >>> stream([[1, 2]]).ravel().tolist(), stream([[3]]).ravel().tolist()
-    ([1.0, 3.0], [6.0])
+    Examples:
+        >>> class Total(rb.Streamable, keras.layers.Layer):
+        ...     def call(self, x):
+        ...         return tf.cumsum(x, axis=1)
+        ...
+        ...     def stream_state(self, input_shape):
+        ...         return {"sum": input_shape[-1]}
+        ...
+        ...     def stream_call(self, x, state, context):
+        ...         if context.mask is not None:  # A masked time step must not change the sum.
+        ...             x = tf.where(context.mask[..., None], x, 0.0)
+        ...         y = tf.cast(state[0], x.dtype)[:, None] + tf.cumsum(x, axis=1)
+        ...         return y, [y[:, -1]]
+        >>> stream = rb.Stream(rb.Sequential([keras.Input((None, 1)), Total()]))
+        >>> stream([[1, 2]]).ravel().tolist(), stream([[3]]).ravel().tolist()
+        ([1.0, 3.0], [6.0])
     """
 
     stream_hop = 1

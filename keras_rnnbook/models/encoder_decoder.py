@@ -41,6 +41,10 @@ class EncoderDecoder(TaskModel):
     Called on `[source, previous]`, where `previous` is the target delayed by one time step, the
     model gives probabilities `(batch, time, ids)` or values `(batch, time, features)`.
 
+    The attention's context is not fed back into the decoder, so teacher forcing still runs over the
+    whole target at once. Its time and memory grow with the product of the two lengths. It trains by
+    untruncated BPTT, and its encoder cannot have `go_backwards`.
+
     Args:
         encoder: Any recurrent layer. If its state differs in shape from the decoder's, a linear
             map is learned between them.
@@ -63,11 +67,12 @@ class EncoderDecoder(TaskModel):
         ValueError: If a layer does not suit its role, an argument is out of range, or a side
             has not exactly one of its two sizes.
 
-    >>> model = rb.models.EncoderDecoder(
-    ...     rb.layers.GRU(8), rb.layers.GRU(8), source_vocabulary_size=9, target_features=2
-    ... )
-    >>> model.generate(rb.pad([[4, 3, 7], [5]]), max_length=6).shape
-    (2, 6, 2)
+    Examples:
+        >>> model = rb.models.EncoderDecoder(
+        ...     rb.layers.GRU(8), rb.layers.GRU(8), source_vocabulary_size=9, target_features=2
+        ... )
+        >>> model.generate(rb.pad([[4, 3, 7], [5]]), max_length=6).shape
+        (2, 6, 2)
     """
 
     def __init__(
@@ -237,10 +242,11 @@ class EncoderDecoder(TaskModel):
         Raises:
             ValueError: If the targets are vectors, or an argument is wrong as for `generate`.
 
-        >>> sizes = {"source_vocabulary_size": 9, "target_vocabulary_size": 7}
-        >>> model = rb.models.EncoderDecoder(rb.layers.GRU(8), rb.layers.GRU(8), **sizes)
-        >>> model.beam_search(rb.pad([[4, 3, 7], [5]]), max_length=6, beam_width=3).scores.shape
-        (2, 3)
+        Examples:
+            >>> sizes = {"source_vocabulary_size": 9, "target_vocabulary_size": 7}
+            >>> model = rb.models.EncoderDecoder(rb.layers.GRU(8), rb.layers.GRU(8), **sizes)
+            >>> model.beam_search(rb.pad([[4, 3, 7], [5]]), max_length=6, beam_width=3).scores.shape
+            (2, 3)
         """
         width = _checks.integer("beam_width", beam_width)
         if not self._has_token_targets:

@@ -38,9 +38,10 @@ class SequenceClassifier(TaskModel):
         ValueError: If `layer` is not recurrent, an argument is out of range, or not exactly one
             of `vocabulary_size` and `features` is given.
 
-    >>> model = rb.models.SequenceClassifier(rb.layers.GRU(8), 3, vocabulary_size=10)
-    >>> model(rb.pad([[4, 2, 7], [5]])).shape
-    TensorShape([2, 3])
+    Examples:
+        >>> model = rb.models.SequenceClassifier(rb.layers.GRU(8), 3, vocabulary_size=10)
+        >>> model(rb.pad([[4, 2, 7], [5]])).shape
+        TensorShape([2, 3])
     """
 
     def __init__(
@@ -92,9 +93,10 @@ class SequenceTagger(TaskModel):
         ValueError: If `layer` is not recurrent or runs backwards, an argument is out of range, or
             not exactly one of `vocabulary_size` and `features` is given.
 
-    >>> model = rb.models.SequenceTagger(rb.layers.GRU(8), 3, vocabulary_size=10)
-    >>> model(rb.pad([[4, 2, 7], [5]])).shape
-    TensorShape([2, 3, 3])
+    Examples:
+        >>> model = rb.models.SequenceTagger(rb.layers.GRU(8), 3, vocabulary_size=10)
+        >>> model(rb.pad([[4, 2, 7], [5]])).shape
+        TensorShape([2, 3, 3])
     """
 
     def __init__(

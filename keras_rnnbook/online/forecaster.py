@@ -30,10 +30,24 @@ class OnlineForecaster:
     forecast depends on a later row, and how the feed is cut into calls makes no difference. A call
     takes effect whole or not at all.
 
+    - The regressions read a channel's own lags, its last seasons, other channels and the known
+      inputs. The default network is a small LSTM under RTRL, and gets little weight where it does
+      not help. Its learning rate is a schedule, so pass your own `model` to set another.
+    - Its own forecast stands in for a missing reading, and the intervals widen during an outage. A
+      channel without any reading yet is forecast as NaN. One that has never been negative gets no
+      negative forecast.
+    - It finds up to three seasons: a day, a week or a year from the times, and others of up to
+      about 8,900 time steps from the values. A season counts time steps, so a pattern that follows
+      the local clock is off for a day or two after the clocks change.
+    - The regression on seasons and known inputs serves about 1,000 pairs of a channel and a step
+      ahead, or some 200 with many known inputs. Further steps are left to the other parts.
+    - While it works, NumPy's linear algebra runs on one thread in the whole process.
+
     Args:
         horizon: How many time steps ahead to forecast.
         model: A compiled causal model to use as the network. In standard units, it maps a row and
             the known inputs of the next `horizon` time steps to `horizon * channels` changes.
+            If it has `channels` more inputs, those get the linear part's next forecast.
         season: The time steps in a season, or a list of such numbers. By default they are found
             from the times and the values. An empty list means none.
         update_every: The time steps between the network's updates, as for `rb.OnlineLearner`.
@@ -47,9 +61,10 @@ class OnlineForecaster:
         ValueError: If the model is not compiled or not causal, an option is out of range, or the
             horizon or a season would take over 2 GiB.
 
-    >>> forecaster = rb.OnlineForecaster(horizon=3)
-    >>> forecaster.update(np.sin(np.arange(200).reshape(100, 2))).shape
-    (100, 3, 2)
+    Examples:
+        >>> forecaster = rb.OnlineForecaster(horizon=3)
+        >>> forecaster.update(np.sin(np.arange(200).reshape(100, 2))).shape
+        (100, 3, 2)
     """
 
     def __init__(
@@ -81,6 +96,9 @@ class OnlineForecaster:
         self, rows: TableLike, known: TableLike | None = None, *, interval: bool = False
     ) -> np.ndarray | PredictionInterval:
         """Take the next rows of the feed, learn from them, and forecast from each.
+
+        The known inputs of a call overlap those of the one before, and may revise them. If both
+        tables have dates, they are matched by those, and `known` may be longer.
 
         Args:
             rows: An array or a frame, `(time, channels)`, with NaN for a missing reading.

@@ -29,6 +29,31 @@ class OnlineLearner:
     cut into chunks makes no difference. Each batch element is a stream of its own. A call takes
     effect whole or not at all.
 
+    - The stream is cut into windows of `update_every` time steps, masked ones included. An update
+      uses its window's mean loss. An unfinished window waits for the next call, or is learned from
+      when the state, the batch size or a setting is changed.
+    - With strides, `learn` returns what a stream would, and a masked time step is skipped with its
+      hop. With a look-ahead, pass each target beside its own inputs, as in `fit`.
+    - An input without a time axis holds for its chunk. An output without one takes one target for
+      each chunk, or None until that is known.
+    - Dropout acts on the predictions too, as one pass both predicts and learns.
+    - With a `delay`, learning runs that many time steps behind, while predictions stay current. The
+      delay counts masked time steps too, and is a multiple of the hop.
+    - `standardize` covers float inputs, which need a time axis, and the targets of a loss that is a
+      distance, such as MSE. Only such outputs have an `error` and intervals. The last layer must
+      have no activation, and `mask=` takes the place of a `Masking` layer.
+    - Intervals come from adaptive conformal inference (Gibbs and Candès 2021). So `coverage` holds
+      in the long run, and not at each time step. They are infinite until an error is known.
+    - A state or an influence that overflows is put back or restarted, with a warning.
+    - A native learner still updates its model in place, which costs more than the arithmetic of a
+      single time step. So pass chunks, or export the learner. `predict` runs in TensorFlow.
+
+    Calls from several threads take turns. A signal's handler may `save` or `predict`, and sees the
+    state from before the call in progress. The first call for each batch size compiles for several
+    seconds, during which TensorFlow may drop a handler's error. So set a timeout only for later
+    calls. If streams come and go often, keep spare batch elements masked, and `reset` one for each
+    newcomer.
+
     Args:
         model: A built and compiled `rb.Sequential` or `rb.Model` that is causal.
         update_every: The time steps between updates. It defaults to the method's `update_every` or
@@ -49,11 +74,12 @@ class OnlineLearner:
             or it does not suit an option. The message says what to change.
         ImportError: If `native` finds no compiler.
 
-    >>> model = rb.Sequential([keras.Input((None, 3)), rb.layers.GRU(2, return_sequences=True)])
-    >>> model.compile("adam", "mse", gradient="rtrl")
-    >>> learner = rb.OnlineLearner(model)
-    >>> learner.learn(np.ones((1, 5, 3)), np.zeros((1, 5, 2))).shape
-    (1, 5, 2)
+    Examples:
+        >>> model = rb.Sequential([keras.Input((None, 3)), rb.layers.GRU(2, return_sequences=True)])
+        >>> model.compile("adam", "mse", gradient="rtrl")
+        >>> learner = rb.OnlineLearner(model)
+        >>> learner.learn(np.ones((1, 5, 3)), np.zeros((1, 5, 2))).shape
+        (1, 5, 2)
     """
 
     def __init__(

@@ -33,10 +33,11 @@ class AR(DynamicModel):
     Raises:
         ValueError: If a lag or the dtype is not valid.
 
-    >>> model = rb.models.AR(1)
-    >>> history = model.identify(None, [0, 2, 3, 3.5, 3.75])
-    >>> model.intercept.round(3).tolist(), model.coefficients.round(3).tolist()
-    ([2.0], [[[0.5]]])
+    Examples:
+        >>> model = rb.models.AR(1)
+        >>> history = model.identify(None, [0, 2, 3, 3.5, 3.75])
+        >>> model.intercept.round(3).tolist(), model.coefficients.round(3).tolist()
+        ([2.0], [[[0.5]]])
     """
 
     def __init__(self, order: Delays, input_delays: Delays = 0, **kwargs: Any) -> None:

@@ -44,10 +44,11 @@ class Diagnosis:
         simulated: The free run at the same time steps.
         linearization: The model near the records' mean inputs and outputs.
 
-    >>> model, y = rb.models.AR(1), np.random.default_rng(0).normal(size=100)
-    >>> history = model.identify(None, y)
-    >>> rb.models.diagnose(model, None, y, max_lag=5).autocorrelation.shape
-    (6, 1)
+    Examples:
+        >>> model, y = rb.models.AR(1), np.random.default_rng(0).normal(size=100)
+        >>> history = model.identify(None, y)
+        >>> rb.models.diagnose(model, None, y, max_lag=5).autocorrelation.shape
+        (6, 1)
     """
 
     rmse: np.ndarray
@@ -164,6 +165,10 @@ def diagnose(
 ) -> Diagnosis:
     """Score the free run of an identified model on records, and test its residuals.
 
+    Cross-correlation outside its band at a positive lag points to a missing input lag, and at a
+    negative lag to feedback in the experiment. Autocorrelation is a fault in a one-step predictor.
+    It is to be expected in a model that was fitted for free runs under measurement noise.
+
     Args:
         model: An identified `AR`, `NARX` or `StateSpace`.
         u: The inputs, `(time, inputs)`, or None for a model without any.
@@ -180,11 +185,12 @@ def diagnose(
         ValueError: If the model is of another class or not identified, if `warmup` is below
             `model.lags`, or if no recording is longer than `warmup`.
 
-    >>> u = np.random.default_rng(0).normal(size=100)
-    >>> model = rb.models.AR(1)
-    >>> history = model.identify(u, np.cumsum(u))
-    >>> rb.models.diagnose(model, u, np.cumsum(u)).fit.round(3).tolist()
-    [100.0]
+    Examples:
+        >>> u = np.random.default_rng(0).normal(size=100)
+        >>> model = rb.models.AR(1)
+        >>> history = model.identify(u, np.cumsum(u))
+        >>> rb.models.diagnose(model, u, np.cumsum(u)).fit.round(3).tolist()
+        [100.0]
     """
     if not isinstance(model, DynamicModel):
         raise ValueError(f"Expected an `rb.models.AR`, `NARX` or `StateSpace`. Received: {model!r}")

@@ -51,12 +51,13 @@ class DynamicModel(PlantModel):
             ValueError: If `y_initial` is too short or longer than `u`, if `u` has a gap, or if the
                 columns are not those from which the model was identified.
 
-        >>> u = np.random.default_rng(0).normal(size=50)
-        >>> y = np.cumsum(u)
-        >>> model = rb.models.AR(1)
-        >>> history = model.identify(u, y)
-        >>> np.allclose(model.simulate(u, y[:1]), y)
-        True
+        Examples:
+            >>> u = np.random.default_rng(0).normal(size=50)
+            >>> y = np.cumsum(u)
+            >>> model = rb.models.AR(1)
+            >>> history = model.identify(u, y)
+            >>> np.allclose(model.simulate(u, y[:1]), y)
+            True
         """
         predictor = self._get_predictor()
         y_records = records.read("y_initial", y_initial, predictor.outputs)
@@ -85,10 +86,11 @@ class DynamicModel(PlantModel):
             ValueError: If a recording is shorter than `lags + steps`, or if the columns are not
                 those from which the model was identified.
 
-        >>> model = rb.models.AR(1)
-        >>> history = model.identify(None, [1, 2, 4, 8, 16])
-        >>> model.predict_ahead(None, [3, 6, 0, 0], steps=2).round(3).tolist()
-        [nan, nan, 12.0, 24.0]
+        Examples:
+            >>> model = rb.models.AR(1)
+            >>> history = model.identify(None, [1, 2, 4, 8, 16])
+            >>> model.predict_ahead(None, [3, 6, 0, 0], steps=2).round(3).tolist()
+            [nan, nan, 12.0, 24.0]
         """
         steps = _checks.integer("steps", steps)
         predictor = self._get_predictor()
@@ -109,6 +111,13 @@ class DynamicModel(PlantModel):
     ) -> Prediction:
         """Predict the time steps that follow the end of `y`.
 
+        A `NARX` or a `StateSpace` corrects its free run by a residual model, which reads the latest
+        one-step errors and finds a sensor's offset. Give it 50 time steps of history, or 300 to
+        find a small offset. Its intervals come from the errors that `identify` measured, up to
+        1,024 steps ahead. They hold on average, for data like the records. Those of an `AR` are
+        analytic, and take the coefficients as known. Neither `fit` nor `adapt` updates the residual
+        model or the intervals.
+
         Args:
             u: The past inputs, `(time, inputs)`, or None for a model without any.
             y: The measured outputs, `(time, outputs)`.
@@ -125,10 +134,11 @@ class DynamicModel(PlantModel):
                 has a gap or does not follow on from it, or if `level` is given for more steps than
                 `identify` could measure.
 
-        >>> model = rb.models.AR(1)
-        >>> history = model.identify(None, [1, 2, 4, 8, 16])
-        >>> model.forecast(None, [3], steps=2, level=0.95).upper.round(3).tolist()
-        [6.0, 12.0]
+        Examples:
+            >>> model = rb.models.AR(1)
+            >>> history = model.identify(None, [1, 2, 4, 8, 16])
+            >>> model.forecast(None, [3], steps=2, level=0.95).upper.round(3).tolist()
+            [6.0, 12.0]
         """
         predictor = self._get_predictor()
         steps = _checks.integer("steps", steps)
@@ -161,6 +171,9 @@ class DynamicModel(PlantModel):
 
         Assign it to `Stream.state`, or feed it to a streaming export. They then give `forecast`.
 
+        Without Python, run the exported `open_loop()` over the history and hand its state on,
+        leaving out any `plant_covariance`. That gives the free run, without the residual model.
+
         Args:
             u: The past inputs, `(time, inputs)`, or None for a model without any.
             y: The measured outputs, `(time, outputs)`.
@@ -171,12 +184,13 @@ class DynamicModel(PlantModel):
         Raises:
             ValueError: If the history does not end in `lags` complete time steps.
 
-        >>> model = rb.models.AR(1)
-        >>> history = model.identify(None, [1, 2, 4, 8, 16])
-        >>> stream = rb.Stream(model)
-        >>> stream.state = model.state_from(None, [3])
-        >>> stream(np.zeros((1, 2, 1))).round(3).tolist()
-        [[[6.0], [12.0]]]
+        Examples:
+            >>> model = rb.models.AR(1)
+            >>> history = model.identify(None, [1, 2, 4, 8, 16])
+            >>> stream = rb.Stream(model)
+            >>> stream.state = model.state_from(None, [3])
+            >>> stream(np.zeros((1, 2, 1))).round(3).tolist()
+            [[[6.0], [12.0]]]
         """
         predictor = self._get_predictor()
         network = predictor.network
@@ -194,6 +208,9 @@ class DynamicModel(PlantModel):
     def linearize(self, u: Point | None, y: Point | None = None) -> Linearization:
         """Return the linear model for small deviations from an operating point.
 
+        If `u` leads to no steady state, as with an integrator, it warns: give `y` too. The states
+        are the past inputs and then the past outputs, newest first, or a `StateSpace`'s own.
+
         Args:
             u: One value for each input: a number, a list, or a mapping or row with their names.
                 It is None for a model without inputs.
@@ -207,11 +224,12 @@ class DynamicModel(PlantModel):
         Raises:
             ValueError: If `u` or `y` does not have one finite value for each column.
 
-        >>> u = np.random.default_rng(0).normal(size=50)
-        >>> model = rb.models.AR(1)
-        >>> history = model.identify(u, np.convolve(u, 0.5 ** np.arange(50))[:50])
-        >>> model.linearize(3.0).y.round(3).tolist(), model.linearize(3.0).A.round(3).tolist()
-        ([6.0], [[0.5]])
+        Examples:
+            >>> u = np.random.default_rng(0).normal(size=50)
+            >>> model = rb.models.AR(1)
+            >>> history = model.identify(u, np.convolve(u, 0.5 ** np.arange(50))[:50])
+            >>> model.linearize(3.0).y.round(3).tolist(), model.linearize(3.0).A.round(3).tolist()
+            ([6.0], [[0.5]])
         """
         predictor = self._get_predictor()
         network = predictor.network
@@ -232,6 +250,10 @@ class DynamicModel(PlantModel):
         The time steps continue those of the last call, and may come any number at a time. Each
         block of 32 is scored, and moves the weights once the plant has changed.
 
+        It drops spikes and the readings of a stuck sensor. It does not follow a drift under
+        constant inputs. A sensor that gets much noisier passes for a change. A loaded model begins
+        a new recording. Only a `StateSpace` can follow outputs that are measured now and then.
+
         Args:
             u: The new inputs, `(time, inputs)`, or None for a model without any.
             y: The new outputs, `(time, outputs)`. Values in either may be NaN.
@@ -249,12 +271,13 @@ class DynamicModel(PlantModel):
             ValueError: If `forgetting` is not above 0 and at most 1, if the model is frozen or has
                 over 2,000 weights, or if the times do not come after those of the last call.
 
-        >>> u = np.random.default_rng(0).normal(size=1000)
-        >>> model = rb.models.AR([], input_delays=0)
-        >>> history = model.identify(u, 2 * u)
-        >>> history = model.adapt(u, 3 * u)
-        >>> model.input_coefficients.round(2).tolist()
-        [[[2.99]]]
+        Examples:
+            >>> u = np.random.default_rng(0).normal(size=1000)
+            >>> model = rb.models.AR([], input_delays=0)
+            >>> history = model.identify(u, 2 * u)
+            >>> history = model.adapt(u, 3 * u)
+            >>> model.input_coefficients.round(2).tolist()
+            [[[2.99]]]
         """
         predictor = self._get_predictor()
         if not isinstance(forgetting, Real) or not 0 < float(forgetting) <= 1:
@@ -281,10 +304,11 @@ class DynamicModel(PlantModel):
         Raises:
             ValueError: If this model has not been identified.
 
-        >>> model = rb.models.AR(1)
-        >>> history = model.identify(None, [1, 2, 4, 8, 16])
-        >>> model.open_loop()([np.zeros((2, 5, 1)), np.ones((2, 5, 1))]).shape
-        TensorShape([2, 5, 1])
+        Examples:
+            >>> model = rb.models.AR(1)
+            >>> history = model.identify(None, [1, 2, 4, 8, 16])
+            >>> model.open_loop()([np.zeros((2, 5, 1)), np.ones((2, 5, 1))]).shape
+            TensorShape([2, 5, 1])
         """
         return self._network.make_model(f"{self.name}_open_loop", closed_loop=False)
 

@@ -50,10 +50,11 @@ def levenberg_marquardt(
             constraints, or if the data does not suit it.
         FloatingPointError: If the outputs or their derivatives overflow at the starting weights.
 
-    >>> model = rb.Sequential([keras.Input((None, 1)), rb.layers.TDNN(1, 1, activation=None)])
-    >>> x = np.random.default_rng(0).normal(size=(1, 50, 1))
-    >>> rb.levenberg_marquardt(model, x, 2 * x, verbose=False)["loss"][-1] < 1e-9
-    True
+    Examples:
+        >>> model = rb.Sequential([keras.Input((None, 1)), rb.layers.TDNN(1, 1, activation=None)])
+        >>> x = np.random.default_rng(0).normal(size=(1, 50, 1))
+        >>> rb.levenberg_marquardt(model, x, 2 * x, verbose=False)["loss"][-1] < 1e-9
+        True
     """
     iterations = _checks.integer("iterations", iterations)
     check_weight_decay(weight_decay)

@@ -20,6 +20,10 @@ class NARX(FittedModel):
     As a Keras model it runs in closed loop, `(batch, time, inputs) -> (batch, time, outputs)`, in
     the user's units. One that was identified with `u=None` takes a single input and ignores it.
 
+    Results keep the pandas index or the column of times of their records. A gap splits a recording,
+    with a warning. A constant column gets no weight. Without a `dtype`, the model computes in
+    float64 if a column's mean is over 1,000 times its spread.
+
     Args:
         input_delays: `Kx` for lags 0…Kx, a list of exact lags, or one such list for each input.
         output_delays: `Ky` for lags 1…Ky, a list of exact lags, or one for each output.
@@ -30,12 +34,13 @@ class NARX(FittedModel):
     Raises:
         ValueError: If there is no lag at all, or if a lag, a width or the dtype is not valid.
 
-    >>> u = np.random.default_rng(0).uniform(-1, 1, 200)
-    >>> y = np.convolve(np.tanh(2 * u), 0.5 ** np.arange(20))[:200]
-    >>> model = rb.models.NARX(input_delays=0, output_delays=1, hidden_units=2)
-    >>> history = model.identify(u, y, horizon=1, verbose=False)
-    >>> np.allclose(model.simulate(u, y[:1]), y, atol=0.01)
-    True
+    Examples:
+        >>> u = np.random.default_rng(0).uniform(-1, 1, 200)
+        >>> y = np.convolve(np.tanh(2 * u), 0.5 ** np.arange(20))[:200]
+        >>> model = rb.models.NARX(input_delays=0, output_delays=1, hidden_units=2)
+        >>> history = model.identify(u, y, horizon=1, verbose=False)
+        >>> np.allclose(model.simulate(u, y[:1]), y, atol=0.01)
+        True
     """
 
     _fit_class = NARXFit

@@ -25,6 +25,14 @@ def select(
     run on a validation set, which is a quarter of the records. The best are then fitted to all the
     records. Ctrl-C ends the search early, with a brief fit of the best model so far.
 
+    For one output it also tries two structures that a general network seldom finds: a mass with dry
+    friction, and a sensor that ignores the sign. The column `form` of `trials` names them.
+
+    A try takes several seconds, so give it 30 or more. It looks for dead times of up to 200 time
+    steps, and for models of up to 800 weights. The result depends on the seed, and on how many
+    tries the machine manages. `trials` gives RMS errors in standard deviations of the output. Where
+    its `data` is not "training", the validation set was fitted too, so test on other records.
+
     Args:
         u: The inputs, `(time, inputs)`, or None for a time series.
         y: The outputs, `(time, outputs)`. They may be NaN where they were not measured.
@@ -41,11 +49,12 @@ def select(
             time steps, if an output is measured in only a part of them, or if even a linear model
             would need over 2,000 weights.
 
-    >>> u = np.random.default_rng(0).normal(size=400)
-    >>> y = np.convolve(u, 0.5 ** np.arange(40))[:400]
-    >>> model = rb.models.select(u, y, seconds=1, verbose=False)
-    >>> np.allclose(model.simulate(u, y[:50]), y, atol=0.01)
-    True
+    Examples:
+        >>> u = np.random.default_rng(0).normal(size=400)
+        >>> y = np.convolve(u, 0.5 ** np.arange(40))[:400]
+        >>> model = rb.models.select(u, y, seconds=1, verbose=False)
+        >>> np.allclose(model.simulate(u, y[:50]), y, atol=0.01)
+        True
     """
     if not isinstance(seconds, Real) or not 0 < float(seconds) < math.inf:
         raise ValueError(

@@ -27,6 +27,9 @@ class StateSpace(FittedModel):
     extended Kalman filter estimates `x` from measured history, of which 50 time steps are usually
     enough. Outputs may be NaN wherever they were not measured.
 
+    Its linear part is kept stable. For a plant that is unstable on its own, give `identify` a
+    `horizon` of 64 or less.
+
     Args:
         states: The size of `x`.
         hidden_units: The widths of the MLP's hidden layers. With none the model is linear.
@@ -38,12 +41,13 @@ class StateSpace(FittedModel):
     Raises:
         ValueError: If the number of states, a lag, a width or the dtype is not valid.
 
-    >>> u = np.random.default_rng(0).normal(size=200)
-    >>> y = np.convolve(u, 0.5 ** np.arange(40))[:200]
-    >>> model = rb.models.StateSpace(states=1, hidden_units=())
-    >>> history = model.identify(u, y, verbose=False)
-    >>> np.allclose(model.simulate(u, y[:50]), y, atol=1e-3)
-    True
+    Examples:
+        >>> u = np.random.default_rng(0).normal(size=200)
+        >>> y = np.convolve(u, 0.5 ** np.arange(40))[:200]
+        >>> model = rb.models.StateSpace(states=1, hidden_units=())
+        >>> history = model.identify(u, y, verbose=False)
+        >>> np.allclose(model.simulate(u, y[:50]), y, atol=1e-3)
+        True
     """
 
     _cell_class = StateSpaceCell

@@ -24,9 +24,10 @@ class ErrorRate(keras.Metric):
         name: The metric's name in the logs.
         dtype: The dtype of the totals and of the result.
 
-    >>> logits = np.eye(4)[[[1, 1, 0, 1, 3]]]  # These decode to [1, 1, 3].
-    >>> float(rb.ctc.ErrorRate()([[1, 1, 2, 3, 0]], logits))
-    0.25
+    Examples:
+        >>> logits = np.eye(4)[[[1, 1, 0, 1, 3]]]  # These decode to [1, 1, 3].
+        >>> float(rb.ctc.ErrorRate()([[1, 1, 2, 3, 0]], logits))
+        0.25
     """
 
     def __init__(self, name: str = "error_rate", dtype: str | None = None) -> None:

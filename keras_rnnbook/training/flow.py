@@ -79,10 +79,11 @@ def gradient_flow(model: keras.Model, x: Data, y: Data, max_lag: int | None = No
         ValueError: If the model is not compiled, is not causal or has no state, if its loss does
             not split over time, or if the data do not suit it.
 
-    >>> model = rb.Sequential([keras.Input((None, 3)), rb.layers.SRN(1, name="srn")])
-    >>> model.compile("adam", "mse")
-    >>> rb.gradient_flow(model, np.ones((2, 20, 3)), np.zeros((2, 1))).norms["srn_h"].shape
-    (19,)
+    Examples:
+        >>> model = rb.Sequential([keras.Input((None, 3)), rb.layers.SRN(1, name="srn")])
+        >>> model.compile("adam", "mse")
+        >>> rb.gradient_flow(model, np.ones((2, 20, 3)), np.zeros((2, 1))).norms["srn_h"].shape
+        (19,)
     """
     pure = PureModel(model, "`gradient_flow`", training=False).require_one_phase()
     if pure.needs_end:

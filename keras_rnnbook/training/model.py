@@ -18,9 +18,10 @@ _FUNCTIONAL_ARGUMENTS = {"inputs", "outputs", "name", "trainable", "dtype"}
 class Sequential(Trainer, keras.Sequential, MaskedCall):
     """A `keras.Sequential` whose `compile` also takes `gradient=`. It has the same arguments.
 
-    >>> model = rb.Sequential([keras.Input((None, 3)), rb.layers.GRU(4), keras.layers.Dense(1)])
-    >>> model.compile("adam", "mse", gradient="rtrl")
-    >>> history = model.fit(np.ones((8, 5, 3)), np.ones((8, 1)), verbose=0)
+    Examples:
+        >>> model = rb.Sequential([keras.Input((None, 3)), rb.layers.GRU(4), keras.layers.Dense(1)])
+        >>> model.compile("adam", "mse", gradient="rtrl")
+        >>> history = model.fit(np.ones((8, 5, 3)), np.ones((8, 1)), verbose=0)
     """
 
     def build(self, input_shape: Shape | None = None) -> None:
@@ -50,6 +51,18 @@ class Model(Trainer, keras.Model, MaskedCall):
     Build it as `Model(inputs, outputs)`, or subclass it. A subclass trains by every gradient method
     if its `call` uses only layers and `keras.ops`, and otherwise by untruncated BPTT.
 
+    It differs from a plain Keras model in these ways, and so does `rb.Sequential`:
+
+    - Masked time steps count in no layer, loss, metric or activity regulariser. A `Softmax` layer
+      does not take a mask of time steps for one of classes.
+    - Keras's metrics weigh each valid time step alike. The logged loss is still the mean over
+      batches, so on unequal sequences it depends on the batching.
+    - `set_weights` also brings a `Normalization`'s statistics into use.
+    - A copy by `.keras` file, pickle, `copy.deepcopy` or `clone_model` keeps the class, the dtype
+      policy, frozen variables, exclusions from weight decay, and the plain attributes of your
+      layers. An `.h5` file cannot hold `gradient` or `missing`, and is refused with either.
+    - Keras's `export` is refused for a stateful model, as its file could not carry the state.
+
     Args:
         *args: The symbolic `inputs` and `outputs` of a functional model, or none for a subclass.
         **kwargs: The keywords of `keras.Model`, such as `inputs`, `outputs` and `name`.
@@ -58,9 +71,10 @@ class Model(Trainer, keras.Model, MaskedCall):
         ValueError: If a functional model gets an unknown keyword, or a `dtype` that none of its
             layers has.
 
-    >>> x = keras.Input((None, 3))
-    >>> model = rb.Model(x, keras.layers.Dense(1)(rb.layers.GRU(4)(x)))
-    >>> model.compile("adam", "mse", gradient="rtrl")
+    Examples:
+        >>> x = keras.Input((None, 3))
+        >>> model = rb.Model(x, keras.layers.Dense(1)(rb.layers.GRU(4)(x)))
+        >>> model.compile("adam", "mse", gradient="rtrl")
     """
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "Model":

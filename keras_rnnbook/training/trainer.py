@@ -61,6 +61,18 @@ class Trainer(_compat.TrainerHooks, StoringMixin):
         By default XLA compiles the time loops. `jit_compile=True` compiles the whole step, and
         `jit_compile=False` turns XLA off, also in the model's streams and learners.
 
+        `jit_compile` reads False after "auto", as that attribute means the whole step.
+
+        A target has its output's shape, or lacks a last axis that has size 1 or holds classes. Only
+        a loss of your own may take a last axis of another size, as for quantiles. `missing="value"`
+        needs a loss that is a sum over a time step's values, or that reduces all values to one
+        number. Any other drops the whole time step, and warns.
+
+        A loss that looks across time steps, or weighs them by position, trains by untruncated BPTT.
+        It is handed the sequences without their padding, and so is such a metric.
+        `jit_compile=True` refuses either on masked outputs. A loss is judged by trying it, on up to
+        16,384 time steps.
+
         Args:
             *args: The arguments of Keras's `compile`, starting with the optimiser and the loss.
             gradient: "bptt", "rtrl", "snap1", or a method with options, such as `rb.BPTT(20)`.

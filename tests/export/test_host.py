@@ -96,3 +96,11 @@ def test_an_export_that_succeeds_logs_no_failure(tmp_path, caplog):
     y = keras.layers.Dense(2, keras.ops.expm1, dtype="float64")(x)
     assert rb.export.to_c(rb.Model(x, y), tmp_path / "model").error < 1e-9
     assert not [record for record in caplog.records if record.name.startswith("tf2onnx")]
+
+
+def test_litert_without_its_extra_says_what_to_install(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ai_edge_litert.interpreter", None)
+    model = rb.Sequential([keras.Input((None, 1)), rb.layers.SRN(1)])
+    with pytest.raises(ImportError, match="extra `litert`"):
+        rb.export.to_litert(model, tmp_path / "model.tflite")
+    assert not any(tmp_path.iterdir())

@@ -1,5 +1,6 @@
 """The commands and the clients' code, just as the manual gives them."""
 
+import importlib
 import json
 import os
 import re
@@ -7,6 +8,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import textwrap
 import wave
 from pathlib import Path
 
@@ -14,15 +16,14 @@ import keras
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from reference.manual import ROOT, blocks
+from reference.manual import CLIENTS, ROOT, blocks
 
 import keras_rnnbook as rb
 from keras_rnnbook.export import command
 
 KIT = ROOT / "export"
 # `.ci/run` makes these installs, MLflow has its own test, and TensorFlow Serving is not at hand.
-ELSEWHERE = "(cd export", "micromamba", "python export/serving", "mlflow", "docker", "curl", "cp"
-ELSEWHERE += "sudo apt-get", "pip", "python -m http.server"  # The last would never end.
+ELSEWHERE = "micromamba", "sudo apt-get", "pip", "python export/serving", "mlflow", "docker", "curl"
 ELSEWHERE += ("python examples/",)  # Each has its own test, and may download data.
 
 
@@ -58,6 +59,7 @@ def write_files_of_text_and_speech():
 def test_every_block_runs(kit, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(KIT)
+    onnx_learner = importlib.import_module("onnx_learner")
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), os.pathsep)
     for target in KIT, KIT / "onnx_stream.mjs", KIT / "node_modules":
         Path(target.name).symlink_to(target)
@@ -74,7 +76,7 @@ def test_every_block_runs(kit, tmp_path, monkeypatch):
     np.save("targets.npy", y := x[..., :1])
     write_files_of_text_and_speech()
 
-    text = "".join(blocks(KIT / "README.md", "sh") + blocks(ROOT / "docs/deployment.md", "sh"))
+    text = "".join(blocks(CLIENTS, "sh") + blocks(ROOT / "docs/guides/export.md", "sh"))
     for line in dict.fromkeys(text.replace("\\\n", "").splitlines()):
         if line.startswith("rnnbook-export"):
             assert command.main(shlex.split(line)[1:]) == 0, line
@@ -86,15 +88,16 @@ def test_every_block_runs(kit, tmp_path, monkeypatch):
     assert_allclose(np.fromfile("outputs.bin", "float32"), continued, atol=1e-5)
     assert_allclose(np.load("predictions.npy")[:, 0], model(x)[:, 0], atol=1e-5)
 
-    (program,), names = blocks(KIT / "README.md", "py"), {"x": x, "y": y}
-    exec(program, names)
+    program = re.search(r"(?:^    .*\n)+", onnx_learner.__doc__, re.M)[0]
+    names = {"OnnxLearner": onnx_learner.OnnxLearner, "x": x, "y": y}
+    exec(textwrap.dedent(program), names)
     assert names["forecast"].shape == y.shape
-    script, for_wasm = blocks(KIT / "README.md", "js")
+    script, for_wasm = blocks(CLIENTS, "js")
     shown = subprocess.check_output(["node", "--input-type=module", "-e", script], text=True)
     assert shown.startswith("[ 1, 3, 1 ]")
     from_disk = 'const fetch = async (x) => new Response((await import("fs")).readFileSync(x));'
     script = f"{from_disk}{for_wasm}console.log(forecast[0]);"
     shown = subprocess.check_output(["node", "--input-type=module", "-e", script], cwd="build/wasm")
     assert_allclose(float(shown), model(np.array([[[0.1, 0.2]]]))[0, 0, 0], atol=1e-5)
-    (import_map,) = blocks(KIT / "README.md", "html")
-    assert Path(re.search(r'"(\./.+)"', import_map)[1]).is_file()
+    mapped = re.search(r'"(\./node_modules/.+)"', (KIT / "onnx_stream.mjs").read_text())[1]
+    assert Path(mapped).is_file()

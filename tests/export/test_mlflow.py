@@ -18,7 +18,7 @@ import keras
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from reference.manual import ROOT, blocks
+from reference.manual import CLIENTS, ROOT, blocks
 
 import keras_rnnbook as rb
 
@@ -48,7 +48,7 @@ def server(model, tmp_path_factory):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    (script,) = [x for x in blocks(ROOT / "export/README.md", "sh") if "mlflow models serve" in x]
+    (script,) = [x for x in blocks(CLIENTS, "sh") if "mlflow models serve" in x]
     assert "--host 127.0.0.1 --port 5001" in script
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     with (folder / "log").open("w") as log:

@@ -56,6 +56,18 @@ def to_c(
     An `rb.OnlineLearner` gives code that predicts and then learns, as its `learn` does. Its step
     takes the targets after the inputs, and `reset` starts it from where the learner stands.
 
+    - Arguments are row-major arrays of `float`, `double` in a float64 model, `int32_t` for ids, and
+      `uint8_t` for booleans. `SPOTTER_INPUT_<NAME>_SIZE` and `SPOTTER_OUTPUT_<NAME>_SIZE` give
+      their sizes.
+    - `SPOTTER_HOP` is the time steps in a call, and `SPOTTER_LATENCY` those of the warm-up. A whole
+      sequence has `SPOTTER_SEQUENCE_LENGTH` instead, and its struct is working memory.
+    - A model that looks ahead has `spotter_end(&state, steps_left)` and `SPOTTER_TAIL`.
+    - A step returns 0 for `OK`, 1 for `BAD_STATE`, 2 for `NOT_FINITE`, 3 for `BAD_ID`, 4 for
+      `BAD_CLASS`, or 5 for `BAD_INPUT`. `spotter_status_text` words them. A learner's guard deals
+      with faulty readings itself.
+    - Shapes may not depend on values. Bilinear resizing, random numbers, text, and sorting over
+      1,024 values are refused. Under a mask, a convolution sorts the time steps of a call.
+
     Args:
         model: A Keras model, on this library's layers or on stock ones, or a learner.
         path: The two files without their suffix. Its last part starts each name in the code.
@@ -82,12 +94,13 @@ def to_c(
         ExportError: If there is no C for an operator, or the code disagrees with Keras.
         ImportError: If there is no compiler with which to verify the code.
 
-    >>> model = rb.Sequential([keras.Input((None, 3), name="x"), rb.layers.GRU(4)])
-    >>> rb.export.to_c(model, "spotter").inputs
-    {'x': 'float32 (1, 1, 3)'}
-    >>> model = rb.Sequential([keras.Input((50, 3)), rb.layers.Bidirectional(rb.layers.GRU(4))])
-    >>> rb.export.to_c(model, "tagger").streaming
-    False
+    Examples:
+        >>> model = rb.Sequential([keras.Input((None, 3), name="x"), rb.layers.GRU(4)])
+        >>> rb.export.to_c(model, "spotter").inputs
+        {'x': 'float32 (1, 1, 3)'}
+        >>> model = rb.Sequential([keras.Input((50, 3)), rb.layers.Bidirectional(rb.layers.GRU(4))])
+        >>> rb.export.to_c(model, "tagger").streaming
+        False
     """
     header_path, source_path = _read_path(path)
     is_int8 = check_quantize(quantize, model, samples)

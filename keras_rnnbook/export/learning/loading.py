@@ -27,6 +27,9 @@ def load_state(learner: OnlineLearner, state: Mapping[str, ArrayLike] | bytes) -
     It takes the weights, the optimiser, the state, the influence, the scaling, the guards and the
     time steps that wait. Its own are replaced.
 
+    The learner keeps its own running error and `steps_seen`. Layer names must match, so save the
+    learner that you export, or name its layers.
+
     Args:
         learner: The learner that was exported, or one with the same model, layer names, optimiser
             and options.
@@ -37,9 +40,10 @@ def load_state(learner: OnlineLearner, state: Mapping[str, ArrayLike] | bytes) -
         ValueError: If the state is not one of such a file, is not finite, or is still the zeros
             that start the file. Nothing has changed.
 
-    >>> model = rb.Sequential([keras.Input((None, 3)), rb.layers.GRU(2, return_sequences=True)])
-    >>> model.compile("adam", "mse", gradient="rtrl")
-    >>> rb.export.load_state(rb.OnlineLearner(model), np.load("state.npz"))  # doctest: +SKIP
+    Examples:
+        >>> model = rb.Sequential([keras.Input((None, 3)), rb.layers.GRU(2, return_sequences=True)])
+        >>> model.compile("adam", "mse", gradient="rtrl")
+        >>> rb.export.load_state(rb.OnlineLearner(model), np.load("state.npz"))  # doctest: +SKIP
     """
     if not isinstance(learner, OnlineLearner) or not isinstance(state, Mapping | _Bytes):
         raise ValueError(

@@ -1,4 +1,7 @@
-"""The checks of an int8 export: of its arguments, of how much it covers, and of its file."""
+"""The checks of an int8 export: of its arguments, of how much it covers, and of its file.
+
+A state that never forgets adds up the rounding, so a file is verified on one long stream.
+"""
 
 from collections.abc import Iterable
 from math import prod

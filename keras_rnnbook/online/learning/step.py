@@ -2,6 +2,9 @@
 
 `advance` says what happens to a chunk. `OnlineLearner` compiles it for blocks of many hops, and an
 exported file runs it hop by hop, through `__call__`.
+
+It touches no variable but the random generators of dropout. The exceptions are optimisers that need
+real variables: a user's own class, a wrapper, and one that accumulates or averages.
 """
 
 from collections.abc import Callable, Sequence

@@ -2,6 +2,9 @@
 
 An outlier is left out until others agree with it: at once after a change of level, or later when a
 pulse recurs.
+
+No rule can tell a real jump from a fault at its first reading. So the further out a reading lies,
+the more others must agree with it.
 """
 
 from enum import IntEnum

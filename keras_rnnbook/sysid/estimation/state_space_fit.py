@@ -2,6 +2,11 @@
 
 It uses multiple shooting: the records are cut into runs, and the initial state of each run is
 fitted along with the weights.
+
+1. The linear part starts from the best of a few subspace estimates, and is fitted to long runs.
+2. The network starts from zero output, on short runs. Stable poles stay so, and with tanh a bounded
+   input then gives a bounded output.
+3. All is fitted to the long runs, while the evidence sets a weight decay towards the linear model.
 """
 
 import math

@@ -1,4 +1,14 @@
-"""Spends the time budget of `select`: it fits candidates, refits the best, and returns one."""
+"""Spends the time budget of `select`: it fits candidates, refits the best, and returns one.
+
+1. Each candidate is judged by its free run on the validation set. One that diverges on larger
+   inputs is ranked last.
+2. Where disturbances swamp the free runs, those cannot tell the models apart. So a linear model
+   that runs nearly as well as the best displaces those that forecast worse.
+3. The best few are fitted to all the records. Their median response to inputs that were never
+   applied is their consensus, and the best of them is fitted to that as well.
+4. The one that fits the records and the consensus best is returned. Its intervals and its residual
+   model come from its earlier errors on the validation set, as a network errs more on new data.
+"""
 
 import math
 from contextlib import closing, suppress

@@ -9,6 +9,14 @@
 5. `function` prints the result.
 
 Nothing here knows of Keras or of TensorFlow.
+
+Three ideas make the code small and fast:
+
+- An operator that only moves data runs at generation, on an array of positions. Loops and strides
+  are then found from those.
+- Element-wise arithmetic is computed inside the loop that reads it.
+- Arrays share storage as variables share registers in a compiler. A check counts as reading the
+  whole state, so the state is overwritten only after the last check.
 """
 
 from keras_rnnbook.export.c.generator.function import (
