@@ -8,6 +8,7 @@ validation:
   unrecognized_links: warn
   anchors: warn
 hooks: [docs/hooks.py]
+extra_css: [site.css]
 exclude_docs: "*.py"
 
 theme:
@@ -29,8 +30,14 @@ plugins:
       handlers:
         python:
           options:
+            docstring_options:
+              returns_multiple_items: false
+              returns_named_value: false
             docstring_section_style: list
+            group_by_category: false
+            members_order: source
             heading_level: 2
+            line_length: 96
             merge_init_into_class: true
             separate_signature: true
             show_bases: false

@@ -1,7 +1,7 @@
 """The cost of each gradient method, of a stream's single step, and of the online learner.
 
-The peaks of memory need `TF_ENABLE_ONEDNN_OPTS=0`. Otherwise TensorFlow reuses the memory of the
-call before, which can hide them.
+TensorFlow may reuse the memory of the call before, and so hide a part of a peak.
+`TF_ENABLE_ONEDNN_OPTS=0` prevents that.
 """
 
 import cProfile

@@ -40,6 +40,9 @@ class Cell(keras.layers.Layer, _compat.SequenceHooks):
     verified on random numbers before anything relies on it. A cell also runs in `keras.layers.RNN`.
     To use its state there, build a cell that has a delay line first, as that has no size before.
 
+    In an element-wise cell, unit `i` is column `i` of every state tensor. To port a cell written
+    for Keras, move what reads only the input to `project`, and drop its own dropout code.
+
     Args:
         dropout: The fraction of input features dropped in training. One dropout mask serves all
             time steps of a sequence.

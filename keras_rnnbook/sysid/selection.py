@@ -28,7 +28,7 @@ def select(
     For one output it also tries two structures that a general network seldom finds: a mass with dry
     friction, and a sensor that ignores the sign. The column `form` of `trials` names them.
 
-    A try takes several seconds, so give it 30 or more. It looks for dead times of up to 200 time
+    Allow 30 seconds or more, as each try takes several. It looks for dead times of up to 200 time
     steps, and for models of up to 800 weights. The result depends on the seed, and on how many
     tries the machine manages. `trials` gives RMS errors in standard deviations of the output. Where
     its `data` is not "training", the validation set was fitted too, so test on other records.
