@@ -152,8 +152,8 @@ class OnlineForecaster:
     def last_time(self) -> TimeLabel | None:
         """The time of the last row, which the feed's index compares with, or None without times.
 
-        It is ISO text or a number. Text such as 31/01/2026 does not sort by time, so for that it is
-        a `pd.Timestamp`, to compare with the parsed index.
+        It is ISO text or a number. Text such as 31/01/2026, or with an offset such as +02:00, does
+        not sort by time. For that it is a `pd.Timestamp`, to compare with the parsed index.
         """
         layout = self._session.state.layout
         return layout.clock.last_time if layout and layout.clock else None

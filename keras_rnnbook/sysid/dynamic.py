@@ -173,6 +173,7 @@ class DynamicModel(PlantModel):
 
         Without Python, run the exported `open_loop()` over the history and hand its state on,
         leaving out any `plant_covariance`. That gives the free run, without the residual model.
+        Export it with your records as `samples`, since made-up ones can upset its filter.
 
         Args:
             u: The past inputs, `(time, inputs)`, or None for a model without any.

@@ -270,3 +270,29 @@ def test_a_warning_names_the_time_and_the_column_and_the_loss_of_times():
     call = tables.read_chunk(VALUES, None, 2, call.layout)
     assert "no times" in call.messages[0]
     assert call.make_describer(0, call.layout.names)(1, 1) == "row 70, 'b'"
+
+
+AUTUMN = pd.date_range("2026-10-23 12:00", periods=72, freq="h", tz="Europe/Berlin")
+
+
+@pytest.mark.parametrize(
+    ("write", "is_text"),
+    [
+        (lambda time: time.isoformat(), False),
+        (lambda time: f"{time.tz_convert('UTC'):%Y-%m-%d %I:%M %p}", False),
+        (lambda time: "{0:%Y/%m/%d} {0.hour}:00".format(time.tz_convert("UTC")), None),
+        (lambda time: time.tz_convert("UTC").isoformat(), True),
+        (lambda time: f"{time.tz_convert('UTC'):%Y-%m-%d %H:%M}", True),
+    ],
+    ids=["offsets", "twelve hours", "no leading zero", "utc", "no zone"],
+)
+def test_resuming_after_the_last_time_loses_no_row(write, is_text):
+    """The clocks go back after row 38."""
+    table = TABLE.set_axis([write(time) for time in AUTUMN])
+    for count in range(30, 54):
+        last = fed(table.iloc[:count])[1].clock.last_time
+        assert is_text in (None, isinstance(last, str))
+        if isinstance(last, str):
+            assert (table.index[count:] > last).all()
+        else:
+            assert pd.to_datetime(last, utc=True) == AUTUMN[count - 1]

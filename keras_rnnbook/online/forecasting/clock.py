@@ -1,5 +1,6 @@
 """Places a feed's rows on time steps, from call to call. No row's step depends on a later row."""
 
+import re
 from collections.abc import Hashable, Sequence
 from datetime import datetime, timedelta, timezone
 from typing import NamedTuple, TypeAlias
@@ -15,6 +16,8 @@ from keras_rnnbook.online.forecasting import seasons
 # A time in a form that the labels of a feed compare with.
 TimeLabel: TypeAlias = str | int | float | datetime | timedelta
 
+# Text sorts by time if its fields fall in size, have a fixed width, and have no offset to change.
+_SORTS_BY_TIME = re.compile(r"\d{4}([-/.]\d\d){1,2}([T ]\d\d(:\d\d){0,2}(\.\d+)?)?(Z|\+00:?00)?")
 _KEPT_TIMES = 32  # The step is also estimated from the first so many, and then stays.
 _MAX_GAP = 100_000  # time steps
 _DAYS_BEFORE_WEEKEND = 4  # Monday to Thursday
@@ -83,10 +86,11 @@ class Clock(NamedTuple):
     @property
     def last_time(self) -> TimeLabel | None:
         """The latest label, or a `Timestamp` for text that does not sort by time."""
-        is_text = isinstance(self.last_label, str) and self.formats
-        if is_text and list(self.formats) != ["year first"]:
-            return self.to_index(self.recent_times)[-1]
-        return self.last_label
+        if not isinstance(self.last_label, str) or not self.formats:
+            return self.last_label
+        if list(self.formats) == ["year first"] and _SORTS_BY_TIME.fullmatch(self.last_label):
+            return self.last_label
+        return self.to_index(self.recent_times)[-1]
 
     def to_index(self, times: Sequence[float] | np.ndarray) -> Index:
         """Return numbers such as the `recent_times` as times of the feed's type."""
