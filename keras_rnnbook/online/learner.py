@@ -111,6 +111,9 @@ class OnlineLearner:
     ) -> Predictions:
         """Advance over a chunk and learn from it.
 
+        A window is learned under one set of weights. So after `set_weights`, an unfinished window
+        is run again from its start.
+
         Args:
             chunk: The model's inputs, `(batch, time, ...)`. The length is a multiple of the
                 model's hop, and the first chunk sets the batch size.

@@ -32,7 +32,7 @@ def select(
     steps, and for models of up to 800 weights. The result depends on the seed, and on how many
     tries the machine manages. `trials` gives RMS errors in standard deviations of the output. Where
     its `data` is not "training", the validation set was fitted too, so test on other records.
-    "consensus" marks a model that was also fitted to the best models' median response to new inputs.
+    "consensus" marks a model that was also fitted to the best ones' median response to new inputs.
 
     Args:
         u: The inputs, `(time, inputs)`, or None for a time series.
