@@ -4,13 +4,13 @@ import inspect
 
 import keras
 import pytest
-from make_reference import public
+from reference.public import PUBLIC
 
 import keras_rnnbook as rb
 
 CLASSES = {
     name: item
-    for name, item in public()
+    for name, item in PUBLIC.items()
     if inspect.isclass(item) and not issubclass(item, Exception)
 }
 # A value for each name that a constructor requires.
@@ -21,9 +21,9 @@ REQUIRED = {
     **dict.fromkeys(["layer", "encoder", "decoder"], lambda: rb.layers.GRU(2)),
 }
 FURTHER = {
-    "rb.models.EncoderDecoder": {"source_features": 1, "target_features": 1},
-    "rb.models.SequenceClassifier": {"features": 1},
-    "rb.models.SequenceTagger": {"features": 1},
+    "keras_rnnbook.models.EncoderDecoder": {"source_features": 1, "target_features": 1},
+    "keras_rnnbook.models.SequenceClassifier": {"features": 1},
+    "keras_rnnbook.models.SequenceTagger": {"features": 1},
 }
 
 

@@ -8,16 +8,10 @@ from typing import Any
 import keras
 import pytest
 from reference.manual import ROOT
+from reference.public import PUBLIC
 
 import keras_rnnbook as rb
 
-MODULES = rb, rb.layers, rb.cells, rb.models, rb.ctc, rb.export, rb.testing
-PUBLIC = {
-    f"{module.__name__}.{name}": getattr(module, name)
-    for module in MODULES
-    for name in module.__all__
-    if not inspect.ismodule(getattr(module, name))
-}
 # Each name that mkdocstrings renders, with its options. That includes the classes of results.
 PAGES = "\n".join(page.read_text("utf-8") for page in sorted(ROOT.glob("docs/reference/*.md")))
 ENTRIES = dict(re.findall(r"^::: (\S+)\n((?: .*\n)*)", PAGES, re.M))
