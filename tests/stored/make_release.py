@@ -1,6 +1,6 @@
 """Writes one file of each kind that release 0.3 added or changed, with what each goes on to give.
 
-Run it as `make.py` is run.
+Run it with each dependency at its oldest version, which may not read what a newer one has written.
 """
 
 import gzip
