@@ -94,13 +94,14 @@ def test_a_learner_of_a_raw_feed_and_a_forecaster():
 
 
 @pytest.mark.slow
-def test_the_state_that_a_device_reached_comes_home():
-    folder = Path(__file__).parent / "device-2"
-    expected, learner = (
-        np.load(folder / "expected.npz"),
-        rb.OnlineLearner.load(folder / "learner.npz"),
-    )
-    rb.export.load_state(learner, np.load(folder / "state.npz"))
+@pytest.mark.parametrize(
+    ("file", "read"), [("device-2/state.npz", np.load), ("device-3/state.bin", Path.read_bytes)]
+)
+def test_the_state_that_a_device_reached_comes_home(file, read):
+    path = Path(__file__).parent / file
+    expected = np.load(path.with_name("expected.npz"))
+    learner = rb.OnlineLearner.load(path.with_name("learner.npz"))
+    rb.export.load_state(learner, read(path))
     x = expected["x"][:, 40:]
     assert_allclose(learner.learn(x, x), expected["learner"], atol=1e-4)
 
