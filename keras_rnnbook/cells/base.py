@@ -38,7 +38,7 @@ class Cell(keras.layers.Layer, _compat.SequenceHooks):
 
     Sublayers such as `Dense` may be used, with `dtype=self.dtype_policy`. A declared structure is
     verified on random numbers before anything relies on it. A cell also runs in `keras.layers.RNN`.
-    To use its state there, build a cell that has a delay line first, as that has no size before.
+    A delay line has no size until its cell is built, so build it first to use its state there.
 
     In an element-wise cell, unit `i` is column `i` of every state tensor. To port a cell written
     for Keras, move what reads only the input to `project`, and drop its own dropout code.

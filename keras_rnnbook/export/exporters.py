@@ -62,10 +62,11 @@ def to_onnx(
     `target` too, and zeros in its `state_*` start it from where the learner stands.
 
     Other cells, `layer_norm`, `proj_size`, float64 and rare activations become a `Loop`, and the
-    report says why. A wide SRN gets both forms, as its node is slow on a large batch. Mixed
+    report says why. A wide SRN gets a `Loop` too, as its node is slow on a large batch. Mixed
     precision is written in float32. Your own layers may use `tf.cond`, `tf.while_loop`, `tf.scan`
-    and `tf.map_fn`, but not `switch_case`, `keras.ops.scan` or lookup tables. A `TensorArray` may
-    only be written in a loop, and read after it.
+    and `tf.map_fn`, but not `switch_case`, `keras.ops.scan` or lookup tables. A `TensorArray`
+    cannot be written inside `tf.cond` or read in the loop that writes it, and has no `gather`,
+    `scatter` or `concat`.
 
     Args:
         model: A Keras model on this library's layers or on stock ones, or an `rb.OnlineLearner`.

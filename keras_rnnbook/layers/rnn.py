@@ -40,7 +40,6 @@ class RNN(Recurrent):
 
     - Dropout samples one mask for a sequence, which all gates share.
     - `go_backwards` reverses the mask along with the outputs.
-    - Before a sequence's first valid time step the output is zero, even with an `initial_state`.
     - `implementation` is ignored, and `unroll` only turns cuDNN off.
     - Arguments after `use_bias` are passed by name.
     - On a list of `rb.cells`, `return_state` gives one flat list.

@@ -65,13 +65,14 @@ class Trainer(_compat.TrainerHooks, StoringMixin):
 
         A target has its output's shape, or lacks a last axis that has size 1 or holds classes. Only
         a loss of your own may take a last axis of another size, as for quantiles. `missing="value"`
-        needs a loss that is a sum over a time step's values, or that reduces all values to one
-        number. Any other drops the whole time step, and warns.
+        needs a loss that is a sum over a time step's values. Without sample weights and
+        `jit_compile=True`, one that reduces all values to a number will do too. Any other drops the
+        whole time step, and warns.
 
         A loss that looks across time steps, or weighs them by position, trains by untruncated BPTT.
-        It is handed the sequences without their padding, and so is such a metric.
-        `jit_compile=True` refuses either on masked outputs. A loss is judged by trying it, on up to
-        16,384 time steps.
+        It gets the sequences without their padding, unless it takes only one length. A metric that
+        looks across time steps gets them so too. Under `jit_compile=True`, whatever looks across
+        masked time steps is refused. A loss is judged by trying it, on up to 16,384 time steps.
 
         Args:
             *args: The arguments of Keras's `compile`, starting with the optimiser and the loss.

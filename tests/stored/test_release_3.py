@@ -1,7 +1,6 @@
 """The files of format 3, as `make_release.py` wrote them, open whole."""
 
-import gzip
-import pickle
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -9,15 +8,13 @@ import pandas as pd
 import pytest
 from keras.saving import load_model
 from numpy.testing import assert_allclose
+from reference.pickles import read_pickle
 
 import keras_rnnbook as rb
 
 FOLDER = Path(__file__).parent / "release-3"
 EXPECTED = dict(np.load(FOLDER / "expected.npz"))
-
-
-def unpickled(name):
-    return pickle.loads(gzip.decompress((FOLDER / f"{name}.pkl.gz").read_bytes()))
+unpickled = partial(read_pickle, FOLDER)
 
 
 @pytest.mark.slow_after(1)

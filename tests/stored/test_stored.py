@@ -1,7 +1,7 @@
 """What users stored with a release opens whole in this one."""
 
-import gzip
 import pickle
+from functools import partial
 from pathlib import Path
 
 import keras
@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 from keras.saving import load_model
 from numpy.testing import assert_allclose
+from reference.pickles import read_pickle
 
 import keras_rnnbook as rb
 
@@ -107,10 +108,7 @@ def test_the_state_that_a_device_reached_comes_home(file, read):
 
 
 PICKLES = Path(__file__).parent / "pickles-2"
-
-
-def unpickled(name):
-    return pickle.loads(gzip.decompress((PICKLES / f"{name}.pkl.gz").read_bytes()))
+unpickled = partial(read_pickle, PICKLES)
 
 
 def test_pickled_models_streams_and_results():

@@ -63,8 +63,8 @@ def to_c(
       sequence has `SPOTTER_SEQUENCE_LENGTH` instead, and its struct is working memory.
     - A model that looks ahead has `spotter_end(&state, steps_left)` and `SPOTTER_TAIL`.
     - A step returns 0 for `OK`, 1 for `BAD_STATE`, 2 for `NOT_FINITE`, 3 for `BAD_ID`, 4 for
-      `BAD_CLASS`, or 5 for `BAD_INPUT`. `spotter_status_text` words them. A learner's guard deals
-      with faulty readings itself.
+      `BAD_CLASS`, or 5 for `BAD_INPUT`. `spotter_status_text` describes each. A learner's guard
+      deals with faulty readings itself.
     - Shapes may not depend on values. Bilinear resizing, random numbers, text, and sorting over
       1,024 values are refused. Under a mask, a convolution sorts the time steps of a call.
 

@@ -16,7 +16,7 @@ from keras_rnnbook.online.forecasting import seasons
 # A time in a form that the labels of a feed compare with.
 TimeLabel: TypeAlias = str | int | float | datetime | timedelta
 
-# Text sorts by time if its fields fall in size, have a fixed width, and have no offset to change.
+# Text sorts by time if it runs from the year down, in fields of fixed width, with no local offset.
 _SORTS_BY_TIME = re.compile(r"\d{4}([-/.]\d\d){1,2}([T ]\d\d(:\d\d){0,2}(\.\d+)?)?(Z|\+00:?00)?")
 _KEPT_TIMES = 32  # The step is also estimated from the first so many, and then stays.
 _MAX_GAP = 100_000  # time steps
